@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import minitensor as flow
 from minitensor.vm import call
-from minitensor_kernels.cuda import products
+from minitensor_kernels.cuda import tiling
 from tests.support import assert_close, assert_same
 
 pytestmark = pytest.mark.usefixtures("cuda")
@@ -16,11 +16,11 @@ slow = pytest.mark.slow
 
 # name: (dtype, whether TF32 is allowed, the tiles that it may use)
 ENGINES = {
-    "float16": (flow.float16, False, products._TENSOR_CORE_TILES),
-    "bfloat16": (flow.bfloat16, False, products._TENSOR_CORE_TILES),
-    "tf32": (flow.float32, True, products._TENSOR_CORE_TILES),
-    "float32": (flow.float32, False, products._FMA_TILES),
-    "float64": (flow.float64, False, products._FMA_TILES[-1:]),
+    "float16": (flow.float16, False, tiling.TILES["wgmma"] + tiling.TILES["mma"]),
+    "bfloat16": (flow.bfloat16, False, tiling.TILES["wgmma"] + tiling.TILES["mma"]),
+    "tf32": (flow.float32, True, tiling.TILES["mma"]),
+    "float32": (flow.float32, False, tiling.TILES["fma"]),
+    "float64": (flow.float64, False, tiling.TILES["fma"][-1:]),
 }
 
 
@@ -31,7 +31,9 @@ def engine(monkeypatch):
         monkeypatch.setattr(flow.backends.cudnn, "allow_tf32", tf32)
         monkeypatch.setattr(flow.backends.cuda.matmul, "allow_tf32", tf32)
         if tile:
-            monkeypatch.setattr(products, "_choose_tile", lambda *_: tile)
+            if tile.engine == "wgmma" and flow.cuda.get_device_capability() != (9, 0):
+                pytest.skip("needs a Hopper card")
+            monkeypatch.setattr(tiling, "choose", lambda *_: (tile, 1))
         call.prepared.clear()
         return dtype
 
@@ -60,11 +62,14 @@ def tile_cases(quick):
     return [
         pytest.param(name, tile, id=label, marks=[] if label in quick else slow)
         for name, tile in cases
-        for label in [f"{name}-{tile.rows}x{tile.columns}"]
+        for label in [f"{name}-{tile.engine}-{tile.rows}x{tile.columns}"]
     ]
 
 
-@pytest.mark.parametrize(("name", "tile"), tile_cases({"float16-128x256", "tf32-64x64", "float32-128x128"}))
+@pytest.mark.parametrize(
+    ("name", "tile"),
+    tile_cases({"float16-wgmma-128x256", "float16-mma-128x128", "tf32-mma-64x64", "float32-fma-128x128"}),
+)
 def test_every_tile_multiplies_in_every_layout(engine, name, tile):
     """Past one tile each way, with ragged edges. With the gradients, each operand is read both along and across."""
     rows, columns, depth = tile.rows + 8, tile.columns + 24, 104
@@ -75,7 +80,9 @@ def test_every_tile_multiplies_in_every_layout(engine, name, tile):
     )
 
 
-@pytest.mark.parametrize(("name", "tile"), tile_cases({"float16-128x256", "bfloat16-64x64", "tf32-128x64"}))
+@pytest.mark.parametrize(
+    ("name", "tile"), tile_cases({"float16-mma-128x256", "bfloat16-wgmma-64x64", "tf32-mma-128x64"})
+)
 def test_every_tile_convolves(engine, name, tile):
     inputs = small_integers(3, 24, 9, 7), small_integers(40, 24, 3, 3), small_integers(40)
     assert_same_on_both(lambda *xs: flow.conv2d(*xs, padding=1), inputs, engine(name, tile))

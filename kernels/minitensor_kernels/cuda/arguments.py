@@ -44,7 +44,9 @@ class Division:
 
 
 def digits(walk: Any, index: Value) -> list[Value]:
-    """An index as its outer, middle and inner parts."""
+    """An index as one part for each of the walk's steps: itself, or its outer, middle and inner parts."""
+    if not hasattr(walk, "sizes"):
+        return [index]
     rest, inner = walk.sizes[1].split(index)
     return [*walk.sizes[0].split(rest), inner]
 
