@@ -26,14 +26,14 @@ ENGINES = {
 
 @pytest.fixture
 def engine(monkeypatch):
-    def choose(name, tile=None):
+    def choose(name, tile=None, splits=1):
         dtype, tf32, _ = ENGINES[name]
         monkeypatch.setattr(flow.backends.cudnn, "allow_tf32", tf32)
         monkeypatch.setattr(flow.backends.cuda.matmul, "allow_tf32", tf32)
         if tile:
             if tile.engine == "wgmma" and flow.cuda.get_device_capability() != (9, 0):
                 pytest.skip("needs a Hopper card")
-            monkeypatch.setattr(tiling, "choose", lambda *_: (tile, 1))
+            monkeypatch.setattr(tiling, "choose", lambda *_: (tile, splits))
         call.prepared.clear()
         return dtype
 
@@ -110,9 +110,14 @@ def test_operands_that_are_not_aligned(engine):
     assert_same_on_both(lambda a, b: a[:, 1:] @ b[1:, 1:], inputs, engine("float16"))
 
 
-def test_a_split_product_adds_its_bias_once(engine):
-    inputs = small_integers(3, 2100), small_integers(10, 2100), small_integers(10)
-    assert_same_on_both(flow.nn.functional.linear, inputs, engine("float16"))
+@pytest.mark.parametrize("splits", [2, 5, 1000])
+@pytest.mark.parametrize("name", ["float16", "tf32"])
+def test_a_split_product_adds_its_bias_once(engine, name, splits):
+    dtype = engine(name, tiling.TILES["wgmma" if name == "float16" else "mma"][-1], splits)
+    inputs = small_integers(3, 700), small_integers(10, 700), small_integers(10)
+    assert_same_on_both(flow.nn.functional.linear, inputs, dtype)
+    inputs = small_integers(2, 24, 9, 7), small_integers(40, 24, 3, 3), small_integers(40)
+    assert_same_on_both(lambda *xs: flow.conv2d(*xs, stride=2, padding=1), inputs, dtype)
 
 
 def test_half_precision_accumulates_in_float32():
@@ -173,8 +178,9 @@ def test_any_convolution(engine, name):
     check()
 
 
+@pytest.mark.parametrize("capability", [(7, 5), (8, 0), pytest.param((10, 0), marks=slow)], ids=str)
 @pytest.mark.parametrize("name", ["float16", pytest.param("tf32", marks=slow), pytest.param("bfloat16", marks=slow)])
-def test_a_card_without_tensor_core_instructions(emulate, engine, name):
-    emulate(capability=(7, 5))
+def test_cards_of_other_generations(emulate, engine, name, capability):
+    emulate(capability=capability)
     inputs = small_integers(2, 16, 7, 7), small_integers(24, 16, 3, 3)
     assert_same_on_both(lambda *xs: flow.conv2d(*xs, stride=2, padding=1), inputs, engine(name))
