@@ -45,10 +45,12 @@ bench: $(FOR_TESTS) $(VENV)/has-peers
 bench-quick: $(FOR_TESTS) $(VENV)/has-peers
 	$(BIN)/pytest benchmarks/test_speed.py --benchmark-quiet --quick $(ARGS)
 
+# Only the cubins are kept, as the rest is code for this machine's processor.
 gpu-kit: $(FOR_TESTS)
 	MINITENSOR_CACHE=$(KIT) $(PYTEST) $(CARD_TESTS)
 	MINITENSOR_CACHE=$(KIT) $(BIN)/python -m benchmarks.gpu_kit
 	MINITENSOR_CACHE=$(KIT) $(BIN)/python -m minitensor.cuda.build $(ARCH)
+	$(RM) $(KIT)/cpu_* $(KIT)/cuda_emulator_* $(KIT)/cuda_launcher_*
 
 # With a kit, this installs nothing: it runs on the machine's own Python and packages.
 ifeq ($(wildcard $(KIT)),)

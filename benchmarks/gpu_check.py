@@ -5,13 +5,14 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 from threading import Timer
 
 import minitensor as flow
 
-# Whatever happens, the two parts end within ten minutes.
-TEST_SECONDS, BENCHMARK_SECONDS, GRACE_SECONDS = 330, 240, 15
+# When each part must have ended, so that the whole takes under ten minutes whatever happens.
+TESTS_DEADLINE, BENCHMARKS_DEADLINE, GRACE_SECONDS = 270, 580, 15
 
 
 def describe_machine():
@@ -36,6 +37,7 @@ def run_pytest(arguments, seconds):
 
 
 def main(report, *tests):
+    start = time.monotonic()
     os.environ.pop("MINITENSOR_CUDA", None)
     try:
         sections = [describe_machine()]
@@ -44,9 +46,9 @@ def main(report, *tests):
     Path(report).parent.mkdir(parents=True, exist_ok=True)
     suites = "benchmarks/test_cuda_card.py", "benchmarks/test_speed.py"
     benchmarks = *suites, "--benchmark-quiet", "--device=cuda", "--quick"
-    outcomes = []
-    for title, arguments, seconds in (("Tests", tests, TEST_SECONDS), ("Benchmarks", benchmarks, BENCHMARK_SECONDS)):
-        passed, output = run_pytest(arguments, seconds)
+    tests, outcomes = (*tests, "--numprocesses=auto", "--maxprocesses=8", "--benchmark-disable"), []
+    for title, arguments, end in (("Tests", tests, TESTS_DEADLINE), ("Benchmarks", benchmarks, BENCHMARKS_DEADLINE)):
+        passed, output = run_pytest(arguments, start + end - time.monotonic())
         outcomes.append(passed)
         sections.append(f"# {title}: {'ran' if passed else 'FAILED'}\n\n{output}")
         print(sections[-1], flush=True)
