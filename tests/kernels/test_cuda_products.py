@@ -1,6 +1,7 @@
 """The GEMM family against the CPU. Small integers make every product exact, in TF32 and half precision too."""
 
 import itertools
+import math
 
 import pytest
 from hypothesis import given, settings
@@ -184,3 +185,18 @@ def test_cards_of_other_generations(emulate, engine, name, capability):
     emulate(capability=capability)
     inputs = small_integers(2, 16, 7, 7), small_integers(24, 16, 3, 3)
     assert_same_on_both(lambda *xs: flow.conv2d(*xs, stride=2, padding=1), inputs, engine(name))
+
+
+@given(
+    st.sampled_from(["float16", "float32", "float64"]),
+    st.tuples(st.integers(1, 64), st.integers(1, 10**6), st.integers(1, 10**4), st.integers(0, 10**7)),
+    st.sampled_from([(75, 40), (86, 28), (90, 132), (100, 148)]),
+)
+def test_the_parts_of_a_split_product_take_little_memory(dtype, sizes, card):
+    _, splits = tiling.choose(tiling.Problem(dtype, *sizes), *card, tf32=True)
+    assert splits == 1 or splits * math.prod(sizes[:3]) <= 2 * card[1] * 128 * 256
+
+
+def test_only_a_product_that_cannot_fill_the_card_is_split():
+    square, deep = (tiling.Problem("float16", 1, side, side, 8192) for side in (8192, 64))
+    assert tiling.choose(square, 90, 132, False)[1] == 1 < tiling.choose(deep, 90, 132, False)[1]

@@ -113,7 +113,8 @@ def _add_gemm(
         left.arguments["chunks"]["count"] * _per_chunk(out) if left.deep_chunks else left.arguments["lines"]["count"]
     )
     problem = tiling.Problem(dtype, batches, rows, columns, depth)
-    tile, splits = tiling.choose(problem, plan.queue.architecture, tf32)
+    multiprocessors = plan.queue.card.properties.multi_processor_count
+    tile, splits = tiling.choose(problem, plan.queue.architecture, multiprocessors, tf32)
     split_turns = max(ceil_div(problem.turns(tile), splits), 1)
     splits = max(ceil_div(problem.turns(tile), split_turns), 1)
 
