@@ -13,6 +13,7 @@ TARGETS = {
     "bfloat16": (Target("x86_64-unknown-linux-gnu", "x86-64-v4", "+avx512bf16", 64, 32), r"vdpbf16ps.*zmm", 24),
     "neon": (Target("aarch64-unknown-linux-gnu", "neoverse-n1", "", 16, 32), r"fmla\s+v\d+\.4s", 24),
 }
+VECTOR = r"%[xyz]mm|\b[qvsd]\d"  # a register
 
 
 @pytest.mark.parametrize("name", TARGETS)
@@ -30,7 +31,7 @@ def test_the_micro_kernel_keeps_its_whole_tile_in_registers(name, epilogue, monk
     hottest = max(blocks, key=lambda block: len(re.findall(multiply_add, block)))
     loop = re.split(r"\n\s+(?:j\w+|b\.\w+|cbn?z)\s", hottest)[0]
     assert len(re.findall(multiply_add, loop)) >= count
-    assert not re.search(r"%rsp|\[sp", loop)
+    assert not [line for line in loop.splitlines() if re.search(r"%rsp|\[sp", line) and re.search(VECTOR, line)]
 
 
 @pytest.mark.parametrize("level", ["avx2", pytest.param("sse4", marks=pytest.mark.slow)])

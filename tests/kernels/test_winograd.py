@@ -7,7 +7,7 @@ import minitensor as flow
 from minitensor.core.apply import apply
 from minitensor.ops.fused_products import CONV2D_FUSED, CONV2D_INPUT_GRAD_FUSED
 from minitensor.vm.executor import prepared
-from minitensor_kernels.cpu import winograd
+from minitensor_kernels.cpu import target, winograd
 from minitensor_kernels.window import Axis
 from tests.ops import references
 from tests.ops.checks import contiguous, gapped, gradients, transposed
@@ -22,6 +22,7 @@ def always(monkeypatch):
     """Winograd at any size, in so many parts that small images have several."""
     monkeypatch.setattr(winograd, "_is_less_work", lambda *shapes: True)
     monkeypatch.setattr(winograd, "_TILES_AT_ONCE", 12)
+    monkeypatch.setattr(winograd, "_DEPTH_BLOCK", 32)
     monkeypatch.setattr(winograd, "_WEIGHTS_AT_ONCE", 1024)
     prepared.clear()
     yield
@@ -81,8 +82,8 @@ def test_half_precision_is_float32_rounded_once(dtype, always):
     assert [flow.equal(narrow, wide.to(dtype)) for narrow, wide in zip(*results, strict=True)] == [True] * 3
 
 
-@pytest.mark.parametrize("order", [(1, 2, 3, 0), (0, 2, 3, 1)])
-def test_weights_that_are_read_in_place_give_the_same_bits(order, always):
+@pytest.mark.parametrize("order", [(1, 2, 3, 0), (0, 2, 3, 1), (1, 0, 2, 3), (2, 3, 1, 0), (0, 1, 3, 2)])
+def test_the_order_of_the_weights_in_memory_changes_no_bit(order, always):
     x, weight = flow.randn(2, 48, 9, 10, requires_grad=True), flow.randn(80, 48, 3, 3)
     results = []
     for filters in (weight, weight.permute(order).contiguous().permute(*np.argsort(order).tolist())):
@@ -111,6 +112,25 @@ def test_the_number_of_threads_changes_no_bit(threads):
         y = flow.conv2d(x, weight)
         results.append([y, *flow.autograd.grad(y, (x, weight), y.detach())])
     assert all(map(flow.equal, *results))
+
+
+@pytest.mark.parametrize(("count", "cache_bytes"), [(2, 1 << 20), (3, 1 << 12), (7, 1 << 18), (16, 1 << 25)])
+def test_the_cut_into_tasks_changes_no_bit(count, cache_bytes, threads, monkeypatch):
+    """The last block of the tiles, of the filters and of the channels is shorter than the others."""
+    shapes = (5, 176, 13, 18), (208, 176, 3, 3), (208,), (5, 208, 13, 18)
+    x, weight, bias, residual = map(flow.randn, shapes)
+
+    monkeypatch.setattr(winograd, "_is_less_work", lambda *shapes: True)
+
+    def forward():
+        prepared.clear()
+        return apply(CONV2D_FUSED, (x, weight, bias, residual), ((Axis(3, 1, 1),) * 2, 1, True))
+
+    threads(1)
+    expected = forward()
+    threads(count)
+    monkeypatch.setattr(target, "level2_cache_bytes", lambda: cache_bytes)
+    assert flow.equal(forward(), expected)
 
 
 def test_an_infinity_spoils_only_its_own_tiles(always):

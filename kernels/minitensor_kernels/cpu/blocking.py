@@ -14,15 +14,35 @@ from minitensor_kernels.cache import Kernel
 from minitensor_kernels.cpu import target, tile
 from minitensor_kernels.cpu.pair_product import PAIR
 from minitensor_kernels.cpu.stage import StagedPlan
+from minitensor_kernels.cpu.winograd_transforms import Tiles
 from minitensor_kernels.dtypes import ITEMSIZE
 from minitensor_kernels.epilogue import PLAIN, Epilogue, Moments
 from minitensor_kernels.layout import ceil_div, round_up
 
 STRIP_ROWS = 48  # rows of a strided left operand that are packed together: whole tiles and whole vectors
+MOST_WISHES = 512  # for one call of the micro-kernel
 
 _TASKS_PER_THREAD = 4
 _MULTIPLIES_PER_WORK = 16
 _PACKING_COST_IN_ROWS = 24  # packing a panel takes as long as multiplying this many rows by it
+_FETCHING_COST_IN_ROWS = 40  # likewise, waiting for one that has not been prefetched
+# In columns: bringing a row of the left operand into the cache, and transposing it on the way.
+_STREAMING_COST_IN_COLUMNS, _TRANSPOSING_COST_IN_COLUMNS = 8, 20
+
+
+class Problem(NamedTuple):
+    """A batch of products to cut into tasks. Each tap has panels of its own."""
+
+    factors: str  # their dtype
+    batches: int
+    rows: int
+    columns: int
+    depth: int
+    depth_block: int
+    taps: int = 1
+    row_multiple: int = tile.ROWS
+    largest_task: tuple[int, int] | None = None  # its rows and columns, unless the cache is to decide
+    packs_strips: bool = False
 
 
 class Blocks(NamedTuple):
@@ -40,10 +60,11 @@ class Blocks(NamedTuple):
     row_block: int
     column_block: int
     depth_block: int
-    # Each thread's scratch holds zeros, tables of row addresses, a strip of the left operand, and the panels.
+    # Each thread's scratch holds zeros, tables of row addresses, wishes, a strip of the left operand, and the panels.
     scratch: Any
     scratch_size: int
     tables_offset: int
+    wishes_offset: int
     strip_offset: int
     strip_pitch: int
     panels_offset: int
@@ -115,9 +136,31 @@ class Convolution(NamedTuple):
     along: Sweep
 
 
+class Winograd(NamedTuple):
+    """From an image's planes to the result. Rows are tiles, columns are filters, and the depth is channels."""
+
+    blocks: Blocks
+    inputs: Matrices  # the batches are planes
+    weight: Matrices  # the batches are taps
+    spread: Any  # the routine from the filters' taps to panels
+    panels_step: int  # from plane to plane
+    rooms: Any  # each thread's holds some taps on their way to that routine, and then the planes of a task's products
+    room_size: int
+    products_offset: int
+    products_step: int
+    collect: Any  # the routine from those planes to the result
+    result: Tiles  # its arguments for all of the tiles and filters
+    item: int  # of the result
+
+
 def even_block(total: int, most: int, multiple: int) -> int:
     """The size of equal blocks that cover `total`: a multiple of `multiple`, and no more than `most` rounded up."""
     return round_up(max(ceil_div(total, max(ceil_div(total, max(most, 1)), 1)), 1), multiple)
+
+
+def spread_over_sets(size: int) -> int:
+    """A step between runs of this size: an odd number of cache lines, so that they fall into different sets."""
+    return round_up(size, tile.CACHE_LINE) | tile.CACHE_LINE
 
 
 def _multiply(factors: str, result: str, epilogue: Epilogue) -> Kernel:
@@ -125,56 +168,63 @@ def _multiply(factors: str, result: str, epilogue: Epilogue) -> Kernel:
     return Kernel("cpu.tile", "build_multiply", (factors, result, *flags))
 
 
-def make_blocks(
-    plan: StagedPlan,
-    dtype: str,
-    batches: int,
-    rows: int,
-    columns: int,
-    depth: int,
-    depth_block: int,
-    taps: int = 1,
-    row_multiple: int = tile.ROWS,
-) -> Blocks:
-    item, width = ITEMSIZE[dtype], tile.panel_width(dtype)
+def _fitting_columns(problem: Problem) -> int:
+    """Whole panels that fill at most half of the cache, or else one."""
+    width = tile.panel_width(problem.factors)
+    panel_bytes = max(problem.taps, 1) * problem.depth_block * width * ITEMSIZE[problem.factors]
+    return max(target.level2_cache_bytes() // 2 // panel_bytes, 1) * width
+
+
+def _cuts(problem: Problem, threads: int) -> Iterator[tuple[int, int]]:
+    """The rows and columns that a task might have."""
+    width = tile.panel_width(problem.factors)
+    most_rows, most_columns = problem.largest_task or (problem.rows, _fitting_columns(problem))
+    fewest_down, fewest_across = ceil_div(problem.rows, most_rows), ceil_div(problem.columns, most_columns)
+    for across in (fewest_across, fewest_across + 1, *(fewest_across << doublings for doublings in range(1, 8))):
+        column_block = round_up(ceil_div(problem.columns, across), width)
+        for down in range(fewest_down, fewest_down + 2 * _TASKS_PER_THREAD * threads):
+            yield round_up(ceil_div(problem.rows, down), problem.row_multiple), column_block
+        if column_block == width:
+            return
+
+
+def _task_count(problem: Problem, row_block: int, column_block: int) -> int:
+    return problem.batches * ceil_div(problem.rows, row_block) * ceil_div(problem.columns, column_block)
+
+
+def _estimated_time(problem: Problem, threads: int, row_block: int, column_block: int) -> float:
+    # A thread keeps its panels from task to task if there is only one set of them.
+    repacks = problem.depth > problem.depth_block or problem.columns > column_block or problem.batches > 1
+    row_cost = _TRANSPOSING_COST_IN_COLUMNS if problem.packs_strips else _STREAMING_COST_IN_COLUMNS
+    task = (row_block + repacks * _PACKING_COST_IN_ROWS) * (column_block + row_cost)
+    # Nothing prefetches a thread's first block.
+    start = _FETCHING_COST_IN_ROWS * column_block * problem.depth_block / max(problem.depth, problem.depth_block)
+    # Threads finish a fraction of a task apart even when the tasks divide evenly.
+    return start + task * (ceil_div(_task_count(problem, row_block, column_block), threads) + (threads > 1) / 4)
+
+
+def make_blocks(plan: StagedPlan, problem: Problem) -> Blocks:
+    factors, batches, rows, columns, depth, depth_block, taps, *_ = problem
+    item, width = ITEMSIZE[factors], tile.panel_width(factors)
     work = batches * columns * ((rows + _PACKING_COST_IN_ROWS) * depth * taps // _MULTIPLIES_PER_WORK + rows)
     threads = plan.parts_for(work, plan.threads)
-    fitting = target.level2_cache_bytes() // 2 // (max(taps, 1) * depth_block * item * width)
-    widest = even_block(columns, max(fitting, 1) * width, width)
-
-    def cuts() -> Iterator[tuple[int, int]]:
-        column_blocks = {even_block(columns, widest >> halvings, width) for halvings in range(8)}
-        for column_block in sorted(column_blocks, reverse=True):
-            for count in range(1, 2 * _TASKS_PER_THREAD * threads + 1):
-                yield round_up(ceil_div(rows, count), row_multiple), column_block
-
-    def task_count(cut: tuple[int, int]) -> int:
-        return batches * ceil_div(rows, cut[0]) * ceil_div(columns, cut[1])
-
-    def estimated_time(cut: tuple[int, int]) -> float:
-        # A thread keeps its panels from task to task if there is only one set of them.
-        repacks = depth > depth_block or columns > cut[1] or batches > 1
-        task = (cut[0] + repacks * _PACKING_COST_IN_ROWS) * (cut[1] + width / 8)
-        # Threads finish a fraction of a task apart even when the tasks divide evenly.
-        return task * (ceil_div(task_count(cut), threads) + (threads > 1) / 4)
-
-    row_block, column_block = cut = min(cuts(), key=estimated_time)
-    tables_offset = round_up(max(depth_block, width) * item, 64)
-    strip_offset = tables_offset + round_up(8 * tile.ROWS * (taps + 2), 64)
-    strip_pitch = round_up(depth_block * item, 128) + 64  # an odd number of cache lines spreads over the sets
-    panels_offset = strip_offset + STRIP_ROWS * strip_pitch
-    scratch_size = panels_offset + taps * depth_block * column_block * item
-    tasks = task_count(cut)
+    row_block, column_block = min(_cuts(problem, threads), key=lambda cut: _estimated_time(problem, threads, *cut))
+    tasks = _task_count(problem, row_block, column_block)
     threads = min(threads, tasks)
+
+    tables_offset = round_up(max(depth_block, width) * item, 64)
+    wishes_offset = tables_offset + round_up(8 * tile.ROWS * (taps + 2), 64)
+    strip_offset = wishes_offset + 8 * MOST_WISHES
+    strip_pitch = spread_over_sets(depth_block * item)
+    panels_offset = strip_offset + problem.packs_strips * STRIP_ROWS * strip_pitch
+    scratch_size = panels_offset + taps * spread_over_sets(depth_block * column_block * item)
     scratch = plan.temporary("uint8", [threads, scratch_size]).address
-    multiply, pack = (
-        _multiply(dtype, "float32" if dtype == PAIR else dtype, PLAIN),
-        Kernel("cpu.tile", "build_pack", (dtype,)),
-    )
+
+    multiply = _multiply(factors, "float32" if factors == PAIR else factors, PLAIN)
     return Blocks(
-        0, tasks, threads, work, multiply, pack, item, width,
+        0, tasks, threads, work, multiply, Kernel("cpu.tile", "build_pack", (factors,)), item, width,
         rows, columns, depth, row_block, column_block, depth_block,
-        scratch, scratch_size, tables_offset, strip_offset, strip_pitch, panels_offset,
+        scratch, scratch_size, tables_offset, wishes_offset, strip_offset, strip_pitch, panels_offset,
     )  # fmt: skip
 
 
@@ -188,8 +238,9 @@ def make_finish(
 
 def _flatten(record: tuple) -> Iterator[Any]:
     for field in record:
-        yield from _flatten(field) if isinstance(field, Blocks | Finish | Sweep | Matrices) else (field,)
+        is_record = isinstance(field, Blocks | Finish | Sweep | Matrices | Tiles)
+        yield from _flatten(field) if is_record else (field,)
 
 
-def add_blocked_stage(plan: StagedPlan, kernel: Kernel, record: Product | Convolution) -> None:
+def add_blocked_stage(plan: StagedPlan, kernel: Kernel, record: Product | Convolution | Winograd) -> None:
     plan.add_stage(kernel, list(_flatten(record)), record.blocks.work, record.blocks.threads)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from minitensor_kernels import layout
 from minitensor_kernels.cache import Kernel
 from minitensor_kernels.cpu import blocking, matmul, tile
-from minitensor_kernels.cpu.blocking import Convolution, Matrices, Sweep
+from minitensor_kernels.cpu.blocking import Convolution, Matrices, Problem, Sweep
 from minitensor_kernels.cpu.stage import StagedPlan
 from minitensor_kernels.dtypes import is_half, widened
 from minitensor_kernels.epilogue import PLAIN, Epilogue, Moments
@@ -80,8 +80,8 @@ def _add_convolution(
             sweeps = [old._replace(output_step=step) for old, step in zip(sweeps, wide.byte_strides[2:], strict=True)]
             return _add_convolution(plan, wide, x, weight, bias, sweeps, groups, PLAIN)
     moments = _new_moments(plan, y) if epilogue.measures else None
-    sizes = groups, rows, y.shape[1] // groups, depth
-    blocks = blocking.make_blocks(plan, x.dtype, *sizes, depth_block, taps, moments.run if moments else tile.ROWS)
+    sizes = groups, rows, y.shape[1] // groups, depth, depth_block, taps
+    blocks = blocking.make_blocks(plan, Problem(x.dtype, *sizes, row_multiple=moments.run if moments else tile.ROWS))
     finish = blocking.make_finish(blocks, x.dtype, y.dtype, epilogue, moments)
     images = y.address, y.byte_strides[0], x.address, x.byte_strides[0]
     record = Convolution(blocks, finish, *images, plan.dense(bias).address if bias else 0, weight, down, along)

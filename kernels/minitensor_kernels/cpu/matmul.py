@@ -5,8 +5,9 @@ import math
 from minitensor_kernels import layout
 from minitensor_kernels.cache import Kernel
 from minitensor_kernels.cpu import blocking
-from minitensor_kernels.cpu.blocking import Matrices, Product, Sweep
+from minitensor_kernels.cpu.blocking import Matrices, Problem, Product, Sweep
 from minitensor_kernels.cpu.stage import StagedPlan
+from minitensor_kernels.dtypes import ITEMSIZE
 from minitensor_kernels.epilogue import PLAIN, Epilogue
 from minitensor_kernels.expression import Buffer
 
@@ -34,7 +35,8 @@ def add_product(
     splits = max(layout.ceil_div(depth, split_depth), 1)
     partial = out if splits == 1 else plan.temporary(out.dtype, [splits, *out.shape])
     depth_block = blocking.even_block(split_depth, _DEPTH_BLOCK, 16)
-    blocks = blocking.make_blocks(plan, factors, splits * batches, rows, columns, split_depth, depth_block)
+    sizes = splits * batches, rows, columns, split_depth, depth_block
+    blocks = blocking.make_blocks(plan, Problem(factors, *sizes, packs_strips=a.column_step != ITEMSIZE[factors]))
     bias_address = plan.dense(bias).address if bias else 0
     finish = blocking.make_finish(blocks, factors, out.dtype, epilogue if splits == 1 else PLAIN)
     product = Product(

@@ -17,6 +17,10 @@ class Target(NamedTuple):
     vector_registers: int
 
     @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86")
+
+    @property
     def multiplies_bfloat16(self) -> bool:
         return "+avx512bf16" in self.features.split(",")
 

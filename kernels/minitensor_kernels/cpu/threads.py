@@ -42,7 +42,7 @@ def _read(code: Code, address: Value) -> Value:
 
 
 def _pause(code: Code) -> None:
-    if target.host().triple.startswith("x86"):
+    if target.host().is_x86:
         code.call("llvm.x86.sse2.pause", result=None)
 
 

@@ -4,7 +4,7 @@ They alone know the dtype and the instruction set. The loop nests call them by a
 """
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 
@@ -18,7 +18,10 @@ from minitensor_kernels.layout import ceil_div
 
 ROWS = 6
 CACHE_LINE = 64
-_STEPS_PER_PREFETCH = 2
+WISH = 4 * CACHE_LINE  # bytes that are prefetched together
+_SHORT_ROWS = 4  # of a last tile that needs no more. Fewer would leave the multipliers waiting on their own sums
+_PRODUCTS_PER_TURN = 96  # of vectors, between prefetches. Lines that are asked for any faster queue up, and stall them
+_FRACTION_BITS = 16  # of a place in the table of wishes
 
 
 def tile_shape(dtype: str) -> tuple[int, int]:
@@ -51,10 +54,56 @@ def _measure(column: Sequence[Variable], rows: Value, cells: Sequence[Value], fr
         code.store(cell, value, mask)
 
 
+class _Wishes:
+    """A table of addresses to prefetch, spread evenly over some turns. Those beyond one for each turn are dropped."""
+
+    def __init__(self, table: Value, count: Value, turns: Value) -> None:
+        self._table, self._place = table, table.code.variable(0)
+        self._pace = emit.least((count << _FRACTION_BITS) // emit.greatest(turns, 1), 1 << _FRACTION_BITS)
+
+    def take_turn(self) -> None:
+        """Asking for the same lines again is cheaper than a branch."""
+        code = self._table.code
+        wish = code.load(self._table + (self._place.value >> _FRACTION_BITS) * 8)
+        self._place.value += self._pace
+        for offset in range(0, WISH, CACHE_LINE):
+            code.prefetch(wish + offset, level=2)
+
+
+class _TileBelow:
+    """Prefetches the outputs and residuals of the next tile, two lines in each turn."""
+
+    def __init__(self, outputs: Value, left: Value, row_bytes: int, to_residual: Value | None) -> None:
+        code = outputs.code
+        self._outputs, self._to_residual, self._row_lines = outputs, to_residual, ceil_div(row_bytes, CACHE_LINE)
+        self._distance, self._asked = (code.load(outputs + 8) - code.load(outputs)) * ROWS + left, code.variable(0)
+
+    def take_turn(self) -> None:
+        code, asked, row_lines = self._outputs.code, self._asked, self._row_lines
+        with code.when(asked.value < ROWS * row_lines):
+            for line in (asked.value, asked.value + 1):
+                row = code.load(self._outputs + line // row_lines * 8)
+                output = row + self._distance + line % row_lines * CACHE_LINE
+                code.prefetch(output, write=True)
+                if self._to_residual is not None:
+                    code.prefetch(output + self._to_residual, level=2)
+            asked.value += 2
+
+
+def _for_each_step(code: Code, turn: int, item: int, step: Callable[[Value | int], None]) -> None:
+    """Unrolled on x86 alone. For NEON, LLVM would hoist the loads of later steps until the sums spill."""
+    if target.host().is_x86:
+        for offset in range(0, turn, item):
+            step(offset)
+    else:
+        with code.loop(0, turn, item) as counter:
+            step(counter)
+
+
 def build_multiply(
     factors: str, result: str, adds_residual: bool = False, relu: bool = False, measures: bool = False
 ) -> ir.Module:
-    """multiply(sources, taps, depth, panels, outputs, rows, columns, addends, ahead, ahead_step, *for_epilogue)
+    """multiply(sources, taps, depth, panels, outputs, rows, columns, addends, wishes, wish_count, *for_epilogue)
 
     For r < rows and c < columns,
 
@@ -64,18 +113,19 @@ def build_multiply(
     nothing here. `addends` may be null. All ROWS sources must be readable. B is packed as panels, each laid out as
     [taps][depth][panel_width]. A `result` in half precision is summed in float32, which is also the addends' dtype.
 
-    Step k of panel p also prefetches `ahead + k * ahead_step + p * CACHE_LINE`, which need not be a valid address. So
-    what the caller packs next arrives from memory while the multipliers are busy.
+    `wishes` is a table of addresses, valid or not, to prefetch at an even pace. So what the caller reads next arrives
+    from memory while the multipliers are busy. The table's first word must be readable.
 
     The flags are those of an `Epilogue`, which reads four more arguments: the distance from an output to its residual,
     the address of a run's moments, the distance between its three rows, and whether this tile starts the run.
     """
     module, dtype, item, result_item = ir.Module(), widened(result), ITEMSIZE[factors], ITEMSIZE[result]
     lanes, widest = tile_shape(dtype)
-    pitch = lanes * widest * item
+    width, turn = lanes * widest, _PRODUCTS_PER_TURN // (ROWS * widest) * item
     with emit.function(module, ENTRY, 14) as (code, parameters):
-        sources, taps, depth, panels, outputs, rows, columns, addends, ahead, ahead_step = parameters[:10]
+        sources, taps, depth, panels, outputs, rows, columns, addends, wish_table, wish_count = parameters[:10]
         to_residual, moments, moments_pitch, fresh = parameters[10:]
+        wishes = _Wishes(wish_table, wish_count, (columns + (width - 1)) // width * taps * (depth * item // turn))
 
         def multiply_add(a: Value, b: Value, total: Value) -> Value:
             if factors == pair_product.PAIR:
@@ -83,40 +133,30 @@ def build_multiply(
             return code.intrinsic("fmuladd", a, b, total) if is_float(dtype) else a * b + total
 
         def accumulate(sums: Sequence[Sequence[Variable]], offsets: Sequence[int], panel: Value, left: Value) -> None:
-            row_lines = ceil_div(len(offsets) * lanes * result_item, CACHE_LINE)
-            line, wanted = code.variable(panel), code.variable(ahead + left // (lanes * widest) * CACHE_LINE)
+            line, row_bytes = code.variable(panel), len(offsets) * lanes * result_item
+            below = _TileBelow(outputs, left * result_item, row_bytes, to_residual if adds_residual else None)
 
-            def run_steps(starts: Sequence[Value], first: Value, last: Value) -> None:
-                with code.loop(first, last, item) as k:
-                    weights = [code.load(line.value + offset, factors, lanes) for offset in offsets]
-                    for start, totals in zip(starts, sums, strict=True):
-                        factor = code.load(start + k, factors).splat(lanes)
-                        for weight, total in zip(weights, totals, strict=True):
-                            total.value = multiply_add(factor, weight, total.value)
-                    code.prefetch(wanted.value, level=2)
-                    line.value += pitch
-                    wanted.value += ahead_step
+            def step(starts: Sequence[Value], k: Value) -> None:
+                weights = [code.load(line.value + offset, factors, lanes) for offset in offsets]
+                for start, totals in zip(starts, sums, strict=True):
+                    factor = code.load(start + k, factors).splat(lanes)
+                    for weight, total in zip(weights, totals, strict=True):
+                        total.value = multiply_add(factor, weight, total.value)
+                line.value += width * item
 
-            # Fetch the outputs of the tile below. Asking for them all at once would stall the multipliers.
-            asked, gap = code.variable(0), _STEPS_PER_PREFETCH * item
-            below = (code.load(outputs + 8) - code.load(outputs)) * ROWS + left * result_item
             with code.loop(0, taps) as tap:
-                starts, done = code.words(sources + tap * (8 * ROWS), ROWS), code.variable(0)
-                with code.as_long_as(lambda: (asked.value < rows * row_lines) & (done.value + gap <= depth * item)):
-                    row, index = asked.value // row_lines, asked.value % row_lines
-                    output = code.load(outputs + row * 8) + below + index * CACHE_LINE
-                    code.prefetch(output, write=True)
-                    if adds_residual:
-                        code.prefetch(output + to_residual, level=2)
-                    run_steps(starts, done.value, done.value + gap)
-                    done.value += gap
-                    asked.value += 1
-                run_steps(starts, done.value, depth * item)
+                starts, in_turns = code.words(sources + tap * (8 * ROWS), len(sums)), depth * item & -turn
+                with code.loop(0, in_turns, turn) as k:
+                    wishes.take_turn()
+                    below.take_turn()  # before the steps, or LLVM would sink them below its branch, and spill
+                    _for_each_step(code, turn, item, lambda offset: step(starts, k + offset))
+                with code.loop(in_turns, depth * item, item) as k:
+                    step(starts, k)
 
-        def run_tile(panel: Value, left: Value, vectors: int, mask: Value | None) -> None:
+        def run_tile(left: Value, height: int, vectors: int, mask: Value | None) -> None:
             offsets = [vector * lanes * item for vector in range(vectors)]
-            sums = [[code.variable(code.value(0, dtype).splat(lanes)) for _ in offsets] for _ in range(ROWS)]
-            accumulate(sums, offsets, panel, left)
+            sums = [[code.variable(code.value(0, dtype).splat(lanes)) for _ in offsets] for _ in range(height)]
+            accumulate(sums, offsets, panels + left * item * taps * depth, left)
             masks = [None] * (vectors - 1) + [mask]
             for r, totals in enumerate(sums):
                 with code.when(rows > r):
@@ -135,14 +175,15 @@ def build_multiply(
                     cells = [moments + moments_pitch * row + left * item + offset for row in range(3)]
                     _measure(column, rows, cells, fresh, part)
 
-        ragged = columns % (lanes * widest)
+        ragged = columns % width
         whole = columns - ragged
-        with code.loop(0, whole, lanes * widest) as left:
-            run_tile(panels + left * item * taps * depth, left, widest, None)
+        with code.either(rows > _SHORT_ROWS) as branches:
+            for branch, height in zip(branches, (ROWS, _SHORT_ROWS), strict=True):
+                with branch, code.loop(0, whole, width) as left:
+                    run_tile(left, height, widest, None)
         for vectors in range(1, widest + 1):
             with code.when((ragged + (lanes - 1)) // lanes == vectors):
-                mask = code.first_lanes(ragged - (vectors - 1) * lanes, lanes)
-                run_tile(panels + whole * item * taps * depth, whole, vectors, mask)
+                run_tile(whole, ROWS, vectors, code.first_lanes(ragged - (vectors - 1) * lanes, lanes))
     return module
 
 

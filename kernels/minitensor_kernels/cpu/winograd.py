@@ -1,7 +1,7 @@
 """Plans the three passes of a 3 x 3 convolution of stride 1 with a quarter of the multiplications.
 
 Each pass transforms its two operands into 36 planes, multiplies those as a batch of matrices, and transforms the
-products back. It takes some tiles and some filters at a time, so that the planes stay in the last-level cache.
+products back. It takes some tiles at a time, so that the planes stay in the last-level cache.
 The planes are float32. The transforms read and write half-precision images as they are.
 """
 
@@ -10,19 +10,30 @@ from typing import NamedTuple
 
 from minitensor_kernels import layout
 from minitensor_kernels.cache import Kernel
-from minitensor_kernels.cpu import matmul, pairs
-from minitensor_kernels.cpu.blocking import even_block
+from minitensor_kernels.cpu import blocking, matmul, pairs, target, tile
+from minitensor_kernels.cpu.blocking import Matrices, Problem, Winograd, even_block, spread_over_sets
 from minitensor_kernels.cpu.stage import StagedPlan
-from minitensor_kernels.cpu.winograd_transforms import FILTER, INPUT, LANES, OUTPUT, OUTPUTS, SIDE, TAPS, Matrix, Tiles
+from minitensor_kernels.cpu.winograd_transforms import (
+    FILTER,
+    INPUT,
+    LANES,
+    OUTPUT,
+    OUTPUTS,
+    PLANES,
+    TAPS,
+    Matrix,
+    Tiles,
+)
 from minitensor_kernels.dtypes import widened
 from minitensor_kernels.epilogue import PLAIN, Epilogue
 from minitensor_kernels.expression import Buffer, number
 from minitensor_kernels.layout import CHANNELS_LAST
 from minitensor_kernels.window import Window
 
-_PLANES = SIDE * SIDE
 _TILES_AT_ONCE = 256
-_WEIGHTS_AT_ONCE = 1 << 14  # filters times channels
+# Of a task's panels. With fewer it would wait for the image's planes, or for its own products, more than it multiplies.
+_DEPTH_BLOCK, _FILTERS_PER_TASK = 64, 64
+_WEIGHTS_AT_ONCE = 1 << 14  # filters times channels, of a gradient
 # What the transforms cost, as so many more rows or columns in each product.
 _WEIGHT_COST_IN_TILES, _IMAGE_COST_IN_CHANNELS = 24, 32
 _GAIN_OF_PAIRS = 1.9  # in a direct convolution. The planes need more digits than bfloat16 has
@@ -49,7 +60,7 @@ def _is_less_work(y: Buffer, channels: int) -> bool:
     filters, tiles = y.shape[1], len(_Grid.over(y).tiles)
     transforms = channels * filters * _WEIGHT_COST_IN_TILES + tiles * (channels + filters) * _IMAGE_COST_IN_CHANNELS
     direct = TAPS * TAPS * y.numel * channels / (_GAIN_OF_PAIRS if pairs.suit(y, channels) else 1)
-    return _PLANES * (tiles * channels * filters + transforms) < direct
+    return PLANES * (tiles * channels * filters + transforms) < direct
 
 
 def pays(y: Buffer, x: Buffer, window: Window, groups: int) -> bool:
@@ -59,55 +70,61 @@ def pays(y: Buffer, x: Buffer, window: Window, groups: int) -> bool:
     return is_plain and fills_vectors and widened(x.dtype) == "float32" and _is_less_work(y, x.shape[1])
 
 
-def _add_transform(
-    plan: StagedPlan,
-    kernel: Kernel,
+def _tiles(
     image: Buffer,
     grid: _Grid,
-    planes: Buffer,
     corner: tuple[int, int] = (0, 0),
     outside: Buffer | None = None,
     residual: Buffer | None = None,
-) -> None:
-    image_step, _, *steps = image.byte_strides
+) -> Tiles:
+    """A transform's arguments, but for its planes."""
+    (_, channels, height, width), (image_step, _, row_step, pixel_step) = image.shape, image.byte_strides
     tiles = grid.tiles.start, grid.tiles.stop, grid.down, grid.across, *corner
-    memory = image.address, image_step, *steps, planes.address, planes.byte_strides[0]
-    extras = (extra.address if extra else 0 for extra in (outside, residual))
-    plan.add_stage(kernel, Tiles(*tiles, *image.shape[1:], *memory, *extras), 2 * planes.numel, len(grid.tiles))
+    extras = outside.address if outside else 0, residual.address if residual else 0
+    return Tiles(*tiles, channels, height, width, image.address, image_step, row_step, pixel_step, *extras)
+
+
+def _add_transform(plan: StagedPlan, kernel: Kernel, tiles: Tiles, planes: Buffer) -> None:
+    arguments = tiles._replace(planes=planes.address, plane_step=planes.byte_strides[0])
+    plan.add_stage(kernel, arguments, 2 * planes.numel, planes.shape[1])
 
 
 def _spread(plan: StagedPlan, matrix: Matrix, image: Buffer, grid: _Grid, corner: tuple[int, int] = (0, 0)) -> Buffer:
     """An image's planes, [36, tiles, channels]."""
     tiles, channels = len(grid.tiles), image.shape[1]
-    # An odd number of cache lines from plane to plane spreads them over the cache's sets.
-    room = plan.temporary("float32", [_PLANES, (tiles * channels // LANES | 1) * LANES])
-    planes = room.restride([_PLANES, tiles, channels], [room.strides[0], channels, 1])
+    room = plan.temporary("float32", [PLANES, spread_over_sets(tiles * channels * 4) // 4])
+    planes = room.restride([PLANES, tiles, channels], [room.strides[0], channels, 1])
     zeros = plan.compute(number(0.0).to("float32"), [channels])
     kernel = Kernel("cpu.winograd_transforms", "build_spread", (matrix, image.dtype))
-    _add_transform(plan, kernel, image, grid, planes, corner, zeros)
+    _add_transform(plan, kernel, _tiles(image, grid, corner, zeros), planes)
     return planes
 
 
-def _collect_product(
-    plan: StagedPlan,
-    matrix: Matrix,
-    image: Buffer,
-    grid: _Grid,
-    a: Buffer,
-    b: Buffer,
-    bias: Buffer | None,
-    epilogue: Epilogue,
+def _collect(matrix: Matrix, dtype: str, bias: Buffer | None, epilogue: Epilogue) -> Kernel:
+    variant = matrix, dtype, bool(bias), bool(epilogue.residual), epilogue.relu
+    return Kernel("cpu.winograd_transforms", "build_collect", variant)
+
+
+def _add_filtering(
+    plan: StagedPlan, y: Buffer, result: Tiles, inputs: Buffer, weight: Buffer, spread: Kernel, collect: Kernel
 ) -> None:
-    planes = plan.temporary("float32", [_PLANES, a.shape[1], b.shape[2]])
-    matmul.add_matmul(plan, planes, a, b, None, PLAIN)
-    variant = matrix, image.dtype, bool(bias), bool(epilogue.residual), epilogue.relu
-    kernel = Kernel("cpu.winograd_transforms", "build_collect", variant)
-    _add_transform(plan, kernel, image, grid, planes, outside=bias, residual=epilogue.residual)
-
-
-def _filter_runs(filters: int, channels: int) -> list[tuple[int, int]]:
-    size = even_block(filters, _WEIGHTS_AT_ONCE // channels, 4 * LANES)
-    return [(start, min(size, filters - start)) for start in range(0, filters, size)]
+    """The loop nest from the planes of x to y. A task's products fit in the second-level cache."""
+    _, tiles, channels = inputs.shape
+    sizes = 1, tiles, y.shape[1], channels, even_block(channels, _DEPTH_BLOCK, LANES), PLANES
+    fitting_tiles = max(target.level2_cache_bytes() // (PLANES * _FILTERS_PER_TASK * 4), tile.ROWS)
+    blocks = blocking.make_blocks(plan, Problem("float32", *sizes, largest_task=(fitting_tiles, _FILTERS_PER_TASK)))
+    panels_step = spread_over_sets(blocks.depth_block * blocks.column_block * 4)
+    products_step = spread_over_sets(blocks.row_block * blocks.column_block * 4)
+    products_offset = LANES * TAPS * TAPS * blocks.panel_width * 4
+    rooms = plan.temporary("uint8", [blocks.threads, products_offset + PLANES * products_step])
+    channel_step, filter_step, _, tap_step = weight.byte_strides
+    record = Winograd(
+        blocks,
+        Matrices(inputs.address, *inputs.byte_strides),
+        Matrices(weight.address, tap_step, channel_step, filter_step),
+        spread, panels_step, rooms.address, rooms.shape[1], products_offset, products_step, collect, result, y.itemsize,
+    )  # fmt: skip
+    blocking.add_blocked_stage(plan, Kernel("cpu.loops.winograd", "build"), record)
 
 
 def _convolve(
@@ -120,24 +137,16 @@ def _convolve(
     epilogue: Epilogue,
     taps: Matrix,
 ) -> None:
-    """`weight` is [channels, filters, 3, 3]: an image of one tile for each channel."""
+    """`weight` is [channels, filters, 3, 3]."""
     x, weight = plan.dense(x, CHANNELS_LAST), plan.widened(weight, layout.memory_order(weight.strides))
-
-    def weight_planes(run: tuple[int, int]) -> Buffer:
-        part = weight.slice(1, *run)
-        part = part if part.strides[1] == 1 else plan.dense(part, CHANNELS_LAST)
-        return _spread(plan, taps, part, _Grid.over(part))
-
-    runs = _filter_runs(y.shape[1], x.shape[1])
-    kept = weight_planes(runs[0]) if len(runs) == 1 else None
+    if weight.strides[2] != TAPS * weight.strides[3]:  # one step must lead through all nine taps
+        weight = plan.dense(weight)
+    spread = Kernel("cpu.winograd_transforms", "build_spread_filters", (taps,))
+    collect = _collect(OUTPUT, y.dtype, bias, epilogue)
     for grid in _Grid.over(y).parts():
         with plan.scope():
-            inputs = _spread(plan, INPUT, x, grid, corner)
-            for run in runs:
-                with plan.scope():
-                    part = y.slice(1, *run)
-                    ending = bias and bias.slice(0, *run), epilogue.for_view(part, of=y)
-                    _collect_product(plan, OUTPUT, part, grid, inputs, kept or weight_planes(run), *ending)
+            result = _tiles(y, grid, outside=bias, residual=epilogue.residual)
+            _add_filtering(plan, y, result, _spread(plan, INPUT, x, grid, corner), weight, spread, collect)
 
 
 def add_forward(
@@ -155,6 +164,19 @@ def add_input_grad(
     _convolve(plan, dx, dy, weight, None, corner, epilogue, tuple(row[::-1] for row in FILTER))
 
 
+def _filter_runs(filters: int, channels: int) -> list[tuple[int, int]]:
+    size = even_block(filters, _WEIGHTS_AT_ONCE // channels, 4 * LANES)
+    return [(start, min(size, filters - start)) for start in range(0, filters, size)]
+
+
+def _collect_filters(plan: StagedPlan, dweight: Buffer, outputs: Buffer, inputs: Buffer, epilogue: Epilogue) -> None:
+    """From the planes of dy and of x. Each filter is an image of one tile."""
+    planes = plan.temporary("float32", [PLANES, *dweight.shape[:2]])
+    matmul.add_matmul(plan, planes, outputs.permute(0, 2, 1), inputs, None, PLAIN)
+    tiles = _tiles(dweight, _Grid.over(dweight), residual=epilogue.residual)
+    _add_transform(plan, _collect(FILTER, "float32", None, epilogue), tiles, planes)
+
+
 def add_weight_grad(plan: StagedPlan, dweight: Buffer, dy: Buffer, x: Buffer, window: Window) -> None:
     """The forward pass in reverse, with the tiles as the depth of the products."""
     dy, x = plan.dense(dy, CHANNELS_LAST), plan.dense(x, CHANNELS_LAST)
@@ -164,10 +186,6 @@ def add_weight_grad(plan: StagedPlan, dweight: Buffer, dy: Buffer, x: Buffer, wi
             inputs = _spread(plan, INPUT, x, grid, corner)
             for run in _filter_runs(dy.shape[1], x.shape[1]):
                 with plan.scope():
-                    outputs, part = (
-                        _spread(plan, OUTPUT, dy.slice(1, *run), grid).permute(0, 2, 1),
-                        total.slice(0, *run),
-                    )
-                    so_far = Epilogue(part) if grid.tiles.start else PLAIN
-                    _collect_product(plan, FILTER, part, _Grid.over(part), outputs, inputs, None, so_far)
+                    outputs, part = _spread(plan, OUTPUT, dy.slice(1, *run), grid), total.slice(0, *run)
+                    _collect_filters(plan, part, outputs, inputs, Epilogue(part) if grid.tiles.start else PLAIN)
     plan.map({dweight: total})

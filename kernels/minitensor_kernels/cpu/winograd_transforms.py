@@ -12,6 +12,7 @@ from llvmlite import ir
 
 from minitensor_kernels import emit
 from minitensor_kernels.cpu.compiler import ENTRY
+from minitensor_kernels.cpu.tile import tile_shape
 from minitensor_kernels.dtypes import ITEMSIZE
 from minitensor_kernels.emit import Code, Value
 from minitensor_kernels.finishing import finished
@@ -19,6 +20,7 @@ from minitensor_kernels.finishing import finished
 Matrix = tuple[tuple[float, ...], ...]
 
 OUTPUTS, TAPS, SIDE = 4, 3, 6
+PLANES = SIDE * SIDE
 LANES = 16  # a cache line, so that none of the 36 is fetched twice
 # The usual 1 and 2 leave nearly twice the error. These are short binary fractions too, so only FILTER is rounded.
 _POINTS = 0.0, 0.625, -0.625, 1.5, -1.5
@@ -60,10 +62,10 @@ class Tiles(NamedTuple):
     image_step: Any
     row_step: Any
     pixel_step: Any
-    planes: Any  # [36][tile][channel]
-    plane_step: Any
     outside: Any  # a pixel of zeros to read as padding, or else the bias to add
     residual: Any
+    planes: Any = 0  # [36][tile][channel]
+    plane_step: Any = 0
 
 
 def _combination(weights: Sequence[float], values: Sequence[Value]) -> Value:
@@ -126,6 +128,24 @@ def build_spread(matrix: Matrix, dtype: str) -> ir.Module:
                     code.store(address, value)
 
                 _transform(matrix, read, write)
+    return module
+
+
+def build_spread_filters(matrix: Matrix) -> ir.Module:
+    """spread(panels, plane_step, taps, columns) turns [LANES][9][panel_width] taps into LANES lines of 36 panels."""
+    module, (lanes, vectors) = ir.Module(), tile_shape("float32")
+    with emit.function(module, ENTRY, 4) as (code, (panels, plane_step, taps, columns)):
+        pitch = 4 * lanes * vectors
+        with code.loop(0, LANES) as channel, code.loop(0, columns * 4, lanes * 4) as offset:
+            source, cell = taps + channel * (TAPS * TAPS * pitch) + offset, panels + channel * pitch + offset
+
+            def read(row: int, column: int) -> Value:
+                return code.load(source + (row * TAPS + column) * pitch, "float32", lanes)
+
+            def write(row: int, column: int, value: Value) -> None:
+                code.store(cell + plane_step * (row * SIDE + column), value)
+
+            _transform(matrix, read, write)
     return module
 
 

@@ -7,12 +7,14 @@ from minitensor_kernels.cpu.loops.panels import (
     choose_addends,
     clear_margin,
     describe_task,
+    next_block,
     next_pixel,
     open_scratch,
     pack_matrix,
 )
 from minitensor_kernels.cpu.loops.support import compile_kernel, helper, invoke, reader, take_next, words
-from minitensor_kernels.cpu.tile import CACHE_LINE, ROWS
+from minitensor_kernels.cpu.loops.wishes import NOTHING, Region, filters_region, share_for_tile, share_of, write_wishes
+from minitensor_kernels.cpu.tile import ROWS
 
 _read_convolution = reader(Convolution)
 
@@ -23,12 +25,26 @@ def _corner(weight: Matrices, group: int, start: int, left: int) -> int:
 
 
 @helper
-def _next_weights(job: Convolution, task: int, start: int) -> int:
-    """The block that this thread will probably pack next: the threads mostly take the tasks in turn."""
-    if start == job.blocks.depth:
-        task, start = task + job.blocks.threads, 0
-    group, _, _, left, _ = describe_task(job.blocks, task)
-    return _corner(job.weight, group, start, left) if task < job.blocks.tasks else 0
+def _weights_at(job: Convolution, task: int, start: int) -> Region:
+    blocks, weight, taps = job.blocks, job.weight, job.down.taps * job.along.taps
+    if task >= blocks.tasks:
+        return NOTHING
+    group, _, _, left, columns = describe_task(blocks, task)
+    corner, depth = _corner(weight, group, start, left), min(blocks.depth_block, blocks.depth - start)
+    return filters_region(corner, weight, depth, columns, taps, job.along.weight_step, blocks.item)
+
+
+@helper
+def _new_pixels(job: Convolution, x: int, image: int, p: int, q: int, depth: int, from_bottom: int) -> Region:
+    """One row of the windows of the tile that starts at this output, unless the outputs above have read it."""
+    down, along, length = job.down, job.along, depth * job.blocks.item
+    if from_bottom >= min(down.taps, down.stride) or along.input_step < length:  # thin images stream well enough
+        return NOTHING
+    h, w = down.first + p * down.stride + (down.taps - 1 - from_bottom) * down.dilation, along.first + q * along.stride
+    pixel = x + image * job.x_image_step + h * down.input_step + w * along.input_step
+    if along.taps == 1:
+        return Region(pixel, ROWS, along.stride * along.input_step, length)
+    return Region(pixel, (ROWS - 1) * along.stride + along.taps, along.input_step, length)
 
 
 @helper
@@ -65,13 +81,12 @@ def _multiply_pixels(
     columns: int,
     addends: int,
     moments: int,
-    next_weights: int,
+    next_weights: Region,
 ) -> None:
-    """Meanwhile, the last tiles prefetch the next block of weights, and the others the pixels of the tile after."""
+    """Meanwhile, each tile prefetches the pixels of the one after, and its share of the next block of weights."""
     blocks, down, along = job.blocks, job.down, job.along
     outputs, panels = scratch + blocks.tables_offset, scratch + blocks.panels_offset
-    sources, taps = outputs + 16 * ROWS, down.taps * along.taps
-    fetched = (columns + blocks.panel_width - 1) // blocks.panel_width * CACHE_LINE  # the width that one tile covers
+    sources, wishes, taps = outputs + 16 * ROWS, scratch + blocks.wishes_offset, down.taps * along.taps
     rest, q = divmod(top, along.outputs)
     image, p = divmod(rest, down.outputs)
     for first in range(top, bottom, ROWS):
@@ -87,13 +102,11 @@ def _multiply_pixels(
                 h += down.dilation
             if first + r + 1 < bottom:  # past the end, the last pixel repeats
                 image, p, q = next_pixel(down, along, image, p, q)
-        rows, into_weights, ahead = min(ROWS, bottom - first), (bottom - 1 - first) // ROWS * fetched, (scratch, 0)
-        if next_weights and into_weights < columns * blocks.item:
-            ahead = next_weights + into_weights, job.weight.row_step // max(taps, 1)
-        elif taps == 1 and along.stride * along.input_step == depth * blocks.item:
-            ahead = words(sources)[ROWS - 1] + depth * blocks.item, ROWS * blocks.item
+        pixels = _new_pixels(job, x, image, p, q, depth, 0), _new_pixels(job, x, image, p, q, depth, 1)
+        wanted = *pixels, share_for_tile(next_weights, bottom - top, first - top)
         for_epilogue = job.finish.residual - job.y, moments, job.finish.moments_pitch, int(first == top)
-        invoke(multiply, (sources, taps, depth, panels, outputs, rows, columns, addends, *ahead, *for_epilogue))
+        tile = sources, taps, depth, panels, outputs, min(ROWS, bottom - first), columns, addends
+        invoke(multiply, (*tile, wishes, write_wishes(wishes, wanted), *for_epilogue))
 
 
 def _kernel(args: int, part: int, parts: int) -> None:
@@ -115,12 +128,13 @@ def _kernel(args: int, part: int, parts: int) -> None:
             x = job.x + (group * blocks.depth + start) * blocks.item
             addends = choose_addends(scratch + blocks.tables_offset, start > 0, job.bias, filter_offset)
             multiply = finish.multiply if start + depth == blocks.depth else blocks.multiply
-            following = _next_weights(job, task, start + depth) if weight.column_step == blocks.item else 0
+            next_weights = _weights_at(job, *next_block(blocks, task, start + depth))
+            runs = (bottom - top + finish.run - 1) // finish.run
             for first in range(top, bottom, finish.run):
                 last = min(first + finish.run, bottom)
                 moments = finish.moments + first // finish.run * 3 * finish.moments_pitch + filter_offset
-                ahead = following if last == bottom else 0
-                _multiply_pixels(job, scratch, multiply, y, x, first, last, depth, columns, addends, moments, ahead)
+                share = share_of(next_weights, runs, (bottom - 1 - first) // finish.run)
+                _multiply_pixels(job, scratch, multiply, y, x, first, last, depth, columns, addends, moments, share)
 
 
 def build() -> llvm.ModuleRef:

@@ -1,5 +1,7 @@
 """The loop nest of a matrix product, which is also that of a convolution's weight gradient."""
 
+from typing import NamedTuple
+
 import llvmlite.binding as llvm
 
 from minitensor_kernels.cpu.blocking import STRIP_ROWS, Product
@@ -13,9 +15,18 @@ from minitensor_kernels.cpu.loops.panels import (
     pack_matrix,
 )
 from minitensor_kernels.cpu.loops.support import compile_kernel, helper, invoke, reader, take_next, words
-from minitensor_kernels.cpu.tile import CACHE_LINE, ROWS
+from minitensor_kernels.cpu.loops.wishes import NOTHING, Region, matrix_region, share_for_tile, write_wishes
+from minitensor_kernels.cpu.tile import ROWS
 
 _read_product = reader(Product)
+
+
+class _Block(NamedTuple):
+    """What a task reads for one block of the depth."""
+
+    a: int  # its corner
+    depth: int
+    b: Region
 
 
 @helper
@@ -70,6 +81,21 @@ def _pack_windows(job: Product, scratch: int, b: int, start: int, depth: int, le
 
 
 @helper
+def _block_at(job: Product, task: int, start: int) -> _Block:
+    """A task's block at `start` along the depth, or its first if its split begins after that."""
+    blocks = job.blocks
+    if task >= blocks.tasks:
+        return _Block(0, 0, NOTHING)
+    matrix, top, _, left, columns = describe_task(blocks, task)
+    split, batch = divmod(matrix, job.batches)
+    start = max(start, split * job.split_depth)
+    depth = min(blocks.depth_block, blocks.depth - start)
+    a = job.a.address + batch * job.a.batch_step + top * job.a.row_step + start * job.a.column_step
+    b = job.b.address + batch * job.b.batch_step + start * job.b.row_step + left * job.b.column_step
+    return _Block(a, depth, matrix_region(b, depth, job.b.row_step, columns, job.b.column_step, blocks.item))
+
+
+@helper
 def _multiply_rows(
     job: Product,
     scratch: int,
@@ -80,16 +106,17 @@ def _multiply_rows(
     depth: int,
     columns: int,
     addends: int,
-    next_b: int,
+    following: _Block,
 ) -> None:
-    """Meanwhile, the first tiles of a strip prefetch the next strip, and the very last tiles the next block of b."""
+    """Meanwhile, each tile prefetches its share of the next strip of a, and of the next block of b."""
     blocks, packs_strips = job.blocks, job.a.column_step != job.blocks.item
     outputs, panels = scratch + blocks.tables_offset, scratch + blocks.panels_offset
-    sources = outputs + 16 * ROWS
-    fetched = (columns + blocks.panel_width - 1) // blocks.panel_width * CACHE_LINE  # the width that one tile covers
-    for top in range(0, rows, STRIP_ROWS):
-        strip, pitch, height = a + top * job.a.row_step, job.a.row_step, min(STRIP_ROWS, rows - top)
-        next_strip = strip + height * pitch if top + height < rows else a + depth * job.a.column_step
+    sources, wishes = outputs + 16 * ROWS, scratch + blocks.wishes_offset
+    strip_rows = STRIP_ROWS if packs_strips else ROWS
+    for top in range(0, rows, strip_rows):
+        strip, pitch, height = a + top * job.a.row_step, job.a.row_step, min(strip_rows, rows - top)
+        corner, width = (strip + height * pitch, depth) if top + height < rows else (following.a, following.depth)
+        next_strip = matrix_region(corner, strip_rows, pitch, width, job.a.column_step, blocks.item)
         if packs_strips:
             packed = scratch + blocks.strip_offset
             invoke(blocks.pack, (packed, blocks.strip_pitch, strip, pitch, job.a.column_step, height, depth))
@@ -99,14 +126,9 @@ def _multiply_rows(
                 row = min(first + r, height - 1)
                 words(sources)[r] = strip + row * pitch
                 words(outputs)[r] = out + (top + row) * blocks.columns * blocks.item
-            into_strip, into_b = first // ROWS * fetched, (rows - 1 - top - first) // ROWS * fetched
-            ahead = scratch, 0
-            if packs_strips and into_strip < STRIP_ROWS * blocks.item:
-                ahead = next_strip + into_strip, job.a.column_step
-            elif next_b and into_b < columns * blocks.item:
-                ahead = next_b + into_b, job.b.row_step
-            tile_rows, for_epilogue = min(ROWS, height - first), (job.finish.residual - job.out, 0, 0, 0)
-            invoke(multiply, (sources, 1, depth, panels, outputs, tile_rows, columns, addends, *ahead, *for_epilogue))
+            shares = share_for_tile(next_strip, height, first), share_for_tile(following.b, rows, top + first)
+            tile = sources, 1, depth, panels, outputs, min(ROWS, height - first), columns, addends
+            invoke(multiply, (*tile, wishes, write_wishes(wishes, shares), job.finish.residual - job.out, 0, 0, 0))
 
 
 def build(windows: bool) -> llvm.ModuleRef:
@@ -135,10 +157,12 @@ def build(windows: bool) -> llvm.ModuleRef:
                     clear_margin(blocks, scratch + blocks.panels_offset, depth, columns, scratch)
                 bias = job.bias if split == 0 else 0
                 addends = choose_addends(scratch + blocks.tables_offset, start > first, bias, left * blocks.item)
-                streams = not windows and job.b.column_step == blocks.item
-                next_b = b + (start + depth) * job.b.row_step + left * blocks.item if streams else 0
+                # The threads mostly take the tasks in turn.
+                upcoming = (task, start + depth) if start + depth < last else (task + blocks.threads, 0)
+                next_a, next_depth, next_b = _block_at(job, *upcoming)
+                following = _Block(next_a, next_depth, NOTHING if windows else next_b)
                 block_a = a + start * job.a.column_step
                 multiply = job.finish.multiply if start + depth == last else blocks.multiply
-                _multiply_rows(job, scratch, multiply, out, block_a, bottom - top, depth, columns, addends, next_b)
+                _multiply_rows(job, scratch, multiply, out, block_a, bottom - top, depth, columns, addends, following)
 
     return compile_kernel(kernel)

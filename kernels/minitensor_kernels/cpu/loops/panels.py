@@ -1,4 +1,4 @@
-"""What the loop nests of matmul and convolution share: tasks, scratch, and the packing of panels."""
+"""What the loop nests of products share: tasks, scratch, and the packing of panels."""
 
 from minitensor_kernels.cpu.blocking import Blocks, Sweep
 from minitensor_kernels.cpu.loops.support import helper, invoke, words
@@ -13,6 +13,7 @@ def open_scratch(blocks: Blocks, part: int) -> int:
     scratch = blocks.scratch + part * blocks.scratch_size
     for index in range(blocks.tables_offset // 8):
         words(scratch)[index] = 0
+    words(scratch + blocks.wishes_offset)[0] = scratch  # what the micro-kernel prefetches when it has no wishes
     return scratch
 
 
@@ -23,6 +24,12 @@ def describe_task(blocks: Blocks, task: int) -> tuple[int, int, int, int, int]:
     batch, column_block = divmod(rest, (blocks.columns + blocks.column_block - 1) // blocks.column_block)
     top, left = row_block * blocks.row_block, column_block * blocks.column_block
     return batch, top, min(top + blocks.row_block, blocks.rows), left, min(blocks.column_block, blocks.columns - left)
+
+
+@helper
+def next_block(blocks: Blocks, task: int, end: int) -> tuple[int, int]:
+    """The task and the depth at which a thread will probably go on from `end`, as threads mostly take tasks in turn."""
+    return (task, end) if end < blocks.depth else (task + blocks.threads, 0)
 
 
 @helper

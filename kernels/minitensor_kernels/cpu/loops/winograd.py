@@ -1,0 +1,128 @@
+"""The loop nest of Winograd's forward pass, which is also that of its input gradient.
+
+A task transforms its own filters, straight into panels, and transforms its own products back. So only the image's
+planes ever pass from one core to another.
+"""
+
+import llvmlite.binding as llvm
+
+from minitensor_kernels.cpu.blocking import Winograd
+from minitensor_kernels.cpu.loops.panels import describe_task, next_block, open_scratch
+from minitensor_kernels.cpu.loops.support import compile_kernel, helper, invoke, reader, take_next, words
+from minitensor_kernels.cpu.loops.wishes import NOTHING, Region, filters_region, share_for_tile, share_of, write_wishes
+from minitensor_kernels.cpu.tile import ROWS
+from minitensor_kernels.cpu.winograd_transforms import LANES, PLANES, TAPS, Tiles
+
+_read_winograd = reader(Winograd)
+_FILTER_TAPS = TAPS * TAPS
+
+
+@helper
+def _weights_at(job: Winograd, task: int, start: int) -> Region:
+    """What a thread will transform for this block, which is nothing if all tasks share one set of panels."""
+    blocks, weight = job.blocks, job.weight
+    if task >= blocks.tasks or (blocks.depth <= blocks.depth_block and blocks.columns <= blocks.column_block):
+        return NOTHING
+    _, _, _, left, columns = describe_task(blocks, task)
+    corner = weight.address + start * weight.row_step + left * weight.column_step
+    depth = min(blocks.depth_block, blocks.depth - start)
+    return filters_region(corner, weight, depth, columns, _FILTER_TAPS, weight.batch_step, blocks.item)
+
+
+@helper
+def _pack_taps(job: Winograd, taps: int, corner: int, columns: int) -> None:
+    """Copy LANES channels of some filters as [channel][tap][filter], in the longest runs that the weight has."""
+    pack, pitch = job.blocks.pack, job.blocks.panel_width * job.blocks.item
+    _, tap_step, channel_step, filter_step = job.weight
+    channel_pitch = _FILTER_TAPS * pitch
+    if channel_step == _FILTER_TAPS * tap_step:
+        invoke(pack, (taps, pitch, corner, tap_step, filter_step, LANES * _FILTER_TAPS, columns))
+    elif channel_step == job.blocks.item:
+        for tap in range(_FILTER_TAPS):
+            source = corner + tap * tap_step
+            invoke(pack, (taps + tap * pitch, channel_pitch, source, channel_step, filter_step, LANES, columns))
+    else:
+        for channel in range(LANES):
+            source = corner + channel * channel_step
+            invoke(pack, (taps + channel * channel_pitch, pitch, source, tap_step, filter_step, _FILTER_TAPS, columns))
+
+
+@helper
+def _spread_filters(job: Winograd, scratch: int, taps: int, start: int, depth: int, left: int, columns: int) -> None:
+    """A few channels at a time, so that their taps go from the packer to the transform in the first-level cache."""
+    blocks, weight = job.blocks, job.weight
+    for column in range(0, columns, blocks.panel_width):
+        width = min(blocks.panel_width, columns - column)
+        for top in range(0, depth, LANES):
+            corner = weight.address + (start + top) * weight.row_step + (left + column) * weight.column_step
+            _pack_taps(job, taps, corner, width)
+            line = scratch + blocks.panels_offset + (column * depth + top * blocks.panel_width) * blocks.item
+            invoke(job.spread, (line, job.panels_step, taps, width))
+
+
+@helper
+def _multiply_planes(
+    job: Winograd,
+    scratch: int,
+    products: int,
+    top: int,
+    rows: int,
+    start: int,
+    depth: int,
+    columns: int,
+    next_weights: Region,
+) -> None:
+    """Meanwhile, each tile prefetches the inputs of the one after, and its share of the next weights."""
+    blocks, inputs = job.blocks, job.inputs
+    outputs, wishes = scratch + blocks.tables_offset, scratch + blocks.wishes_offset
+    sources, addends = outputs + 16 * ROWS, outputs if start else 0
+    for plane in range(PLANES):
+        a = inputs.address + plane * inputs.batch_step + top * inputs.row_step + start * blocks.item
+        panels, out = scratch + blocks.panels_offset + plane * job.panels_step, products + plane * job.products_step
+        share = share_of(next_weights, PLANES, plane)
+        for first in range(0, rows, ROWS):
+            for r in range(ROWS):
+                row = min(first + r, rows - 1)
+                words(sources)[r] = a + row * inputs.row_step
+                words(outputs)[r] = out + row * columns * blocks.item
+            next_a = a + (first + ROWS) * inputs.row_step if first + ROWS < rows else a + inputs.batch_step
+            wanted = Region(next_a, ROWS, inputs.row_step, depth * blocks.item), share_for_tile(share, rows, first)
+            tile = sources, 1, depth, panels, outputs, min(ROWS, rows - first), columns, addends
+            invoke(blocks.multiply, (*tile, wishes, write_wishes(wishes, wanted), 0, 0, 0, 0))
+
+
+@helper
+def _collect(job: Winograd, arguments: int, products: int, top: int, bottom: int, left: int, columns: int) -> None:
+    """Transform a task's products into its part of the result. `arguments` is room for the transform's record."""
+    whole, offset = job.result, left * job.item
+    part = Tiles(
+        whole.first + top, whole.first + bottom, whole.down, whole.across, whole.top, whole.left,
+        columns, whole.height, whole.width, whole.image + offset, whole.image_step, whole.row_step, whole.pixel_step,
+        whole.outside + left * job.blocks.item, whole.residual + offset, products, job.products_step,
+    )  # fmt: skip
+    for place, field in enumerate(part):
+        words(arguments)[place] = field
+    invoke(job.collect, (arguments, 0, 1))
+
+
+def _kernel(args: int, part: int, parts: int) -> None:
+    job = _read_winograd(args)
+    blocks, room = job.blocks, job.rooms + part * job.room_size
+    scratch, products, spread = open_scratch(blocks, part), room + job.products_offset, (-1, -1)
+    while True:
+        task = take_next(args)
+        if task >= blocks.tasks:
+            return
+        _, top, bottom, left, columns = describe_task(blocks, task)
+        for start in range(0, blocks.depth, blocks.depth_block):
+            depth = min(blocks.depth_block, blocks.depth - start)
+            if spread != (start, left):
+                spread = (start, left)
+                _spread_filters(job, scratch, room, start, depth, left, columns)
+            next_weights = _weights_at(job, *next_block(blocks, task, start + depth))
+            _multiply_planes(job, scratch, products, top, bottom - top, start, depth, columns, next_weights)
+        _collect(job, room, products, top, bottom, left, columns)
+
+
+def build() -> llvm.ModuleRef:
+    return compile_kernel(_kernel)
