@@ -194,6 +194,13 @@ class Plan(ABC):
         Returns y's moments if the epilogue asks for them, unless the kernel never holds y's final values.
         """
 
+    def convolve_packed(
+        self, y: Buffer, x: Buffer, panels: Buffer, bias: Buffer | None, window: Window, epilogue: Epilogue
+    ) -> None:
+        """With a weight that is cut into [blocks of channels, panels of filters, kH, kW, channel, filter]."""
+        weight = self.dense(panels.permute(1, 5, 0, 4, 2, 3)).reshape(y.shape[1], x.shape[1], *panels.shape[2:4])
+        self.convolve(y, x, weight, bias, window, 1, epilogue)
+
     @abstractmethod
     def convolve_input_grad(
         self, dx: Buffer, dy: Buffer, weight: Buffer, window: Window, groups: int, epilogue: Epilogue = PLAIN

@@ -53,6 +53,39 @@ CONV2D_FUSED = Op(
 )
 
 
+def _infer_packed(x: Spec, panels: Spec, bias: Spec | None, residual: Spec | None, window: Window, relu: bool) -> Spec:
+    if panels.shape[2:-2] != (sizes := tuple(axis.size for axis in window)):
+        raise RuntimeError(f"panels of shape {list(panels.shape)} do not fit a window of {list(sizes)}")
+    blocks, count, _, _, depth, width = panels.shape
+    weight = panels.like((count * width, blocks * depth, *sizes))
+    return _with_residual(CONV2D.infer(x, weight, bias, window, 1), residual)
+
+
+def _conv2d_packed(
+    plan: Plan,
+    y: Buffer,
+    x: Buffer,
+    panels: Buffer,
+    bias: Buffer | None,
+    residual: Buffer | None,
+    window: Window,
+    relu: bool,
+) -> None:
+    plan.convolve_packed(y, x, panels, bias, window, Epilogue(residual and plan.dense(residual, CHANNELS_LAST), relu))
+
+
+CONV2D_PACKED = Op(
+    "conv2d_packed",
+    "x panels bias residual",
+    _infer_packed,
+    _conv2d_packed,
+    attrs="window relu",
+    optional="bias residual",
+    order=Order.CHANNELS_LAST,
+    cost=lambda outputs, inputs, *_: 2 * outputs[0].numel * inputs[0].shape[1] * math.prod(inputs[1].shape[2:4]),
+)
+
+
 def _infer_input_grad(dy: Spec, weight: Spec, residual: Spec, *attrs: Any) -> Spec:
     floats_only(dy)
     return _with_residual(CONV2D_INPUT_GRAD.infer(dy, weight, *attrs), residual)

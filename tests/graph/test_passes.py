@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import minitensor as flow
 from minitensor import nn
-from minitensor.graph.passes import cheap_recomputation
+from minitensor.graph.passes import batch_norm_folding, cheap_recomputation
 from minitensor.graph.passes.memory_plan import _Occupancy
 from minitensor.graph.verify import InvalidProgram, Verifier
 from minitensor.nn import functional as F
@@ -100,6 +100,26 @@ def test_folded_filters_lie_as_the_kernel_reads_them(plain):
     assert_close(graph(x), model(x), 1e-2 if x.is_cuda else 1e-5)  # a card convolves in TF32
     convolution = program_of(graph).nodes[ops_of(graph).index("conv2d")]
     assert convolution.inputs[1].spec.strides == ((72, 1, 24, 8) if x.is_cuda else (1, 144, 48, 16))
+
+
+@pytest.mark.parametrize(
+    ("channels", "filters", "side", "how"),
+    [
+        (1024, 128, 5, {"kernel_size": 1, "stride": 2}),
+        (128, 192, 5, {"kernel_size": 3, "padding": 1}),
+        (128, 192, 28, {"kernel_size": 3, "padding": 1}),  # by Winograd, as is the next, which has one block
+        (48, 64, 28, {"kernel_size": 3}),
+        (32, 64, 9, {"kernel_size": (2, 5), "dilation": (2, 1)}),
+    ],
+)
+def test_packed_filters_give_the_bits_of_plain_ones(channels, filters, side, how, monkeypatch):
+    model = nn.Sequential(nn.Conv2d(channels, filters, **how), nn.BatchNorm2d(filters), nn.ReLU()).eval()
+    packed, x = Inference(model), flow.randn(2, channels, side, side)
+    assert_close(y := packed(x), model(x), 1e-4, atol=1e-5)  # Winograd errs by a share of the largest value
+    assert "conv2d_packed" in ops_of(packed) and "relu" not in ops_of(packed)
+    monkeypatch.setattr(batch_norm_folding, "panels_shape", lambda *_: None)
+    assert flow.equal((unpacked := Inference(model))(x), y)
+    assert "conv2d_fused" in ops_of(unpacked)
 
 
 def test_a_folded_weight_follows_a_write_through_numpy():

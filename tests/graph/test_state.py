@@ -8,6 +8,7 @@ import minitensor as flow
 from minitensor import nn, optim
 from minitensor.amp import GradScaler
 from minitensor.graph import runtime_state
+from minitensor.graph.passes import batch_norm_folding
 from tests import nets
 from tests.graph.support import Inference, Training, count_traces, eager, mlp, rows, sgd, weights
 from tests.support import ROOT, assert_close, bits, memory_of, run_python
@@ -203,6 +204,15 @@ def test_loaded_plans_fold_the_weights_that_the_module_has_now():
     assert sum(name.startswith("Folded") for name in state["states"]) == 4
     (loaded := Inference(other)).load_runtime_state_dict(state)
     assert_close(loaded(x), other(x), 1e-4)
+
+
+def test_filters_that_were_packed_for_another_processor(monkeypatch):
+    model, x = nn.Sequential(nn.Conv2d(32, 64, 3), nn.BatchNorm2d(64)).eval(), flow.randn(2, 32, 6, 6)
+    with monkeypatch.context() as patch:
+        patch.setattr(batch_norm_folding, "panels_shape", lambda *_: (2, 16, 3, 3, 16, 4))
+        (graph := Inference(model))(x)
+    (bare := nn.Graph()).load_runtime_state_dict(through_a_file(graph.runtime_state_dict()))
+    assert_close(bare(x), model(x), 1e-4)
 
 
 def test_a_bare_graph_runs_the_kept_file_of_format_1():

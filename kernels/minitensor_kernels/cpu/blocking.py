@@ -132,6 +132,7 @@ class Convolution(NamedTuple):
     x_image_step: int
     bias: Any
     weight: Matrices
+    is_packed: int  # whether the weight lies as panels already
     down: Sweep
     along: Sweep
 
@@ -142,6 +143,7 @@ class Winograd(NamedTuple):
     blocks: Blocks
     inputs: Matrices  # the batches are planes
     weight: Matrices  # the batches are taps
+    is_packed: int  # as for a `Convolution`. The weight's steps are then those within a panel
     spread: Any  # the routine from the filters' taps to panels
     panels_step: int  # from plane to plane
     rooms: Any  # each thread's holds some taps on their way to that routine, and then the planes of a task's products

@@ -4,6 +4,7 @@ Nothing is unfolded into memory. The forward pass and the input gradient read wi
 and the weight gradient copies them straight into its panels.
 """
 
+import math
 from collections.abc import Sequence
 
 from minitensor_kernels import layout
@@ -60,6 +61,10 @@ def _new_moments(plan: StagedPlan, y: Buffer) -> Moments:
     return plan.room_for_moments(widened(y.dtype), rows, y.shape[1], run)
 
 
+def _depth_block(depth: int, taps: int) -> int:
+    return blocking.even_block(depth, _TERMS_PER_BLOCK // max(taps, 1), 16 if taps <= 64 else 1)
+
+
 def _add_convolution(
     plan: StagedPlan,
     y: Buffer,
@@ -69,12 +74,13 @@ def _add_convolution(
     sweeps: Sequence[Sweep],
     groups: int,
     epilogue: Epilogue,
+    is_packed: bool = False,
 ) -> Moments | None:
     if y.numel == 0:
         return None
     down, along = sweeps
     rows, taps, depth = y.shape[0] * down.outputs * along.outputs, down.taps * along.taps, x.shape[1] // groups
-    depth_block = blocking.even_block(depth, _TERMS_PER_BLOCK // max(taps, 1), 16 if taps <= 64 else 1)
+    depth_block = _depth_block(depth, taps)
     if is_half(y.dtype) and depth > depth_block:  # the sums would be rounded between the blocks
         with plan.narrowing(y, epilogue) as wide:
             sweeps = [old._replace(output_step=step) for old, step in zip(sweeps, wide.byte_strides[2:], strict=True)]
@@ -84,7 +90,7 @@ def _add_convolution(
     blocks = blocking.make_blocks(plan, Problem(x.dtype, *sizes, row_multiple=moments.run if moments else tile.ROWS))
     finish = blocking.make_finish(blocks, x.dtype, y.dtype, epilogue, moments)
     images = y.address, y.byte_strides[0], x.address, x.byte_strides[0]
-    record = Convolution(blocks, finish, *images, plan.dense(bias).address if bias else 0, weight, down, along)
+    record = Convolution(blocks, finish, *images, plan.dense(bias).address if bias else 0, weight, is_packed, *sweeps)
     blocking.add_blocked_stage(plan, Kernel("cpu.loops.convolution", "build"), record)
     return moments
 
@@ -107,6 +113,22 @@ def add_forward(
     filter_step, channel_step = weight.byte_strides[:2]
     matrices = Matrices(weight.address, filter_step * (weight.shape[0] // groups), channel_step, filter_step)
     return _add_convolution(plan, y, x, matrices, bias, _sweeps(window, y, x, weight), groups, epilogue)
+
+
+def panels_shape(filters: int, channels: int, window: Window) -> tuple[int, ...] | None:
+    """That in which the kernels take float32 filters with no packing, if they fill whole panels."""
+    sizes, width = [axis.size for axis in window], tile.panel_width("float32")
+    depth = _depth_block(channels, math.prod(sizes))
+    fills = filters and channels >= _THIN and channels % depth == 0 and filters % width == 0
+    return (channels // depth, filters // width, *sizes, depth, width) if fills else None
+
+
+def add_packed(
+    plan: StagedPlan, y: Buffer, x: Buffer, panel: Buffer, bias: Buffer | None, window: Window, epilogue: Epilogue
+) -> None:
+    """`panel` is the first of them, as a weight."""
+    x, weight = plan.dense(x, CHANNELS_LAST), Matrices(panel.address, 0, 0, 0)
+    _add_convolution(plan, y, x, weight, bias, _sweeps(window, y, x, panel), 1, epilogue, is_packed=True)
 
 
 def add_input_grad(

@@ -81,6 +81,17 @@ class CpuPlan(StagedPlan):
         x, weight = self._factors(x, 1, weight, 1, images=1)
         return convolution.add_forward(self, y, x, weight, bias, window, groups, epilogue)
 
+    def convolve_packed(
+        self, y: Buffer, x: Buffer, panels: Buffer, bias: Buffer | None, window: Window, epilogue: Epilogue
+    ) -> None:
+        if panels.dtype != "float32" or panels.shape != convolution.panels_shape(y.shape[1], x.shape[1], window):
+            super().convolve_packed(y, x, panels, bias, window, epilogue)  # they were packed for another processor
+            return
+        panels = self.dense(panels)
+        first = panels.restride(panels.shape[2:], panels.strides[2:]).permute(3, 2, 0, 1)
+        add = winograd.add_forward if winograd.pays(y, x, window, 1) else convolution.add_packed
+        add(self, y, x, first, bias, window, epilogue)
+
     def convolve_input_grad(
         self, dx: Buffer, dy: Buffer, weight: Buffer, window: Window, groups: int, epilogue: Epilogue = PLAIN
     ) -> None:

@@ -110,7 +110,9 @@ def _add_filtering(
 ) -> None:
     """The loop nest from the planes of x to y. A task's products fit in the second-level cache."""
     _, tiles, channels = inputs.shape
-    sizes = 1, tiles, y.shape[1], channels, even_block(channels, _DEPTH_BLOCK, LANES), PLANES
+    is_packed = weight.shape[:2] != (channels, y.shape[1])
+    depth_block = weight.shape[0] if is_packed else even_block(channels, _DEPTH_BLOCK, LANES)
+    sizes = 1, tiles, y.shape[1], channels, depth_block, PLANES
     fitting_tiles = max(target.level2_cache_bytes() // (PLANES * _FILTERS_PER_TASK * 4), tile.ROWS)
     blocks = blocking.make_blocks(plan, Problem("float32", *sizes, largest_task=(fitting_tiles, _FILTERS_PER_TASK)))
     panels_step = spread_over_sets(blocks.depth_block * blocks.column_block * 4)
@@ -122,6 +124,7 @@ def _add_filtering(
         blocks,
         Matrices(inputs.address, *inputs.byte_strides),
         Matrices(weight.address, tap_step, channel_step, filter_step),
+        is_packed,
         spread, panels_step, rooms.address, rooms.shape[1], products_offset, products_step, collect, result, y.itemsize,
     )  # fmt: skip
     blocking.add_blocked_stage(plan, Kernel("cpu.loops.winograd", "build"), record)
@@ -137,7 +140,7 @@ def _convolve(
     epilogue: Epilogue,
     taps: Matrix,
 ) -> None:
-    """`weight` is [channels, filters, 3, 3]."""
+    """`weight` is [channels, filters, 3, 3], or only the first of a packed weight's panels."""
     x, weight = plan.dense(x, CHANNELS_LAST), plan.widened(weight, layout.memory_order(weight.strides))
     if weight.strides[2] != TAPS * weight.strides[3]:  # one step must lead through all nine taps
         weight = plan.dense(weight)

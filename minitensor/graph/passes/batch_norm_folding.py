@@ -7,9 +7,21 @@ from minitensor.core.tensor import Tensor
 from minitensor.graph.ir import Node, Program, Value, uses_in
 from minitensor.graph.tracer import Tracer
 from minitensor.ops.convolution import CONV2D
+from minitensor.ops.fused_products import CONV2D_PACKED
 from minitensor.ops.normalization import BATCH_NORM
 from minitensor.vm.copies import CLONE
 from minitensor.vm.fusion import Read
+from minitensor_kernels.cpu.convolution import panels_shape
+from minitensor_kernels.window import Window
+
+
+def _packed(filters: Tensor, window: Window, groups: int) -> Tensor | None:
+    """As the CPU's panels, which spares every call their packing."""
+    is_plain = filters.device.type == "cpu" and filters.dtype is dtypes.float32 and groups == 1
+    if not is_plain or not (shape := panels_shape(filters.shape[0], filters.shape[1], window)):
+        return None
+    blocks, count, *sizes, depth, width = shape
+    return filters.reshape(count, width, blocks, depth, *sizes).permute(2, 0, 4, 5, 3, 1).contiguous()
 
 
 def _as_the_kernel_reads(filters: Tensor) -> Tensor:
@@ -21,17 +33,21 @@ def _as_the_kernel_reads(filters: Tensor) -> Tensor:
 
 def _merged(convolution: Node, norm: Node, weight: Read) -> list[Node]:
     """Nodes for the new weight and bias, which constant folding then takes, and the convolution with them."""
-    tracer, dtype = Tracer(), convolution.specs[0].dtype
+    tracer, dtype, (window, groups) = Tracer(), convolution.specs[0].dtype, convolution.attrs
     with mode.using(tracer=tracer, grad_enabled=False, autocast=None, region=None):
         reads = weight, convolution.inputs[2], *norm.inputs[1:5]
         filters, bias, mean, variance, gain, shift = (x and tracer.tensor(x).to(dtypes.widened(dtype)) for x in reads)
         scale = (variance + norm.inputs[5]).rsqrt()
         scale = scale if gain is None else scale * gain
         offset = (-mean if bias is None else bias - mean) * scale
-        filters = _as_the_kernel_reads((filters * scale.view(-1, 1, 1, 1)).to(dtype))
-        offset = (offset if shift is None else offset + shift).to(dtype)
-        inputs = convolution.inputs[0], tracer.read(filters), tracer.read(offset)
-    return [*tracer.nodes, replace(convolution, inputs=inputs, outputs=norm.outputs)]
+        filters = (filters * scale.view(-1, 1, 1, 1)).to(dtype)
+        x, offset = convolution.inputs[0], tracer.read((offset if shift is None else offset + shift).to(dtype))
+        if (panels := _packed(filters, window, groups)) is None:
+            merged = replace(convolution, inputs=(x, tracer.read(_as_the_kernel_reads(filters)), offset))
+        else:
+            inputs = x, tracer.read(panels), offset, None
+            merged = replace(convolution, op=CONV2D_PACKED, inputs=inputs, attrs=(window, False))
+    return [*tracer.nodes, replace(merged, outputs=norm.outputs)]
 
 
 def fold_batch_norm(program: Program) -> Program:

@@ -11,12 +11,23 @@ from minitensor.graph.ir import Node, Program, Uses, Value, uses_in
 from minitensor.ops.activation import RELU
 from minitensor.ops.arithmetic import ADD
 from minitensor.ops.convolution import CONV2D, CONV2D_INPUT_GRAD
-from minitensor.ops.fused_products import CONV2D_FUSED, CONV2D_INPUT_GRAD_FUSED, CONV2D_STATISTICS, LINEAR_FUSED
+from minitensor.ops.fused_products import (
+    CONV2D_FUSED,
+    CONV2D_INPUT_GRAD_FUSED,
+    CONV2D_PACKED,
+    CONV2D_STATISTICS,
+    LINEAR_FUSED,
+)
 from minitensor.ops.matmul import LINEAR
 from minitensor.ops.normalization import BATCH_STATISTICS
 from minitensor.vm.fusion import Read
 
-_WITH_EPILOGUE = {CONV2D: CONV2D_FUSED, LINEAR: LINEAR_FUSED, CONV2D_INPUT_GRAD: CONV2D_INPUT_GRAD_FUSED}
+_WITH_EPILOGUE = {
+    CONV2D: CONV2D_FUSED,
+    CONV2D_PACKED: CONV2D_PACKED,
+    LINEAR: LINEAR_FUSED,
+    CONV2D_INPUT_GRAD: CONV2D_INPUT_GRAD_FUSED,
+}
 
 
 def fuse_statistics(program: Program) -> Program:

@@ -3,7 +3,13 @@
 import numpy as np
 
 from minitensor.core.apply import apply
-from minitensor.ops.fused_products import CONV2D_FUSED, CONV2D_INPUT_GRAD_FUSED, CONV2D_STATISTICS, LINEAR_FUSED
+from minitensor.ops.fused_products import (
+    CONV2D_FUSED,
+    CONV2D_INPUT_GRAD_FUSED,
+    CONV2D_PACKED,
+    CONV2D_STATISTICS,
+    LINEAR_FUSED,
+)
 from minitensor_kernels.window import Axis
 from tests.ops import references
 from tests.ops.table.row import FLOATS, NUMBERS, Input, N, Refusal, Row, ones
@@ -15,6 +21,11 @@ def attributes(weight, stride=(1, 1), padding=(0, 0), dilation=(1, 1), groups=1)
 
 def conv2d_fused(x, weight, bias=None, residual=None, relu=False, **how):
     return apply(CONV2D_FUSED, (x, weight, bias, residual), (*attributes(weight, **how), relu))
+
+
+def conv2d_packed(x, panels, bias=None, residual=None, relu=False, stride=(1, 1), padding=(0, 0), dilation=(1, 1)):
+    window = tuple(map(Axis, panels.shape[2:4], stride, padding, dilation))
+    return apply(CONV2D_PACKED, (x, panels, bias, residual), (window, relu))
 
 
 def conv2d_input_grad_fused(dy, weight, residual, **how):
@@ -48,6 +59,14 @@ ROWS = [
         *[(N, 3, 7, 8), (4, 3, 3, 3), (4,), (N, 4, 4, 4)],
     ),
     fused(
+        "conv2d_packed",
+        lambda *xs: conv2d_packed(*xs, relu=True, stride=(2, 2), padding=(1, 1)),
+        lambda x, panels, bias, residual: np.maximum(
+            references.conv2d(x, np.einsum("bphwcf->pfbchw", panels).reshape(4, 6, 3, 3), bias, **STRIDED) + residual, 0
+        ),
+        *[(N, 6, 7, 8), (2, 2, 3, 3, 3, 2), (4,), (N, 4, 4, 4)],
+    ),
+    fused(
         "conv2d_input_grad_fused",
         lambda *xs: conv2d_input_grad_fused(*xs, **STRIDED),
         lambda dy, weight, residual: references.conv2d_grads(dy, residual, weight, **STRIDED)[0] + residual,
@@ -70,6 +89,11 @@ ROWS = [
 ]
 
 REFUSALS = [
+    Refusal(
+        lambda f: conv2d_packed(ones(1, 2, 3, 3), ones(4, 2, 1, 1)),
+        RuntimeError,
+        r"conv2d_packed: panels of shape \[4, 2, 1, 1\]",
+    ),
     Refusal(
         lambda f: conv2d_fused(ones(1, 2, 3, 3), ones(4, 2, 1, 1), None, ones(1, 4, 3, 1)),
         RuntimeError,

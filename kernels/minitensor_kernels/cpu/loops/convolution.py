@@ -11,9 +11,18 @@ from minitensor_kernels.cpu.loops.panels import (
     next_pixel,
     open_scratch,
     pack_matrix,
+    packed_at,
 )
 from minitensor_kernels.cpu.loops.support import compile_kernel, helper, invoke, reader, take_next, words
-from minitensor_kernels.cpu.loops.wishes import NOTHING, Region, filters_region, share_for_tile, share_of, write_wishes
+from minitensor_kernels.cpu.loops.wishes import (
+    NOTHING,
+    Region,
+    filters_region,
+    run_region,
+    share_for_tile,
+    share_of,
+    write_wishes,
+)
 from minitensor_kernels.cpu.tile import ROWS
 
 _read_convolution = reader(Convolution)
@@ -31,6 +40,10 @@ def _weights_at(job: Convolution, task: int, start: int) -> Region:
         return NOTHING
     group, _, _, left, columns = describe_task(blocks, task)
     corner, depth = _corner(weight, group, start, left), min(blocks.depth_block, blocks.depth - start)
+    if job.is_packed:
+        return run_region(
+            packed_at(blocks, weight.address, taps, start, depth, left), taps * depth * columns * blocks.item
+        )
     return filters_region(corner, weight, depth, columns, taps, job.along.weight_step, blocks.item)
 
 
@@ -75,6 +88,7 @@ def _multiply_pixels(
     multiply: int,
     y: int,
     x: int,
+    panels: int,
     top: int,
     bottom: int,
     depth: int,
@@ -85,7 +99,7 @@ def _multiply_pixels(
 ) -> None:
     """Meanwhile, each tile prefetches the pixels of the one after, and its share of the next block of weights."""
     blocks, down, along = job.blocks, job.down, job.along
-    outputs, panels = scratch + blocks.tables_offset, scratch + blocks.panels_offset
+    outputs = scratch + blocks.tables_offset
     sources, wishes, taps = outputs + 16 * ROWS, scratch + blocks.wishes_offset, down.taps * along.taps
     rest, q = divmod(top, along.outputs)
     image, p = divmod(rest, down.outputs)
@@ -122,7 +136,10 @@ def _kernel(args: int, part: int, parts: int) -> None:
         y, filter_offset = job.y + first_filter * finish.item, first_filter * blocks.item
         for start in range(0, max(blocks.depth, 1), blocks.depth_block):
             depth = min(blocks.depth_block, blocks.depth - start)
-            if packed != (group, start, left):
+            panels = scratch + blocks.panels_offset
+            if job.is_packed:
+                panels = packed_at(blocks, weight.address, job.down.taps * job.along.taps, start, depth, left)
+            elif packed != (group, start, left):
                 packed = (group, start, left)
                 _pack_weights(job, scratch, _corner(weight, group, start, left), depth, columns)
             x = job.x + (group * blocks.depth + start) * blocks.item
@@ -134,7 +151,9 @@ def _kernel(args: int, part: int, parts: int) -> None:
                 last = min(first + finish.run, bottom)
                 moments = finish.moments + first // finish.run * 3 * finish.moments_pitch + filter_offset
                 share = share_of(next_weights, runs, (bottom - 1 - first) // finish.run)
-                _multiply_pixels(job, scratch, multiply, y, x, first, last, depth, columns, addends, moments, share)
+                _multiply_pixels(
+                    job, scratch, multiply, y, x, panels, first, last, depth, columns, addends, moments, share
+                )
 
 
 def build() -> llvm.ModuleRef:

@@ -33,6 +33,12 @@ def next_block(blocks: Blocks, task: int, end: int) -> tuple[int, int]:
 
 
 @helper
+def packed_at(blocks: Blocks, weight: int, taps: int, start: int, depth: int, left: int) -> int:
+    """A panel of a weight that was packed ahead, as all the panels of one block of the depth after another."""
+    return weight + (start * blocks.columns + left * depth) * taps * blocks.item
+
+
+@helper
 def next_pixel(down: Sweep, along: Sweep, image: int, p: int, q: int) -> tuple[int, int, int]:
     if q + 1 < along.outputs:
         return image, p, q + 1

@@ -7,14 +7,29 @@ planes ever pass from one core to another.
 import llvmlite.binding as llvm
 
 from minitensor_kernels.cpu.blocking import Winograd
-from minitensor_kernels.cpu.loops.panels import describe_task, next_block, open_scratch
+from minitensor_kernels.cpu.loops.panels import describe_task, next_block, open_scratch, packed_at
 from minitensor_kernels.cpu.loops.support import compile_kernel, helper, invoke, reader, take_next, words
-from minitensor_kernels.cpu.loops.wishes import NOTHING, Region, filters_region, share_for_tile, share_of, write_wishes
+from minitensor_kernels.cpu.loops.wishes import (
+    NOTHING,
+    Region,
+    filters_region,
+    run_region,
+    share_for_tile,
+    share_of,
+    write_wishes,
+)
 from minitensor_kernels.cpu.tile import ROWS
 from minitensor_kernels.cpu.winograd_transforms import LANES, PLANES, TAPS, Tiles
 
 _read_winograd = reader(Winograd)
 _FILTER_TAPS = TAPS * TAPS
+
+
+@helper
+def _corner(job: Winograd, start: int, depth: int, left: int) -> int:
+    if job.is_packed:
+        return packed_at(job.blocks, job.weight.address, _FILTER_TAPS, start, depth, left)
+    return job.weight.address + start * job.weight.row_step + left * job.weight.column_step
 
 
 @helper
@@ -24,8 +39,10 @@ def _weights_at(job: Winograd, task: int, start: int) -> Region:
     if task >= blocks.tasks or (blocks.depth <= blocks.depth_block and blocks.columns <= blocks.column_block):
         return NOTHING
     _, _, _, left, columns = describe_task(blocks, task)
-    corner = weight.address + start * weight.row_step + left * weight.column_step
     depth = min(blocks.depth_block, blocks.depth - start)
+    corner = _corner(job, start, depth, left)
+    if job.is_packed:
+        return run_region(corner, _FILTER_TAPS * depth * columns * blocks.item)
     return filters_region(corner, weight, depth, columns, _FILTER_TAPS, weight.batch_step, blocks.item)
 
 
@@ -54,8 +71,7 @@ def _spread_filters(job: Winograd, scratch: int, taps: int, start: int, depth: i
     for column in range(0, columns, blocks.panel_width):
         width = min(blocks.panel_width, columns - column)
         for top in range(0, depth, LANES):
-            corner = weight.address + (start + top) * weight.row_step + (left + column) * weight.column_step
-            _pack_taps(job, taps, corner, width)
+            _pack_taps(job, taps, _corner(job, start, depth, left + column) + top * weight.row_step, width)
             line = scratch + blocks.panels_offset + (column * depth + top * blocks.panel_width) * blocks.item
             invoke(job.spread, (line, job.panels_step, taps, width))
 

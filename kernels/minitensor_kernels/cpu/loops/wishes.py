@@ -20,6 +20,12 @@ NOTHING = Region(0, 0, 0, 0)
 
 
 @helper
+def run_region(start: int, length: int) -> Region:
+    """Cut into short runs, so that it can be shared out."""
+    return Region(start, length // WISH, WISH, 1)
+
+
+@helper
 def matrix_region(corner: int, rows: int, row_step: int, columns: int, column_step: int, item: int) -> Region:
     """The memory of a matrix, unless its elements are scattered."""
     if column_step == item:
