@@ -11,7 +11,7 @@ import minitensor as flow
 from benchmarks.targets import at_least, at_most
 from minitensor.cuda import build
 from minitensor.vm import runtime
-from minitensor_kernels.cuda import inspection, tiling, toolchain
+from minitensor_kernels.cuda import inspection, toolchain
 from minitensor_kernels.cuda.emulator import EmulatedDriver
 
 pytest.importorskip("numba_cuda")
@@ -47,14 +47,16 @@ def describe(kernel):
         role = {(True, True): "forward", (True, False): "input gradient", (False, False): "weight gradient"}[
             deep_chunks
         ]
-        work = f"convolution {role}" if "'image'" in repr(outline) else "matmul"
-        return "gemm by {}, {}x{}".format(*tile) + f", {dtype}, {work}"
+        engine = "FMA" if kernel.builder == "build_by_fma" else "TF32" if dtype == "float32" else dtype
+        return f"gemm {engine} {tile[0]}x{tile[1]}, " + (
+            f"convolution {role}" if "'image'" in repr(outline) else "matmul"
+        )
     if family == "pooling":
         return f"pooling {variant[0][0]}"
     return "pointwise, many tensors" if kernel.builder == "build_many" else family
 
 
-def test_hot_kernels(report):
+def test_hot_kernels(tmp_path, report):
     """A row for the kernels that differ only in their operands, with the worst figure of each kind among them."""
     driver = EmulatedDriver(total_memory=80 << 30, pooling=True)
     card = driver.card(0)
@@ -79,6 +81,7 @@ def test_hot_kernels(report):
             for binary in members
             if (fetched := sum(run.bytes_fetched for run in launches[binary.name]))
         )
+        share = min(tensor_core_share(binary, tmp_path) for binary in members) if "mma.sync" in members[0].ptx else None
         lowest = min(occupancy(registers, run.block, run.shared_bytes) for registers, run in runs)
         conflicts = sum(sum(run.bank_conflicts.values()) for _, run in runs)
         report(
@@ -88,24 +91,15 @@ def test_hot_kernels(report):
                 "Variants": len(members),
                 "Registers": max(registers for registers, _ in runs),
                 "Occupancy": f"{lowest:.0%}",
+                "Tensor cores (40%)": ""
+                if not share
+                else at_least(100 * share, 40, "%")
+                if "float16 128x256" in label
+                else f"{share:.0%}",
                 "Bank conflicts (0)": f"{conflicts} {'FAIL' if conflicts else 'pass'}",
                 "Bytes used (90%)": at_least(100 * used, 90, "%"),
             },
         )
-
-
-def test_tensor_core_share(tmp_path, monkeypatch, report):
-    """Of mma's largest tile, whose warps must issue every small product themselves. One wgmma is a whole tile's."""
-    monkeypatch.setattr(tiling, "choose", lambda *_: (tiling.TILES["mma"][0], 1))
-    shares = defaultdict(list)
-    with runtime.using_driver(EmulatedDriver(run_kernels=False, pooling=True)):
-        build.resnet50_step(BATCH, flow.float16)()
-        for kernel in build.loaded_kernels():
-            if kernel.family == "cuda.gemm":
-                shares[describe(kernel)].append(tensor_core_share(toolchain.binary_of(kernel, 90), tmp_path))
-    for label, found in sorted(shares.items()):
-        row = {"Kernel": label, "Share (40%)": at_least(100 * min(found), 40, "%")}
-        report("Tensor-core instructions in the main loop", row)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

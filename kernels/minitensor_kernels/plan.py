@@ -154,15 +154,6 @@ class Plan(ABC):
             partials = self.reduce(combine, partials, [0])
         return [partial.restride(partial.shape[1:], partial.strides[1:]) for partial in partials]
 
-    def reduce_and_map(
-        self, combine: str, values: Sequence[Expr], dims: Sequence[int], finish: Callable[..., Assignments]
-    ) -> None:
-        """`map` what `finish` makes of the results of `reduce`, into buffers that the values do not read.
-
-        A device may do that in the reduction's last pass.
-        """
-        self.map(finish(*self.reduce(combine, values, dims)))
-
     @abstractmethod
     def _chunk_length(self, fold: Fold) -> int: ...
 

@@ -1,7 +1,6 @@
 """The GEMM family against the CPU. Small integers make every product exact, in TF32 and half precision too."""
 
 import itertools
-import math
 
 import pytest
 from hypothesis import given, settings
@@ -9,7 +8,7 @@ from hypothesis import strategies as st
 
 import minitensor as flow
 from minitensor.vm import call
-from minitensor_kernels.cuda import tiling
+from minitensor_kernels.cuda import products
 from tests.support import assert_close, assert_same
 
 pytestmark = pytest.mark.usefixtures("cuda")
@@ -17,24 +16,22 @@ slow = pytest.mark.slow
 
 # name: (dtype, whether TF32 is allowed, the tiles that it may use)
 ENGINES = {
-    "float16": (flow.float16, False, tiling.TILES["wgmma"] + tiling.TILES["mma"]),
-    "bfloat16": (flow.bfloat16, False, tiling.TILES["wgmma"] + tiling.TILES["mma"]),
-    "tf32": (flow.float32, True, tiling.TILES["mma"]),
-    "float32": (flow.float32, False, tiling.TILES["fma"]),
-    "float64": (flow.float64, False, tiling.TILES["fma"][-1:]),
+    "float16": (flow.float16, False, products._TENSOR_CORE_TILES),
+    "bfloat16": (flow.bfloat16, False, products._TENSOR_CORE_TILES),
+    "tf32": (flow.float32, True, products._TENSOR_CORE_TILES),
+    "float32": (flow.float32, False, products._FMA_TILES),
+    "float64": (flow.float64, False, products._FMA_TILES[-1:]),
 }
 
 
 @pytest.fixture
 def engine(monkeypatch):
-    def choose(name, tile=None, splits=1):
+    def choose(name, tile=None):
         dtype, tf32, _ = ENGINES[name]
         monkeypatch.setattr(flow.backends.cudnn, "allow_tf32", tf32)
         monkeypatch.setattr(flow.backends.cuda.matmul, "allow_tf32", tf32)
         if tile:
-            if tile.engine == "wgmma" and flow.cuda.get_device_capability() != (9, 0):
-                pytest.skip("needs a Hopper card")
-            monkeypatch.setattr(tiling, "choose", lambda *_: (tile, splits))
+            monkeypatch.setattr(products, "_choose_tile", lambda *_: tile)
         call.prepared.clear()
         return dtype
 
@@ -63,14 +60,11 @@ def tile_cases(quick):
     return [
         pytest.param(name, tile, id=label, marks=[] if label in quick else slow)
         for name, tile in cases
-        for label in [f"{name}-{tile.engine}-{tile.rows}x{tile.columns}"]
+        for label in [f"{name}-{tile.rows}x{tile.columns}"]
     ]
 
 
-@pytest.mark.parametrize(
-    ("name", "tile"),
-    tile_cases({"float16-wgmma-128x256", "float16-mma-128x128", "tf32-mma-64x64", "float32-fma-128x128"}),
-)
+@pytest.mark.parametrize(("name", "tile"), tile_cases({"float16-128x256", "tf32-64x64", "float32-128x128"}))
 def test_every_tile_multiplies_in_every_layout(engine, name, tile):
     """Past one tile each way, with ragged edges. With the gradients, each operand is read both along and across."""
     rows, columns, depth = tile.rows + 8, tile.columns + 24, 104
@@ -81,9 +75,7 @@ def test_every_tile_multiplies_in_every_layout(engine, name, tile):
     )
 
 
-@pytest.mark.parametrize(
-    ("name", "tile"), tile_cases({"float16-mma-128x256", "bfloat16-wgmma-64x64", "tf32-mma-128x64"})
-)
+@pytest.mark.parametrize(("name", "tile"), tile_cases({"float16-128x256", "bfloat16-64x64", "tf32-128x64"}))
 def test_every_tile_convolves(engine, name, tile):
     inputs = small_integers(3, 24, 9, 7), small_integers(40, 24, 3, 3), small_integers(40)
     assert_same_on_both(lambda *xs: flow.conv2d(*xs, padding=1), inputs, engine(name, tile))
@@ -111,14 +103,9 @@ def test_operands_that_are_not_aligned(engine):
     assert_same_on_both(lambda a, b: a[:, 1:] @ b[1:, 1:], inputs, engine("float16"))
 
 
-@pytest.mark.parametrize("splits", [2, 5, 1000])
-@pytest.mark.parametrize("name", ["float16", "tf32"])
-def test_a_split_product_adds_its_bias_once(engine, name, splits):
-    dtype = engine(name, tiling.TILES["wgmma" if name == "float16" else "mma"][-1], splits)
-    inputs = small_integers(3, 700), small_integers(10, 700), small_integers(10)
-    assert_same_on_both(flow.nn.functional.linear, inputs, dtype)
-    inputs = small_integers(2, 24, 9, 7), small_integers(40, 24, 3, 3), small_integers(40)
-    assert_same_on_both(lambda *xs: flow.conv2d(*xs, stride=2, padding=1), inputs, dtype)
+def test_a_split_product_adds_its_bias_once(engine):
+    inputs = small_integers(3, 2100), small_integers(10, 2100), small_integers(10)
+    assert_same_on_both(flow.nn.functional.linear, inputs, engine("float16"))
 
 
 def test_half_precision_accumulates_in_float32():
@@ -179,24 +166,8 @@ def test_any_convolution(engine, name):
     check()
 
 
-@pytest.mark.parametrize("capability", [(7, 5), (8, 0), pytest.param((10, 0), marks=slow)], ids=str)
 @pytest.mark.parametrize("name", ["float16", pytest.param("tf32", marks=slow), pytest.param("bfloat16", marks=slow)])
-def test_cards_of_other_generations(emulate, engine, name, capability):
-    emulate(capability=capability)
+def test_a_card_without_tensor_core_instructions(emulate, engine, name):
+    emulate(capability=(7, 5))
     inputs = small_integers(2, 16, 7, 7), small_integers(24, 16, 3, 3)
     assert_same_on_both(lambda *xs: flow.conv2d(*xs, stride=2, padding=1), inputs, engine(name))
-
-
-@given(
-    st.sampled_from(["float16", "float32", "float64"]),
-    st.tuples(st.integers(1, 64), st.integers(1, 10**6), st.integers(1, 10**4), st.integers(0, 10**7)),
-    st.sampled_from([(75, 40), (86, 28), (90, 132), (100, 148)]),
-)
-def test_the_parts_of_a_split_product_take_little_memory(dtype, sizes, card):
-    _, splits = tiling.choose(tiling.Problem(dtype, *sizes), *card, tf32=True)
-    assert splits == 1 or splits * math.prod(sizes[:3]) <= 2 * card[1] * 128 * 256
-
-
-def test_only_a_product_that_cannot_fill_the_card_is_split():
-    square, deep = (tiling.Problem("float16", 1, side, side, 8192) for side in (8192, 64))
-    assert tiling.choose(square, 90, 132, False)[1] == 1 < tiling.choose(deep, 90, 132, False)[1]

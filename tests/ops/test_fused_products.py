@@ -12,7 +12,7 @@ from minitensor.core.apply import apply
 from minitensor.ops.convolution import CONV2D_INPUT_GRAD
 from minitensor.ops.matmul import linear
 from minitensor.vm import call
-from minitensor_kernels.cuda import tiling
+from minitensor_kernels.cuda import products
 from tests.ops.checks import TOLERANCE, assert_same_bits, contiguous, gapped, transposed
 from tests.ops.table.fused_products import (
     attributes,
@@ -201,15 +201,13 @@ def test_the_statistics_do_not_depend_on_the_threads(threads):
 @pytest.mark.parametrize(
     ("dtype", "tile"),
     [
-        *(("float16", tile) for tile in tiling.TILES["wgmma"] + tiling.TILES["mma"]),
-        *(("float32", tile) for tile in tiling.TILES["fma"]),
+        *(("float16", tile) for tile in products._TENSOR_CORE_TILES),
+        *(("float32", tile) for tile in products._FMA_TILES),
     ],
     ids=str,
 )
 def test_every_cuda_tile(device, dtype, tile, monkeypatch):
-    if tile.engine == "wgmma" and flow.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper card")
-    monkeypatch.setattr(tiling, "choose", lambda *_: (tile, 1))
+    monkeypatch.setattr(products, "_choose_tile", lambda *_: tile)
     call.prepared.clear()
     try:
         for check in (check_forward, check_input_grad, check_named_statistics):

@@ -44,9 +44,7 @@ class Division:
 
 
 def digits(walk: Any, index: Value) -> list[Value]:
-    """An index as one part for each of the walk's steps: itself, or its outer, middle and inner parts."""
-    if not hasattr(walk, "sizes"):
-        return [index]
+    """An index as its outer, middle and inner parts."""
     rest, inner = walk.sizes[1].split(index)
     return [*walk.sizes[0].split(rest), inner]
 

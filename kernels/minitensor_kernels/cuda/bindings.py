@@ -28,7 +28,7 @@ from minitensor_kernels.cuda.driver import (
 _LIBRARY = "libcuda.so.1"
 _LEAST_VERSION, _LEAST_RELEASE = 13000, 580  # a cubin needs a driver of its toolkit's major version
 _LEAST_CAPABILITY = 7, 5
-_ENTRY_VERSION = 11060  # that of PFN_cuLaunchKernelEx_v11060; a later one may change a signature
+_ENTRY_VERSION = 4000  # of PFN_cuCtxSetCurrent_v4000 and PFN_cuLaunchKernel_v4000; a later one may change a signature
 _NAME_BYTES = 256
 _SIZE_LIMIT = 1 << 48  # no machine has as much, and the driver may call such a size invalid rather than too large
 
@@ -227,7 +227,7 @@ class BindingsCard(Card):
                 raise CudaError(f"the NVIDIA driver has no {symbol}")
             return int(address)
 
-        return Entries(int(self._context), address_of("cuCtxSetCurrent"), address_of("cuLaunchKernelEx"))
+        return Entries(int(self._context), address_of("cuCtxSetCurrent"), address_of("cuLaunchKernel"))
 
     def _call(self, function: Callable[..., Any], *arguments: Any, allowed: Collection[int] = ()) -> tuple[Any, ...]:
         """The result code and the values.

@@ -39,7 +39,7 @@ class Entries(NamedTuple):
 
     context: int
     set_context: int  # the address of a C function with the signature of cuCtxSetCurrent
-    launch: int  # and of one with that of cuLaunchKernelEx, which is given `kernelParams` and no `extra`
+    launch: int  # and of one with that of cuLaunchKernel, which is given `kernelParams` and no `extra`
 
 
 Direction = Literal["to_device", "to_host", "within"]

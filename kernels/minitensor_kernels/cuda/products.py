@@ -9,18 +9,23 @@ from typing import Any, NamedTuple
 
 from minitensor_kernels import layout
 from minitensor_kernels.cache import Kernel
-from minitensor_kernels.cuda import gemm, tiling
+from minitensor_kernels.cuda import gemm
 from minitensor_kernels.cuda.arguments import INDEX_LIMIT, Divisor
+from minitensor_kernels.cuda.gemm import TURN_CHUNKS, Tile
 from minitensor_kernels.cuda.launcher import GridPlan
-from minitensor_kernels.cuda.ptx import ACCESS_BYTES
-from minitensor_kernels.cuda.results import Band
-from minitensor_kernels.dtypes import widened
+from minitensor_kernels.cuda.ptx import ACCESS_BYTES, AMPERE
+from minitensor_kernels.dtypes import is_half, widened
 from minitensor_kernels.epilogue import PLAIN, Epilogue, Moments
-from minitensor_kernels.expression import Buffer, Expr, number
+from minitensor_kernels.expression import Buffer, number
 from minitensor_kernels.layout import ceil_div, round_up
-from minitensor_kernels.operands import Assignments
 from minitensor_kernels.window import Axis, Window, phases
 
+# From the largest. The choice depends on sizes alone, so that a result is the same on every card of a generation.
+_TENSOR_CORE_TILES = Tile(128, 256, 2, 4), Tile(128, 128, 2, 2), Tile(128, 64, 2, 2), Tile(64, 64, 2, 2)
+_FMA_TILES = Tile(128, 128, 2, 4), Tile(64, 64, 2, 2)
+_WANTED_BLOCKS = 128
+_LEAST_SPLIT_TURNS = 16
+_MOST_WASTE = 1.15  # the area that a larger tile may cover, as a multiple of the smallest one's
 _INDEX_MARGIN = 4096  # tiles and the pipeline count a little past the end
 
 
@@ -71,11 +76,15 @@ def _windows(x: Buffer, size: Sequence[int], window: Window, deep_chunks: bool) 
     return _Operand(arguments, deep_chunks)
 
 
+def _is_in_runs(x: Buffer, count: int) -> bool:
+    """Whether the last dimension consists of aligned runs of `count` elements."""
+    outer_strides = (stride for size, stride in zip(x.shape[:-1], x.strides, strict=False) if size > 1)
+    aligned = x.address.is_multiple_of(count * x.itemsize) and not any(stride % count for stride in outer_strides)
+    return aligned and x.strides[-1] == 1 and x.shape[-1] % count == 0
+
+
 def _is_chunked(x: Buffer) -> bool:
-    """Whether the last dimension consists of aligned chunks."""
-    outer_steps = (step for size, step in zip(x.shape[:-1], x.byte_strides, strict=False) if size > 1)
-    aligned = x.address.is_multiple_of(ACCESS_BYTES) and not any(step % ACCESS_BYTES for step in outer_steps)
-    return aligned and x.strides[-1] == 1 and x.shape[-1] % _per_chunk(x) == 0
+    return _is_in_runs(x, _per_chunk(x))
 
 
 def _chunked(plan: GridPlan, x: Buffer, also: int | None = None, order: Sequence[int] | None = None) -> Buffer:
@@ -95,13 +104,15 @@ def _chunked(plan: GridPlan, x: Buffer, also: int | None = None, order: Sequence
     return copy
 
 
-def _rows_of(out: Buffer) -> dict[str, Any]:
-    """The walk, in bytes, over dimensions 2 to 4."""
-    sizes, steps = out.shape[2:5], out.byte_strides[2:5]
-    loops = layout.coalesce(sizes, [steps], range(3))
-    if len(loops) <= 1:
-        return {"count": math.prod(sizes), "steps": [loops[0][1][0] if loops else 0]}
-    return {"count": math.prod(sizes), "steps": steps, "sizes": [*map(Divisor, sizes[1:])]}
+def _choose_tile(tiles: Sequence[Tile], batches: int, rows: int, columns: int, most_splits: int) -> Tile:
+    def area(tile: Tile) -> int:
+        return round_up(rows, tile.rows) * round_up(columns, tile.columns)
+
+    for tile in tiles:
+        blocks = batches * area(tile) // (tile.rows * tile.columns)
+        if area(tile) <= _MOST_WASTE * area(tiles[-1]) and blocks * most_splits >= _WANTED_BLOCKS:
+            return tile
+    return tiles[-1]
 
 
 def _add_gemm(
@@ -109,48 +120,49 @@ def _add_gemm(
 ) -> Moments | None:
     """`out` is [batch, three dimensions of rows, columns], with consecutive columns."""
     batches, rows, columns, dtype = out.shape[0], math.prod(out.shape[1:4]), out.shape[4], out.dtype
-    depth = (
-        left.arguments["chunks"]["count"] * _per_chunk(out) if left.deep_chunks else left.arguments["lines"]["count"]
-    )
-    problem = tiling.Problem(dtype, batches, rows, columns, depth)
-    multiprocessors = plan.queue.card.properties.multi_processor_count
-    tile, splits = tiling.choose(problem, plan.queue.architecture, multiprocessors, tf32)
-    split_turns = max(ceil_div(problem.turns(tile), splits), 1)
-    splits = max(ceil_div(problem.turns(tile), split_turns), 1)
+    per_turn = TURN_CHUNKS * (1 if left.deep_chunks else _per_chunk(out))
+    turns = ceil_div(left.arguments["chunks" if left.deep_chunks else "lines"]["count"], per_turn)
+    tensor_cores = plan.queue.architecture >= AMPERE and (is_half(dtype) or (tf32 and dtype == "float32"))
+    tiles = _TENSOR_CORE_TILES if tensor_cores else _FMA_TILES if dtype == "float32" else _FMA_TILES[-1:]
+    most_splits = max(turns // _LEAST_SPLIT_TURNS, 1)
+    tile = _choose_tile(tiles, batches, rows, columns, most_splits)
+    counts = ceil_div(rows, tile.rows), ceil_div(columns, tile.columns)
+    blocks = batches * math.prod(counts)
+    split_turns = max(ceil_div(turns, min(max(2 * _WANTED_BLOCKS // blocks, 1), most_splits)), 1)
+    splits = max(ceil_div(turns, split_turns), 1)
 
     target = out.unsqueeze(0) if splits == 1 else plan.temporary(widened(dtype), [splits, *out.shape])
-    epilogue, bias = epilogue.for_view(out), bias and plan.dense(bias)
-    in_tile, deep_chunks = epilogue if splits == 1 else PLAIN, (left.deep_chunks, right.deep_chunks)
-    lanes = _per_chunk(target) if all(_is_chunked(x) for x in (target, in_tile.residual) if x) else 1
-    band = Band.of(tile, dtype, deep_chunks, target.dtype, lanes, in_tile.measures)
+    epilogue = epilogue.for_view(out)
+    in_tile, steps = epilogue if splits == 1 else PLAIN, target.byte_strides
+    paired = all(_is_in_runs(x, 2) for x in (target, in_tile.residual) if x)
     named = {
-        "tiles": [Divisor(ceil_div(rows, tile.rows)), Divisor(ceil_div(columns, tile.columns))],
+        "tiles": [*map(Divisor, counts)],
         "batches": Divisor(batches),
-        "turns": problem.turns(tile),
+        "turns": turns,
         "split_turns": split_turns,
         "left": left.arguments,
         "right": right.arguments,
-        "out": {"address": target.address, "matrix_steps": target.byte_strides[:2]}
-        | {"rows": _rows_of(target), "columns": columns},
+        "out": {"address": target.address, "rows": rows, "columns": columns, "matrix_steps": steps[:2]}
+        | {"sizes": [*map(Divisor, out.shape[2:4])], "steps": steps[2:5]},
     }
+    bias = bias and plan.dense(bias)
     if bias and splits == 1:
         named["bias"] = bias.address
     if in_tile.residual:
         named["residual"] = in_tile.residual.address
     moments = None
     if in_tile.measures:
-        moments = plan.room_for_moments(widened(dtype), rows, batches * columns, band.rows)
+        run = tile.rows // tile.warps_down
+        moments = plan.room_for_moments(widened(dtype), rows, batches * columns, run)
         named["moments"] = moments.table.address, moments.table.byte_strides[1]
-    kernel = Kernel("cuda.gemm", "build", (tuple(tile), dtype, deep_chunks, target.dtype, lanes, in_tile.relu))
-    shared_bytes = gemm.shared_bytes(tile, band, plan.queue.architecture)
-    plan.add_grid(kernel, problem.blocks(tile) * splits, named, tile.threads, shared_bytes, tile.resident)
-
-    def finish(total: Expr) -> Assignments:
-        product = total + bias.reshape(bias.numel // columns, 1, 1, 1, columns) if bias else total
-        return {out.unsqueeze(0): epilogue.applied_to(product, dtype)}
-
+    variant = tuple(tile), dtype, (left.deep_chunks, right.deep_chunks), target.dtype, paired, in_tile.relu
+    shared_bytes = gemm.stage_count(plan.queue.architecture) * gemm.stage_bytes(tile)
+    kernel = Kernel("cuda.gemm", "build_on_tensor_cores" if tensor_cores else "build_by_fma", variant)
+    plan.add_grid(kernel, blocks * splits, named, tile.threads, shared_bytes)
     if splits > 1:
-        plan.reduce_and_map("add", [target], [0], finish)
+        (total,) = plan.reduce("add", [target], [0])
+        product = total + bias.reshape(bias.numel // columns, 1, 1, 1, columns) if bias else total
+        plan.map({out.unsqueeze(0): epilogue.applied_to(product, dtype)})
     return moments
 
 

@@ -16,9 +16,7 @@ from minitensor_kernels.emit import Code, Value, ir_type
 WARP = 32
 ACCESS_BYTES = 16
 AMPERE = 80  # the first architecture with cp.async, bfloat16, and the mma instructions used here
-HOPPER = 90  # the only one with wgmma, and the first on which a kernel can start before the one ahead has ended
 
-_SWIZZLE_BYTES = 1024  # eight lines of 128 bytes, after which wgmma's swizzle repeats
 _GLOBAL, _SHARED = 1, 3  # NVVM's address spaces
 _CONSTRAINTS = {"i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d"}
 _PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64"}
@@ -27,14 +25,11 @@ _PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64":
 def _assembly(
     builder: ir.IRBuilder, text: str, results: Sequence[ir.Type], inputs: Sequence[ir.Value], kind: str
 ) -> Any:
-    """`kind` is "pure", "warp" for an instruction that must stay out of branches, "memory", or "in place" for one on
-    memory whose results are in the registers of its last inputs."""
+    """`kind` is "pure", "warp" for an instruction that must stay out of branches, or "memory"."""
     constraints = [f"={_CONSTRAINTS[str(result)]}" for result in results] + [_CONSTRAINTS[str(x.type)] for x in inputs]
-    if kind == "in place":
-        constraints[-len(results) :] = map(str, range(len(results)))
     returned = ir.VoidType() if not results else results[0] if len(results) == 1 else ir.LiteralStructType(results)
     signature = ir.FunctionType(returned, [x.type for x in inputs])
-    clobbers = ["~{memory}"] if kind in ("memory", "in place") else []
+    clobbers = ["~{memory}"] if kind == "memory" else []
     call = builder.asm(signature, text, ",".join(constraints + clobbers), inputs, side_effect=kind != "pure")
     call.attributes.add("readnone" if kind == "pure" else "convergent")
     return call
@@ -134,16 +129,12 @@ class Thread(Code):
     def narrow(self, value: Value, dtype: str) -> Value:
         if dtype == "bfloat16" and self.architecture < AMPERE:
             return super().narrow(value, dtype)
-        if value.lanes == 1 or self.architecture < AMPERE:
-            return self._convert(f"cvt.rn.{_PTX_TYPES[dtype]}.f32 $0, $1;", value, dtype)
-        lanes, text = self.lanes_of(value), f"cvt.rn.{_PTX_TYPES[dtype]}x2.f32 $0, $2, $1;"
-        pairs = [self._instruction(text, ["int32"], lanes[at : at + 2], "pure")[0] for at in range(0, value.lanes, 2)]
-        return value.like(self.builder.bitcast(self.vector(pairs).ir, ir_type(dtype, value.lanes)), dtype)
+        return self._convert(f"cvt.rn.{_PTX_TYPES[dtype]}.f32 $0, $1;", value, dtype)
 
     def to_tf32(self, word: Value) -> Value:
         """Round to the nearest. From sm_90, ties to even take one instruction where ties away take two."""
         return self._convert(
-            f"cvt.{'rn' if self.architecture >= HOPPER else 'rna'}.tf32.f32 $0, $1;", word.bits("float32"), "int32"
+            f"cvt.{'rn' if self.architecture >= 90 else 'rna'}.tf32.f32 $0, $1;", word.bits("float32"), "int32"
         )
 
     def high_product(self, a: Value, b: Value) -> Value:
@@ -155,7 +146,7 @@ class Thread(Code):
     def shared_memory(self) -> Value:
         module, name = self.builder.module, "shared_memory"
         if name not in module.globals:
-            ir.GlobalVariable(module, ir.ArrayType(ir_type("int8"), 0), name, _SHARED).align = _SWIZZLE_BYTES
+            ir.GlobalVariable(module, ir.ArrayType(ir_type("int8"), 0), name, _SHARED).align = 128
         return Value(self, self.builder.ptrtoint(module.globals[name], ir_type("int32")), "int32")
 
     def _pieces(self, address: Value, dtype: str, lanes: int) -> list[tuple[ir.Value, int]]:
@@ -213,12 +204,6 @@ class Thread(Code):
 
     # Threads working together
 
-    def follow_the_kernel_ahead(self) -> None:
-        """Wait until it has ended, and let the next be set up meanwhile. Nothing may touch memory before this."""
-        if self.architecture >= HOPPER:
-            self._instruction("griddepcontrol.wait;", [], [], "memory")
-            self._instruction("griddepcontrol.launch_dependents;", [], [], "memory")
-
     def barrier(self) -> None:
         self._instruction("bar.sync 0;", [], [], "memory")
 
@@ -240,10 +225,6 @@ class Thread(Code):
     def from_lane(self, value: Value, lane: Value) -> Value:
         return self._shuffle(value, "idx", lane)
 
-    def uniform(self, value: Value) -> Value:
-        """A value that all lanes share, in a form from which ptxas can tell so."""
-        return self.from_lane(value, self.value(0, "int32"))
-
     def load_matrices(self, address: Value, transposed: bool) -> list[Value]:
         """Four 8 x 8 matrices of 16-bit elements. Lane 8m + r gives the address of row r of matrix m."""
         text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {{$0,$1,$2,$3}}, [$4];"
@@ -255,28 +236,3 @@ class Thread(Code):
         text = f"mma.sync.aligned.{shape}.row.col.f32.{kind}.{kind}.f32 "
         text += "{$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$10,$11,$12,$13};"
         return self._instruction(text, ["float32"] * 4, [*a, *b, *sums], "warp")
-
-    # Hopper's products, which four warps make together
-
-    def publish_to_tensor_cores(self) -> None:
-        """They read shared memory by another path, which sees this thread's writes only after this."""
-        self._instruction("fence.proxy.async.shared::cta;", [], [], "memory")
-
-    def describe_matrix(self, address: Value, strip_bytes: int) -> Value:
-        """A matrix of swizzled lines of 128 bytes. Adding to a descriptor moves it by as many times 16 bytes."""
-        return (address >> 4).to("uint32").to("int64") + (strip_bytes >> 4 << 16 | _SWIZZLE_BYTES >> 4 << 32 | 1 << 62)
-
-    def start_products(
-        self, dtype: str, steps: Sequence[Sequence[Value]], transposed: Sequence[bool], sums: Sequence[Value]
-    ) -> list[Value]:
-        """sums[64, n] + a[64, 16] @ b[16, n] for each pair of descriptors. Only `finish_products` may use the sums."""
-        count, kind = len(sums), _PTX_TYPES[dtype]
-        product = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} "
-        product += "{" + ",".join(f"${place}" for place in range(count)) + "}"
-        options = f"1, 1, 1, {transposed[0]:d}, {transposed[1]:d}"  # add to the sums, and negate neither operand
-        products = [f"{product}, ${at}, ${at + 1}, {options};" for at in range(count, count + 2 * len(steps), 2)]
-        text = "\n".join(["wgmma.fence.sync.aligned;", *products, "wgmma.commit_group.sync.aligned;"])
-        return self._instruction(text, ["float32"] * count, [*(x for step in steps for x in step), *sums], "in place")
-
-    def finish_products(self, sums: Sequence[Value]) -> list[Value]:
-        return self._instruction("wgmma.wait_group.sync.aligned 0;", ["float32"] * len(sums), sums, "in place")

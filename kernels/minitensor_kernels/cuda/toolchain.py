@@ -31,7 +31,7 @@ def _entry_name(kernel: Kernel, architecture: int) -> str:
 
 @functools.cache
 def binary_of(kernel: Kernel, architecture: int) -> Binary:
-    """The kernel's variant is the outline of its arguments, its launch bounds, and then its builder's own."""
+    """The kernel's variant is the outline of its arguments, the threads in a block, and then its builder's own."""
     name = _entry_name(kernel, architecture)
 
     def compile_it() -> bytes:
@@ -39,9 +39,7 @@ def binary_of(kernel: Kernel, architecture: int) -> Binary:
             _check_known(architecture)
             text = _to_ptx(kernel, architecture)
             text = text.replace(re.findall(r"\.entry (\w+)", text)[0], name)
-            target = f"sm_{architecture}{'a' * ('wgmma' in text)}"  # the letter admits what later cards lack
-            text = re.sub(r"(?<=\.target )sm_\d+", target, text)
-            cubin, report = _assemble(text, target)
+            cubin, report = _assemble(text, architecture)
         return json.dumps([repr(tuple(kernel)), architecture, text, report]).encode() + b"\0" + cubin
 
     texts, _, cubin = cache.fetch(name, compile_it).partition(b"\0")
@@ -62,8 +60,7 @@ def cached_kernels() -> set[Kernel]:
 
 
 def can_run(kernel: Kernel, architecture: int) -> bool:
-    engine = kernel.variant[2][0] if kernel.family == "cuda.gemm" else None
-    return {"mma": architecture >= ptx.AMPERE, "wgmma": architecture == ptx.HOPPER, None: True, "fma": True}[engine]
+    return architecture >= ptx.AMPERE or kernel.builder != "build_on_tensor_cores"
 
 
 @functools.cache
@@ -93,7 +90,7 @@ def _check_known(architecture: int) -> None:
 
 
 def _to_ptx(kernel: Kernel, architecture: int) -> str:
-    cuda, (outline, bounds, *variant) = _numba_cuda(), kernel.variant
+    cuda, (outline, threads, *variant) = _numba_cuda(), kernel.variant
     from numba import types
     from numba.cuda.extending import intrinsic
 
@@ -103,7 +100,6 @@ def _to_ptx(kernel: Kernel, architecture: int) -> str:
     def generate(context: Any, builder: Any, _: Any, parameters: Any) -> Any:
         own = ptx.Builder(builder.block)
         thread = ptx.Thread(own, architecture)
-        thread.follow_the_kernel_ahead()
         words = (Value(thread, own.extract_value(parameters[0], place), "int64") for place in range(count))
         kernel._replace(variant=(thread, arguments.rebuild(thread, outline, words), *variant)).build()
         builder.position_at_end(own.block)
@@ -117,10 +113,10 @@ def _to_ptx(kernel: Kernel, architecture: int) -> str:
     capability = divmod(architecture, 10)
     # Numba-CUDA asks the driver about the current device whenever it types a call.
     with mock.patch("numba.cuda.dispatcher.get_current_device", lambda: SimpleNamespace(compute_capability=capability)):
-        return cuda.compile_ptx(entry, signature, cc=capability, launch_bounds=bounds)[0]
+        return cuda.compile_ptx(entry, signature, cc=capability, launch_bounds=threads)[0]
 
 
-def _assemble(text: str, target: str) -> tuple[bytes, str]:
+def _assemble(text: str, architecture: int) -> tuple[bytes, str]:
     """The cubin, and ptxas's report."""
     from cuda.bindings import nvjitlink
 
@@ -129,7 +125,7 @@ def _assemble(text: str, target: str) -> tuple[bytes, str]:
         getattr(nvjitlink, f"get_{what}")(link, content)
         return bytes(content)
 
-    options = [f"-arch={target}", "-verbose", "-Xptxas=-v", "-no-cache"]
+    options = [f"-arch=sm_{architecture}", "-verbose", "-Xptxas=-v", "-no-cache"]
     link, source = nvjitlink.create(len(options), options), text.encode() + b"\0"
     try:
         nvjitlink.add_data(link, nvjitlink.InputType.PTX, source, len(source), "kernel")

@@ -12,9 +12,8 @@ REGIONS = range(REGION_ROWS, 1 << 63 - REGION_BITS)  # above every host address
 
 # Why a thread stopped. Those after BARRIER wait for the other lanes of the warp.
 EXIT, FAULT, BARRIER, SYNCWARP, SHUFFLE, VOTE, LDMATRIX, LDMATRIX_TRANSPOSED, MMA_F16, MMA_BF16, MMA_TF32 = range(11)
-WGMMA, WGMMA_WAIT = range(11, 13)
 # A stopped thread's mailbox, in 32-bit words.
-MASK, LINE, OPERANDS, RESULTS, SUMS, MAILBOX_WORDS = 0, 1, 2, 12, 16, 144
+MASK, LINE, OPERANDS, RESULTS, MAILBOX_WORDS = 0, 1, 2, 12, 16
 UP, DOWN, BUTTERFLY, INDEX = range(4)
 
 # Kinds of access. Those from STORE on write.
@@ -49,11 +48,9 @@ FAULTS = (
     "trap",
     f"more than {MAX_COPIES} cp.async in flight, which is the emulator's limit",
     "more accesses than the emulator can profile",
-    "wgmma still in flight at a barrier or at the end (a missing wait)",
-    "a matrix descriptor without the 128-byte swizzle, which is the only one that the emulator knows",
 )
 BOUNDS, FREED, FOREIGN, READ_ONLY, MISALIGNED, UNINITIALISED, RACE, EARLY, DIVERGED = range(1, 10)
-ZERO_DIVISOR, TRAP, TOO_MANY_COPIES, TOO_MUCH_TO_PROFILE, STILL_MULTIPLYING, UNKNOWN_LAYOUT = range(10, 16)
+ZERO_DIVISOR, TRAP, TOO_MANY_COPIES, TOO_MUCH_TO_PROFILE = range(10, 14)
 
 # The runtime's functions, which take and return 64-bit integers. A kernel calls all but the first two.
 EXPORTS = ("run_grid", "gather", "access", "copy_async", "await_copies", "require", "narrow", "integer_to_float")
@@ -90,8 +87,6 @@ STATE = np.dtype(
         ("b", "f4", (16, 8)),
         ("d", "f4", (16, 8)),
         ("rows", "u2", (32, 8)),
-        ("sides", "f4", (16, 16 + 256)),  # of a wgmma, by depth: a warp's rows, and then the columns
-        ("multiplying", "i8"),  # whether the running warp has yet to wait for one
         # Profiling: see `counters`.
         *_integers("bytes_read sectors_read block_sectors traced round"),
         ("instructions", "i8", len(ACCESS_NAMES)),

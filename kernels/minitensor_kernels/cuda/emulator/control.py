@@ -15,7 +15,6 @@ _PRODUCTS = {
     "m16n8k16 f32 bf16 bf16 f32": abi.MMA_BF16,
     "m16n8k8 f32 tf32 tf32 f32": abi.MMA_TF32,
 }
-_GROUP_SHAPES = {f"m64n{columns}k16": columns for columns in range(8, 257, 8)}
 
 
 @rules("bra", "uni")
@@ -75,11 +74,6 @@ def _exchange(w: Writer, why: int, operands: Sequence[Value], targets: list[str]
         w.put(target, value, "b32")
 
 
-def _words(w: Writer, value: Value) -> tuple[Value, Value]:
-    """The lower and the upper half of 64 bits."""
-    return w.resize(value, 64, 32), w.resize(w.op("lshr", 64, value, 32), 64, 32)
-
-
 @rules("bar barrier", "sync warp cta aligned")
 def _barrier(w: Writer, operand: str) -> None:
     if w.has("warp"):
@@ -103,7 +97,8 @@ def _vote(w: Writer, d: str, a: str, mask: str) -> None:
 
 @rules("ldmatrix", "sync aligned m8n8 x1 x2 x4 trans shared")
 def _load_matrices(w: Writer, d: str, source: str) -> None:
-    targets, (low, high) = elements(d), _words(w, w.address(source))
+    targets, address = elements(d), w.address(source)
+    low, high = w.resize(address, 64, 32), w.resize(w.op("lshr", 64, address, 32), 64, 32)
     _exchange(w, abi.LDMATRIX_TRANSPOSED if w.has("trans") else abi.LDMATRIX, [low, high, len(targets)], targets)
 
 
@@ -114,21 +109,3 @@ def _multiply_matrices(w: Writer, d: str, a: str, b: str, c: str) -> None:
         raise UnknownInstructionError
     operands = [w.get(each, "b32") for each in (*elements(a), *elements(b), *elements(c))]
     _exchange(w, _PRODUCTS[" ".join([shape, *w.instruction.types])], operands, elements(d))
-
-
-@rules("wgmma", f"mma_async fence commit_group wait_group sync aligned {' '.join(_GROUP_SHAPES)}")
-def _multiply_in_group(w: Writer, *operands: str) -> None:
-    """A product is made at once, and has to be waited for before the next barrier."""
-    if w.has("mma_async"):
-        d, a, b, *scales, transposed_a, transposed_b = operands
-        sums, columns = elements(d), _GROUP_SHAPES[w.instruction.modifiers[-1]]
-        if scales != ["1"] * 3 or 2 * len(sums) != columns:
-            raise UnknownInstructionError
-        for word, total in enumerate(sums, abi.SUMS):
-            w.emit(f"store i32 {w.get(total, 'b32')}, ptr {w.at('%mail', 4 * word)}")
-        sides = *_words(w, w.get(a, "b64")), int(transposed_a), *_words(w, w.get(b, "b64")), int(transposed_b)
-        _suspend(w, abi.WGMMA, [*sides, columns, _PRODUCTS[" ".join(["m16n8k16", *w.instruction.types, "f32"])]])
-        for word, total in enumerate(sums, abi.SUMS):
-            w.put(total, w.value(f"load i32, ptr {w.at('%mail', 4 * word)}"), "b32")
-    elif w.has("wait_group") and operands == ("0",):
-        _suspend(w, abi.WGMMA_WAIT)

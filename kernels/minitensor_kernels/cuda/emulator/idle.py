@@ -31,9 +31,7 @@ def build_set_context() -> str:
 def build_launch() -> str:
     """A stream's handle is the address of its count of launches. The default streams' count is at the function's."""
     return f"""
-        define i32 @{compiler.ENTRY}(ptr %config, ptr %function) {{
-            %field = getelementptr i8, ptr %config, i64 32
-            %stream = load ptr, ptr %field
+        define i32 @{compiler.ENTRY}(ptr %function, i32, i32, i32, i32, i32, i32, i32, ptr %stream) {{
             %is_default = icmp ule ptr %stream, inttoptr (i64 2 to ptr)
             %count = select i1 %is_default, ptr %function, ptr %stream
             atomicrmw add ptr %count, i64 1 monotonic

@@ -7,7 +7,6 @@ from minitensor_kernels.cuda.emulator import abi
 from minitensor_kernels.cuda.emulator.checks import fail
 from minitensor_kernels.cuda.emulator.counters import end_round
 from minitensor_kernels.cuda.emulator.native import State, address_of, call, longs_at, native
-from minitensor_kernels.cuda.emulator.warpgroups import multiply_in_group
 from minitensor_kernels.cuda.emulator.warps import load_matrices, multiply_matrices, shuffle, vote
 
 _LAUNCH_WORDS = abi.LAUNCH.itemsize // 8
@@ -37,12 +36,8 @@ def _meet(s: State, first: int, count: int, waiting: int) -> int:
                 vote(s, first, arrived)
             elif why <= abi.LDMATRIX_TRANSPOSED:
                 load_matrices(s, first, why == abi.LDMATRIX_TRANSPOSED)
-            elif why <= abi.MMA_TF32:
-                multiply_matrices(s, first, why)
-            elif why == abi.WGMMA:
-                multiply_in_group(s, first)
             else:
-                s.multiplying = 0
+                multiply_matrices(s, first, why)
             released |= arrived
     return released
 
@@ -50,7 +45,7 @@ def _meet(s: State, first: int, count: int, waiting: int) -> int:
 @native
 def _run_warp(s: State, first: int, count: int, arguments: int) -> None:
     """Until each lane has exited or waits at a barrier."""
-    state, ready, waiting, s.multiplying = address_of(s), 0, 0, 0
+    state, ready, waiting = address_of(s), 0, 0
     for lane in range(count):
         ready |= (s.status[first + lane] != abi.EXIT) << lane
     while ready and not s.fault:
@@ -71,8 +66,6 @@ def _run_warp(s: State, first: int, count: int, arguments: int) -> None:
         if waiting >> lane & 1 and not s.fault:
             s.thread = first + lane
             fail(s, abi.DIVERGED, s.mail[s.thread, abi.LINE], 0)
-    if s.multiplying and not s.fault:
-        fail(s, abi.STILL_MULTIPLYING, s.mail[first, abi.LINE], 0)
 
 
 @native

@@ -91,9 +91,9 @@ def _atomic(w: Writer, *operands: str) -> None:
     w.put(d, old)
 
 
-@rules("membar fence prefetch griddepcontrol", f"global shared L1 L2 proxy async wait launch_dependents {_ORDERINGS}")
+@rules("membar fence prefetch", f"global L1 L2 {_ORDERINGS}")
 def _no_effect(w: Writer, *operands: str) -> None:
-    """Memory is always coherent here, and has no caches to warm. A kernel starts when the one ahead has ended."""
+    """Memory is always coherent here, and has no caches to warm."""
 
 
 @rules("cp", f"async shared global commit_group wait_group wait_all {_HINTS}")

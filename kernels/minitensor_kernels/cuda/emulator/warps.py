@@ -68,7 +68,7 @@ def load_matrices(s: State, first: int, transposed: bool) -> None:
 
 
 @native
-def half_in(word: int, half: int, kind: int) -> float:
+def _element(word: int, half: int, kind: int) -> float:
     raw = word >> 16 * half & 0xFFFF
     if kind == abi.MMA_BF16:
         return as_float(raw << 16)
@@ -93,9 +93,9 @@ def multiply_matrices(s: State, first: int, kind: int) -> None:
             for half in range(2):
                 k = 2 * place + half
                 for r in range(4):
-                    s.a[group + 8 * (r & 1), k + 8 * (r >> 1)] = half_in(s.mail[thread, _A + r], half, kind)
+                    s.a[group + 8 * (r & 1), k + 8 * (r >> 1)] = _element(s.mail[thread, _A + r], half, kind)
                 for r in range(2):
-                    s.b[k + 8 * r, group] = half_in(s.mail[thread, _B + r], half, kind)
+                    s.b[k + 8 * r, group] = _element(s.mail[thread, _B + r], half, kind)
     for k in range(8 if kind == abi.MMA_TF32 else 16):
         for i in range(16):
             for j in range(8):
