@@ -11,6 +11,13 @@ from minitensor.utils.figures import drawing
 TITLE = "Speed against PyTorch"
 
 
+def paired_ratio(rounds, base_rounds):
+    """The median of the rounds' own ratios, and half the distance between their quartiles."""
+    ratios = [seconds / base for seconds, base in zip(rounds, base_rounds, strict=True)]
+    low, middle, high = statistics.quantiles(ratios, method="inclusive")
+    return middle, (high - low) / 2
+
+
 @dataclass
 class Result:
     rounds: list[float]  # the seconds of a step in each
@@ -43,10 +50,7 @@ class Row:
 
     @property
     def spread(self):
-        """Half the distance between the quartiles of the rounds' own ratios."""
-        ratios = [theirs / ours for theirs, ours in zip(self.peers[self.best].rounds, self.ours.rounds, strict=True)]
-        low, _, high = statistics.quantiles(ratios, method="inclusive")
-        return (high - low) / 2
+        return paired_ratio(self.peers[self.best].rounds, self.ours.rounds)[1]
 
     def cells(self, saved):
         memories = [result.memory for result in (self.ours, self.peers[self.best])]

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.sides import Side
+from benchmarks.table import paired_ratio
 from benchmarks.targets import at_most
 from minitensor.utils.figures import drawing
 
@@ -57,20 +58,22 @@ def test_time_against_memory(name, plain_peak, weights_file, points, race, repor
             budget = int(saving * plain_peak) if isinstance(saving, float) else saving
             side.set_up("training_step", BATCH, weights_file, "cpu", False, budget)
             side.step()
-        # A median needs many rounds. The races with no target have few, and take each side's best step.
-        seconds = race(sides, rounds=9) if name == "targets" else race(sides, rounds=3, steps=2, summary=min)
+        seconds = race(sides, rounds := 15 if name == "targets" else 5)
         losses = [side.step()[1] for side in sides]
         assert losses == (pytest.approx([losses[0]] * 3, rel=0.01) if name == "PyTorch" else [losses[0]] * len(sides))
         results = [(side.memory(), side.counters()) for side in sides]
 
-    for (framework, saving), time, ((peak, imports), counts) in zip(entries, seconds, results, strict=True):
+    steps = rounds + 2
+    for (framework, saving), time, times, result in zip(entries, seconds, race.rounds, results, strict=True):
+        (peak, imports), counts = result
+        # The machine drifts by more than a budget costs, so each step is compared with the plain one of its own round.
+        ratio, spread = paired_ratio(times, race.rounds[0])
         is_ours, is_budget = framework == "minitensor", isinstance(saving, float)
-        resident, extra = (peak - imports) >> 20, 100 * (time / seconds[0] - 1)
+        resident, extra = (peak - imports) >> 20, 100 * (ratio - 1)
         line = list(points)[2 if not is_ours else saving == "checkpoint"]
         if (framework, saving) == entries[0] and name != "targets":
             continue
-        points[line].append((resident, time / seconds[0]))
-        steps = 11 if name == "targets" else 8
+        points[line].append((resident, ratio))
         report(
             f"ResNet-50 at batch {BATCH}: time against memory",
             {
@@ -80,6 +83,7 @@ def test_time_against_memory(name, plain_peak, weights_file, points, race, repor
                 "Resident": f"{resident} MiB",
                 "Step": f"{time * 1e3:.0f} ms",
                 "Extra time": at_most(extra, LIMITS[saving], "%") if saving in LIMITS else f"{extra:.1f}%",
+                "Spread": f"{spread:.1%}",
                 "Estimate": f"{counts['extra_time']:.1%}" if is_budget else "",
                 "Replays": counts["replays"] // steps if is_budget else "",
                 "Spills": counts["spills"] // steps if is_budget else "",
