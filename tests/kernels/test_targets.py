@@ -1,4 +1,7 @@
+import os
 import re
+import subprocess
+import sys
 
 import llvmlite.binding as llvm
 import pytest
@@ -34,12 +37,16 @@ def test_the_micro_kernel_keeps_its_whole_tile_in_registers(name, epilogue, monk
     assert not [line for line in loop.splitlines() if re.search(r"%rsp|\[sp", line) and re.search(VECTOR, line)]
 
 
-@pytest.mark.parametrize("level", ["avx2", pytest.param("sse4", marks=pytest.mark.slow)])
-def test_narrower_vectors_give_the_same_answers(level):
+def skip_unless_narrower(level):
     if not llvm.get_host_cpu_features().get("avx2"):
         pytest.skip("needs an x86 processor with AVX2")
     if level == "avx2" and target.host().vector_bytes == 32:
         pytest.skip("every other test runs on AVX2 here")
+
+
+@pytest.mark.parametrize("level", ["avx2", pytest.param("sse4", marks=pytest.mark.slow)])
+def test_narrower_vectors_give_the_same_answers(level):
+    skip_unless_narrower(level)
     code = """
         import minitensor as flow
         from minitensor_kernels.cpu import target
@@ -50,6 +57,25 @@ def test_narrower_vectors_give_the_same_answers(level):
     width, *sums = run_python(code, cwd=ROOT, env={"MINITENSOR_CPU": level}).split()
     assert int(width) == {"avx2": 32, "sse4": 16}[level]
     assert [*map(float, sums)] == pytest.approx([*map(float, native[1:])], rel=1e-5)
+
+
+PRODUCTS = "(winograd or threads or geometries or guard_pages or conv or mm or matmul or linear or fold) and not cuda"
+
+
+@pytest.mark.parametrize(
+    ("level", "selection"),
+    [
+        ("sse4", "cut_into_tasks"),
+        *(pytest.param(level, PRODUCTS, marks=pytest.mark.slow, id=f"{level}-products") for level in ("avx2", "sse4")),
+    ],
+)
+def test_narrower_panels_pass_the_tests_of_products(level, selection):
+    """The width of a panel decides how a product is cut, so each width has edges of its own."""
+    skip_unless_narrower(level)
+    paths = "tests/kernels/test_winograd.py", "tests/kernels/test_threads.py", "tests/ops", "tests/graph/test_passes.py"
+    command = sys.executable, "-m", "pytest", "-qx", "-pno:cacheprovider", "-m", "not slow", "-k", selection, *paths
+    result = subprocess.run(command, cwd=ROOT, env=os.environ | {"MINITENSOR_CPU": level}, stdout=subprocess.PIPE)
+    assert result.returncode == 0, result.stdout.decode()
 
 
 def test_an_unknown_instruction_set_is_refused():

@@ -7,6 +7,7 @@ affect rounding, and those depend on the shapes alone.
 Fields of the argument records count bytes, unless they count rows, columns or taps. Those typed `Any` are addresses.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -43,6 +44,7 @@ class Problem(NamedTuple):
     row_multiple: int = tile.ROWS
     largest_task: tuple[int, int] | None = None  # its rows and columns, unless the cache is to decide
     packs_strips: bool = False
+    column_multiple: int = 1  # a task has whole panels in any case
 
 
 class Blocks(NamedTuple):
@@ -179,14 +181,14 @@ def _fitting_columns(problem: Problem) -> int:
 
 def _cuts(problem: Problem, threads: int) -> Iterator[tuple[int, int]]:
     """The rows and columns that a task might have."""
-    width = tile.panel_width(problem.factors)
+    narrowest = math.lcm(tile.panel_width(problem.factors), problem.column_multiple)
     most_rows, most_columns = problem.largest_task or (problem.rows, _fitting_columns(problem))
     fewest_down, fewest_across = ceil_div(problem.rows, most_rows), ceil_div(problem.columns, most_columns)
     for across in (fewest_across, fewest_across + 1, *(fewest_across << doublings for doublings in range(1, 8))):
-        column_block = round_up(ceil_div(problem.columns, across), width)
+        column_block = round_up(ceil_div(problem.columns, across), narrowest)
         for down in range(fewest_down, fewest_down + 2 * _TASKS_PER_THREAD * threads):
             yield round_up(ceil_div(problem.rows, down), problem.row_multiple), column_block
-        if column_block == width:
+        if column_block == narrowest:
             return
 
 

@@ -114,7 +114,9 @@ def _add_filtering(
     depth_block = weight.shape[0] if is_packed else even_block(channels, _DEPTH_BLOCK, LANES)
     sizes = 1, tiles, y.shape[1], channels, depth_block, PLANES
     fitting_tiles = max(target.level2_cache_bytes() // (PLANES * _FILTERS_PER_TASK * 4), tile.ROWS)
-    blocks = blocking.make_blocks(plan, Problem("float32", *sizes, largest_task=(fitting_tiles, _FILTERS_PER_TASK)))
+    # `collect` takes LANES filters at a time, which can be more than a panel has.
+    problem = Problem("float32", *sizes, largest_task=(fitting_tiles, _FILTERS_PER_TASK), column_multiple=LANES)
+    blocks = blocking.make_blocks(plan, problem)
     panels_step = spread_over_sets(blocks.depth_block * blocks.column_block * 4)
     products_step = spread_over_sets(blocks.row_block * blocks.column_block * 4)
     products_offset = LANES * TAPS * TAPS * blocks.panel_width * 4
