@@ -1,6 +1,6 @@
 """Which value to evict: the one with the lowest `cost / (bytes x distance)`.
 
-The cost is the estimated time to make the value again, with the absent values that it needs and that need it. The
+The cost is the estimated time to make the value again, with the absent values that it needs and that will need it. The
 distance is how far off its next use is. Backward visits the forward ops in reverse, so that is the time on the tape
 from the value's last forward use to where the tape now stands.
 
@@ -13,9 +13,9 @@ from __future__ import annotations
 import math
 from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Iterator
 
-from minitensor.vm.remat.values import Value
+from minitensor.vm.remat.values import Recipe, Value
 
 # A value is spilled, and not evicted, if that would join more absent ones than this. So no replay is much longer.
 MOST_NEIGHBOURS = 160
@@ -72,16 +72,17 @@ class Policy:
                     ancestors.append(source.recipe)
                     if not (steps := steps - 1):
                         return math.inf
+        later: dict[Recipe, list[Value]] = {}
         while descendants:
             for recipe in descendants.pop().users:
                 if not (steps := steps - 1):
                     return math.inf
                 # What backward has passed will not be asked for again.
                 absent = [x for x in recipe.outputs if x and x.is_absent and x.born <= self.position]
-                if absent and recipe not in seen:
-                    seen.add(recipe)
+                if absent and recipe not in later:
+                    later[recipe] = absent
                     descendants += absent
-        return math.fsum(recipe.seconds for recipe in seen)
+        return math.fsum(recipe.seconds for recipe in seen.union(_still_to_replay(later)))
 
     def _first(self, number: float, excluded: Container[Value]) -> Value | None:
         return next((value for _, _, value in self._classes.get(number, ()) if value not in excluded), None)
@@ -104,6 +105,15 @@ class Policy:
     def oldest_stuck(self, needed: Container[Value]) -> Value | None:
         """Of the values that could not be evicted when they were last looked at."""
         return self._first(_SPILL_ONLY, needed)
+
+
+def _still_to_replay(absent_outputs: dict[Recipe, list[Value]]) -> Iterator[Recipe]:
+    """Those that lead to a held value. A temporary whose results are all resident is never asked for."""
+    read: set[Value] = set()
+    for recipe in sorted(absent_outputs, key=lambda recipe: -recipe.serial):
+        if any(x.is_held or x in read for x in absent_outputs[recipe]):
+            read.update(recipe.inputs)
+            yield recipe
 
 
 def _class_of(cost: float, value: Value) -> float:

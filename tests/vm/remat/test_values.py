@@ -117,6 +117,16 @@ def test_cheap_tensors_make_way_and_costly_ones_stay(remat):
     assert stats().moves > 0 and {x[-1].item() for x in costly} == {30}
 
 
+def test_temporaries_add_to_a_cost_only_if_an_absent_tensor_needs_them(remat):
+    x = flow.ones(N, device=remat)
+    value, policy = value_of(x._storage.vm), x._storage.vm.memory.executor.residence.policy
+    alone = policy.cost(value)
+    y = (x + 1 + 1).exp()
+    assert policy.cost(value) == alone
+    evict(y)
+    assert policy.cost(value) > 4 * alone
+
+
 @pytest.mark.parametrize(
     "start", [lambda device: flow.zeros(N, device=device), lambda device: flow.zeros(N).to(device)]
 )
