@@ -14,7 +14,7 @@ import re
 import sys
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ _CHECKSUM_SIZE = 32
 _PATIENCE_SECONDS = 2.0
 
 _seconds_compiling = 0.0
+_suspended: list[Iterator[bytes]] = []  # never closed: Python 3.12 would link each to the frames that close it
 
 
 class Kernel(NamedTuple):
@@ -81,9 +82,19 @@ def fetch(name: str, compile_it: Callable[[], bytes]) -> bytes:
     if (code := read(name)) is not None:
         return code
     start = time.perf_counter()
-    code = compile_it()
+    code = _apart_from_callers(compile_it)
     _explain_wait(time.perf_counter() - start, _keep(folder() / name, hashlib.sha256(code).digest() + code))
     return code
+
+
+def _apart_from_callers(compile_it: Callable[[], bytes]) -> bytes:
+    """Numba leaves exceptions in reference cycles, and their frames would keep every caller's tensors alive.
+
+    A generator that has yielded forgets who called it, so the chain of frames ends there.
+    """
+    generator = (run() for run in [compile_it])
+    _suspended.append(generator)
+    return next(generator)
 
 
 def _keep(path: Path, content: bytes) -> bool:

@@ -1,7 +1,9 @@
 import shutil
+import weakref
 
 import pytest
 
+import minitensor as flow
 from minitensor_kernels import cache
 from minitensor_kernels.cache import Kernel
 from tests.support import finish, run_python, start_python
@@ -42,6 +44,25 @@ def test_nothing_needs_to_be_writable(tmp_path):
     sources = {path for path in cache._ROOT.rglob("*") if "__pycache__" not in path.parts}
     assert run_python(SUM, env={"MINITENSOR_CACHE": tmp_path / "file" / "cache"}) == "[2.0, 2.0, 2.0]\n"
     assert sources == {path for path in cache._ROOT.rglob("*") if "__pycache__" not in path.parts}
+
+
+def test_an_error_that_a_compiler_keeps_does_not_keep_the_callers_tensors(tmp_path, monkeypatch, without_gc):
+    monkeypatch.setenv("MINITENSOR_CACHE", str(tmp_path))
+    kept = []
+
+    def compile_it():
+        try:
+            raise OSError("no driver")
+        except OSError as error:
+            kept.append(error)
+        return b"code"
+
+    def run_op(tensor):
+        assert cache.fetch("entry", compile_it) == b"code"
+        return weakref.ref(tensor)
+
+    operand = run_op(flow.empty(3))
+    assert kept and operand() is None
 
 
 @pytest.mark.parametrize(("writable", "advice"), [(True, "later runs load them from"), (False, "set MINITENSOR_CACHE")])
