@@ -154,6 +154,15 @@ class Plan(ABC):
             partials = self.reduce(combine, partials, [0])
         return [partial.restride(partial.shape[1:], partial.strides[1:]) for partial in partials]
 
+    def reduce_and_map(
+        self, combine: str, values: Sequence[Expr], dims: Sequence[int], finish: Callable[..., Assignments]
+    ) -> None:
+        """`map` what `finish` makes of the results of `reduce`, into buffers that the values do not read.
+
+        A device may do that in the reduction's last pass.
+        """
+        self.map(finish(*self.reduce(combine, values, dims)))
+
     @abstractmethod
     def _chunk_length(self, fold: Fold) -> int: ...
 
@@ -199,6 +208,20 @@ class Plan(ABC):
 
     @abstractmethod
     def convolve_weight_grad(self, dweight: Buffer, dy: Buffer, x: Buffer, window: Window, groups: int) -> None: ...
+
+    def finish_product(
+        self, product: Buffer, assignments: Assignments, terms: Sequence[Expr] = (), keep: bool = True
+    ) -> list[Buffer]:
+        """`map` over the result of the product or convolution that was planned last, and then sum each of `terms`.
+
+        `product` is [rows, columns], or images, whose channels are the columns. There is a sum for each column, as
+        `reduce` gives it. The terms see what the map wrote. Without `keep`, nothing reads the bare product afterwards.
+
+        A device may do all this to each tile of the product before storing it. Only the order of the sums then differs.
+        """
+        if assignments:
+            self.map(assignments)
+        return self.reduce("add", terms, [0, *range(2, len(product.shape))]) if terms else []
 
     def max_pool(self, y: Buffer, places: Buffer, x: Buffer, window: Window | None) -> None:
         """`places` gets each maximum's `row * W + column` as int32. Without a window, the windows adapt to `y`."""
