@@ -37,6 +37,35 @@ def test_pointwise_results_have_the_cpus_bits(case, dtype):
     assert_same_on_both(POINTWISE[case], flow.randn(48, 72).to(dtype), flow.randn(48, 72).to(dtype))
 
 
+@pytest.mark.parametrize("shape", [(2, 3, 700), (2, 700, 3), (1, 9, 300), (3, 2, 1025), (1, 33, 65)], ids=str)
+def test_transpositions_of_every_proportion(shape):
+    assert_same_on_both(lambda x: x.transpose(1, 2).contiguous(), flow.randn(shape))
+
+
+@pytest.mark.parametrize("shape", [(3, 44, 24), (1, 50, 64), (2, 4, 520)], ids=str)
+def test_threads_that_take_several_rows(shape, monkeypatch):
+    monkeypatch.setattr(pointwise, "_LARGE", 1)
+    x, shared, of_each_matrix = flow.randn(shape), flow.randn(shape[2]), flow.randn(shape[0], 1, shape[2])
+    assert_same_on_both(lambda x, scale, shift: x * scale + shift, x, shared, of_each_matrix)
+
+
+@pytest.mark.parametrize("format", [flow.contiguous_format, flow.channels_last], ids=str)
+@pytest.mark.parametrize("shape", [(2, 3, 2, 2), (4, 16, 8, 8), (2, 10, 16, 8), (8, 8, 32, 64)], ids=str)
+def test_folds_that_end_in_a_map(shape, format):
+    """Batch norm's, in one pass and in several, with vectors and without."""
+
+    def statistics_and_gradients(x, dy, weight):
+        running = [flow.zeros_like(weight), flow.ones_like(weight)]
+        leaves = x.clone(memory_format=format).requires_grad_(), weight.clone().requires_grad_()
+        y = F.batch_norm(leaves[0], *running, leaves[1], None, True, 1.0)
+        return *running, *flow.autograd.grad(y, leaves, dy.contiguous(memory_format=format))
+
+    inputs = flow.randn(shape) + 3, flow.randn(shape), flow.randn(shape[1])
+    results = statistics_and_gradients(*(x.cuda() for x in inputs))
+    for actual, expected in zip(results, statistics_and_gradients(*(x.double() for x in inputs)), strict=True):
+        assert_close(actual.cpu(), expected, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     "dtype", [flow.float32, flow.float16, pytest.param(flow.int64, marks=pytest.mark.slow)], ids=str
 )

@@ -1,13 +1,13 @@
 """CUDA's answer to each thing that a `Plan` must do."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from minitensor_kernels.cuda import depthwise, indexing, pointwise, pooling, products, reduction
 from minitensor_kernels.cuda.launcher import GridPlan, Queue
 from minitensor_kernels.depthwise import Depthwise, applies
 from minitensor_kernels.dtypes import is_float, widened
 from minitensor_kernels.epilogue import PLAIN, Epilogue, Moments
-from minitensor_kernels.expression import Buffer
+from minitensor_kernels.expression import Buffer, Expr
 from minitensor_kernels.operands import Assignments, Fold
 from minitensor_kernels.pooling import Pool
 from minitensor_kernels.window import Window
@@ -21,6 +21,7 @@ class CudaPlan(GridPlan):
     def __init__(self, queue: Queue, fault_tag: int, *, tf32_matmul: bool, tf32_convolution: bool) -> None:
         super().__init__(queue, fault_tag)
         self._tf32_matmul, self._tf32_convolution = tf32_matmul, tf32_convolution
+        self._latest_fold: tuple[Fold, Sequence[Buffer]] | None = None
 
     def map(self, assignments: Assignments) -> None:
         pointwise.add_map(self, assignments)
@@ -37,6 +38,19 @@ class CudaPlan(GridPlan):
 
     def _add_fold(self, fold: Fold, chunk: int, partials: Sequence[Buffer]) -> None:
         reduction.add_fold(self, fold, partials)
+        self._latest_fold = fold, partials
+
+    def reduce_and_map(
+        self, combine: str, values: Sequence[Expr], dims: Sequence[int], finish: Callable[..., Assignments]
+    ) -> None:
+        self._latest_fold = None
+        totals = self.reduce(combine, values, dims)
+        assignments, latest = finish(*totals), self._latest_fold
+        if latest and (ending := reduction.as_ending(self, *latest, assignments)):
+            self.grids.pop()
+            reduction.add_fold(self, *latest, ending)
+        else:
+            self.map(assignments)
 
     def matmul(self, out: Buffer, a: Buffer, b: Buffer, bias: Buffer | None = None, epilogue: Epilogue = PLAIN) -> None:
         products.add_matmul(self, out, a, b, bias, epilogue, self._tf32_matmul)

@@ -1,4 +1,4 @@
-"""Expression trees, element by element: one vector for each thread."""
+"""Expression trees, element by element: one vector for each thread, or the same one of several rows."""
 
 import math
 import operator
@@ -20,6 +20,8 @@ from minitensor_kernels.operands import Access, Assignments, Line, Loop, accesse
 
 _MOST_LANES = 8
 _SMALL = 1024  # with fewer elements, vectors gain nothing, and going without them means fewer kernels to compile
+_LARGE = 1 << 18  # vectors, with which threads can take several rows each and still fill a card
+_ROWS_PER_THREAD = 4
 _TENSORS_PER_LAUNCH = 48
 _VECTORS_PER_THREAD = 8  # of such a launch, over which a thread spreads the cost of finding its tensor
 
@@ -78,9 +80,21 @@ def _add_sweep(
                 plan, tree, kinds, lanes, moved, steps, [*loops[:longest], (length, strides), *loops[longest + 1 :]]
             )
         return
-    named = {"count": count, "fault": plan.fault, "numbers": tree.numbers, "starts": starts, "steps": steps}
-    kernel = Kernel("cuda.pointwise", "build", (tree.instructions, tree.results, kinds, lanes))
-    plan.add_grid(kernel, ceil_div(count, THREADS), named | {"loops": nest(loops, len(starts))})
+    named = {"fault": plan.fault, "numbers": tree.numbers, "starts": starts, "steps": steps}
+    repeated = _repeated_in_every_row(kinds, loops) if count >= _LARGE else ()
+    if repeated:
+        *outer, (rows, row_steps), vectors = loops
+        count, rows = count // _ROWS_PER_THREAD, rows // _ROWS_PER_THREAD
+        loops, named["leaps"] = [*outer, (rows, row_steps), vectors], [rows * step for step in row_steps]
+    kernel = Kernel("cuda.pointwise", "build", (tree.instructions, tree.results, kinds, lanes, repeated))
+    plan.add_grid(kernel, ceil_div(count, THREADS), named | {"count": count, "loops": nest(loops, len(starts))})
+
+
+def _repeated_in_every_row(kinds: Sequence[Access], loops: Sequence[Loop]) -> tuple[int, ...]:
+    """Operands such as a norm's vectors. Reading them for each row would cost more than reading the row."""
+    if len(loops) < 2 or loops[-2][0] % _ROWS_PER_THREAD:
+        return ()
+    return tuple(place for place, step in enumerate(loops[-2][1]) if not step and kinds[place][0] == "consecutive")
 
 
 def add_maps(plan: GridPlan, many: Sequence[Assignments]) -> None:
@@ -107,16 +121,17 @@ def add_maps(plan: GridPlan, many: Sequence[Assignments]) -> None:
             plan.add_grid(Kernel("cuda.pointwise", "build_many", tuple(variant)), blocks, named)
 
 
-def _evaluate(
+def write_results(
     thread: Thread,
     a: Any,
     instructions: Sequence[Instruction],
     results: Sequence[int],
-    lines: Sequence[Line],
+    leaves: Sequence[Value],
+    outputs: Sequence[Line],
     index: Value,
 ) -> None:
-    values = expression.evaluate(instructions, [line.read(index, None) for line in lines[len(results) :]], a.numbers)
-    for line, result in zip(lines, results, strict=False):
+    values = expression.evaluate(instructions, leaves, a.numbers)
+    for line, result in zip(outputs, results, strict=True):
         line.write(index, values[result], None)
     if thread.faults:
         with thread.when(reduce(operator.or_, thread.faults).fold(operator.or_)):
@@ -131,13 +146,20 @@ def build(
     results: Sequence[int],
     kinds: Sequence[Access],
     lanes: int,
+    repeated: Sequence[int],
 ) -> None:
-    index = thread.block * THREADS + thread.index
+    index, zero, first_leaf = thread.block * THREADS + thread.index, thread.value(0), len(results)
     with thread.when(index < a.count.to("int32")):
-        lines = [
-            Line(*operand, lanes) for operand in zip(kinds, locate(a.starts, a.loops, index), a.steps, strict=True)
-        ]
-        _evaluate(thread, a, instructions, results, lines, thread.value(0))
+        places, rows, shared = locate(a.starts, a.loops, index), [], dict[int, Value]()
+        for row in range(_ROWS_PER_THREAD if repeated else 1):
+            if row:
+                places = [place + leap for place, leap in zip(places, a.leaps, strict=True)]
+            lines = [Line(*operand, lanes) for operand in zip(kinds, places, a.steps, strict=True)]
+            read = {at: lines[at].read(zero, None) for at in range(first_leaf, len(lines)) if at not in shared} | shared
+            shared = {at: read[at] for at in repeated}
+            rows.append(([read[at] for at in sorted(read)], lines[:first_leaf]))
+        for leaves, outputs in rows:  # after all the loads, since none can pass a store
+            write_results(thread, a, instructions, results, leaves, outputs, zero)
 
 
 def build_many(
@@ -160,4 +182,5 @@ def build_many(
     for start, stop, width in ((first, whole, lanes), (whole, last, 1)):
         lines = [Line(kind, address, address, width) for kind, address in zip(kinds, mine[2:], strict=True)]
         with thread.loop(start + thread.index * width, stop, THREADS * width) as index:
-            _evaluate(thread, a, instructions, results, lines, index.to("int64"))
+            leaves = [line.read(index.to("int64"), None) for line in lines[len(results) :]]
+            write_results(thread, a, instructions, results, leaves, lines[: len(results)], index.to("int64"))

@@ -9,21 +9,24 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from minitensor_kernels import emit, expression, scalar
+from minitensor_kernels import emit, expression, layout, scalar
 from minitensor_kernels.cache import Kernel
-from minitensor_kernels.cuda.arguments import Divisor, locate, nest
+from minitensor_kernels.cuda.arguments import INDEX_LIMIT, Divisor, locate, nest
 from minitensor_kernels.cuda.launcher import THREADS, GridPlan
-from minitensor_kernels.cuda.pointwise import thread_accesses, vector_lanes
+from minitensor_kernels.cuda.pointwise import thread_accesses, vector_lanes, write_results
 from minitensor_kernels.cuda.ptx import WARP, Thread
 from minitensor_kernels.dtypes import ITEMSIZE
 from minitensor_kernels.emit import Value, Variable
 from minitensor_kernels.expression import Buffer, Instruction
 from minitensor_kernels.layout import ceil_div
-from minitensor_kernels.operands import Access, Fold, Line, identity, start_of
+from minitensor_kernels.operands import Access, Assignments, Fold, Line, describe_map, identity, start_of, unit_loop
 
 _WARPS = THREADS // WARP
 _WANTED_TEAMS = 1024
 _LEAST_TURNS, _MOST_TURNS = 16, 64  # of one thread: enough to pay for the shuffles, and few enough to keep digits
+_TURNS_AT_ONCE = 4  # whose loads are under way together
+_WIDEST_ROW, _NARROWEST_ROW = 8, 2  # of vectors: a cache line, and a sector
+_FEW_TEAMS = 128
 _SMALL = 1024
 
 
@@ -43,9 +46,13 @@ def _form_teams(fold: Fold) -> _Teams:
     if lines * width * length < _SMALL or (fold.across and width % lanes):
         lanes = 1
     vectors = width // lanes if fold.across else 1
-    row = min(1 << (vectors - 1).bit_length(), WARP if lanes == 1 or length < _LEAST_TURNS else 8)
-    per_thread = 1 if fold.across else lanes
-    size = THREADS if length > WARP // row * per_thread * _LEAST_TURNS else WARP
+    row = min(1 << (vectors - 1).bit_length(), WARP if lanes == 1 or length < _LEAST_TURNS else _WIDEST_ROW)
+    per_thread, are_few = 1 if fold.across else lanes, lines * ceil_div(vectors, row) < _FEW_TEAMS
+    if are_few and lanes > 1 and length <= THREADS // _NARROWEST_ROW * _LEAST_TURNS:
+        # So little work takes as long as its threads wait for memory. Narrow teams wait less, and need one pass.
+        while row > _NARROWEST_ROW and length > THREADS // row * _TURNS_AT_ONCE:
+            row //= 2
+    size = THREADS if length > WARP // row * per_thread * (_TURNS_AT_ONCE if are_few else _LEAST_TURNS) else WARP
     per_turn, strips = size // row * per_thread, ceil_div(vectors, row)
     turns = min(max(ceil_div(length, per_turn) * lines * strips // _WANTED_TEAMS, _LEAST_TURNS), _MOST_TURNS)
     return _Teams(lanes, row, size, strips, per_turn * turns)
@@ -55,7 +62,35 @@ def chunk_length(fold: Fold) -> int:
     return _form_teams(fold).chunk
 
 
-def add_fold(plan: GridPlan, fold: Fold, partials: Sequence[Buffer]) -> None:
+class Ending(NamedTuple):
+    """A map of a fold's results, which the threads that hold them do instead of storing them."""
+
+    named: dict[str, Any]
+    variant: tuple[Any, ...]
+
+
+def as_ending(plan: GridPlan, fold: Fold, totals: Sequence[Buffer], assignments: Assignments) -> Ending | None:
+    """If the map goes through the totals once, in their order, in vectors at least as wide as the fold's."""
+    (tree, arrays, loops), lanes = describe_map(assignments, narrow=True), _form_teams(fold).lanes if fold.across else 1
+    *outer, (width, steps) = loops = loops or [unit_loop(arrays)]
+    starts, addresses = [*map(start_of, arrays)], [total.address for total in totals]
+    sources = tuple(addresses.index(start) if start in addresses else None for start in starts)
+    sizes = [size for size, _ in loops]
+    in_order = all(
+        layout.is_dense(sizes, [loop[1][place] // ITEMSIZE[fold.dtype] for loop in loops])
+        for place, source in enumerate(sources)
+        if source is not None
+    )
+    if not in_order or math.prod(sizes) != totals[0].numel or math.prod(sizes) >= INDEX_LIMIT:
+        return None
+    if width % lanes or vector_lanes(arrays, steps, outer) < lanes:
+        return None
+    vectors = nest([*outer, (width // lanes, tuple(step * lanes for step in steps))], len(arrays))
+    named = {"fault": plan.fault, "numbers": tree.numbers, "starts": starts, "steps": steps, "loops": vectors}
+    return Ending(named, (tree.instructions, tree.results, thread_accesses(arrays, steps, lanes), sources))
+
+
+def add_fold(plan: GridPlan, fold: Fold, partials: Sequence[Buffer], ending: Ending | None = None) -> None:
     teams, tree, (width, steps) = _form_teams(fold), fold.tree, fold.inner
     lines = math.prod(size for size, _ in fold.outer)
     count = ceil_div(fold.folded[0], teams.chunk) * lines * teams.strips
@@ -65,7 +100,7 @@ def add_fold(plan: GridPlan, fold: Fold, partials: Sequence[Buffer]) -> None:
         "lines": Divisor(lines),
         "row_shift": teams.row.bit_length() - 1,
         "chunk": teams.chunk,
-        "outputs": [partial.address for partial in partials],
+        "outputs": ending.named if ending else [partial.address for partial in partials],
         "numbers": tree.numbers,
         "starts": [*map(start_of, fold.leaves)],
         "outer": nest(fold.outer, len(steps)),
@@ -76,7 +111,8 @@ def add_fold(plan: GridPlan, fold: Fold, partials: Sequence[Buffer]) -> None:
     variant = fold.combine, fold.dtype, fold.across, whole_block, tree.instructions, tree.results, kinds, teams.lanes
     cells = len(partials) * (teams.lanes if fold.across else 1) * THREADS * whole_block
     blocks = ceil_div(count * teams.size, THREADS)
-    plan.add_grid(Kernel("cuda.reduction", "build", variant), blocks, named, shared_bytes=cells * ITEMSIZE[fold.dtype])
+    kernel = Kernel("cuda.reduction", "build", (*variant, ending and ending.variant))
+    plan.add_grid(kernel, blocks, named, shared_bytes=cells * ITEMSIZE[fold.dtype])
 
 
 def _fold_warps(thread: Thread, totals: Sequence[Variable], combine: Any, is_first_row: Value) -> None:
@@ -101,6 +137,28 @@ def _fold_warps(thread: Thread, totals: Sequence[Variable], combine: Any, is_fir
                 )
 
 
+def _end(
+    thread: Thread,
+    a: Any,
+    totals: Sequence[Value],
+    first: Value,
+    instructions: Sequence[Instruction],
+    results: Sequence[int],
+    kinds: Sequence[Access],
+    sources: Sequence[int | None],
+) -> None:
+    """An `Ending`, for the totals from number `first` on."""
+    lanes, zero = totals[0].lanes, thread.value(0)
+    places = locate(a.starts, a.loops, first.to("int32") >> (lanes.bit_length() - 1))
+    lines = {at: Line(kinds[at], places[at], a.steps[at], lanes) for at, source in enumerate(sources) if source is None}
+    leaves = [
+        lines[at].read(zero, None) if source is None else totals[source]
+        for at, source in enumerate(sources)
+        if at >= len(results)
+    ]
+    write_results(thread, a, instructions, results, leaves, [lines[at] for at in range(len(results))], zero)
+
+
 def build(
     thread: Thread,
     a: Any,
@@ -112,6 +170,7 @@ def build(
     results: Sequence[int],
     kinds: Sequence[Access],
     lanes: int,
+    ending: Sequence[Any] | None,
 ) -> None:
     fold, team_size = scalar.FUNCTIONS[combine], THREADS if whole_block else WARP
     (width, steps), (length, fold_steps) = a.inner, a.folded
@@ -128,21 +187,32 @@ def build(
         count = emit.select(column < width, emit.least(length - first, a.chunk), 0).to("int32")
         places = [place + first * step for place, step in zip(locate(a.starts, a.outer, line), fold_steps, strict=True)]
 
-        def add_terms(totals: Sequence[Variable], turn: Value, count_of_lanes: int) -> None:
-            moved = [place + turn.to("int64") * step for place, step in zip(places, fold_steps, strict=True)]
-            lines = [Line(*operand, count_of_lanes) for operand in zip(kinds, moved, steps, strict=True)]
-            values = expression.evaluate(instructions, [line.read(column, None) for line in lines], a.numbers)
-            for total, result in zip(totals, results, strict=True):
-                total.value = fold(total.value, values[result])
+        def add_terms(totals: Sequence[Variable], turns: Sequence[Value], count_of_lanes: int) -> None:
+            loaded = []
+            for turn in turns:
+                moved = [place + turn.to("int64") * step for place, step in zip(places, fold_steps, strict=True)]
+                lines = [Line(*operand, count_of_lanes) for operand in zip(kinds, moved, steps, strict=True)]
+                loaded.append([line.read(column, None) for line in lines])
+            for leaves in loaded:
+                values = expression.evaluate(instructions, leaves, a.numbers)
+                for total, result in zip(totals, results, strict=True):
+                    total.value = fold(total.value, values[result])
 
         totals = [thread.variable(thread.value(identity(combine, dtype), dtype).splat(lanes)) for _ in results]
         stride = 1 if across else lanes
-        with thread.loop(row * stride, count & -stride, rows * stride) as turn:
-            add_terms(totals, turn, lanes)
+        turn, leap = thread.variable(row * stride), rows * stride
+
+        def take_turns(at_once: int) -> None:
+            with thread.as_long_as(lambda: turn.value + leap * (at_once - 1) < count & -stride):
+                add_terms(totals, [turn.value + leap * more for more in range(at_once)], lanes)
+                turn.value += leap * at_once
+
+        take_turns(_TURNS_AT_ONCE)
+        take_turns(1)
         if stride > 1:
             totals = [thread.variable(total.value.fold(fold)) for total in totals]
             with thread.when((count & -stride) + row < count):
-                add_terms(totals, (count & -stride) + row, 1)
+                add_terms(totals, [(count & -stride) + row], 1)
 
         for distance in (16, 8, 4, 2, 1):
             with thread.when((thread.value(distance, "int32") >> shift) > 0):
@@ -151,5 +221,9 @@ def build(
         if whole_block:
             _fold_warps(thread, totals, fold, row == 0)
         with thread.when((row == 0) & (column < width)):
-            for total, output in zip(totals, a.outputs, strict=True):
-                thread.store(output + (result_line.to("int64") * width + column) * ITEMSIZE[dtype], total.value)
+            place = result_line.to("int64") * width + column
+            if ending:
+                _end(thread, a.outputs, [total.value for total in totals], place, *ending)
+            else:
+                for total, output in zip(totals, a.outputs, strict=True):
+                    thread.store(output + place * ITEMSIZE[dtype], total.value)
