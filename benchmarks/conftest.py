@@ -9,6 +9,7 @@ from safetensors.numpy import save_file
 
 import minitensor as flow
 from benchmarks.sides import Side
+from benchmarks.tables import table_lines
 from minitensor.vision import models
 
 _tables = defaultdict(list)
@@ -91,9 +92,5 @@ def report(capsys):
 def pytest_terminal_summary(terminalreporter):
     for title, rows in _tables.items():
         terminalreporter.section(title)
-        lines = [list(rows[0]), *([str(cell) for cell in row.values()] for row in rows)]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        lines.insert(1, ["-" * width for width in widths])
-        for line in lines:
-            cells = (cell.ljust(width) for cell, width in zip(line, widths, strict=True))
-            terminalreporter.line(f"| {' | '.join(cells)} |")
+        for line in table_lines(rows):
+            terminalreporter.line(line)

@@ -138,7 +138,7 @@ def loading_epoch(framework, paths, batch, workers):
     return lambda: sum((images[:, :, ::4, 0].sum((1, 2)) * labels).sum().item() for images, labels in loader)
 
 
-def _training_graph(api, model, budget=None, autocast=False, optimizer=None):
+def training_graph(api, model, budget=None, autocast=False, optimizer=None):
     class Training(api.nn.Graph):
         def build(self, inputs, labels=None):
             if labels is None:
@@ -159,7 +159,7 @@ def _training_graph(api, model, budget=None, autocast=False, optimizer=None):
 def graph_step(framework, batch, weights_file, device="cpu", autocast=False, budget=None):
     """`training_step`, in an nn.Graph."""
     api = framework.api
-    graph = _training_graph(api, framework.resnet50(weights_file).to(device), budget, autocast)
+    graph = training_graph(api, framework.resnet50(weights_file).to(device), budget, autocast)
     images, labels = framework.random(batch, 3, 224, 224, device=device), api.arange(batch).to(device)
     return lambda: graph(images, labels).item()
 
@@ -169,7 +169,7 @@ def graph_start(framework, trains, action, path=None, with_eager=False, depth=1)
     api, models = framework.api, importlib.import_module("minitensor.vision.models")
     api.manual_seed(0)
     model = models.ResNet(models.Bottleneck, [depth * blocks for blocks in (3, 4, 6, 3)]).train(trains)
-    graph = _training_graph(api, model) if trains else api.nn.Graph.trace(model)
+    graph = training_graph(api, model) if trains else api.nn.Graph.trace(model)
     graph.enable_save_runtime_state_dict()
     arguments = [framework.random(16, 3, 224, 224), api.arange(16)][: 1 + trains]
     graph.state_dict()  # which makes the optimizer's state, so that neither way is charged for that
@@ -206,7 +206,7 @@ def gpt_step(framework, layers, batch, length, dropout, budget=None, in_graph=Fa
     optimizer = api.optim.AdamW(model.to(device).parameters(), lr=1e-4)
     tokens = api.tensor(random.integers(0, 50257, (batch, length + 1))).to(device)
     if in_graph and framework.is_ours:
-        graph = _training_graph(api, model, optimizer=optimizer)
+        graph = training_graph(api, model, optimizer=optimizer)
         return lambda: graph(tokens).item()
     loss_of = framework.compiled(model.loss)
 
