@@ -16,7 +16,7 @@ from minitensor.vm.cuda_graph import CudaGraph
 from minitensor.vm.executor import Executor, Parked, Rates, tf32
 from minitensor.vm.storage import VmStorage
 from minitensor.vm.streams import Streams
-from minitensor_kernels.cuda.driver import Card
+from minitensor_kernels.cuda.driver import STUCK_TAG, Card, CudaError
 from minitensor_kernels.cuda.launcher import Queue
 from minitensor_kernels.cuda.plan import CudaPlan
 
@@ -68,13 +68,14 @@ class CudaExecutor(Executor):
         record, stream = self.queue.fault_record, self.streams.compute
         with self._checking:
             ctypes.memset(self._report, 0, _RECORD_BYTES)
-            if self._tags:
-                self.card.copy(self._report, record, _RECORD_BYTES, "to_host", stream)
+            self.card.copy(self._report, record, _RECORD_BYTES, "to_host", stream)
             self.streams.drain()
             tag, value = _FaultRecord.from_address(self._report)
             if not tag:
                 return
             self.card.clear(record, _RECORD_BYTES, stream)
+        if tag == STUCK_TAG:
+            raise CudaError(f"a kernel on {self.device} gave up waiting for its data, so results since are undefined")
         op, arguments = list(self._tags)[tag - 1]
         assert op.fault
         error = op.fault(value, *arguments)
@@ -85,9 +86,8 @@ class CudaExecutor(Executor):
         """If a kernel has already reported a bad value, synchronise and raise its error. Otherwise wait for nothing."""
         with self._checking:
             ctypes.memset(self._report, 0, _RECORD_BYTES)
-            if self._tags:
-                self.card.copy(self._report, self.queue.fault_record, _RECORD_BYTES, "to_host", self._aside)
-                self.card.synchronize_stream(self._aside)
+            self.card.copy(self._report, self.queue.fault_record, _RECORD_BYTES, "to_host", self._aside)
+            self.card.synchronize_stream(self._aside)
             if _FaultRecord.from_address(self._report)[0]:
                 self.synchronize()
 

@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from minitensor_kernels.cuda.driver import TensorMap
 from minitensor_kernels.cuda.ptx import Thread
 from minitensor_kernels.emit import Value
-from minitensor_kernels.expression import Narrowed
+from minitensor_kernels.expression import Late, Narrowed
 from minitensor_kernels.operands import Loop
 
 INDEX_LIMIT = 2**31  # threads count in 32 bits, and a larger job is cut into several launches
@@ -43,6 +44,13 @@ class Division:
         return quotient, index - quotient * self.size
 
 
+class Mapped(NamedTuple):
+    """A tensor for TMA. The kernel gets the address of its tensor map."""
+
+    address: Late
+    layout: TensorMap
+
+
 def digits(walk: Any, index: Value) -> list[Value]:
     """An index as its outer, middle and inner parts."""
     rest, inner = walk.sizes[1].split(index)
@@ -54,6 +62,9 @@ def flatten(structure: Any, words: list[Any]) -> Any:
     if isinstance(structure, Divisor):
         words += structure.words()
         return "divisor"
+    if isinstance(structure, Mapped):
+        words.append(structure)
+        return "tensor map"
     if isinstance(structure, dict):
         return "fields", tuple((name, flatten(value, words)) for name, value in structure.items())
     if isinstance(structure, list | tuple) and not isinstance(structure, Narrowed):
@@ -62,18 +73,24 @@ def flatten(structure: Any, words: list[Any]) -> Any:
     return "word"
 
 
-def word_count(outline: Any) -> int:
+def count_of(kind: str, outline: Any) -> int:
     if isinstance(outline, str):
-        return 3 if outline == "divisor" else 1
-    return sum(word_count(part[1] if outline[0] == "fields" else part) for part in outline[1])
+        return outline == kind
+    return sum(count_of(kind, part[1] if outline[0] == "fields" else part) for part in outline[1])
 
 
-def rebuild(thread: Thread, outline: Any, words: Iterator[Value]) -> Any:
+def word_count(outline: Any) -> int:
+    return count_of("word", outline) + 3 * count_of("divisor", outline)
+
+
+def rebuild(thread: Thread, outline: Any, words: Iterator[Value], tensor_maps: Iterator[Value]) -> Any:
+    if outline == "tensor map":
+        return next(tensor_maps)
     if isinstance(outline, str):
         return next(words) if outline == "word" else Division(thread, [next(words) for _ in range(3)])
     if outline[0] == "fields":
-        return SimpleNamespace(**{name: rebuild(thread, part, words) for name, part in outline[1]})
-    return [rebuild(thread, part, words) for part in outline[1]]
+        return SimpleNamespace(**{name: rebuild(thread, part, words, tensor_maps) for name, part in outline[1]})
+    return [rebuild(thread, part, words, tensor_maps) for part in outline[1]]
 
 
 def nest(loops: Sequence[Loop], operands: int) -> list[tuple[Divisor, Sequence[int]]]:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from minitensor_kernels.cuda.driver import (
+    TENSOR_MAP_BYTES,
     Binary,
     Card,
     CudaError,
@@ -22,13 +23,15 @@ from minitensor_kernels.cuda.driver import (
     Entries,
     Properties,
     Reservation,
+    TensorMap,
     whole_granules,
 )
 
 _LIBRARY = "libcuda.so.1"
 _LEAST_VERSION, _LEAST_RELEASE = 13000, 580  # a cubin needs a driver of its toolkit's major version
 _LEAST_CAPABILITY = 7, 5
-_ENTRY_VERSION = 4000  # of PFN_cuCtxSetCurrent_v4000 and PFN_cuLaunchKernel_v4000; a later one may change a signature
+_ENTRY_VERSION = 12000  # the first that has all of `_ENTRIES`; a later one may change a signature
+_ENTRIES = "cuCtxSetCurrent", "cuLaunchKernelEx", "cuTensorMapReplaceAddress"
 _NAME_BYTES = 256
 _SIZE_LIMIT = 1 << 48  # no machine has as much, and the driver may call such a size invalid rather than too large
 
@@ -227,7 +230,7 @@ class BindingsCard(Card):
                 raise CudaError(f"the NVIDIA driver has no {symbol}")
             return int(address)
 
-        return Entries(int(self._context), address_of("cuCtxSetCurrent"), address_of("cuLaunchKernel"))
+        return Entries(int(self._context), *map(address_of, _ENTRIES))
 
     def _call(self, function: Callable[..., Any], *arguments: Any, allowed: Collection[int] = ()) -> tuple[Any, ...]:
         """The result code and the values.
@@ -339,6 +342,22 @@ class BindingsCard(Card):
                 f"{error}"
             ) from None
         return int(function)
+
+    def encode_tensor_map(self, layout: TensorMap, address: int) -> bytes:
+        cu, im2col = self._cu, layout.im2col
+        dtype = getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * layout.itemsize}")
+        extents = ([*map(cu.cuuint64_t, values)] for values in (layout.sizes, layout.byte_strides))
+        box = [im2col.lower, im2col.upper, *layout.box] if im2col else [[*map(cu.cuuint32_t, layout.box)]]
+        steps = [*map(cu.cuuint32_t, (1, *im2col.strides, 1) if im2col else [1] * len(layout.sizes))]
+        options = (
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{'128B' if layout.swizzled else 'NONE'}"),
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # which means zeros
+        )
+        encode = cu.cuTensorMapEncodeIm2col if im2col else cu.cuTensorMapEncodeTiled
+        _, encoded = self._call(encode, dtype, len(layout.sizes), address, *extents, *box, steps, *options)
+        return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)
 
     def explain(self, result: int) -> CudaError:
         return self._api.error("a kernel launch", result)

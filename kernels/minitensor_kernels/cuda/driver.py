@@ -7,6 +7,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = 128, 64
+STUCK_TAG = -2  # in a fault record: a kernel gave up waiting at an mbarrier
+
 
 class CudaError(RuntimeError):
     """The driver refused a call, or a kernel broke the rules of the hardware."""
@@ -17,7 +20,7 @@ class CudaUnavailableError(RuntimeError):
 
 
 class Binary(NamedTuple):
-    """One compiled kernel. Each of its parameters is 8 bytes."""
+    """One compiled kernel. Each of its parameters is 8 bytes, but for any tensor maps at their end."""
 
     name: str
     ptx: str
@@ -39,7 +42,30 @@ class Entries(NamedTuple):
 
     context: int
     set_context: int  # the address of a C function with the signature of cuCtxSetCurrent
-    launch: int  # and of one with that of cuLaunchKernel, which is given `kernelParams` and no `extra`
+    launch: int  # and of one with that of cuLaunchKernelEx, which is given `kernelParams` and no `extra`
+    replace_address: int  # and of one with that of cuTensorMapReplaceAddress
+
+
+class Im2col(NamedTuple):
+    """Which pixels of images a copy walks through. Each pair is along the width, and then down the height."""
+
+    lower: tuple[int, int]  # the first pixel
+    upper: tuple[int, int]  # the last that may be visited, counted from the image's last
+    strides: tuple[int, int]
+
+
+class TensorMap(NamedTuple):
+    """How TMA sees a tensor, and the box that one copy takes from it. Dimensions count from the innermost.
+
+    With `im2col`, the tensor is [C, W, H, N], and the box is a number of channels and a number of pixels.
+    """
+
+    itemsize: int
+    sizes: tuple[int, ...]
+    byte_strides: tuple[int, ...]  # of all dimensions but the first, whose elements are consecutive
+    box: tuple[int, ...]
+    swizzled: bool = True  # in lines of 128 bytes
+    im2col: Im2col | None = None
 
 
 Direction = Literal["to_device", "to_host", "within"]
@@ -148,6 +174,10 @@ class Card(ABC):
     @abstractmethod
     def load(self, binary: Binary, shared_bytes: int) -> int:
         """A function that may be launched with up to this much dynamic shared memory."""
+
+    @abstractmethod
+    def encode_tensor_map(self, layout: TensorMap, address: int) -> bytes:
+        """A kernel's parameter. `entries.replace_address` points a copy of it, suitably aligned, at other memory."""
 
     @abstractmethod
     def explain(self, result: int) -> CudaError:

@@ -4,6 +4,7 @@ Each CUDA launch is a stage of the CPU's launcher, whose "kernel" calls the driv
 one call from Python, and its addresses are bound the same way on both devices.
 """
 
+import array
 import threading
 from abc import ABC
 from collections.abc import Sequence
@@ -17,12 +18,17 @@ from minitensor_kernels.cpu import launcher
 from minitensor_kernels.cpu.compiler import ENTRY
 from minitensor_kernels.cpu.stage import Stage
 from minitensor_kernels.cuda import arguments, toolchain
-from minitensor_kernels.cuda.driver import Card
+from minitensor_kernels.cuda.arguments import Mapped
+from minitensor_kernels.cuda.driver import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES, Card
+from minitensor_kernels.cuda.ptx import HOPPER
+from minitensor_kernels.emit import Code, Value
 from minitensor_kernels.expression import Late, Narrowed
 from minitensor_kernels.plan import FAULT, Launch, Plan
 
 THREADS = 256  # in a block, unless a kernel has a reason to differ
-_STREAM_ARGUMENT = 4  # of a stage
+_STREAM_ARGUMENT, _HEADER_WORDS = 5, 14  # of a stage
+_MAP_WORDS = TENSOR_MAP_BYTES // 8
+_PROGRAMMATIC_STREAM_SERIALIZATION, _ATTRIBUTE_WORDS = 6, 9  # a CUlaunchAttributeID, and the size of its structure
 
 
 class Queue:
@@ -31,6 +37,7 @@ class Queue:
     def __init__(self, card: Card, stream: int, fault_record: int) -> None:
         self.card, self.stream, self.fault_record = card, stream, fault_record
         self.architecture = card.properties.major * 10 + card.properties.minor
+        self.starts_early = self.architecture >= HOPPER  # see `Thread.wait_for_kernel_ahead`
         self.functions: dict[Kernel, int] = {}  # every kernel that has been loaded
         self._loading = threading.Lock()
 
@@ -60,25 +67,40 @@ class GridPlan(Plan, ABC):
         self.fault = [queue.fault_record, fault_tag]
 
     def add_grid(
-        self, kernel: Kernel, blocks: int, named: dict[str, Any], threads: int = THREADS, shared_bytes: int = 0
+        self,
+        kernel: Kernel,
+        blocks: int,
+        named: dict[str, Any],
+        threads: int = THREADS,
+        shared_bytes: int = 0,
+        resident: int = 0,
+        cluster: int = 1,
     ) -> None:
-        """The kernel's builder gets a `Thread`, the named arguments, and its variant, which must fix `shared_bytes`."""
+        """The kernel's builder gets a `Thread`, the named arguments, and its variant, which must fix `shared_bytes`.
+
+        With `resident`, the kernel keeps to so few registers that a multiprocessor holds that many blocks. A `cluster`
+        of neighbouring blocks runs at the same time.
+        """
         if blocks >= arguments.INDEX_LIMIT:
             raise RuntimeError(f"this op would need {blocks} blocks of threads, and CUDA allows 2**31 - 1")
         words: list[Any] = []
-        outline = arguments.flatten(named, words)
-        self.grids.append(
-            Grid(kernel._replace(variant=(outline, threads, *kernel.variant)), words, blocks, threads, shared_bytes)
-        )
+        variant = arguments.flatten(named, words), (threads, resident, cluster), *kernel.variant
+        self.grids.append(Grid(kernel._replace(variant=variant), words, blocks, threads, shared_bytes))
+
+    def _stage(self, grid: Grid) -> Stage:
+        queue, maps = self.queue, [word for word in grid.words if isinstance(word, Mapped)]
+        words = [word for word in grid.words if not isinstance(word, Mapped)]
+        narrowed = [place for place, word in enumerate(words) if isinstance(word, Narrowed)]
+        header = [Late((FAULT,)), *queue.card.entries, queue.stream, queue.function(grid.kernel, grid.shared_bytes)]
+        header += [grid.blocks, grid.threads, grid.shared_bytes, int(queue.starts_early)]
+        header += [len(words), len(narrowed), len(maps)]
+        body = [word.word if isinstance(word, Narrowed) else word for word in words] + narrowed
+        for address, layout in maps:  # the address is not known yet, so any other stands in for it
+            body += [address, *array.array("q", queue.card.encode_tensor_map(layout, queue.fault_record))]
+        return Stage(Kernel("cuda.launcher", "build"), header + body, 1)
 
     def finish(self) -> Launch:
-        stages, queue = [], self.queue
-        for kernel, words, blocks, threads, shared_bytes in self.grids:
-            narrowed = [place for place, word in enumerate(words) if isinstance(word, Narrowed)]
-            header = [Late((FAULT,)), *queue.card.entries, queue.stream, queue.function(kernel, shared_bytes)]
-            header += [blocks, threads, shared_bytes, len(words), len(narrowed)]
-            plain = [word.word if isinstance(word, Narrowed) else word for word in words]
-            stages.append(Stage(Kernel("cuda.launcher", "build"), header + plain + narrowed, 1))
+        stages = [*map(self._stage, self.grids)]
         # The driver blocks when its queue is full, and other Python threads should not wait with it.
         return launcher.make_launch(stages, self.operand_count + bool(self.workspace_size), releases_gil=True)
 
@@ -89,21 +111,42 @@ def on_stream(stages: Sequence[list[int]], stream: int) -> list[list[int]]:
     return [[*words[:at], stream, *words[at + 1 :]] for words in stages]
 
 
+def _launch_config(
+    code: Code, stream: Value, blocks: Value, threads: Value, shared_bytes: Value, starts_early: Value
+) -> Value:
+    """The address of a CUlaunchConfig, whose one attribute counts only if the kernel may start early."""
+    config, attribute = code.stack(7), code.stack(_ATTRIBUTE_WORDS)
+    for place in range(_ATTRIBUTE_WORDS):
+        code.store(attribute + 8 * place, {0: _PROGRAMMATIC_STREAM_SERIALIZATION, 1: 1}.get(place, 0))
+    sizes: list[Value | int] = [blocks, 1, 1, threads, 1, 1, shared_bytes, 0]
+    for place, size in enumerate(sizes):
+        code.store(config + 4 * place, code.value(size).to("int32"))
+    for place, word in enumerate([stream, attribute, starts_early], 4):
+        code.store(config + 8 * place, word)
+    return config
+
+
 def build() -> ir.Module:
     module = ir.Module()
     with emit.function(module, ENTRY, 3) as (code, (args, _, _)):
-        fault, context, set_context, launch, stream, function, *sizes, count, narrowed_count = code.words(args, 11)
-        words, pointers = args + 8 * 11, code.stack(count)
+        fault, context, set_context, launch, replace_address, stream, function, *rest = code.words(args, _HEADER_WORDS)
+        *shape, count, narrowed_count, map_count = rest
+        words, pointers = args + 8 * _HEADER_WORDS, code.stack(count + map_count)
+        maps = (code.stack((map_count + 1) * _MAP_WORDS) + (TENSOR_MAP_ALIGNMENT - 1)) & -TENSOR_MAP_ALIGNMENT
+        config = _launch_config(code, stream, *shape)
         with code.loop(0, narrowed_count) as index:
             word = words + code.load(words + (count + index) * 8) * 8
             code.store(word, code.load(word, "float64").to("float32"))
         with code.loop(0, count) as index:
             code.store(pointers + index * 8, words + index * 8)
-        blocks, threads, shared_bytes = (size.to("int32") for size in sizes)
-        one, result = code.value(1, "int32"), code.variable(code.call(set_context, context, result="int32"))
+        result = code.variable(code.call(set_context, context, result="int32"))
+        with code.loop(0, map_count) as index, code.when(result.value == 0):
+            given, copy = words + (count + narrowed_count + index * (1 + _MAP_WORDS)) * 8, maps + index * _MAP_WORDS * 8
+            code.store(copy, code.load(given + 8, lanes=_MAP_WORDS))
+            code.store(pointers + (count + index) * 8, copy)
+            result.value = code.call(replace_address, copy, code.load(given), result="int32")
         with code.when(result.value == 0):
-            shape = blocks, one, one, threads, one, one
-            result.value = code.call(launch, function, *shape, shared_bytes, stream, pointers, 0, result="int32")
+            result.value = code.call(launch, config, function, pointers, 0, result="int32")
         with code.when(result.value != 0):
             code.store(fault, 1)
             code.store(fault + 8, result.value.to("int64"))

@@ -1,6 +1,6 @@
 """`emit` for the GPU. A vector `Value` is several registers of one thread, and moves to memory 16 bytes at a time.
 
-All inline PTX is in this file.
+The instructions of Hopper alone are in `hopper`.
 """
 
 from __future__ import annotations
@@ -16,20 +16,25 @@ from minitensor_kernels.emit import Code, Value, ir_type
 WARP = 32
 ACCESS_BYTES = 16
 AMPERE = 80  # the first architecture with cp.async, bfloat16, and the mma instructions used here
+HOPPER = 90  # the only one with wgmma, and the first on which a kernel can start before the one ahead has ended
+SWIZZLE_BYTES = 1024  # eight lines of 128 bytes, after which wgmma's swizzle repeats
+PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64"}
 
 _GLOBAL, _SHARED = 1, 3  # NVVM's address spaces
 _CONSTRAINTS = {"i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d"}
-_PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64"}
 
 
 def _assembly(
     builder: ir.IRBuilder, text: str, results: Sequence[ir.Type], inputs: Sequence[ir.Value], kind: str
 ) -> Any:
-    """`kind` is "pure", "warp" for an instruction that must stay out of branches, or "memory"."""
+    """`kind` is "pure", "warp" for an instruction that must stay out of branches, "memory", or "in place" for one on
+    memory whose results are in the registers of its last inputs."""
     constraints = [f"={_CONSTRAINTS[str(result)]}" for result in results] + [_CONSTRAINTS[str(x.type)] for x in inputs]
+    if kind == "in place":
+        constraints[-len(results) :] = map(str, range(len(results)))
     returned = ir.VoidType() if not results else results[0] if len(results) == 1 else ir.LiteralStructType(results)
     signature = ir.FunctionType(returned, [x.type for x in inputs])
-    clobbers = ["~{memory}"] if kind == "memory" else []
+    clobbers = ["~{memory}"] if kind in ("memory", "in place") else []
     call = builder.asm(signature, text, ",".join(constraints + clobbers), inputs, side_effect=kind != "pure")
     call.attributes.add("readnone" if kind == "pure" else "convergent")
     return call
@@ -93,8 +98,12 @@ class Thread(Code):
             self.call(f"llvm.nvvm.read.ptx.sreg.{name}.x", result="int32") for name in ("tid", "ctaid")
         )
         self.lane, self.warp = self.index & (WARP - 1), self.index >> 5
+        self.has_waited = False  # for the kernel ahead
 
-    def _instruction(self, text: str, results: Sequence[str], inputs: Sequence[Value], kind: str) -> list[Value]:
+    def instruction(
+        self, text: str, results: Sequence[str] = (), inputs: Sequence[Value] = (), kind: str = "memory"
+    ) -> list[Value]:
+        """Inline PTX, whose $0, $1, ... are results of these dtypes and then the inputs. See `_assembly` for `kind`."""
         call = _assembly(self.builder, text, [*map(ir_type, results)], [x.ir for x in inputs], kind)
         registers = [call] if len(results) == 1 else [self.builder.extract_value(call, i) for i in range(len(results))]
         return [Value(self, register, dtype) for register, dtype in zip(registers, results, strict=True)]
@@ -129,24 +138,32 @@ class Thread(Code):
     def narrow(self, value: Value, dtype: str) -> Value:
         if dtype == "bfloat16" and self.architecture < AMPERE:
             return super().narrow(value, dtype)
-        return self._convert(f"cvt.rn.{_PTX_TYPES[dtype]}.f32 $0, $1;", value, dtype)
+        if value.lanes % 2 or self.architecture < AMPERE:
+            return self._convert(f"cvt.rn.{PTX_TYPES[dtype]}.f32 $0, $1;", value, dtype)
+        lanes = self.lanes_of(value)
+        pairs = [self.pack(*lanes[at : at + 2], dtype) for at in range(0, value.lanes, 2)]
+        return value.like(self.builder.bitcast(self.vector(pairs).ir, ir_type(dtype, value.lanes)), dtype)
+
+    def pack(self, low: Value, high: Value, dtype: str) -> Value:
+        """Two float32 values, rounded to half precision, as one word."""
+        return self.instruction(f"cvt.rn.{PTX_TYPES[dtype]}x2.f32 $0, $2, $1;", ["int32"], [low, high], "pure")[0]
 
     def to_tf32(self, word: Value) -> Value:
         """Round to the nearest. From sm_90, ties to even take one instruction where ties away take two."""
         return self._convert(
-            f"cvt.{'rn' if self.architecture >= 90 else 'rna'}.tf32.f32 $0, $1;", word.bits("float32"), "int32"
+            f"cvt.{'rn' if self.architecture >= HOPPER else 'rna'}.tf32.f32 $0, $1;", word.bits("float32"), "int32"
         )
 
     def high_product(self, a: Value, b: Value) -> Value:
         """The upper half of an unsigned 32-bit product."""
-        return self._instruction("mul.hi.u32 $0, $1, $2;", ["int32"], [a, b], "pure")[0]
+        return self.instruction("mul.hi.u32 $0, $1, $2;", ["int32"], [a, b], "pure")[0]
 
     # Memory. An int64 address is global and an int32 one is shared. Vectors must be aligned, up to 16 bytes.
 
     def shared_memory(self) -> Value:
         module, name = self.builder.module, "shared_memory"
         if name not in module.globals:
-            ir.GlobalVariable(module, ir.ArrayType(ir_type("int8"), 0), name, _SHARED).align = 128
+            ir.GlobalVariable(module, ir.ArrayType(ir_type("int8"), 0), name, _SHARED).align = SWIZZLE_BYTES
         return Value(self, self.builder.ptrtoint(module.globals[name], ir_type("int32")), "int32")
 
     def _pieces(self, address: Value, dtype: str, lanes: int) -> list[tuple[ir.Value, int]]:
@@ -194,18 +211,28 @@ class Thread(Code):
     def copy_async(self, shared: Value, source: Value, wanted: Value) -> None:
         """Start copying 16 bytes, or 16 zeros if they are not wanted."""
         size = wanted.to("int32") * ACCESS_BYTES
-        self._instruction("cp.async.cg.shared.global [$0], [$1], 16, $2;", [], [shared, source, size], "memory")
+        self.instruction("cp.async.cg.shared.global [$0], [$1], 16, $2;", [], [shared, source, size], "memory")
 
     def commit_copies(self) -> None:
-        self._instruction("cp.async.commit_group;", [], [], "memory")
+        self.instruction("cp.async.commit_group;")
 
     def wait_for_copies(self, pending_groups: int) -> None:
-        self._instruction(f"cp.async.wait_group {pending_groups};", [], [], "memory")
+        self.instruction(f"cp.async.wait_group {pending_groups};")
 
     # Threads working together
 
+    def wait_for_kernel_ahead(self) -> None:
+        """Until it has ended; the next may be set up meanwhile. Nothing may touch global memory before this.
+
+        A kernel starts with this, unless its builder calls it later.
+        """
+        self.has_waited = True
+        if self.architecture >= HOPPER:
+            self.instruction("griddepcontrol.wait;")
+            self.instruction("griddepcontrol.launch_dependents;")
+
     def barrier(self) -> None:
-        self._instruction("bar.sync 0;", [], [], "memory")
+        self.instruction("bar.sync 0;")
 
     def _shuffle(self, value: Value, mode: str, operand: Value) -> Value:
         if value.lanes > 1:
@@ -215,7 +242,7 @@ class Thread(Code):
             low, high = (self._shuffle(half.to("uint32"), mode, operand).to("uint64") for half in (word, word >> 32))
             return (low | (high << 32)).bits(value.dtype)
         word = value.bits("int32") if ITEMSIZE[value.dtype] == 4 else value.to("int32")
-        (word,) = self._instruction(f"shfl.sync.{mode}.b32 $0, $1, $2, 31, -1;", ["int32"], [word, operand], "warp")
+        (word,) = self.instruction(f"shfl.sync.{mode}.b32 $0, $1, $2, 31, -1;", ["int32"], [word, operand], "warp")
         return word.bits(value.dtype) if ITEMSIZE[value.dtype] == 4 else word.to(value.dtype)
 
     def from_partner(self, value: Value, distance: int) -> Value:
@@ -228,11 +255,11 @@ class Thread(Code):
     def load_matrices(self, address: Value, transposed: bool) -> list[Value]:
         """Four 8 x 8 matrices of 16-bit elements. Lane 8m + r gives the address of row r of matrix m."""
         text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {{$0,$1,$2,$3}}, [$4];"
-        return self._instruction(text, ["int32"] * 4, [address], "memory")
+        return self.instruction(text, ["int32"] * 4, [address], "memory")
 
     def multiply_tiles(self, dtype: str, a: Sequence[Value], b: Sequence[Value], sums: Sequence[Value]) -> list[Value]:
         """sums[16, 8] + a[16, k] @ b[k, 8] on the tensor cores, where k is 32 bytes. float32 is read as TF32."""
-        shape, kind = ("m16n8k8", "tf32") if dtype == "float32" else ("m16n8k16", _PTX_TYPES[dtype])
+        shape, kind = ("m16n8k8", "tf32") if dtype == "float32" else ("m16n8k16", PTX_TYPES[dtype])
         text = f"mma.sync.aligned.{shape}.row.col.f32.{kind}.{kind}.f32 "
         text += "{$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$10,$11,$12,$13};"
-        return self._instruction(text, ["float32"] * 4, [*a, *b, *sums], "warp")
+        return self.instruction(text, ["float32"] * 4, [*a, *b, *sums], "warp")

@@ -10,6 +10,7 @@ import importlib
 import json
 import re
 import threading
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -17,10 +18,12 @@ from unittest import mock
 from minitensor_kernels import cache
 from minitensor_kernels.cache import Kernel
 from minitensor_kernels.cuda import arguments, ptx
-from minitensor_kernels.cuda.driver import Binary, CudaUnavailableError
+from minitensor_kernels.cuda.driver import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES, Binary, CudaUnavailableError
 from minitensor_kernels.emit import Value
 
 OLDEST_ARCHITECTURE = 75
+
+_MAP_ADDRESS = "mov.b64 $0, {};\ncvta.param.u64 $0, $0;"
 
 _compiling = threading.RLock()
 
@@ -31,7 +34,7 @@ def _entry_name(kernel: Kernel, architecture: int) -> str:
 
 @functools.cache
 def binary_of(kernel: Kernel, architecture: int) -> Binary:
-    """The kernel's variant is the outline of its arguments, the threads in a block, and then its builder's own."""
+    """The kernel's variant is the outline of its arguments, its launch bounds, and then its builder's own."""
     name = _entry_name(kernel, architecture)
 
     def compile_it() -> bytes:
@@ -39,7 +42,9 @@ def binary_of(kernel: Kernel, architecture: int) -> Binary:
             _check_known(architecture)
             text = _to_ptx(kernel, architecture)
             text = text.replace(re.findall(r"\.entry (\w+)", text)[0], name)
-            cubin, report = _assemble(text, architecture)
+            target = f"sm_{architecture}{'a' * ('wgmma' in text)}"  # the letter admits what later GPUs lack
+            text = re.sub(r"(?<=\.target )sm_\d+", target, text)
+            cubin, report = _assemble(text, target)
         return json.dumps([repr(tuple(kernel)), architecture, text, report]).encode() + b"\0" + cubin
 
     texts, _, cubin = cache.fetch(name, compile_it).partition(b"\0")
@@ -90,19 +95,25 @@ def _check_known(architecture: int) -> None:
 
 
 def _to_ptx(kernel: Kernel, architecture: int) -> str:
-    cuda, (outline, threads, *variant) = _numba_cuda(), kernel.variant
+    cuda, (outline, (threads, resident, cluster), *variant) = _numba_cuda(), kernel.variant
     from numba import types
     from numba.cuda.extending import intrinsic
 
     count = arguments.word_count(outline)
+    maps = [f"tensor_map_{place}" for place in range(arguments.count_of("tensor map", outline))]
     signature = types.void(types.UniTuple(types.int64, count))
 
     def generate(context: Any, builder: Any, _: Any, parameters: Any) -> Any:
         own = ptx.Builder(builder.block)
         thread = ptx.Thread(own, architecture)
         words = (Value(thread, own.extract_value(parameters[0], place), "int64") for place in range(count))
-        kernel._replace(variant=(thread, arguments.rebuild(thread, outline, words), *variant)).build()
-        builder.position_at_end(own.block)
+        addresses = (thread.instruction(_MAP_ADDRESS.format(name), ["int64"], [], "pure")[0] for name in maps)
+        kernel._replace(variant=(thread, arguments.rebuild(thread, outline, words, addresses), *variant)).build()
+        start, end = builder.block, own.block
+        if not thread.has_waited:
+            own.position_at_start(start)
+            thread.wait_for_kernel_ahead()
+        builder.position_at_end(end)
         return context.get_dummy_value()
 
     body = intrinsic(lambda typing, words: (signature, generate))
@@ -113,10 +124,18 @@ def _to_ptx(kernel: Kernel, architecture: int) -> str:
     capability = divmod(architecture, 10)
     # Numba-CUDA asks the driver about the current device whenever it types a call.
     with mock.patch("numba.cuda.dispatcher.get_current_device", lambda: SimpleNamespace(compute_capability=capability)):
-        return cuda.compile_ptx(entry, signature, cc=capability, launch_bounds=threads)[0]
+        bounds = (threads, resident) if resident else threads
+        return _declaring(cuda.compile_ptx(entry, signature, cc=capability, launch_bounds=bounds)[0], maps, cluster)
 
 
-def _assemble(text: str, architecture: int) -> tuple[bytes, str]:
+def _declaring(text: str, tensor_maps: Sequence[str], cluster: int) -> str:
+    """Add to a kernel's heading what Numba-CUDA has no words for."""
+    parameters = "".join(f",\n\t.param .align {TENSOR_MAP_ALIGNMENT} .b8 {x}[{TENSOR_MAP_BYTES}]" for x in tensor_maps)
+    directives = f"\n.explicitcluster\n.reqnctapercluster {cluster}, 1, 1" * (cluster > 1)
+    return re.sub(r"(\.entry [^)]*?)\s*\)", rf"\1{parameters}\n){directives}", text, count=1)
+
+
+def _assemble(text: str, target: str) -> tuple[bytes, str]:
     """The cubin, and ptxas's report."""
     from cuda.bindings import nvjitlink
 
@@ -125,7 +144,7 @@ def _assemble(text: str, architecture: int) -> tuple[bytes, str]:
         getattr(nvjitlink, f"get_{what}")(link, content)
         return bytes(content)
 
-    options = [f"-arch=sm_{architecture}", "-verbose", "-Xptxas=-v", "-no-cache"]
+    options = [f"-arch={target}", "-verbose", "-Xptxas=-v", "-no-cache"]
     link, source = nvjitlink.create(len(options), options), text.encode() + b"\0"
     try:
         nvjitlink.add_data(link, nvjitlink.InputType.PTX, source, len(source), "kernel")

@@ -37,7 +37,7 @@ def machine(library):
 @pytest.fixture(scope="session")
 def add(library):
     binary = kernel(ADD, "x amount offset")
-    return library.register(binary._replace(cubin=toolchain._assemble(binary.ptx, 90)[0]))
+    return library.register(binary._replace(cubin=toolchain._assemble(binary.ptx, "sm_90")[0]))
 
 
 @pytest.fixture

@@ -14,9 +14,12 @@ from collections import Counter
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_float, c_int, c_ubyte, c_uint, c_uint64, c_void_p
 from functools import partial
 
+from cuda.bindings import driver as cu
+
 from minitensor_kernels.cuda import toolchain
 from minitensor_kernels.cuda.driver import CudaError
 from minitensor_kernels.cuda.emulator import EmulatedDriver
+from minitensor_kernels.cuda.emulator.card import LaunchConfig
 from tests.kernels.emulator.rig import LAUNCH, SET_CONTEXT
 
 SOURCE = """
@@ -449,9 +452,20 @@ class StandIn:
         kernel = self._take(function, "function")
         kernel["loaded"] = self.card.load(kernel["binary"], value)
 
-    @api(4000, WORD, *[c_uint] * 7, WORD, WORD, WORD)
-    def cuLaunchKernel(self, function, *arguments):
-        *sizes, stream, parameters, extra = arguments
+    @api(12000, WORD, WORD)
+    def cuTensorMapReplaceAddress(self, tensor_map, address):
+        require(CFUNCTYPE(c_int, WORD, WORD)(self.card.entries.replace_address)(tensor_map, address) == 0)
+
+    @api(11060, WORD, WORD, WORD, WORD)
+    def cuLaunchKernelEx(self, address, function, parameters, extra):
+        given = cu.CUlaunchConfig(address)  # as NVIDIA's own bindings read it
+        require(given.numAttrs <= 1)
+        if given.numAttrs:
+            attribute = cu.CUlaunchAttribute(LaunchConfig.from_address(address).attributes)
+            require(attribute.id == cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
+            require(attribute.value.programmaticStreamSerializationAllowed == 1)
+        sizes = (given.gridDimX, given.gridDimY, given.gridDimZ), (given.blockDimX, given.blockDimY, given.blockDimZ)
+        config = LaunchConfig(*sizes, given.sharedMemBytes, None, None, given.numAttrs)
         loaded, entries = self._take(function, "function")["loaded"], self.card.entries
         count = self.card._functions[loaded].program.description.parameters
         require(parameters or not count)
@@ -460,9 +474,10 @@ class StandIn:
         def launch(stream):
             pointers = (WORD * count)(*map(ctypes.addressof, values))
             SET_CONTEXT(entries.set_context)(entries.context)
-            require(LAUNCH(entries.launch)(loaded, *sizes, stream, pointers, extra) == 0)
+            config.stream = stream
+            require(LAUNCH(entries.launch)(ctypes.addressof(config), loaded, pointers, extra) == 0)
 
-        self._enqueue(stream, launch)
+        self._enqueue(int(given.hStream), launch)
 
     # Graphs
 

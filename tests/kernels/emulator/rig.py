@@ -6,17 +6,18 @@ import numpy as np
 
 from minitensor_kernels.cuda.driver import Binary
 from minitensor_kernels.cuda.emulator import EmulatedDriver
+from minitensor_kernels.cuda.emulator.card import LaunchConfig
 
 SET_CONTEXT = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
-LAUNCH = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, *[ctypes.c_uint] * 7, *[ctypes.c_void_p] * 3)
+LAUNCH = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)
 
 
-def kernel(body, parameters="x", before="", attributes="", report=""):
+def kernel(body, parameters="x", before="", attributes="", report="", target="sm_80"):
     """Each parameter is in the register of its name. %t is the thread, %block the block, and %i counts all threads."""
     names = parameters.split()
     ptx = f"""
         .version 9.0
-        .target sm_80
+        .target {target}
         .address_size 64
         .extern .shared .align 16 .b8 tile[];
         {before}
@@ -56,14 +57,15 @@ class Rig:
     def synchronize(self):
         self.card.synchronize_stream(self.stream)
 
-    def launch(self, binary, *arguments, grid=1, block=32, shared=0, opt_in=None, context=None):
+    def launch(self, binary, *arguments, grid=1, block=32, shared=0, opt_in=None, context=None, early=False):
         card = self.card
         function = card.load(binary, shared if opt_in is None else opt_in)
         values = [ctypes.c_int64(argument) for argument in arguments]
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         grid, block = ((size, 1, 1) if isinstance(size, int) else size for size in (grid, block))
         assert SET_CONTEXT(card.entries.set_context)(context or card.entries.context) == 0
-        result = LAUNCH(card.entries.launch)(function, *grid, *block, shared, self.stream, pointers, None)
+        config = LaunchConfig(grid, block, shared, self.stream, None, early)
+        result = LAUNCH(card.entries.launch)(ctypes.addressof(config), function, pointers, None)
         for value in values:
             value.value = 0  # the launch has to have made its own copy
         if result:

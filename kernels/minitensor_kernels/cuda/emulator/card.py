@@ -7,10 +7,19 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from minitensor_kernels.cuda.driver import Binary, Card, CudaError, Direction, Entries, Properties, Reservation
+from minitensor_kernels.cuda.driver import (
+    Binary,
+    Card,
+    CudaError,
+    Direction,
+    Entries,
+    Properties,
+    Reservation,
+    TensorMap,
+)
 from minitensor_kernels.cuda.emulator import limits
 from minitensor_kernels.cuda.emulator.graphs import Graph, Node
-from minitensor_kernels.cuda.emulator.machine import Extent, Launch, LaunchProfile, Machine
+from minitensor_kernels.cuda.emulator.machine import Launch, LaunchProfile, Machine
 from minitensor_kernels.cuda.emulator.memory import Allocation
 from minitensor_kernels.cuda.emulator.reservation import EmulatedReservation
 from minitensor_kernels.cuda.emulator.streams import Event, Record, Stream, Work, force
@@ -18,13 +27,26 @@ from minitensor_kernels.cuda.emulator.streams import Event, Record, Stream, Work
 Item = TypeVar("Item")
 
 _SET_CONTEXT = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
-_LAUNCH = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, *[ctypes.c_uint] * 7, *[ctypes.c_void_p] * 3)
+_LAUNCH = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)
 _DEFAULT_STREAMS = 0, 1, 2
 _PATIENT_POLLS = 3  # how often a pending event says so before its work is run
 
 _handles = itertools.count(0x1000)  # of every kind and card, so that none passes for another
 _results = itertools.count(1000)  # above the driver's own, and a new one for each refusal
 _current_contexts: dict[int, int | None] = {}  # by thread: `threading.local` forgets a native thread between calls
+
+
+class LaunchConfig(ctypes.Structure):
+    """CUlaunchConfig. The one attribute that the launcher gives lets a kernel start before the one ahead has ended."""
+
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared_bytes", ctypes.c_uint),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.c_void_p),
+        ("attribute_count", ctypes.c_uint),
+    )
 
 
 @_SET_CONTEXT
@@ -59,7 +81,7 @@ class EmulatedCard(Card):
         self._fault: CudaError | None = None
         self._callback = _LAUNCH(self._launch_entry)
         set_context, launch = (ctypes.cast(each, ctypes.c_void_p).value or 0 for each in (_set_context, self._callback))
-        self.entries = Entries(next(_handles), set_context, launch)
+        self.entries = Entries(next(_handles), set_context, launch, 0)
 
     def _find(self, items: Mapping[int, Item], handle: int, kind: str) -> Item:
         if handle not in items:
@@ -233,27 +255,31 @@ class EmulatedCard(Card):
         self._functions[handle] = limits.load(binary, shared_bytes, self.properties)
         return handle
 
+    def encode_tensor_map(self, layout: TensorMap, address: int) -> bytes:
+        raise CudaError("the emulator has no tensor maps")
+
     def explain(self, result: int) -> CudaError:
         return self._refusals.pop(result, None) or CudaError(f"CUDA error {result}")
 
-    def _launch_entry(self, *arguments: int) -> int:
+    def _launch_entry(self, address: int, function: int, pointers: int, extra: int) -> int:
         try:
-            function, x, y, z, width, height, depth, shared_bytes, stream, pointers, extra = arguments
+            config = LaunchConfig.from_address(address)
             if extra:
                 raise CudaError("a launch takes `kernelParams`, and no `extra`")
-            self._launch(function or 0, (x, y, z), (width, height, depth), shared_bytes, stream or 0, pointers)
+            self._launch(function or 0, config, pointers)
         except BaseException as error:  # ctypes would print it, and return 0
             refusal = error if isinstance(error, CudaError) else CudaError(f"a launch failed with {error!r}")
             self._refusals[result := next(_results)] = refusal
             return result
         return 0
 
-    def _launch(self, handle: int, grid: Extent, block: Extent, shared_bytes: int, stream: int, pointers: int) -> None:
+    def _launch(self, handle: int, config: LaunchConfig, pointers: int) -> None:
+        grid, block, shared_bytes = tuple(config.grid), tuple(config.block), config.shared_bytes
         function = self._find(self._functions, handle, "function")
         kernel, machine = function.program.description, self._machine
         if _current_contexts.get(threading.get_ident()) != self.entries.context:
             raise CudaError(f"cannot launch {kernel.name}: the context of card {self._index} is not current")
-        function.check(grid, block, shared_bytes)
+        function.check(grid, block, shared_bytes, starts_early=config.attribute_count > 0)
         if kernel.parameters and not pointers:
             raise CudaError(f"cannot launch {kernel.name} without its {kernel.parameters} arguments")
         arguments = machine.copy_arguments(pointers, kernel.parameters)
@@ -267,7 +293,7 @@ class EmulatedCard(Card):
             return Work(run, memory.pointed_to(arguments))
 
         with self._lock:
-            self._enqueue(stream, node, kernels=1)
+            self._enqueue(config.stream or 0, node, kernels=1)
 
     def _run(self, launch: Launch, profile: list[LaunchProfile] | None, commitments: Mapping[Allocation, int]) -> None:
         try:

@@ -74,6 +74,11 @@ def _exchange(w: Writer, why: int, operands: Sequence[Value], targets: list[str]
         w.put(target, value, "b32")
 
 
+@rules("griddepcontrol", "wait launch_dependents")
+def _follow(w: Writer) -> None:
+    """Kernels never overlap here."""
+
+
 @rules("bar barrier", "sync warp cta aligned")
 def _barrier(w: Writer, operand: str) -> None:
     if w.has("warp"):

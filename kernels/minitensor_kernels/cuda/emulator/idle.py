@@ -7,6 +7,7 @@ from collections.abc import Callable
 from minitensor_kernels.cache import Kernel
 from minitensor_kernels.cpu import compiler
 from minitensor_kernels.cuda.driver import (
+    TENSOR_MAP_BYTES,
     Binary,
     Card,
     CudaError,
@@ -14,6 +15,7 @@ from minitensor_kernels.cuda.driver import (
     Entries,
     Properties,
     Reservation,
+    TensorMap,
     whole_granules,
 )
 from minitensor_kernels.cuda.emulator import abi
@@ -24,14 +26,16 @@ _handles = itertools.count(0x1000)
 _regions = itertools.count()
 
 
-def build_set_context() -> str:
+def build_success() -> str:
     return f"define i32 @{compiler.ENTRY}(ptr %context) {{ ret i32 0 }}"
 
 
 def build_launch() -> str:
     """A stream's handle is the address of its count of launches. The default streams' count is at the function's."""
     return f"""
-        define i32 @{compiler.ENTRY}(ptr %function, i32, i32, i32, i32, i32, i32, i32, ptr %stream) {{
+        define i32 @{compiler.ENTRY}(ptr %config, ptr %function) {{
+            %field = getelementptr i8, ptr %config, i64 32
+            %stream = load ptr, ptr %field
             %is_default = icmp ule ptr %stream, inttoptr (i64 2 to ptr)
             %count = select i1 %is_default, ptr %function, ptr %stream
             atomicrmw add ptr %count, i64 1 monotonic
@@ -58,7 +62,7 @@ class _IdleReservation(Reservation):
 class IdleCard(Card):
     def __init__(self, properties: Properties, pooling: bool) -> None:
         self.properties, self.wants_pooling = properties, pooling
-        builders = ("build_set_context", "build_launch")
+        builders = ("build_success", "build_launch", "build_success")
         self.entries = Entries(
             next(_handles), *(compiler.address_of(Kernel("cuda.emulator.idle", b)) for b in builders)
         )
@@ -103,6 +107,9 @@ class IdleCard(Card):
 
     def load(self, binary: Binary, shared_bytes: int) -> int:
         return ctypes.addressof(self._default_count)
+
+    def encode_tensor_map(self, layout: TensorMap, address: int) -> bytes:
+        return bytes(TENSOR_MAP_BYTES)
 
     def explain(self, result: int) -> CudaError:
         return CudaError(f"CUDA error {result}")

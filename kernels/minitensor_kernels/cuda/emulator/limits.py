@@ -21,6 +21,7 @@ _CARDS = {
 }
 _MAX_GRID, _MAX_BLOCK = (2**31 - 1, 65535, 65535), (1024, 1024, 64)
 _MAX_STATIC_SHARED, _MAX_PARAMETER_BYTES, _REGISTERS = 48 << 10, 32764, 1 << 16
+_ACCESS_OR_WAIT = re.compile(r"(@\S+ )?((ld|st)\.(?!param|local|const|shared)|cp\.|atom|red)|griddepcontrol\.wait")
 
 
 def properties_of(capability: tuple[int, int], total_memory: int) -> Properties:
@@ -36,9 +37,12 @@ class Function(NamedTuple):
     program: program.Program
     max_threads: int
     max_shared_bytes: int
+    waits_first: bool  # for the kernel ahead, before it touches memory
 
-    def check(self, grid: Extent, block: Extent, shared_bytes: int) -> None:
+    def check(self, grid: Extent, block: Extent, shared_bytes: int, starts_early: bool) -> None:
         name = self.program.description.name
+        if starts_early and not self.waits_first:
+            raise CudaError(f"{name} may start early, but does not wait for the kernel ahead before it touches memory")
         if min(grid) < 1 or grid[0] > _MAX_GRID[0] or max(grid[1:]) > _MAX_GRID[1]:
             raise CudaError(f"cannot launch {name} with a grid of {grid}: the limits are 1 and {_MAX_GRID}")
         if not 0 < math.prod(block) <= self.max_threads or block[2] > _MAX_BLOCK[2]:
@@ -56,8 +60,9 @@ class Function(NamedTuple):
 def load(binary: Binary, shared_bytes: int, card: Properties) -> Function:
     loaded = program.load(binary.ptx, binary.name)
     kernel, refusal = loaded.description, f"cannot load {binary.name} on {card.name}"
-    if kernel.target > 10 * card.major + card.minor:
-        raise CudaError(f"{refusal}: it is compiled for sm_{kernel.target}")
+    architecture, is_specific = 10 * card.major + card.minor, f".target sm_{kernel.target}a" in binary.ptx
+    if kernel.target > architecture or (is_specific and kernel.target != architecture):
+        raise CudaError(f"{refusal}: it is compiled for sm_{kernel.target}{'a' * is_specific}")
     if 8 * kernel.parameters > _MAX_PARAMETER_BYTES:
         raise CudaError(f"{refusal}: its {kernel.parameters} parameters exceed {_MAX_PARAMETER_BYTES} bytes")
     room = card.shared_memory_per_block_optin
@@ -70,4 +75,5 @@ def load(binary: Binary, shared_bytes: int, card: Properties) -> Function:
     if used := re.search(r"[Uu]sed ([1-9]\d*) registers", binary.report):
         per_warp = 256 * -(-int(used[1]) // 8)  # they are handed out in units of 256
         max_threads = min(max_threads, 32 * (_REGISTERS // per_warp))
-    return Function(loaded, max_threads, shared_bytes)
+    first = next(filter(_ACCESS_OR_WAIT.match, kernel.lines), "")
+    return Function(loaded, max_threads, shared_bytes, first.startswith("griddepcontrol"))
