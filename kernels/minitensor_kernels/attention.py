@@ -4,15 +4,19 @@ A tile holds whole rows of scores, so its softmax is exact at once. All tiles ta
 therefore grows with the number of keys and not with its square. Half precision is computed as float32.
 """
 
+from __future__ import annotations
+
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from minitensor_kernels import layout
 from minitensor_kernels.dtypes import is_half, widened
-from minitensor_kernels.expression import Buffer, Expr, call, position, where
-from minitensor_kernels.plan import Plan
+from minitensor_kernels.expression import Buffer, Expr, Number, call, position, where
+
+if TYPE_CHECKING:
+    from minitensor_kernels.plan import Plan
 
 # Short blocks skip more of a causal mask, and long ones read the keys less often.
 _LEAST_ROWS, _MOST_ROWS, _WANTED_BLOCKS = 64, 256, 8
@@ -23,10 +27,25 @@ Box = tuple[tuple[int, int], ...]  # a start and a size for each of the first di
 
 
 class Dropout(NamedTuple):
-    p: Expr
-    scale: Expr
-    seed: Expr
-    offset: Expr
+    p: Number
+    scale: Number
+    seed: Number
+    offset: Number
+
+
+class Problem(NamedTuple):
+    """q is [..., L, E], k is [..., S, E] and v is [..., S, V]. The mask has as many dimensions, and broadcasts.
+
+    The last dimension of the batch may be a group of q's heads that share one head of k and v.
+    """
+
+    q: Buffer
+    k: Buffer
+    v: Buffer
+    mask: Buffer | None
+    scale: Number
+    dropout: Dropout | None
+    is_causal: bool
 
 
 def _cut(x: Buffer, box: Box) -> Buffer:
@@ -59,26 +78,11 @@ def _exp(x: Expr) -> Expr:
     return where(is_negligible, 0, call("exp", where(is_negligible, 0, x)))
 
 
-class Attention:
-    """q is [..., L, E], k is [..., S, E] and v is [..., S, V]. The mask has as many dimensions, and broadcasts.
-
-    `log_sums`, [..., L, 2], holds each row's log-sum-exp as two terms: its greatest score, and the rest. In one number,
-    a mask of -1e9 over a whole row would swallow the second.
-    """
-
-    def __init__(
-        self,
-        plan: Plan,
-        q: Buffer,
-        k: Buffer,
-        v: Buffer,
-        mask: Buffer | None,
-        scale: Expr,
-        dropout: Dropout | None,
-        is_causal: bool,
-    ) -> None:
-        self._plan, self._q, self._k, self._v, self._mask = plan, q, k, v, mask
-        self._scale, self._dropout, self._is_causal = scale, dropout, is_causal
+class TiledAttention:
+    def __init__(self, plan: Plan, problem: Problem) -> None:
+        q, k, v, self._mask, self._scale, self._dropout, self._is_causal = problem
+        self._plan, self._q = plan, q
+        self._k, self._v = (x.expand([*q.shape[:-2], *x.shape[-2:]]) for x in (k, v))
         self._dtype, self._shape = widened(q.dtype), (*q.shape[:-1], k.shape[-2])
         self._last = len(q.shape) - 1
         self._rows = min(layout.round_up(max(k.shape[-2] // _WANTED_BLOCKS, 1), _LEAST_ROWS), _MOST_ROWS)
@@ -165,6 +169,12 @@ class Attention:
         plan = self._plan
         if 0 in self._shape:
             plan.map_each([{x: 0} for x in (*grads, dmask) if x])
+        elif grads[1].shape != self._k.shape:
+            by_head = [plan.temporary(x.dtype, x.shape) for x in (self._k, self._v)]
+            self.backward([grads[0], *by_head], dmask, dy, out, log_sums)
+            plan.map_each(
+                [{x: self._sum(terms, [self._last - 2])} for x, terms in zip(grads[1:], by_head, strict=True)]
+            )
         elif dmask:
             with plan.narrowing(dmask) as wide:
                 plan.map({wide: 0})

@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from minitensor_kernels import expression, layout, pooling
+from minitensor_kernels.attention import Problem, TiledAttention
 from minitensor_kernels.dtypes import ITEMSIZE, is_half
 from minitensor_kernels.epilogue import PLAIN, Epilogue, Moments
 from minitensor_kernels.expression import Buffer, Expr, Late, Number
@@ -222,6 +223,27 @@ class Plan(ABC):
         if assignments:
             self.map(assignments)
         return self.reduce("add", terms, [0, *range(2, len(product.shape))]) if terms else []
+
+    def attention(self, out: Buffer, log_sums: Buffer, problem: Problem) -> None:
+        """`log_sums`, [..., L, 2], gets each row's log-sum-exp as two terms: its greatest score, and the rest.
+
+        In one number, a mask of -1e9 over a whole row would swallow the second.
+        """
+        TiledAttention(self, problem).forward(out, log_sums)
+
+    def attention_grad(
+        self,
+        dq: Buffer,
+        dk: Buffer,
+        dv: Buffer,
+        dout: Buffer,
+        out: Buffer,
+        log_sums: Buffer,
+        problem: Problem,
+        dmask: Buffer | None = None,
+    ) -> None:
+        """The gradients may have any strides."""
+        TiledAttention(self, problem).backward((dq, dk, dv), dmask, dout, out, log_sums)
 
     def max_pool(self, y: Buffer, places: Buffer, x: Buffer, window: Window | None) -> None:
         """`places` gets each maximum's `row * W + column` as int32. Without a window, the windows adapt to `y`."""

@@ -14,7 +14,7 @@ from minitensor.ops.creation import arange
 from minitensor.ops.pointwise import as_number, floats_only, same_dtype, widen
 from minitensor.ops.random import DROPOUT
 from minitensor_kernels import layout
-from minitensor_kernels.attention import Attention, Dropout
+from minitensor_kernels.attention import Dropout, Problem
 from minitensor_kernels.expression import Buffer
 from minitensor_kernels.plan import Plan
 
@@ -29,10 +29,16 @@ def _lying_like(x: Spec, width: int) -> Spec:
     return make_spec(shape, x.dtype, x.device, layout.dense_strides(shape, order))
 
 
+def _one_for_each_group(batch: tuple[int, ...]) -> tuple[int, ...]:
+    """The batch of keys and values that are shared along the queries' last dimension of heads."""
+    return batch and (*batch[:-1], 1)
+
+
 def _infer(q: Spec, k: Spec, v: Spec, mask: Spec | None, *_: Any) -> tuple[Spec, Spec]:
     same_dtype(query=q, key=k, value=v)
     kind, scores = floats_only(q), (*q.shape[:-1], k.shape[-2])
-    if k.shape != (*q.shape[:-2], v.shape[-2], q.shape[-1]) or k.shape[:-1] != v.shape[:-1]:
+    batches = q.shape[:-2], _one_for_each_group(q.shape[:-2])
+    if k.shape[:-2] not in batches or k.shape[-1] != q.shape[-1] or k.shape[:-1] != v.shape[:-1]:
         raise RuntimeError(
             "expected a query [..., L, E], a key [..., S, E] and a value [..., S, V], "
             f"got {list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
@@ -49,14 +55,14 @@ def _infer_grad(dy: Spec, out: Spec, log_sums: Spec, q: Spec, k: Spec, v: Spec, 
     return *(_lying_like(x, x.shape[-1]) for x in (q, k, v)), mask.like() if wants_mask else q.like((0,))
 
 
-def _attention(plan: Plan, arguments: Sequence[Any]) -> Attention:
+def _problem(arguments: Sequence[Any]) -> Problem:
     q, k, v, mask, scale, *dropout, is_causal = arguments
-    return Attention(plan, q, k, v, mask, scale, Dropout(*dropout) if dropout[0] else None, is_causal)
+    return Problem(q, k, v, mask, scale, Dropout(*dropout) if dropout[0] else None, is_causal)
 
 
 def _backward(plan: Plan, dq: Buffer, dk: Buffer, dv: Buffer, dmask: Buffer, *rest: Any) -> None:
     dy, out, log_sums, *arguments, wants_mask = rest
-    _attention(plan, arguments).backward((dq, dk, dv), dmask if wants_mask else None, dy, out, log_sums)
+    plan.attention_grad(dq, dk, dv, dy, out, log_sums, _problem(arguments), dmask if wants_mask else None)
 
 
 def _cost(q: Spec, k: Spec, v: Spec, is_causal: bool) -> int:
@@ -126,7 +132,7 @@ ATTENTION = Op(
     _NAME,
     f"q k v mask scale {_DROPOUT}",
     _infer,
-    lambda plan, out, log_sums, *arguments: _attention(plan, arguments).forward(out, log_sums),
+    lambda plan, out, log_sums, *arguments: plan.attention(out, log_sums, _problem(arguments)),
     {"q k v mask": _grads},
     attrs="is_causal",
     outputs="out log_sums",
@@ -192,7 +198,12 @@ def scaled_dot_product_attention(
         batch = layout.broadcast_shapes(*(x.shape[:-2] for x in tensors))
     except ValueError:
         raise RuntimeError(f"{_NAME}: the batches and heads of shapes {shapes} do not broadcast") from None
-    tensors = [x if x.shape[:-2] == batch else x.expand(*batch, *x.shape[-2:]) for x in tensors]
+    is_shared = all(x.shape[-3:-2] in ((), (1,)) for x in tensors[1:])
+    batches = [batch, *[_one_for_each_group(batch) if is_shared else batch] * 2]
+    tensors = [
+        x if x.shape[:-2] == sizes else x.expand(*sizes, *x.shape[-2:])
+        for x, sizes in zip(tensors, batches, strict=True)
+    ]
     while mask is not None and mask.ndim < len(batch) + 2:
         mask = mask.unsqueeze(0)
     dropout = (p, 1 / (1 - p) if p < 1 else 0.0, *default_generator._draw()) if p else (None,) * 4

@@ -49,6 +49,16 @@ def test_many_tiles(queries, keys, is_causal, mask, plain, small_tiles):
         assert_close(actual.cpu(), to_array(expected.cpu()), 1e-10, 1e-12)
 
 
+@on_each_device
+@pytest.mark.parametrize("shared", [(2, 1, 7, 4), (7, 4)], ids=str)
+def test_heads_that_share_keys_sum_their_gradients(shared, plain, small_tiles):
+    q, k, v = inputs = leaves((2, 3, 6, 4), shared, shared, device=plain)
+    seed, copies = flow.randn_like(q), (x.expand(2, 3, 7, 4).clone() for x in (k, v))
+    results = scaled_dot_product_attention(q, k, v), scaled_dot_product_attention(q, *copies)
+    for actual, expected in zip(*(flow.autograd.grad(out, inputs, seed) for out in results), strict=True):
+        assert_close(actual.cpu(), to_array(expected.cpu()), 1e-10, 1e-12)
+
+
 @pytest.mark.parametrize("create_graph", [False, True])
 @pytest.mark.parametrize("mask", [[[True] * 3, [False] * 3], [[0.0] * 3, [-np.inf] * 3]])
 def test_a_query_that_sees_no_key_gives_zeros(mask, create_graph):
