@@ -208,8 +208,13 @@ def lower(expressions: Sequence[Expr], narrow: bool = False) -> Lowered:
     return Lowered(tuple(instructions), results, leaves, numbers)
 
 
-def evaluate(instructions: Sequence[tuple], leaves: Sequence[Value], numbers: Sequence[Value]) -> list[Value]:
-    """Emit the instructions, and return the value of each."""
+def evaluate(
+    instructions: Sequence[tuple],
+    leaves: Sequence[Value],
+    numbers: Sequence[Value],
+    apply: Callable[..., Value] = lambda function, *operands: scalar.FUNCTIONS[function](*operands),
+) -> list[Value]:
+    """Emit the instructions, and return the value of each. A device may `apply` functions in its own way."""
     values: list[Value] = []
     for function, dtype, *arguments in instructions:
         if function == "leaf":
@@ -219,5 +224,5 @@ def evaluate(instructions: Sequence[tuple], leaves: Sequence[Value], numbers: Se
         elif function == "cast":
             values.append(values[arguments[0]].to(dtype))
         else:
-            values.append(scalar.FUNCTIONS[function](*(values[place] for place in arguments)))
+            values.append(apply(function, *(values[place] for place in arguments)))
     return values

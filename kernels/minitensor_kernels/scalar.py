@@ -3,6 +3,7 @@
 The operands of a function share one dtype, which is also its result's unless `RESULT_DTYPES` says otherwise.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +11,13 @@ from functools import partial
 from minitensor_kernels import philox, transcendental
 from minitensor_kernels.dtypes import ITEMSIZE, is_float, is_signed
 from minitensor_kernels.emit import Value, select
+
+Unary = Callable[[Value], Value]
+
+PEAK_DENSITY = 1 / math.sqrt(math.tau)  # of the standard normal distribution
+# GELU's (1 + tanh(u)) / 2 is sigmoid(2u), which keeps its digits in the negative tail. 2u is this polynomial in x.
+SHARE_LINEAR = 4 * PEAK_DENSITY
+SHARE_CUBIC = 0.044715 * SHARE_LINEAR
 
 
 def add(x: Value, y: Value) -> Value:
@@ -32,11 +40,11 @@ def sign(x: Value) -> Value:
     return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
-def _rounding(name: str) -> Callable[[Value], Value]:
+def _rounding(name: str) -> Unary:
     return lambda x: x.code.intrinsic(name, x) if is_float(x.dtype) else x
 
 
-def _intrinsic(name: str) -> Callable[[Value], Value]:
+def _intrinsic(name: str) -> Unary:
     return lambda x: x.code.intrinsic(name, x)
 
 
@@ -100,9 +108,22 @@ def right_shift(x: Value, count: Value) -> Value:
     return select(_shifts_out(count), -(x < 0).to(x.dtype), x >> count)
 
 
-def sigmoid(x: Value) -> Value:
-    decay = transcendental.exp(-absolute(x))  # never overflows, so tiny results keep their digits
+def sigmoid(x: Value, exp: Unary = transcendental.exp) -> Value:
+    decay = exp(-absolute(x))  # never overflows, so tiny results keep their digits
     return select(x < 0, decay, 1) / (decay + 1)
+
+
+def normal_share(x: Value, erf: Unary = transcendental.erf) -> Value:
+    """The share of a standard normal distribution that lies below x. Its error is small beside 1, not beside itself."""
+    return 0.5 * (1 + erf(x * math.sqrt(0.5)))
+
+
+def normal_share_by_tanh(x: Value, sigmoid: Unary = sigmoid) -> Value:
+    return sigmoid(x * (SHARE_LINEAR + SHARE_CUBIC * x * x))
+
+
+def bell(x: Value, exp: Unary = transcendental.exp) -> Value:
+    return exp(-0.5 * x * x)
 
 
 def random_below(seed: Value, offset: Value, index: Value, bound: Value) -> Value:
@@ -121,6 +142,9 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "sub": operator.sub,
     "mul": operator.mul,
     "div": operator.truediv,
+    # With these two, an op lets a device round otherwise: only once, and by way of one reciprocal for many elements.
+    "multiply_add": lambda x, y, z: x * y + z,
+    "divide_by_shared": operator.truediv,
     "neg": operator.neg,
     "trunc_divide": trunc_divide,
     "floor_divide": floor_divide,
@@ -145,6 +169,9 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "log1p": transcendental.log1p,
     "tanh": transcendental.tanh,
     "sigmoid": sigmoid,
+    "normal_share": normal_share,
+    "normal_share_by_tanh": normal_share_by_tanh,
+    "bell": bell,
     "erf": transcendental.erf,
     "erfc": transcendental.erfc,
     "atan2": transcendental.atan2,

@@ -9,42 +9,28 @@ from minitensor.ops.activation_ops import activation
 from minitensor.ops.comparison import where as select
 from minitensor.ops.pointwise import floating, floating_input, widen
 from minitensor_kernels.expression import Expr, call, where
-
-_PEAK_DENSITY = 1 / math.sqrt(math.tau)
-
-
-def _normal_share(x: Expr) -> Expr:
-    return 0.5 * (1 + call("erf", x * math.sqrt(0.5)))
-
+from minitensor_kernels.scalar import PEAK_DENSITY, SHARE_CUBIC, SHARE_LINEAR
 
 GELU = activation(
     "gelu",
-    lambda x: x * _normal_share(x),
-    lambda dy, x: dy * (_normal_share(x) + x * _PEAK_DENSITY * call("exp", -0.5 * x * x)),
-    lambda x: _PEAK_DENSITY * (-0.5 * x * x).exp() * (2 - x * x),
+    lambda x: x * call("normal_share", x),
+    lambda dy, x: dy * call("multiply_add", x * PEAK_DENSITY, call("bell", x), call("normal_share", x)),
+    lambda x: PEAK_DENSITY * (-0.5 * x * x).exp() * (2 - x * x),
 )
-
-# (1 + tanh(u)) / 2 is sigmoid(2u), which keeps its digits in the negative tail. 2u is this polynomial in x.
-_LINEAR = 4 * _PEAK_DENSITY
-_CUBIC = 0.044715 * _LINEAR
-
-
-def _tanh_share(x: Expr) -> Expr:
-    return call("sigmoid", x * (_LINEAR + _CUBIC * x * x))
 
 
 def _tanh_gelu_grad(dy: Expr, x: Expr) -> Expr:
-    share = _tanh_share(x)
+    share = call("normal_share_by_tanh", x)
     rise = share * (1 - share) * x  # first, since it is 0 wherever a power of x would overflow
-    return dy * (share + rise * _LINEAR + rise * x * x * (3 * _CUBIC))
+    return dy * call("multiply_add", rise * x * x, 3 * SHARE_CUBIC, call("multiply_add", rise, SHARE_LINEAR, share))
 
 
 def _tanh_gelu_bend(x: Tensor) -> Tensor:
-    share, rate = (x * (_LINEAR + _CUBIC * x * x)).sigmoid(), _LINEAR + 3 * _CUBIC * x * x
-    return share * (1 - share) * (2 * rate + x * ((1 - 2 * share) * rate * rate + 6 * _CUBIC * x))
+    share, rate = (x * (SHARE_LINEAR + SHARE_CUBIC * x * x)).sigmoid(), SHARE_LINEAR + 3 * SHARE_CUBIC * x * x
+    return share * (1 - share) * (2 * rate + x * ((1 - 2 * share) * rate * rate + 6 * SHARE_CUBIC * x))
 
 
-GELU_TANH = activation("gelu_tanh", lambda x: x * _tanh_share(x), _tanh_gelu_grad, _tanh_gelu_bend)
+GELU_TANH = activation("gelu_tanh", lambda x: x * call("normal_share_by_tanh", x), _tanh_gelu_grad, _tanh_gelu_bend)
 
 
 def _softplus(x: Expr) -> Expr:

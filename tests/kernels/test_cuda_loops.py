@@ -25,7 +25,7 @@ POINTWISE = {
     "a transposition": lambda x, y: x[:45, :70].t().contiguous(),
     "five loops": lambda x, y: x.view(4, 4, 3, 8, 9).permute(3, 0, 4, 2, 1) * y.view(8, 4, 9, 3, 4),
     "a mask": lambda x, y: flow.where(x > y, x, 0.5),
-    "polynomials": lambda x, y: (x.exp() + y.abs().log()).tanh(),
+    "polynomials": lambda x, y: (x.expm1() + y.abs().log1p()).erfc(),
 }
 
 

@@ -29,11 +29,9 @@ def whole_range(dtype):
     return np.concatenate([patterns, magnitudes, -magnitudes])
 
 
-@floats
-@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sqrt", "sin", "cos"])
-def test_error_is_a_few_units_in_the_last_place(name, dtype):
+def assert_within_four_units(name, dtype, device="cpu"):
     x = whole_range(dtype)
-    actual = to_array(getattr(flow, name)(tensor(x)))
+    actual = to_array(getattr(flow, name)(flow.tensor(x, device=device)))
     exact = (sigmoid if name == "sigmoid" else getattr(np, name))(x.astype(np.longdouble))
     rounded = exact.astype(dtype)
     finite = np.isfinite(rounded)
@@ -42,6 +40,12 @@ def test_error_is_a_few_units_in_the_last_place(name, dtype):
     unit = np.spacing(np.minimum(abs(rounded), np.nextafter(np.finfo(dtype).max, 0)))
     error = (abs(actual - exact) / unit)[finite]
     assert error.max() <= 4, f"at {x[finite][error.argmax()]!r}"
+
+
+@floats
+@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sqrt", "sin", "cos"])
+def test_error_is_a_few_units_in_the_last_place(name, dtype):
+    assert_within_four_units(name, dtype)
 
 
 SPECIAL = [0.0, -0.0, 0.1, 0.5, 1, -1, 2.5, -3, 1e30, inf, -inf, nan]

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
-from minitensor_kernels import emit, expression
+from minitensor_kernels import emit
 from minitensor_kernels.cache import Kernel
-from minitensor_kernels.cuda import transposition
+from minitensor_kernels.cuda import maths, transposition
 from minitensor_kernels.cuda.arguments import INDEX_LIMIT, locate, nest
 from minitensor_kernels.cuda.launcher import THREADS, GridPlan
 from minitensor_kernels.cuda.ptx import ACCESS_BYTES, Thread
@@ -130,7 +130,7 @@ def write_results(
     outputs: Sequence[Line],
     index: Value,
 ) -> None:
-    values = expression.evaluate(instructions, leaves, a.numbers)
+    values = maths.evaluate(instructions, leaves, a.numbers)
     for line, result in zip(outputs, results, strict=True):
         line.write(index, values[result], None)
     if thread.faults:

@@ -7,10 +7,12 @@ memory the warps of a block, always in the same order.
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
-from minitensor_kernels import emit, expression, layout, scalar
+from minitensor_kernels import emit, layout
 from minitensor_kernels.cache import Kernel
+from minitensor_kernels.cuda import maths
 from minitensor_kernels.cuda.arguments import INDEX_LIMIT, Divisor, locate, nest
 from minitensor_kernels.cuda.launcher import THREADS, GridPlan
 from minitensor_kernels.cuda.pointwise import thread_accesses, vector_lanes, write_results
@@ -100,7 +102,7 @@ def add_fold(plan: GridPlan, fold: Fold, partials: Sequence[Buffer], ending: End
         "lines": Divisor(lines),
         "row_shift": teams.row.bit_length() - 1,
         "chunk": teams.chunk,
-        "outputs": ending.named if ending else [partial.address for partial in partials],
+        "outputs": ending.named if ending else [x.address for x in partials],
         "numbers": tree.numbers,
         "starts": [*map(start_of, fold.leaves)],
         "outer": nest(fold.outer, len(steps)),
@@ -172,7 +174,7 @@ def build(
     lanes: int,
     ending: Sequence[Any] | None,
 ) -> None:
-    fold, team_size = scalar.FUNCTIONS[combine], THREADS if whole_block else WARP
+    fold, team_size = partial(maths.call, combine), THREADS if whole_block else WARP
     (width, steps), (length, fold_steps) = a.inner, a.folded
     team = thread.block if whole_block else thread.block * _WARPS + thread.warp
     shift = a.row_shift.to("int32") if across else thread.value(0, "int32")
@@ -194,7 +196,7 @@ def build(
                 lines = [Line(*operand, count_of_lanes) for operand in zip(kinds, moved, steps, strict=True)]
                 loaded.append([line.read(column, None) for line in lines])
             for leaves in loaded:
-                values = expression.evaluate(instructions, leaves, a.numbers)
+                values = maths.evaluate(instructions, leaves, a.numbers)
                 for total, result in zip(totals, results, strict=True):
                     total.value = fold(total.value, values[result])
 

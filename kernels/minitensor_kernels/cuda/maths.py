@@ -1,0 +1,150 @@
+"""The scalar functions as a GPU computes them. Every CUDA kernel evaluates expression trees through `evaluate`.
+
+At the memory's speed, a thread has time for about 17 instructions on each half-precision element that it maps. So the
+usual float32 functions are built on fused multiply-adds and on the hardware's 2^x and 1/x, and float64 takes the forms
+of libdevice. The errors stay within a few units in the last place, but the bits are not the CPU's. They are the same in
+every kernel, since each rounding is spelled out. Random numbers use none of this.
+"""
+
+import math
+import struct
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from minitensor_kernels import expression, scalar
+from minitensor_kernels.cuda.ptx import AMPERE
+from minitensor_kernels.emit import Value, select
+
+_LOG2_E = math.log2(math.e)
+_LOG2_E_REST = _LOG2_E - struct.unpack("f", struct.pack("f", _LOG2_E))[0]  # what float32 loses of it
+_ROUNDER = 1.5 * 2**23  # adding it rounds a float32 to an integer, and leaves that in the low bits
+_BIAS, _WIDEST_EXPONENT = 127, 126
+
+# Minimax fits. The first is log2 of the normal distribution's share beyond x, which it gives to within 2e-8 for x >= 0.
+_LOG2_NORMAL_TAIL = (
+    -1, -1.15110651, -0.45919207, -0.0525603053, 0.00717879356, -0.000243242177, -0.000134477572, 2.68276404e-05,
+    -1.6439516e-06,
+)  # fmt: skip
+# In powers of x^2: (tanh(x) - x) / x^3, and erf(x) / x.
+_TANH_REACH, _TANH_SERIES = 0.625, (-0.333332819, 0.133314421, -0.0537397049, 0.0206390525, -0.0057049464)
+_ERF_REACH, _ERF_SERIES = 0.75, (1.12837917, -0.376126188, 0.112833765, -0.0268346225, 0.00511434123, -0.000674948076)
+
+
+def _instruction(name: str, *operands: Value | float) -> Value:
+    """Lane by lane. Plain numbers take the dtype of the first operand."""
+    first: Any = operands[0]
+    thread, values = first.code, [first.code.value(x, first.dtype) for x in operands]
+    lanes = max(value.lanes for value in values)
+    text = f"{name}.f{first.dtype.removeprefix('float')} {', '.join(f'${at}' for at in range(len(values) + 1))};"
+    by_lane = zip(*(thread.lanes_of(value.splat(lanes)) for value in values), strict=True)
+    return thread.vector([thread.instruction(text, [first.dtype], inputs, "pure")[0] for inputs in by_lane])
+
+
+_fma = partial(_instruction, "fma.rn")
+_power_of_two = partial(_instruction, "ex2.approx.ftz")  # off by at most two units; subnormals become 0
+_reciprocal = partial(_instruction, "rcp.approx.ftz")  # by at most one
+
+
+def _libdevice(name: str) -> Callable[..., Value]:
+    return lambda x, *others: x.code.intrinsic(name, x, *others)
+
+
+_signed_as = _libdevice("copysign")
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    total = x.code.value(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        total = _fma(total, x, coefficient)
+    return total
+
+
+def _split_exponential(x: Value) -> tuple[Value, Value]:
+    """(s, r) with exp(x) = s * 2^r. s is a normal power of two, and r is small unless s is at an end of the range."""
+    span = 2 * _WIDEST_EXPONENT
+    share = _instruction("fma.rn.sat", x, _LOG2_E / span, 0.5)  # saturation clamps the exponent for nothing
+    biased = _fma(share, span, _ROUNDER + _BIAS - _WIDEST_EXPONENT)
+    rest = _fma(x, _LOG2_E_REST, _fma(x, _LOG2_E, (_ROUNDER + _BIAS) - biased))
+    return (biased.bits("int32") << 23).bits("float32"), rest
+
+
+def _exp(x: Value) -> Value:
+    scale, rest = _split_exponential(x)
+    return scale * _power_of_two(rest)
+
+
+def _sigmoid(x: Value) -> Value:
+    scale, rest = _split_exponential(x)
+    return scale * _reciprocal(scale + _power_of_two(-rest))
+
+
+def _tanh(x: Value) -> Value:
+    size, square = scalar.absolute(x), x * x
+    near = _fma(size, square * _polynomial(square, _TANH_SERIES), size)
+    far = _fma(_reciprocal(_power_of_two(size * (2 * _LOG2_E)) + 1), -2, 1)
+    return _signed_as(select(size < _TANH_REACH, near, far), x)
+
+
+def _erf(x: Value) -> Value:
+    size = scalar.absolute(x)
+    series = [coefficient * math.sqrt(2) ** power for power, coefficient in enumerate(_LOG2_NORMAL_TAIL)]
+    far = _signed_as(_fma(_power_of_two(_polynomial(size, series)), -2, 1), x)
+    return select(size < _ERF_REACH, x * _polynomial(x * x, _ERF_SERIES), far)
+
+
+def _normal_share(x: Value) -> Value:
+    tail = _power_of_two(_polynomial(scalar.absolute(x), _LOG2_NORMAL_TAIL))
+    return select(x < 0, tail, 1 - tail)
+
+
+def _normal_share_by_tanh(x: Value) -> Value:
+    """Here and in `_bell`, the argument is rounded anyway, so log2(e) costs nothing as a factor of its constants."""
+    series = [-_LOG2_E * coefficient for coefficient in (scalar.SHARE_LINEAR, scalar.SHARE_CUBIC)]
+    return _reciprocal(_power_of_two(x * _polynomial(x * x, series)) + 1)
+
+
+def _bell(x: Value) -> Value:
+    return _power_of_two(x * x * (-0.5 * _LOG2_E))
+
+
+def _extreme(name: str, x: Value, y: Value) -> Value:
+    thread: Any = x.code
+    return _instruction(f"{name[:3]}.NaN", x, y) if thread.architecture >= AMPERE else scalar.FUNCTIONS[name](x, y)
+
+
+_FOR_ANY_FLOAT: dict[str, Callable[..., Value]] = {
+    "multiply_add": _fma,
+    "divide_by_shared": lambda x, y: x * (1 / y),
+    "log": _libdevice("log"),
+}
+_sigmoid64 = partial(scalar.sigmoid, exp=_libdevice("exp"))
+_FORMS: dict[str, dict[str, Callable[..., Value]]] = {
+    "float32": {
+        **_FOR_ANY_FLOAT,
+        **{name: partial(_extreme, name) for name in ("maximum", "minimum")},
+        "exp": _exp,
+        "sigmoid": _sigmoid,
+        "tanh": _tanh,
+        "erf": _erf,
+        "normal_share": _normal_share,
+        "normal_share_by_tanh": _normal_share_by_tanh,
+        "bell": _bell,
+    },
+    "float64": {
+        **_FOR_ANY_FLOAT,
+        **{name: _libdevice(name) for name in ("exp", "tanh", "erf")},
+        "sigmoid": _sigmoid64,
+        "normal_share": partial(scalar.normal_share, erf=_libdevice("erf")),
+        "normal_share_by_tanh": partial(scalar.normal_share_by_tanh, sigmoid=_sigmoid64),
+        "bell": partial(scalar.bell, exp=_libdevice("exp")),
+    },
+}
+
+
+def call(name: str, *operands: Value) -> Value:
+    """A function of `scalar.FUNCTIONS`."""
+    return _FORMS.get(operands[-1].dtype, {}).get(name, scalar.FUNCTIONS[name])(*operands)
+
+
+evaluate = partial(expression.evaluate, apply=call)
