@@ -211,18 +211,25 @@ class Plan(ABC):
     def convolve_weight_grad(self, dweight: Buffer, dy: Buffer, x: Buffer, window: Window, groups: int) -> None: ...
 
     def finish_product(
-        self, product: Buffer, assignments: Assignments, terms: Sequence[Expr] = (), keep: bool = True
-    ) -> list[Buffer]:
+        self,
+        product: Buffer,
+        assignments: Assignments,
+        terms: Sequence[Expr] = (),
+        keep: bool = True,
+        finish: Callable[..., Assignments] | None = None,
+    ) -> None:
         """`map` over the result of the product or convolution that was planned last, and then sum each of `terms`.
 
-        `product` is [rows, columns], or images, whose channels are the columns. There is a sum for each column, as
-        `reduce` gives it. The terms see what the map wrote. Without `keep`, nothing reads the bare product afterwards.
+        `product` is [rows, columns], or images, whose channels are the columns. There is a sum for each column, which
+        `finish` gets as in `reduce_and_map`. The terms see what the map wrote, which may include `product` itself.
+        Without `keep`, nothing reads the bare product afterwards.
 
         A device may do all this to each tile of the product before storing it. Only the order of the sums then differs.
         """
         if assignments:
             self.map(assignments)
-        return self.reduce("add", terms, [0, *range(2, len(product.shape))]) if terms else []
+        if finish:
+            self.reduce_and_map("add", terms, [0, *range(2, len(product.shape))], finish)
 
     def attention(self, out: Buffer, log_sums: Buffer, problem: Problem) -> None:
         """`log_sums`, [..., L, 2], gets each row's log-sum-exp as two terms: its greatest score, and the rest.

@@ -19,6 +19,7 @@ from minitensor_kernels import layout
 from minitensor_kernels.dtypes import widened
 from minitensor_kernels.epilogue import Moments
 from minitensor_kernels.expression import Buffer, Expr, Strided, call, lower
+from minitensor_kernels.operands import Assignments
 from minitensor_kernels.plan import Plan
 
 
@@ -69,7 +70,7 @@ def _statistic(x: Spec) -> Spec:
 
 def _channel_sum(plan: Plan, out: Buffer, x: Buffer) -> None:
     terms = _in_summing_order(plan, x).to(plan.accumulator(x.dtype))
-    plan.map({_by_channel(x, out)[0]: plan.reduce("add", [terms], _other_dims(x))[0]})
+    plan.reduce_and_map("add", [terms], _other_dims(x), lambda total: {_by_channel(x, out)[0]: total})
 
 
 CHANNEL_SUM = Op(
@@ -99,9 +100,12 @@ def plan_statistics(plan: Plan, mean: Buffer, variance: Buffer, x: Buffer, momen
     pivot = _pivot(plan, x, wide)
     deviation = x.to(wide) - pivot
     terms = moments.about(pivot.widen()) if moments else (deviation, deviation * deviation)
-    total, squares = plan.reduce("add", terms, _other_dims(x))
-    shift = total / _count(x)
-    plan.map({mean: pivot + shift, variance: call("maximum", squares / _count(x) - shift * shift, 0)})
+
+    def finish(total: Expr, squares: Expr) -> Assignments:
+        shift = total / _count(x)
+        return {mean: pivot + shift, variance: call("maximum", squares / _count(x) - shift * shift, 0)}
+
+    plan.reduce_and_map("add", terms, _other_dims(x), finish)
 
 
 BATCH_STATISTICS = Op(
@@ -151,16 +155,19 @@ def _normalise_grad(plan: Plan, dx: Buffer, dweight: Buffer, dbias: Buffer, dy: 
     eps, from_batch = rest[3:]
     dy, centred = _summable(plan, dy, x), _in_summing_order(plan, x) - mean
     wide = plan.accumulator(x.dtype)
-    total, moment = plan.reduce("add", [dy.to(wide), (dy * centred).to(wide)], _other_dims(x))
     inverse = _inverse_deviation(plan, variance, eps)
     scale, level, slope = (plan.temporary(centred.dtype, mean.shape) for _ in range(3))
-    plan.map({
-        dweight: moment * inverse,
-        dbias: total,
-        scale: _scale(inverse, weight),
-        level: total / _count(x),
-        slope: moment * inverse * inverse / _count(x),
-    })  # fmt: skip
+
+    def finish(total: Expr, moment: Expr) -> Assignments:
+        return {
+            dweight: moment * inverse,
+            dbias: total,
+            scale: _scale(inverse, weight),
+            level: total / _count(x),
+            slope: moment * inverse * inverse / _count(x),
+        }
+
+    plan.reduce_and_map("add", [dy.to(wide), (dy * centred).to(wide)], _other_dims(x), finish)
     plan.map({dx: (dy - level - centred * slope if from_batch else dy) * scale})
 
 
