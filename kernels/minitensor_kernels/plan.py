@@ -164,6 +164,22 @@ class Plan(ABC):
         """
         self.map(finish(*self.reduce(combine, values, dims)))
 
+    def reduce_rows(
+        self,
+        combine: str,
+        values: Sequence[Expr],
+        x: Buffer,
+        dims: Sequence[int],
+        finish: Callable[[Expr], Expr] | None = None,
+    ) -> Sequence[Expr]:
+        """`reduce` for values of x's shape, with `finish` applied to each result.
+
+        A device may put the work off until a map reads the results, and then go through each row of x only once. So
+        nothing that the values read may change before that, and each `map` or `map_each` that reads them may pay again.
+        """
+        totals = self.reduce(combine, values, dims)
+        return [self.compute(finish(total), total.shape) for total in totals] if finish else totals
+
     @abstractmethod
     def _chunk_length(self, fold: Fold) -> int: ...
 

@@ -164,6 +164,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "cos": _intrinsic("cos"),
     **{name: _intrinsic(name) for name in ("exp2", "log2", "log10")},  # exact at whole powers
     "exp": transcendental.exp,
+    "decay": transcendental.exp,  # for x <= 0, where an error that is small beside 1 will do
     "expm1": transcendental.expm1,
     "log": transcendental.log,
     "log1p": transcendental.log1p,

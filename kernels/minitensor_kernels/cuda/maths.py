@@ -124,6 +124,7 @@ _FORMS: dict[str, dict[str, Callable[..., Value]]] = {
         **_FOR_ANY_FLOAT,
         **{name: partial(_extreme, name) for name in ("maximum", "minimum")},
         "exp": _exp,
+        "decay": lambda x: _power_of_two(x * _LOG2_E),
         "sigmoid": _sigmoid,
         "tanh": _tanh,
         "erf": _erf,
@@ -134,6 +135,7 @@ _FORMS: dict[str, dict[str, Callable[..., Value]]] = {
     "float64": {
         **_FOR_ANY_FLOAT,
         **{name: _libdevice(name) for name in ("exp", "tanh", "erf")},
+        "decay": _libdevice("exp"),
         "sigmoid": _sigmoid64,
         "normal_share": partial(scalar.normal_share, erf=_libdevice("erf")),
         "normal_share_by_tanh": partial(scalar.normal_share_by_tanh, sigmoid=_sigmoid64),
