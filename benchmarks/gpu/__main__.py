@@ -6,10 +6,11 @@ import importlib
 import os
 import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.gpu import runner
-from benchmarks.gpu.runner import Mode
+from benchmarks.gpu.runner import Mode, Settings
 from benchmarks.tables import format_tables
 
 COMMANDS = ("bench",)  # each is a module with CASES
@@ -21,6 +22,7 @@ def parse_arguments():
     parser.add_argument("patterns", nargs="*", help="run these cases, done or not: names, or such as 'gemm-*'")
     for mode in (Mode.REHEARSE, Mode.PREBUILD):
         parser.add_argument(f"--{mode.name.lower()}", dest="mode", action="store_const", const=mode, help=mode.value)
+    parser.add_argument("--small", action="store_true", help="at a rehearsal's sizes")
     parser.add_argument("--list", action="store_true", help="only name the cases")
     parser.add_argument("--architecture", type=int, default=90, help="to rehearse or prebuild for (default: 90)")
     parser.add_argument("--out", type=Path, default="build", help="the folder for the results (default: build)")
@@ -36,6 +38,19 @@ def chosen(cases, patterns):
     return [case for case in cases if not patterns or any(fnmatch.fnmatch(case.name, each) for each in patterns)]
 
 
+def lowest_ratios(rows):
+    """A row for each table that has a target."""
+    marks = defaultdict(list)
+    for row in rows:
+        if str(row.get("Ratio")).endswith(("pass", "FAIL")):
+            marks[row["table"]].append(row["Ratio"])
+    return [
+        {"table": "Targets", "Work": title, "Met": f"{sum(x.endswith('pass') for x in each)} of {len(each)}"}
+        | {"Lowest ratio": min(each, key=lambda mark: float(mark.partition("x")[0]))}
+        for title, each in marks.items()
+    ]
+
+
 def run(args, cases, folder):
     """Whether every case has passed."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -44,15 +59,16 @@ def run(args, cases, folder):
     pending = [case for case in cases if case.name not in earlier]
     pending += [case for case in cases if case.name in earlier and earlier[case.name]["error"]]
     limit, preload = (args.seconds, ["torch"]) if on_gpu else (float("inf"), [])
-    runner.run(
-        pending, path, args.mode, architecture=args.architecture, workers=args.workers, seconds=limit, preload=preload
-    )
+    settings = Settings(args.mode, args.small or args.mode is Mode.REHEARSE, args.architecture)
+    runner.run(pending, path, settings, workers=args.workers, seconds=limit, preload=preload)
     records = runner.read_results(path)
     failed = [case.name for case in cases if case.name not in records or records[case.name]["error"]]
     if on_gpu:
         gpus = ", ".join({record["gpu"] for record in records.values() if record["gpu"]})
         rows = [row for record in records.values() for row in record["rows"]]
-        path.with_suffix(".md").write_text(f"# {gpus}\n{format_tables(rows)}")
+        summary = f"\n# {gpus}\n{format_tables(lowest_ratios(rows))}"
+        path.with_suffix(".md").write_text(summary + format_tables(rows))
+        print(summary, end="")
         print(f"\nThe results are in {path}, and as tables in {path.with_suffix('.md')}")
     print(f"{len(cases) - len(failed)} of {len(cases)} cases are done" + "".join(f"\n  not {name}" for name in failed))
     return not failed

@@ -1,5 +1,30 @@
 """The cases of `make gpu-bench`, the most wanted first."""
 
-from benchmarks.gpu import launches
+from benchmarks.gpu import launches, models, ops, steps
+from benchmarks.gpu.runner import Case
 
-CASES = [*launches.CASES]
+_COMPILING_SECONDS = 400
+
+# PyTorch's forms of a step. The lowest ratio of a model's rows is the one that counts.
+_FORMS = {"eager": {}, "compiled": {"compiles": True}}
+# The example makes its logits in parts, to save memory. PyTorch may be faster with all at once.
+_GPT2_FORMS = _FORMS | {"compiled-whole-logits": {"compiles": True, "loss_rows": 1 << 30}}
+
+CASES = [
+    Case("ceilings", ops.ceilings),
+    *(Case(f"profile-{name}", launches.profile, step) for name, step in models.STEPS.items()),
+    Case("gemm-square", ops.square_products),
+    Case("gemm-gpt2", ops.gpt2_products),
+    Case("attention", ops.attention, (0.0,)),
+    *(
+        Case(f"{name}-{form}", steps.in_graph, (*step, form, options), _COMPILING_SECONDS if options else 90)
+        for name, step in models.STEPS.items()
+        for form, options in (_GPT2_FORMS if name == "gpt2" else _FORMS).items()
+    ),
+    *(Case(f"streaming-{dtype}", ops.streaming, (dtype,)) for dtype in ("float32", "bfloat16", "float16", "float64")),
+    Case("attention-dropout", ops.attention, (0.1,)),
+    Case("budget", steps.under_budgets, seconds=120),
+    Case("eager-64", steps.eager, (64, "float16", 0.7)),
+    Case("eager-1", steps.eager, (1, "float16", 1)),
+    Case("eager-1-float32", steps.eager, (1, None, 1)),
+]

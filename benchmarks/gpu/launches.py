@@ -8,10 +8,10 @@ from typing import NamedTuple
 from unittest import mock
 
 import minitensor as flow
-from benchmarks.gpu import models, timing
-from benchmarks.gpu.runner import Case
+from benchmarks.gpu import timing
 from minitensor.vm import runtime
 from minitensor.vm.call import Call
+from minitensor.vm.executor import prepared
 from minitensor.vm.fusion import FUSED
 from minitensor_kernels.cuda import toolchain
 from minitensor_kernels.cuda.launcher import Grid, GridPlan
@@ -50,6 +50,14 @@ def compile_step(training):
 
 def kernel_name(kernel):
     return f"{kernel.family.removeprefix('cuda.')}{kernel.builder.removeprefix('build').replace('_', ' ')}"
+
+
+def kernels_of(function):
+    """Call it, and name the kernels of its ops."""
+    prepared.clear()
+    with noting_grids() as grids:
+        function()
+    return ", ".join(sorted({kernel_name(grid.kernel) for each in grids.values() for grid in each}))
 
 
 def _op_name(call):
@@ -127,18 +135,15 @@ def profile(trial, model, batch):
     graph, launches = compile_step(training)
     architecture = runtime.cuda.executor(flow.device("cuda", 0)).queue.architecture
     names = [toolchain.binary_of(launch.grid.kernel, architecture).name for launch in launches]
-    with trial.turn():
-        (seconds,) = timing.race(trial, timing.Work(lambda: graph(*training.inputs)), rounds=3)
-        row = {"Step": training.title, "ms": round(seconds * 1e3, 2), "Launches": len(launches)}
-        trial.report("Steps, by events", row | {"Loss": round(graph(*training.inputs).item(), 4)})
-        made_up = [(name, place, place + 1) for place, name in enumerate(names)]
-        trace = _trace(lambda: graph(*training.inputs)) if trial.on_gpu else made_up
+    trial.take_turn()
+    (seconds,) = timing.race(trial, timing.Work(lambda: graph(*training.inputs)), rounds=3)
+    row = {"Step": training.title, "ms": round(seconds * 1e3, 2), "Launches": len(launches)}
+    trial.report("Steps, by events", row | {"Loss": round(graph(*training.inputs).item(), 4)})
+    made_up = [(name, place, place + 1) for place, name in enumerate(names)]
+    trace = _trace(lambda: graph(*training.inputs)) if trial.on_gpu else made_up
     microseconds = [nanoseconds / 1e3 for nanoseconds in charges(names, trace)]
     title = f"{training.title}: {sum(microseconds) / 1e3:.2f} ms under the profiler"
     kernels, ops = [kernel_name(x.grid.kernel) for x in launches], [_op_name(x.call) for x in launches]
     _report_totals(trial, f"{title}, by kernel", "Kernel", kernels, microseconds)
     _report_totals(trial, f"{title}, by op", "Op", ops, microseconds)
     _report_launches(trial, f"{title}, by launch", launches, microseconds)
-
-
-CASES = [Case(f"profile-{name}", profile, step) for name, step in models.STEPS.items()]

@@ -6,8 +6,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import minitensor as flow
+from minitensor.vm import runtime
 
 _ROUNDS, _ROUND_SECONDS = 7, 0.01
+_PAST_THE_CACHE = 200 << 20  # four times an H100's L2
+_MOST_COPIES = 16
 
 
 class Work(NamedTuple):
@@ -26,6 +29,23 @@ class Work(NamedTuple):
         end.record()
         end.synchronize()
         return start.elapsed_time(end) / 1e3 / calls
+
+
+def copies_past_the_cache(trial, nbytes):
+    """How many sets of tensors to take in turn, so that none is still in the L2 cache when it comes round again."""
+    return trial.size(min(math.ceil(_PAST_THE_CACHE / nbytes) + 1, _MOST_COPIES), 1)
+
+
+def captured(function, count=1):
+    """Eager ops as a CUDA graph, which costs the host nothing. What the function returns keeps its memory.
+
+    The graph goes on using the memory of its temporaries, so make every input before the first capture.
+    """
+    executor = runtime.cuda.executor(flow.device("cuda", 0))
+    gpu, stream, results = executor.card, executor.streams.compute, []
+    function()  # which prepares the calls, and leaves their memory in the pool
+    graph = gpu.capture(stream, lambda: results.append(function()))
+    return Work(lambda: gpu.launch_graph(graph, stream) or results[0], count)
 
 
 def race(trial, *works, rounds=_ROUNDS, round_seconds=_ROUND_SECONDS):
