@@ -98,14 +98,19 @@ class Mbarrier:
         text = "{\n.reg .pred p;\nmbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2;\nselp.b32 $0, 1, 0, p;\n}"
         return self._thread.instruction(text, ["int32"], [self.address, parity])[0] == 0
 
-    def wait(self, parity: Value | int) -> None:
-        """For the end of a phase of this parity. A hang cannot be cancelled, so at last it reports one and leaves."""
+    def wait(self, parity: Value | int, multiplying: bool = False) -> None:
+        """For the end of a phase of this parity. A hang cannot be cancelled, so at last it reports one and leaves.
+
+        A warp that may still be `multiplying` lets its products end before it leaves.
+        """
         thread = self._thread
         parity, tries = thread.value(parity, "int32"), thread.variable(0, "int32")
         with thread.as_long_as(lambda: self._is_pending(parity)):
             tries.value += 1
             with thread.when(tries.value == MOST_TRIES):
                 thread.store(self._fault_record, STUCK_TAG)
+                if multiplying:
+                    wait_for_products(thread, 0)
                 thread.instruction("exit;")
 
 
@@ -145,8 +150,8 @@ class Ring:
     def wait_until_empty(self) -> None:
         self.empty(self.stage).wait(self._lap.value ^ 1)  # the phase before the first counts as ended
 
-    def wait_until_full(self) -> None:
-        self.full(self.stage).wait(self._lap.value)
+    def wait_until_full(self, multiplying: bool = False) -> None:
+        self.full(self.stage).wait(self._lap.value, multiplying)
 
     def advance(self) -> None:
         wraps = self.stage == self._stages - 1

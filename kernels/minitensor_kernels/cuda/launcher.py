@@ -7,7 +7,7 @@ one call from Python, and its addresses are bound the same way on both devices.
 import array
 import threading
 from abc import ABC
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -38,6 +38,7 @@ class Queue:
         self.card, self.stream, self.fault_record = card, stream, fault_record
         self.architecture = card.properties.major * 10 + card.properties.minor
         self.starts_early = self.architecture >= HOPPER  # see `Thread.wait_for_kernel_ahead`
+        self.allows: Callable[[str], bool] = lambda family: True  # whether a family that checks itself may be used
         self.functions: dict[Kernel, int] = {}  # every kernel that has been loaded
         self._loading = threading.Lock()
 

@@ -8,9 +8,15 @@ import ast
 import functools
 import importlib
 import json
+import os
 import re
+import shutil
+import subprocess
+import sys
+import tempfile
 import threading
 from collections.abc import Sequence
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -23,6 +29,7 @@ from minitensor_kernels.emit import Value
 
 OLDEST_ARCHITECTURE = 75
 
+_NEEDS_THE_EXTRA = 'compiling CUDA kernels needs the cuda extra: run pip install ".[cuda]" in a clone of minitensor'
 _MAP_ADDRESS = "mov.b64 $0, {};\ncvta.param.u64 $0, $0;"
 
 _compiling = threading.RLock()
@@ -73,25 +80,26 @@ def _numba_cuda() -> Any:
     try:
         importlib.import_module("numba_cuda")
     except ImportError:
-        raise CudaUnavailableError(
-            'compiling CUDA kernels needs the cuda extra: run pip install ".[cuda]" in a clone of minitensor'
-        ) from None
+        raise CudaUnavailableError(_NEEDS_THE_EXTRA) from None
     numpy = importlib.import_module("numpy")
     if not hasattr(numpy, "row_stack"):  # gone in NumPy 2.5, but numba-cuda 0.30 still overloads it
         numpy.row_stack = lambda arrays: numpy.vstack(arrays)  # type: ignore[attr-defined]
     return importlib.import_module("numba.cuda")
 
 
+def _ptxas(*options: str) -> subprocess.CompletedProcess[str]:
+    """That of the extra, or else that of a CUDA toolkit on the path."""
+    wheels = (os.path.join(folder, "nvidia", "cu13", "bin") for folder in sys.path)
+    if not (program := shutil.which("ptxas", path=os.pathsep.join([*wheels, *os.get_exec_path()]))):
+        raise CudaUnavailableError(_NEEDS_THE_EXTRA)
+    return subprocess.run([program, *options], stdin=subprocess.DEVNULL, capture_output=True, text=True)
+
+
+@functools.cache
 def _check_known(architecture: int) -> None:
     _numba_cuda()
-    from cuda.bindings import nvjitlink
-
-    try:
-        nvjitlink.destroy(nvjitlink.create(1, [f"-arch=sm_{architecture}"]))
-    except nvjitlink.nvJitLinkError as error:
-        raise CudaUnavailableError(
-            f"the CUDA toolkit of the cuda extra cannot compile for sm_{architecture}"
-        ) from error
+    if f"'sm_{architecture}'" not in _ptxas("--help").stdout:
+        raise CudaUnavailableError(f"the CUDA toolkit of the cuda extra cannot compile for sm_{architecture}")
 
 
 def _to_ptx(kernel: Kernel, architecture: int) -> str:
@@ -136,21 +144,11 @@ def _declaring(text: str, tensor_maps: Sequence[str], cluster: int) -> str:
 
 
 def _assemble(text: str, target: str) -> tuple[bytes, str]:
-    """The cubin, and ptxas's report."""
-    from cuda.bindings import nvjitlink
-
-    def fetched(what: str) -> bytes:
-        content = bytearray(getattr(nvjitlink, f"get_{what}_size")(link))
-        getattr(nvjitlink, f"get_{what}")(link, content)
-        return bytes(content)
-
-    options = [f"-arch={target}", "-verbose", "-Xptxas=-v", "-no-cache"]
-    link, source = nvjitlink.create(len(options), options), text.encode() + b"\0"
-    try:
-        nvjitlink.add_data(link, nvjitlink.InputType.PTX, source, len(source), "kernel")
-        nvjitlink.complete(link)
-        return fetched("linked_cubin"), fetched("info_log").decode().rstrip("\0")
-    except nvjitlink.nvJitLinkError as error:
-        raise RuntimeError(f"ptxas refused a kernel: {fetched('error_log').decode()}") from error
-    finally:
-        nvjitlink.destroy(link)
+    """The cubin, and ptxas's report. nvJitLink would assemble it as a part to be linked, and ignore setmaxnreg."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        source.write_text(text)
+        run = _ptxas(f"--gpu-name={target}", "--verbose", f"--output-file={cubin}", str(source))
+        if run.returncode:
+            raise RuntimeError(f"ptxas refused a kernel: {run.stderr}")
+        return cubin.read_bytes(), run.stderr
