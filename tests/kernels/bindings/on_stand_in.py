@@ -8,7 +8,7 @@ import pytest
 
 from minitensor_kernels.cuda import toolchain
 from minitensor_kernels.cuda.bindings import BindingsDriver, driver_is_installed
-from minitensor_kernels.cuda.driver import CudaError, CudaUnavailableError
+from minitensor_kernels.cuda.driver import CudaError, CudaUnavailableError, Im2col, TensorMap
 from tests.kernels.bindings.stand_in import StandIn
 from tests.kernels.emulator.rig import Rig, kernel
 
@@ -243,6 +243,21 @@ def test_only_timing_events_are_timed(card, machine):
 @pytest.mark.parametrize("shared", [128, 227 << 10])
 def test_a_kernel_gets_its_arguments_and_its_shared_memory(card, add, shared):
     assert added(card, add, shared) == [*range(5, 69)]
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        TensorMap(4, (20, 9, 3), (96, 960), (8, 4, 2), swizzled=False),
+        TensorMap(2, (64, 7, 5, 3), (128, 896, 4480), (64, 32), im2col=Im2col((-1, -2), (0, 1), (2, 3))),
+    ],
+    ids=["tiled", "im2col"],
+)
+def test_a_tensor_map_reaches_the_driver_field_by_field(card, machine, layout):
+    x = card.allocate(1 << 14)
+    assert card.encode_tensor_map(layout, x) == machine.cards[0].encode_tensor_map(layout, x)
+    with pytest.raises(CudaError, match=r"cuTensorMapEncode.*INVALID_VALUE"):
+        card.encode_tensor_map(layout, x + 8)
 
 
 def test_a_launch_past_the_opt_in_is_explained(card, add):

@@ -17,7 +17,7 @@ from functools import partial
 from cuda.bindings import driver as cu
 
 from minitensor_kernels.cuda import toolchain
-from minitensor_kernels.cuda.driver import CudaError
+from minitensor_kernels.cuda.driver import CudaError, Im2col, TensorMap
 from minitensor_kernels.cuda.emulator import EmulatedDriver
 from minitensor_kernels.cuda.emulator.card import LaunchConfig
 from tests.kernels.emulator.rig import LAUNCH, SET_CONTEXT
@@ -67,6 +67,7 @@ DEFAULT_STREAMS, SHARED_WITHOUT_OPT_IN = (0, 1, 2), 48 << 10
 WORD, OUT, OUT_INT = c_uint64, POINTER(c_uint64), POINTER(c_int)
 GLOBAL_MODE, THREAD_LOCAL_MODE, RELAXED_MODE = range(3)
 UNSAFE_IN_CAPTURE = {"cuMemAlloc", "cuMemFree", "cuMemHostAlloc", "cuMemFreeHost", "cuEventQuery", "cuEventSynchronize"}
+SWIZZLE_128B, UNSIGNED_ITEMSIZES = 3, {0: 1, 1: 2, 2: 4, 4: 8}
 PINNED, ON_DEVICE, READ_WRITE = 1, 1, 3
 ALLOCATION_PROP = struct.Struct("iiiiQQ")  # type, handle types, location's type and id, Windows' data, flags
 ACCESS_DESC = struct.Struct("iii")  # location's type and id, flags
@@ -452,6 +453,24 @@ class StandIn:
         kernel = self._take(function, "function")
         kernel["loaded"] = self.card.load(kernel["binary"], value)
 
+    def _encode(self, out, dtype, rank, address, sizes, strides, box, walk, interleave, swizzle, promotion, fill):
+        require(interleave == fill == 0 and swizzle in (0, SWIZZLE_128B) and 0 <= promotion <= 3)
+        extents = tuple(sizes[:rank]), tuple(strides[: rank - 1])
+        layout = TensorMap(UNSIGNED_ITEMSIZES[dtype], *extents, tuple(box), swizzle == SWIZZLE_128B, walk)
+        ctypes.memmove(out, self.card.encode_tensor_map(layout, address), 128)
+
+    @api(12000, WORD, c_int, c_uint, WORD, OUT, OUT, OUT_INT, OUT_INT, *[c_int] * 4)
+    def cuTensorMapEncodeTiled(self, out, dtype, rank, address, sizes, strides, box, steps, *options):
+        require(steps[:rank] == [1] * rank)  # the only ones that the emulator has
+        self._encode(out, dtype, rank, address, sizes, strides, box[:rank], None, *options)
+
+    @api(12000, WORD, c_int, c_uint, WORD, OUT, OUT, OUT_INT, OUT_INT, c_uint, c_uint, OUT_INT, *[c_int] * 4)
+    def cuTensorMapEncodeIm2col(self, out, dtype, rank, address, sizes, strides, lower, upper, *rest):
+        channels, pixels, steps, *options = rest
+        require(rank == 4 and steps[0] == steps[3] == 1)
+        walk = Im2col(tuple(lower[:2]), tuple(upper[:2]), tuple(steps[1:3]))
+        self._encode(out, dtype, rank, address, sizes, strides, (channels, pixels), walk, *options)
+
     @api(12000, WORD, WORD)
     def cuTensorMapReplaceAddress(self, tensor_map, address):
         require(CFUNCTYPE(c_int, WORD, WORD)(self.card.entries.replace_address)(tensor_map, address) == 0)
@@ -467,12 +486,13 @@ class StandIn:
         sizes = (given.gridDimX, given.gridDimY, given.gridDimZ), (given.blockDimX, given.blockDimY, given.blockDimZ)
         config = LaunchConfig(*sizes, given.sharedMemBytes, None, None, given.numAttrs)
         loaded, entries = self._take(function, "function")["loaded"], self.card.entries
-        count = self.card._functions[loaded].program.description.parameters
-        require(parameters or not count)
-        values = [WORD(WORD.from_address(pointer).value) for pointer in (WORD * count).from_address(parameters)]
+        lengths = self.card._functions[loaded].program.description.parameters[1::2]
+        require(parameters or not lengths)
+        sources = (WORD * len(lengths)).from_address(parameters)
+        values = [ctypes.create_string_buffer(data) for data in map(ctypes.string_at, sources, lengths)]
 
         def launch(stream):
-            pointers = (WORD * count)(*map(ctypes.addressof, values))
+            pointers = (WORD * len(values))(*map(ctypes.addressof, values))
             SET_CONTEXT(entries.set_context)(entries.context)
             config.stream = stream
             require(LAUNCH(entries.launch)(ctypes.addressof(config), loaded, pointers, extra) == 0)

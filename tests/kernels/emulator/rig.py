@@ -12,19 +12,24 @@ SET_CONTEXT = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
 LAUNCH = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)
 
 
-def kernel(body, parameters="x", before="", attributes="", report="", target="sm_80"):
-    """Each parameter is in the register of its name. %t is the thread, %block the block, and %i counts all threads."""
-    names = parameters.split()
+def kernel(body, parameters="x", before="", attributes="", report="", target="sm_80", maps=""):
+    """Each parameter is in the register of its name. %t is the thread, %block the block, and %i counts all threads.
+
+    Tensor maps follow the other parameters, and their registers hold their addresses.
+    """
+    names, maps = parameters.split(), maps.split()
+    declarations = [f".param .u64 p_{name}" for name in names] + [f".param .align 64 .b8 p_{x}[128]" for x in maps]
     ptx = f"""
         .version 9.0
         .target {target}
         .address_size 64
-        .extern .shared .align 16 .b8 tile[];
+        .extern .shared .align 1024 .b8 tile[];
         {before}
-        .visible .entry probe({", ".join(f".param .u64 p_{name}" for name in names)}) {attributes}
+        .visible .entry probe({", ".join(declarations)}) {attributes}
         {{
             .reg .pred %p<4>; .reg .b16 %h<4>; .reg .b32 %r<16>, %t, %block, %i; .reg .b64 %d<8>;
             {" ".join(f".reg .b64 %{name}; ld.param.u64 %{name}, [p_{name}];" for name in names)}
+            {" ".join(f".reg .b64 %{x}; mov.b64 %{x}, p_{x}; cvta.param.u64 %{x}, %{x};" for x in maps)}
             mov.u32 %t, %tid.x; mov.u32 %block, %ctaid.x; mov.u32 %i, %ntid.x; mad.lo.u32 %i, %i, %block, %t;
             {body}
             ret;
@@ -60,14 +65,14 @@ class Rig:
     def launch(self, binary, *arguments, grid=1, block=32, shared=0, opt_in=None, context=None, early=False):
         card = self.card
         function = card.load(binary, shared if opt_in is None else opt_in)
-        values = [ctypes.c_int64(argument) for argument in arguments]
+        values = [ctypes.create_string_buffer(x) if isinstance(x, bytes) else ctypes.c_int64(x) for x in arguments]
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         grid, block = ((size, 1, 1) if isinstance(size, int) else size for size in (grid, block))
         assert SET_CONTEXT(card.entries.set_context)(context or card.entries.context) == 0
         config = LaunchConfig(grid, block, shared, self.stream, None, early)
         result = LAUNCH(card.entries.launch)(ctypes.addressof(config), function, pointers, None)
         for value in values:
-            value.value = 0  # the launch has to have made its own copy
+            ctypes.memset(ctypes.addressof(value), 0, ctypes.sizeof(value))  # the launch has to have made its own copy
         if result:
             raise card.explain(result)
 

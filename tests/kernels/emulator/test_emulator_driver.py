@@ -175,7 +175,7 @@ def test_a_launch_needs_its_own_context():
 
 def test_any_exception_in_a_launch_becomes_its_error(monkeypatch):
     rig = Rig()
-    monkeypatch.setattr(rig.card, "_launch", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(rig.card, "_enqueue", lambda *arguments, kernels: 1 / 0)
     with pytest.raises(CudaError, match="ZeroDivisionError"):
         rig.launch(NOTHING, 0)
 

@@ -112,7 +112,7 @@ def test_reverse_changes_who_wins_a_race_in_global_memory():
 @pytest.mark.parametrize(
     "text",
     [
-        "wgmma.fence.sync.aligned",
+        "tcgen05.fence::before_thread_sync",
         "add.sat.s32 %r0, %t, %t",
         "add.f16x2 %r0, %t, %t",
         "mov.u32 %r0, %clock",

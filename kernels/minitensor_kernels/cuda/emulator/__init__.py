@@ -1,8 +1,9 @@
 """A CUDA driver that runs each kernel's PTX on the CPU, and checks it as it goes.
 
-    host side     card, streams, graphs, memory, reservation, machine; `idle` is the card that runs nothing
-    translation   parser -> translation (writer, integers, floats, transfers, control) -> program
-    runtime       scheduler, warps, checks, counters, rounding: Numba source, which `runtime` compiles once
+    host side     card, streams, graphs, memory, reservation, tensor_maps, machine; `idle` is the card that runs nothing
+    translation   parser -> translation (writer, integers, floats, transfers, control, hopper) -> program
+    runtime       Numba source, which `runtime` compiles once: scheduler; barriers, mbarriers, warps, warpgroups, bulk
+                  and rounding execute; checks, shared, ordering and counters watch
 
 It does not see races in global memory (though `reverse` exposes some), overruns that stay inside one allocation, bugs
 in ptxas, or the exact rounding of tensor-core sums and of `.approx` instructions.

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from minitensor_kernels.cuda.driver import (
+    TENSOR_MAP_ALIGNMENT,
     Binary,
     Card,
     CudaError,
@@ -17,7 +18,7 @@ from minitensor_kernels.cuda.driver import (
     Reservation,
     TensorMap,
 )
-from minitensor_kernels.cuda.emulator import limits
+from minitensor_kernels.cuda.emulator import limits, tensor_maps
 from minitensor_kernels.cuda.emulator.graphs import Graph, Node
 from minitensor_kernels.cuda.emulator.machine import Launch, LaunchProfile, Machine
 from minitensor_kernels.cuda.emulator.memory import Allocation
@@ -28,6 +29,7 @@ Item = TypeVar("Item")
 
 _SET_CONTEXT = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
 _LAUNCH = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)
+_REPLACE_ADDRESS = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int64)
 _DEFAULT_STREAMS = 0, 1, 2
 _PATIENT_POLLS = 3  # how often a pending event says so before its work is run
 
@@ -55,6 +57,13 @@ def _set_context(context: int | None) -> int:
     return 0
 
 
+def _replace_address(tensor_map: int, address: int) -> None:
+    if tensor_map % TENSOR_MAP_ALIGNMENT:
+        raise CudaError(f"a tensor map must lie at a multiple of {TENSOR_MAP_ALIGNMENT}, and {tensor_map:#x} is not")
+    tensor_maps.check_address(address)
+    ctypes.c_int64.from_address(tensor_map).value = address
+
+
 class EmulatedCard(Card):
     """A kernel's fault is raised by the next call that synchronises, and the card stays usable.
 
@@ -79,9 +88,9 @@ class EmulatedCard(Card):
         self._captures: dict[int, Graph] = {}  # by stream
         self._refusals: dict[int, CudaError] = {}
         self._fault: CudaError | None = None
-        self._callback = _LAUNCH(self._launch_entry)
-        set_context, launch = (ctypes.cast(each, ctypes.c_void_p).value or 0 for each in (_set_context, self._callback))
-        self.entries = Entries(next(_handles), set_context, launch, 0)
+        launch, replace_address = self._entry(self._launch), self._entry(_replace_address)
+        self._callbacks = _set_context, _LAUNCH(launch), _REPLACE_ADDRESS(replace_address)
+        self.entries = Entries(next(_handles), *(ctypes.cast(x, ctypes.c_void_p).value or 0 for x in self._callbacks))
 
     def _find(self, items: Mapping[int, Item], handle: int, kind: str) -> Item:
         if handle not in items:
@@ -256,38 +265,44 @@ class EmulatedCard(Card):
         return handle
 
     def encode_tensor_map(self, layout: TensorMap, address: int) -> bytes:
-        raise CudaError("the emulator has no tensor maps")
+        return tensor_maps.encode(layout, address, 10 * self.properties.major + self.properties.minor)
 
     def explain(self, result: int) -> CudaError:
         return self._refusals.pop(result, None) or CudaError(f"CUDA error {result}")
 
-    def _launch_entry(self, address: int, function: int, pointers: int, extra: int) -> int:
-        try:
-            config = LaunchConfig.from_address(address)
-            if extra:
-                raise CudaError("a launch takes `kernelParams`, and no `extra`")
-            self._launch(function or 0, config, pointers)
-        except BaseException as error:  # ctypes would print it, and return 0
-            refusal = error if isinstance(error, CudaError) else CudaError(f"a launch failed with {error!r}")
-            self._refusals[result := next(_results)] = refusal
-            return result
-        return 0
+    def _entry(self, function: Callable[..., None]) -> Callable[..., int]:
+        """The function as native code calls it: it returns a number that `explain` turns back into its error."""
 
-    def _launch(self, handle: int, config: LaunchConfig, pointers: int) -> None:
+        def call(*arguments: int) -> int:
+            try:
+                function(*arguments)
+            except BaseException as error:  # ctypes would print it, and return 0
+                refusal = error if isinstance(error, CudaError) else CudaError(f"a launch failed with {error!r}")
+                self._refusals[result := next(_results)] = refusal
+                return result
+            return 0
+
+        return call
+
+    def _launch(self, config_address: int, handle: int | None, pointers: int, extra: int | None) -> None:
+        if extra:
+            raise CudaError("a launch takes `kernelParams`, and no `extra`")
+        config = LaunchConfig.from_address(config_address)
         grid, block, shared_bytes = tuple(config.grid), tuple(config.block), config.shared_bytes
-        function = self._find(self._functions, handle, "function")
+        function = self._find(self._functions, handle or 0, "function")
         kernel, machine = function.program.description, self._machine
         if _current_contexts.get(threading.get_ident()) != self.entries.context:
             raise CudaError(f"cannot launch {kernel.name}: the context of card {self._index} is not current")
-        function.check(grid, block, shared_bytes, starts_early=config.attribute_count > 0)
+        function.check(grid, block, shared_bytes)
         if kernel.parameters and not pointers:
-            raise CudaError(f"cannot launch {kernel.name} without its {kernel.parameters} arguments")
-        arguments = machine.copy_arguments(pointers, kernel.parameters)
+            raise CudaError(f"cannot launch {kernel.name} without its {len(kernel.parameters) // 2} arguments")
+        arguments = machine.copy_arguments(pointers, function.program)
+        settings = function.registers, config.attribute_count > 0, self._index
 
         def node() -> Work:
             memory, profile, sample = machine.device_memory, self.profile, self.sample_blocks or 0
             launch = Launch(
-                function.program, grid, block, shared_bytes, arguments, self._index, profile is not None, sample
+                function.program, grid, block, shared_bytes, arguments, *settings, profile is not None, sample
             )
             run = functools.partial(self._run, launch, profile, memory.commitments())
             return Work(run, memory.pointed_to(arguments))

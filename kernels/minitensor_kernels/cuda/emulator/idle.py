@@ -7,7 +7,6 @@ from collections.abc import Callable
 from minitensor_kernels.cache import Kernel
 from minitensor_kernels.cpu import compiler
 from minitensor_kernels.cuda.driver import (
-    TENSOR_MAP_BYTES,
     Binary,
     Card,
     CudaError,
@@ -18,7 +17,7 @@ from minitensor_kernels.cuda.driver import (
     TensorMap,
     whole_granules,
 )
-from minitensor_kernels.cuda.emulator import abi
+from minitensor_kernels.cuda.emulator import abi, tensor_maps
 from minitensor_kernels.cuda.emulator.memory import PinnedMemory
 from minitensor_kernels.cuda.emulator.reservation import GRANULARITY
 
@@ -109,7 +108,7 @@ class IdleCard(Card):
         return ctypes.addressof(self._default_count)
 
     def encode_tensor_map(self, layout: TensorMap, address: int) -> bytes:
-        return bytes(TENSOR_MAP_BYTES)
+        return tensor_maps.encode(layout, address, 10 * self.properties.major + self.properties.minor)
 
     def explain(self, result: int) -> CudaError:
         return CudaError(f"CUDA error {result}")

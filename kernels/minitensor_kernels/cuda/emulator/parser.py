@@ -18,7 +18,8 @@ _VARIABLE = re.compile(
 )
 _STATEMENT = re.compile(r"\s*(?:([{}])|([\w$]+)\s*:(?!:)|([^;]*);)")
 _INSTRUCTION = re.compile(r"(?:@(!?\S+) )?([\w.:]+) ?(.*)")
-_OPERAND = re.compile(r"\{.*?\}|\(.*?\)|[^,]+")
+_OPERAND = re.compile(r"\{.*?\}|\(.*?\)|\[.*?\]|[^,]+")
+_NAME = re.compile(r"cp\.async\.(?:bulk|mbarrier)|barrier\.cluster|fence\.proxy\.async|\w+")
 _TYPE = re.compile(r"pred|[bus](8|16|32|64)|f(16|32|64)|bf16|tf32|b?f16x2")
 
 
@@ -58,6 +59,7 @@ class Function:
     parameters: list[Variable]
     results: list[Variable]
     body: list[Instruction | Label] = field(default_factory=list)
+    branch_tables: dict[str, list[str]] = field(default_factory=dict)
 
 
 def width(type_name: str) -> int:
@@ -94,6 +96,7 @@ class Module:
         self.constants = bytearray()
         self.functions: dict[str, Function] = {}
         self.max_threads: int | None = None
+        self.cluster = 1
 
         ptx, position = _NOISE.sub("", ptx), 0
         target = re.search(r"\.target\s+sm_(\d+)", ptx)
@@ -108,6 +111,12 @@ class Module:
         self._place("shared", 0, max((alignment for _, alignment in self._dynamic), default=1))
         for name, _ in self._dynamic:
             self._globals[name] = Variable("shared", self.sizes["shared"], 0)
+
+    def add_constants(self, data: bytes) -> int:
+        """Put words in constant memory, and return their offset."""
+        offset = self._place("constant", len(data), 4).offset
+        self.constants += bytes(offset - len(self.constants)) + data
+        return offset
 
     def _place(self, space: str, size: int, alignment: int) -> Variable:
         offset = self.sizes[space] + -self.sizes[space] % alignment
@@ -145,6 +154,10 @@ class Module:
         if space and (bound := re.search(r"\.(?:max|req)ntid\s+(\d+)(?:,\s*(\d+))?(?:,\s*(\d+))?", attributes)):
             x, y, z = map(int, bound.groups("1"))
             self.max_threads = x * y * z
+        if space and (cluster := re.search(r"\.reqnctapercluster\s+(\d+)([\d\s,]*)", attributes)):
+            if set(re.findall(r"\d+", cluster[2])) - {"1"}:
+                raise CudaError(f"the emulator knows only clusters along x, and {name} has `{cluster[0].strip()}`")
+            self.cluster = int(cluster[1])
         function = self.functions[name] = Function(
             name,
             Label(next(self._numbers)),
@@ -152,7 +165,7 @@ class Module:
             [self._declare(text, scope, space) for text in parameters.split(",") if text.strip()],
             [self._declare(text, scope) for text in results.split(",") if text.strip()],
         )
-        position, depth = header.end(), 1
+        position, depth, latest_label = header.end(), 1, ""
         while depth:
             statement = _STATEMENT.match(ptx, position)
             if not statement:
@@ -164,6 +177,9 @@ class Module:
             elif label:
                 scope[label] = place = Label(next(self._numbers))
                 function.body.append(place)
+                latest_label = label
+            elif text.startswith(".branchtargets"):
+                function.branch_tables[latest_label] = text.replace(",", " ").split()[1:]
             elif text.startswith(".reg"):
                 self._declare_registers(text, scope)
             elif text.startswith("."):
@@ -179,7 +195,8 @@ def _instruction(text: str, scope: Scope) -> Instruction:
     if not match:
         raise CudaError(f"the emulator cannot read the PTX `{text}`")
     guard, opcode, operands = match.groups()
-    name, *suffixes = opcode.replace("::cta", "").split(".")
+    name = _NAME.findall(opcode)[0]
+    suffixes = opcode.removeprefix(name).replace("::cta", "").split(".")[1:]
     types = [suffix for suffix in suffixes if _TYPE.fullmatch(suffix)]
     modifiers = [suffix for suffix in suffixes if suffix not in types]
     return Instruction(text, guard, name, modifiers, types, _OPERAND.findall(operands.replace(" ", "")), scope)

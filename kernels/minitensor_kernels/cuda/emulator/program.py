@@ -4,6 +4,7 @@ import ctypes
 import functools
 import json
 import threading
+from array import array
 from typing import NamedTuple
 
 import llvmlite
@@ -22,6 +23,7 @@ class Program(NamedTuple):
     description: Description
     step: int
     constants: ctypes.Array[ctypes.c_char]
+    parameters: "array[int]"  # the description's, for native code
 
 
 @functools.cache
@@ -67,4 +69,4 @@ def _load(ptx: str, name: str) -> Program:
     engine.finalize_object()
     description = Description(*json.loads(header))
     constants = ctypes.create_string_buffer(bytes.fromhex(description.constants))
-    return Program(description, engine.get_function_address(symbol), constants)
+    return Program(description, engine.get_function_address(symbol), constants, array("q", description.parameters))

@@ -5,7 +5,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from minitensor_kernels.cpu.compiler import ENTRY
-from minitensor_kernels.cuda.emulator import abi, checks, rounding, scheduler
+from minitensor_kernels.cuda.emulator import abi, barriers, bulk, checks, mbarriers, ordering, rounding, scheduler
 
 
 def _with_c_convention(name: str, function: Any) -> str:
@@ -25,7 +25,8 @@ def _with_c_convention(name: str, function: Any) -> str:
 
 def build() -> llvm.ModuleRef:
     """The entry returns a table of the addresses of `abi.EXPORTS`."""
-    defined = vars(checks) | vars(rounding) | vars(scheduler)
+    modules = barriers, bulk, checks, mbarriers, ordering, rounding, scheduler
+    defined = {name: value for module in modules for name, value in vars(module).items()}
     functions = {name: defined[name] for name in abi.EXPORTS}
     source = [
         f"@table = constant [{len(functions)} x ptr] [{', '.join(f'ptr @{name}' for name in functions)}]",

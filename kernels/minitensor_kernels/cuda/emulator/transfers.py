@@ -27,6 +27,8 @@ def _move(w: Writer, d: str, a: str) -> None:
         whole = w.get(a)
         for i, target in enumerate(targets):
             w.put(target, w.resize(w.op("lshr", bits, whole, i * part), bits, part), f"b{part}")
+    elif w.instruction.scope.get(sources[0]) in w.sums:  # ptxas makes them one register, so this is no use of it
+        w.store(w.register(targets[0]), w.load(w.register(sources[0])))
     else:
         w.put(targets[0], w.get(sources[0]))
 
@@ -36,7 +38,7 @@ def _select(w: Writer, d: str, a: str, b: str, condition: str) -> None:
     w.put(d, w.select(w.get(condition, "pred"), f"i{width(w.type)}", w.get(a), w.get(b)))
 
 
-@rules("cvta", "to global const shared local")
+@rules("cvta", "to global const param shared local")
 def _convert_address(w: Writer, d: str, a: str) -> None:
     base = SPACES.get(w.instruction.modifiers[-1], 0)
     w.put(d, w.op("sub" if w.has("to") else "add", 64, w.get(a, "u64"), base), "u64")
@@ -91,7 +93,7 @@ def _atomic(w: Writer, *operands: str) -> None:
     w.put(d, old)
 
 
-@rules("membar fence prefetch", f"global L1 L2 {_ORDERINGS}")
+@rules("membar fence prefetch", f"global param tensormap L1 L2 L2::evict_last mbarrier_init cluster {_ORDERINGS}")
 def _no_effect(w: Writer, *operands: str) -> None:
     """Memory is always coherent here, and has no caches to warm."""
 

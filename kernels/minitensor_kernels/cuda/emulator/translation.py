@@ -2,18 +2,18 @@
 
     i64 step(i64 state, ptr frame, ptr mail, ptr arguments, i64 resume)
 
-It runs until the thread exits, faults, or reaches a barrier or a warp-wide instruction, and returns
+It runs until the thread exits, faults, or reaches an instruction at which it may have to wait, and returns
 `resume point << 8 | why it stopped`.
 """
 
 from typing import NamedTuple
 
 from minitensor_kernels.cuda.driver import CudaError
-from minitensor_kernels.cuda.emulator import abi, control, floats, integers, transfers
+from minitensor_kernels.cuda.emulator import abi, control, floats, hopper, integers, transfers
 from minitensor_kernels.cuda.emulator.parser import Function, Instruction, Label, Module
 from minitensor_kernels.cuda.emulator.writer import UnknownInstructionError, Writer
 
-_UNTYPED = control.rules.by_name | transfers.rules.by_name
+_UNTYPED = control.rules.by_name | hopper.rules.by_name | transfers.rules.by_name
 _FLOAT_RULES, _INTEGER_RULES = _UNTYPED | floats.rules.by_name, _UNTYPED | integers.rules.by_name
 
 
@@ -22,8 +22,10 @@ class Description(NamedTuple):
 
     name: str
     target: int
-    parameters: int
+    parameters: list[int]  # the offset and the size of each
+    argument_bytes: int
     max_threads: int
+    cluster: int
     static_shared: int
     local_bytes: int
     frame_bytes: int
@@ -33,9 +35,6 @@ class Description(NamedTuple):
 
 def translate(ptx: str, name: str, symbol: str) -> tuple[Description, str]:
     module = Module(ptx, name)
-    if any(parameter.size != 8 for parameter in module.kernel.parameters):
-        sizes = [parameter.size for parameter in module.kernel.parameters]
-        raise CudaError(f"each parameter of {name} must have 8 bytes, but they have {sizes}")
     w = Writer(module)
     lines: list[str] = []
     for function in module.functions.values():
@@ -61,8 +60,10 @@ def translate(ptx: str, name: str, symbol: str) -> tuple[Description, str]:
     description = Description(
         name,
         module.target,
-        len(module.kernel.parameters),
+        [number for each in module.kernel.parameters for number in (each.offset, each.size)],
+        module.sizes["argument"],
         module.max_threads or abi.MAX_THREADS,
+        module.cluster,
         module.sizes["shared"],
         module.sizes["local"],
         w.frame_bytes,

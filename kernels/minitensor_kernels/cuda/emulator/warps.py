@@ -2,8 +2,9 @@
 
 from minitensor_kernels.cuda.emulator import abi
 from minitensor_kernels.cuda.emulator.abi import OPERANDS, RESULTS
-from minitensor_kernels.cuda.emulator.checks import access, fail
+from minitensor_kernels.cuda.emulator.checks import access
 from minitensor_kernels.cuda.emulator.native import State, as_float, as_word, halves_at, native
+from minitensor_kernels.cuda.emulator.ordering import fail
 
 _A, _B, _C = OPERANDS, OPERANDS + 4, OPERANDS + 6
 _TF32_BITS = 0xFFFFE000  # tensor cores ignore the rest
@@ -44,31 +45,46 @@ def vote(s: State, first: int, lanes: int) -> None:
 
 
 @native
-def load_matrices(s: State, first: int, transposed: bool) -> None:
+def _deal_rows(s: State, first: int, count: int, stores: bool) -> None:
+    """From `s.rows` to the lanes' registers, or back."""
+    is_transposed = s.mail[first, OPERANDS + 3]
+    for i in range(count):
+        for lane in range(32):
+            group, pair = lane >> 2, 2 * (lane & 3)
+            row, column = (8 * i + pair, group) if is_transposed else (8 * i + group, pair)
+            next_row, next_column = (row + 1, column) if is_transposed else (row, column + 1)
+            if stores:
+                word = s.mail[first + lane, OPERANDS + 4 + i]
+                s.rows[row, column], s.rows[next_row, next_column] = word, word >> 16
+            else:
+                s.mail[first + lane, RESULTS + i] = s.rows[row, column] | s.rows[next_row, next_column] << 16
+
+
+@native
+def move_matrices(s: State, first: int, stores: bool) -> None:
     count, line = s.mail[first, OPERANDS + 2], s.mail[first, abi.LINE]
+    if stores:
+        _deal_rows(s, first, count, True)
     for row in range(8 * count):  # lane 8i + r has the address of row r of matrix i
         s.thread = first + row
         address = (s.mail[s.thread, OPERANDS + 1] & -1) << 32 | s.mail[s.thread, OPERANDS]
         if address >> abi.REGION_BITS != abi.SHARED:
             fail(s, abi.BOUNDS, line, address)
             return
-        host = access(s, line, address, 16, abi.MATRIX_LOAD)
+        host = access(s, line, address, 16, abi.MATRIX_STORE if stores else abi.MATRIX_LOAD)
         if not host:
             return
         for column in range(8):
-            s.rows[row, column] = halves_at(host)[column]
-    for i in range(count):
-        for lane in range(32):
-            group, pair = lane >> 2, 2 * (lane & 3)
-            if transposed:
-                low, high = s.rows[8 * i + pair, group], s.rows[8 * i + pair + 1, group]
+            if stores:
+                halves_at(host)[column] = s.rows[row, column]
             else:
-                low, high = s.rows[8 * i + group, pair], s.rows[8 * i + group, pair + 1]
-            s.mail[first + lane, RESULTS + i] = low | high << 16
+                s.rows[row, column] = halves_at(host)[column]
+    if not stores:
+        _deal_rows(s, first, count, False)
 
 
 @native
-def _element(word: int, half: int, kind: int) -> float:
+def half_in(word: int, half: int, kind: int) -> float:
     raw = word >> 16 * half & 0xFFFF
     if kind == abi.MMA_BF16:
         return as_float(raw << 16)
@@ -93,9 +109,9 @@ def multiply_matrices(s: State, first: int, kind: int) -> None:
             for half in range(2):
                 k = 2 * place + half
                 for r in range(4):
-                    s.a[group + 8 * (r & 1), k + 8 * (r >> 1)] = _element(s.mail[thread, _A + r], half, kind)
+                    s.a[group + 8 * (r & 1), k + 8 * (r >> 1)] = half_in(s.mail[thread, _A + r], half, kind)
                 for r in range(2):
-                    s.b[k + 8 * r, group] = _element(s.mail[thread, _B + r], half, kind)
+                    s.b[k + 8 * r, group] = half_in(s.mail[thread, _B + r], half, kind)
     for k in range(8 if kind == abi.MMA_TF32 else 16):
         for i in range(16):
             for j in range(8):

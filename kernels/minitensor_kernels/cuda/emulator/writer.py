@@ -1,13 +1,28 @@
 """Writes the LLVM IR of one thread's function. Values are IR text, and a register is 64 raw bits in the frame."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from minitensor_kernels.cuda.emulator import abi
-from minitensor_kernels.cuda.emulator.parser import Function, Instruction, Module, Register, Variable, literal, width
+from minitensor_kernels.cuda.emulator.parser import (
+    Function,
+    Instruction,
+    Module,
+    Register,
+    Variable,
+    elements,
+    literal,
+    width,
+)
 
 CARRY = Register(-1, "pred")
-SPACES = {"shared": abi.SHARED << abi.REGION_BITS, "local": abi.LOCAL << abi.REGION_BITS}
+SPACES = {
+    "shared": abi.SHARED << abi.REGION_BITS,
+    "shared::cluster": abi.SHARED << abi.REGION_BITS,
+    "local": abi.LOCAL << abi.REGION_BITS,
+}
+_RANK, _UNFINISHED = Register(abi.RANK, "u32"), Register(abi.UNFINISHED, "u32")
 
 Value = str | int
 Rule = TypeVar("Rule", bound=Callable[..., None])
@@ -36,6 +51,21 @@ class _Store(NamedTuple):
     value: Value
 
 
+def _wgmma_registers(module: Module) -> tuple[set[object], set[object]]:
+    """Those that some wgmma names, and those that its sums may reach by moves."""
+    named, reached, moves = set[object](), list[object](), defaultdict[object, list[object]](list)
+    for each in (x for function in module.functions.values() for x in function.body if isinstance(x, Instruction)):
+        if "mma_async" in each.modifiers:
+            sums, left = (elements(operand) if operand[0] == "{" else [] for operand in each.operands[:2])
+            named.update(each.scope[name] for name in sums + left if name in each.scope)
+            reached += (each.scope[name] for name in sums if name in each.scope)
+        elif each.name == "mov" and len(each.operands) == 2 and all(name in each.scope for name in each.operands):
+            moves[each.scope[each.operands[1]]].append(each.scope[each.operands[0]])
+    for register in reached:
+        reached += moves.pop(register, [])
+    return named, set(reached)
+
+
 class Writer:
     # What is being translated.
     function: Function
@@ -50,6 +80,7 @@ class Writer:
         self.return_sites: dict[str, list[str]] = {name: [] for name in module.functions}
         self.frame_bytes = abi.LOCAL_START + module.sizes["local"] + -module.sizes["local"] % 8
         self._offsets: dict[int, int] = {number: 8 * number for number in range(len(abi.SPECIAL_REGISTERS))}
+        self._held, self.sums = _wgmma_registers(module)
         self._code: list[str | _Store] = []
         self._names = 0
 
@@ -126,13 +157,28 @@ class Writer:
 
     # Operands
 
+    def register(self, operand: str) -> Register:
+        register = self.instruction.scope[operand]
+        if not isinstance(register, Register):
+            raise UnknownInstructionError
+        return register
+
+    def slot(self, register: Register) -> int:
+        """Its offset in the frame."""
+        if register.number not in self._offsets:
+            self._offsets[register.number] = self.frame_bytes
+            self.frame_bytes += 8
+        return self._offsets[register.number]
+
     def load(self, register: Register) -> Value:
         if register not in self.known:
-            if register.number not in self._offsets:
-                self._offsets[register.number] = self.frame_bytes
-                self.frame_bytes += 8
-            self.known[register] = self.value(f"load i64, ptr {self.at('%frame', self._offsets[register.number])}")
+            self.known[register] = self.value(f"load i64, ptr {self.at('%frame', self.slot(register))}")
         return self.known[register]
+
+    def _require_finished(self, register: Register) -> None:
+        """See `warpgroups`."""
+        is_finished = self.op("icmp slt", 64, self.load(register), self.load(_UNFINISHED))
+        self.checked("require", self.resize(is_finished, 1, 64), abi.STILL_MULTIPLYING)
 
     def store(self, register: Register, value: Value) -> None:
         self.known[register] = value
@@ -149,9 +195,16 @@ class Writer:
             return 32
         match self.instruction.scope[operand]:
             case Register() as register:
+                if register in self.sums:
+                    self._require_finished(register)
                 return self.resize(self.load(register), 64, width(type_name))
             case Variable("constant", offset):
                 return abi.CONSTANT << abi.REGION_BITS | offset
+            case Variable("argument", offset):
+                return abi.ARGUMENT << abi.REGION_BITS | offset
+            case Variable("shared", offset) if self.module.cluster > 1:
+                address = self.op("or", 64, self.op("shl", 64, self.load(_RANK), abi.RANK_SHIFT), offset)
+                return self.resize(address, 64, width(type_name))
             case Variable("shared" | "local", offset):
                 return offset
         raise UnknownInstructionError
@@ -159,9 +212,9 @@ class Writer:
     def put(self, operand: str, value: Value, type_name: str | None = None) -> None:
         if operand == "_":
             return
-        type_name, register = type_name or self.type, self.instruction.scope[operand]
-        if not isinstance(register, Register):
-            raise UnknownInstructionError
+        type_name, register = type_name or self.type, self.register(operand)
+        if register in self._held:
+            self._require_finished(register)
         self.store(register, self.resize(value, width(type_name), 64, type_name[0] == "s"))
 
     def address(self, operand: str, space: str | None = None) -> Value:
