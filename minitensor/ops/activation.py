@@ -31,32 +31,33 @@ def _infer_softmax(x: Spec, dims: tuple[int, ...]) -> Spec:
     return x.like(dtype=floats_only(x))
 
 
-def peak_and_total(plan: Plan, x: Buffer, dims: tuple[int, ...]) -> tuple[Buffer, Buffer]:
-    """The maximum, and the sum of the exponentials of x less that maximum, which keeps them in range."""
-    peak = plan.reduce("maximum", [x], dims)[0]
-    return peak, _total(plan, call("exp", x - peak), dims)
+def _total(plan: Plan, terms: Expr, x: Buffer, dims: tuple[int, ...]) -> Expr:
+    return plan.reduce_rows("add", [terms.to(plan.accumulator(x.dtype))], x, dims)[0].to(widened(x.dtype))
 
 
-def _total(plan: Plan, terms: Expr, dims: tuple[int, ...]) -> Buffer:
-    return plan.reduce("add", [terms.to(plan.accumulator(terms.dtype))], dims)[0]
+def log_sum_exp(plan: Plan, x: Buffer, dims: tuple[int, ...]) -> tuple[Expr, Expr]:
+    """As two terms: the maximum, and that of x less the maximum, whose exponentials stay in range."""
+    (peak,) = plan.reduce_rows("maximum", [x], x, dims)
+    terms = call("decay", x - peak).to(plan.accumulator(x.dtype))
+    return peak, plan.reduce_rows("add", [terms], x, dims, lambda total: call("log", total).to(peak.dtype))[0]
 
 
 def _softmax(plan: Plan, out: Buffer, x: Buffer, dims: tuple[int, ...]) -> None:
-    peak, total = peak_and_total(plan, x, dims)
-    plan.map({out: call("exp", x - peak) / total.to(peak.dtype)})
+    weight = call("exp", x - plan.reduce_rows("maximum", [x], x, dims)[0])
+    plan.map({out: call("divide_by_shared", weight, _total(plan, weight, x, dims))})
 
 
 def _log_softmax(plan: Plan, out: Buffer, x: Buffer, dims: tuple[int, ...]) -> None:
-    peak, total = peak_and_total(plan, x, dims)
-    plan.map({out: x - peak - plan.compute(call("log", total).to(peak.dtype), total.shape)})
+    peak, excess = log_sum_exp(plan, x, dims)
+    plan.map({out: x - peak - excess})
 
 
 def _softmax_grad(plan: Plan, dx: Buffer, dy: Buffer, y: Buffer, dims: tuple[int, ...]) -> None:
-    plan.map({dx: y * (dy - _total(plan, dy * y, dims).to(widened(y.dtype)))})
+    plan.map({dx: y * (dy - _total(plan, dy * y, y, dims))})
 
 
 def _log_softmax_grad(plan: Plan, dx: Buffer, dy: Buffer, y: Buffer, dims: tuple[int, ...]) -> None:
-    plan.map({dx: dy - call("exp", y) * _total(plan, dy.widen(), dims).to(widened(y.dtype))})
+    plan.map({dx: dy - call("exp", y) * _total(plan, dy.widen(), y, dims)})
 
 
 def _fused_gradient(name: str, kernel: Callable[..., None], composite: Callable[..., Tensor]) -> Callable[..., Tensor]:

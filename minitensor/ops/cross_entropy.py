@@ -11,7 +11,7 @@ from minitensor.base.op import Op
 from minitensor.base.spec import Spec
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
-from minitensor.ops.activation import peak_and_total
+from minitensor.ops.activation import log_sum_exp
 from minitensor.ops.creation import arange
 from minitensor.ops.pointwise import widen
 from minitensor_kernels.expression import Buffer, Expr, call, position, where
@@ -32,13 +32,13 @@ def _at_labels(plan: Plan, x: Buffer, labels: Buffer, dim: int) -> Buffer:
 
 
 def _mean(plan: Plan, terms: Expr, x: Buffer, dim: int) -> Expr:
-    return (plan.reduce("add", [terms.to(plan.accumulator(x.dtype))], [dim])[0] / x.shape[dim]).to(terms.dtype)
+    (total,) = plan.reduce_rows("add", [terms.to(plan.accumulator(x.dtype))], x, [dim])
+    return (total / x.shape[dim]).to(terms.dtype)
 
 
-def _losses(plan: Plan, out: Buffer, peak: Buffer, excess: Buffer, x: Buffer, labels: Buffer, *rest: Any) -> None:
+def _losses(plan: Plan, out: Buffer, peaks: Buffer, excesses: Buffer, x: Buffer, labels: Buffer, *rest: Any) -> None:
     weight, smoothing, dim = rest
-    highest, total = peak_and_total(plan, x, (dim,))
-    plan.map({peak: highest, excess: call("log", total)})
+    peak, excess = log_sum_exp(plan, x, (dim,))
     loss = excess - (_at_labels(plan, x, labels, dim) - peak)
     if weight:
         loss *= _at_labels(plan, weight.expand(x.shape), labels, dim)
@@ -47,7 +47,7 @@ def _losses(plan: Plan, out: Buffer, peak: Buffer, excess: Buffer, x: Buffer, la
         loss = (1 - smoothing.to(out.dtype)) * loss + smoothing * _mean(
             plan, surprise * weight if weight else surprise, x, dim
         )
-    plan.map({out: loss})
+    plan.map({out: loss, peaks: peak, excesses: excess})
 
 
 def _logits_grad(plan: Plan, dx: Buffer, dy: Buffer, x: Buffer, peak: Buffer, excess: Buffer, *rest: Any) -> None:
@@ -57,10 +57,13 @@ def _logits_grad(plan: Plan, dx: Buffer, dy: Buffer, x: Buffer, peak: Buffer, ex
     total, elsewhere = at_label, None
     if smoothing:
         at_label, spread = at_label * (1 - smoothing.to(dy.dtype)), dy * smoothing
-        mean_weight = weight and _mean(plan, weight.expand((1,) * dim + weight.shape), x, dim)
+        weight = weight and weight.unsqueeze(*range(dim))
+        mean_weight = weight and _mean(plan, weight, weight, dim)
         total = plan.compute(at_label + (spread * mean_weight if weight else spread), dy.shape)
         elsewhere = (spread * weight if weight else spread) / x.shape[dim]
-    value = call("exp", x - peak - excess) * total - where(position(x.shape, dim).eq(labels), at_label, 0)
+    index = "int32" if x.shape[dim] < 2**31 else "int64"
+    is_label = position(x.shape, dim).to(index).eq(labels.to(index))
+    value = call("multiply_add", call("decay", x - peak - excess), total, where(is_label, -at_label, -0.0))
     plan.map({dx: value - elsewhere if elsewhere else value})
 
 

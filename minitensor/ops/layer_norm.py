@@ -13,6 +13,7 @@ from minitensor.base.spec import Spec, integer, integers
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.pointwise import floats_only, same_dtype, widen
+from minitensor_kernels.dtypes import widened
 from minitensor_kernels.expression import Buffer, Expr, call
 from minitensor_kernels.plan import Plan
 
@@ -23,9 +24,9 @@ def _count(x: Buffer, dims: Dims) -> int:
     return math.prod(x.shape[dim] for dim in dims)
 
 
-def _means(plan: Plan, terms: Sequence[Expr], x: Buffer, dims: Dims) -> list[Expr]:
-    totals = plan.reduce("add", [term.to(plan.accumulator(x.dtype)) for term in terms], dims)
-    return [total / _count(x, dims) for total in totals]
+def _means(plan: Plan, terms: Sequence[Expr], x: Buffer, dims: Dims) -> Sequence[Expr]:
+    terms = [term.to(plan.accumulator(x.dtype)) for term in terms]
+    return plan.reduce_rows("add", terms, x, dims, lambda total: (total / _count(x, dims)).to(widened(x.dtype)))
 
 
 def _infer_statistics(x: Spec, eps: Spec, dims: Dims, centred: bool) -> tuple[Spec, Spec]:
@@ -35,9 +36,10 @@ def _infer_statistics(x: Spec, eps: Spec, dims: Dims, centred: bool) -> tuple[Sp
 
 def _statistics(plan: Plan, mean: Buffer, inverse: Buffer, x: Buffer, eps: Expr, dims: Dims, centred: bool) -> None:
     """Two passes, so that neither a large mean nor one outlier costs the variance its digits."""
-    plan.map({mean: _means(plan, [x], x, dims)[0] if centred else 0.0})
-    deviation = (x - mean if centred else x).to(plan.accumulator(x.dtype))
-    plan.map({inverse: 1 / call("sqrt", _means(plan, [deviation * deviation], x, dims)[0] + eps)})
+    centre = _means(plan, [x], x, dims)[0] if centred else 0.0
+    deviation = (x - centre if centred else x).to(plan.accumulator(x.dtype))
+    (squares,) = plan.reduce_rows("add", [deviation * deviation], x, dims)
+    plan.map({mean: centre, inverse: 1 / call("sqrt", squares / _count(x, dims) + eps)})
 
 
 LAYER_STATISTICS = Op(
@@ -81,9 +83,7 @@ def _input_grad(
     dims: Dims,
 ) -> None:
     normalised, scaled = _normalised(x, mean, inverse), dy * weight if weight else dy.widen()
-    means = _means(plan, [scaled * normalised, *([scaled] if mean else [])], x, dims)
-    slope, *level = rows = [plan.temporary(inverse.dtype, inverse.shape) for _ in means]
-    plan.map(dict(zip(rows, means, strict=True)))
+    slope, *level = _means(plan, [scaled * normalised, *([scaled] if mean else [])], x, dims)
     plan.map({dx: ((scaled - level[0] if level else scaled) - normalised * slope) * inverse})
 
 
@@ -104,8 +104,8 @@ def _affine_grads(
     leading, wide = range(len(x.shape) - len(shape)), plan.accumulator(x.dtype)
     dweight, dbias = dweight.unsqueeze(*leading), dbias.unsqueeze(*leading)
     shared = [dim for dim, size in enumerate(dweight.shape) if size == 1]
-    moment, total = plan.reduce("add", [(dy * _normalised(x, mean, inverse)).to(wide), dy.to(wide)], shared)
-    plan.map({dweight: moment, dbias: total})
+    terms = (dy * _normalised(x, mean, inverse)).to(wide), dy.to(wide)
+    plan.reduce_and_map("add", terms, shared, lambda moment, total: {dweight: moment, dbias: total})
 
 
 LAYER_NORM_AFFINE_GRAD = Op(

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from minitensor_kernels.cuda import depthwise, indexing, pointwise, pooling, products, reduction
+from minitensor_kernels.cuda import depthwise, indexing, pointwise, pooling, products, reduction, rows
 from minitensor_kernels.cuda.launcher import GridPlan, Queue
+from minitensor_kernels.cuda.rows import RowJob
 from minitensor_kernels.depthwise import Depthwise, applies
 from minitensor_kernels.dtypes import is_float, widened
 from minitensor_kernels.epilogue import PLAIN, Epilogue, Moments
@@ -22,12 +23,24 @@ class CudaPlan(GridPlan):
         super().__init__(queue, fault_tag)
         self._tf32_matmul, self._tf32_convolution = tf32_matmul, tf32_convolution
         self._latest_fold: tuple[Fold, Sequence[Buffer]] | None = None
+        self._row_job: RowJob | None = None
+
+    def _joins_rows(self, assignments: Assignments) -> bool:
+        if self._row_job and self._row_job.take_map(assignments):
+            return True
+        job = RowJob.reading_totals(self, assignments) or RowJob.of_ragged_rows(self, assignments)
+        self._row_job = job or self._row_job
+        return job is not None
+
+    def _with_totals_stored(self, assignments: Assignments) -> Assignments:
+        return dict(zip(assignments, rows.with_totals_stored(self, assignments.values()), strict=True))
 
     def map(self, assignments: Assignments) -> None:
-        pointwise.add_map(self, assignments)
+        if not self._joins_rows(assignments):
+            pointwise.add_map(self, self._with_totals_stored(assignments))
 
     def map_each(self, many: Sequence[Assignments]) -> None:
-        pointwise.add_maps(self, many)
+        pointwise.add_maps(self, [self._with_totals_stored(x) for x in many if not self._joins_rows(x)])
 
     def accumulator(self, dtype: str) -> str:
         """float64 is slow on most cards. A thread adds at most 64 terms in a row, which keeps float32's digits."""
@@ -40,10 +53,27 @@ class CudaPlan(GridPlan):
         reduction.add_fold(self, fold, partials)
         self._latest_fold = fold, partials
 
+    def reduce(self, combine: str, values: Sequence[Expr], dims: Sequence[int]) -> list[Buffer]:
+        return super().reduce(combine, rows.with_totals_stored(self, values), dims)
+
+    def reduce_rows(
+        self,
+        combine: str,
+        values: Sequence[Expr],
+        x: Buffer,
+        dims: Sequence[int],
+        finish: Callable[[Expr], Expr] | None = None,
+    ) -> Sequence[Expr]:
+        if (totals := rows.put_off(combine, values, x, dims)) is None:
+            return super().reduce_rows(combine, values, x, dims, finish)
+        return [*map(finish, totals)] if finish else totals
+
     def reduce_and_map(
         self, combine: str, values: Sequence[Expr], dims: Sequence[int], finish: Callable[..., Assignments]
     ) -> None:
-        self._latest_fold = None
+        if combine == "add" and self._row_job and self._row_job.take_column_sums(values, dims, finish):
+            return
+        values, self._latest_fold = rows.with_totals_stored(self, values), None
         totals = self.reduce(combine, values, dims)
         assignments, latest = finish(*totals), self._latest_fold
         if latest and (ending := reduction.as_ending(self, *latest, assignments)):

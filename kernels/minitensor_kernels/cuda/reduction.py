@@ -6,7 +6,7 @@ memory the warps of a block, always in the same order.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,7 +21,17 @@ from minitensor_kernels.dtypes import ITEMSIZE
 from minitensor_kernels.emit import Value, Variable
 from minitensor_kernels.expression import Buffer, Instruction
 from minitensor_kernels.layout import ceil_div
-from minitensor_kernels.operands import Access, Assignments, Fold, Line, describe_map, identity, start_of, unit_loop
+from minitensor_kernels.operands import (
+    Access,
+    Assignments,
+    Fold,
+    Line,
+    describe_map,
+    identity,
+    start_of,
+    steps_of,
+    unit_loop,
+)
 
 _WARPS = THREADS // WARP
 _WANTED_TEAMS = 1024
@@ -30,6 +40,7 @@ _TURNS_AT_ONCE = 4  # whose loads are under way together
 _WIDEST_ROW, _NARROWEST_ROW = 8, 2  # of vectors: a cache line, and a sector
 _FEW_TEAMS = 128
 _SMALL = 1024
+_MOST_SCATTERED = 1 << 19  # results, that cost less to store out of order than a launch to reorder them
 
 
 class _Teams(NamedTuple):
@@ -72,11 +83,14 @@ class Ending(NamedTuple):
 
 
 def as_ending(plan: GridPlan, fold: Fold, totals: Sequence[Buffer], assignments: Assignments) -> Ending | None:
-    """If the map goes through the totals once, in their order, in vectors at least as wide as the fold's."""
+    """If the map goes through the totals once, and can do so in their order and in the fold's vectors."""
     (tree, arrays, loops), lanes = describe_map(assignments, narrow=True), _form_teams(fold).lanes if fold.across else 1
-    *outer, (width, steps) = loops = loops or [unit_loop(arrays)]
     starts, addresses = [*map(start_of, arrays)], [total.address for total in totals]
     sources = tuple(addresses.index(start) if start in addresses else None for start in starts)
+    if totals[0].numel <= _MOST_SCATTERED:
+        order = next((layout.memory_order(x.strides) for x in arrays if start_of(x) in addresses), None)
+        loops = layout.coalesce(arrays[0].shape, [*map(steps_of, arrays)], order) if order else loops
+    *outer, (width, steps) = loops = loops or [unit_loop(arrays)]
     sizes = [size for size, _ in loops]
     in_order = all(
         layout.is_dense(sizes, [loop[1][place] // ITEMSIZE[fold.dtype] for loop in loops])
@@ -113,7 +127,7 @@ def add_fold(plan: GridPlan, fold: Fold, partials: Sequence[Buffer], ending: End
     variant = fold.combine, fold.dtype, fold.across, whole_block, tree.instructions, tree.results, kinds, teams.lanes
     cells = len(partials) * (teams.lanes if fold.across else 1) * THREADS * whole_block
     blocks = ceil_div(count * teams.size, THREADS)
-    kernel = Kernel("cuda.reduction", "build", (*variant, ending and ending.variant))
+    kernel = Kernel("cuda.reduction", "build", (*variant, _TURNS_AT_ONCE, ending and ending.variant))
     plan.add_grid(kernel, blocks, named, shared_bytes=cells * ITEMSIZE[fold.dtype])
 
 
@@ -139,26 +153,26 @@ def _fold_warps(thread: Thread, totals: Sequence[Variable], combine: Any, is_fir
                 )
 
 
-def _end(
+def _begin_ending(
     thread: Thread,
     a: Any,
-    totals: Sequence[Value],
     first: Value,
+    lanes: int,
     instructions: Sequence[Instruction],
     results: Sequence[int],
     kinds: Sequence[Access],
     sources: Sequence[int | None],
-) -> None:
-    """An `Ending`, for the totals from number `first` on."""
-    lanes, zero = totals[0].lanes, thread.value(0)
+) -> Callable[[Sequence[Value]], None]:
+    """Start the loads of an `Ending`, for the totals from number `first` on. Returns what does the rest with those."""
     places = locate(a.starts, a.loops, first.to("int32") >> (lanes.bit_length() - 1))
     lines = {at: Line(kinds[at], places[at], a.steps[at], lanes) for at, source in enumerate(sources) if source is None}
-    leaves = [
-        lines[at].read(zero, None) if source is None else totals[source]
-        for at, source in enumerate(sources)
-        if at >= len(results)
-    ]
-    write_results(thread, a, instructions, results, leaves, [lines[at] for at in range(len(results))], zero)
+    loaded = {at: line.read(thread.value(0), None) for at, line in lines.items() if at >= len(results)}
+
+    def end(totals: Sequence[Value]) -> None:
+        leaves = [loaded[at] if x is None else totals[x] for at, x in enumerate(sources) if at >= len(results)]
+        write_results(thread, a, instructions, results, leaves, [lines[at] for at in range(len(results))])
+
+    return end
 
 
 def build(
@@ -172,6 +186,7 @@ def build(
     results: Sequence[int],
     kinds: Sequence[Access],
     lanes: int,
+    at_once: int,
     ending: Sequence[Any] | None,
 ) -> None:
     fold, team_size = partial(maths.call, combine), THREADS if whole_block else WARP
@@ -188,33 +203,35 @@ def build(
         first = chunk.to("int64") * a.chunk
         count = emit.select(column < width, emit.least(length - first, a.chunk), 0).to("int32")
         places = [place + first * step for place, step in zip(locate(a.starts, a.outer, line), fold_steps, strict=True)]
+        result = result_line.to("int64") * width + emit.least(column, width - (lanes if across else 1))
+        end = ending and _begin_ending(thread, a.outputs, result, lanes if across else 1, *ending)
 
-        def add_terms(totals: Sequence[Variable], turns: Sequence[Value], count_of_lanes: int) -> None:
+        def add_terms(totals: Sequence[Variable], turns: Sequence[Value], stop: Value | None = None) -> None:
+            """Turns from `stop` on add nothing. The first stands in for them, so that the loads need no branches."""
             loaded = []
             for turn in turns:
-                moved = [place + turn.to("int64") * step for place, step in zip(places, fold_steps, strict=True)]
-                lines = [Line(*operand, count_of_lanes) for operand in zip(kinds, moved, steps, strict=True)]
+                inside = (turn if stop is None else emit.select(turn < stop, turn, turns[0])).to("int64")
+                moved = [place + inside * step for place, step in zip(places, fold_steps, strict=True)]
+                lines = [Line(*operand, totals[0].value.lanes) for operand in zip(kinds, moved, steps, strict=True)]
                 loaded.append([line.read(column, None) for line in lines])
-            for leaves in loaded:
+            for turn, leaves in zip(turns, loaded, strict=True):
                 values = maths.evaluate(instructions, leaves, a.numbers)
-                for total, result in zip(totals, results, strict=True):
-                    total.value = fold(total.value, values[result])
+                for total, term in zip(totals, results, strict=True):
+                    more = fold(total.value, values[term])
+                    total.value = more if stop is None else emit.select(turn < stop, more, total.value)
 
         totals = [thread.variable(thread.value(identity(combine, dtype), dtype).splat(lanes)) for _ in results]
         stride = 1 if across else lanes
-        turn, leap = thread.variable(row * stride), rows * stride
-
-        def take_turns(at_once: int) -> None:
-            with thread.as_long_as(lambda: turn.value + leap * (at_once - 1) < count & -stride):
-                add_terms(totals, [turn.value + leap * more for more in range(at_once)], lanes)
-                turn.value += leap * at_once
-
-        take_turns(_TURNS_AT_ONCE)
-        take_turns(1)
+        turn, leap, whole = thread.variable(row * stride), rows * stride, count & -stride
+        with thread.as_long_as(lambda: turn.value + leap * (at_once - 1) < whole):
+            add_terms(totals, [turn.value + leap * more for more in range(at_once)])
+            turn.value += leap * at_once
+        with thread.when(turn.value < whole):
+            add_terms(totals, [turn.value + leap * more for more in range(at_once - 1)], whole)
         if stride > 1:
             totals = [thread.variable(total.value.fold(fold)) for total in totals]
-            with thread.when((count & -stride) + row < count):
-                add_terms(totals, [(count & -stride) + row], 1)
+            with thread.when(whole + row < count):
+                add_terms(totals, [whole + row])
 
         for distance in (16, 8, 4, 2, 1):
             with thread.when((thread.value(distance, "int32") >> shift) > 0):
@@ -223,9 +240,8 @@ def build(
         if whole_block:
             _fold_warps(thread, totals, fold, row == 0)
         with thread.when((row == 0) & (column < width)):
-            place = result_line.to("int64") * width + column
-            if ending:
-                _end(thread, a.outputs, [total.value for total in totals], place, *ending)
+            if end:
+                end([total.value for total in totals])
             else:
                 for total, output in zip(totals, a.outputs, strict=True):
-                    thread.store(output + place * ITEMSIZE[dtype], total.value)
+                    thread.store(output + result * ITEMSIZE[dtype], total.value)
