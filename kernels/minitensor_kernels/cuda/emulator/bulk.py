@@ -9,6 +9,7 @@ from minitensor_kernels.cuda.emulator.shared import check_async_read, check_writ
 
 _MAP_START, _MAP_BYTES = abi.STATE.fields["map"][1], abi.TENSOR_MAP.itemsize  # type: ignore[index]
 _OFFSET = (1 << abi.RANK_SHIFT) - 1
+_SIGN = 1 << 31
 _TAP = abi.OPERANDS + 5  # in the mailbox, after the corner
 
 
@@ -125,7 +126,7 @@ def copy_tensor(s: State, line: int, shared: int, tensor_map: int, rank: int, mo
     for i in range(_MAP_BYTES >> 3):
         longs_at(address_of(s) + _MAP_START)[i] = longs_at(host)[i]
     for axis in range(rank):
-        s.corner[axis] = s.mail[s.thread, abi.OPERANDS + axis] << 32 >> 32
+        s.corner[axis] = (s.mail[s.thread, abi.OPERANDS + axis] ^ _SIGN) - _SIGN
     if not _fits_map(s, rank, mode):
         return fail(s, abi.WRONG_MAP, line, 0)
     if s.corner[0] * s.map.strides[0] & 15:
