@@ -131,9 +131,12 @@ class Thread(Code):
         return values[0].like(_libdevice(self.builder, name, *(value.ir for value in values)))
 
     def widen(self, half: Value) -> Value:
-        return (
-            super().widen(half) if half.dtype == "bfloat16" else self._convert("cvt.f32.f16 $0, $1;", half, "float32")
-        )
+        if half.dtype == "float16":
+            return self._convert("cvt.f32.f16 $0, $1;", half, "float32")
+        if half.lanes % 2:
+            return super().widen(half)
+        pairs = Value(self, self.builder.bitcast(half.ir, ir_type("int32", half.lanes // 2)), "int32", half.lanes // 2)
+        return self.vector([x for pair in self.lanes_of(pairs) for x in (pair << 16, pair & -65536)]).bits("float32")
 
     def narrow(self, value: Value, dtype: str) -> Value:
         if dtype == "bfloat16" and self.architecture < AMPERE:
@@ -186,7 +189,10 @@ class Thread(Code):
         elements = []
         for pointer, size in self._pieces(address, dtype, lanes):
             count = size // ITEMSIZE[dtype]
-            piece = self.builder.bitcast(self.builder.load(pointer, align=size), ir_type(dtype, count))
+            piece = self.builder.load(pointer, align=size)
+            if size >= 4 > ITEMSIZE[dtype]:  # NVVM must not see the small elements, or it would split the load
+                piece = self._convert("mov.b32 $0, $1;", Value(self, piece, "int32", size // 4), "int32").ir
+            piece = self.builder.bitcast(piece, ir_type(dtype, count))
             elements += self.lanes_of(Value(self, piece, dtype, count))
         return self.vector(elements)
 
