@@ -16,7 +16,7 @@ from minitensor.ops.updates import Element, Rates, Update, update_op
 from minitensor_kernels.expression import Buffer, Expr, call, where
 from minitensor_kernels.plan import Plan
 
-_COUNTS_APART = 4  # 16 bytes: on CUDA, only copies to aligned places share a launch
+_COUNTS_APART = 4  # 16 bytes: on CUDA, copies to places that are aligned alike share a launch
 
 
 def _sgd(x: Element, lr: Expr, momentum: Expr | None, gain: Expr | None, nesterov: bool) -> list[Expr]:

@@ -5,6 +5,7 @@ import pytest
 import minitensor as flow
 from minitensor.vm import call
 from minitensor_kernels.cuda import indexing, pointwise, pooling
+from tests.kernels.plans import run
 from tests.support import assert_close, assert_same
 
 pytestmark = pytest.mark.usefixtures("cuda")
@@ -42,11 +43,11 @@ def test_transpositions_of_every_proportion(shape):
     assert_same_on_both(lambda x: x.transpose(1, 2).contiguous(), flow.randn(shape))
 
 
-@pytest.mark.parametrize("shape", [(3, 44, 24), (1, 50, 64), (2, 4, 520)], ids=str)
+@pytest.mark.parametrize("shape", [(3, 45, 24), (1, 50, 64), (2, 4, 520)], ids=str)
 def test_threads_that_take_several_rows(shape, monkeypatch):
     monkeypatch.setattr(pointwise, "_LARGE", 1)
     x, shared, of_each_matrix = flow.randn(shape), flow.randn(shape[2]), flow.randn(shape[0], 1, shape[2])
-    assert_same_on_both(lambda x, scale, shift: x * scale + shift, x, shared, of_each_matrix)
+    assert_same_on_both(lambda x, scale, shift: (x * scale + shift).add_(x), x, shared, of_each_matrix)
 
 
 @pytest.mark.parametrize("format", [flow.contiguous_format, flow.channels_last], ids=str)
@@ -111,6 +112,54 @@ def test_pooling_and_its_gradient(pool, channels):
         return flow.autograd.grad(out, x, out.detach())[0]
 
     assert_same_on_both(lambda x: gradient(x.clone()), flow.randint(-50, 50, (2, channels, 9, 7)).float())
+
+
+@pytest.mark.parametrize(
+    "window",
+    [(3, 2, 1), (2, 3, 1, 1, True), pytest.param(((3, 2), 1, 1), marks=pytest.mark.slow)],
+    ids=str,
+)
+def test_unrolled_max_pooling_settles_ties_and_nans_as_the_cpu_does(window):
+    def everything(x):
+        out, places = F.max_pool2d(x.requires_grad_(), *window, return_indices=True)
+        return flow.cat([y.flatten() for y in (out, places, *flow.autograd.grad(out, x, places.to(x.dtype)))])
+
+    values = flow.tensor([float("nan"), *[-float("inf")] * 8, 1, 1, 2]).half()
+    assert_same_on_both(lambda x: everything(x.clone()), values[flow.randint(len(values), (2, 8, 9, 8))])
+
+
+@pytest.mark.parametrize("count", [60, 300], ids=["line by line", "sorted"])
+def test_whole_rows_are_looked_up_and_their_gradients_added_in_order(count):
+    def rows_and_gradient(weight, index, dy):
+        rows = F.embedding(index, weight.requires_grad_())
+        return flow.cat([rows, *flow.autograd.grad(rows, weight, dy)])
+
+    index = (flow.rand(count) ** 4 * 40).long()  # runs of many lengths
+    assert_same_on_both(
+        lambda weight, *rest: rows_and_gradient(weight.clone(), *rest), flow.randn(50, 24), index, flow.randn(count, 24)
+    )
+
+
+def test_strided_maps_share_a_launch():
+    sources = [flow.randn(size, 5, 7).cuda().permute(0, 2, 1) for size in (2, 3, 40, 9)]
+    results = [flow.empty(x.shape, device="cuda") for x in sources]
+
+    def describe(plan, *buffers):
+        plan.map_each([{out: -x} for out, x in zip(buffers[:4], buffers[4:], strict=True)])
+
+    assert run(describe, *results, *sources) == ["pointwise"]
+    for out, x in zip(results, sources, strict=True):
+        assert_same(out, -x.cpu())
+
+
+def test_a_sum_ends_in_a_map_that_reorders_it():
+    parts, out = flow.randint(9, (5, 6, 9, 16)).float(), flow.empty(1, 6, 16, 9, dtype=flow.float16, device="cuda")
+
+    def describe(plan, out, parts):
+        plan.reduce_and_map("add", [parts], [0], lambda total: {out: total})
+
+    assert run(describe, out.transpose(2, 3), parts.cuda()) == ["reduction"]
+    assert_same(out.float(), parts.sum(0, True).transpose(2, 3))
 
 
 def test_one_launch_updates_many_parameters(emulate):

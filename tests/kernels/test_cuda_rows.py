@@ -3,10 +3,9 @@
 import pytest
 
 import minitensor as flow
-from minitensor.vm import runtime
 from minitensor_kernels.cuda import rows
-from minitensor_kernels.cuda.plan import CudaPlan
 from minitensor_kernels.expression import call
+from tests.kernels.plans import run
 from tests.support import assert_close, assert_same
 
 pytestmark = pytest.mark.usefixtures("cuda")
@@ -87,17 +86,6 @@ def test_a_map_over_ragged_rows_takes_one_launch_and_stays_inside_them(emulate, 
     assert gpu.launches == before + 1
     x[:, :2053].mul_(scale)
     assert_same(on_gpu, x)
-
-
-def run(describe, *tensors):
-    """Describe work on these tensors straight to a plan, and return the kernel family of each launch."""
-    plan = CudaPlan(runtime.cuda.executor(tensors[0].device).queue, 0, tf32_matmul=False, tf32_convolution=False)
-    describe(plan, *(plan.input(x.dtype.name, x.shape, x.stride()) for x in tensors))
-    workspace = flow.empty(max(plan.workspace_size, 1), dtype=flow.uint8, device="cuda")
-    operands = [word for x in tensors for word in (x._storage.vm, 0)]
-    plan.finish()(operands + [workspace._storage.vm] * bool(plan.workspace_size))
-    flow.cuda.synchronize()
-    return [grid.kernel.family.removeprefix("cuda.") for grid in plan.grids]
 
 
 @pytest.mark.parametrize("length", [24, slow(2056)])

@@ -133,7 +133,7 @@ def add_maps(plan: GridPlan, many: Sequence[Assignments]) -> None:
         if outer or lanes == 1 or any(kind not in ("consecutive", "uniform") for kind, _ in kinds):
             kinds, lanes = thread_accesses(arrays, steps, 1), 1
         if 0 < count <= (INDEX_LIMIT // 2 if lanes > 1 else _LARGEST_STRIDED):
-            tensor = [count, [*map(start_of, arrays)], nest(loops, len(arrays)) if lanes == 1 else []]
+            tensor: list[Any] = [count, [*map(start_of, arrays)], nest(loops, len(arrays)) if lanes == 1 else []]
             alike[tree.instructions, tree.results, kinds, lanes, len(tensor[2]), tuple(tree.numbers)].append(
                 (assignments, tensor)
             )

@@ -38,9 +38,9 @@ class Tree(NamedTuple):
 
 
 class _Piece(NamedTuple):
-    """A thread's vector at one turn. Where it is not `valid`, the index is of some other element of the row."""
+    """A thread's vector at one turn. Where it is not `valid`, it lies somewhere else in the row."""
 
-    index: Value  # of its first element, or in a partial vector of each
+    at: Value  # the index of its first element, or in a partial vector that of each
     valid: Value | None
 
 
@@ -64,7 +64,7 @@ class _Operand:
 
     def read(self, piece: _Piece | None) -> Value:
         """Without a piece, the operand must be the same all along the row."""
-        addresses = self._addresses(piece.index) if piece and self._loops else self._start
+        addresses = self._addresses(piece.at) if piece and self._loops else self._start
         if self._kind == "position":
             return addresses
         return self._thread.load(addresses, self._dtype, self._lanes if self._loops else 1)
@@ -74,7 +74,7 @@ class _Operand:
         if piece is None:
             thread.store(self._start, value)
             return
-        addresses, value = self._addresses(piece.index), value.splat(self._lanes)
+        addresses, value = self._addresses(piece.at), value.splat(self._lanes)
         if piece.valid is None or piece.valid.lanes == 1:
             with nullcontext() if piece.valid is None else thread.when(piece.valid):
                 thread.store(addresses, value)

@@ -134,7 +134,7 @@ class _View(NamedTuple):
     def offsets(self, period: int) -> tuple[int, list[Loop]]:
         """Where its rows start, in elements and modulo `period`: the first, and the loops to the others."""
         start, item = self.start.constant if isinstance(self.start, Late) else 0, ITEMSIZE[self.dtype]
-        loops = [(size, (step // item % period,)) for size, (step,) in self.outer]
+        loops: list[Loop] = [(size, (step // item % period,)) for size, (step,) in self.outer]
         return start // item % period, loops if any(step for _, (step,) in loops) else []
 
     def may_overlap(self, other: "_View") -> bool:
@@ -321,8 +321,8 @@ class RowJob:
     def _add_grid(self) -> None:
         """In place of the one that the job had so far."""
         plan, teams, views = self._plan, self._teams(), [*dict.fromkeys([*self._reads, *self._stores])]
-        folds = sorted(self._folds.values(), key=lambda fold: fold.depth)
-        passes = [
+        folds: list[Any] = sorted(self._folds.values(), key=lambda fold: fold.depth)
+        passes: list[list[tuple[Any, Expr]]] = [
             [(x.combine, x.term) for x in folds if x.depth == depth] for depth in sorted({x.depth for x in folds})
         ]
         for inside in (False, True):
@@ -339,7 +339,12 @@ class RowJob:
         early = tuple(at for at, x in enumerate(views) if at in read and (x.varies_by_row or not x.inner))
         kinds = tuple((self._kind(view, teams.lanes), view.dtype) for view in views)
         (blocks, rounds), (offset, offset_loops) = self._blocks(bool(self._tables)), self._offsets(teams.lanes)
-        named = {"rows": self._rows.number, "length": self._rows.length, "last_block": blocks - 1, "rounds": rounds}
+        named: dict[str, Any] = {
+            "rows": self._rows.number,
+            "length": self._rows.length,
+            "last_block": blocks - 1,
+            "rounds": rounds,
+        }
         named |= {"fault": plan.fault, "numbers": numbers, "tables": [table.address for table in self._tables]}
         named |= {
             "starts": [*(x.start for x in views), offset],
