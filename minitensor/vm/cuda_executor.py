@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from minitensor.base.devices import device
@@ -12,6 +13,7 @@ from minitensor.base.errors import OutOfMemoryError
 from minitensor.base.op import Op
 from minitensor.memory.arena import Reservation
 from minitensor.memory.cuda import CardMemory
+from minitensor.vm import verdicts
 from minitensor.vm.cuda_graph import CudaGraph
 from minitensor.vm.executor import Executor, Parked, Rates, tf32
 from minitensor.vm.storage import VmStorage
@@ -47,6 +49,7 @@ class CudaExecutor(Executor):
             raise OutOfMemoryError(f"{device} is out of memory before its first tensor; is another process using it?")
         card.clear(record, _RECORD_BYTES, self.streams.compute)
         self.queue, self._report = Queue(card, self.streams.compute, record), report
+        self.queue.allows = partial(verdicts.allows, card, device.index or 0)
         self._aside = card.create_stream()  # for looking at the record without waiting for other work
         self._tags: dict[tuple[Op, tuple[Any, ...]], int] = {}  # from 1, in order, for the calls that can fault
         self._tagging, self._checking = threading.RLock(), threading.RLock()

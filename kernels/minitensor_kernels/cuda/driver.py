@@ -106,6 +106,7 @@ class Card(ABC):
     entries: Entries
     # False asks for a block of exactly the right size for each tensor, so that an overrun leaves its block.
     wants_pooling: bool
+    driver_version: str | None = None  # an emulator has none, and its kernels need no self-check
 
     @abstractmethod
     def memory_info(self) -> tuple[int, int]:

@@ -37,10 +37,14 @@ class Queue:
     def __init__(self, card: Card, stream: int, fault_record: int) -> None:
         self.card, self.stream, self.fault_record = card, stream, fault_record
         self.architecture = card.properties.major * 10 + card.properties.minor
-        self.starts_early = self.architecture >= HOPPER  # see `Thread.wait_for_kernel_ahead`
         self.allows: Callable[[str], bool] = lambda family: True  # whether a family that checks itself may be used
         self.functions: dict[Kernel, int] = {}  # every kernel that has been loaded
         self._loading = threading.Lock()
+
+    @property
+    def starts_early(self) -> bool:
+        """See `Thread.wait_for_kernel_ahead`."""
+        return self.architecture >= HOPPER and self.allows("early_starts")
 
     def function(self, kernel: Kernel, shared_bytes: int) -> int:
         with self._loading:

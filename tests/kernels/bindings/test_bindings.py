@@ -33,6 +33,7 @@ atexit.register(setattr, machine, "all_fail_with", "DEINITIALIZED")
 
 def run_python(*arguments):
     environment = {name: value for name, value in os.environ.items() if name != "MINITENSOR_CUDA"}
+    environment["MINITENSOR_CUDA_KERNELS"] = "+all"  # a self-check's process would not have the stand-in
     command = [sys.executable, *arguments]
     child = subprocess.run(command, cwd=HERE.parents[2], env=environment, capture_output=True, text=True, timeout=600)
     assert child.returncode == 0, child.stdout + child.stderr

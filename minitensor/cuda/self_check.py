@@ -1,0 +1,173 @@
+"""Checks a family of kernels against the proven ones: `python -m minitensor.cuda.self_check wgmma_products 0`.
+
+The number is the GPU's. Sizes are ragged, and deep enough to wrap a pipeline twice. That finds a wrong layout or a
+hang, but not a rare race. `vm/verdicts.py` runs this command, and reads its last line and its status.
+"""
+
+import contextlib
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from minitensor.autograd import grad
+from minitensor.base import dtypes
+from minitensor.base.errors import OutOfMemoryError
+from minitensor.core.tensor import Tensor
+from minitensor.cuda import cards
+from minitensor.nn import functional as F
+from minitensor.ops.random import randint, randn
+from minitensor.vm import verdicts
+from minitensor.vm.executor import Executor
+from minitensor_kernels.cuda.driver import CudaUnavailableError
+
+__all__ = ["main"]
+
+_MOST_SECONDS = 30  # for a check's kernels, which take milliseconds
+_NEEDS = {"wgmma_attention": ",+fused_attention"}
+_TOLERANCES = {dtypes.float32: 1e-3, dtypes.float16: 1e-2, dtypes.bfloat16: 4e-2}  # of attention
+
+
+class Check(NamedTuple):
+    title: str
+    work: Callable[[], Sequence[Tensor]]
+    tolerance: float = 0  # as a share of a result's largest magnitude
+
+
+class MismatchError(RuntimeError):
+    """A family's results are not those of the proven kernels."""
+
+
+def _small_integers(dtype: dtypes.dtype, *shape: int) -> Tensor:
+    """Their sums are exact in any order."""
+    return randint(-1, 2, shape).to(dtype).to("cuda")
+
+
+def _both_ways(function: Callable[..., Tensor], inputs: Sequence[Tensor], dy: Tensor) -> Callable[[], list[Tensor]]:
+    leaves = [x.requires_grad_() for x in inputs]
+
+    def work() -> list[Tensor]:
+        y = function(*leaves)
+        return [y.detach(), *grad(y, leaves, dy)]
+
+    return work
+
+
+def linear(dtype: dtypes.dtype, rows: int, inputs: int, outputs: int) -> Check:
+    *operands, dy = (_small_integers(dtype, *x) for x in [(rows, inputs), (outputs, inputs), (rows, outputs)])
+    return Check(f"linear, {dtype.name}, {rows} rows, {inputs} to {outputs}", _both_ways(F.linear, operands, dy))
+
+
+def convolution(
+    dtype: dtypes.dtype, batch: int, side: int, channels: int, filters: int, size: int, stride: int
+) -> Check:
+    out = (side - 1) // stride + 1
+    shapes = (batch, channels, side, side), (filters, channels, size, size), (batch, filters, out, out)
+    *operands, dy = (_small_integers(dtype, *shape) for shape in shapes)
+    work = _both_ways(lambda x, weight: F.conv2d(x, weight, None, stride, size // 2), operands, dy)
+    return Check(f"conv2d, {dtype.name}, {list(shapes[0])} by {list(shapes[1])}, stride {stride}", work)
+
+
+def attention(dtype: dtypes.dtype, batch: int, heads: int, queries: int, keys: int, width: int, causal: bool) -> Check:
+    *qkv, dy = (randn(batch, heads, length, width).to(dtype).to("cuda") for length in (queries, keys, keys, queries))
+    work = _both_ways(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=causal), qkv, dy)
+    title = f"attention, {dtype.name}, {list(dy.shape)}, {keys} keys{', causal' * causal}"
+    return Check(title, work, _TOLERANCES[dtype])
+
+
+def chain(side: int, links: int) -> Check:
+    """Each kernel reads what many blocks of the one ahead wrote, and writes where that one read."""
+    start = _small_integers(dtypes.float32, side, side)
+
+    def work() -> list[Tensor]:
+        x = start
+        for _ in range(links):
+            x = x.t() + x.amax(0)
+        return [x]
+
+    return Check(f"a chain of {links} links, side {side}", work)
+
+
+def checks_of(family: str) -> list[Check]:
+    half, brain = dtypes.float16, dtypes.bfloat16
+    if family == "early_starts":
+        return [chain(515, 6)]
+    if family == "wgmma_products":
+        return [linear(brain, 1160, 584, 648), *(convolution(half, 5, 23, 128, 192, 3, stride) for stride in (1, 2))]
+    checks = [attention(brain, 1, 2, 1031, 1031, 64, True), attention(half, 2, 1, 203, 777, 128, False)]
+    return checks + [attention(dtypes.float32, 1, 2, 203, 333, 64, True)] * (family == "fused_attention")
+
+
+def alone(family: str) -> contextlib.AbstractContextManager[None]:
+    return verdicts.forcing(f"-all,+{family}{_NEEDS.get(family, '')}")
+
+
+def prepare(work: Callable[[], object]) -> None:
+    """Compile and load its kernels, and launch none."""
+    Executor.timer = lambda *_, **__: None
+    try:
+        work()
+    finally:
+        Executor.timer = None
+
+
+@contextlib.contextmanager
+def _time_limit() -> Iterator[None]:
+    """The signal ends the process, wherever it is stuck."""
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    signal.alarm(_MOST_SECONDS)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+
+
+def _run_and_replay(work: Callable[[], Sequence[Tensor]]) -> list[Sequence[Tensor]]:
+    """In a CUDA graph, kernels follow each other most closely."""
+    executor, results = cards.executor_of("self_check", None), [work()]
+    graph = executor.card.capture(executor.streams.compute, lambda: results.append(work()))
+    executor.card.launch_graph(graph, executor.streams.compute)
+    executor.card.destroy_graph(graph)
+    executor.synchronize()
+    return results
+
+
+def difference(actual: Tensor, expected: Tensor) -> float:
+    """The largest, as a share of the largest expected magnitude."""
+    actual, expected = actual.float(), expected.float()
+    return (actual - expected).abs().max().item() / max(expected.abs().max().item(), 1e-30)
+
+
+def verify(family: str, check: Check) -> None:
+    """The family goes first, so that a result that it leaves unwritten cannot find the right values in old memory."""
+    with alone(family):
+        prepare(check.work)
+        with _time_limit():
+            runs = _run_and_replay(check.work)
+    with verdicts.forcing("-all"):
+        for place, (expected, *actual) in enumerate(zip(check.work(), *runs, strict=True)):
+            for x in actual:
+                if not (error := difference(x.cpu(), expected.cpu())) <= check.tolerance:
+                    raise MismatchError(f"{check.title}: result {place} is off by {error:.2g} of its largest value")
+
+
+def main(family: str, index: str) -> None:
+    """What ends in a traceback is no verdict: a missing compiler, or a GPU with no room for another context."""
+    with verdicts.forcing("-all"):
+        cards.set_device(int(index))
+        checks = checks_of(family)
+        cards.synchronize()
+        try:
+            for check in checks:
+                verify(family, check)
+        except RuntimeError as error:
+            if isinstance(error, OutOfMemoryError | CudaUnavailableError) or "OUT_OF_MEMORY" in str(error):
+                raise
+            print(" ".join(str(error).split()))
+            sys.exit(verdicts.FAILED)
+    print("passed")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,141 @@
+"""Whether a family of kernels may run on a GPU, or the proven kernels must stand in for it.
+
+The first question about a family has it checked against those kernels, by `minitensor.cuda.self_check`. That runs in a
+process of its own, as a hang cannot be cancelled and a bad access spoils a context for good. The verdict is cached on
+disk, and never changes within a process, since a replay must repeat its bits.
+"""
+
+import contextlib
+import fcntl
+import functools
+import os
+import signal
+import subprocess
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from minitensor.vm.executor import prepared
+from minitensor_kernels import cache
+from minitensor_kernels.cuda.driver import Card
+
+FAMILIES = "early_starts", "fused_attention", "wgmma_attention", "wgmma_products"
+VARIABLE = "MINITENSOR_CUDA_KERNELS"
+FAILED = 3  # the check's exit status if it has a verdict against the family, which it then prints
+
+_COMMAND = "-P", "-m", "minitensor.cuda.self_check"
+_MOST_SECONDS = 300  # compiling included. The check has a far shorter limit of its own for running kernels
+
+_overrides: dict[str, bool] = {}
+_verdicts: dict[tuple[str, str], bool] = {}  # by the family and the GPU's name
+_asking = threading.RLock()
+
+
+class _UndecidedError(Exception):
+    """The check could not run, which says nothing of the kernels."""
+
+
+def _parse(choices: str) -> dict[str, bool]:
+    forced: dict[str, bool] = {}
+    for choice in choices.replace(",", " ").split():
+        sign, name = choice[0], choice[1:]
+        if sign not in "+-" or name not in (*FAMILIES, "all"):
+            raise RuntimeError(f"{VARIABLE} has {choice!r}: write + or - and then one of all, {', '.join(FAMILIES)}")
+        forced |= dict.fromkeys(FAMILIES if name == "all" else [name], sign == "+")
+    return forced
+
+
+@functools.cache
+def _forced_by_environment() -> dict[str, bool]:
+    return _parse(os.environ.get(VARIABLE, ""))
+
+
+@contextlib.contextmanager
+def forcing(choices: str) -> Iterator[None]:
+    """For checks and benchmarks: plan the block's calls as if the environment's variable ended in these choices."""
+    global _overrides
+    before, _overrides = _overrides, _overrides | _parse(choices)
+    prepared.clear()
+    try:
+        yield
+    finally:
+        _overrides = before
+        prepared.clear()
+
+
+def allows(gpu: Card, index: int, family: str) -> bool:
+    assert family in FAMILIES, family
+    if (forced := _overrides.get(family, _forced_by_environment().get(family))) is not None:
+        return forced
+    if gpu.driver_version is None:
+        return True
+    key = family, gpu.properties.name
+    with _asking:
+        if key not in _verdicts:
+            objection = objection_to(gpu, index, family)
+            _verdicts[key] = not objection
+            if objection:
+                warnings.warn(
+                    f"minitensor's {family} {objection}. Slower kernels stand in on {gpu.properties.name}. "
+                    f"Set {VARIABLE}=-{family} to choose those with no check.",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
+        return _verdicts[key]
+
+
+def objection_to(gpu: Card, index: int, family: str) -> str:
+    """Why the family must not run, or nothing."""
+    name = cache.entry_name(
+        cache.Kernel("verdict", family), "cuda.plan", f"{gpu.properties.name}, {gpu.driver_version}"
+    )
+    if (known := cache.read(name)) is not None:
+        return known.decode()
+    try:
+        with _one_process_at_a_time():
+            return cache.fetch(name, lambda: _check(family, index).encode()).decode()
+    except _UndecidedError as error:
+        return f"could not be checked ({error})"
+
+
+@contextlib.contextmanager
+def _one_process_at_a_time() -> Iterator[None]:
+    """Of ranks that start together, one checks and the others read its verdict. With no folder to lock, each checks."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            cache.folder().mkdir(parents=True, exist_ok=True)
+            folder = os.open(cache.folder(), os.O_RDONLY)
+            stack.callback(os.close, folder)
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            stack.callback(fcntl.flock, folder, fcntl.LOCK_UN)  # or a process that was forked meanwhile would hold it
+        yield
+
+
+def _check(family: str, index: int) -> str:
+    """The child is a command of its own, so it never imports the user's script. It finds packages as we do."""
+    paths = os.pathsep.join(str(Path(path).absolute()) for path in sys.path)
+    try:
+        child = subprocess.run(
+            [sys.executable or "", *_COMMAND, family, str(index)],
+            env=os.environ | {"PYTHONPATH": paths},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_MOST_SECONDS,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise _UndecidedError(error) from None
+    if child.returncode == -signal.SIGALRM:
+        return "failed the self-check (a kernel did not end)"
+    if child.returncode == FAILED:
+        return f"failed the self-check ({_last_line(child.stdout)})"
+    if child.returncode or _last_line(child.stdout) != "passed":  # a status of 0 is also what an ignored SIGCHLD gives
+        raise _UndecidedError(_last_line(child.stderr) or f"its process ended with status {child.returncode}")
+    return ""
+
+
+def _last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2]

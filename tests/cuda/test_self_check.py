@@ -1,0 +1,134 @@
+"""A family of kernels is checked before its first use, and the proven kernels stand in if it fails."""
+
+import uuid
+import warnings
+
+import pytest
+
+import minitensor as flow
+from minitensor.vm import runtime, verdicts
+from minitensor_kernels.cuda.plan import CudaPlan
+from tests.cuda import planted
+from tests.support import finish, start_python
+
+
+class Machine:
+    """An emulated GPU that passes for a real one, with a driver that no verdict is known for."""
+
+    def __init__(self, emulate, monkeypatch, folder):
+        self._emulate, self._monkeypatch, self._log = emulate, monkeypatch, folder / "checks"
+        self.driver_version = uuid.uuid4().hex
+        self._log.touch()
+        monkeypatch.setenv("CHECKS_RUN", str(self._log))
+        monkeypatch.setenv("MINITENSOR_CUDA", "emulated")
+        monkeypatch.delenv(verdicts.VARIABLE, raising=False)
+
+    def start(self, fault):
+        """As a new process would."""
+        verdicts._forced_by_environment.cache_clear()
+        self._monkeypatch.setattr(verdicts, "_verdicts", {})
+        self._monkeypatch.setattr(verdicts, "_COMMAND", ("-m", planted.__name__, fault))
+        self._monkeypatch.setattr(CudaPlan, "map", planted.with_fault(fault))
+        self._emulate().card(0).driver_version = self.driver_version
+
+    @property
+    def checks_run(self):
+        return len(self._log.read_text().splitlines())
+
+
+@pytest.fixture
+def machine(emulate, monkeypatch, tmp_path):
+    yield Machine(emulate, monkeypatch, tmp_path)
+    verdicts._forced_by_environment.cache_clear()
+
+
+def is_allowed():
+    return runtime.cuda.executor(flow.device("cuda", 0)).queue.allows(planted.FAMILY)
+
+
+def warnings_of_right_results():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        x = flow.tensor([1.0, 2.0]).to("cuda")
+        assert (x + x).tolist() == [2, 4]
+        assert (x * x).tolist() == [1, 4]
+    return [str(warning.message) for warning in caught]
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [("wrong", "result 0 is off by"), ("stuck", "a kernel did not end"), ("giving_up", "gave up waiting")],
+)
+def test_a_faulty_family_costs_one_warning_and_is_checked_once(fault, reason, machine):
+    for _ in range(2):
+        machine.start(fault)
+        (warning,) = warnings_of_right_results()
+        assert reason in warning
+        assert f"{verdicts.VARIABLE}=-{planted.FAMILY}" in warning
+        assert not is_allowed()
+    assert machine.checks_run == 1
+
+
+def test_a_sound_family_is_checked_once_for_each_driver(machine):
+    for checks in (1, 1, 2):
+        machine.driver_version += "new" * (checks == 2)
+        machine.start("none")
+        assert warnings_of_right_results() == []
+        assert is_allowed()
+        assert machine.checks_run == checks
+
+
+def test_a_full_gpu_decides_for_one_process_alone(machine, monkeypatch):
+    machine.start("no room")
+    (warning,) = warnings_of_right_results()
+    assert "could not be checked" in warning
+    assert "out of memory" in warning
+    monkeypatch.setattr(verdicts, "_COMMAND", ("-m", planted.__name__, "none"))
+    assert not is_allowed()
+    machine.start("none")
+    assert is_allowed()
+
+
+def test_with_no_python_to_start_the_proven_kernels_run(machine, monkeypatch):
+    machine.start("wrong")
+    monkeypatch.setattr("sys.executable", None)
+    assert "could not be checked" in warnings_of_right_results()[0]
+
+
+def test_the_environment_forces_either_path_with_no_check(machine, monkeypatch):
+    for choices, result in (f"-all, +{planted.FAMILY}", 3), (f"+all,-{planted.FAMILY}", 2):
+        monkeypatch.setenv(verdicts.VARIABLE, choices)
+        machine.start("wrong")
+        x = flow.tensor([1.0]).to("cuda")
+        assert (x + x).item() == result
+    assert machine.checks_run == 0
+    monkeypatch.setenv(verdicts.VARIABLE, "wgmma")
+    machine.start("none")
+    with pytest.raises(RuntimeError, match=r"MINITENSOR_CUDA_KERNELS has 'wgmma'.*wgmma_products"):
+        is_allowed()
+
+
+ASKING = """
+    import sys, types
+    from minitensor.vm import verdicts
+
+    verdicts._COMMAND = "-c", f"import time; time.sleep(0.5); open({sys.argv[1]!r}, 'a').write('x'); print('passed')"
+    gpu = types.SimpleNamespace(driver_version="1", properties=types.SimpleNamespace(name="GPU"))
+    print(verdicts.allows(gpu, 0, "wgmma_products"), verdicts.allows(gpu, 0, "wgmma_products"))
+"""
+
+
+@pytest.mark.parametrize(("folder", "checks"), [("cache", "x"), ("log/cannot be made", "xx")])
+def test_ranks_that_start_together_share_a_check_if_they_have_a_cache(folder, checks, tmp_path):
+    (log := tmp_path / "log").touch()
+    environment = {"MINITENSOR_CACHE": tmp_path / folder, verdicts.VARIABLE: ""}
+    ranks = [start_python(ASKING, log, env=environment) for _ in range(2)]
+    assert [finish(rank)[0] for rank in ranks] == ["True True\n"] * 2
+    assert log.read_text() == checks
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("cuda")
+@pytest.mark.parametrize("family", verdicts.FAMILIES)
+def test_every_family_passes(family):
+    assert verdicts._check(family, 0) == ""
