@@ -7,14 +7,13 @@ PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal --
 FOR_TESTS := $(VENV)/has-vision,text,test,cuda,distributed
 HAS_DRIVER := $(shell $(PYTHON) -c 'import ctypes; ctypes.CDLL("libcuda.so.1"); print("yes")' 2>/dev/null)
 
-# What `make gpu-check` runs on the card, and where their cubins go for a machine with no network.
-CARD_TESTS := tests/cuda tests/kernels/test_cuda_*.py tests/ops/test_table_on_devices.py tests/vm/remat tests/graph \
-	tests/core/test_offload.py tests/autograd/test_graph.py tests/utils/test_checkpoint.py -k "not cpu" -m "not slow"
 # These want every core to themselves, and print their figures.
 ALONE := tests/peers/test_resnet.py tests/peers/test_gpt2.py
-KIT := build/gpu-kit
+KIT := build/gpu-kit.tar.xz
+GPU_COMMANDS := check bench
+GPU_TARGETS := $(addprefix gpu-,$(GPU_COMMANDS))
 
-.PHONY: train test test-peers test-full lint docs bench bench-quick gpu-kit gpu-check
+.PHONY: train test test-peers test-full lint docs bench bench-quick gpu-kit gpu-rehearse $(GPU_TARGETS)
 
 train: $(VENV)/has-vision $(if $(HAS_DRIVER),$(VENV)/has-cuda)
 	$(BIN)/python examples/resnet50.py $(ARGS)
@@ -45,22 +44,32 @@ bench: $(FOR_TESTS) $(VENV)/has-peers
 bench-quick: $(FOR_TESTS) $(VENV)/has-peers
 	$(BIN)/pytest benchmarks/test_speed.py --benchmark-quiet --quick $(ARGS)
 
-# Only the cubins are kept, as the rest is code for this machine's processor.
 gpu-kit: $(FOR_TESTS)
-	MINITENSOR_CACHE=$(KIT) $(PYTEST) $(CARD_TESTS)
-	MINITENSOR_CACHE=$(KIT) $(BIN)/python -m benchmarks.gpu_kit
-	MINITENSOR_CACHE=$(KIT) $(BIN)/python -m minitensor.cuda.build $(ARCH)
-	$(RM) $(KIT)/cpu_* $(KIT)/cuda_emulator_* $(KIT)/cuda_launcher_*
+	for command in $(GPU_COMMANDS); do \
+		$(BIN)/python -m benchmarks.gpu $$command --prebuild --architecture $(ARCH:sm_%=%) || exit; \
+	done
+	$(BIN)/python -m benchmarks.gpu.kit $(ARCH:sm_%=%) $(KIT)
 
-# With a kit, this installs nothing: it runs on the machine's own Python and packages.
+# One case of each kind. Without their names, `--rehearse` runs them all.
+gpu-rehearse: $(FOR_TESTS) $(VENV)/has-peers
+	$(BIN)/python -m benchmarks.gpu check --rehearse self-check-early_starts linears trains-gpt2 tests sanitizer-memcheck
+	$(BIN)/python -m benchmarks.gpu bench --rehearse ceilings profile-gpt2 gemm-gpt2 attention gpt2-compiled \
+		streaming-float32 budget eager-64
+
+# With a kit, these install nothing: they run on the machine's own Python and packages.
 ifeq ($(wildcard $(KIT)),)
-gpu-check: $(FOR_TESTS) $(VENV)/has-peers
-gpu-check: CARD_PYTHON := $(BIN)/python
+$(GPU_TARGETS): $(FOR_TESTS) $(VENV)/has-peers
+GPU_PYTHON := $(BIN)/python
 else
-gpu-check: CARD_PYTHON := MINITENSOR_CACHE=$(abspath $(KIT)) PYTHONPATH=$(CURDIR):$(CURDIR)/kernels $(PYTHON)
+$(GPU_TARGETS): build/gpu-cache/unpacked
+GPU_PYTHON := MINITENSOR_CACHE=$(CURDIR)/build/gpu-cache PYTHONPATH=$(CURDIR):$(CURDIR)/kernels $(PYTHON)
 endif
-gpu-check:
-	$(CARD_PYTHON) -m benchmarks.gpu_check $(or $(OUT),build)/gpu-check.txt $(CARD_TESTS)
+$(GPU_TARGETS): gpu-%:
+	$(GPU_PYTHON) -m benchmarks.gpu $* --out $(or $(OUT),build) $(ARGS)
+
+build/gpu-cache/unpacked: $(KIT)
+	$(PYTHON) -W ignore -m tarfile --extract $(KIT) $(@D)
+	@touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -26,6 +26,14 @@ else:
 POISON_LIMIT = 64 << 20  # filling more would commit the pages of tensors that a test only sizes
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        devices = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        if "cuda" in item.fixturenames or any(isinstance(x, str) and x.startswith("cuda") for x in devices):
+            item.add_marker("gpu")
+
+
 def pytest_collection_finish():
     """Or every full collection of garbage would walk through the thousands of tests."""
     gc.collect()

@@ -9,6 +9,8 @@ from benchmarks.workloads import training_graph
 from examples import gpt2
 from minitensor.vision import models
 
+_LOSS_TOLERANCE = 0.01
+
 
 class Training(NamedTuple):
     title: str
@@ -40,6 +42,11 @@ class Training(NamedTuple):
             return loss.detach()
 
         return step
+
+
+def check_losses(actual, expected):
+    agree = all(abs(a - b) <= _LOSS_TOLERANCE * abs(b) for a, b in zip(actual, expected, strict=True))
+    assert agree, f"the losses are {actual}, and should be near {expected}"
 
 
 def _sgd(api, parameters, **options):

@@ -8,7 +8,6 @@ from benchmarks.gpu.peer import ATTENTION_BACKENDS, Peer
 from benchmarks.targets import at_least
 
 _COMPARED_STEPS = 3
-_LOSS_TOLERANCE = 0.01
 
 
 def _peer_step(peer, training, *, compiles=False, **model_options):
@@ -32,11 +31,6 @@ def _losses(step, count=_COMPARED_STEPS):
     return [step().item() for _ in range(count)]
 
 
-def _check_losses(ours, theirs):
-    agree = all(abs(a - b) <= _LOSS_TOLERANCE * abs(b) for a, b in zip(ours, theirs, strict=True))
-    assert agree, f"our losses are {ours}, and PyTorch's {theirs}"
-
-
 def in_graph(trial, model, batch, form, options):
     """Our Graph beside one form of PyTorch's step, all of which is captured as a CUDA graph."""
     training, peer = model(trial, batch), trial.has_values and Peer(trial)
@@ -57,7 +51,7 @@ def in_graph(trial, model, batch, form, options):
     row |= {"Third loss": f"{our_losses[-1]:.4f}, {their_losses[-1]:.4f}"}
     kernels = ", ".join(sorted({launch.grid.kernel.family.removeprefix("cuda.") for launch in each}))
     trial.report(f"{training.title}, in a Graph, ms (1.0x)", row | {"Kernels": kernels})
-    _check_losses(our_losses, their_losses)
+    models.check_losses(our_losses, their_losses)
 
 
 def eager(trial, batch, half, target):
@@ -72,7 +66,7 @@ def eager(trial, batch, half, target):
     ours, theirs = timing.race(trial, timing.Work(our_step), timing.Work(their_step, api=peer.torch), rounds=5)
     row = {"Step": training.title, "minitensor": round(ours * 1e3, 1), "PyTorch": round(theirs * 1e3, 1)}
     trial.report("Eager steps, ms", row | {"Target": f"{target}x", "Ratio": at_least(theirs / ours, target)})
-    _check_losses(our_losses, their_losses)
+    models.check_losses(our_losses, their_losses)
 
 
 def _on_device(trial, where):
