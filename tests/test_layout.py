@@ -34,6 +34,8 @@ def imports(path):
 def test_each_package_imports_only_those_below_it():
     for path in LIBRARY:
         allowed = LAYERS[: LAYERS.index(path.relative_to(ROOT).parts[1].removesuffix(".py")) + 1]
+        if path.match("cuda/build.py"):  # a command that nothing imports, so it stands at the top
+            allowed = LAYERS
         for name in imports(path):
             package, layer, *_ = [*name.split("."), None]
             assert package != "minitensor" or layer in allowed, f"{path} imports {name}"

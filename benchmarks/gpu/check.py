@@ -21,12 +21,7 @@ _ROOT = Path(__file__).parents[2]
 
 
 def _verify(trial, family, check):
-    if trial.has_values:
-        self_check.verify(family, check)
-        return
-    for kernels in (self_check.alone(family), verdicts.forcing("-all")):
-        with kernels:
-            check.work()
+    (self_check.verify if trial.has_values else self_check.prebuild)(family, check)
 
 
 def checks_itself(trial, family):

@@ -1,24 +1,30 @@
-"""Compile CUDA kernels ahead of time, with no card: `python -m minitensor.cuda.build sm_90`.
+"""Compile CUDA kernels ahead of time, with no GPU: `python -m minitensor.cuda.build sm_90`.
 
-It builds the kernels of a ResNet-50 training step, and every kernel that the cache holds for another architecture.
-They go to the kernel cache, which MINITENSOR_CACHE names and which can be copied to another machine.
+It builds the kernels of a ResNet-50 training step, eager and in a Graph, those of the self-checks, and every kernel
+that the cache holds for another architecture. They go to the kernel cache, which MINITENSOR_CACHE names and which can
+be copied to another machine.
 """
 
 import argparse
 import re
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from tqdm import tqdm
 
 from minitensor.amp import autocast
 from minitensor.base import dtypes
 from minitensor.base.devices import device
+from minitensor.core.tensor import Tensor
+from minitensor.cuda import self_check
+from minitensor.graph import Graph
 from minitensor.nn.functional import cross_entropy
+from minitensor.nn.modules.module import Module
 from minitensor.ops.creation import empty, zeros
 from minitensor.optim import SGD
 from minitensor.vision.models import resnet50
-from minitensor.vm import runtime
+from minitensor.vm import runtime, verdicts
 from minitensor_kernels import cache
 from minitensor_kernels.cache import Kernel
 from minitensor_kernels.cuda import toolchain
@@ -27,14 +33,35 @@ from minitensor_kernels.cuda.emulator import EmulatedDriver
 
 __all__ = ["main"]
 
-_CARD = device("cuda", 0)
+_GPU = device("cuda", 0)
+_PRECISIONS = None, dtypes.float16, dtypes.bfloat16
+
+
+class _Training(Graph):
+    def __init__(self, half: dtypes.dtype | None) -> None:
+        super().__init__()
+        self.model = resnet50().to(_GPU)
+        self.add_optimizer(_optimizer_of(self.model))
+        self.config.enable_amp(half is not None, dtype=half or dtypes.float16)
+
+    def build(self, images: Tensor, labels: Tensor) -> Tensor:
+        loss = cross_entropy(self.model(images), labels)
+        loss.backward()
+        return loss
+
+
+def _optimizer_of(model: Module) -> SGD:
+    return SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=1e-4)
+
+
+def _images_and_labels(batch: int) -> tuple[Tensor, Tensor]:
+    return empty(batch, 3, 224, 224, device=_GPU), zeros(batch, dtype=dtypes.int64, device=_GPU)
 
 
 def resnet50_step(batch: int, half: dtypes.dtype | None) -> Callable[[], None]:
     """A training step at 224 px, on whatever the images' memory holds."""
-    model = resnet50().to(_CARD)
-    optimizer = SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=1e-4)
-    images, labels = empty(batch, 3, 224, 224, device=_CARD), zeros(batch, dtype=dtypes.int64, device=_CARD)
+    model = resnet50().to(_GPU)
+    optimizer, (images, labels) = _optimizer_of(model), _images_and_labels(batch)
 
     def step() -> None:
         optimizer.zero_grad()
@@ -47,15 +74,29 @@ def resnet50_step(batch: int, half: dtypes.dtype | None) -> Callable[[], None]:
 
 
 def loaded_kernels() -> list[Kernel]:
-    return list(runtime.cuda.executor(_CARD).queue.functions)
+    return list(runtime.cuda.executor(_GPU).queue.functions)
+
+
+def _idle_gpu(architecture: int) -> AbstractContextManager[None]:
+    return runtime.using_driver(EmulatedDriver(capability=divmod(architecture, 10), run_kernels=False, pooling=True))
 
 
 def hot_kernels(architecture: int, batch: int = 64) -> list[Kernel]:
-    """Those that a ResNet-50 step launches, in float32 and under autocast."""
-    with runtime.using_driver(EmulatedDriver(capability=divmod(architecture, 10), run_kernels=False, pooling=True)):
-        for half in (None, dtypes.float16, dtypes.bfloat16):
+    """Those that an eager ResNet-50 step launches, in float32 and under autocast."""
+    with _idle_gpu(architecture):
+        for half in _PRECISIONS:
             resnet50_step(batch, half)()
         return loaded_kernels()
+
+
+def _build_steps(architecture: int, batch: int) -> None:
+    hot_kernels(architecture, batch)
+    with _idle_gpu(architecture):
+        for half in _PRECISIONS:
+            _Training(half)(*_images_and_labels(batch))
+        for family in verdicts.FAMILIES:
+            for check in self_check.checks_of(family):
+                self_check.prebuild(family, check)
 
 
 def _architecture(name: str) -> int:
@@ -72,7 +113,7 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     try:
         for batch in args.batch:
-            hot_kernels(args.architecture, batch)
+            _build_steps(args.architecture, batch)
         kernels = [kernel for kernel in toolchain.cached_kernels() if toolchain.can_run(kernel, args.architecture)]
         for kernel in tqdm(kernels, desc=f"sm_{args.architecture}", unit="kernel", leave=False, disable=None):
             toolchain.binary_of(kernel, args.architecture)

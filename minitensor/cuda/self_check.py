@@ -24,7 +24,6 @@ from minitensor_kernels.cuda.driver import CudaUnavailableError
 __all__ = ["main"]
 
 _MOST_SECONDS = 30  # for a check's kernels, which take milliseconds
-_NEEDS = {"wgmma_attention": ",+fused_attention"}
 _TOLERANCES = {dtypes.float32: 1e-3, dtypes.float16: 1e-2, dtypes.bfloat16: 4e-2}  # of attention
 
 
@@ -99,10 +98,10 @@ def checks_of(family: str) -> list[Check]:
 
 
 def alone(family: str) -> contextlib.AbstractContextManager[None]:
-    return verdicts.forcing(f"-all,+{family}{_NEEDS.get(family, '')}")
+    return verdicts.forcing(f"-all,+{family}")
 
 
-def prepare(work: Callable[[], object]) -> None:
+def _prepare(work: Callable[[], object]) -> None:
     """Compile and load its kernels, and launch none."""
     Executor.timer = lambda *_, **__: None
     try:
@@ -142,7 +141,7 @@ def difference(actual: Tensor, expected: Tensor) -> float:
 def verify(family: str, check: Check) -> None:
     """The family goes first, so that a result that it leaves unwritten cannot find the right values in old memory."""
     with alone(family):
-        prepare(check.work)
+        _prepare(check.work)
         with _time_limit():
             runs = _run_and_replay(check.work)
     with verdicts.forcing("-all"):
@@ -150,6 +149,13 @@ def verify(family: str, check: Check) -> None:
             for x in actual:
                 if not (error := difference(x.cpu(), expected.cpu())) <= check.tolerance:
                     raise MismatchError(f"{check.title}: result {place} is off by {error:.2g} of its largest value")
+
+
+def prebuild(family: str, check: Check) -> None:
+    """Compile what `verify` needs."""
+    for kernels in (alone(family), verdicts.forcing("-all")):
+        with kernels:
+            _prepare(check.work)
 
 
 def main(family: str, index: str) -> None:

@@ -70,7 +70,8 @@ def flaws_of(kernels, architecture):
     return {kernel: found for kernel, found in flaws.items() if found}
 
 
-@pytest.mark.parametrize("architecture", [90, *(pytest.param(other, marks=pytest.mark.slow) for other in (75, 80))])
+@pytest.mark.slow  # the quick tests hold a Graph's kernels to the same
+@pytest.mark.parametrize("architecture", [75, 80, 90])
 def test_hot_kernels_have_no_spills_no_stack_no_float64_and_no_long_division(architecture):
     kernels = build.hot_kernels(architecture)
     assert {kernel.family for kernel in kernels} >= {"cuda.gemm", "cuda.pointwise", "cuda.reduction", "cuda.pooling"}

@@ -72,7 +72,9 @@ def cached_kernels() -> set[Kernel]:
 
 
 def can_run(kernel: Kernel, architecture: int) -> bool:
-    return architecture >= ptx.AMPERE or kernel.builder != "build_on_tensor_cores"
+    if kernel.family.startswith("cuda.hopper") or "wgmma" in kernel.variant:
+        return architecture == ptx.HOPPER
+    return architecture >= ptx.AMPERE or not (kernel.builder == "build_on_tensor_cores" or "mma" in kernel.variant)
 
 
 @functools.cache
