@@ -70,6 +70,7 @@ class Op:
     # For fusion: whether one last `map` writes its only output, and the inputs that it can take as expressions.
     ends_in_map: bool = False
     takes_expressions: str = ""
+    widens: str = ""  # inputs that it takes in half precision too where it computes in float32, with no cast before it
     tags: Callable[..., tuple[Spec | None, ...]] | None = None  # from the attrs, its outputs' tags, whatever `order` is
     rules: tuple[Rule, ...] = field(init=False)
     is_variadic: bool = field(init=False)

@@ -8,6 +8,7 @@ from minitensor.base.devices import device
 from minitensor.base.errors import OutOfMemoryError
 from minitensor.graph.executable import Layout
 from minitensor.graph.ir import Program
+from minitensor.graph.passes.batching import batch_small_ops
 from minitensor.graph.passes.dead_code import drop_dead_code
 from minitensor.graph.passes.recomputation import Price, recompute
 from minitensor.graph.verify import Verifier
@@ -19,8 +20,22 @@ _PATIENCE = 8  # rungs in a row that gain nothing, after which there is nothing 
 
 
 def within_budget(program: Program, budget: int | None) -> Layout:
+    if budget is None:
+        return Layout(_batched(program))
+    layout = _recomputing(program, budget)
+    if (batched := _batched(layout.program)) is not layout.program and _need(faster := Layout(batched)) <= budget:
+        return faster
+    return layout
+
+
+def _batched(program: Program) -> Program:
+    batched = batch_small_ops(program)
+    return program if len(batched.nodes) == len(program.nodes) else Verifier()(batched, "batching")
+
+
+def _recomputing(program: Program, budget: int) -> Layout:
     whole = Layout(program)
-    if budget is None or _need(whole) <= budget:
+    if _need(whole) <= budget:
         return whole
     if (least := _need(layout := _nearest(whole, budget))) <= budget:
         Verifier()(layout.program, "recomputation")

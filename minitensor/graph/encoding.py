@@ -13,13 +13,14 @@ from minitensor.base.op import REGISTRY, Op
 from minitensor.base.spec import NUMBER_SPECS, Size, Spec, make_spec
 from minitensor.graph.ir import Node, Program, Value
 from minitensor.graph.plan import OUTPUT
+from minitensor.ops.bundle import Part, View
 from minitensor.ops.ranking import ValuesAndIndices
 from minitensor.serialization.limits import natural, naturals, of_type
 from minitensor.vm.fusion import Read, Step
 from minitensor_kernels.window import Axis
 
 _CONTAINERS: dict[str, Callable[..., Any]] = {kind.__name__: kind for kind in (tuple, list, Size)}
-_RECORDS = {kind.__name__: kind for kind in (Axis, Step, ValuesAndIndices)}
+_RECORDS = {kind.__name__: kind for kind in (Axis, Part, Step, View, ValuesAndIndices)}
 _MAPPINGS = {kind.__name__: kind for kind in (dict, collections.OrderedDict)}
 _NUMBERS = {kind.__name__: NUMBER_SPECS[kind] for kind in (float, int, bool)}
 _NUMBER_NAMES = {spec: name for name, spec in _NUMBERS.items()}

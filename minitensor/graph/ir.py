@@ -17,8 +17,9 @@ from typing import Any, Literal
 from minitensor.base.devices import device
 from minitensor.base.op import Op
 from minitensor.base.spec import Spec
+from minitensor.ops.bundle import ops_in
 from minitensor.vm import fusion
-from minitensor.vm.call import kernelless
+from minitensor.vm.call import kernelless, outline
 from minitensor.vm.fusion import Read
 
 Phase = Literal["forward", "backward", "update"]
@@ -67,6 +68,11 @@ class Node:
         """Whether Python does its work, in place and with effects outside the program, as a sum across ranks has."""
         return self.op in kernelless and bool(self.op.mutates)
 
+    @property
+    def is_on_gpu(self) -> bool:
+        """A launch costs microseconds there, and a product's kernel can take on any pointwise work."""
+        return self.specs[0].device.type == "cuda"
+
     def result(self, place: int = 0) -> Read:
         return self.outputs[place].read(self.specs[place])
 
@@ -80,6 +86,24 @@ class Node:
         attrs, inputs = fusion.fuse(term, results)
         return replace(self, op=fusion.FUSED, attrs=attrs, inputs=tuple(inputs))
 
+    def with_term(self, term: fusion.Term) -> Node:
+        """The same outputs from a term that infers them, fused only if it has several steps."""
+        if any(type(x) is fusion.Term for x in term.inputs):
+            return self.computing(term)
+        return replace(self, op=term.op, attrs=term.attrs, inputs=term.inputs)
+
+    def beside(self, op: Op, inputs: Sequence[Any], attrs: tuple[Any, ...] = ()) -> Node:
+        """A new node with new results, in the same phase and scope."""
+        call = outline(fusion.key_of(op, attrs, inputs))
+        outputs = tuple(Value(nbytes, call.outputs[0].device, tag) for nbytes, tag in call.allocations)
+        return replace(self, op=op, attrs=attrs, inputs=tuple(inputs), outputs=outputs, specs=call.outputs)
+
+    def viewing(self, others: Mapping[Read, Read]) -> Node:
+        """The same node, with other reads in place of some."""
+        if not any(read in others for read in self.reads):
+            return self
+        return replace(self, inputs=tuple(others.get(x, x) if type(x) is Read else x for x in self.inputs))
+
     def reading(self, others: Mapping[Value, Value]) -> Node:
         """The same node, with other values of the same layout in place of some."""
         if not any(type(x) is Read and x.memory in others for x in self.inputs):
@@ -90,6 +114,11 @@ class Node:
         """A node that makes the same results again."""
         outputs = tuple(value.twin() for value in self.outputs)
         return replace(self, inputs=substituted(self.inputs, others), outputs=outputs, is_recomputed=True)
+
+
+def identity_of(operand: Any) -> Any:
+    """Tells apart numbers that compare equal, such as 0.0 and -0.0, or 1 and True."""
+    return operand if isinstance(operand, tuple) else (type(operand), repr(operand))
 
 
 def substituted(inputs: Iterable[Any], others: Mapping[Value, Value]) -> tuple[Any, ...]:
@@ -132,16 +161,19 @@ class Program:
                 known[value] = known[targets[place]] if targets else f"%{next(numbers)}"
                 if not targets:
                     made[value] = node.specs[place]
-            name = (
-                f"fused[{' '.join(step.op.name for step in node.attrs[0])}]"
-                if node.op is fusion.FUSED
-                else node.op.name
-            )
+            name = _name_of(node)
             made_here = "" if targets else ", ".join(f"{known[x]}: {made[x]}" for x in node.outputs) + " = "
             notes = ["folded"] * (order < len(self.prologue)) + ["recomputed"] * node.is_recomputed
             notes += filter(None, [node.scope, node.phase * (node.phase != "forward")])
             yield f"{made_here}{name}({arguments})" + (f"  # {', '.join(notes)}" if notes else "")
         yield f"return {', '.join(map(show, self.results))}"
+
+
+def _name_of(node: Node) -> str:
+    if (ops := ops_in(node.op, node.attrs)) == [node.op]:
+        return node.op.name
+    runs = ((op.name, len(list(alike))) for op, alike in itertools.groupby(ops))
+    return f"{node.op.name}[{' '.join(name + f'*{count}' * (count > 1) for name, count in runs)}]"
 
 
 @dataclass

@@ -18,8 +18,7 @@ from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor, wrap
 from minitensor.graph.budgeting import within_budget
 from minitensor.graph.guard import Guard
-from minitensor.graph.ir import Program, Value
-from minitensor.graph.passes.common_subexpressions import identity_of
+from minitensor.graph.ir import Program, Value, identity_of
 from minitensor.graph.signature import Signature
 from minitensor.graph.tracer import NUMBER_BYTES
 from minitensor.vm import runtime

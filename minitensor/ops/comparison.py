@@ -70,6 +70,8 @@ WHERE = Op(
     {"x": lambda g, condition: where(condition, g, 0), "y": lambda g, condition: where(condition, 0, g)},
     numbers="x y",
     order=Order.KEEP,
+    ends_in_map=True,
+    takes_expressions="condition x y",
 )
 
 

@@ -27,8 +27,8 @@ def _starts(parts: Sequence[Spec] | Sequence[Buffer], dim: int) -> list[int]:
 
 
 def _cat(plan: Plan, out: Buffer, parts: Sequence[Buffer], dim: int) -> None:
-    for part, start in zip(parts, _starts(parts, dim), strict=True):
-        plan.map({out.slice(dim, start, part.shape[dim]): part})
+    places = zip(parts, _starts(parts, dim), strict=True)
+    plan.map_each([{out.slice(dim, start, part.shape[dim]): part} for part, start in places])
 
 
 def _cat_grad(g: Tensor, specs: Sequence[Spec], dim: int) -> list[Tensor]:

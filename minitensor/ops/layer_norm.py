@@ -94,6 +94,7 @@ LAYER_NORM_GRAD = Op(
     _input_grad,
     attrs="dims",
     optional="mean weight",
+    widens="dy",
     ends_in_map=True,
 )
 
@@ -116,6 +117,7 @@ LAYER_NORM_AFFINE_GRAD = Op(
     attrs="shape",
     outputs="dweight dbias",
     optional="mean",
+    widens="dy",
 )
 
 

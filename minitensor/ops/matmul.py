@@ -11,6 +11,7 @@ from minitensor.base.spec import Spec
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
 from minitensor.ops.pointwise import same_dtype
+from minitensor.ops.views import view_strides
 from minitensor_kernels import layout
 from minitensor_kernels.dtypes import is_float
 from minitensor_kernels.epilogue import PLAIN, Epilogue
@@ -24,13 +25,19 @@ def _product_dtype(**named: Spec | None) -> dtype:
     return kind
 
 
+def _as_one_matrix(plan: Plan, x: Buffer) -> Buffer:
+    """Its rows may have gaps between them."""
+    shape = math.prod(x.shape[:-1]), x.shape[-1]
+    strides = view_strides(x, shape) if x.numel and x.strides[-1] == 1 else None
+    return x.restride(shape, strides) if strides and strides[0] >= shape[1] else plan.dense(x).reshape(*shape)
+
+
 def _multiply(
     plan: Plan, out: Buffer, a: Buffer, b: Buffer, bias: Buffer | None = None, epilogue: Epilogue = PLAIN
 ) -> None:
     """A stack of matrices times one matrix is a single, taller product."""
     if len(b.shape) == 2 < len(a.shape):
-        rows = math.prod(a.shape[:-1])
-        out, a = out.reshape(rows, out.shape[-1]), plan.dense(a).reshape(rows, a.shape[-1])
+        out, a = _as_one_matrix(plan, out), _as_one_matrix(plan, a)
     epilogue = epilogue.for_view(out)
     if is_float(out.dtype) or out.dtype == "int64":
         plan.matmul(out, a, b, bias, epilogue)

@@ -139,36 +139,49 @@ def _inverse_deviation(plan: Plan, variance: Buffer, eps: Expr) -> Expr:
     return 1 / call("sqrt", variance.to(plan.accumulator(variance.dtype)) + eps)
 
 
-def _scale(inverse: Expr, weight: Buffer | None) -> Expr:
-    return inverse * weight.to(inverse.dtype) if weight else inverse
+def _scale(plan: Plan, variance: Buffer, weight: Buffer | None, eps: Expr) -> Expr:
+    inverse = _inverse_deviation(plan, variance, eps)
+    return (inverse * weight.to(inverse.dtype) if weight else inverse).to(widened(variance.dtype))
 
 
-def _normalise(plan: Plan, out: Buffer, x: Buffer, *rest: Any) -> None:
-    (mean, variance, weight, bias), eps = _by_channel(x, *rest[:4]), rest[4]
-    scale = _scale(_inverse_deviation(plan, variance, eps), weight)
-    scaled = (x - mean) * plan.compute(scale.to(widened(x.dtype)), mean.shape)
+def _normalise_by(plan: Plan, out: Buffer, x: Expr, *vectors: Any) -> None:
+    mean, scale, bias = _by_channel(out, *vectors)
+    scaled = (x - mean) * scale
     plan.map({out: scaled + bias if bias else scaled})
 
 
-def _normalise_grad(plan: Plan, dx: Buffer, dweight: Buffer, dbias: Buffer, dy: Expr, x: Buffer, *rest: Any) -> None:
-    dweight, dbias, mean, variance, weight = _by_channel(x, dweight, dbias, *rest[:3])
-    eps, from_batch = rest[3:]
-    dy, centred = _summable(plan, dy, x), _in_summing_order(plan, x) - mean
-    wide = plan.accumulator(x.dtype)
+def _normalise(plan: Plan, out: Buffer, x: Buffer, mean: Buffer, variance: Buffer, *rest: Any) -> None:
+    weight, bias, eps, _ = rest
+    _normalise_by(plan, out, x, mean, plan.compute(_scale(plan, variance, weight, eps), mean.shape), bias)
+
+
+def _grad_sums(plan: Plan, *arguments: Any, also: Assignments | None = None) -> None:
+    """The gradients of the weight and the bias, and the line that the input's gradient has to lose."""
+    *outputs, dy, x, mean, variance, eps = arguments
+    dweight, dbias, level, slope, mean, variance = _by_channel(x, *outputs, mean, variance)
+    dy, centred, wide = _summable(plan, dy, x), _in_summing_order(plan, x) - mean, plan.accumulator(x.dtype)
     inverse = _inverse_deviation(plan, variance, eps)
-    scale, level, slope = (plan.temporary(centred.dtype, mean.shape) for _ in range(3))
 
     def finish(total: Expr, moment: Expr) -> Assignments:
-        return {
-            dweight: moment * inverse,
-            dbias: total,
-            scale: _scale(inverse, weight),
-            level: total / _count(x),
-            slope: moment * inverse * inverse / _count(x),
-        }
+        line = {level: total / _count(x), slope: moment * inverse * inverse / _count(x)}
+        return {dweight: moment * inverse, dbias: total, **line, **(also or {})}
 
     plan.reduce_and_map("add", [dy.to(wide), (dy * centred).to(wide)], _other_dims(x), finish)
-    plan.map({dx: (dy - level - centred * slope if from_batch else dy) * scale})
+
+
+def _input_grad(plan: Plan, dx: Buffer, dy: Expr, x: Expr, *rest: Any) -> None:
+    (mean, scale, level, slope), from_batch = _by_channel(dx, *rest[:4]), rest[4]
+    plan.map({dx: (dy - level - (x - mean) * slope if from_batch else dy) * scale})
+
+
+def _normalise_grad(plan: Plan, dx: Buffer, dweight: Buffer, dbias: Buffer, dy: Expr, x: Buffer, *rest: Any) -> None:
+    mean, variance, weight, eps, from_batch = rest
+    dy, x = _summable(plan, dy, x), _in_summing_order(plan, x)
+    scale, level, slope = (plan.temporary(widened(x.dtype), mean.shape) for _ in range(3))
+    scales, variances, weights = _by_channel(x, scale, variance, weight)
+    also = {scales: _scale(plan, variances, weights, eps)}
+    _grad_sums(plan, dweight, dbias, level, slope, dy, x, mean, variance, eps, also=also)
+    _input_grad(plan, dx, dy, x, mean, scale, level, slope, from_batch)
 
 
 BATCH_NORM_GRAD = Op(
@@ -213,6 +226,49 @@ BATCH_NORM = Op(
     optional="weight bias",
     order=Order.CHANNELS_LAST,
     ends_in_map=True,
+)
+
+
+# A Graph on a GPU takes the two apart into these, so that each piece can join the launch of a neighbour.
+BATCH_NORM_SCALE = Op(
+    "batch_norm_scale",
+    "variance weight eps",
+    lambda variance, *_: variance.like(dtype=dtypes.widened(variance.dtype)),
+    lambda plan, out, *inputs: plan.map({out: _scale(plan, *inputs)}),
+    numbers="eps",
+    optional="weight",
+    ends_in_map=True,
+    takes_expressions="variance weight",
+)
+BATCH_NORM_BY_SCALE = Op(
+    "batch_norm_by_scale",
+    "x mean scale bias",
+    lambda x, *_: x.like(),
+    _normalise_by,
+    optional="bias",
+    order=Order.CHANNELS_LAST,
+    ends_in_map=True,
+    takes_expressions="x",
+)
+BATCH_NORM_GRAD_SUMS = Op(
+    "batch_norm_grad_sums",
+    "dy x mean variance eps",
+    lambda dy, x, *_: (_statistic(x),) * 4,
+    _grad_sums,
+    outputs="dweight dbias level slope",
+    numbers="eps",
+    order=Order.ANY,
+    takes_expressions="dy",
+)
+BATCH_NORM_INPUT_GRAD = Op(
+    "batch_norm_input_grad",
+    "dy x mean scale level slope",
+    lambda dy, x, *_: x.like(),
+    _input_grad,
+    attrs="from_batch",
+    order=Order.CHANNELS_LAST,
+    ends_in_map=True,
+    takes_expressions="dy x",
 )
 
 

@@ -20,16 +20,16 @@ from minitensor_kernels.plan import Plan
 Dims = int | Sequence[int] | None
 
 
-def reduction(
+def _record(
     name: str,
-    fold: Callable[[Plan, Buffer, tuple[int, ...]], Expr],
+    fill: Callable[[Plan, Buffer, Buffer, tuple[int, ...]], None],
     result: Callable[[Spec], dtype],
     grad: Callable[..., Tensor] | None = None,
     *,
     needs_elements: bool = False,
     **fields: Any,
 ) -> Op:
-    """The record of a reduction. `fold(plan, x, dims)` gives the result, with the folded dimensions kept."""
+    """`fill(plan, out, x, dims)` writes the result, which it gets with the folded dimensions kept."""
 
     def infer(x: Spec, dims: tuple[int, ...], keepdim: bool) -> Spec:
         if needs_elements and builtins.any(x.shape[dim] == 0 for dim in dims):
@@ -39,9 +39,14 @@ def reduction(
         )
 
     def kernel(plan: Plan, out: Buffer, x: Buffer, dims: tuple[int, ...], keepdim: bool) -> None:
-        plan.map({out if keepdim else out.unsqueeze(*dims): fold(plan, x, dims)})
+        fill(plan, out if keepdim else out.unsqueeze(*dims), x, dims)
 
     return Op(name, "x", infer, kernel, {"x": grad} if grad else {}, attrs="dims keepdim", **fields)
+
+
+def reduction(name: str, fold: Callable[[Plan, Buffer, tuple[int, ...]], Expr], *rest: Any, **fields: Any) -> Op:
+    """The record of a reduction. `fold(plan, x, dims)` gives the result, with the folded dimensions kept."""
+    return _record(name, lambda plan, out, x, dims: plan.map({out: fold(plan, x, dims)}), *rest, **fields)
 
 
 def with_kept_dims(result: Tensor, x: Spec | Tensor, dims: tuple[int, ...]) -> Tensor:
@@ -53,8 +58,12 @@ def _count(x: Spec | Buffer | Tensor, dims: tuple[int, ...]) -> int:
     return math.prod(x.shape[dim] for dim in dims)
 
 
-def _wide(combine: str) -> Callable[[Plan, Buffer, tuple[int, ...]], Expr]:
-    return lambda plan, x, dims: plan.reduce(combine, [x.to(plan.accumulator(x.dtype))], dims)[0]
+def _wide(combine: str, averages: bool = False) -> Callable[[Plan, Buffer, Buffer, tuple[int, ...]], None]:
+    def fill(plan: Plan, out: Buffer, x: Buffer, dims: tuple[int, ...]) -> None:
+        terms = [x.to(plan.accumulator(x.dtype))]
+        plan.reduce_and_map(combine, terms, dims, lambda total: {out: total / _count(x, dims) if averages else total})
+
+    return fill
 
 
 def total_dtype(x: Spec) -> dtype:
@@ -95,11 +104,11 @@ def _logical(name: str, combine: str) -> Op:
     return reduction(name, lambda plan, x, dims: plan.reduce(combine, [x.to("bool")], dims)[0], result)
 
 
-SUM = reduction("sum", _wide("add"), total_dtype, _sum_grad, amp="float32_on_cuda")
-PROD = reduction("prod", _wide("mul"), total_dtype, _prod_grad, amp="float32")
-MEAN = reduction(
+SUM = _record("sum", _wide("add"), total_dtype, _sum_grad, amp="float32_on_cuda")
+PROD = _record("prod", _wide("mul"), total_dtype, _prod_grad, amp="float32")
+MEAN = _record(
     "mean",
-    lambda plan, x, dims: _wide("add")(plan, x, dims) / _count(x, dims),
+    _wide("add", averages=True),
     floats_only,
     lambda g, specs, dims: _sum_grad(g / _count(specs[0], dims), specs, dims),
 )

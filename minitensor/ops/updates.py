@@ -79,7 +79,8 @@ def _infer(operands: Sequence[Spec], *attrs: Any) -> tuple[Spec, ...]:
     (rows, rates), skip = _split(operands, *attrs[:3]), operands[-1]
     for (parameter, *state), step, gradient in rows:
         floats_only(parameter)
-        for other in (*state, gradient):
+        is_narrow = dtypes.widened(gradient.dtype) is parameter.dtype
+        for other in (*state, gradient.like(dtype=parameter.dtype) if is_narrow else gradient):
             if other.like() is not parameter.like():
                 raise RuntimeError(
                     f"a {parameter} parameter on {parameter.device} does not match "
@@ -131,4 +132,5 @@ def update_op(name: str, formula: Callable[..., Sequence[Expr]], flags: str = ""
         optional="operands",
         mutates=_written,
         order=Order.ANY,
+        widens="operands",
     )

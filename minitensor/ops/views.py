@@ -12,6 +12,7 @@ from minitensor.ops.creation import Shape
 from minitensor.ops.spellings import numpy_keywords, spread_or_named
 from minitensor.vm.copies import CONTIGUOUS
 from minitensor_kernels import layout
+from minitensor_kernels.expression import Strided
 
 
 def _resolve(op: str, spec: Spec, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -23,12 +24,12 @@ def _resolve(op: str, spec: Spec, shape: tuple[int, ...]) -> tuple[int, ...]:
     return resolved
 
 
-def _view_strides(spec: Spec, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+def view_strides(x: Spec | Strided, shape: tuple[int, ...]) -> tuple[int, ...] | None:
     """Strides that list the same elements under a new shape, if there are any."""
-    if spec.is_contiguous:
+    if isinstance(x, Spec) and x.is_contiguous:
         return layout.dense_strides(shape)
     # Each run of evenly spaced elements can be cut into dimensions, but no dimension can span two runs.
-    runs = layout.coalesce(spec.shape, [spec.strides], range(spec.ndim))
+    runs = layout.coalesce(x.shape, [x.strides], range(len(x.shape)))
     strides: list[int] = []
     left, step = 1, 1
     for size in reversed(shape):
@@ -43,7 +44,7 @@ def _view_strides(spec: Spec, shape: tuple[int, ...]) -> tuple[int, ...] | None:
 
 def _infer_view(x: Spec, shape: tuple[int, ...]) -> tuple[Spec, int]:
     shape = _resolve("", x, shape)
-    if (strides := _view_strides(x, shape)) is None:
+    if (strides := view_strides(x, shape)) is None:
         raise RuntimeError(
             f"a tensor of shape {list(x.shape)} with strides {list(x.strides)} cannot be viewed as {list(shape)}; "
             "use reshape(), which copies when it must"
@@ -118,7 +119,7 @@ def reshape(input: Tensor, *sizes: Shape, shape: Shape | None = None) -> Tensor:
     """Like `view`, but copies if the strides allow no view."""
     spec = require_tensor("reshape", input)
     shape = _resolve("reshape: ", spec, integers("reshape", "the shape", spread_or_named("reshape", sizes, shape)))
-    if not spec.is_contiguous and _view_strides(spec, shape) is None:
+    if not spec.is_contiguous and view_strides(spec, shape) is None:
         input = apply(CONTIGUOUS, (input,))
     return apply(VIEW, (input,), (shape,))
 

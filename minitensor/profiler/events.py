@@ -7,8 +7,8 @@ from typing import Any
 from minitensor.base.devices import device
 from minitensor.base.op import Op, elements_moved
 from minitensor.base.spec import Spec
+from minitensor.ops.bundle import BUNDLE, ops_in
 from minitensor.vm.call import Call
-from minitensor.vm.fusion import FUSED
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +30,7 @@ class Event:
 
 
 def name_of(call: Call) -> str:
-    return "+".join(step.op.name for step in call.attrs[0]) if call.op is FUSED else call.op.name
+    return "+".join(op.name for op in (dict.fromkeys if call.op is BUNDLE else list)(ops_in(call.op, call.attrs)))
 
 
 def flops_of(op: Op, operations: int, outputs: Sequence[Spec]) -> int:

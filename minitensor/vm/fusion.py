@@ -6,7 +6,7 @@ contracted, so the bits are those of the separate ops. Remat fuses replays this 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from minitensor.base.op import Op, Order
@@ -51,6 +51,15 @@ def can_give(op: Op) -> bool:
 
 def can_take(op: Op, place: int) -> bool:
     return op.fault is None and not op.is_variadic and op.inputs.split()[place] in op.takes_expressions.split()
+
+
+def reads_in(term: Term) -> Iterator[tuple[Read, bool]]:
+    """Each with whether it is read only element by element, as the result is written or before."""
+    for place, x in enumerate(term.inputs):
+        if type(x) is Term:
+            yield from reads_in(x)
+        elif type(x) is Read:
+            yield x, can_take(term.op, place)
 
 
 def reads_of(call: Call, operands: Sequence[Any]) -> list[Any]:

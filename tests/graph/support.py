@@ -4,6 +4,7 @@ import pytest
 
 import minitensor as flow
 from minitensor import nn
+from minitensor.ops.bundle import ops_in
 from tests.support import bits
 
 
@@ -74,9 +75,13 @@ def program_of(graph):
 
 
 def ops_of(graph):
-    """Of its latest plan. A fused op is its steps' names, joined by +."""
-    names = (([step.op for step in x.attrs[0]] if x.op.name == "fused" else [x.op]) for x in program_of(graph).nodes)
-    return ["+".join(op.name for op in ops) for ops in names]
+    """Of its latest plan. A fused op or a bundle is its ops' names, joined by +."""
+    return ["+".join(op.name for op in ops_in(node.op, node.attrs)) for node in program_of(graph).nodes]
+
+
+def steps_of(graph):
+    """The same, with each fused op and bundle taken apart."""
+    return "+".join(ops_of(graph)).split("+")
 
 
 def count_traces(monkeypatch):

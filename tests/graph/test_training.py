@@ -9,7 +9,7 @@ from minitensor.amp import GradScaler, StaticGradScaler
 from minitensor.nn.graph import GraphModule
 from minitensor.optim import lr_scheduler
 from tests import nets
-from tests.graph.support import Training, count_traces, eager, mlp, ops_of, rows, sgd, weights
+from tests.graph.support import Training, count_traces, eager, mlp, rows, sgd, steps_of, weights
 from tests.support import assert_close, bits
 
 SCALE = "System-Train-DynamicLossScale-{}-LossScale"
@@ -165,7 +165,7 @@ def test_activation_checkpointing_runs_a_block_again_with_the_same_bits(plain):
 
     graphs = []
     assert bits(train_net(plain, checkpointed)) == bits(train_net(plain, Training))
-    ops = ops_of(graphs[0])
+    ops = steps_of(graphs[0])
     assert (ops.count("conv2d_statistics"), ops.count("update_running_statistics")) == (3, 2)
 
 

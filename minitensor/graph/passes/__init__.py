@@ -3,8 +3,9 @@
 from collections.abc import Callable
 
 from minitensor.graph.ir import Program
-from minitensor.graph.passes.amp import drop_round_trips
+from minitensor.graph.passes.amp import cast_before_cutting, drop_round_trips, drop_widening
 from minitensor.graph.passes.batch_norm_folding import fold_batch_norm
+from minitensor.graph.passes.batch_norm_splitting import split_batch_norm
 from minitensor.graph.passes.cheap_recomputation import recompute_what_is_cheap
 from minitensor.graph.passes.common_subexpressions import merge_common_subexpressions
 from minitensor.graph.passes.constant_folding import fold_constants
@@ -12,7 +13,10 @@ from minitensor.graph.passes.dead_code import drop_dead_code
 from minitensor.graph.passes.early_updates import update_early
 from minitensor.graph.passes.epilogues import fuse_into_products, fuse_statistics
 from minitensor.graph.passes.in_place import undo_writes_in_place
+from minitensor.graph.passes.joined_views import join_views
+from minitensor.graph.passes.merging import merge_into_kernels
 from minitensor.graph.passes.pointwise_fusion import fuse_pointwise
+from minitensor.graph.passes.strides import choose_strides
 
 
 def pipeline(fuses: bool) -> list[Callable[[Program], Program]]:
@@ -20,5 +24,7 @@ def pipeline(fuses: bool) -> list[Callable[[Program], Program]]:
     if not fuses:
         return [*tidying, fold_constants, update_early]
     folding = [fold_batch_norm, drop_dead_code, fold_constants]
-    fusing = [recompute_what_is_cheap, drop_dead_code, fuse_statistics, fuse_into_products, fuse_pointwise]
-    return [*tidying, *folding, *fusing, update_early]
+    saving = [cast_before_cutting, recompute_what_is_cheap, drop_dead_code, join_views]
+    fusing = [fuse_statistics, fuse_into_products, choose_strides, drop_widening, fuse_pointwise]
+    merging = [split_batch_norm, drop_dead_code, merge_into_kernels]
+    return [*tidying, *folding, *saving, *fusing, *merging, update_early]

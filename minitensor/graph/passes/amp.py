@@ -2,15 +2,18 @@
 
 Casts are put in as the step is traced, by each op's class and by the very code that autocast uses. So gradients get
 theirs from autograd, and the bits are those of eager mode under autocast. Then the fewest are kept: repeats merge as
-common subexpressions, a fixed weight's cast is folded, and here a cast that only undoes a widening goes.
+common subexpressions, a fixed weight's cast is folded, and here a cast that only undoes a widening goes. On a
+GPU, so does one that its readers can do for themselves, and the casts of a tensor's pieces become one.
 """
 
 from contextlib import ExitStack
 
 from minitensor.amp.autocast_mode import autocast
 from minitensor.base import dtypes
-from minitensor.graph.ir import Program, Value, uses_in
+from minitensor.base.spec import make_spec
+from minitensor.graph.ir import Node, Program, Uses, Value, uses_in
 from minitensor.vm.copies import CLONE
+from minitensor.vm.fusion import Read, can_give
 
 
 def casting_to(dtype: dtypes.dtype | None) -> ExitStack:
@@ -34,3 +37,68 @@ def drop_round_trips(program: Program) -> Program:
                 continue
         nodes.append(node)
     return program.with_nodes(nodes, same)
+
+
+def _retyped(read: Read, start: Read) -> Read:
+    """The same view of a tensor that lies alike, from `start` on and in its dtype."""
+    spec, dtype = read.spec, start.spec.dtype
+    offset = start.offset + read.offset // spec.dtype.itemsize * dtype.itemsize
+    return start._replace(offset=offset, spec=make_spec(spec.shape, dtype, spec.device, spec.strides))
+
+
+def _reads_of_cast(cast: Node, uses: Uses) -> list[tuple[Node, int]] | None:
+    """The nodes that read a GPU's cast, and at which inputs, if they could read any other tensor that lies alike."""
+    value = cast.outputs[0]
+    if not cast.is_on_gpu or cast.op is not CLONE or not cast.inputs[0].spec.is_contiguous or value.tag:
+        return None
+    if value in uses.overwriter or uses.last(value) == len(uses.nodes):
+        return None
+    readers = (uses.nodes[place] for place in uses.readers[value])
+    found = [
+        (x, at) for x in readers for at, read in enumerate(x.inputs) if type(read) is Read and read.memory is value
+    ]
+    return found if all(node.inputs[at].spec.dtype is cast.specs[0].dtype for node, at in found) else None
+
+
+def _widens(node: Node, place: int) -> bool:
+    return (node.op.inputs[1:] if node.op.is_variadic else node.op.inputs.split()[place]) in node.op.widens.split()
+
+
+def drop_widening(program: Program) -> Program:
+    """A kernel then reads half as much. It may take more elements at once, and so sum them in another order."""
+    uses, dropped, views = uses_in(program), set[Node](), dict[Read, Read]()
+    for cast in program.nodes:
+        if not (reads := _reads_of_cast(cast, uses)) or not all(_widens(*each) for each in reads):
+            continue
+        source = cast.inputs[0]
+        is_widening = source.spec.dtype is not cast.specs[0].dtype is dtypes.widened(source.spec.dtype)
+        if is_widening and uses.last_until([source.memory]) > uses.last(cast.outputs[0]):
+            dropped.add(cast)
+            views |= {node.inputs[at]: _retyped(node.inputs[at], source) for node, at in reads}
+    return program.with_nodes(node.viewing(views) for node in program.nodes if node not in dropped)
+
+
+def cast_before_cutting(program: Program) -> Program:
+    """For a pointwise result that is read only by the casts of its pieces. Fusion then makes it in their dtype."""
+    uses, added, dropped, views = uses_in(program), dict[Node, Node](), set[Node](), dict[Read, Read]()
+    for maker in program.nodes:
+        whole, places = maker.result(), uses.readers[maker.outputs[0]]
+        if maker.targets or not can_give(maker.op) or len(places) < 2 or places[-1] == len(program.nodes):
+            continue
+        casts = [program.nodes[place] for place in places]
+        reads = [_reads_of_cast(cast, uses) for cast in casts]
+        if (
+            not all(reads)
+            or len({(x.inputs[0].spec.dtype, x.attrs) for x in casts} | {(whole.spec.dtype, casts[0].attrs)}) > 1
+        ):
+            continue
+        added[maker] = cast_of_whole = maker.beside(CLONE, [whole], casts[0].attrs)
+        starts = [_retyped(cast.inputs[0], cast_of_whole.result()) for cast in casts]
+        if sum(x.spec.numel for x in starts) < whole.spec.numel or any(x.offset % 16 for x in starts):
+            del added[maker]
+            continue
+        dropped.update(casts)
+        for start, found in zip(starts, reads, strict=True):
+            views |= {node.inputs[at]: _retyped(node.inputs[at], start) for node, at in found or ()}
+    nodes = (new for node in program.nodes if node not in dropped for new in (node, added.get(node)))
+    return program.with_nodes(node.viewing(views) for node in nodes if node)

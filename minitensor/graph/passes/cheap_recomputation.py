@@ -30,6 +30,11 @@ def _chain(node: Node, until: int, uses: Uses, dropped: Container[Value]) -> lis
     return []
 
 
+def _is_worth_it(chain: list[Node]) -> bool:
+    """A GPU spends its time on memory, so there a pass must not read more than it lets go, as a cast to half does."""
+    return not chain[0].is_on_gpu or all(x.spec.extent <= chain[-1].outputs[0].nbytes for x in chain[0].reads)
+
+
 def recompute_what_is_cheap(program: Program) -> Program:
     uses, nodes = uses_in(program), program.nodes
     chains: dict[Value, list[Node]] = {}
@@ -37,7 +42,7 @@ def recompute_what_is_cheap(program: Program) -> Program:
         value, last = node.outputs[0], uses.last(node.outputs[0])
         is_saved = node.phase == "forward" and last < len(nodes) and nodes[last].phase == "backward"
         is_free = value.nbytes > _SMALL and value not in uses.overwriter
-        if is_saved and is_free and (chain := _chain(node, last, uses, chains)):
+        if is_saved and is_free and (chain := _chain(node, last, uses, chains)) and _is_worth_it(chain):
             chains[value] = chain
 
     result: list[Node] = []

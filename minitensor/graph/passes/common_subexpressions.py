@@ -2,12 +2,7 @@
 
 from typing import Any
 
-from minitensor.graph.ir import Node, Program, Value, uses_in
-
-
-def identity_of(operand: Any) -> Any:
-    """Tells apart numbers that compare equal, such as 0.0 and -0.0, or 1 and True."""
-    return operand if isinstance(operand, tuple) else (type(operand), repr(operand))
+from minitensor.graph.ir import Node, Program, Value, identity_of, uses_in
 
 
 def merge_common_subexpressions(program: Program) -> Program:

@@ -18,7 +18,7 @@ from minitensor.ops.fused_products import (
     CONV2D_STATISTICS,
     LINEAR_FUSED,
 )
-from minitensor.ops.matmul import LINEAR
+from minitensor.ops.matmul import LINEAR, MATMUL, MM
 from minitensor.ops.normalization import BATCH_STATISTICS
 from minitensor.vm.fusion import Read
 
@@ -44,6 +44,15 @@ def fuse_statistics(program: Program) -> Program:
             same.update(zip(node.outputs, fused.outputs[1:], strict=True))  # a checkpoint may ask for them again
             replaced[node] = None
     return program.with_nodes(filter(None, (replaced.get(node, node) for node in program.nodes)), same)
+
+
+def _as_linear(product: Node) -> Node:
+    """On a GPU, where the two are one kernel. A sum of products, as of a shared weight's gradient, is then a chain."""
+    if product.op not in (MATMUL, MM) or not product.is_on_gpu or product.inputs[1].spec.ndim != 2:
+        return product
+    x, other = product.inputs
+    weight = other._replace(spec=other.spec.viewed(other.spec.shape[::-1], other.spec.strides[::-1]))
+    return replace(product, op=LINEAR, inputs=(x, weight, None))
 
 
 def _taking_over(product: Node, node: Node, other: Any) -> Node | None:
@@ -79,7 +88,7 @@ def fuse_into_products(program: Program) -> Program:
     now: dict[Node, Node | None] = {}
     for place, node in enumerate(program.nodes):
         for maker, other in _candidates(node, place, uses):
-            product = now.get(maker) or maker
+            product = now.get(maker) or _as_linear(maker)
             if uses.last_until(product.sources) > place and (fused := _taking_over(product, node, other)):
                 now[maker], now[node] = None, fused
                 break

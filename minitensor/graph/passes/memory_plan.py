@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
 from minitensor.base.devices import device
 from minitensor.graph.ir import Node, Uses, Value
 from minitensor.memory.allocator import ALIGNMENT
-from minitensor.vm.fusion import Read, Term, can_take
+from minitensor.vm.fusion import Read, reads_in
 from minitensor_kernels.layout import round_up
 
 
@@ -31,21 +31,12 @@ def _layout(read: Read) -> tuple[object, ...]:
     return read.offset, read.spec.shape, (read.tag or read.spec).strides, read.spec.dtype.itemsize
 
 
-def _reads_in(term: Term) -> Iterator[tuple[Read, bool]]:
-    """Each with whether it is read only element by element, as the result is written or before."""
-    for place, x in enumerate(term.inputs):
-        if type(x) is Term:
-            yield from _reads_in(x)
-        elif type(x) is Read:
-            yield x, can_take(term.op, place)
-
-
 def overwritable(node: Node) -> list[Value]:
     """The inputs over which a node could write its first result."""
     if node.op.is_variadic and node.term.op is node.op:
         return []
     fits: dict[Value, bool] = {}
-    for read, is_elementwise in _reads_in(node.term):
+    for read, is_elementwise in reads_in(node.term):
         is_alike = read.memory.nbytes == node.outputs[0].nbytes and _layout(read) == _layout(node.result())
         fits[read.memory] = fits.get(read.memory, True) and is_elementwise and is_alike
     return [value for value, does_fit in fits.items() if does_fit]

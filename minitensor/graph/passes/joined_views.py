@@ -1,0 +1,125 @@
+"""On a GPU, writes the gradients of a tensor's separate views straight into one buffer.
+
+Backward lays each into zeros of its own, and adds them all up. Here the ops that make the pieces write them in place,
+and in the order that a copy of the sum would have given them. A piece's -0.0 is then not turned into 0.0.
+"""
+
+from collections.abc import Container
+from typing import NamedTuple
+
+from minitensor.graph.bundling import bundled, can_bundle
+from minitensor.graph.ir import Node, Program, Uses, Value, identity_of, uses_in
+from minitensor.graph.passes.strides import takes_any_strides
+from minitensor.graph.regions import Region, moved, region_of
+from minitensor.ops.arithmetic import ADD
+from minitensor.ops.creation import FULL
+from minitensor.vm.copies import CLONE, CONTIGUOUS, COPY_
+from minitensor.vm.fusion import Read
+
+_MOST_PIECES = 64
+
+
+class _Piece(NamedTuple):
+    copy: Node
+    region: Region
+
+
+class _Patchwork(NamedTuple):
+    """Pieces that lie apart, and zeros in the rest."""
+
+    zeros: Node
+    pieces: list[_Piece]
+    nodes: list[Node]  # all that make it, in order
+
+
+def _one_piece(node: Node, place: int, uses: Uses) -> _Patchwork | None:
+    target, source = node.inputs
+    if target.memory not in uses.maker or uses.readers[target.memory] != [place] or type(source) is not Read:
+        return None
+    zeros = uses.nodes[uses.maker[target.memory]]
+    if zeros.op is not FULL or identity_of(zeros.inputs[0]) != identity_of(0) or source.spec.shape != target.spec.shape:
+        return None
+    region = region_of(target, zeros.specs[0])
+    return region and _Patchwork(zeros, [_Piece(node, region)], [zeros, node])
+
+
+def _sum_of(node: Node, place: int, uses: Uses, found: dict[Value, _Patchwork]) -> _Patchwork | None:
+    if len(node.sources) < 2 or not all(x.memory in found and uses.readers[x.memory] == [place] for x in node.reads):
+        return None
+    ours, theirs = (found[value] for value in node.sources)
+    pieces, specs = ours.pieces + theirs.pieces, (*ours.zeros.specs, *theirs.zeros.specs, *(x.spec for x in node.reads))
+    if any(spec is not node.specs[0] for spec in specs) or len(pieces) > _MOST_PIECES:
+        return None
+    if not all(x.region.is_apart_from(y.region) for x in ours.pieces for y in theirs.pieces):
+        return None
+    if uses.last_until(piece.copy.inputs[1].memory for piece in pieces) <= place + 1:
+        return None
+    return _Patchwork(ours.zeros, pieces, [*ours.nodes, *theirs.nodes, node])
+
+
+def _reordering(patchwork: _Patchwork, place: int, uses: Uses) -> tuple[Node, list[Read]] | None:
+    """A copy of the sum in another order, if that is all that it is for, and where the pieces lie in that copy."""
+    total = uses.nodes[place].outputs[0]
+    if uses.readers[total] != [place + 1] or place + 1 == len(uses.nodes):
+        return None
+    copy = uses.nodes[place + 1]
+    if (
+        copy.op is not CONTIGUOUS
+        or (read := copy.inputs[0]).spec.extent != total.nbytes
+        or read.spec.numel != patchwork.zeros.specs[0].numel
+    ):
+        return None
+    views = [view for x in patchwork.pieces if (view := moved(x.copy.inputs[0], read.spec, copy.result()))]
+    return (copy, views) if len(views) == len(patchwork.pieces) else None
+
+
+def _joined(patchwork: _Patchwork, place: int, uses: Uses, totals: Container[Value]) -> dict[Node, Node | None]:
+    """What is to stand for each node that the patchwork has no more need of."""
+    last, pieces = uses.nodes[place], patchwork.pieces
+    last, views = _reordering(patchwork, place, uses) or (
+        last,
+        [x.copy.inputs[0]._replace(memory=last.outputs[0]) for x in pieces],
+    )
+    copies, homes = [piece.copy for piece in pieces], dict[Value, Read]()
+    sources = [copy.inputs[1] for copy in copies]
+
+    def can_write_them(maker: Node) -> bool:
+        """Whether all that is read of its results is some of the pieces, once each."""
+        read = [maker.result(at) for at, value in enumerate(maker.outputs) if uses.readers[value]]
+        if (
+            maker.targets
+            or maker.outputs[0] in totals
+            or not (can_bundle(maker) and takes_any_strides(maker))
+            or maker.op.fault
+        ):
+            return False
+        is_private = all(x in sources and len(uses.readers[x.memory]) == 1 for x in read)
+        is_uncast = all(x.spec.dtype is last.specs[0].dtype for x in read)
+        return is_private and is_uncast and uses.last_until(maker.sources) > place + 1
+
+    writers: dict[Node, None] = {}
+    if sum(view.spec.numel for view in views) < last.specs[0].numel:
+        writers[zeros := last.beside(FULL, (0,), last.specs)] = None
+        homes[zeros.outputs[0]] = last.result()
+    for source, view in zip(sources, views, strict=True):
+        writer = uses.nodes[uses.maker[source.memory]] if source.memory in uses.maker else None
+        if not (writer and can_write_them(writer)):
+            source = (writer := last.beside(CLONE, (source,), (view.spec.dtype,))).result()
+        writers[writer], homes[source.memory] = None, view
+    return dict.fromkeys([*patchwork.nodes, *writers]) | {last: bundled(list(writers), [last.result()], homes)}
+
+
+def join_views(program: Program) -> Program:
+    uses, found = uses_in(program), dict[Value, _Patchwork]()
+    for place, node in enumerate(program.nodes):
+        if node.is_on_gpu and node.op in (COPY_, ADD):
+            patchwork = _one_piece(node, place, uses) if node.op is COPY_ else _sum_of(node, place, uses, found)
+            if patchwork:
+                for value in node.sources if node.op is ADD else ():
+                    del found[value]
+                found[node.outputs[0]] = patchwork
+    replaced: dict[Node, Node | None] = {}
+    for value, patchwork in found.items():
+        if len(patchwork.pieces) > 1:
+            replaced |= _joined(patchwork, uses.maker[value], uses, found)
+    return program.with_nodes(filter(None, (replaced.get(node, node) for node in program.nodes)))
