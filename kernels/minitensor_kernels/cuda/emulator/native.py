@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+import llvmlite.binding as llvm
 import numba
 from llvmlite import ir
 from numba import types
@@ -17,20 +18,27 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _I64 = ir.IntType(64)
 _TYPES = {
     int: types.int64,
-    bool: types.boolean,
+    bool: types.int64,
     float: types.float32,
     State: numba.from_dtype(abi.STATE),
     None: types.void,
 }
 
+functions: dict[str, Any] = {}  # all that are native, by symbol
+
 
 def native(function: Function) -> Function:
-    """Compile now, for the annotated types. The code allocates nothing and raises nothing, so it runs without Numba."""
-    signature = inspect.signature(function)
-    parameters = (_TYPES[parameter.annotation] for parameter in signature.parameters.values())
+    """Compile now, for the annotated types. The code allocates nothing and raises nothing, so it runs without Numba.
+
+    Callers get only a declaration, which `runtime` links. Numba would optimise a function again in each of its callers.
+    """
+    annotations, symbol = inspect.signature(function), f"{function.__module__}.{function.__name__}"
+    parameters = (_TYPES[parameter.annotation] for parameter in annotations.parameters.values())
+    signature = _TYPES[annotations.return_annotation](*parameters)
     options = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    compile_it = numba.njit(_TYPES[signature.return_annotation](*parameters), boundscheck=False, **options)
-    return cast(Function, compile_it(function))
+    functions[symbol] = numba.njit(signature, boundscheck=False, **options)(function)
+    llvm.add_symbol(symbol, 1)  # Numba loads each caller, though it never runs it
+    return cast(Function, types.ExternalFunction(symbol, signature))
 
 
 def _primitive(signature: Any, generate: Callable[..., Any]) -> Any:
