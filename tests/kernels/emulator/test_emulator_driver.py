@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -9,6 +10,7 @@ import threading
 import numpy as np
 import pytest
 
+from minitensor_kernels.cuda import toolchain
 from minitensor_kernels.cuda.driver import CudaError
 from minitensor_kernels.cuda.emulator import EmulatedDriver, abi
 from tests.kernels.emulator.rig import Rig, kernel
@@ -217,3 +219,13 @@ def test_a_warm_cache_needs_no_compiler():
         assert not {"numba", "numba_cuda", "cuda.bindings"} & set(sys.modules)
     """
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=os.environ | {"PATH": ""}, check=True)
+
+
+def test_every_architecture_that_ptxas_knows_is_emulated():
+    """Kernels are built ahead of time by running a step on it."""
+    pytest.importorskip("numba_cuda")
+    known = {int(number) for number in re.findall(r"sm_(\d+)", toolchain._ptxas("--help").stdout)}
+    assert known >= {75, 87, 103, 110, 121}
+    for architecture in known:
+        capability = divmod(architecture, 10)
+        assert EmulatedDriver(capability=capability, run_kernels=False).card(0).properties[1:3] == capability

@@ -67,6 +67,22 @@ def test_ldmatrix(count, transposed):
         np.testing.assert_array_equal(loaded[:, i], (matrix.T if transposed else matrix).reshape(32, 2))
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_stmatrix(transposed):
+    rig, words = Rig(), np.arange(256, dtype=np.uint16).reshape(32, 4, 2)
+    store = kernel(
+        f"""
+        mad.wide.u32 %x, %t, 16, %x; ld.global.v4.b32 {{%r0, %r1, %r2, %r3}}, [%x];
+        shl.b32 %r8, %t, 4; sub.u32 %r9, 496, %r8;
+        stmatrix.sync.aligned.m8n8.x4{".trans" * transposed}.shared.b16 [%r9], {{%r0, %r1, %r2, %r3}};
+        bar.warp.sync -1; ld.shared.v4.b32 {{%r0, %r1, %r2, %r3}}, [%r8]; {STORE}""",
+        "out x",
+    )
+    rig.run(store, out := rig.card.allocate(512), rig.upload(words), shared=512)
+    for i, matrix in enumerate(rig.download(out, (32, 8), np.uint16)[::-1].reshape(4, 8, 8)):
+        np.testing.assert_array_equal(words[:, i], (matrix.T if transposed else matrix).reshape(32, 2))
+
+
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
@@ -104,6 +120,7 @@ def profile(body, **shape):
         ("st.shared", "st.shared.v4.u32 [%r0], {0, 0, 0, 0}", {16: 0, 32: 4, 144: 0}),
         ("cp.async", "cp.async.cg.shared.global [%r0], [%x], 16, 0", {16: 0, 128: 28}),
         ("ldmatrix", "ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%r1, %r2}, [%r0]", {16: 0, 64: 6, 144: 0}),
+        ("stmatrix", "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%r0], {%t, %t, %t, %t}", {16: 0, 64: 12, 144: 0}),
     ],
 )
 def test_bank_conflicts(kind, text, conflicts_by_stride):

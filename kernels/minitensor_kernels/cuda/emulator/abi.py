@@ -82,11 +82,12 @@ FAULTS = (
     "end of a block whose shared memory is still in use (a missing wait or cluster barrier)",
     "copy that does not fit its tensor map",
     "setmaxnreg in the wrong direction",
+    "wait that skips a phase of its mbarrier, and so may pass at the end of an earlier one",
 )
 BOUNDS, FREED, FOREIGN, READ_ONLY, MISALIGNED, UNINITIALISED, RACE, EARLY, DIVERGED = range(1, 10)
 ZERO_DIVISOR, TRAP, TOO_MANY_COPIES, TOO_MUCH_TO_PROFILE, DEADLOCK, BEFORE_KERNEL_AHEAD = range(10, 16)
 STILL_COPYING, STILL_READING, NO_PROXY_FENCE, STILL_MULTIPLYING, NO_WGMMA_FENCE, BAD_DESCRIPTOR = range(16, 22)
-NO_MBARRIER, OVERFULL_PHASE, TOO_MANY_MBARRIERS, LEFT_EARLY, WRONG_MAP, WRONG_DIRECTION = range(22, 28)
+NO_MBARRIER, OVERFULL_PHASE, TOO_MANY_MBARRIERS, LEFT_EARLY, WRONG_MAP, WRONG_DIRECTION, SKIPPED_PHASE = range(22, 29)
 
 # The runtime's functions, which take and return 64-bit integers. A kernel calls all but the first two.
 EXPORTS = (
@@ -154,7 +155,7 @@ STATE = np.dtype(
         ("free_registers", "i8", MAX_CLUSTER),
         *_integers("cluster_phase mbarriers"),
         *_integers("mbarrier_place mbarrier_stamp phase arrivals missing_arrivals missing_bytes", MAX_MBARRIERS),
-        *_integers("copied copied_before", MAX_MBARRIERS),
+        *_integers("ended ended_before copied copied_before", MAX_MBARRIERS),
         # Scratch for the instructions of warps and warpgroups, and for copies.
         ("a", "f4", (16, 16)),
         ("b", "f4", (16, 8)),

@@ -1,6 +1,7 @@
 """mbarriers. The 8 bytes of one in shared memory hold its number in the state's tables.
 
-Each has two vector clocks: one that gathers arrivals, and one as of the end of its last phase.
+Each has two vector clocks: one that gathers arrivals, and one as of the end of its last phase. `ended` and
+`copied` are the times of its latest end and copy, and those `_before` of the ones a phase earlier.
 """
 
 from minitensor_kernels.cuda.emulator import abi
@@ -31,7 +32,8 @@ def init_mbarrier(s: State, line: int, address: int, arrivals: int) -> int:
     longs_at(host)[0] = number
     s.mbarrier_place[number], s.mbarrier_stamp[number] = place, s.last_write[place] if arrivals else -1
     s.arrivals[number] = s.missing_arrivals[number] = arrivals
-    s.phase[number] = s.missing_bytes[number] = s.copied[number] = s.copied_before[number] = 0
+    s.phase[number] = s.missing_bytes[number] = 0
+    s.ended[number] = s.ended_before[number] = s.copied[number] = s.copied_before[number] = 0
     return 1
 
 
@@ -66,6 +68,7 @@ def count_at(s: State, line: int, number: int, arrivals: int, expected_bytes: in
         s.seen[row, agent] = s.clock
         join(s, row + 1, row)
         s.phase[number] += 1
+        s.ended[number], s.ended_before[number] = s.clock, s.ended[number]
         s.missing_arrivals[number], s.copied_before[number] = s.arrivals[number], s.copied[number]
     return 1
 
@@ -89,5 +92,7 @@ def has_phase_ended(s: State) -> bool:
     number = find_mbarrier(s, s.mail[s.thread, abi.LINE], address)
     if number < 0 or not (s.phase[number] ^ s.mail[s.thread, abi.OPERANDS + 1]) & 1:
         return False
+    if s.seen[s.thread >> 5, agent_of(s, number)] < s.ended_before[number]:
+        fail(s, abi.SKIPPED_PHASE, s.mail[s.thread, abi.LINE], address)
     join(s, s.thread >> 5, abi.MBARRIER_CLOCKS + 2 * number + 1)
     return True
