@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
+from minitensor_kernels.attention import Problem
 from minitensor_kernels.cuda import depthwise, indexing, pointwise, pooling, products, reduction, rows
+from minitensor_kernels.cuda.attention.planning import FusedAttention
 from minitensor_kernels.cuda.launcher import GridPlan, Queue
 from minitensor_kernels.cuda.rows import RowJob
 from minitensor_kernels.depthwise import Depthwise, applies
@@ -116,6 +118,28 @@ class CudaPlan(GridPlan):
             Depthwise(self, depthwise.add_job).weight_grad(dweight, dy, x, window)
             return
         products.add_weight_grad(self, dweight, dy, x, window, groups, self._tf32_convolution)
+
+    def attention(self, out: Buffer, log_sums: Buffer, problem: Problem) -> None:
+        if fused := FusedAttention.of(self, problem, [out]):
+            fused.forward(out, log_sums)
+        else:
+            super().attention(out, log_sums, problem)
+
+    def attention_grad(
+        self,
+        dq: Buffer,
+        dk: Buffer,
+        dv: Buffer,
+        dout: Buffer,
+        out: Buffer,
+        log_sums: Buffer,
+        problem: Problem,
+        dmask: Buffer | None = None,
+    ) -> None:
+        if not dmask and (fused := FusedAttention.of(self, problem, [dq, dk, dv, dout, out])):
+            fused.backward((dq, dk, dv), dout, out, log_sums)
+        else:
+            super().attention_grad(dq, dk, dv, dout, out, log_sums, problem, dmask)
 
     def _add_pool(self, job: Pool) -> None:
         pooling.add_pool(self, job)
