@@ -13,7 +13,7 @@ from benchmarks.gpu import runner
 from benchmarks.gpu.runner import Mode, Settings
 from benchmarks.tables import format_tables
 
-COMMANDS = "check", "bench"  # each is a module with CASES
+COMMANDS = "check", "bench", "tune"  # each is a module with CASES
 
 
 def parse_arguments():

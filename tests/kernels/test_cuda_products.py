@@ -1,14 +1,14 @@
-"""The GEMM family against the CPU. Small integers make every product exact, in TF32 and half precision too."""
+"""The GEMM kernel on mma.sync and FMA."""
 
 import itertools
 
 import pytest
 from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import minitensor as flow
-from minitensor.vm import call
+from minitensor.vm import call, verdicts
 from minitensor_kernels.cuda import products
+from tests.kernels.exact_products import assert_same_on_both, convolutions, small_integers
 from tests.support import assert_close, assert_same
 
 pytestmark = pytest.mark.usefixtures("cuda")
@@ -35,24 +35,8 @@ def engine(monkeypatch):
         call.prepared.clear()
         return dtype
 
-    yield choose
-    call.prepared.clear()
-
-
-def small_integers(*shape):
-    return flow.randint(-1, 2, shape).float()
-
-
-def assert_same_on_both(function, inputs, dtype):
-    """The result, and the gradient of every input. The CPU computes in float32, and rounds once at the end."""
-    results = []
-    for device, kind in (("cpu", flow.float32), ("cuda", dtype)):
-        leaves = [x.detach().to(device, kind).requires_grad_() for x in inputs]
-        out = function(*leaves)
-        seed = flow.randint(-1, 2, out.shape, generator=flow.Generator()).to(device, kind)
-        results.append([x.cpu().to(dtype).float() for x in (out, *flow.autograd.grad(out, leaves, seed))])
-    for actual, expected in zip(results[1], results[0], strict=True):
-        assert_same(actual, expected)
+    with verdicts.forcing("-wgmma_products"):
+        yield choose
 
 
 def tile_cases(quick):
@@ -139,18 +123,6 @@ def test_real_numbers_agree_with_float64(engine):
 def test_images_of_a_single_row_column_or_pixel(engine, image, size, stride, padding):
     inputs = small_integers(3, 8, *image), small_integers(16, 8, size, size)
     assert_same_on_both(lambda x, weight: flow.conv2d(x[1:], weight, None, stride, padding), inputs, engine("float16"))
-
-
-@st.composite
-def convolutions(draw):
-    groups = draw(st.sampled_from([1, 1, 2, 3]))
-    channels, filters = (groups * draw(st.sampled_from([1, 3, 8, 10])) for _ in range(2))
-    size, stride, dilation = ([draw(st.integers(1, top)) for _ in range(2)] for top in (3, 3, 2))
-    padding = [draw(st.integers(0, 2)) for _ in range(2)]
-    spans = zip(size, dilation, padding, strict=True)
-    image = [max((k - 1) * d - 2 * p, 0) + draw(st.integers(1, 6)) for k, d, p in spans]
-    shapes = (draw(st.integers(0, 2)), channels, *image), (filters, channels // groups, *size), (filters,)
-    return shapes, (stride, padding, dilation, groups)
 
 
 @pytest.mark.parametrize("name", ["float16", pytest.param("tf32", marks=slow), pytest.param("float32", marks=slow)])

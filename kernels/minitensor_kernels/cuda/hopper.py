@@ -153,9 +153,9 @@ class Ring:
     def wait_until_full(self, multiplying: bool = False) -> None:
         self.full(self.stage).wait(self._lap.value, multiplying)
 
-    def advance(self) -> None:
-        wraps = self.stage == self._stages - 1
-        self._stage.value = emit.select(wraps, 0, self.stage + 1)
+    def advance(self, count: int = 1) -> None:
+        wraps = self.stage >= self._stages - count
+        self._stage.value = self.stage + emit.select(wraps, self._thread.value(count - self._stages, "int32"), count)
         self._lap.value ^= wraps.to("int32")
 
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from minitensor_kernels.attention import Problem
 from minitensor_kernels.cuda import depthwise, indexing, pointwise, pooling, products, reduction, rows
 from minitensor_kernels.cuda.attention.planning import FusedAttention
+from minitensor_kernels.cuda.hopper_gemm import products as hopper_products
+from minitensor_kernels.cuda.hopper_gemm.launching import Product
 from minitensor_kernels.cuda.launcher import GridPlan, Queue
 from minitensor_kernels.cuda.rows import RowJob
 from minitensor_kernels.depthwise import Depthwise, applies
@@ -26,6 +28,7 @@ class CudaPlan(GridPlan):
         self._tf32_matmul, self._tf32_convolution = tf32_matmul, tf32_convolution
         self._latest_fold: tuple[Fold, Sequence[Buffer]] | None = None
         self._row_job: RowJob | None = None
+        self._latest_product: Product | None = None
 
     def _joins_rows(self, assignments: Assignments) -> bool:
         if self._row_job and self._row_job.take_map(assignments):
@@ -85,7 +88,10 @@ class CudaPlan(GridPlan):
             self.map(assignments)
 
     def matmul(self, out: Buffer, a: Buffer, b: Buffer, bias: Buffer | None = None, epilogue: Epilogue = PLAIN) -> None:
-        products.add_matmul(self, out, a, b, bias, epilogue, self._tf32_matmul)
+        if hopper_products.takes_matmul(self, out, a):
+            self._latest_product = hopper_products.add_matmul(self, out, a, b, bias, epilogue)
+        else:
+            products.add_matmul(self, out, a, b, bias, epilogue, self._tf32_matmul)
 
     def matmul_of_widened(self, out: Buffer, a: Buffer, b: Buffer) -> None:
         products.add_matmul(self, out, a, b, None, PLAIN, True)
@@ -103,6 +109,9 @@ class CudaPlan(GridPlan):
         if applies(x, y, groups):
             Depthwise(self, depthwise.add_job).forward(y, x, weight, bias, window, epilogue)
             return None
+        if hopper_products.takes_convolution(self, x, y, weight, window, groups):
+            self._latest_product, moments = hopper_products.add_forward(self, y, x, weight, bias, window, epilogue)
+            return moments
         return products.add_forward(self, y, x, weight, bias, window, groups, epilogue, self._tf32_convolution)
 
     def convolve_input_grad(
@@ -110,14 +119,34 @@ class CudaPlan(GridPlan):
     ) -> None:
         if applies(dx, dy, groups):
             Depthwise(self, depthwise.add_job).input_grad(dx, dy, weight, window, epilogue)
-            return
-        products.add_input_grad(self, dx, dy, weight, window, groups, epilogue, self._tf32_convolution)
+        elif hopper_products.takes_convolution(self, dx, dy, weight, window, groups):
+            self._latest_product = hopper_products.add_input_grad(self, dx, dy, weight, window, epilogue)
+        else:
+            products.add_input_grad(self, dx, dy, weight, window, groups, epilogue, self._tf32_convolution)
 
     def convolve_weight_grad(self, dweight: Buffer, dy: Buffer, x: Buffer, window: Window, groups: int) -> None:
         if applies(x, dy, groups):
             Depthwise(self, depthwise.add_job).weight_grad(dweight, dy, x, window)
-            return
-        products.add_weight_grad(self, dweight, dy, x, window, groups, self._tf32_convolution)
+        elif hopper_products.takes_convolution(self, x, dy, dweight, window, groups):
+            hopper_products.add_weight_grad(self, dweight, dy, x, window)
+        else:
+            products.add_weight_grad(self, dweight, dy, x, window, groups, self._tf32_convolution)
+
+    def finish_product(
+        self,
+        product: Buffer,
+        assignments: Assignments,
+        terms: Sequence[Expr] = (),
+        keep: bool = True,
+        finish: Callable[..., Assignments] | None = None,
+    ) -> None:
+        latest, self._latest_product = self._latest_product, None
+        sums = latest.add_again(product, assignments, terms, keep) if latest else None
+        if sums is None:
+            super().finish_product(product, assignments, terms, keep, finish)
+        elif finish:
+            pixels = range(2, len(product.shape))
+            self.reduce_and_map("add", [runs.unsqueeze(*pixels) for runs in sums], [0, *pixels], finish)
 
     def attention(self, out: Buffer, log_sums: Buffer, problem: Problem) -> None:
         if fused := FusedAttention.of(self, problem, [out]):

@@ -187,7 +187,9 @@ def add_matmul(
 
     sides = operand(a), operand(b.permute(*range(len(b.shape) - 2), -1, -2))
     bias = bias and bias.expand([math.prod(batch), columns])
-    _add_gemm(plan, out.reshape(math.prod(batch), 1, 1, rows, columns), *sides, bias, epilogue, tf32)
+    pitch = out.strides[-2] if rows > 1 else columns
+    result = out.restride([math.prod(batch), 1, 1, rows, columns], [rows * pitch] * 3 + [pitch, 1])
+    _add_gemm(plan, result, *sides, bias, epilogue, tf32)
 
 
 def _by_group(x: Buffer, groups: int) -> Buffer:

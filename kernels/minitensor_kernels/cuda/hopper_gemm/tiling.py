@@ -1,0 +1,86 @@
+"""Chooses a product's tile, and into how many parts its depth is split.
+
+A split changes bits. So the choice never looks at a clock or at the GPU at hand: it comes from a table that
+`make gpu-tune` writes, or else from a model of an H100's time.
+"""
+
+import functools
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from minitensor_kernels.cuda.hopper_gemm.tiles import STRIP, Tile
+from minitensor_kernels.layout import ceil_div
+
+TABLE = Path(__file__).with_name("sm_90.json")
+TILES: tuple[Tile, ...] = (
+    Tile(128, 256, 2),
+    Tile(128, 256),
+    Tile(256, 128, 2),
+    Tile(256, 128),
+    Tile(128, 192, 2),
+    Tile(128, 192),
+    Tile(128, 128, 2),
+    Tile(128, 128),
+    Tile(256, 64),
+    Tile(128, 64),
+    Tile(64, 256),
+    Tile(64, 128),
+)
+TILES += tuple(t._replace(producers=3) for t in TILES if t.cluster == 1 and t.columns < 192)
+_MULTIPROCESSORS = 132
+_LEAST_SPLIT_TURNS = 4
+
+
+class Problem(NamedTuple):
+    """The two half-precision dtypes take the same time, so they share their choices."""
+
+    role: str  # "matmul", "forward", "input_grad" or "weight_grad"
+    batches: int
+    rows: int
+    columns: int
+    turns: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.role} {self.batches}x{self.rows}x{self.columns}x{self.turns * STRIP}"
+
+    def tile_count(self, tile: Tile) -> int:
+        return self.batches * ceil_div(self.rows, tile.rows) * ceil_div(self.columns, tile.columns)
+
+
+class Tiling(NamedTuple):
+    tile: Tile
+    splits: int
+
+
+def candidates(problem: Problem) -> list[Tiling]:
+    """No split fills the GPU more than twice, which bounds the memory that its parts take."""
+    found = []
+    for tile in TILES:
+        if ceil_div(problem.rows, tile.rows) % tile.cluster == 0:
+            filling = (waves * _MULTIPROCESSORS // problem.tile_count(tile) for waves in (0.5, 1, 2))
+            counts = {1, *(max(min(int(count), problem.turns // _LEAST_SPLIT_TURNS), 1) for count in filling)}
+            whole = {ceil_div(problem.turns, ceil_div(problem.turns, count)) for count in counts}  # none is left empty
+            found += [Tiling(tile, splits) for splits in sorted(whole)]
+    return found
+
+
+def modelled_microseconds(problem: Problem, tiling: Tiling) -> float:
+    tile, splits = tiling
+    area, waves = tile.rows * tile.columns, ceil_div(problem.tile_count(tile) * splits, _MULTIPROCESSORS)
+    turn = max(area * 2.0e-5, (tile.rows + tile.columns / tile.cluster) * 1.9e-3)
+    multiplying, storing = ceil_div(problem.turns, splits) * turn, area * 8e-5
+    parts = splits * problem.tile_count(tile) * area
+    return waves * (max(multiplying, storing) + 0.3) + min(multiplying, storing) + (splits > 1) * (3 + parts * 2e-6)
+
+
+@functools.cache
+def _table() -> dict[str, list[int]]:
+    return json.loads(TABLE.read_bytes())
+
+
+def choose(problem: Problem) -> Tiling:
+    if row := _table().get(problem.name):
+        return Tiling(Tile(*row[:-1]), row[-1])
+    return min(candidates(problem), key=functools.partial(modelled_microseconds, problem))
