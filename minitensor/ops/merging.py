@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from minitensor.ops.views import view_strides
 from minitensor_kernels import layout
-from minitensor_kernels.expression import Buffer, Call, Expr, Number, Strided, lower, number
+from minitensor_kernels.expression import Buffer, Call, Expr, Late, Number, Strided, lower, number
 from minitensor_kernels.layout import Shape
 from minitensor_kernels.operands import Assignments
 from minitensor_kernels.plan import Plan
@@ -43,6 +43,18 @@ class _Sums(NamedTuple):
     @property
     def result_shape(self) -> Shape:
         return tuple(1 if dim in self.dims else size for dim, size in enumerate(self.shape))
+
+    def can_join(self, earlier: Sequence[_Sums]) -> bool:
+        """Whether the terms are of the same dtype as theirs, and read nothing that they end in."""
+        written = [out for each in earlier for out in each._outputs()]
+        is_alike = all(each.terms[0].dtype == self.terms[0].dtype for each in earlier)
+        return is_alike and not _any_overlap([*_buffers_in(self.terms), *self._outputs()], written)
+
+    def _outputs(self) -> list[Buffer]:
+        total = Buffer(
+            self.terms[0].widen().dtype, self.result_shape, layout.dense_strides(self.result_shape), Late(())
+        )
+        return list(self.finish(*[total] * len(self.terms)))
 
 
 def _as_map(assignments: Assignments) -> Map:
@@ -202,8 +214,8 @@ class Merging:
             self._finish_product(product, spent)
         while self._held:
             if isinstance(first := self._held[0], _Sums):
-                self._held.popleft()
-                self._sum([first], lambda terms, finish: self._plan.reduce_and_map("add", terms, first.dims, finish))
+                sums = self._sums_in_turn(lambda x: x.terms if (x.shape, x.dims) == (first.shape, first.dims) else None)
+                self._sum(sums, lambda terms, finish: self._plan.reduce_and_map("add", terms, first.dims, finish))
             elif len(maps := [each.assignments for each in self._unrelated_passes()]) == 1:
                 self._plan.map(maps[0])
             else:
@@ -220,18 +232,23 @@ class Merging:
             self._held.popleft()
         return passes
 
+    def _sums_in_turn(self, terms_of: Callable[[_Sums], Sequence[Expr] | None]) -> list[_Sums]:
+        sums: list[_Sums] = []
+        while self._held and isinstance(first := self._held[0], _Sums) and first.can_join(sums):
+            if not (terms := terms_of(first)):
+                break
+            sums.append(first._replace(terms=terms))
+            self._held.popleft()
+        return sums
+
     def _drop(self, count: int) -> None:
         for _ in range(count):
             self._held.popleft()
 
     def _finish_product(self, product: Buffer, spent: Collection[Buffer]) -> None:
-        tiles, sums = _Pass(product.shape, product), list[_Sums]()
+        tiles = _Pass(product.shape, product)
         self._drop(tiles.take_leading(self._held))
-        while self._held and isinstance(first := self._held[0], _Sums) and (terms := tiles.terms_of(first)):
-            if sums and terms[0].dtype != sums[0].terms[0].dtype:
-                break
-            sums.append(first._replace(terms=terms))
-            self._held.popleft()
+        sums = self._sums_in_turn(tiles.terms_of)
         later = _buffers_in(x for held in self._held for x in (held.values() if isinstance(held, dict) else held.terms))
         is_spent = _any_overlap([product], spent) and not _any_overlap([product], later)
         keep = not (is_spent or _any_overlap([product], tiles.assignments))
@@ -252,7 +269,7 @@ class Merging:
             own = [x.finish(*(_reshaped(totals[terms.index(term)], x.result_shape) for term in x.terms)) for x in sums]
             ending = _Pass(next(iter(own[0])).shape)
             if not all(ending.take(_as_map(assignments)) for assignments in own):
-                raise RuntimeError("sums over the columns of one product must have results that do not overlap")
+                raise RuntimeError("sums that run as one must end in maps of one shape")
             taken = ending.take_leading(followers)
             return ending.assignments
 

@@ -120,7 +120,7 @@ def test_the_rows_of_logits_are_padded_and_a_bad_label_still_raises(cuda):
     graph, *both = traced(function, *inputs, amp=True)
     assert_alike(*both, sums=range(3))
     padded = [spec.strides for node in program_of(graph).nodes for spec in node.specs if spec.shape[-1:] == (75,)]
-    assert {(80, 1)} <= set(padded)
+    assert {(960, 80, 1), (80, 1)} <= set(padded)
     labels[5] = 75
     with pytest.raises(IndexError, match="75"):
         graph(*inputs)[0].item()
@@ -184,6 +184,7 @@ def test_small_ops_share_launches(emulate):
         lambda x: (y := x @ x).t() + y,
         lambda x: ((y := x @ x) - y[0]).sum(0).exp(),
         lambda x: (x @ x).view(2, 2, 4).tanh().sum((0, 1)) * x[0],
+        lambda x: x.sum(0) + x.sum(0, keepdim=True).expand(4, 4).sum(0) + x.mean(0),
         lambda x: flow.full((4, 4), 0.1) * x.half(),
         lambda x: x.softmax(1).amax(0) + x.mean(0),
     ],

@@ -49,7 +49,7 @@ def _for_rows(maker: Node, readers: list[Node]) -> tuple[int, ...] | None:
     products = [x for x in (maker, *readers) if _reads_as_factor(x, value)]
     if (
         not products
-        or not takes_any_strides(maker)
+        or maker.op is LINEAR_FUSED
         or not all(x in products or x.op in _WORK_BY_ROWS for x in (maker, *readers))
     ):
         return None
