@@ -29,6 +29,15 @@ class _Remake(NamedTuple):
     kept: list[Value]  # ancestors that cannot be made again, and so have to live for longer
 
 
+class _Recipe(NamedTuple):
+    node: Node | None
+    until: float  # the place at which one of its inputs is overwritten
+    large_sources: list[Value]
+
+
+_NO_RECIPE = _Recipe(None, 0, [])
+
+
 class _Walk:
     def __init__(self, program: Program, prices: Mapping[Node, Price], where: device, cap: int) -> None:
         self._program, self._prices, self._cap = program, prices, cap
@@ -40,6 +49,12 @@ class _Walk:
         # The large temporaries on this device, and when each is last needed.
         self._last = {
             x: uses.last(x) for x in made if x.device is where and x.nbytes > small and uses.root.get(x) not in outside
+        }
+        self._recipes = {
+            value: _Recipe(node, uses.last_until(sources), [x for x in sources if x in self._last])
+            for node, sources in self._sources.items()
+            for value in node.outputs
+            if value not in uses.root and value not in uses.overwriter
         }
         self._resident = {read.memory: None for read in program.inputs if read.memory in self._last}
         self._bytes = sum(value.nbytes for value in self._resident)
@@ -105,27 +120,24 @@ class _Walk:
 
     def _remake(self, value: Value, when: int) -> _Remake | None:
         """What it would take to make a value at a later place, or None if that cannot be done."""
-        uses, seen, kept, pending = self._uses, set[Node](), [], [value]
+        seen, kept, pending = set[Node](), [], [value]
+        resident, last = self._resident, self._last
         while pending:
             target = pending.pop()
-            is_repeatable = target in uses.maker and target not in uses.root and target not in uses.overwriter
-            node = self._program.nodes[uses.maker[target]] if is_repeatable else None
-            if node is None or uses.last_until(self._sources[node]) <= when:
-                if target is value or target not in self._resident:
+            node, until, large_sources = self._recipes.get(target, _NO_RECIPE)
+            if node is None or until <= when:
+                if target is value or target not in resident:
                     return None
                 kept.append(target)
             elif node not in seen:
                 if len(seen) == _MOST_REPLAYS:
                     return None
                 seen.add(node)
-                pending += (x for x in self._sources[node] if x in self._last and not self._stays(x, when))
+                pending += [x for x in large_sources if x not in resident or last[x] < when]
         return _Remake(sum(self._prices[node].seconds for node in sorted(seen, key=self._place_of)), kept)
 
     def _place_of(self, node: Node) -> int:
         return self._uses.maker[node.outputs[0]]
-
-    def _stays(self, value: Value, when: int) -> bool:
-        return value in self._resident and self._last[value] >= when
 
     def _drop_one(self, needed: Collection[Value]) -> bool:
         best: tuple[float, Value, int, _Remake] | None = None
