@@ -68,7 +68,7 @@ def _cost(outputs: Sequence[Spec], inputs: Sequence[Spec], parts: Sequence[Part]
 
 
 def _fault(value: int, *arguments: Any) -> Exception:
-    """At most one part can meet a bad value."""
+    """Parts that can meet a bad value share a bundle only if they would meet the same one."""
     part = next(part for part in arguments[-4] if part.op.fault)
     error: Exception = part.op.fault(value, *_specs(part.inputs), *part.attrs)
     return error

@@ -126,6 +126,20 @@ def test_the_rows_of_logits_are_padded_and_a_bad_label_still_raises(cuda):
         graph(*inputs)[0].item()
 
 
+@pytest.mark.parametrize(("of_losses", "waits"), [(sum, True), (lambda losses: sum(losses).exp(), False)])
+def test_a_loss_waits_for_its_gradient_unless_that_needs_it(of_losses, waits, as_on_a_gpu):
+    labels = flow.arange(8)
+
+    def with_gradients(x, weight):
+        loss = of_losses([F.cross_entropy(F.linear(part, weight), labels) for part in x.split(8)])
+        return loss, *flow.autograd.grad(loss, (x, weight))
+
+    graph, inputs = nn.Graph.trace(with_gradients), leaves("cpu", (24, 4), (16, 4))
+    assert_alike(graph(*inputs), with_gradients(*inputs))
+    order = [name for name in ops_of(graph) if name == "linear" or "cross_entropy" in name]
+    assert (order == ["linear", "cross_entropy+cross_entropy_grad"] * 3) == waits
+
+
 def bottlenecks(device, amp=True):
     flow.manual_seed(0)
     model = nn.Sequential(Bottleneck(16, 8), Bottleneck(32, 8), nn.AdaptiveAvgPool2d(1), nn.Flatten()).to(device)
@@ -153,7 +167,9 @@ def test_a_residual_network_trains_alike_with_fusion_without_and_at_the_least_bu
     assert {"+".join([name] * 7) for name in ("update_running_statistics", "add_")} <= set(ops)
     filters = [node.inputs[1].spec for node in program_of(fused).nodes if node.op.name == "conv2d_weight_grad"]
     assert len(filters) == 5  # the two others write channels-last, and only those need a cast
-    assert [name for name in ops[ops.index("cross_entropy_grad") :] if name.startswith("clone")] == ["clone+clone"]
+    assert [name for name in ops[ops.index("cross_entropy+cross_entropy_grad") :] if name.startswith("clone")] == [
+        "clone+clone"
+    ]
 
 
 def test_bundles_are_saved_and_loaded(as_on_a_gpu):
