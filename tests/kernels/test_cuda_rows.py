@@ -88,8 +88,8 @@ def test_a_map_over_ragged_rows_takes_one_launch_and_stays_inside_them(emulate, 
     assert_same(on_gpu, x)
 
 
-@pytest.mark.parametrize("length", [24, slow(2056)])
-def test_maps_and_column_sums_join_the_pass_that_they_follow(length, monkeypatch):
+@pytest.mark.parametrize(("length", "dtype"), [(24, flow.float32), slow(2056, flow.float16)], ids=str)
+def test_maps_and_column_sums_join_the_pass_that_they_follow(length, dtype, monkeypatch):
     monkeypatch.setattr(rows, "_SUMMING_BLOCKS", 2)
 
     def describe(plan, x, peak, out, columns, more_columns):
@@ -100,7 +100,7 @@ def test_maps_and_column_sums_join_the_pass_that_they_follow(length, monkeypatch
 
     x = flow.randint(-9, 9, (3, 50, length)).float()
     results = [flow.empty(shape, device="cuda") for shape in ((3, 50, 1), (150, length), (1, 1, length), (1, length))]
-    assert run(describe, x.cuda(), *results) == ["row_kernel", "reduction", "reduction"]
+    assert run(describe, x.to("cuda", dtype), *results) == ["row_kernel", "reduction", "reduction"]
     peak = x.amax(2, True)
     out = (x - peak).flatten(0, 1)
     for actual, expected in zip(results, [peak, out, (x * peak).sum((0, 1), True), out.sum(0, True)], strict=True):

@@ -8,6 +8,7 @@ That changes no bits. With S lanes in the team, elements that lie a multiple of 
 order. Another alignment only rotates those S totals, and folding them half against half does not see a rotation.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -16,10 +17,12 @@ from typing import Any, NamedTuple
 from minitensor_kernels.cuda import maths
 from minitensor_kernels.cuda.arguments import locate
 from minitensor_kernels.cuda.pointwise import report_faults
-from minitensor_kernels.cuda.ptx import WARP, Thread
+from minitensor_kernels.cuda.ptx import ACCESS_BYTES, WARP, Thread
 from minitensor_kernels.dtypes import ITEMSIZE
 from minitensor_kernels.emit import Value, Variable, greatest, least, select
 from minitensor_kernels.operands import identity
+
+_BANKS_BYTES = 128
 
 
 class Teams(NamedTuple):
@@ -97,10 +100,12 @@ def _fold_team(thread: Thread, teams: Teams, combine: str, total: Value) -> Valu
 
     def across_warps(cells: Value, value: Value, width: int) -> Value:
         """Leave `width` totals, of which each thread has the one that goes with its number."""
-        thread.store(cells + thread.index * (value.lanes * item), value)
+        lanes, mine = value.lanes, thread.index & (width - 1)
+        pitch = teams.size * teams.in_block * item + _BANKS_BYTES // lanes  # between lanes, which so use other banks
+        thread.store(cells + thread.index * item + thread.lane_numbers(lanes, "int32") * pitch, value)
         thread.barrier()
-        first = cells + ((thread.index & -teams.size) * value.lanes + (thread.index & (width - 1))) * item
-        places = range(0, teams.size * value.lanes, width)
+        first = cells + (mine & (lanes - 1)) * pitch + ((thread.index & -teams.size) + mine // lanes) * item
+        places = range(0, teams.size, width // lanes)
         return thread.vector([thread.load(first + at * item, value.dtype) for at in places]).fold(fold)
 
     if teams.size > WARP:
@@ -116,7 +121,9 @@ def _fold_team(thread: Thread, teams: Teams, combine: str, total: Value) -> Valu
 def shared_bytes(teams: Teams, itemsize: int, folds: bool, sums_columns: bool) -> int:
     threads = teams.size * teams.in_block
     vectors = threads * teams.lanes * itemsize
-    return max((threads * 8 + vectors) * (folds and teams.size > WARP), vectors * teams.turns * sums_columns)
+    return max(
+        (threads * 8 + vectors + _BANKS_BYTES) * (folds and teams.size > WARP), vectors * teams.turns * sums_columns
+    )
 
 
 class _Row:
@@ -226,16 +233,20 @@ class _Row:
 def _store_column_sums(thread: Thread, teams: Teams, sums: Sequence[Variable], address: Value, length: Value) -> None:
     """Add up those of the block's teams, in order."""
     lanes, size, in_block, turns, _ = teams
-    dtype, cells = sums[0].value.dtype, thread.shared_memory()
-    vector_bytes, member = lanes * ITEMSIZE[dtype], thread.index & (size - 1)
+    dtype, member = sums[0].value.dtype, thread.index & (size - 1)
+    item = ITEMSIZE[dtype]
+    width = min(lanes, ACCESS_BYTES // item)  # the parts of a wider vector lie apart, or they would share banks
+    parts = {at: thread.shared_memory() + at * item * size * turns * in_block for at in range(0, lanes, width)}
     thread.barrier()
-    for turn, total in enumerate(sums):
-        thread.store(cells + ((thread.index - member) * turns + turn * size + member) * vector_bytes, total.value)
+    for (turn, total), (at, cells) in itertools.product(enumerate(sums), parts.items()):
+        cell = cells + ((thread.index - member) * turns + turn * size + member) * (width * item)
+        thread.store(cell, thread.vector(thread.lanes_of(total.value)[at : at + width]))
     thread.barrier()
-    with thread.loop(thread.index, length.to("int32") >> (lanes.bit_length() - 1), size * in_block) as vector:
-        places = [cells + (vector + team * size * turns) * vector_bytes for team in range(in_block)]
-        first, *others = [thread.load(place, dtype, lanes) for place in places]
-        thread.store(address + vector.to("int64") * vector_bytes, sum(others, first))
+    with thread.loop(thread.index, length.to("int32") // lanes, size * in_block) as vector:
+        for at, cells in parts.items():
+            places = [cells + (vector + team * size * turns) * (width * item) for team in range(in_block)]
+            first, *others = [thread.load(place, dtype, width) for place in places]
+            thread.store(address + (vector * lanes + at).to("int64") * item, sum(others, first))
 
 
 def build(
