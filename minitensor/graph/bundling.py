@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from minitensor.base.op import Order
@@ -49,10 +50,8 @@ def bundled(nodes: Sequence[Node], results: Sequence[Read] = (), homes: Mapping[
     layouts = tuple((read.spec, read.tag) for read in results)
     attrs = tuple(map(part, nodes)), layouts, tuple(read.spec for read in scratch), len(targets)
     outputs = [read.memory for read in results] or [value for node in nodes for value in node.outputs]
-    specs, first = tuple(read.spec for read in results or targets), nodes[0]
-    return Node(
-        BUNDLE, attrs, tuple(operands.values()), tuple(outputs), specs, first.phase, first.scope, first.is_recomputed
-    )
+    specs = tuple(read.spec for read in results or targets)
+    return replace(nodes[0], op=BUNDLE, attrs=attrs, inputs=(*operands.values(),), outputs=(*outputs,), specs=specs)
 
 
 class Schedule:
@@ -80,11 +79,9 @@ class Schedule:
 
     def meeting_place(self, members: Collection[int]) -> int | None:
         """The first of their places at which they can all run."""
-        before, after = (
-            set().union(*sides).difference(members) for sides in zip(*map(self.neighbours, members), strict=True)
-        )
-        start = max((self._places[x] for x in before), default=-1)
-        stop = min((self._places[x] for x in after), default=len(self.nodes))
+        before, after = (set().union(*sides) for sides in zip(*map(self.neighbours, members), strict=True))
+        start = max((self._places[x] for x in before.difference(members)), default=-1)
+        stop = min((self._places[x] for x in after.difference(members)), default=len(self.nodes))
         return min((place for place in members if start < place < stop), default=None)
 
     def gather(self, members: Collection[int], bundle: Node) -> None:

@@ -208,6 +208,11 @@ class Uses:
         """The first place at which one of these is overwritten."""
         return min((self.overwriter.get(value, math.inf) for value in values), default=math.inf)
 
+    def plain_readers(self, value: Value) -> list[Node]:
+        """Those of a value that could be laid out anew. There are none for a result, or where a write is in place."""
+        is_fixed = value in self.root or value in self.overwriter or self.last(value) == len(self.nodes)
+        return [] if is_fixed else [self.nodes[place] for place in self.readers[value]]
+
     def made_whole(self, read: Any) -> Node | None:
         """The node whose first result this is, if it is read just as it was made."""
         if type(read) is Read and read.memory in self.maker and read.memory not in self.root:

@@ -30,7 +30,9 @@ class Event:
 
 
 def name_of(call: Call) -> str:
-    return "+".join(op.name for op in (dict.fromkeys if call.op is BUNDLE else list)(ops_in(call.op, call.attrs)))
+    """A bundle, which may hold dozens of one op, names each once."""
+    ops = ops_in(call.op, call.attrs)
+    return "+".join(op.name for op in (dict.fromkeys(ops) if call.op is BUNDLE else ops))
 
 
 def flops_of(op: Op, operations: int, outputs: Sequence[Spec]) -> int:

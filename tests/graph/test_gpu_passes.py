@@ -82,6 +82,14 @@ def test_the_gradients_of_a_shared_weight_add_up_in_its_products(cuda):
     assert not {"add", "full", "copy_"}.intersection(steps_of(graph))
 
 
+def test_casts_of_pieces_of_casts_of_pieces(as_on_a_gpu):
+    def function(x):
+        return flow.cat([y.double().exp() for part in x.sin().split(16) for y in part.half().split(8)])
+
+    graph, x = nn.Graph.trace(function), flow.randn(32, 4)
+    assert bits([graph(x)]) == bits([function(x)]) and ops_of(graph)[0] == "sin+clone"
+
+
 def test_attention_writes_its_gradients_where_the_projection_reads_them(cuda):
     def function(x, weight):
         q, k, v = F.linear(x, weight).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)

@@ -46,18 +46,18 @@ def _retyped(read: Read, start: Read) -> Read:
     return start._replace(offset=offset, spec=make_spec(spec.shape, dtype, spec.device, spec.strides))
 
 
-def _reads_of_cast(cast: Node, uses: Uses) -> list[tuple[Node, int]] | None:
+def _reads_of_cast(cast: Node, uses: Uses) -> list[tuple[Node, int]]:
     """The nodes that read a GPU's cast, and at which inputs, if they could read any other tensor that lies alike."""
     value = cast.outputs[0]
     if not cast.is_on_gpu or cast.op is not CLONE or not cast.inputs[0].spec.is_contiguous or value.tag:
-        return None
-    if value in uses.overwriter or uses.last(value) == len(uses.nodes):
-        return None
-    readers = (uses.nodes[place] for place in uses.readers[value])
-    found = [
-        (x, at) for x in readers for at, read in enumerate(x.inputs) if type(read) is Read and read.memory is value
-    ]
-    return found if all(node.inputs[at].spec.dtype is cast.specs[0].dtype for node, at in found) else None
+        return []
+    inputs = ((node, at, x) for node in uses.plain_readers(value) for at, x in enumerate(node.inputs))
+    found = [(node, at) for node, at, x in inputs if type(x) is Read and x.memory is value]
+    return found if all(node.inputs[at].spec.dtype is cast.specs[0].dtype for node, at in found) else []
+
+
+def _redirected(reads: list[tuple[Node, int]], start: Read) -> dict[Read, Read]:
+    return {node.inputs[at]: _retyped(node.inputs[at], start) for node, at in reads}
 
 
 def _widens(node: Node, place: int) -> bool:
@@ -74,31 +74,31 @@ def drop_widening(program: Program) -> Program:
         is_widening = source.spec.dtype is not cast.specs[0].dtype is dtypes.widened(source.spec.dtype)
         if is_widening and uses.last_until([source.memory]) > uses.last(cast.outputs[0]):
             dropped.add(cast)
-            views |= {node.inputs[at]: _retyped(node.inputs[at], source) for node, at in reads}
+            views |= _redirected(reads, source)
     return program.with_nodes(node.viewing(views) for node in program.nodes if node not in dropped)
+
+
+def _casts_of_pieces(whole: Read, uses: Uses) -> list[Node]:
+    """All that read it, if they cast as much as all of it to one dtype, and would stay aligned in a cast of it."""
+    casts = uses.plain_readers(whole.memory)
+    if len(casts) < 2 or not all(_reads_of_cast(cast, uses) and cast.attrs == casts[0].attrs for cast in casts):
+        return []
+    pieces, dtype = [cast.inputs[0] for cast in casts], whole.spec.dtype
+    are_aligned = not any(x.offset // dtype.itemsize * casts[0].specs[0].dtype.itemsize % 16 for x in pieces)
+    is_covered = sum(x.spec.numel for x in pieces) >= whole.spec.numel
+    return casts if are_aligned and is_covered and all(x.spec.dtype is dtype for x in pieces) else []
 
 
 def cast_before_cutting(program: Program) -> Program:
     """For a pointwise result that is read only by the casts of its pieces. Fusion then makes it in their dtype."""
-    uses, added, dropped, views = uses_in(program), dict[Node, Node](), set[Node](), dict[Read, Read]()
-    for maker in program.nodes:
-        whole, places = maker.result(), uses.readers[maker.outputs[0]]
-        if maker.targets or not can_give(maker.op) or len(places) < 2 or places[-1] == len(program.nodes):
+    uses, nodes, dropped, views = uses_in(program), list[Node](), set[Node](), dict[Read, Read]()
+    for node in program.nodes:
+        if node in dropped:
             continue
-        casts = [program.nodes[place] for place in places]
-        reads = [_reads_of_cast(cast, uses) for cast in casts]
-        if (
-            not all(reads)
-            or len({(x.inputs[0].spec.dtype, x.attrs) for x in casts} | {(whole.spec.dtype, casts[0].attrs)}) > 1
-        ):
-            continue
-        added[maker] = cast_of_whole = maker.beside(CLONE, [whole], casts[0].attrs)
-        starts = [_retyped(cast.inputs[0], cast_of_whole.result()) for cast in casts]
-        if sum(x.spec.numel for x in starts) < whole.spec.numel or any(x.offset % 16 for x in starts):
-            del added[maker]
-            continue
-        dropped.update(casts)
-        for start, found in zip(starts, reads, strict=True):
-            views |= {node.inputs[at]: _retyped(node.inputs[at], start) for node, at in found or ()}
-    nodes = (new for node in program.nodes if node not in dropped for new in (node, added.get(node)))
-    return program.with_nodes(node.viewing(views) for node in nodes if node)
+        nodes.append(node.viewing(views))
+        if can_give(node.op) and (casts := _casts_of_pieces(node.result(), uses)):
+            nodes.append(node.beside(CLONE, [node.result()], casts[0].attrs))
+            dropped.update(casts)
+            for cast in casts:
+                views |= _redirected(_reads_of_cast(cast, uses), _retyped(cast.inputs[0], nodes[-1].result()))
+    return program.with_nodes(nodes)

@@ -57,53 +57,39 @@ def _sum_of(node: Node, place: int, uses: Uses, found: dict[Value, _Patchwork]) 
     return _Patchwork(ours.zeros, pieces, [*ours.nodes, *theirs.nodes, node])
 
 
-def _reordering(patchwork: _Patchwork, place: int, uses: Uses) -> tuple[Node, list[Read]] | None:
-    """A copy of the sum in another order, if that is all that it is for, and where the pieces lie in that copy."""
-    total = uses.nodes[place].outputs[0]
-    if uses.readers[total] != [place + 1] or place + 1 == len(uses.nodes):
-        return None
-    copy = uses.nodes[place + 1]
-    if (
-        copy.op is not CONTIGUOUS
-        or (read := copy.inputs[0]).spec.extent != total.nbytes
-        or read.spec.numel != patchwork.zeros.specs[0].numel
-    ):
-        return None
-    views = [view for x in patchwork.pieces if (view := moved(x.copy.inputs[0], read.spec, copy.result()))]
-    return (copy, views) if len(views) == len(patchwork.pieces) else None
+def _last_and_views(patchwork: _Patchwork, place: int, uses: Uses) -> tuple[Node, list[Read]]:
+    """The sum's node, or the next if the sum is only there for it to reorder; and the pieces' views of its result."""
+    total, targets = uses.nodes[place], [piece.copy.inputs[0] for piece in patchwork.pieces]
+    readers = uses.plain_readers(total.outputs[0])
+    if readers and tuple(readers) == uses.nodes[place + 1 : place + 2] and (copy := readers[0]).op is CONTIGUOUS:
+        whole = copy.inputs[0].spec
+        views = [view for target in targets if (view := moved(target, whole, copy.result()))]
+        if whole.numel == total.specs[0].numel and len(views) == len(targets):
+            return copy, views
+    return total, [target._replace(memory=total.outputs[0]) for target in targets]
+
+
+def _can_write_pieces(maker: Node, pieces: list[Read], last: Node, uses: Uses) -> bool:
+    """Whether it could run in the place of `last`, and all that is read of its results is some of the pieces."""
+    if maker.targets or maker.op.fault or not (can_bundle(maker) and takes_any_strides(maker)):
+        return False
+    read = [maker.result(at) for at, value in enumerate(maker.outputs) if uses.readers[value]]
+    are_pieces = all(x in pieces and x.spec.dtype is last.specs[0].dtype for x in read)
+    is_private = all(len(uses.readers[x.memory]) == 1 for x in read)
+    return are_pieces and is_private and uses.last_until(maker.sources) > uses.maker[last.outputs[0]]
 
 
 def _joined(patchwork: _Patchwork, place: int, uses: Uses, totals: Container[Value]) -> dict[Node, Node | None]:
-    """What is to stand for each node that the patchwork has no more need of."""
-    last, pieces = uses.nodes[place], patchwork.pieces
-    last, views = _reordering(patchwork, place, uses) or (
-        last,
-        [x.copy.inputs[0]._replace(memory=last.outputs[0]) for x in pieces],
-    )
-    copies, homes = [piece.copy for piece in pieces], dict[Value, Read]()
-    sources = [copy.inputs[1] for copy in copies]
-
-    def can_write_them(maker: Node) -> bool:
-        """Whether all that is read of its results is some of the pieces, once each."""
-        read = [maker.result(at) for at, value in enumerate(maker.outputs) if uses.readers[value]]
-        if (
-            maker.targets
-            or maker.outputs[0] in totals
-            or not (can_bundle(maker) and takes_any_strides(maker))
-            or maker.op.fault
-        ):
-            return False
-        is_private = all(x in sources and len(uses.readers[x.memory]) == 1 for x in read)
-        is_uncast = all(x.spec.dtype is last.specs[0].dtype for x in read)
-        return is_private and is_uncast and uses.last_until(maker.sources) > place + 1
-
-    writers: dict[Node, None] = {}
+    """What is to stand for each node that the patchwork has no more need of. `totals` are joined for themselves."""
+    last, views = _last_and_views(patchwork, place, uses)
+    sources = [piece.copy.inputs[1] for piece in patchwork.pieces]
+    writers, homes = dict[Node, None](), dict[Value, Read]()
     if sum(view.spec.numel for view in views) < last.specs[0].numel:
         writers[zeros := last.beside(FULL, (0,), last.specs)] = None
         homes[zeros.outputs[0]] = last.result()
     for source, view in zip(sources, views, strict=True):
         writer = uses.nodes[uses.maker[source.memory]] if source.memory in uses.maker else None
-        if not (writer and can_write_them(writer)):
+        if not writer or source.memory in totals or not _can_write_pieces(writer, sources, last, uses):
             source = (writer := last.beside(CLONE, (source,), (view.spec.dtype,))).result()
         writers[writer], homes[source.memory] = None, view
     return dict.fromkeys([*patchwork.nodes, *writers]) | {last: bundled(list(writers), [last.result()], homes)}

@@ -1,7 +1,8 @@
 """On a GPU, gives a kernel the work of later ops on the same elements, however many results that makes.
 
-A half-precision product takes pointwise ops and sums over its columns. A large pointwise op takes others that read what
-it writes or reads. A sum takes the pointwise ops on its results. Sums that a product takes change their order.
+A large pointwise op takes others that read what it writes or reads, and so do layer norm's statistics. A half-precision
+product and layer norm's gradient also take sums over their columns, whose order that changes. A sum takes the pointwise
+ops on its results.
 """
 
 import heapq
@@ -39,12 +40,12 @@ def _is_map_of(node: Node, count: int) -> bool:
     return all(op.takes_expressions or op is LAYER_NORM for op in ops_in(node.op, node.attrs))
 
 
-def _sums_columns(node: Node, product: Node) -> bool:
-    spec = product.specs[0]
-    if product.outputs[0].tag:
+def _sums_columns(node: Node, head: Node) -> bool:
+    spec = head.specs[0]
+    if head.outputs[0].tag:
         return node.term.op in _CHANNEL_SUMS
     if node.op is LAYER_NORM_AFFINE_GRAD:
-        return product.op not in _PRODUCTS and node.inputs[0].spec.like(dtype=spec.dtype) is spec
+        return head.op not in _PRODUCTS and node.inputs[0].spec.like(dtype=spec.dtype) is spec
     if node.op is not SUM or (summed := node.inputs[0].spec).numel != spec.numel or not summed.is_contiguous:
         return False
     return summed.shape[-1:] == spec.shape[-1:] and node.attrs[0] == tuple(range(summed.ndim - 1))
@@ -61,19 +62,19 @@ class _Kernel:
         self._takes_sums = _is_product(self._head) or LAYER_NORM_GRAD in ops_in(self._head.op, self._head.attrs)
         self._count = (self._head.inputs[0].spec if self._head.op is LAYER_STATISTICS else self._head.specs[0]).numel
         self._note(head, self._head.term.op in _END_IN_SUMS)
-        seen = {head}
         while self._candidates:
-            if (place := heapq.heappop(self._candidates)) not in seen and self._try(place):
-                seen.add(place)
+            if (place := heapq.heappop(self._candidates)) not in self.members:
+                self._try(place)
 
     @property
     def members(self) -> list[int]:
         return [self._first, *sorted(self.maps), *sorted(self.sums), *sorted(self.endings)]
 
     def _note(self, place: int, makes_totals: bool) -> None:
+        """Makes candidates of the nodes that read a member's results, or what it goes through whole."""
         node = self._schedule.nodes[place]
         if makes_totals:
-            first = node.op is CONV2D_STATISTICS
+            first = 1 if node.op is CONV2D_STATISTICS else 0
             sizes = (spec.numel for spec in node.specs[first:])
             self._totals.update(zip(values := [*node.outputs[first:]], sizes, strict=True))
         else:
@@ -90,18 +91,16 @@ class _Kernel:
             return self.maps
         return self.sums if self._takes_sums and _sums_columns(node, self._head) else None
 
-    def _try(self, place: int) -> bool:
+    def _try(self, place: int) -> None:
         schedule, members = self._schedule, self.members
         if not schedule.is_free(place) or (node := schedule.nodes[place]).targets or not can_bundle(node):
-            return False
+            return
         stage, is_needed_by_member = self._stage_for(node), not schedule.neighbours(place)[1].isdisjoint(members)
         if stage is None or len(stage) == _MOST or is_needed_by_member or node.phase != self._head.phase:
-            return False
-        if schedule.meeting_place([*members, place]) is None:
-            return False
-        stage.append(place)
-        self._note(place, stage is not self.maps)
-        return True
+            return
+        if schedule.meeting_place([*members, place]) is not None:
+            stage.append(place)
+            self._note(place, stage is not self.maps)
 
     def bundle(self) -> Node:
         """A product that only one map reads lies where that map writes, for devices that have to store it."""
@@ -115,9 +114,8 @@ class _Kernel:
 
 
 def _can_lead(node: Node) -> bool:
-    return node.term.op in (*_END_IN_SUMS, LAYER_STATISTICS) or (
-        can_give(node.term.op) and node.outputs[0].nbytes >= _LARGE
-    )
+    is_large_map = can_give(node.term.op) and node.outputs[0].nbytes >= _LARGE
+    return is_large_map or node.term.op in (*_END_IN_SUMS, LAYER_STATISTICS)
 
 
 def merge_into_kernels(program: Program) -> Program:

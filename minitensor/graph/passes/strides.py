@@ -1,7 +1,7 @@
 """On a GPU, lays a temporary out as the products that read or write it want it, which saves them a copy.
 
-Filters and their gradients lie channels-last. The rows of a large matrix start at multiples of 16 bytes, which can
-change the order of a sum along them.
+Filters and their gradients lie channels-last. The rows of a large half-precision matrix start at multiples of 16
+bytes, which can change the order of a sum along them.
 """
 
 from minitensor.base.spec import Spec
@@ -16,6 +16,7 @@ from minitensor.ops.matmul import LINEAR, MATMUL, MM
 from minitensor.vm.copies import CLONE
 from minitensor.vm.fusion import Read, can_give
 from minitensor_kernels import layout
+from minitensor_kernels.dtypes import is_half
 
 _READ_FILTERS = {CONV2D, CONV2D_FUSED, CONV2D_STATISTICS, CONV2D_INPUT_GRAD, CONV2D_INPUT_GRAD_FUSED}
 _MATRIX_PRODUCTS = {LINEAR, LINEAR_FUSED, MATMUL, MM}
@@ -43,39 +44,24 @@ def _for_filters(maker: Node, readers: list[Node]) -> tuple[int, ...] | None:
 
 
 def _for_rows(maker: Node, readers: list[Node]) -> tuple[int, ...] | None:
-    value, spec = maker.outputs[0], maker.specs[0]
-    if not spec.is_contiguous or spec.ndim < 2 or spec.shape[-1] < _LONG or value.nbytes < _LARGE:
+    value, spec, users = maker.outputs[0], maker.specs[0], [maker, *readers]
+    if spec.ndim < 2 or spec.shape[-1] < _LONG or value.nbytes < _LARGE or not is_half(spec.dtype.name):
         return None
-    products = [x for x in (maker, *readers) if _reads_as_factor(x, value)]
-    if (
-        not products
-        or maker.op is LINEAR_FUSED
-        or not all(x in products or x.op in _WORK_BY_ROWS for x in (maker, *readers))
-    ):
+    products = [node for node in users if _reads_as_factor(node, value)]
+    if not (spec.is_contiguous and products) or maker.op is LINEAR_FUSED:  # whose residual would have to lie alike
         return None
-    pitch = layout.round_up(spec.shape[-1], _ROW_ALIGNMENT // spec.dtype.itemsize)
-    return layout.dense_strides((*spec.shape[:-1], pitch))
+    padded = *spec.shape[:-1], layout.round_up(spec.shape[-1], _ROW_ALIGNMENT // spec.dtype.itemsize)
+    return layout.dense_strides(padded) if all(x in products or x.op in _WORK_BY_ROWS for x in users) else None
 
 
 def _better_layout(maker: Node, uses: Uses) -> Spec | None:
     value, spec = maker.outputs[0], maker.specs[0]
-    if (
-        maker.targets
-        or len(maker.outputs) > 1
-        or value.tag
-        or value in uses.overwriter
-        or uses.last(value) == len(uses.nodes)
-    ):
+    if len(maker.outputs) > 1 or value.tag or not (readers := uses.plain_readers(value)):
         return None
-    readers = [uses.nodes[place] for place in uses.readers[value]]
-    if not readers or not all(map(can_bundle, (maker, *readers))):
+    if not (strides := _for_filters(maker, readers) or _for_rows(maker, readers)):
         return None
-    strides = _for_filters(maker, readers) or _for_rows(maker, readers)
-    if not strides or all(
-        size == 1 or old == new for size, old, new in zip(spec.shape, spec.strides, strides, strict=True)
-    ):
-        return None
-    return spec.viewed(spec.shape, strides)
+    differs = any(size > 1 and old != new for size, old, new in zip(spec.shape, spec.strides, strides, strict=True))
+    return spec.viewed(spec.shape, strides) if differs and all(map(can_bundle, (maker, *readers))) else None
 
 
 def choose_strides(program: Program) -> Program:
