@@ -10,7 +10,7 @@ HAS_DRIVER := $(shell $(PYTHON) -c 'import ctypes; ctypes.CDLL("libcuda.so.1"); 
 # These want every core to themselves, and print their figures.
 ALONE := tests/peers/test_resnet.py tests/peers/test_gpt2.py
 KIT := build/gpu-kit.tar.xz
-GPU_COMMANDS := check bench
+GPU_COMMANDS := check bench tune
 GPU_TARGETS := $(addprefix gpu-,$(GPU_COMMANDS))
 
 .PHONY: train test test-peers test-full lint docs bench bench-quick gpu-kit gpu-rehearse $(GPU_TARGETS)
@@ -55,6 +55,7 @@ gpu-rehearse: $(FOR_TESTS) $(VENV)/has-peers
 	$(BIN)/python -m benchmarks.gpu check --rehearse self-check-early_starts linears trains-gpt2 tests sanitizer-memcheck
 	$(BIN)/python -m benchmarks.gpu bench --rehearse ceilings profile-gpt2 gemm-gpt2 attention gpt2-compiled \
 		streaming-float32 budget eager-64
+	$(BIN)/python -m benchmarks.gpu tune --rehearse tune-squares
 
 # With a kit, these install nothing: they run on the machine's own Python and packages.
 ifeq ($(wildcard $(KIT)),)

@@ -1,19 +1,21 @@
 """Checks, benchmarks and tuning on a real GPU: `python -m benchmarks.gpu bench`."""
 
 import argparse
+import contextlib
 import fnmatch
-import importlib
 import os
+import shutil
 import sys
 import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from benchmarks.gpu import runner
+from benchmarks.gpu import bench, check, runner, tune
 from benchmarks.gpu.runner import Mode, Settings
 from benchmarks.tables import format_tables
+from minitensor_kernels.cuda.hopper_gemm import tiling
 
-COMMANDS = "check", "bench", "tune"  # each is a module with CASES
+COMMANDS = {"check": check.CASES, "bench": bench.CASES, "tune": tune.CASES}
 
 
 def parse_arguments():
@@ -51,6 +53,14 @@ def lowest_ratios(rows):
     ]
 
 
+def keep_tilings(rows, folder):
+    """Beside the results too, as the checkout may not come back from that machine."""
+    tune.write_table(rows, table := folder / tiling.TABLE.name)
+    with contextlib.suppress(OSError):
+        shutil.copyfile(table, tiling.TABLE)
+    print(f"\nThe table of tilings is in {table}, and belongs in {tiling.TABLE}")
+
+
 def run(args, cases, folder):
     """Whether every case has passed."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -58,7 +68,8 @@ def run(args, cases, folder):
     earlier = {} if args.patterns else runner.read_results(path)
     pending = [case for case in cases if case.name not in earlier]
     pending += [case for case in cases if case.name in earlier and earlier[case.name]["error"]]
-    limit, preload = (args.seconds, ["torch"]) if on_gpu else (float("inf"), [])
+    limit = args.seconds if on_gpu else float("inf")
+    preload = ["torch"] if args.command == "bench" and args.mode is not Mode.PREBUILD else []
     settings = Settings(args.mode, args.small or args.mode is Mode.REHEARSE, args.architecture)
     runner.run(pending, path, settings, workers=args.workers, seconds=limit, preload=preload)
     records = runner.read_results(path)
@@ -69,6 +80,8 @@ def run(args, cases, folder):
         summary = f"\n# {gpus}\n{format_tables(lowest_ratios(rows))}"
         path.with_suffix(".md").write_text(summary + format_tables(rows))
         print(summary, end="")
+        if args.command == "tune":
+            keep_tilings(rows, folder)
         print(f"\nThe results are in {path}, and as tables in {path.with_suffix('.md')}")
     print(f"{len(cases) - len(failed)} of {len(cases)} cases are done" + "".join(f"\n  not {name}" for name in failed))
     return not failed
@@ -77,7 +90,7 @@ def run(args, cases, folder):
 def main():
     args = parse_arguments()
     os.environ.pop("MINITENSOR_CUDA", None)
-    cases = chosen(importlib.import_module(f"benchmarks.gpu.{args.command}").CASES, args.patterns)
+    cases = chosen(COMMANDS[args.command], args.patterns)
     if args.list:
         print("\n".join(case.name for case in cases))
         return

@@ -158,7 +158,7 @@ def _keep(record, path, mode):
 def run(cases, path, settings, *, workers=1, seconds=float("inf"), preload=()):
     """Run cases, the first being the most wanted, for so many seconds at most. `preload` is imported once for all."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, *preload])
+    context.set_forkserver_preload([*preload, *{case.function.__module__ for case in cases}])
     pending, children, start = list(cases), [], time.monotonic()
     try:
         while (pending or children) and time.monotonic() < start + seconds:

@@ -13,18 +13,23 @@ from typing import NamedTuple
 from minitensor.autograd import grad
 from minitensor.base import dtypes
 from minitensor.base.errors import OutOfMemoryError
+from minitensor.core.apply import apply
+from minitensor.core.generator import default_generator
 from minitensor.core.tensor import Tensor
 from minitensor.cuda import cards
 from minitensor.nn import functional as F
+from minitensor.ops.fused_products import CONV2D_FUSED, CONV2D_STATISTICS
 from minitensor.ops.random import randint, randn
 from minitensor.vm import verdicts
 from minitensor.vm.executor import Executor
 from minitensor_kernels.cuda.driver import CudaUnavailableError
+from minitensor_kernels.window import Axis
 
 __all__ = ["main"]
 
 _MOST_SECONDS = 30  # for a check's kernels, which take milliseconds
-_TOLERANCES = {dtypes.float32: 1e-3, dtypes.float16: 1e-2, dtypes.bfloat16: 4e-2}  # of attention
+_ATTENTION_TOLERANCES = {dtypes.float32: 1e-4, dtypes.float16: 4e-3, dtypes.bfloat16: 3e-2}
+_STATISTICS_TOLERANCE = 1e-4
 
 
 class Check(NamedTuple):
@@ -67,11 +72,25 @@ def convolution(
     return Check(f"conv2d, {dtype.name}, {list(shapes[0])} by {list(shapes[1])}, stride {stride}", work)
 
 
+def epilogues(dtype: dtypes.dtype, batch: int, side: int, channels: int, filters: int) -> Check:
+    """Batch norm's statistics, and then a bias, a residual and ReLU."""
+    shapes = (batch, channels, side, side), (filters, channels, 1, 1), (filters,)
+    (x, weight, bias), window = (_small_integers(dtype, *shape) for shape in shapes), (Axis(1), Axis(1))
+
+    def work() -> list[Tensor]:
+        y, *statistics = apply(CONV2D_STATISTICS, (x, weight, None), (window, 1))
+        return [y, *statistics, apply(CONV2D_FUSED, (x, weight, bias, y), (window, 1, True))]
+
+    return Check(f"epilogues, {dtype.name}, {list(shapes[0])} by {list(shapes[1])}", work, _STATISTICS_TOLERANCE)
+
+
 def attention(dtype: dtypes.dtype, batch: int, heads: int, queries: int, keys: int, width: int, causal: bool) -> Check:
-    *qkv, dy = (randn(batch, heads, length, width).to(dtype).to("cuda") for length in (queries, keys, keys, queries))
+    """Large queries give each row to a few keys. An average over them all would be too small for an error to show."""
+    lengths_and_sizes = (queries, 3), (keys, 1), (keys, 1), (queries, 1)
+    *qkv, dy = ((randn(batch, heads, length, width) * size).to(dtype).to("cuda") for length, size in lengths_and_sizes)
     work = _both_ways(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=causal), qkv, dy)
     title = f"attention, {dtype.name}, {list(dy.shape)}, {keys} keys{', causal' * causal}"
-    return Check(title, work, _TOLERANCES[dtype])
+    return Check(title, work, _ATTENTION_TOLERANCES[dtype])
 
 
 def chain(side: int, links: int) -> Check:
@@ -92,7 +111,9 @@ def checks_of(family: str) -> list[Check]:
     if family == "early_starts":
         return [chain(515, 6)]
     if family == "wgmma_products":
-        return [linear(brain, 1160, 584, 648), *(convolution(half, 5, 23, 128, 192, 3, stride) for stride in (1, 2))]
+        large = linear(brain, 2296, 584, 2056)  # enough for clusters, and for a block to take a second tile
+        convolutions = (convolution(half, 5, 23, 128, 192, 3, stride) for stride in (1, 2))
+        return [large, *convolutions, epilogues(half, 9, 23, 584, 200)]
     checks = [attention(brain, 1, 2, 1031, 1031, 64, True), attention(half, 2, 1, 203, 777, 128, False)]
     return checks + [attention(dtypes.float32, 1, 2, 203, 333, 64, True)] * (family == "fused_attention")
 
@@ -161,6 +182,7 @@ def prebuild(family: str, check: Check) -> None:
 def main(family: str, index: str) -> None:
     """What ends in a traceback is no verdict: a missing compiler, or a GPU with no room for another context."""
     with verdicts.forcing("-all"):
+        default_generator.manual_seed(0)
         cards.set_device(int(index))
         checks = checks_of(family)
         cards.synchronize()

@@ -8,6 +8,7 @@ disk, and never changes within a process, since a replay must repeat its bits.
 import contextlib
 import fcntl
 import functools
+import hashlib
 import os
 import signal
 import subprocess
@@ -88,9 +89,7 @@ def allows(gpu: Card, index: int, family: str) -> bool:
 
 def objection_to(gpu: Card, index: int, family: str) -> str:
     """Why the family must not run, or nothing."""
-    name = cache.entry_name(
-        cache.Kernel("verdict", family), "cuda.plan", f"{gpu.properties.name}, {gpu.driver_version}"
-    )
+    name = _entry_name(gpu, family)
     if (known := cache.read(name)) is not None:
         return known.decode()
     try:
@@ -98,6 +97,15 @@ def objection_to(gpu: Card, index: int, family: str) -> str:
             return cache.fetch(name, lambda: _check(family, index).encode()).decode()
     except _UndecidedError as error:
         return f"could not be checked ({error})"
+
+
+def _entry_name(gpu: Card, family: str) -> str:
+    """Planners name their kernels' modules without importing them, so the digest is of every module."""
+    root = Path(cache.__file__).parent
+    paths = (path.relative_to(root).with_suffix("") for path in root.glob("cuda/**/*.py"))
+    source = cache.source_digest(*sorted(".".join(path.parts) for path in paths if "emulator" not in path.parts))
+    identity = repr((family, source, gpu.properties.name, gpu.driver_version))
+    return f"verdict_{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
 
 
 @contextlib.contextmanager

@@ -6,7 +6,10 @@ import warnings
 import pytest
 
 import minitensor as flow
+from minitensor.cuda import self_check
 from minitensor.vm import runtime, verdicts
+from minitensor_kernels.cuda import toolchain
+from minitensor_kernels.cuda.launcher import Queue
 from minitensor_kernels.cuda.plan import CudaPlan
 from tests.cuda import planted
 from tests.support import finish, start_python
@@ -125,6 +128,22 @@ def test_ranks_that_start_together_share_a_check_if_they_have_a_cache(folder, ch
     ranks = [start_python(ASKING, log, env=environment) for _ in range(2)]
     assert [finish(rank)[0] for rank in ranks] == ["True True\n"] * 2
     assert log.read_text() == checks
+
+
+@pytest.mark.parametrize("family", [family for family in verdicts.FAMILIES if family != "early_starts"])
+def test_each_check_plans_its_familys_kernels_and_the_proven_path_does_not(family, emulate, monkeypatch):
+    def is_new(kernel):
+        return not toolchain.can_run(kernel, 80) if "wgmma" in family else "attention" in kernel.family
+
+    planned = []
+    monkeypatch.setattr(Queue, "function", lambda queue, kernel, shared_bytes: planned.append(kernel) or 0)
+    emulate(run_kernels=False, pooling=True)
+    for check in self_check.checks_of(family):
+        for kernels, has_new in (self_check.alone(family), True), (verdicts.forcing("-all"), False):
+            planned.clear()
+            with kernels:
+                self_check._prepare(check.work)
+            assert any(map(is_new, planned)) == has_new, check.title
 
 
 @pytest.mark.slow
