@@ -11,6 +11,7 @@ from minitensor.graph.verify import InvalidProgram, Verifier
 from minitensor.nn import functional as F
 from minitensor.ops.bundle import BUNDLE
 from minitensor.vision.models import Bottleneck
+from tests import nets
 from tests.graph.support import Training, least_budget, ops_of, program_of, steps_of, weights
 from tests.support import assert_close, bits
 
@@ -178,6 +179,15 @@ def test_a_residual_network_trains_alike_with_fusion_without_and_at_the_least_bu
     assert [name for name in ops[ops.index("cross_entropy+cross_entropy_grad") :] if name.startswith("clone")] == [
         "clone+clone"
     ]
+
+
+def test_bundles_leave_the_least_budget_as_low(monkeypatch):
+    def least():
+        return least_budget(Training(nets.residual_net(8)), *nets.batch("cpu", side=24))
+
+    without = least()
+    monkeypatch.setattr(Node, "is_on_gpu", True)
+    assert least() < 1.1 * without
 
 
 def test_bundles_are_saved_and_loaded(as_on_a_gpu):

@@ -85,8 +85,12 @@ def train(seed, how):
     return bits([step(flow.randn(SHAPE)) for _ in range(2)]) + bits(net.state_dict().values())
 
 
+@pytest.mark.parametrize("with_gpu_passes", [False, True])
 @pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 200), marks=pytest.mark.slow)])
-def test_random_networks_train_as_in_eager_mode(seeds, monkeypatch):
+def test_random_networks_train_as_in_eager_mode(seeds, with_gpu_passes, monkeypatch):
+    if with_gpu_passes:  # whose bundles the CPU runs as their separate passes
+        monkeypatch.setattr("minitensor.graph.ir.Node.is_on_gpu", True)
+        monkeypatch.setattr("minitensor.graph.passes.merging._LARGE", 256)
     for changes_rounding in ("fuse_statistics", "fold_batch_norm"):
         monkeypatch.setattr(f"minitensor.graph.passes.{changes_rounding}", lambda program: program)
     monkeypatch.setattr("minitensor.graph.passes.cheap_recomputation._SMALL", 256)

@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 
-from minitensor.graph.ir import Node, Program, Value
+from minitensor.graph.ir import Node, Program, Value, uses_in
+from minitensor.ops.bundle import BUNDLE
 
 
 def update_early(program: Program) -> Program:
+    uses = uses_in(program)
     after: defaultdict[int, list[Node]] = defaultdict(list)
     made: dict[Value, int] = {}
     read: dict[Value, int] = {}
@@ -17,5 +19,7 @@ def update_early(program: Program) -> Program:
             place = max(earliest, *waits, 0)
         after[place].append(node)
         made.update(dict.fromkeys(node.outputs, place))
-        read.update({x: max(place, read.get(x, 0)) for x in node.sources})
+        # A budget may have to run a bundle again for one result, after the gradients of another's inputs are ready.
+        until = max(map(uses.last, node.outputs)) if node.op is BUNDLE and node.phase == "forward" else place
+        read.update({x: max(until, read.get(x, 0)) for x in node.sources})
     return program.with_nodes(node for place in sorted(after) for node in after[place])
