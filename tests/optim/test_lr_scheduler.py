@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import pytest
 
@@ -80,6 +81,15 @@ SCHEDULES = {
         [0.6, 0.6, 0.2, 0.4, 0.2],
     ),
     "restarts": (lambda o: [CosineAnnealingWarmRestarts(o, 1, 2, 0.2)], [1, 1, 0.6, 1, 0.6 + 0.4 * 0.5**0.5]),
+    "restarts that fade and end": (
+        lambda o: [CosineAnnealingWarmRestarts(o, 1, 2, 0.2, decay_rate=0.5, restart_limit=2)],
+        [1, 0.5, 0.35, 0.2, 0.2],
+    ),
+    "even restarts that fade": (
+        lambda o: [CosineAnnealingWarmRestarts(o, 2, decay_rate=0.1)],
+        [1, 0.5, 0.1, 0.05, 0.01],
+    ),
+    "polynomial in OneFlow's order": (lambda o: [PolynomialLR(o, 2, 0.2, 1, True)], [0.6, 0.6, 0.2, 0.4, 0.2]),
     "cosine decay": (lambda o: [CosineDecayLR(o, 2, 0.2)], [1, 0.6, 0.2, 0.2, 0.2]),
     "cyclic": (lambda o: [CyclicLR(o, 1, 3, 1, mode="triangular2")], [1, 3, 1, 2, 1]),
     "cyclic with state": (lambda o: [CyclicLR(o, 1, 3, 1, scale_fn=Halving())], [1, 2, 1, 1.25, 1]),
@@ -124,6 +134,63 @@ def test_resuming_gives_the_same_bits_in_any_order(name, order, tmp_path):
         assert resumed[-1].get_last_lr() == unbroken[-1].get_last_lr()
         assert fresh.param_groups[0]["momentum"] == unbroken[0].optimizer.param_groups[0]["momentum"]
         assert rates(resumed, 5) == rates(unbroken, 5)
+
+
+BY_LAST_EPOCH = [
+    partial(StepLR, step_size=2, gamma=0.3),
+    partial(MultiStepLR, milestones=[0, 3, 3, 4], gamma=0.3),
+    partial(ExponentialLR, gamma=0.9),
+    partial(ConstantLR, total_iters=3),
+    partial(LinearLR, end_factor=0.9, total_iters=4),
+    partial(PolynomialLR, total_iters=4, power=1.5),
+    partial(PolynomialLR, decay_batch=4, cycle=True),
+    partial(MultiplicativeLR, lr_lambda=lambda epoch: epoch / (epoch + 1)),
+    partial(LambdaLR, lr_lambda=lambda epoch: 1 / (epoch + 1)),
+    partial(CosineAnnealingLR, T_max=3, eta_min=0.1),
+    partial(CosineAnnealingWarmRestarts, T_0=2, T_mult=2, decay_rate=0.5),
+    warm_cosine,
+]
+
+
+@pytest.mark.parametrize("saved", ["after the step", "before the step", "not at all"])
+@pytest.mark.parametrize("make", BY_LAST_EPOCH)
+def test_last_epoch_resumes_whenever_the_optimizer_was_saved(make, saved):
+    unbroken = rates([make(optimizer())], 12)
+    for epoch in range(1, 8):
+        (resumed := optimizer()).param_groups[0]["initial_lr"] = 1.0
+        if saved != "not at all":
+            resumed.param_groups[0]["lr"] = unbroken[epoch - (saved == "before the step")]
+        found = rates([make(resumed, last_epoch=epoch - 1)], 4)
+        assert found == pytest.approx(unbroken[epoch:][:4], rel=1e-12 if saved == "not at all" else 0, abs=0)
+
+
+def test_last_epoch_keeps_what_other_schedules_have_done():
+    def both(o, **options):
+        return [StepLR(o, 2, 0.3, **options), ExponentialLR(o, 0.9, **options)]
+
+    rates(both(stopped := optimizer()), 4)
+    resumed = both(stopped, last_step=3)
+    assert resumed[0].last_step == 4 and rates(resumed, 3) == rates(both(optimizer()), 7)[4:]
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in SCHEDULES if name not in ("chained", "multiplicative") and "state" not in name]
+)
+def test_a_step_to_an_epoch_gives_its_rate(name):
+    (make, expected), found = SCHEDULES[name], []
+    (scheduler,) = make(optimizer())
+    for epoch in (3, 3, 0, None, 4, 2):
+        scheduler.step(epoch)
+        found += scheduler.get_last_lr()
+    assert found == pytest.approx([expected[epoch] for epoch in (3, 3, 0, 1, 4, 2)], rel=1e-12, abs=1e-15)
+
+
+def test_stepping_to_each_epoch_in_turn_asks_for_each_factor_once():
+    asked = []
+    scheduler = MultiplicativeLR(optimizer(), lambda epoch: asked.append(epoch) or 0.5)
+    for epoch in (0, 1, 2, 4):
+        scheduler.step(epoch)
+    assert (asked, scheduler.get_last_lr()) == ([1, 2, 3, 4], [1 / 16])
 
 
 @pytest.mark.parametrize("stop", range(6))
@@ -192,6 +259,9 @@ def test_the_wrong_state_changes_nothing():
         (lambda o: PolynomialLR(o, 3, cycle=True), TypeError, "decay_batch"),
         (lambda o: CosineAnnealingWarmRestarts(o, 1.5), ValueError, "T_0.*1.5"),
         (lambda o: CosineAnnealingWarmRestarts(o, 2).step(-1), ValueError, "epoch.*-1"),
+        (lambda o: CosineAnnealingWarmRestarts(o, 2, 1, 0, 0.5), ValueError, "decay_rate by keyword"),
+        (lambda o: StepLR(o, 2).step(flow.ones(())), ValueError, "epoch must be a number, got Tensor"),
+        (lambda o: chain(o).step(1.5), ValueError, "whole number, got 1.5"),
         (lambda o: CosineDecayLR(o, 0), ValueError, "decay_steps"),
         (lambda o: CyclicLR(o, [1, 2], 3), ValueError, "1 values for base_lr"),
         (lambda o: CyclicLR(o, 1, 3, mode="square"), ValueError, "'square'"),

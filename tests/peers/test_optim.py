@@ -124,11 +124,24 @@ def test_a_schedule_matches(name):
 
 @pytest.mark.parametrize("stop", [3, 4, 7])
 @pytest.mark.parametrize("name", SCHEDULES)
-def test_resuming_by_last_epoch_matches(name, stop):
-    def run(library):
+def test_resuming_by_last_epoch_matches_an_unbroken_run(name, stop):
+    """Resumed on a milestone, PyTorch's own schedules apply its factor again."""
+
+    def run(library, breaks):
         sgd, module = optimizer(library), library.optim.lr_scheduler
-        rates(sgd, SCHEDULES[name](module, sgd), stop)
-        return rates(sgd, SCHEDULES[name](module, sgd, last_epoch=stop - 1), 10)
+        rates(sgd, schedulers := SCHEDULES[name](module, sgd), stop)
+        return rates(sgd, SCHEDULES[name](module, sgd, last_epoch=stop - 1) if breaks else schedulers, 10)
+
+    assert_close(run(flow, breaks=True), run(torch, breaks=False), rtol=1e-12, atol=1e-16)
+
+
+@pytest.mark.filterwarnings("ignore:The epoch parameter")
+@pytest.mark.parametrize("name", [name for name in SCHEDULES if name != "multiplicative"])
+def test_a_step_to_an_epoch_matches(name):
+    def run(library):
+        (scheduler,) = SCHEDULES[name](library.optim.lr_scheduler, sgd := optimizer(library))
+        sgd.step()
+        return [scheduler.step(epoch) or scheduler.get_last_lr() for epoch in (5, None, 2, 4.5, 11, None)]
 
     assert_close(run(flow), run(torch), rtol=1e-12, atol=1e-16)
 

@@ -1,15 +1,29 @@
 """What all schedules share: the count of epochs, and state that can be saved."""
 
 import copy
+import functools
 import inspect
 import math
+import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from minitensor.base import mode
 from minitensor.optim.optimizer import Group, Optimizer
 
 PerGroup = float | Sequence[float]
+Constructor = TypeVar("Constructor", bound=Callable[..., None])
+
+
+def taking_last_step(constructor: Constructor) -> Constructor:
+    """OneFlow's schedules call `last_epoch` `last_step`."""
+
+    @functools.wraps(constructor)
+    def construct(*args: Any, **kwargs: Any) -> None:
+        renamed = {"last_epoch": kwargs.pop("last_step")} if "last_step" in kwargs else {}
+        constructor(*args, **kwargs, **renamed)
+
+    return cast(Constructor, construct)
 
 
 class LRScheduler:
@@ -17,9 +31,15 @@ class LRScheduler:
 
     _unsaved: tuple[str, ...] = ("optimizer", "_is_initial")
 
+    @taking_last_step
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         self._attach(optimizer, last_epoch)
         self._begin(last_epoch)
+
+    @property
+    def last_step(self) -> int:
+        """`last_epoch`, under OneFlow's name."""
+        return self.last_epoch
 
     def _require(self, holds: bool, rule: str, value: object) -> None:
         if not holds:
@@ -64,9 +84,6 @@ class LRScheduler:
     def _rates(self) -> list[float]:
         return [float(group["lr"]) for group in self.optimizer.param_groups]
 
-    def _scaled(self, factor: float) -> list[float]:
-        return [rate * factor for rate in self._rates()]
-
     def _set_rates(self, rates: Sequence[float]) -> None:
         groups = self.optimizer.param_groups
         if len(rates) != len(groups):
@@ -88,11 +105,29 @@ class LRScheduler:
     def _refuse_in_trace(self) -> None:
         mode.refuse_in_trace("a schedule cannot be stepped; pass it to add_optimizer")
 
-    def step(self) -> None:
+    def _get_closed_form_lr(self) -> list[float]:
+        """`get_lr` after a jump, when the current rates may be those of any epoch."""
+        return self.get_lr()
+
+    def _checked_epoch(self, epoch: Any) -> Any:
+        self._require(isinstance(epoch, numbers.Real), "epoch must be a number", type(epoch).__name__)
+        self._require(0 <= epoch < math.inf, "epoch must be finite and not negative", epoch)
+        return int(epoch) if epoch == int(epoch) else float(epoch)
+
+    def step(self, epoch: float | None = None) -> None:
+        """Go on by one epoch, or to `epoch`, with the rates that this schedule alone would have given it."""
         self._refuse_in_trace()
-        self.last_epoch += 1
-        self._set_rates(self.get_lr())
+        self.last_epoch = self.last_epoch + 1 if epoch is None else self._checked_epoch(epoch)
+        self._set_rates(self.get_lr() if epoch is None else self._get_closed_form_lr())
         self._last_lr = self._rates()
+
+    def _walk_to(self, epoch: float) -> None:
+        """`step(epoch)` for a schedule that has no formula for any epoch but the next."""
+        self._require(isinstance(epoch := self._checked_epoch(epoch), int), "epoch must be a whole number", epoch)
+        if epoch < self.last_epoch:
+            self._restart()
+        while self.last_epoch < epoch:
+            self.step()
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data. It has the optimizer's rates too, so that the order of making and loading does not matter."""
@@ -101,7 +136,8 @@ class LRScheduler:
 
     def _check_state(self, state: Mapping[str, Any]) -> None:
         where = f"{type(self).__name__}.load_state_dict"
-        if missing := sorted(self.state_dict().keys() - {"optimizer_lrs", "base_lrs", *state}):
+        optional = "optimizer_lrs", "base_lrs", *dir(type(self))  # an option may have a default on the class
+        if missing := sorted(self.state_dict().keys() - {*optional, *state}):
             raise ValueError(f"{where}: the state lacks {', '.join(missing)}; is it another schedule's?")
         saved, ours = len(state["_last_lr"]), len(self.optimizer.param_groups)
         if saved != ours:
@@ -113,6 +149,36 @@ class LRScheduler:
         state = copy.deepcopy({name: value for name, value in state_dict.items() if name not in self._unsaved})
         self._set_rates(state.pop("optimizer_lrs", None) or self._rates())
         vars(self).update(state)
+
+
+class RelativeLR(LRScheduler):
+    """A schedule that works from the optimizer's current rates. A subclass defines `_advanced` and `_rates_at`."""
+
+    def _advanced(self, rates: list[float]) -> list[float]:
+        """The rates for epoch `last_epoch`, from those before it."""
+        raise NotImplementedError
+
+    def _rates_at(self, epoch: float) -> list[float]:
+        """An epoch's rates, if nothing else has changed them."""
+        raise NotImplementedError
+
+    def _get_closed_form_lr(self) -> list[float]:
+        return self._rates_at(self.last_epoch)
+
+    def get_lr(self) -> list[float]:
+        return self._resumed() if self._is_initial and self.last_epoch > 0 else self._advanced(self._rates())
+
+    def _resumed(self) -> list[float]:
+        """A rate is brought up to date if it was saved just before this epoch's step, or if it is the initial one.
+
+        Any other has had this epoch's step, perhaps with those of other schedules, and must not have it twice.
+        """
+        rates, previous = self._rates(), self._rates_at(self.last_epoch - 1)
+        starts = [rate if math.isclose(rate, old) else old for rate, old in zip(rates, previous, strict=True)]
+        return [
+            due if rate in (start, base) and not math.isclose(rate, due, rel_tol=1e-13) else rate
+            for rate, start, base, due in zip(rates, starts, self.base_lrs, self._advanced(starts), strict=True)
+        ]
 
 
 def half_cosine(progress: float) -> float:

@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from minitensor.optim.lr_scheduler.base import LRScheduler
+from minitensor.optim.lr_scheduler.base import LRScheduler, taking_last_step
 from minitensor.optim.lr_scheduler.plateau import ReduceLROnPlateau
 from minitensor.optim.optimizer import Optimizer
 
@@ -24,8 +24,14 @@ class _Composite(LRScheduler):
     def _replay(self, optimizer: Optimizer, last_epoch: int) -> None:
         """Begin at the first epoch and step, since only that brings the parts to where they should be."""
         super().__init__(optimizer)
-        for _ in range(last_epoch + 1):
-            self.step()
+        self._walk_to(last_epoch + 1)
+
+    def _step_parts(self) -> None:
+        super().step()
+
+    def step(self, epoch: float | None = None) -> None:
+        self._refuse_in_trace()
+        self._step_parts() if epoch is None else self._walk_to(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"_schedulers": [scheduler.state_dict() for scheduler in self._schedulers]}
@@ -46,6 +52,7 @@ class _Composite(LRScheduler):
 class SequentialLR(_Composite):
     """Runs schedules one after another. At each of the `milestones` the next one starts, from the initial rates."""
 
+    @taking_last_step
     def __init__(
         self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], milestones: Sequence[int], last_epoch: int = -1
     ) -> None:
@@ -56,8 +63,7 @@ class SequentialLR(_Composite):
         self._adopt(optimizer, schedulers)
         self._replay(optimizer, last_epoch)
 
-    def step(self) -> None:
-        self._refuse_in_trace()
+    def _step_parts(self) -> None:
         self.last_epoch += 1
         current = self._schedulers[bisect.bisect_right(self._milestones, self.last_epoch)]
         if self.last_epoch == 0 or self.last_epoch in self._milestones:
@@ -81,7 +87,7 @@ class ChainedScheduler(_Composite):
             scheduler._begin(last_epoch)
         self.last_epoch, self._last_lr = last_epoch + 1, self._rates()
 
-    def step(self) -> None:
+    def _step_parts(self) -> None:
         for scheduler in self._schedulers:
             scheduler.step()
         self.last_epoch, self._last_lr = self.last_epoch + 1, self._rates()

@@ -1,9 +1,16 @@
 """Schedules that ask a function of the epoch."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from minitensor.optim.lr_scheduler.base import LRScheduler, attributes_of, restore_attributes
+from minitensor.optim.lr_scheduler.base import (
+    LRScheduler,
+    RelativeLR,
+    attributes_of,
+    restore_attributes,
+    taking_last_step,
+)
 from minitensor.optim.optimizer import Optimizer
 
 
@@ -12,6 +19,7 @@ class _ByFunction(LRScheduler):
 
     _unsaved = (*LRScheduler._unsaved, "lr_lambdas")
 
+    @taking_last_step
     def __init__(
         self,
         optimizer: Optimizer,
@@ -41,10 +49,17 @@ class LambdaLR(_ByFunction):
         return [base * factor(self.last_epoch) for base, factor in zip(self.base_lrs, self.lr_lambdas, strict=True)]
 
 
-class MultiplicativeLR(_ByFunction):
+class MultiplicativeLR(_ByFunction, RelativeLR):
     """Multiplies each rate by `lr_lambda(epoch)` every epoch. Give one function, or a list with one a group."""
 
-    def get_lr(self) -> list[float]:
-        if self._is_initial:
-            return self._rates()
-        return [rate * factor(self.last_epoch) for rate, factor in zip(self._rates(), self.lr_lambdas, strict=True)]
+    def _rates_at(self, epoch: float) -> list[float]:
+        pairs = zip(self.base_lrs, self.lr_lambdas, strict=True)
+        return [math.prod(map(factor, range(1, int(epoch) + 1)), start=base) for base, factor in pairs]
+
+    def _advanced(self, rates: list[float]) -> list[float]:
+        if not self.last_epoch:
+            return rates
+        return [rate * factor(self.last_epoch) for rate, factor in zip(rates, self.lr_lambdas, strict=True)]
+
+    def step(self, epoch: float | None = None) -> None:
+        super().step() if epoch is None else self._walk_to(epoch)
