@@ -133,9 +133,9 @@ class _Scaler:
 
 
 def _gradients(optimizer: Optimizer) -> list[Tensor]:
-    if not isinstance(optimizer, Optimizer):
+    if not hasattr(optimizer, "param_groups"):  # which is all that a wrapper needs to have
         raise TypeError(f"a scaler expected an Optimizer, not {type(optimizer).__name__}")
-    return [x._grad for x in optimizer._parameters() if x._grad is not None]
+    return [x._grad for group in optimizer.param_groups for x in group["params"] if x._grad is not None]
 
 
 @no_grad()

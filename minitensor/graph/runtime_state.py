@@ -276,6 +276,11 @@ def _plan(members: Members, saved: Any, decoder: Decoder, binder: _Binder, verif
     return lambda: Plan(trace, _guard(members, modes), members.shared, members.config._budget, folded)
 
 
+def _half_precision_state(training: Mapping[str, Any]) -> set[str]:
+    """0.1.0 gave a half-precision parameter such state, and its plans cannot run on the float32 that replaces it."""
+    return {name for name, x in training.items() if isinstance(x, Tensor) and dtypes.widened(x.dtype) is not x.dtype}
+
+
 def load(members: Members, saved: Mapping[str, Any], has_build: bool) -> None:
     config, settings_before = members.config, dict(vars(members.config))
     with _reading("load_runtime_state_dict"):
@@ -290,6 +295,9 @@ def load(members: Members, saved: Mapping[str, Any], has_build: bool) -> None:
             if (then := description["attributes"].get(name, value)) != value:
                 raise ValueError(f"it was made with {name} = {then}, and here that is {value}")
         _, load_training = state.checked(members, saved["training"], strict=True, training_only=True)
+        if has_build and (narrow := _half_precision_state(saved["training"])):  # the values load, and are traced anew
+            layouts = {name: layout for name, layout in description["layouts"].items() if name not in narrow}
+            description |= {"plans": [], "layouts": layouts}
         binder = _Binder(members, saved, description["layouts"], decoder)
         makers = [_plan(members, each, decoder, binder, verify) for each in description["plans"]]
         name = str(saved["graph_name"])

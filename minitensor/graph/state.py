@@ -13,24 +13,27 @@ from minitensor.graph.training import Trainer
 from minitensor.nn.modules import loading
 from minitensor.nn.modules.loading import IncompatibleKeys, copy_all, listed_keys, misfit
 
-_SCHEDULE_PREFIX = "System-Train-Schedule-"
+_SCHEDULE_PREFIX, _RATES_PREFIX = "System-Train-Schedule-", "System-Train-Rates-"
 
 
 def _scheduled(members: Members) -> dict[str, Trainer]:
-    return {f"{_SCHEDULE_PREFIX}{place}": x for place, x in enumerate(members.training.trainers) if x.schedule}
+    """Every trainer. The rates of one with no schedule may have been set by hand, or on a plateau."""
+    trainers = enumerate(members.training.trainers)
+    return {f"{_SCHEDULE_PREFIX if x.schedule else _RATES_PREFIX}{place}": x for place, x in trainers}
 
 
 def _schedule_state(trainer: Trainer) -> dict[str, Any]:
     """With the options that a schedule may have set, such as momentum."""
-    assert trainer.schedule
     groups = trainer.optimizer.param_groups
     options = [{name: group[name] for name in ("lr", "momentum", "betas") if name in group} for group in groups]
-    return {"schedule": trainer.schedule.state_dict(), "groups": copy.deepcopy(options)}
+    return ({"schedule": trainer.schedule.state_dict()} if trainer.schedule else {}) | {
+        "groups": copy.deepcopy(options)
+    }
 
 
 def _load_schedule(trainer: Trainer, state: Mapping[str, Any]) -> None:
-    assert trainer.schedule
-    trainer.schedule.load_state_dict(state["schedule"])
+    if trainer.schedule:
+        trainer.schedule.load_state_dict(state["schedule"])
     for group, options in zip(trainer.optimizer.param_groups, state["groups"], strict=True):
         group.update(options)
 
@@ -67,6 +70,7 @@ def checked(
     awaited = {key: x for key, x in state.items() if str(key).startswith(CAPTURED_PREFIX) and key not in tensors}
     awaited = {} if members.cache.plans() else awaited
     missing = [key for key in (*modules, *tensors, *schedules) if key not in state]
+    missing = [key for key in missing if not key.startswith(_RATES_PREFIX)]  # which 0.1.0 did not save
     unexpected = [key for key in state if not any(key in known for known in (modules, tensors, schedules, awaited))]
     sources = {x: state[key] for key, x in tensors.items() if key in state}
     fits = (misfit(key, state[key], x, False) for key, x in (awaited | tensors).items() if key in state)

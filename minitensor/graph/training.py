@@ -26,6 +26,17 @@ class Trainer(NamedTuple):
     schedule: LRScheduler | None
 
 
+def _require_plain_step(optimizer: Optimizer) -> None:
+    if (
+        not optimizer._UPDATE
+        or getattr(optimizer.step, "__func__", None) is not Optimizer.step
+        or optimizer._step_hooks
+    ):
+        raise TypeError(
+            f"add_optimizer: {type(optimizer).__name__} has a step of its own, or hooks on it, which cannot be traced"
+        )
+
+
 def _make_state(optimizer: Optimizer, group: Group, parameters: list[Tensor]) -> None:
     for x in parameters:
         if state := optimizer._ready_state(group, x):
@@ -47,8 +58,7 @@ class Training:
     def add(self, optimizer: Optimizer, schedule: LRScheduler | None) -> None:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"add_optimizer: expected an Optimizer, not {type(optimizer).__name__}")
-        if optimizer._UPDATE is None or type(optimizer).step is not Optimizer.step:
-            raise TypeError(f"add_optimizer: {type(optimizer).__name__} has a step of its own, which cannot be traced")
+        _require_plain_step(optimizer)
         if isinstance(schedule, ReduceLROnPlateau):
             raise TypeError("add_optimizer: ReduceLROnPlateau needs a metric; leave it out, and step it yourself")
         if schedule is not None and not (isinstance(schedule, LRScheduler) and schedule.optimizer is optimizer):
@@ -97,6 +107,8 @@ class Training:
     def rates(self) -> tuple[list[float], tuple[object, ...]]:
         """The numbers that the updates read at this call, and all else about them that a trace has built in."""
         numbers, built_in = [], [self.scaling.settings()]
+        for optimizer, _ in self.trainers:
+            _require_plain_step(optimizer)
         for optimizer, group in self.groups():
             rates = optimizer._rates(group)
             numbers += [rate for rate in rates if rate is not None]

@@ -76,8 +76,9 @@ ADAM_CORRECTIONS = Op(
 
 
 def _with_corrections(parameter: Tensor, counts: Sequence[Tensor], rates: Rates) -> Rates:
-    decay, lr, *others = rates
-    corrections = apply(ADAM_CORRECTIONS, (*counts, lr, *others[:2]), (dtypes.widened(parameter._spec.dtype),))
+    """The betas to correct for are the first two, unless two others follow the formula's rates."""
+    (decay, lr, *others), betas = rates[:8], rates[8:] or rates[2:4]
+    corrections = apply(ADAM_CORRECTIONS, (*counts, lr, *betas), (dtypes.widened(parameter._spec.dtype),))
     return decay, *corrections, *others
 
 

@@ -79,9 +79,9 @@ def _infer(operands: Sequence[Spec], *attrs: Any) -> tuple[Spec, ...]:
     (rows, rates), skip = _split(operands, *attrs[:3]), operands[-1]
     for (parameter, *state), step, gradient in rows:
         floats_only(parameter)
-        is_narrow = dtypes.widened(gradient.dtype) is parameter.dtype
-        for other in (*state, gradient.like(dtype=parameter.dtype) if is_narrow else gradient):
-            if other.like() is not parameter.like():
+        wide = parameter.like(dtype=dtypes.widened(parameter.dtype))
+        for other in (*state, gradient):
+            if other.like(dtype=dtypes.widened(other.dtype)) is not wide:
                 raise RuntimeError(
                     f"a {parameter} parameter on {parameter.device} does not match "
                     f"its {other} gradient or state on {other.device}"

@@ -31,6 +31,7 @@ class Adadelta(Optimizer):
         capturable: bool = False,
         maximize: bool = False,
         differentiable: bool = False,
+        contiguous_params: bool = False,
     ) -> None:
         rates = {"lr": lr, "rho": rho, "eps": eps, "weight_decay": weight_decay}
         hints = {"capturable": capturable, "foreach": foreach, "differentiable": differentiable}

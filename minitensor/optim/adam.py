@@ -12,8 +12,9 @@ __all__ = ["Adam", "AdamW"]
 class Adam(Optimizer):
     """Keeps running means `m` of the gradient and `v` of its square, and moves by `lr * m / (sqrt(v) + eps)`.
 
-    Both means are corrected for having started at zero. `amsgrad` divides by the largest `v` so far. Weight decay is
-    added to the gradient, or with `decoupled_weight_decay` shrinks the parameter by `lr * weight_decay` of itself.
+    With `do_bias_correction`, both means are corrected for having started at zero. `amsgrad` divides by the largest `v`
+    so far. Weight decay is added to the gradient, or with `decoupled_weight_decay` shrinks the parameter by
+    `lr * weight_decay` of itself.
     """
 
     _UPDATE = update_rules.ADAM
@@ -42,11 +43,14 @@ class Adam(Optimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
+        do_bias_correction: bool = True,
+        contiguous_params: bool = False,
     ) -> None:
         rates = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         flags = {"amsgrad": amsgrad, "maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay}
         hints = {"foreach": foreach, "capturable": capturable, "differentiable": differentiable, "fused": fused}
-        super().__init__(params, rates | flags | hints)
+        oneflows = {} if do_bias_correction else {"do_bias_correction": False}  # else the groups have PyTorch's keys
+        super().__init__(params, rates | flags | hints | oneflows)
 
     def _check_options(self, group: Group) -> None:
         super()._check_options(group)
@@ -57,7 +61,8 @@ class Adam(Optimizer):
     def _rates(self, group: Group) -> tuple[float | None, ...]:
         lr, decay, (beta1, beta2) = float(group["lr"]), float(group["weight_decay"]), map(float, group["betas"])
         added, shrink = (None, 1 - lr * decay) if decay and group["decoupled_weight_decay"] else (decay or None, None)
-        return added, lr, beta1, beta2, 1 - beta1, 1 - beta2, float(group["eps"]), shrink
+        uncorrected = () if group.get("do_bias_correction", True) else (0.0, 0.0)  # betas that leave no bias
+        return added, lr, beta1, beta2, 1 - beta1, 1 - beta2, float(group["eps"]), shrink, *uncorrected
 
     def _state_names(self, group: Group) -> tuple[str, ...]:
         return (*self._STATE, "max_exp_avg_sq") if group["amsgrad"] else self._STATE
@@ -80,6 +85,8 @@ class AdamW(Adam):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        do_bias_correction: bool = True,
+        contiguous_params: bool = False,
     ) -> None:
         super().__init__(
             params,
@@ -94,6 +101,7 @@ class AdamW(Adam):
             differentiable=differentiable,
             fused=fused,
             decoupled_weight_decay=True,
+            do_bias_correction=do_bias_correction,
         )
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 import warnings
 from collections import defaultdict
@@ -11,7 +12,8 @@ from typing import Any, ClassVar
 
 from minitensor.autograd.grad_mode import enable_grad, no_grad
 from minitensor.base import dtypes, mode
-from minitensor.base.nesting import leaves
+from minitensor.base.devices import device
+from minitensor.base.nesting import leaves, map_leaves
 from minitensor.base.spec import Spec, make_spec
 from minitensor.core.apply import apply
 from minitensor.core.offload import Offloadable
@@ -21,6 +23,7 @@ from minitensor.nn.utils.clip_grad import checked_limit, checked_order, clip_gra
 from minitensor.ops.creation import zeros, zeros_like
 from minitensor.ops.many import by_device_and_dtype
 from minitensor.ops.updates import PendingCall, Rates, Update
+from minitensor.optim.hooks import StepHooks
 
 __all__ = ["Optimizer"]
 
@@ -37,10 +40,11 @@ def _ordered(owner: str, params: Any) -> list[Any]:
     return list(params)
 
 
-class Optimizer(Offloadable):
+class Optimizer(StepHooks, Offloadable):
     """`params` are tensors, named tensors, or dicts with "params" and the options in which they differ from `defaults`.
 
-    A subclass defines `step`, and keeps what it knows of a parameter in the dict `self.state[parameter]`.
+    A subclass defines `step`, and keeps what it knows of a parameter in the dict `self.state[parameter]`, and
+    anything else under keys of its own. The group dicts are kept, not copied, so two optimizers can share them.
 
     The library's own optimizers inherit `step` instead, and describe their update in the private members below, which
     is how a Graph can trace it.
@@ -54,7 +58,7 @@ class Optimizer(Offloadable):
 
     def __init__(self, params: Params, defaults: dict[str, Any]) -> None:
         self.defaults = defaults
-        self.state: defaultdict[Tensor, State] = defaultdict(dict)
+        self.state: defaultdict[Any, Any] = defaultdict(dict)
         self.param_groups: list[Group] = []
         listed = _ordered(type(self).__name__, params)
         if not listed:
@@ -84,7 +88,7 @@ class Optimizer(Offloadable):
 
     def _check_state(self, index: int, parameter: Tensor, state: Mapping[str, Any]) -> None:
         """Raise if loaded state does not suit its parameter."""
-        if not state or not self._UPDATE:
+        if not self._UPDATE or not state:
             return
         where, may_keep_more = f"{type(self).__name__}.load_state_dict", type(self).step is not Optimizer.step
         if not state.keys() >= {*self._STATE} or not (may_keep_more or state.keys() <= self._GRAPH_KEYS.keys()):
@@ -92,9 +96,8 @@ class Optimizer(Offloadable):
         for name in self._GRAPH_KEYS:
             value = state.get(name)
             if isinstance(value, Tensor):
-                fits = (
-                    not value.ndim if name == "step" else value.is_floating_point() and value.shape == parameter.shape
-                )
+                is_like_parameter = value.is_floating_point() and value.shape == parameter.shape
+                fits = value.numel() == 1 if name == "step" else is_like_parameter
             else:
                 fits = value is None or (name == "step" and isinstance(value, int | float))
             if not fits:
@@ -126,7 +129,8 @@ class Optimizer(Offloadable):
                 raise ValueError(f"{owner}: parameter {place}, {spec}, appears twice, in one parameter group or two")
             seen.add(parameter)
         self._check_options(group)
-        self.param_groups.append(group)
+        param_group.update(group)
+        self.param_groups.append(param_group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients, or fill them with zeros. A step skips a parameter that has none."""
@@ -178,7 +182,9 @@ class Optimizer(Offloadable):
 
     def _new_state(self, group: Group, parameter: Tensor) -> dict[str, Tensor]:
         return {
-            name: zeros((), dtype=dtypes.float32, device=parameter.device) if name == "step" else zeros_like(parameter)
+            name: zeros((), dtype=dtypes.float32, device=parameter.device)
+            if name == "step"
+            else zeros_like(parameter, dtype=dtypes.widened(parameter.dtype))
             for name in self._state_names(group)
         }
 
@@ -187,7 +193,7 @@ class Optimizer(Offloadable):
         names, known, ready = self._state_names(group), self.state.get(parameter, {}), {}
         new = self._new_state(group, parameter) if any(known.get(name) is None for name in names) else {}
         for name in names:
-            value, wanted = known.get(name), _count_spec(parameter) if name == "step" else parameter._spec
+            value, wanted = known.get(name), _state_spec(name, parameter._spec)
             if not isinstance(value, Tensor):  # old versions of PyTorch saved a count as a number
                 value = new[name] if value is None else zeros((), dtype=dtypes.float32).fill_(value)
             ready[name] = self._fitting(wanted, name, value.to(wanted.device, wanted.dtype))
@@ -212,11 +218,10 @@ class Optimizer(Offloadable):
         ]
         state: dict[str, list[Tensor]] = {}
         for name in self._state_names(group):
-            count = _count_spec(parameters[0]) if name == "step" else None
             state[name] = values = []
             for x in parameters:
                 value = self.state[x].get(name) if x in self.state else None
-                if not isinstance(value, Tensor) or value._spec is not (count or x._spec):
+                if not isinstance(value, Tensor) or value._spec is not _state_spec(name, x._spec):
                     value = (renewed.get(x) or renewed.setdefault(x, self._ready_state(group, x)))[name]
                 values.append(value)
         return gradients, state
@@ -254,8 +259,11 @@ class Optimizer(Offloadable):
     def state_dict(self) -> dict[str, Any]:
         """The "state" by parameter number, and the "param_groups". Its tensors are the optimizer's own, not copies."""
         numbers = {parameter: number for number, parameter in enumerate(self._parameters())}
+        state = {number: self.state[x] for x, number in numbers.items() if x in self.state}
+        state = {key: x for key, x in state.items() if not isinstance(x, dict) or x}
+        state |= {key: x for key, x in self.state.items() if not isinstance(key, Tensor)}
         return {
-            "state": {number: dict(self.state[x]) for x, number in numbers.items() if self.state.get(x)},
+            "state": {key: copy.copy(x) if isinstance(x, dict) else x for key, x in state.items()},
             "param_groups": [{**group, "params": [numbers[x] for x in group["params"]]} for group in self.param_groups],
         }
 
@@ -277,17 +285,41 @@ class Optimizer(Offloadable):
 
         numbers = [number for group in saved_groups for number in group["params"]]
         parameters = dict(zip(numbers, self._parameters(), strict=True))
-        state: defaultdict[Tensor, State] = defaultdict(dict)
-        for number, saved in state_dict["state"].items():
-            if number not in parameters:
-                raise ValueError(f"{where}: there is state for parameter {number!r}, which is in no saved group")
-            parameter = parameters[number]
-            self._check_state(number, parameter, saved)
-            state[parameter] = {name: _copy_for(parameter, name, value) for name, value in saved.items()}
+        state: defaultdict[Any, Any] = defaultdict(dict)
+        for key, saved in state_dict["state"].items():
+            if key in parameters:
+                self._check_state(key, parameters[key], saved)
+                state[parameters[key]] = self._loaded(parameters[key], saved)
+            elif self._UPDATE and isinstance(key, int):
+                raise ValueError(f"{where}: there is state for parameter {key}, which is in no saved group")
+            else:
+                state[key] = _copied(saved, None)
 
-        self.state = state
         for group, loaded in zip(self.param_groups, groups, strict=True):
             group.update(loaded)
+        self.__setstate__({"state": state, "param_groups": self.param_groups})
+
+    @no_grad()
+    def _loaded(self, parameter: Tensor, saved: Any) -> Any:
+        """A copy on the parameter's device. A subclass's own state keeps its dtypes, as float32 master weights must."""
+        if not self._UPDATE:
+            return _copied(saved, parameter.device)
+        state = {}
+        for name, value in saved.items():
+            if name in self._GRAPH_KEYS and isinstance(value, Tensor):
+                wanted = _state_spec(name, parameter._spec)
+                state[name] = parameter.new_empty(wanted.shape, dtype=wanted.dtype).copy_(value.reshape(wanted.shape))
+            else:
+                state[name] = _copied(value, parameter.device)
+        return state
+
+    def __getstate__(self) -> dict[str, Any]:
+        """As in PyTorch, a copy or a pickle has no hooks."""
+        return {name: value for name, value in vars(self).items() if name != "_step_hooks"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Unpickling and `load_state_dict` end here, so a subclass may extend it to bring old state up to date."""
+        vars(self).update(state)
 
     def __repr__(self) -> str:
         groups = [
@@ -297,15 +329,16 @@ class Optimizer(Offloadable):
         return f"{type(self).__name__} (\n" + "\n".join(groups) + ")"
 
 
-def _count_spec(parameter: Tensor) -> Spec:
-    """A count of steps is float32, as in PyTorch's checkpoints."""
-    return make_spec((), dtypes.float32, parameter._spec.device)
+@functools.lru_cache(maxsize=4096)
+def _state_spec(name: str, parameter: Spec) -> Spec:
+    """A count is float32, as in PyTorch's checkpoints. In half precision, squares would underflow and means stall."""
+    if name == "step":
+        return make_spec((), dtypes.float32, parameter.device)
+    return make_spec(parameter.shape, dtypes.widened(parameter.dtype), parameter.device, parameter.strides)
 
 
 @no_grad()
-def _copy_for(parameter: Tensor, name: str, value: Any) -> Any:
-    """Floating-point state takes its parameter's dtype, except for a count of steps."""
-    if not isinstance(value, Tensor):
-        return copy.deepcopy(value)
-    follows = value.is_floating_point() and parameter.is_floating_point() and name != "step"
-    return parameter.new_empty(value.shape, dtype=parameter.dtype if follows else value.dtype).copy_(value)
+def _copied(value: Any, where: device | None) -> Any:
+    return map_leaves(
+        lambda x: x.to(where or x.device, copy=True) if isinstance(x, Tensor) else copy.deepcopy(x), value
+    )

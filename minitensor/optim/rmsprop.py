@@ -38,6 +38,8 @@ class RMSprop(Optimizer):
         foreach: bool | None = None,
         maximize: bool = False,
         differentiable: bool = False,
+        *,
+        contiguous_params: bool = False,
     ) -> None:
         rates = {"lr": lr, "momentum": momentum, "alpha": alpha, "eps": eps, "weight_decay": weight_decay}
         hints = {"capturable": capturable, "foreach": foreach, "differentiable": differentiable}

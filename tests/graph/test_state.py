@@ -99,6 +99,13 @@ def test_a_state_that_does_not_fit_changes_nothing(damage, complaint):
     assert go(graph, []) == go(mixed(), [])
 
 
+def test_a_rate_that_no_schedule_of_the_graph_set_is_kept():
+    (first, ours), (second, theirs) = [(Training(model, x := sgd(model)), x) for model in (mlp(), mlp())]
+    ours.param_groups[0]["lr"] = 0.125
+    second.load_state_dict(through_a_file(first.state_dict()))
+    assert theirs.param_groups[0]["lr"] == 0.125
+
+
 def test_without_strict_odd_keys_are_returned():
     missing, unexpected = Training(mlp()).load_state_dict({"model": {"0.bias": flow.ones(8)}, "odd": 1}, strict=False)
     assert {"System-Train-TrainStep", "model.0.weight"} < set(missing) and unexpected == ["odd"]

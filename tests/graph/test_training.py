@@ -295,3 +295,23 @@ def test_a_scaler_is_followed_to_another_device_and_back(emulate):
     there.state_dict()
     here(*rows(4))
     assert scaler.get_scale() == 4
+
+
+@pytest.mark.parametrize(
+    "change", [lambda x: x.register_step_post_hook(print), lambda x: setattr(x, "step", print)], ids=["hook", "patch"]
+)
+def test_what_is_added_to_an_optimizers_step_is_refused_and_not_passed_over(change):
+    graph = Training(model := mlp(), optimizer := optim.SGD(model.parameters()))
+    graph(*rows(4))
+    change(optimizer)
+    with pytest.raises(TypeError, match="a step of its own, or hooks"):
+        graph(*rows(4))
+
+
+def test_adam_without_bias_correction_equals_eager():
+    ours, theirs = mlp(), mlp()
+    graph = Training(ours, optim.Adam(ours.parameters(), do_bias_correction=False), fusion=False)
+    step = eager(theirs, optim.Adam(theirs.parameters(), do_bias_correction=False))
+    for seed in range(3):
+        graph(*rows(4, seed=seed)), step(*rows(4, seed=seed))
+    assert weights(ours) == weights(theirs)

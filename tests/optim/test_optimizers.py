@@ -217,3 +217,94 @@ def test_groups_clip_their_own_gradients():
 def test_bad_arguments_are_named(make, error, message):
     with pytest.raises(error, match=message):
         make([flow.ones(1)])
+
+
+@every_kind
+@pytest.mark.parametrize("dtype", [flow.float16, flow.bfloat16], ids=str)
+def test_a_half_precision_parameter_has_the_state_of_a_float32_one(kind, dtype):
+    """In float16 these squares underflow, and in bfloat16 the means would stall."""
+    narrow, wide = (KINDS[kind]([flow.zeros(3, dtype=each)]) for each in (dtype, flow.float32))
+    for gradient in [2.0**-13] * 5 + [0.0]:
+        for optimizer in (narrow, wide):
+            (x,) = optimizer._parameters()
+            x.zero_().grad = flow.full_like(x, gradient)
+            optimizer.step()
+    assert_same_bits(snapshot(narrow)[1:], snapshot(wide)[1:])
+    assert narrow._parameters()[0].tolist() == wide._parameters()[0].to(dtype).tolist()
+
+
+@pytest.mark.parametrize("kind", [optim.Adam, optim.AdamW])
+def test_adam_can_go_without_bias_correction(kind):
+    x, y = flow.zeros(1), flow.zeros(1)
+    groups = [{"params": x}, {"params": y, "do_bias_correction": True}]
+    with_gradients(kind(groups, lr=1.0, do_bias_correction=False, contiguous_params=True)).step()
+    assert_close([x.item(), y.item()], [-0.1 / math.sqrt(0.001), -1])
+
+
+def test_a_count_of_steps_may_be_saved_as_a_vector():
+    (optimizer := with_gradients(optim.Adam([x := flow.ones(2)]))).step()
+    (state := optimizer.state_dict())["state"][0]["step"] = flow.tensor([41])
+    optimizer.load_state_dict(state)
+    optimizer.step()
+    assert optimizer.state[x]["step"].tolist() == 42
+
+
+def test_all_the_state_of_a_subclass_comes_back_as_it_was(cuda):
+    first, second = (optim.Optimizer([flow.ones(2, device=where).half() for _ in "ab"], {}) for where in ("cpu", cuda))
+    precise, (a, b) = flow.tensor([1.0001, 1e-9]), first._parameters()
+    first.state.update({a: {"master": precise, "history": [precise]}, b: precise, "calls": 0, "total": precise})
+    second.load_state_dict(first.state_dict())
+    a, b = (second.state[x] for x in second._parameters())
+    found = [a["master"], *a["history"], b, second.state["total"]]
+    assert [x.device.type for x in found] == ["cuda"] * 3 + ["cpu"] and second.state["calls"] == 0
+    assert [x.tolist() for x in found] == [precise.tolist()] * 4 and found[-1] is not precise
+
+
+def test_loading_ends_in_a_subclasss_setstate():
+    class Newer(optim.Optimizer):
+        def __setstate__(self, state):
+            super().__setstate__(state)
+            for entry in self.state.values():
+                entry["new"] = entry.pop("old")
+
+    optimizer = Newer([x := flow.ones(1)], {})
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": {0: {"old": 3}}})
+    assert optimizer.state[x] == {"new": 3}
+
+
+class Wrapper(optim.Optimizer):
+    def __init__(self, params):
+        super().__init__(params, {"lr": 1.0})
+        self.inner = optim.SGD(self.param_groups)
+
+    def step(self):
+        self.inner.step()
+
+
+def test_a_wrapper_shares_its_groups_through_a_schedule_and_a_load():
+    optimizer = Wrapper([x := flow.zeros(1)])
+    optimizer.load_state_dict(optimizer.state_dict())
+    optim.lr_scheduler.ExponentialLR(optimizer, 0.5).step()
+    with_gradients(optimizer).step()
+    assert x.item() == pytest.approx(-0.15)
+
+
+def test_a_scaler_takes_any_wrapper_that_has_groups():
+    inner, scaler = optim.SGD([x := flow.ones(1, requires_grad=True)], lr=0.25), flow.GradScaler()
+    scaler.scale(x.sum()).backward()
+    scaler.step(type("Wrapper", (), {"param_groups": inner.param_groups, "step": inner.step})())
+    assert x.item() == 0.75
+
+
+def test_step_hooks_run_once_around_the_outermost_step():
+    class Logged(optim.SGD):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    for kind in (optim.SGD, Logged):
+        optimizer, seen = with_gradients(kind([x := flow.zeros(1)], lr=1.0)), []
+        optimizer.register_step_pre_hook(lambda _, args, kwargs: (args, {"closure": lambda: "loss"}))
+        with optimizer.register_step_post_hook(lambda *_, x=x, seen=seen: seen.append(x.item())):
+            assert optimizer.step() == "loss"
+        optimizer.step()
+        assert seen == pytest.approx([-0.3])

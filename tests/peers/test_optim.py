@@ -71,6 +71,7 @@ def test_an_adaptive_optimizer_matches_and_goes_on_from_pytorchs_state(kind, opt
 @pytest.mark.parametrize("kind", ["SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "Adadelta"])
 def test_signatures_match(kind):
     ours, theirs = (inspect.signature(getattr(library.optim, kind)).parameters.values() for library in (flow, torch))
+    ours = [x for x in ours if x.name not in ("do_bias_correction", "contiguous_params")]  # OneFlow's
     assert [(x.name, x.kind, x.default) for x in ours] == [(x.name, x.kind, x.default) for x in theirs]
 
 

@@ -16,6 +16,7 @@ import numpy as np
 
 import minitensor as flow
 from minitensor import nn, optim
+from minitensor.graph import graph as graph_module
 from minitensor.optim import lr_scheduler as schedules
 from minitensor.utils import data
 
@@ -232,13 +233,13 @@ def loader(make):
 
 
 class Step(nn.Graph):
-    def __init__(self, model, trains, amp):
+    def __init__(self, model, trains, amp, scheduled=True):
         super().__init__(enable_get_runtime_state_dict=True)
         self.model, self.trains = model.train(trains), trains
         self.config.enable_amp(amp)
         if trains:
             optimizer = optim.AdamW([{"params": model.parameters(), "clip_grad_max_norm": 1.0}], lr=0.01, eps=1e-3)
-            self.add_optimizer(optimizer, lr_sch=schedules.CosineAnnealingLR(optimizer, 10))
+            self.add_optimizer(optimizer, lr_sch=schedules.CosineAnnealingLR(optimizer, 10) if scheduled else None)
             self.set_grad_scaler(flow.amp.GradScaler(8.0, growth_interval=2) if amp else None)
 
     def build(self, x, y):
@@ -269,7 +270,11 @@ def call(graph, *, steps):
     return [*found[-2:], *(graph.model.buffers() if graph.trains else ())]
 
 
-def runtime_state(model, device, trains, amp):
+def half_text_model():
+    return nn.Sequential(nn.Embedding(8, 8), nn.Linear(8, 8)).bfloat16()
+
+
+def runtime_state(model, device, trains, amp, is_traced_again=False):
     def make():
         return Step(model().to(device), trains, amp)
 
@@ -281,10 +286,12 @@ def runtime_state(model, device, trains, amp):
         (graph := make()).model.load_state_dict(stored["model"])
         graph.load_runtime_state_dict(stored["runtime"])
         assert_holds(graph.state_dict(), stored["runtime"]["training"])
-        with mock.patch("minitensor.graph.graph.capture", side_effect=AssertionError("the stored plan did not serve")):
-            return call(graph, steps=range(3, 6))
+        with mock.patch.object(graph_module, "capture", wraps=graph_module.capture) as capture:
+            results = call(graph, steps=range(3, 6))
+        assert is_traced_again or not capture.called
+        return results
 
-    return Run(store, carry_on, tolerance=2e-2 if amp else 1e-3)
+    return Run(store, carry_on, tolerance=2e-2 if amp or is_traced_again else 1e-3)
 
 
 # Pickled modules
@@ -353,6 +360,8 @@ RUNS = {
     "loader-shuffled": loader(lambda: data.DataLoader(range(20), 3, shuffle=True, num_workers=2)),
     "loader-stream": loader(lambda: data.DataLoader(Countdown(), 2)),
     "loader-stream-in-workers": loader(lambda: data.DataLoader(Countdown(), 2, num_workers=2)),
+    "graph-unscheduled": state_dicts(lambda: [Step(half_text_model(), True, False, scheduled=False)], call, 2e-2),
+    "runtime-bfloat16-training-cpu": runtime_state(half_text_model, "cpu", True, False, is_traced_again=True),
     "graph": state_dicts(lambda: [Step(image_model(), trains=True, amp=True)], call, 2e-2),
     **{
         f"runtime-{name}-{'training' if trains else 'inference'}-{device}": runtime_state(model, device, trains, amp)

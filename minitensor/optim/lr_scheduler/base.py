@@ -14,6 +14,8 @@ from minitensor.optim.optimizer import Group, Optimizer
 PerGroup = float | Sequence[float]
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
+_is_close = functools.partial(math.isclose, rel_tol=1e-12)  # as a formula is to the steps that it stands for
+
 
 def taking_last_step(constructor: Constructor) -> Constructor:
     """OneFlow's schedules call `last_epoch` `last_step`."""
@@ -174,9 +176,9 @@ class RelativeLR(LRScheduler):
         Any other has had this epoch's step, perhaps with those of other schedules, and must not have it twice.
         """
         rates, previous = self._rates(), self._rates_at(self.last_epoch - 1)
-        starts = [rate if math.isclose(rate, old) else old for rate, old in zip(rates, previous, strict=True)]
+        starts = [rate if _is_close(rate, old) else old for rate, old in zip(rates, previous, strict=True)]
         return [
-            due if rate in (start, base) and not math.isclose(rate, due, rel_tol=1e-13) else rate
+            due if rate in (start, base) and not _is_close(rate, due) else rate
             for rate, start, base, due in zip(rates, starts, self.base_lrs, self._advanced(starts), strict=True)
         ]
 

@@ -1,0 +1,54 @@
+"""Hooks around an optimizer's step, whichever class defines that step."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from minitensor.core.history import RemovableHandle
+
+Step = TypeVar("Step", bound=Callable[..., Any])
+
+
+def with_hooks(step: Step) -> Step:
+    """Only the outermost `step` runs them, so that one that calls `super().step()` does not run them twice."""
+
+    @functools.wraps(step)
+    def hooked(self: "StepHooks", *args: Any, **kwargs: Any) -> Any:
+        if not self._step_hooks or type(self).step is not hooked:
+            return step(self, *args, **kwargs)
+        arguments, hooks = (self, *args), list(self._step_hooks.values())  # a hook may remove itself
+        for hook in (hook for hook, comes_first in hooks if comes_first):
+            arguments, kwargs = hook(self, arguments, kwargs) or (arguments, kwargs)
+        result = step(*arguments, **kwargs)
+        for hook in (hook for hook, comes_first in hooks if not comes_first):
+            hook(self, arguments, kwargs)
+        return result
+
+    return cast(Step, hooked)
+
+
+class StepHooks:
+    # Made on first use, since an optimizer that wraps another often does not call `__init__`.
+    _step_hooks: dict[object, tuple[Callable[..., Any], bool]] | None = None
+    step: Callable[..., Any]
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "step" in vars(cls):
+            cls.step = with_hooks(cls.step)
+
+    def _add_step_hook(self, hook: Callable[..., Any], comes_first: bool) -> RemovableHandle:
+        if not callable(hook):
+            raise TypeError(f"a step hook must be callable, not {type(hook).__name__}")
+        if self._step_hooks is None:
+            self._step_hooks = {}
+        self._step_hooks[key := object()] = hook, comes_first
+        return RemovableHandle(self._step_hooks, key)
+
+    def register_step_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Call `hook(optimizer, args, kwargs)` before each step. It may return new `(args, kwargs)`."""
+        return self._add_step_hook(hook, comes_first=True)
+
+    def register_step_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Call `hook(optimizer, args, kwargs)` after each step."""
+        return self._add_step_hook(hook, comes_first=False)
