@@ -67,10 +67,11 @@ def _compare(trial, peer, function, sets, *others, forms=("",), is_random=False)
         with peer.attention_backends(form) if form else contextlib.nullcontext():
             try:
                 expected = on_theirs()[0]
+                theirs[form] = peer.captured(on_theirs, len(sets))
             except RuntimeError as error:
+                if not form:
+                    raise
                 warnings.warn(f"PyTorch refuses {form}: {error}", stacklevel=1)
-                continue
-            theirs[form] = peer.captured(on_theirs, len(sets))
     error = 0.0
     if not is_random:
         actual = ours.enqueue()[0]
