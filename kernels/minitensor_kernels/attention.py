@@ -29,8 +29,8 @@ Box = tuple[tuple[int, int], ...]  # a start and a size for each of the first di
 class Dropout(NamedTuple):
     p: Number
     scale: Number
-    seed: Number
-    offset: Number
+    seed: Number | Buffer  # a Graph keeps these two in memory
+    offset: Number | Buffer
 
 
 class Problem(NamedTuple):

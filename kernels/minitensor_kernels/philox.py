@@ -4,11 +4,16 @@ The key is the seed. The counter is the element's logical index and the draw's o
 the memory order nor the thread that makes it, and a draw can be repeated from two integers.
 """
 
+import operator
+from collections.abc import Callable
+
 from minitensor_kernels import transcendental
 from minitensor_kernels.emit import Value
 
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
+
+Multiply = Callable[[Value, int], Value]  # two 32-bit numbers into 64 bits
 
 
 def _halves(word: Value) -> tuple[Value, Value]:
@@ -17,12 +22,12 @@ def _halves(word: Value) -> tuple[Value, Value]:
     return word & 0xFFFFFFFF, word >> 32
 
 
-def random_words(seed: Value, offset: Value, index: Value) -> tuple[Value, Value]:
+def random_words(seed: Value, offset: Value, index: Value, multiply: Multiply = operator.mul) -> tuple[Value, Value]:
     """128 random bits, as two uint64."""
     keys = list(_halves(seed))
     (a, b), (c, d) = _halves(index), _halves(offset)
     for _ in range(10):
-        (low_a, high_a), (low_c, high_c) = _halves(a * _MULTIPLIERS[0]), _halves(c * _MULTIPLIERS[1])
+        (low_a, high_a), (low_c, high_c) = map(_halves, map(multiply, (a, c), _MULTIPLIERS))
         a, b, c, d = high_c ^ b ^ keys[0], low_c, high_a ^ d ^ keys[1], low_a
         keys = [(key + step) & 0xFFFFFFFF for key, step in zip(keys, _KEY_STEPS, strict=True)]
     return a | (b << 32), c | (d << 32)
@@ -34,8 +39,8 @@ def _fraction(word: Value, dtype: str) -> Value:
     return (word >> (64 - digits)).to(integer).to(dtype) * 2.0**-digits
 
 
-def uniform(seed: Value, offset: Value, index: Value, dtype: str) -> Value:
-    return _fraction(random_words(seed, offset, index)[0], dtype)
+def uniform(seed: Value, offset: Value, index: Value, dtype: str, multiply: Multiply = operator.mul) -> Value:
+    return _fraction(random_words(seed, offset, index, multiply)[0], dtype)
 
 
 def normal(seed: Value, offset: Value, index: Value, dtype: str) -> Value:

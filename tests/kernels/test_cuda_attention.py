@@ -11,7 +11,7 @@ from minitensor.cuda import build
 from minitensor.nn.functional import scaled_dot_product_attention
 from minitensor.vm import call
 from minitensor_kernels.cuda import inspection, toolchain
-from minitensor_kernels.cuda.attention import planning
+from minitensor_kernels.cuda.attention import tiling
 from tests.support import assert_close, assert_same, bits, to_array
 
 slow = pytest.mark.slow
@@ -52,7 +52,7 @@ def engine(request, cuda, monkeypatch):
     """Makes attention take this engine, and gives a dtype that it serves."""
     if request.param == "wgmma" and flow.cuda.get_device_capability(cuda) != (9, 0):
         pytest.skip("only Hopper has wgmma")
-    monkeypatch.setattr(planning, "_choose_engine", lambda *_: request.param)
+    monkeypatch.setattr(tiling, "_choose_engine", lambda *_: request.param)
     call.prepared.clear()
     yield DTYPES[request.param]
     call.prepared.clear()
@@ -253,5 +253,9 @@ def test_kernels_fit_and_have_no_flaws(capability, name, width, has_options, emu
     check(case, dtype, flow.randn(70, 70) if has_options else None)
     binaries = [toolchain.binary_of(kernel, 10 * capability[0] + capability[1]) for kernel in attention_kernels()]
     assert [inspection.flaws(binary) for binary in binaries] == [[]] * 3
-    names = {binary.name for binary in binaries}
-    assert not any(any(run.bank_conflicts.values()) for run in gpu.profile if run.name in names)
+    for kernel, binary in zip(attention_kernels(), binaries, strict=True):
+        (run,) = (run for run in gpu.profile if run.name == binary.name)
+        assert not any(run.bank_conflicts.values())
+        room, (_, planned, _) = gpu.properties.shared_memory_per_block_optin, kernel.variant[1]
+        blocks = inspection.resident_blocks(binary, run.block, run.shared_bytes, room)
+        assert blocks >= (1 if capability == (7, 5) else planned)

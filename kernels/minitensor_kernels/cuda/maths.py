@@ -3,7 +3,7 @@
 At the memory's speed, a thread has time for about 17 instructions on each half-precision element that it maps. So the
 usual float32 functions are built on fused multiply-adds and on the hardware's 2^x and 1/x, and float64 takes the forms
 of libdevice. The errors stay within a few units in the last place, but the bits are not the CPU's. They are the same in
-every kernel, since each rounding is spelled out. Random numbers use none of this.
+every kernel, since each rounding is spelled out. Random numbers keep the CPU's bits.
 """
 
 import math
@@ -12,12 +12,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from minitensor_kernels import expression, scalar
+from minitensor_kernels import expression, philox, scalar
 from minitensor_kernels.cuda.ptx import AMPERE
 from minitensor_kernels.emit import Value, select
 
-_LOG2_E = math.log2(math.e)
-_LOG2_E_REST = _LOG2_E - struct.unpack("f", struct.pack("f", _LOG2_E))[0]  # what float32 loses of it
+LOG2_E = math.log2(math.e)
+_LOG2_E_REST = LOG2_E - struct.unpack("f", struct.pack("f", LOG2_E))[0]  # what float32 loses of it
 _ROUNDER = 1.5 * 2**23  # adding it rounds a float32 to an integer, and leaves that in the low bits
 _BIAS, _WIDEST_EXPONENT = 127, 126
 
@@ -31,7 +31,7 @@ _TANH_REACH, _TANH_SERIES = 0.625, (-0.333332819, 0.133314421, -0.0537397049, 0.
 _ERF_REACH, _ERF_SERIES = 0.75, (1.12837917, -0.376126188, 0.112833765, -0.0268346225, 0.00511434123, -0.000674948076)
 
 
-def _instruction(name: str, *operands: Value | float) -> Value:
+def instruction(name: str, *operands: Value | float) -> Value:
     """Lane by lane. Plain numbers take the dtype of the first operand."""
     first: Any = operands[0]
     thread, values = first.code, [first.code.value(x, first.dtype) for x in operands]
@@ -41,9 +41,9 @@ def _instruction(name: str, *operands: Value | float) -> Value:
     return thread.vector([thread.instruction(text, [first.dtype], inputs, "pure")[0] for inputs in by_lane])
 
 
-_fma = partial(_instruction, "fma.rn")
-_power_of_two = partial(_instruction, "ex2.approx.ftz")  # off by at most two units; subnormals become 0
-_reciprocal = partial(_instruction, "rcp.approx.ftz")  # by at most one
+fma = partial(instruction, "fma.rn")
+power_of_two = partial(instruction, "ex2.approx.ftz")  # off by at most two units; subnormals become 0
+reciprocal = partial(instruction, "rcp.approx.ftz")  # by at most one
 
 
 def _libdevice(name: str) -> Callable[..., Value]:
@@ -56,75 +56,86 @@ _signed_as = _libdevice("copysign")
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     total = x.code.value(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
-        total = _fma(total, x, coefficient)
+        total = fma(total, x, coefficient)
     return total
 
 
 def _split_exponential(x: Value) -> tuple[Value, Value]:
     """(s, r) with exp(x) = s * 2^r. s is a normal power of two, and r is small unless s is at an end of the range."""
     span = 2 * _WIDEST_EXPONENT
-    share = _instruction("fma.rn.sat", x, _LOG2_E / span, 0.5)  # saturation clamps the exponent for nothing
-    biased = _fma(share, span, _ROUNDER + _BIAS - _WIDEST_EXPONENT)
-    rest = _fma(x, _LOG2_E_REST, _fma(x, _LOG2_E, (_ROUNDER + _BIAS) - biased))
+    share = instruction("fma.rn.sat", x, LOG2_E / span, 0.5)  # saturation clamps the exponent for nothing
+    biased = fma(share, span, _ROUNDER + _BIAS - _WIDEST_EXPONENT)
+    rest = fma(x, _LOG2_E_REST, fma(x, LOG2_E, (_ROUNDER + _BIAS) - biased))
     return (biased.bits("int32") << 23).bits("float32"), rest
 
 
 def _exp(x: Value) -> Value:
     scale, rest = _split_exponential(x)
-    return scale * _power_of_two(rest)
+    return scale * power_of_two(rest)
 
 
 def _sigmoid(x: Value) -> Value:
     scale, rest = _split_exponential(x)
-    return scale * _reciprocal(scale + _power_of_two(-rest))
+    return scale * reciprocal(scale + power_of_two(-rest))
 
 
 def _tanh(x: Value) -> Value:
     size, square = scalar.absolute(x), x * x
-    near = _fma(size, square * _polynomial(square, _TANH_SERIES), size)
-    far = _fma(_reciprocal(_power_of_two(size * (2 * _LOG2_E)) + 1), -2, 1)
+    near = fma(size, square * _polynomial(square, _TANH_SERIES), size)
+    far = fma(reciprocal(power_of_two(size * (2 * LOG2_E)) + 1), -2, 1)
     return _signed_as(select(size < _TANH_REACH, near, far), x)
 
 
 def _erf(x: Value) -> Value:
     size = scalar.absolute(x)
     series = [coefficient * math.sqrt(2) ** power for power, coefficient in enumerate(_LOG2_NORMAL_TAIL)]
-    far = _signed_as(_fma(_power_of_two(_polynomial(size, series)), -2, 1), x)
+    far = _signed_as(fma(power_of_two(_polynomial(size, series)), -2, 1), x)
     return select(size < _ERF_REACH, x * _polynomial(x * x, _ERF_SERIES), far)
 
 
 def _normal_share(x: Value) -> Value:
-    tail = _power_of_two(_polynomial(scalar.absolute(x), _LOG2_NORMAL_TAIL))
+    tail = power_of_two(_polynomial(scalar.absolute(x), _LOG2_NORMAL_TAIL))
     return select(x < 0, tail, 1 - tail)
 
 
 def _normal_share_by_tanh(x: Value) -> Value:
     """Here and in `_bell`, the argument is rounded anyway, so log2(e) costs nothing as a factor of its constants."""
-    series = [-_LOG2_E * coefficient for coefficient in (scalar.SHARE_LINEAR, scalar.SHARE_CUBIC)]
-    return _reciprocal(_power_of_two(x * _polynomial(x * x, series)) + 1)
+    series = [-LOG2_E * coefficient for coefficient in (scalar.SHARE_LINEAR, scalar.SHARE_CUBIC)]
+    return reciprocal(power_of_two(x * _polynomial(x * x, series)) + 1)
 
 
 def _bell(x: Value) -> Value:
-    return _power_of_two(x * x * (-0.5 * _LOG2_E))
+    return power_of_two(x * x * (-0.5 * LOG2_E))
 
 
 def _extreme(name: str, x: Value, y: Value) -> Value:
     thread: Any = x.code
-    return _instruction(f"{name[:3]}.NaN", x, y) if thread.architecture >= AMPERE else scalar.FUNCTIONS[name](x, y)
+    return instruction(f"{name[:3]}.NaN", x, y) if thread.architecture >= AMPERE else scalar.FUNCTIONS[name](x, y)
 
+
+def _wide_product(x: Value, factor: int) -> Value:
+    """Given a 64-bit product of two 32-bit numbers, ptxas would spend an addition on their upper halves."""
+    thread: Any = x.code
+    text = f"mul.wide.u32 $0, $1, {factor};"
+    lanes = thread.lanes_of(x.to("uint32"))
+    return thread.vector([thread.instruction(text, ["uint64"], [lane], "pure")[0] for lane in lanes])
+
+
+uniform = partial(philox.uniform, dtype="float32", multiply=_wide_product)
 
 _FOR_ANY_FLOAT: dict[str, Callable[..., Value]] = {
-    "multiply_add": _fma,
+    "multiply_add": fma,
     "divide_by_shared": lambda x, y: x * (1 / y),
     "log": _libdevice("log"),
 }
 _sigmoid64 = partial(scalar.sigmoid, exp=_libdevice("exp"))
 _FORMS: dict[str, dict[str, Callable[..., Value]]] = {
+    "int64": {"uniform_float32": uniform},
     "float32": {
         **_FOR_ANY_FLOAT,
         **{name: partial(_extreme, name) for name in ("maximum", "minimum")},
         "exp": _exp,
-        "decay": lambda x: _power_of_two(x * _LOG2_E),
+        "decay": lambda x: power_of_two(x * LOG2_E),
         "sigmoid": _sigmoid,
         "tanh": _tanh,
         "erf": _erf,

@@ -149,7 +149,7 @@ class CudaPlan(GridPlan):
             self.reduce_and_map("add", [runs.unsqueeze(*pixels) for runs in sums], [0, *pixels], finish)
 
     def attention(self, out: Buffer, log_sums: Buffer, problem: Problem) -> None:
-        if fused := FusedAttention.of(self, problem, [out]):
+        if fused := FusedAttention.of(self, problem):
             fused.forward(out, log_sums)
         else:
             super().attention(out, log_sums, problem)
@@ -165,7 +165,7 @@ class CudaPlan(GridPlan):
         problem: Problem,
         dmask: Buffer | None = None,
     ) -> None:
-        if not dmask and (fused := FusedAttention.of(self, problem, [dq, dk, dv, dout, out])):
+        if not dmask and (fused := FusedAttention.of(self, problem)):
             fused.backward((dq, dk, dv), dout, out, log_sums)
         else:
             super().attention_grad(dq, dk, dv, dout, out, log_sums, problem, dmask)

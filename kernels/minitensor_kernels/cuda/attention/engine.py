@@ -38,13 +38,36 @@ class Tile(NamedTuple):
 
 
 class Form(NamedTuple):
-    """All that an engine's code depends on."""
+    """All that a kernel's code depends on, beside the outline of its arguments."""
 
-    tile: Tile
+    role: str  # "forward", "query_grad" or "key_grad"
+    engine: str
     dtype: str
+    mask_dtype: str | None
     width: int  # narrower operands are padded with zeros
-    owned: int  # operands
-    terms: int  # of a table that streams with the pair. It is [heads, rows / BAND, terms, BAND]
+    tile: Tile
+
+    @property
+    def by_keys(self) -> bool:
+        """Whether the owned rows are keys, and the streamed ones queries."""
+        return self.role == "key_grad"
+
+    @property
+    def owned(self) -> int:
+        return 1 if self.role == "forward" else 2
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether a row's peak is subtracted from a score before all else, as float32 and a mask of -1e9 need.
+
+        Otherwise one FMA takes a bare product to its weight's exponent, and peaks are kept in the exponent's units.
+        """
+        return self.dtype == "float32" or self.mask_dtype is not None
+
+    @property
+    def terms(self) -> int:
+        """The numbers that stream with each query. Their table is [heads, queries / BAND, terms, BAND]."""
+        return (3 if self.is_exact else 2) if self.by_keys else 0
 
     @property
     def row_bytes(self) -> int:

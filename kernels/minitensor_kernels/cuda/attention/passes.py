@@ -17,9 +17,10 @@ from typing import Any
 from minitensor_kernels import emit
 from minitensor_kernels.cuda.arguments import digits
 from minitensor_kernels.cuda.attention.engine import BAND, QUAD, TERM_BYTES, Engine, Form, Place, Sums, Tile
-from minitensor_kernels.cuda.attention.scores import Scores, fma, over_quad
+from minitensor_kernels.cuda.attention.scores import Scores, over_quad
 from minitensor_kernels.cuda.attention.warpgroups import Wgmma
 from minitensor_kernels.cuda.attention.warps import Fma, Mma
+from minitensor_kernels.cuda.maths import fma
 from minitensor_kernels.cuda.ptx import ACCESS_BYTES, Thread
 from minitensor_kernels.dtypes import ITEMSIZE
 from minitensor_kernels.emit import Value
@@ -30,18 +31,10 @@ ENGINES: dict[str, type[Engine]] = {"fma": Fma, "mma": Mma, "wgmma": Wgmma}
 class _Block:
     """The rows that a block owns, and the columns that it meets in each turn. Query i sees keys 0 to i + reach."""
 
-    def __init__(
-        self,
-        thread: Thread,
-        a: Any,
-        by_keys: bool,
-        engine: str,
-        tile: Sequence[Any],
-        form: Sequence[Any],
-        mask: str | None,
-    ) -> None:
-        self._thread, self._a, self._by_keys, self.form = thread, a, by_keys, Form(Tile(*tile), *form)
-        self._reach, (rows, _, step, *_) = a.reach.to("int32"), self.form.tile
+    def __init__(self, thread: Thread, a: Any, role: str, variant: Sequence[Any]) -> None:
+        *settings, tile = variant
+        self._thread, self._a, self._form = thread, a, Form._make([role, *settings, Tile(*tile)])
+        self._reach, (rows, _, step, *_), by_keys = a.reach.to("int32"), tile, self._form.by_keys
         # Blocks start in order: a section of heads at a time, which fits in the cache, and in it the longest first.
         rest, head = a.section.split(thread.block)
         section, rank = a.tiles.split(rest)
@@ -55,9 +48,9 @@ class _Block:
         else:
             self._first, end = thread.value(0, "int32"), emit.least(top + rows + self._reach, a.keys.to("int32"))
         turns = emit.greatest(end - self._first + (step - 1), 0) // step
-        self.engine = ENGINES[engine](thread, a, self.form)
+        self.engine = ENGINES[self._form.engine](thread, a, self._form)
         self.engine.start(self.own, turns * self._members.size if self._members else turns, self._streamed)
-        self.scores = Scores(thread, a, self.engine, top, by_keys, self.form.dtype, mask)
+        self.scores = Scores(thread, a, self._form, self.engine, top)
 
     def _place(self, head: Value, row: Value) -> Place:
         return Place(head, digits(self._a.batch, head), row)
@@ -65,16 +58,16 @@ class _Block:
     def _streamed(self, turn: Value) -> Place:
         """The heads of a group take turns, so that their gradients are summed in one order."""
         if not self._members:
-            return self.own._replace(row=self._first + turn * self.form.tile.step)
+            return self.own._replace(row=self._first + turn * self._form.tile.step)
         steps, member = self._members.split(turn)
-        return self._place(self.own.head + member, self._first + steps * self.form.tile.step)
+        return self._place(self.own.head + member, self._first + steps * self._form.tile.step)
 
     @contextmanager
     def each_turn(self) -> Iterator[Place]:
         def is_needed(turn: Value) -> Value:
             left, (top, rows) = self._streamed(turn).row, self.engine.team
-            if self._by_keys:
-                return left + self.form.tile.step + self._reach > self.own.row + top
+            if self._form.by_keys:
+                return left + self._form.tile.step + self._reach > self.own.row + top
             return left < self.own.row + top + rows + self._reach
 
         with self.engine.each_turn(is_needed) as turn:
@@ -85,20 +78,24 @@ class _Block:
         first = self._thread.lane & (QUAD - 1)
         start = self.own.in_head(operand) + row.to("int64") * operand.pitch + (first * ACCESS_BYTES).to("int64")
         count = emit.select(row < operand.rows.to("int32"), operand.chunks.to("int32") - first, 0)
-        for more in range(0, self.form.row_bytes // ACCESS_BYTES, QUAD):
+        for more in range(0, self._form.row_bytes // ACCESS_BYTES, QUAD):
             yield start + more * ACCESS_BYTES, count > more
 
-    def load(self, operand: Any, row: Value) -> list[Value]:
-        """This thread's share of a row, in chunks."""
-        thread, dtype, chunks = self._thread, self.form.dtype, []
-        for address, is_inside in self._each_chunk(operand, row):
-            chunk = thread.variable(thread.value(0, "int32").splat(4))
-            with thread.when(is_inside):
-                chunk.value = thread.load(address, "int32", 4)
-            words = chunk.value
-            lanes = ACCESS_BYTES // ITEMSIZE[dtype]
-            chunks.append(Value(thread, thread.builder.bitcast(words.ir, emit.ir_type(dtype, lanes)), dtype, lanes))
-        return chunks
+    def dot_product(self, left: Any, right: Any, row: Value) -> Value:
+        """Of one row of two operands. What lies outside is read from their start, as a branch would delay loads."""
+        thread, dtype = self._thread, self._form.dtype
+        total, lanes = thread.value(0, "float32"), ACCESS_BYTES // ITEMSIZE[dtype]
+        for pair in zip(self._each_chunk(left, row), self._each_chunk(right, row), strict=True):
+            addresses, (is_inside, _) = zip(*pair, strict=True)
+            x, y = (
+                thread.load(emit.select(is_inside, address, operand.address), dtype, lanes).to("float32")
+                for address, operand in zip(addresses, (left, right), strict=True)
+            )
+            more = total
+            for factors in zip(thread.lanes_of(x), thread.lanes_of(y), strict=True):
+                more = fma(*factors, more)
+            total = emit.select(is_inside, more, total)
+        return over_quad(thread, Value.__add__, total)
 
     def store(self, operand: Any, sums: Sums, factors: Sequence[Value]) -> None:
         for row, totals, factor in zip(self.scores.rows, sums, factors, strict=True):
@@ -111,14 +108,14 @@ class _Block:
         return self._a.log_sums + (self.own.head.to("int64") * self._a.queries + row.to("int64")) * (2 * TERM_BYTES)
 
 
-def forward(thread: Thread, a: Any, *variant: Any) -> None:
-    block = _Block(thread, a, False, *variant)
+def build_forward(thread: Thread, a: Any, *variant: Any) -> None:
+    block = _Block(thread, a, "forward", variant)
     engine, scores = block.engine, block.scores
     sums = engine.zeros()
     peaks, totals = ([thread.variable(start, "float32") for _ in sums] for start in (-math.inf, 0))
     with block.each_turn() as keys:
         (products,), weights = engine.compare(), []
-        dropped = scores.dropper(keys, block.form.tile.step)
+        dropped = scores.dropper(keys)
         for held, peak, total, row_sums in zip(scores.masked(products(), keys), peaks, totals, sums, strict=True):
             row_weights, decay = scores.unnormalised(held, peak, total)
             weights.append(row_weights)
@@ -139,15 +136,9 @@ def _tabulate(thread: Thread, a: Any, block: _Block) -> list[list[Value]]:
     """The `Scores.terms` of this thread's queries, which also go to the table. Those past the end weigh nothing."""
     rows, last, table = block.scores.rows, a.queries.to("int32") - 1, []
     log_sums = [thread.load(block.in_log_sums(emit.least(row, last)), "float32", 2) for row in rows]
-    pairs = [[*zip(block.load(a.dout, row), block.load(a.out, row), strict=True)] for row in rows]
-    for row, log_sum, chunks in zip(rows, log_sums, pairs, strict=True):
-        level, (peak, rest) = thread.value(0, "float32"), thread.lanes_of(log_sum)
-        for pair in chunks:
-            for x, y in zip(*(thread.lanes_of(chunk.to("float32")) for chunk in pair), strict=True):
-                level = fma(x, y, level)
-        terms = block.scores.terms(
-            emit.select(row > last, math.inf, peak), rest, over_quad(thread, Value.__add__, level)
-        )
+    levels = [block.dot_product(a.dout, a.out, row) for row in rows]
+    for row, (peak, rest), level in zip(rows, map(thread.lanes_of, log_sums), levels, strict=True):
+        terms = block.scores.terms(emit.select(row > last, math.inf, peak), rest, level)
         table.append(terms)
         band = block.own._replace(row=row).in_table(a.table).to("int64")
         start = a.table.address + (band * (len(terms) * BAND) + (row & (BAND - 1)).to("int64")) * TERM_BYTES
@@ -157,25 +148,25 @@ def _tabulate(thread: Thread, a: Any, block: _Block) -> list[list[Value]]:
     return table
 
 
-def query_grad(thread: Thread, a: Any, *variant: Any) -> None:
-    block = _Block(thread, a, False, *variant)
+def build_query_grad(thread: Thread, a: Any, *variant: Any) -> None:
+    block = _Block(thread, a, "query_grad", variant)
     engine, scores = block.engine, block.scores
     table, sums = _tabulate(thread, a, block), engine.zeros()
     with block.each_turn() as keys:
         products, dweights = engine.compare()
-        dropped = scores.dropper(keys, block.form.tile.step)
+        dropped = scores.dropper(keys)
         weights = scores.weights(scores.masked(products(), keys), lambda i, j: table[i])
         engine.mix(sums, scores.grads(weights, dropped(dweights()), lambda i, j: table[i]), 0)
     block.store(a.dq, sums, [scores.scale] * len(sums))
 
 
-def key_grad(thread: Thread, a: Any, *variant: Any) -> None:
-    block = _Block(thread, a, True, *variant)
+def build_key_grad(thread: Thread, a: Any, *variant: Any) -> None:
+    block = _Block(thread, a, "key_grad", variant)
     engine, scores = block.engine, block.scores
     key_sums, value_sums = engine.zeros(), engine.zeros()
     with block.each_turn() as queries:
         products, dweights = engine.compare()
-        dropped = scores.dropper(queries, block.form.tile.step)
+        dropped = scores.dropper(queries)
         weights = scores.weights(scores.masked(products(), queries), lambda i, j: engine.terms(j))
         engine.mix(value_sums, dropped(weights), 1)
         engine.mix(key_sums, scores.grads(weights, dropped(dweights()), lambda i, j: engine.terms(j)), 0)

@@ -1,38 +1,27 @@
 """What becomes of the scores between two products: scaling, masking, the softmax and dropout."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from minitensor_kernels import emit, philox
-from minitensor_kernels.cuda.attention.engine import BAND, QUAD, Engine, Matrix, Place, column_of
+from minitensor_kernels import emit
+from minitensor_kernels.cuda import maths
+from minitensor_kernels.cuda.attention.engine import BAND, QUAD, Engine, Form, Matrix, Place, column_of
+from minitensor_kernels.cuda.maths import LOG2_E, fma, power_of_two
 from minitensor_kernels.cuda.ptx import Thread
-from minitensor_kernels.emit import Value
+from minitensor_kernels.emit import Value, Variable
 
-_LOG2_E = math.log2(math.e)
 _WORD_BITS = 32
 
 Terms = Callable[[int, int], Sequence[Value]]  # of the query of a matrix's element
 
 
-def _operation(name: str) -> Callable[..., Value]:
-    def operation(first: Value, *others: Value | float) -> Value:
-        thread = first.code
-        assert isinstance(thread, Thread)
-        inputs = [first, *(thread.value(x, "float32") for x in others)]
-        registers = ", ".join(f"${at}" for at in range(1 + len(inputs)))
-        return thread.instruction(f"{name}.f32 {registers};", ["float32"], inputs, "pure")[0]
-
-    return operation
+_max, _log2 = (functools.partial(maths.instruction, name) for name in ("max", "lg2.approx.ftz"))
 
 
-fma, _max, _exp2, _log2, _reciprocal = map(
-    _operation, ("fma.rn", "max", "ex2.approx.ftz", "lg2.approx.ftz", "rcp.approx.ftz")
-)
-
-
-def narrowed(word: Value) -> Value:
+def _narrowed(word: Value) -> Value:
     return word.to("int32").bits("float32")
 
 
@@ -47,33 +36,23 @@ def _fold(combine: Callable[[Value, Value], Value], values: Sequence[Value]) -> 
     return combine(*(functools.reduce(combine, values[start::2]) for start in range(2)))
 
 
-def is_exact(dtype: str, mask_dtype: str | None) -> bool:
-    """Whether the peak is subtracted from a score before all else, as float32 and a mask of -1e9 need.
-
-    Otherwise one FMA takes a bare product to its weight's exponent, and peaks are kept in the exponent's units.
-    """
-    return dtype == "float32" or mask_dtype is not None
-
-
 class Scores:
-    """Those of one thread. Its rows are queries and its columns keys, or with `by_keys` the reverse."""
+    """Those of one thread. Its rows are queries and its columns keys, or `by_keys` the reverse."""
 
-    def __init__(
-        self, thread: Thread, a: Any, engine: Engine, top: Value, by_keys: bool, dtype: str, mask_dtype: str | None
-    ) -> None:
-        self._thread, self._a, self._by_keys, self._mask_dtype = thread, a, by_keys, mask_dtype
+    def __init__(self, thread: Thread, a: Any, form: Form, engine: Engine, top: Value) -> None:
+        self._thread, self._a, self._step = thread, a, form.tile.step
+        self._by_keys, self._mask_dtype, self._is_exact = form.by_keys, form.mask_dtype, form.is_exact
         self._queries, self._keys, self._reach = (x.to("int32") for x in (a.queries, a.keys, a.reach))
         self._warp_top, self._warp_rows = top + engine.warp_top, engine.warp_rows
         self._first_column = (thread.lane & (QUAD - 1)) * 2
         self.rows = [self._warp_top + (thread.lane >> 2) + more for more in range(0, engine.warp_rows, BAND)]
-        self.scale, self._is_exact = narrowed(a.scale), is_exact(dtype, mask_dtype)
-        self.kept_scale = thread.value(1, "float32")
+        self.scale, self.kept_scale = _narrowed(a.scale), thread.value(1, "float32")
         if hasattr(a, "dropout"):
-            self.kept_scale = narrowed(a.dropout.scale)
+            self.kept_scale = _narrowed(a.dropout.scale)
             self._seed, self._offset = (
                 x.word if hasattr(x, "word") else thread.load(x.address) for x in (a.dropout.seed, a.dropout.offset)
             )
-        self._factor = emit.select(self.scale == 0, 1, _max(self.scale, -self.scale)) * _LOG2_E
+        self._factor = emit.select(self.scale == 0, 1, _max(self.scale, -self.scale)) * LOG2_E
 
     def _query_and_key(self, row: Any, column: Any) -> tuple[Any, Any]:
         return (column, row) if self._by_keys else (row, column)
@@ -93,7 +72,7 @@ class Scores:
                 sign = emit.select(self.scale == 0, self.scale, -1)
                 for score in (score for row in scores for score in row):
                     score.value *= sign
-        with thread.when(self._is_at_edge(place.row, len(scores[0]) * QUAD)):
+        with thread.when(self._is_at_edge(place.row)):
             for row, held in zip(self.rows, scores, strict=True):
                 edge = self._edge(row) - place.row - self._first_column
                 for j, score in enumerate(held):
@@ -105,10 +84,10 @@ class Scores:
         """The first query that sees a key, or the last key that a query sees."""
         return row - self._reach if self._by_keys else emit.least(row + self._reach, self._keys - 1)
 
-    def _is_at_edge(self, left: Value, columns: int) -> Value:
+    def _is_at_edge(self, left: Value) -> Value:
         if self._by_keys:
             return left < self._edge(self._warp_top + (self._warp_rows - 1))
-        return left + (columns - 1) > self._edge(self._warp_top)
+        return left + (self._step - 1) > self._edge(self._warp_top)
 
     def _with_mask(self, products: Matrix, place: Place) -> Matrix:
         thread, mask, dtype = self._thread, self._a.mask, self._mask_dtype
@@ -127,14 +106,12 @@ class Scores:
                     held.append(fma(row[j], self.scale, entry.to("float32")))
         return scores
 
-    # The softmax
+    # Forward
 
     def _exponent(self, score: Value, peak: Value) -> Value:
-        return (score - peak) * _LOG2_E if self._is_exact else fma(score, self._factor, -peak)
+        return (score - peak) * LOG2_E if self._is_exact else fma(score, self._factor, -peak)
 
-    def unnormalised(
-        self, scores: Sequence[Value], peak: emit.Variable, total: emit.Variable
-    ) -> tuple[list[Value], Value]:
+    def unnormalised(self, scores: Sequence[Value], peak: Variable, total: Variable) -> tuple[list[Value], Value]:
         """Take a row's next scores into its running peak, and into this thread's share of its total.
 
         Returns their weights against the new peak, and the factor that brings earlier weights to it.
@@ -142,8 +119,8 @@ class Scores:
         highest, before = over_quad(self._thread, _max, _fold(_max, scores)), peak.value
         peak.value = _max(before, highest if self._is_exact else highest * self._factor)
         shift = self._finite(peak.value)
-        decay = _exp2((before - shift) * _LOG2_E if self._is_exact else before - shift)
-        weights = [_exp2(self._exponent(score, shift)) for score in scores]
+        decay = power_of_two((before - shift) * LOG2_E if self._is_exact else before - shift)
+        weights = [power_of_two(self._exponent(score, shift)) for score in scores]
         total.value = fma(total.value, decay, _fold(Value.__add__, weights))
         return weights, decay
 
@@ -156,17 +133,17 @@ class Scores:
         total = over_quad(self._thread, Value.__add__, share)
         total = emit.select(total == 0, 1, total)
         peak = self._finite(peak if self._is_exact else peak * math.log(2))
-        return _reciprocal(total) * self.kept_scale, [peak, _log2(total) * math.log(2)]
+        return maths.reciprocal(total) * self.kept_scale, [peak, _log2(total) * math.log(2)]
 
     # Backward
 
     def terms(self, peak: Value, rest: Value, level: Value) -> list[Value]:
         """What backward needs of a query, from its `log_sums` and its level: the sum of dout * out."""
-        return [peak, rest * _LOG2_E, level] if self._is_exact else [fma(peak, _LOG2_E, rest * _LOG2_E), level]
+        return [peak, rest * LOG2_E, level] if self._is_exact else [fma(peak, LOG2_E, rest * LOG2_E), level]
 
     def weights(self, scores: Matrix, terms: Terms) -> Matrix:
         def weight(score: Value, shift: Value, rest: Value, *_: Value) -> Value:
-            return _exp2(fma(score - shift, _LOG2_E, -rest) if self._is_exact else self._exponent(score, shift))
+            return power_of_two(fma(score - shift, LOG2_E, -rest) if self._is_exact else self._exponent(score, shift))
 
         return [[weight(score, *terms(i, j)) for j, score in enumerate(row)] for i, row in enumerate(scores)]
 
@@ -179,24 +156,21 @@ class Scores:
 
     # Dropout
 
-    def dropper(self, place: Place, columns: int) -> Callable[[Matrix], Matrix]:
+    def dropper(self, place: Place) -> Callable[[Matrix], Matrix]:
         """A function that zeroes what the dropout op would, in the whole matrix of weights. It does not scale."""
         if not hasattr(self._a, "dropout"):
             return lambda matrix: matrix
-        thread, dropout, count = self._thread, self._a.dropout, columns // QUAD
-        assert count <= _WORD_BITS
-        keys = self._a.keys
-        row_step, column_step = self._query_and_key(keys, thread.value(1))
-        first = place.head.to("int64") * self._a.queries * keys
-        first += (place.row + self._first_column).to("int64") * column_step
+        thread, a = self._thread, self._a
+        assert self._step // QUAD <= _WORD_BITS
+        row_step, column_step = self._query_and_key(a.keys, thread.value(1))
+        first = place.head.to("int64") * a.queries * a.keys + (place.row + self._first_column).to("int64") * column_step
         kept = [thread.variable(0, "int32") for _ in self.rows]
-        # A draw takes some fifty instructions, so this stays a loop, which leaves a bit for each.
-        with thread.loop(0, thread.value(count, "int32")) as j:
-            column = ((j >> 1) * BAND + (j & 1)).to("int64")
-            for row, bits in zip(self.rows, kept, strict=True):
-                index = first + row.to("int64") * row_step + column * column_step
-                draw = philox.uniform(self._seed, self._offset, index, "float32")
-                bits.value |= (draw >= narrowed(dropout.p)).to("int32") << j
+        # A draw takes some forty instructions, so this stays a loop, which leaves a bit for each.
+        with thread.loop(0, thread.value(self._step // BAND, "int32")) as band:
+            for (row, bits), j in itertools.product(zip(self.rows, kept, strict=True), range(2)):
+                index = first + row.to("int64") * row_step + (band * BAND + j).to("int64") * column_step
+                is_kept = maths.uniform(self._seed, self._offset, index) >= _narrowed(a.dropout.p)
+                bits.value |= is_kept.to("int32") << (2 * band + j)
         return lambda matrix: [
             [emit.select(((bits.value >> j) & 1) != 0, x, 0) for j, x in enumerate(row)]
             for row, bits in zip(matrix, kept, strict=True)

@@ -38,9 +38,9 @@ class Wgmma(TensorCores):
         self._filling, self._reading = (
             Ring(thread, barriers + MBARRIER_BYTES, form.tile.stages, a.fault) for _ in range(2)
         )
-        # Rows that stream past keys come with a table. Then the first team skips no turn, and otherwise the last.
-        self._is_loader = self._warp == (0 if form.terms else form.tile.warps - 1)
-        # Between refills lies a stage's worth of slack for the other warpgroup, if there is one.
+        # The loader is in the team that skips no turn.
+        self._is_loader = self._warp == (0 if form.by_keys else form.tile.warps - 1)
+        # It keeps a stage in hand for a warpgroup that lags, if there can be one.
         self._ahead = max(form.tile.stages - (1 if form.tile.warps == _GROUP_WARPS else 2), 1)
         self._groups = 0  # of products that this turn has started
         self._mixing: dict[Variable, Value] = {}  # the sums that they will change
@@ -71,9 +71,9 @@ class Wgmma(TensorCores):
             corner: list[Value | int] = [column, place.row, *reversed(head)]
             hopper.load_box(self._thread, shared + strip * rows * LINE_BYTES, operand.map, corner, barrier)
 
-    def _fetch(self, turn: Value) -> None:
+    def _fetch(self, turn: Value, stage: Value) -> None:
         """From one thread, into a stage that is empty."""
-        form, step, stage, place = self._form, self._tile.step, self._filling.stage, self._place_of(turn)
+        form, step, place = self._form, self._tile.step, self._place_of(turn)
         full = self._filling.full(stage)
         full.arrive_expecting(2 * step * form.row_bytes + form.table_bytes)
         for which, operand in enumerate(self._a.streamed):
@@ -85,18 +85,17 @@ class Wgmma(TensorCores):
     def start(self, own: Place, turns: Value, streamed: Callable[[Value], Place]) -> None:
         thread, form, tile = self._thread, self._form, self._tile
         self._turns, self._place_of = turns, streamed
-        with thread.when(self._is_loader), thread.when(hopper.is_elected(thread)):
+        with thread.when(self._is_loader & (turns > 0)), thread.when(hopper.is_elected(thread)):
             self._own_barrier.initialise(1)
             self._filling.initialise(1, tile.warps)
             hopper.publish_mbarriers(thread)
-        thread.barrier()
-        with thread.when(self._is_loader & (turns > 0)), thread.when(hopper.is_elected(thread)):
             self._own_barrier.arrive_expecting(form.owned * tile.rows * form.row_bytes)
             for which, operand in enumerate(self._a.owned):
                 self._load(self._owned(which), operand, own, tile.rows, self._own_barrier)
-        for turn in range(self._ahead):
-            with thread.when(self._is_loader & (turns > turn)), thread.when(hopper.is_elected(thread)):
-                self._fetch(thread.value(turn, "int32"))
+            for turn in (thread.value(turn, "int32") for turn in range(self._ahead)):
+                with thread.when(turn < turns):
+                    self._fetch(turn, turn)
+        for _ in range(self._ahead):
             self._filling.advance()
 
     def _refills(self) -> Value:
@@ -105,6 +104,7 @@ class Wgmma(TensorCores):
     @contextmanager
     def each_turn(self, is_needed: Callable[[Value], Value]) -> Iterator[Value]:
         thread, reading = self._thread, self._reading
+        thread.barrier()  # after which the mbarriers exist
         with thread.when(self._turns > 0):
             self._own_barrier.wait(0)
             self._lefts = [self._own_operands(which) for which in range(self._form.owned)]
@@ -158,7 +158,7 @@ class Wgmma(TensorCores):
             pending = self._start(lefts, rights, [self._thread.value(0, "float32")] * (step // 2), False)
             results.append(functools.partial(finish, pending, self._groups))
         with self._thread.when(self._refills()), self._thread.when(hopper.is_elected(self._thread)):
-            self._fetch(self._turn + self._ahead)  # while the tensor cores are busy
+            self._fetch(self._turn + self._ahead, self._filling.stage)  # while the tensor cores are busy
         return results
 
     def mix(self, sums: Sums, weights: Matrix, which: int) -> None:
