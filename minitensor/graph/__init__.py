@@ -4,7 +4,9 @@ tracer, capture     from `build` to a Program
 ir, verify          what a Program is
 passes/             rewrites, and the memory plan
 executable, plan    running one
-guard, signature    whether one still fits the modules and the arguments
+signature, arguments    whether one fits a call's arguments, and its writes to them
+sources, mentions, watch, snapshots, streams    the Python state that a trace goes by
+effects, guard      what the trace did to that state, and whether it is still the same
 training            optimizers, schedules and the loss scale
 state, runtime_state, encoding      saving
 """

@@ -8,6 +8,7 @@ from minitensor.graph.plan import Plan
 from minitensor.graph.signature import Signature
 
 _SUSPICIOUS = 12
+_MANY_ITEMS = 100_000  # they take a guard a few milliseconds
 
 
 class PlanCache:
@@ -18,6 +19,7 @@ class PlanCache:
         self.base: Plan | None = None
         self._others: list[Plan] = []  # the most recently used last
         self._traces_in_a_row = 0
+        self._latest_change: str | None = None
 
     def plans(self) -> list[Plan]:
         return [self.base, *self._others] if self.base else self._others.copy()
@@ -45,19 +47,27 @@ class PlanCache:
 
     def drop_stale(self) -> None:
         """Those that were traced from modules that have since changed. They would keep old weights alive."""
+        self._latest_change = next(filter(None, (plan.guard.first_difference() for plan in self.plans())), None)
         self._others = [plan for plan in self._others if plan.guard.holds()]
         self.base = self.base if self.base and self.base.guard.holds() else None
 
     def clear(self) -> None:
         self.base, self._others = None, []
 
-    def count_trace(self, name: str) -> None:
+    def count_trace(self, name: str, plan: Plan) -> None:
         self._traces_in_a_row += 1
         if self._traces_in_a_row == _SUSPICIOUS:
             warnings.warn(
-                f"{name} has been traced again at each of its last {_SUSPICIOUS} calls, which is slow. A shape, "
-                "a Python argument or an attribute keeps changing; pass a number that changes as a tensor.",
-                stacklevel=4,
+                f"{name} has been traced again at each of its last {_SUSPICIOUS} calls, which is slow. "
+                f"{self._latest_change or 'A shape or a Python argument'} keeps changing; pass a number that changes "
+                "as a tensor, and keep counters and logs outside build().",
+                stacklevel=5,
+            )
+        if (largest := plan.guard.largest)[0] > _MANY_ITEMS:
+            warnings.warn(
+                f"{name} has to read all of {largest[1]} at each call, to see whether it has changed, which is slow. "
+                "Make it a tensor, or pass what build() needs of it as an argument.",
+                stacklevel=5,
             )
 
     def add(self, plan: Plan) -> None:

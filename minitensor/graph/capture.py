@@ -9,7 +9,11 @@ from typing import Any
 from minitensor.base import mode
 from minitensor.base.nesting import leaves, map_leaves
 from minitensor.core.history import requires_grad, requires_grad_
+from minitensor.core.node import set_history
 from minitensor.core.tensor import Tensor
+from minitensor.graph import sources
+from minitensor.graph.arguments import Arguments, Write, parts_of
+from minitensor.graph.effects import DRAW, Effects
 from minitensor.graph.guard import Guard
 from minitensor.graph.ir import Program, Value
 from minitensor.graph.members import Members
@@ -17,54 +21,109 @@ from minitensor.graph.passes.amp import casting_to
 from minitensor.graph.plan import OUTPUT, Trace
 from minitensor.graph.signature import PLAIN, Signature
 from minitensor.graph.tracer import TraceError, Tracer
+from minitensor.graph.watch import Watch
 from minitensor.ops.joining import cat, stack
 
 
 def capture(members: Members, build: Callable[..., Any], arguments: Any, signature: Signature) -> tuple[Trace, Guard]:
     """`arguments` are the call's `(args, kwargs)`."""
-    training, config = members.training, members.config
-    training.make_variables()
-    rates, built_in = training.rates()
-    tracer, watch, modules = Tracer(first_draw=len(rates)), members.watch(), members.named_modules()
-    modes = tuple(module.training for module in modules.values())
-    tracer.names, tracer.on_module = {module: path for path, module in reversed(modules.items())}, watch.add_module
-    tracer.on_loss = partial(_loss_for_backward, members)
+    members.training.make_variables()
+    attempt = partial(_Attempt, members, build, arguments, signature)
+    first = attempt()
+    trace = first.run()
+    if line := first.watch.entropy_line:
+        raise TraceError(f"{DRAW}\n  {line}")
+    if fault := first.effects.fault:
+        again = attempt()
+        line = sources.line_that_causes(partial(fault.has_happened, again.watch), again.run)
+        raise TraceError(f"{fault.message}\n  {line}")
+    if first.effects.histories and any(node.phase == "backward" for node in trace.program.nodes):
+        _check_next_call(first, attempt)
+    members.training.add_to(first.watch)
+    return trace, Guard(first.watch, first.effects)
 
-    given = [x for x in leaves(arguments) if isinstance(x, Tensor)]
-    reads = [Value(spec.extent, spec.device).read(spec) for spec in signature.specs]
-    inputs = [requires_grad_(tracer.tensor(read), requires_grad(x)) for read, x in zip(reads, given, strict=True)]
-    aliases = [x.detach() for x in inputs]  # which `build` cannot give other data
-    outer = mode.current().autocast
-    fresh = {"grad_enabled": True, "saved_hooks": None, "region": None, "inside": None, "observer": None}
+
+def _check_next_call(first: _Attempt, attempt: Callable[[], _Attempt]) -> None:
+    """Run as eager mode's next call would, so as to refuse a backward pass that reaches into the first."""
+    before = {tensor: tensor._edge for tensor in first.effects.histories}
     try:
-        with mode.using(tracer=tracer, autocast=outer and outer.afresh(), **fresh):
-            for x in given:
-                tracer.check_device(x.device)
-            for parameter in training.parameters():
-                tracer.borrow_grad(parameter)
-            with casting_to(config._amp_dtype):
-                outputs = _in_parts(tracer, build, arguments, inputs, config._accumulation_steps)
-            with mode.using(autocast=None):
-                report = training.trace_update(tracer) if training.trainers else []
-            tensors = [leaf for leaf in leaves(outputs) if _is_tensor(leaf)]
-            written = [place for place, x in enumerate(aliases) if tracer.read(x) != reads[place]]
-            results = tuple(map(tracer.read, (*tensors, *(aliases[place] for place in written), *report)))
+        for tensor, edge in first.effects.histories.items():
+            set_history(tensor, edge)
+        second = attempt()
+        second.tracer.previous_call = first.tracer.beginning
+        second.run()
     finally:
-        tracer.return_grads()
-        escaped = watch.take_back_changes()
-    if escaped:
-        raise TraceError(
-            f"build() set {escaped[0]} to a tensor that it computed, which a Graph cannot do at each call. "
-            "Return the tensor, or keep it in a buffer and write to that in place, as with copy_()."
-        )
-    variables, tables = tuple(tracer.variables.values()), tuple(tracer.tables.values())
-    program = Program(tuple(reads), variables, tables, tuple(tracer.nodes), results)
-    training.add_to(watch)
-    members.note_captured(tracer.captured)
-    nesting = map_leaves(lambda leaf: OUTPUT if isinstance(leaf, Tensor) else leaf, outputs)
-    sources = list(tracer.variables), tracer.generators
-    trace = Trace(signature, program, *sources, nesting, len(tensors), written, built_in, modes)
-    return trace, Guard(watch, tracer.captured.values())
+        for tensor, old in before.items():
+            set_history(tensor, old)
+
+
+class _Attempt:
+    """One run of `build`, which leaves all as it was."""
+
+    effects: Effects
+
+    def __init__(self, members: Members, build: Callable[..., Any], arguments: Any, signature: Signature) -> None:
+        self._members, self._build, self._arguments, self._signature = members, build, arguments, signature
+        rates, self._built_in = members.training.rates()
+        self.watch, self._modules = members.watch(Watch()), members.named_modules()
+        for part in parts_of(arguments):
+            self.watch.add(part if callable(part) else type(part))
+        self.tracer = tracer = Tracer(first_draw=len(rates))
+        tracer.names = {module: path for path, module in reversed(self._modules.items())}
+        tracer.on_use, tracer.on_loss = self.watch.add, partial(_loss_for_backward, members)
+
+    def run(self) -> Trace:
+        tracer, training, config = self.tracer, self._members.training, self._members.config
+        modes = tuple(module.training for module in self._modules.values())
+        given = [x for x in leaves(self._arguments) if isinstance(x, Tensor)]
+        reads = [Value(spec.extent, spec.device).read(spec) for spec in self._signature.specs]
+        inputs = [requires_grad_(tracer.tensor(read), requires_grad(x)) for read, x in zip(reads, given, strict=True)]
+        aliases = [x.detach() for x in inputs]  # which `build` cannot give other data
+        outer = mode.current().autocast
+        fresh = {"grad_enabled": True, "saved_hooks": None, "region": None, "inside": None, "observer": None}
+        try:
+            with mode.using(tracer=tracer, autocast=outer and outer.afresh(), **fresh):
+                for x in given:
+                    tracer.check_device(x.device)
+                for parameter in training.parameters():
+                    tracer.borrow_grad(parameter)
+                with casting_to(config._amp_dtype), sources.following(self.watch):
+                    outputs, writes = self._in_parts(inputs, config._accumulation_steps)
+                with mode.using(autocast=None):
+                    report = training.trace_update(tracer) if training.trainers else []
+                tensors = [leaf for leaf in leaves(outputs) if _is_tensor(leaf)]
+                written = [place for place, x in enumerate(aliases) if tracer.read(x) != reads[place]]
+                results = tuple(map(tracer.read, (*tensors, *(aliases[place] for place in written), *report)))
+        finally:
+            tracer.return_grads()
+            self.effects = Effects(self.watch)
+        variables, tables = tuple(tracer.variables.values()), tuple(tracer.tables.values())
+        program = Program(tuple(reads), variables, tables, tuple(tracer.nodes), results)
+        nesting = map_leaves(lambda leaf: OUTPUT if isinstance(leaf, Tensor) else leaf, outputs)
+        facts = nesting, len(tensors), written, self._built_in, modes, writes, list(tracer.captured.values())
+        return Trace(self._signature, program, list(tracer.variables), tracer.generators, *facts)
+
+    def _in_parts(self, inputs: list[Tensor], parts: int) -> tuple[Any, list[Write]]:
+        """Call `build` on each part of the batch, and join what it returns. See `Trace.outputs`."""
+        if uneven := [x for x in inputs if x.ndim and len(x) % parts]:
+            raise ValueError(f"an input of shape {list(uneven[0].shape)} cannot be cut into {parts} accumulation steps")
+        results = []
+        for part in range(parts):
+            cut = (x.narrow(0, len(x) // parts * part, len(x) // parts) if parts > 1 and x.ndim else x for x in inputs)
+            args, kwargs = _with_tensors(self._arguments, cut)
+            copies = Arguments((args, kwargs))
+            self.tracer.is_accumulating = part < parts - 1
+            result = self._build(*args, **kwargs)
+            writes, made = copies.writes()
+            if writes and parts > 1:
+                self.tracer.refuse("with gradient accumulation, a dict or a list that is passed cannot be written to")
+            if others := [leaf for leaf in leaves(made) if not isinstance(leaf, (Tensor, *PLAIN))]:
+                self.tracer.refuse(f"a {type(others[0]).__name__} cannot be left in a dict or a list that is passed")
+            results.append((result, made) if writes else result)
+        if parts == 1:
+            return results[0], writes
+        columns = zip(*map(leaves, results), strict=True)
+        return map_leaves(lambda _: _joined(next(columns)), results[0]), []
 
 
 def _is_tensor(leaf: object) -> bool:
@@ -82,22 +141,6 @@ def _loss_for_backward(members: Members, loss: Tensor, has_gradient: bool) -> Te
     steps = members.config._accumulation_steps
     loss = loss if has_gradient or loss.numel() == 1 else loss.mean()
     return members.training.scaling.scale(loss if steps == 1 else loss / steps)
-
-
-def _in_parts(tracer: Tracer, build: Callable[..., Any], arguments: Any, inputs: list[Tensor], parts: int) -> Any:
-    """Call `build` on each part of the batch, and join what it returns."""
-    if uneven := [x for x in inputs if x.ndim and len(x) % parts]:
-        raise ValueError(f"an input of shape {list(uneven[0].shape)} cannot be cut into {parts} accumulation steps")
-    results = []
-    for part in range(parts):
-        cut = (x.narrow(0, len(x) // parts * part, len(x) // parts) if parts > 1 and x.ndim else x for x in inputs)
-        args, kwargs = _with_tensors(arguments, cut)
-        tracer.is_accumulating = part < parts - 1
-        results.append(build(*args, **kwargs))
-    if parts == 1:
-        return results[0]
-    columns = zip(*map(leaves, results), strict=True)
-    return map_leaves(lambda _: _joined(next(columns)), results[0])
 
 
 def _with_tensors(nesting: Any, tensors: Iterator[Tensor]) -> Any:

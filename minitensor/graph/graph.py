@@ -13,7 +13,7 @@ from minitensor.base.devices import DeviceLike
 from minitensor.base.scope import out_of_scope
 from minitensor.base.spec import integer
 from minitensor.core.tensor import Tensor
-from minitensor.graph import printing, runtime_state, state
+from minitensor.graph import arguments, printing, runtime_state, state
 from minitensor.graph.capture import capture
 from minitensor.graph.config import GraphConfig
 from minitensor.graph.members import Members
@@ -40,7 +40,7 @@ class Graph:
     __slots__ = ("__dict__", "__weakref__", "_members")
 
     def __init__(self, *, enable_get_runtime_state_dict: bool = False, debug_v_level: int = -1, **debug: Any) -> None:
-        self._members = Members(type(self).__name__, vars(self))
+        self._members = Members(type(self), vars(self))
         self.enable_save_runtime_state_dict(enable_get_runtime_state_dict)
         if unknown := [name for name in debug if not name.startswith("debug_")]:
             raise TypeError(f"Graph() got an unexpected keyword argument {unknown[0]!r}")
@@ -60,6 +60,9 @@ class Graph:
         if isinstance(value, Module) and not hasattr(self, "_members"):
             raise AttributeError(f"cannot assign module {name!r} before Graph.__init__() is called")
         super().__setattr__(name, value)
+        if name == "__class__":
+            self._members.kind = value
+            self._members.cache.clear()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Graph cannot be copied or pickled; make another, and load its state_dict() into that")
@@ -120,7 +123,12 @@ class Graph:
             return self.build(*args, **kwargs)
         with members.shared.lock:
             plan, inputs, rates = self._plan_for(args, kwargs)
+            if writes := plan.trace.writes:
+                arguments.check_apart(writes, parts := arguments.parts_of((args, kwargs)))
             outputs, report = plan.run(inputs, rates)
+            if writes:
+                outputs, made = outputs
+                arguments.repeat(writes, parts, iter(made))
             plan.guard.repeat_changes()
             if members.training.trainers:
                 members.training.finish_step(report)
@@ -151,6 +159,7 @@ class Graph:
             members.cache.check_shapes(self.name, signature)
             verify, stage = Verifier(), printing.StageLog(members)
             trace, guard = capture(members, self.build, (args, kwargs), signature)
+            members.note_captured([*(plan.trace for plan in members.cache.plans()), trace])
             state.load_awaited(members)
             program = stage("tracing", verify(trace.program, "tracing"))
             for rewrite in pipeline(self.config._fuses):
@@ -158,7 +167,7 @@ class Graph:
             plan = Plan(replace(trace, program=program), guard, members.shared, self.config._budget)
             stage("planning memory and linking", plan.layout.program, is_last=True)
             members.cache.add(plan)
-            members.cache.count_trace(self.name)
+            members.cache.count_trace(self.name, plan)
         return plan
 
     @staticmethod

@@ -1,167 +1,139 @@
-"""Tells whether the Python state that a trace went by is still the same, and repeats the changes that it made."""
+"""Tells whether the Python state that a trace went by is still the same, and repeats the changes that it made.
+
+It runs at each call, so each check is one loop in C over columns that were laid out when the trace ended.
+"""
 
 from __future__ import annotations
 
-import argparse
-import dataclasses
+import itertools
 import operator
-import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from minitensor.base.nesting import children, leaves
-from minitensor.core.history import grad_fn, requires_grad_
-from minitensor.core.tensor import Tensor
-from minitensor.graph.signature import PLAIN
+import numpy as np
+
+from minitensor.graph.effects import Effects
+from minitensor.graph.snapshots import Array, Contents, Table, bits_of, is_same, views_of
+from minitensor.graph.watch import Watch, attributes_of
 from minitensor.nn.modules.module import Module
 
-_ABSENT = object()
-_REGISTRIES = "_parameters", "_buffers", "_modules", "_hooks"
 _FACTS = operator.attrgetter("_storage", "_spec", "_offset", "_edge")
-_MOST_ITEMS = 256  # a longer list or dict is taken for data, such as a vocabulary, and is not read at each call
-
-Table = dict[Any, Any]
-Container = Table | list[Any]
-Entry = tuple[Any, Any, Any]  # a container, a key, and what is there
+_BYTES_PER_ITEM = 64  # of an array, that take as long to compare as one item
 
 
-def _items(container: Container) -> Table:
-    return dict(container) if isinstance(container, dict) else dict(enumerate(container))
+class _Check:
+    """That `read` still gives what it gave at first. `names` says what each of those is."""
+
+    def __init__(self, read: Callable[[], Iterable[Any]], names: Sequence[str]) -> None:
+        self._read, self._then, self.names = read, list(read()), names
+
+    def holds(self) -> bool:
+        return list(self._read()) == self._then
+
+    def _is_same(self, now: Any, then: Any) -> bool:
+        return bool(now == then)
+
+    def differences(self) -> Iterator[str]:
+        now = iter(self._read())
+        for name, then in zip(self.names, self._then, strict=True):
+            try:
+                if not self._is_same(next(now), then):
+                    yield name
+            except (KeyError, StopIteration):
+                yield name
 
 
-def _refill(container: Container, items: Table) -> None:
-    if isinstance(container, list):
-        container[:] = items.values()
-    else:
-        for key in container.keys() - items.keys():
-            del container[key]
-        for key, value in items.items():
-            container[key] = value
+class _SameObjects(_Check):
+    _is_same = staticmethod(is_same)
+
+    def holds(self) -> bool:
+        try:
+            if all(map(operator.is_, self._read(), self._then)):
+                return True
+            now = list(self._read())
+        except KeyError:
+            return False
+        if holds := all(map(is_same, now, self._then)):
+            self._then = now  # so that the quick test passes next time
+        return holds
 
 
-class Watch:
-    """Copies of the attributes of objects, each from when the trace first met it."""
-
-    def __init__(self) -> None:
-        self.containers: dict[int, tuple[Container, Table, str]] = {}
-        self.single_entries: list[Entry] = []
-        self.tensors: dict[Tensor, bool] = {}  # whether each had a place in autograd's graph
-        self.changes: list[Callable[[], object]] = []
-        self.changes_more_than_modes = False
-
-    def add(self, container: Container, owner: str = "") -> None:
-        if id(container) not in self.containers:
-            self.containers[id(container)] = container, (items := _items(container)), owner
-            for key, value in items.items():
-                self._add_within(value, f"{owner}.{key}")
-
-    def _add_within(self, value: Any, name: str) -> None:
-        if isinstance(value, Tensor):
-            self.tensors.setdefault(value, value._edge is not None)
-        elif isinstance(value, dict | list) and len(value) <= _MOST_ITEMS:
-            self.add(value, name)
-        elif isinstance(value, tuple) and len(value) <= _MOST_ITEMS:
-            for item in value:
-                self._add_within(item, name)
-        elif isinstance(value, types.SimpleNamespace | argparse.Namespace) or dataclasses.is_dataclass(type(value)):
-            self.add(getattr(value, "__dict__", {}), name)
-
-    def add_attribute(self, owner: object, name: str) -> None:
-        """Of an object whose other attributes change freely."""
-        self.single_entries.append((vars(owner), name, vars(owner).get(name)))
-
-    def add_module(self, root: Module) -> None:
-        for module in root.modules() if id(vars(root)) not in self.containers else ():
-            for table in (*(vars(module)[name] for name in _REGISTRIES), vars(module)):
-                self.add(table, type(module).__name__)
-
-    def take_back_changes(self) -> list[str]:
-        """Put all as it was before the trace, and note how to change it again. Names what held a traced tensor."""
-        escaped = []
-        for container, before, owner in self.containers.values():
-            after = _items(container)
-            if not (keys := [key for key in before | after if before.get(key, _ABSENT) is not after.get(key, _ABSENT)]):
-                continue
-            _refill(container, before)
-            escaped += [f"{owner}.{key}" for key in keys if any(map(_is_traced, leaves(after.get(key))))]
-            if keys := [key for key in keys if not _is_alike(after.get(key, _ABSENT), before.get(key, _ABSENT))]:
-                self.changes.append(partial(_refill, container, after))
-                self.changes_more_than_modes |= keys != ["training"]
-        for tensor, had_edge in self.tensors.items():
-            if (tensor._edge is not None) != had_edge and not grad_fn(tensor):
-                requires_grad_(tensor, had_edge)
-                self.changes.append(partial(requires_grad_, tensor, not had_edge))
-                self.changes_more_than_modes = True
-        return escaped
+def _facts(function: Callable[[Any], Any], named: Sequence[tuple[Any, str]]) -> _Check:
+    return _Check(partial(map, function, [x for x, _ in named]), [name for _, name in named])
 
 
-def _is_traced(value: object) -> bool:
-    return isinstance(value, Tensor) and value._storage.vm.is_traced
+def _entries(entries: Sequence[tuple[Table, Any]]) -> _Check:
+    read = partial(map, operator.getitem, [table.live for table, _ in entries], [key for _, key in entries])
+    return _SameObjects(read, [f"{table.owner}.{key}" for table, key in entries])
+
+
+def _absences(tables: Sequence[Table]) -> _Check:
+    absent = [frozenset(table.keys - table.before.keys()) for table in tables]
+    read = partial(map, frozenset.isdisjoint, absent, [table.live for table in tables])
+    return _Check(read, [table.owner for table in tables])
+
+
+def _items(contents: Sequence[Contents]) -> _Check:
+    """For containers whose lengths have been checked."""
+    views = [(view, x.owner) for x in contents for view in views_of(x.live) if view]
+    read = partial(itertools.chain.from_iterable, [view for view, _ in views])
+    return _SameObjects(read, [name for view, name in views for _ in view])
+
+
+def _size_of(container: Any) -> object:
+    return (container.shape, container.dtype) if isinstance(container, np.ndarray) else len(container)
+
+
+def _hooks_of(nodes: Sequence[Any]) -> list[Any]:
+    return [[[*node.hooks] for node in nodes if node.hooks]]
+
+
+def _dict_of(value: object) -> int:
+    return id(attributes_of(value))
 
 
 class Guard:
     """A plan is for the state that its trace began in. So a `build` that counts its calls is traced at each one."""
 
-    def __init__(self, watch: Watch, tensors: Iterable[Tensor]) -> None:
-        modes: list[Entry] = []
-        listed, keyed = modes.copy(), watch.single_entries.copy()
-        for container, before, _ in watch.containers.values():
-            for key, value in before.items():
-                is_mode = isinstance(key, str) and key == "training"
-                (modes if is_mode else listed if isinstance(container, list) else keyed).append((container, key, value))
-        self._modes, self._keyed = _Entries(dict.get, modes), _Entries(dict.get, keyed)
-        self._listed = _Entries(operator.getitem, listed)
-        self._containers = [container for container, _, _ in watch.containers.values()]
-        self._tensors = list({*tensors, *watch.tensors})
-        self._nodes = [x._edge[0] for x in self._tensors if x._edge]
-        self._facts = self._facts_now()
-        self._changes, self.changes_more_than_modes = watch.changes, watch.changes_more_than_modes
-
-    def _facts_now(self) -> tuple[list[Any], ...]:
-        hooks = [[*node.hooks] for node in self._nodes if node.hooks]
-        return list(map(len, self._containers)), list(map(_FACTS, self._tensors)), hooks
+    def __init__(self, watch: Watch, effects: Effects) -> None:
+        """The effects have been taken back, so all is as the trace found it."""
+        tables, objects = list(watch.tables.values()), [(x, type(x).__name__) for x in watch.objects.values()]
+        contents = [x for x in watch.contents.values() if isinstance(x, Contents)]
+        arrays = [(x.live, x.owner) for x in watch.contents.values() if isinstance(x, Array)]
+        of_modules = {id(vars(x)) for x, _ in objects if isinstance(x, Module)}
+        modes, entries = list[tuple[Table, Any]](), list[tuple[Table, Any]]()
+        for table in tables:
+            for key in table.live.keys() & (table.before if table.is_whole else table.keys):
+                (modes if key == "training" and id(table.live) in of_modules else entries).append((table, key))
+        self._modes = _entries(modes)
+        checks = [
+            _facts(len, [(x.live, x.owner) for x in contents] + [(x.live, x.owner) for x in tables if x.is_whole]),
+            _entries(entries),
+            _items(contents),
+            _absences([table for table in tables if not table.is_whole]),
+            _facts(type, objects),
+            _facts(_dict_of, [(x, name) for x, name in objects if not isinstance(x, Module)]),
+            _facts(_FACTS, [(x, "a tensor's data or requires_grad") for x in watch.tensors]),
+            _Check(partial(_hooks_of, [x._edge[0] for x in watch.tensors if x._edge]), ["a tensor's hooks"]),
+            _facts(_size_of, [(x, "a length") for x in watch.measured.values()]),
+            _facts(bits_of, arrays),
+        ]
+        self._checks = [check for check in checks if check.names]
+        self._repeats, self.changes_more_than_modes = effects.repeats, effects.are_more_than_modes
+        sizes = [(len(x.live), x.owner) for x in contents] + [(x.nbytes // _BYTES_PER_ITEM, name) for x, name in arrays]
+        self.largest = max(sizes, default=(0, ""))  # the most items that it reads in one container, and its name
 
     def modes_match(self) -> bool:
         """Whether each module is training, or not, as it was. A plan for other modes is kept for their return."""
-        return self._modes.match()
+        return self._modes.holds()
 
     def holds(self) -> bool:
-        return self._facts_now() == self._facts and self._keyed.match() and self._listed.match()
+        return all(check.holds() for check in self._checks)
+
+    def first_difference(self) -> str | None:
+        return next((name for check in self._checks for name in check.differences()), None)
 
     def repeat_changes(self) -> None:
-        for change in self._changes:
-            change()
-
-
-class _Entries:
-    def __init__(self, get: Callable[[Any, Any], Any], entries: list[Entry]) -> None:
-        self._get = get
-        self._containers, self._keys, self._values = ([entry[column] for entry in entries] for column in range(3))
-
-    def match(self) -> bool:
-        now = list(map(self._get, self._containers, self._keys))
-        if all(map(operator.is_, now, self._values)):
-            return True
-        if is_same := all(map(_is_same, now, self._values)):
-            self._values = now  # so that the quick test passes next time
-        return is_same
-
-
-def _is_same(now: Any, then: Any) -> bool:
-    if now is then or type(now) is not type(then):
-        return now is then
-    if isinstance(now, tuple):
-        return len(now) == len(then) and all(map(_is_same, now, then))
-    return isinstance(now, PLAIN) and repr(now) == repr(then)
-
-
-def _is_alike(now: Any, then: Any, depth: int = 0) -> bool:
-    """The same, or a new container of the same things."""
-    if now is then or type(now) is not type(then) or (items := children(now, depth)) is None:
-        return _is_same(now, then)
-    others = children(then, depth) or []
-    return len(items) == len(others) and all(
-        _is_same(ours[0], theirs[0]) and _is_alike(ours[1], theirs[1], depth + 1)
-        for ours, theirs in zip(items, others, strict=True)
-    )
+        for repeat in self._repeats:
+            repeat()

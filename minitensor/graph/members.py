@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor
 from minitensor.graph.cache import PlanCache
 from minitensor.graph.config import GraphConfig
-from minitensor.graph.guard import Watch
-from minitensor.graph.plan import Shared
+from minitensor.graph.plan import Shared, Trace
 from minitensor.graph.training import Training
+from minitensor.graph.watch import Watch
 from minitensor.nn.modules.module import Module
 
 STEP_KEY = "System-Train-TrainStep"
@@ -26,10 +25,11 @@ _counts: collections.defaultdict[str, Iterator[int]] = collections.defaultdict(i
 class Members:
     """It is kept apart from the Graph's own attributes, which are the user's."""
 
-    def __init__(self, kind: str, attributes: dict[str, Any]) -> None:
-        self.name, self.attributes = f"{kind}_{next(_counts[kind])}", attributes
+    def __init__(self, kind: type, attributes: dict[str, Any]) -> None:
+        self.name = f"{kind.__name__}_{next(_counts[kind.__name__])}"
+        self.kind, self.attributes = kind, attributes
         self.config, self.training, self.shared, self.cache = GraphConfig(), Training(), Shared(), PlanCache()
-        self.captured: list[Tensor] = []  # the tensors that traces have used, and that have no other name
+        self.captured: list[Tensor] = []  # the tensors that its plans use, and that have no other name
         self.awaited: dict[str, Tensor] = {}  # loaded values for those, until a trace has found them
         self.is_strict_about_awaited = False
         self.saves_runtime_state = False
@@ -76,16 +76,15 @@ class Members:
     def captured_tensors(self) -> dict[str, Tensor]:
         return {f"{CAPTURED_PREFIX}{place}": x for place, x in enumerate(self.captured)}
 
-    def note_captured(self, used: dict[Storage, Tensor]) -> None:
-        named = {
-            x._storage for x in (*self.module_tensors().values(), *self.training_tensors().values(), *self.captured)
-        }
-        self.captured += [x for storage, x in used.items() if storage not in named]
+    def note_captured(self, traces: Iterable[Trace]) -> None:
+        """In the order of first use, as a new Graph would number them. Those that no plan uses now are let go."""
+        named = {x._storage for x in (*self.module_tensors().values(), *self.training_tensors().values())}
+        used = {x._storage: x for trace in traces for x in trace.captured}
+        self.captured = [x for storage, x in used.items() if storage not in named]
 
-    def watch(self) -> Watch:
-        watch = Watch()
-        watch.add(self.attributes, self.name)
-        watch.add(vars(self.config))
-        for module in self.modules().values():
-            watch.add_module(module)
+    def watch(self, watch: Watch) -> Watch:
+        """Start it from the Graph, but not from the object itself: a guard that held that would make a cycle."""
+        watch.add(self.kind)
+        watch.add_attributes(self.attributes, self.name)
+        watch.add_attributes(vars(self.config), "config")
         return watch

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import struct
 import threading
 import weakref
@@ -16,6 +17,7 @@ from minitensor.core import exchange
 from minitensor.core.generator import Generator
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor, wrap
+from minitensor.graph.arguments import Write
 from minitensor.graph.budgeting import within_budget
 from minitensor.graph.guard import Guard
 from minitensor.graph.ir import Program, Value, identity_of
@@ -48,11 +50,13 @@ class Trace:
     program: Program
     storages: list[Storage]  # of the program's variables
     generators: list[Generator]
-    outputs: Any  # a nesting of OUTPUT and plain values
+    outputs: Any  # a nesting of OUTPUT and plain values. With `writes`, it is paired with a list of what they take
     output_count: int
     written_inputs: list[int]
     built_in: tuple[object, ...]  # of the optimizers and the scaler
     modes: tuple[bool, ...]  # whether each of the Graph's modules was training
+    writes: list[Write]  # to the containers among the arguments
+    captured: list[Tensor]  # the tensors from outside that it uses
 
 
 class _Recipe:
@@ -72,6 +76,7 @@ class Shared:
         self.plans: weakref.WeakSet[Plan] = weakref.WeakSet()
         self.recipes: weakref.WeakValueDictionary[Any, _Recipe] = weakref.WeakValueDictionary()
         self.arenas: dict[device, VmStorage] = {}
+        _all_shared.add(self)
 
     def fit_arenas(self) -> None:
         """Each as large as its largest plan needs. No two are ever held at once."""
@@ -81,6 +86,18 @@ class Shared:
         self.arenas = {where: vm for where, vm in self.arenas.items() if wanted.get(where) == vm.nbytes}
         for where in wanted.keys() - self.arenas.keys():
             self.arenas[where] = runtime.plain_executor(where).allocate(wanted[where])
+
+
+_all_shared = weakref.WeakSet[Shared]()
+
+
+def _renew_locks() -> None:
+    """A thread that was in a call is not in a forked child. The fork cannot wait for it, as a trace runs user code."""
+    for shared in _all_shared:
+        shared.lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_locks)
 
 
 class _Environment(NamedTuple):

@@ -20,6 +20,7 @@ from minitensor.core.generator import default_generator
 from minitensor.core.storage import Storage, memory_of, storage_from_bytes
 from minitensor.core.tensor import Tensor, wrap
 from minitensor.graph import state
+from minitensor.graph.effects import Effects
 from minitensor.graph.encoding import Decoder, Encoder
 from minitensor.graph.guard import Guard
 from minitensor.graph.ir import Value
@@ -28,6 +29,7 @@ from minitensor.graph.plan import OUTPUT, Plan, Trace
 from minitensor.graph.signature import Signature
 from minitensor.graph.tracer import NUMBER_BYTES
 from minitensor.graph.verify import Verifier
+from minitensor.graph.watch import Watch
 from minitensor.nn.modules.loading import copy_all
 from minitensor.nn.modules.module import Module
 from minitensor.ops.comparison import equal
@@ -152,6 +154,7 @@ def save(members: Members, destination: dict[str, Any] | None, with_eager: bool)
             "folded": [name_of(storage, "Folded") for storage in plan.folded],
             "draws": len(trace.generators),
             "facts": encoder.plain(facts),
+            "writes": encoder.plain(trace.writes),
         })  # fmt: skip
     settings = encoder.plain([getattr(members.config, name) for name in (*_SETTINGS, "_budget")])
     description = {"plans": described, "layouts": layouts, "settings": settings, "modules": _structures(members)}
@@ -244,8 +247,8 @@ def _guard(members: Members, modes: tuple[bool, ...]) -> Guard:
     try:
         for module, is_training in zip(modules, modes, strict=bool(modules)):
             module.training = is_training
-        members.training.add_to(watch := members.watch())
-        return Guard(watch, ())
+        members.training.add_to(watch := members.watch(Watch(foresees=True)))
+        return Guard(watch, Effects(watch))
     finally:
         for module, is_training in zip(modules, before, strict=True):
             module.training = is_training
@@ -272,7 +275,8 @@ def _plan(members: Members, saved: Any, decoder: Decoder, binder: _Binder, verif
         raise ValueError("it lacks a folded weight")
     storages = [x or Storage(runtime.plain_executor(CPU).allocate(0)) for x in found]
     generators = [default_generator] * saved["draws"]
-    trace = Trace(Signature(*signature), program, storages, generators, outputs, count, written, built_in, modes)
+    facts = outputs, count, written, built_in, modes, decoder.plain(saved.get("writes", ["list"])), binder.captured
+    trace = Trace(Signature(*signature), program, storages, generators, *facts)
     return lambda: Plan(trace, _guard(members, modes), members.shared, members.config._budget, folded)
 
 

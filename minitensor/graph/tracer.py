@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import os
-import traceback
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
-import minitensor.base
 from minitensor.base import dtypes, mode
 from minitensor.base.devices import device
 from minitensor.base.spec import Drawn, make_spec
+from minitensor.core import node as autograd
 from minitensor.core.apply import apply
 from minitensor.core.generator import Generator
+from minitensor.core.saved import Saved
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor, wrap
-from minitensor.core.views import link_of
+from minitensor.core.views import CopySlices, link_of
 from minitensor.graph.ir import Node, Phase, Value
+from minitensor.graph.sources import users_line
 from minitensor.nn.modules.hooks import call_with_hooks
 from minitensor.nn.modules.module import Module
 from minitensor.utils.checkpoint import checkpoint
@@ -29,8 +29,6 @@ from minitensor.vm.storage import NoAddress, VmStorage
 from minitensor.vm.transfer import TRANSFER
 
 NUMBER_BYTES = 16  # from one number in a table to the next, which keeps them all aligned alike
-_LIBRARY = os.path.dirname(os.path.dirname(minitensor.base.__file__)) + os.sep
-_STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _NO_DATA = NoAddress(
     "this tensor was made while a Graph was traced, and holds no values; return it from build() instead"
 )
@@ -38,14 +36,6 @@ _NO_DATA = NoAddress(
 
 class TraceError(RuntimeError):
     """`build` did something that a Graph cannot repeat."""
-
-
-def users_line() -> str:
-    """The innermost frame that is neither minitensor's nor the standard library's."""
-    frames = traceback.extract_stack()
-    ours = (x.filename.startswith(_LIBRARY) or os.path.dirname(x.filename) == _STANDARD_LIBRARY for x in frames)
-    frame = [frames[0], *(x for x, is_ours in zip(frames, ours, strict=True) if not is_ours)][-1]
-    return f'File "{frame.filename}", line {frame.lineno}, in {frame.name}' + (f": {frame.line}" if frame.line else "")
 
 
 class _Symbol(NamedTuple):
@@ -77,7 +67,9 @@ class Tracer:
         self.is_accumulating = False  # whether more parts of the batch will follow this one
         self.phase: Phase | None = None  # if it is not to be told from the mode
         self.names: dict[Module, str] = {}
-        self.on_module: Callable[[Module], None] = lambda module: None
+        self.on_use: Callable[[Module | Tensor], None] = lambda used: None  # of a tensor, only if it is from outside
+        # Where autograd's numbering of nodes stood as this trace began, and as one that stands for the call before did.
+        self.beginning = self.previous_call = autograd.Node((), ()).sequence
         self.on_loss: Callable[[Tensor, bool], Tensor] = lambda loss, has_gradient: loss
         self._latest: dict[Storage, Value] = {}  # of variables
         self._outlines: dict[tuple[Any, ...], Call] = {}
@@ -105,11 +97,13 @@ class Tracer:
             if (vm := x._storage.vm).is_traced:
                 if vm.memory.tracer is not self._token:
                     self.refuse("a tensor that is left over from another trace cannot be used")
-            elif x._storage not in self._latest:
+                continue
+            self.on_use(base := link.base if (link := link_of(x)) else x)
+            if x._storage not in self._latest:
                 self.check_device(x.device)
                 if offloading.is_offloaded(vm):
                     vm.address.__index__()
-                self.captured[x._storage] = link.base if (link := link_of(x)) else x
+                self.captured[x._storage] = base
                 self._add_variable(x._storage)
 
     def _add_variable(self, storage: Storage) -> None:
@@ -184,7 +178,7 @@ class Tracer:
     # Modules and backward
 
     def call_module(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.on_module(module)
+        self.on_use(module)
         outer, self._scope = self._scope, self.names.get(module, self._scope)
         call = partial(_call, module)
         try:
@@ -197,6 +191,11 @@ class Tracer:
         self._scopes_of_nodes[node.sequence] = self._scope
 
     def enter_node(self, node: Any) -> None:
+        if node.sequence < self.beginning and (node.sequence > self.previous_call or _has_saved_tensors(node)):
+            self.refuse(
+                "backward cannot go on into the history that a tensor has from before the call; detach() that "
+                "tensor, write to it under no_grad(), or compute it in build()"
+            )
         self._scope_in_backward = self._scopes_of_nodes.get(node.sequence, "")
 
     def backward_from(self, output: Tensor, has_gradient: bool) -> Tensor:
@@ -219,6 +218,12 @@ class Tracer:
 
     def refuse(self, what: str) -> NoReturn:
         raise TraceError(f"In a Graph, {what}: build() runs only once, on tensors with no values.\n  {users_line()}")
+
+
+def _has_saved_tensors(node: autograd.Node) -> bool:
+    if isinstance(node, autograd.OpNode):
+        return node.saved is None or any(isinstance(value, Saved) for value in node.saved.values())
+    return not isinstance(node, CopySlices)
 
 
 def _call(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

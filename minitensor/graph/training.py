@@ -11,9 +11,9 @@ from minitensor.autograd.grad_mode import no_grad
 from minitensor.base import dtypes, mode
 from minitensor.base.devices import CPU, device
 from minitensor.core.tensor import Tensor
-from minitensor.graph.guard import Watch
 from minitensor.graph.passes.loss_scaling import LossScaling
 from minitensor.graph.tracer import TraceError, Tracer
+from minitensor.graph.watch import Watch
 from minitensor.nn.utils.clip_grad import clip_gradients_
 from minitensor.ops.creation import zeros
 from minitensor.ops.many import by_device_and_dtype
@@ -93,16 +93,14 @@ class Training:
 
     def add_to(self, watch: Watch) -> None:
         """Loading an optimizer's state replaces its tensors, and so does using a scaler on another device."""
-        watch.add_attribute(self.scaling, "scaler")
+        watch.add_attributes(vars(self.scaling), "scaling", ["scaler"])
         if self.scaling.scaler:
-            watch.add_attribute(self.scaling.scaler, "_tensors")
+            watch.add_attributes(vars(self.scaling.scaler), "scaler", ["_tensors"])
         for optimizer, _ in self.trainers:
-            watch.add_attribute(optimizer, "state")
-            watch.add(optimizer.state)
-            for table in optimizer.state.values():
-                watch.add(table)
+            watch.add_attributes(vars(optimizer), "optimizer", ["state"])
+            watch.add(optimizer.state, "optimizer.state")
         for _, group in self.groups():
-            watch.add(group["params"])
+            watch.add(group["params"], "optimizer.param_groups")
 
     def rates(self) -> tuple[list[float], tuple[object, ...]]:
         """The numbers that the updates read at this call, and all else about them that a trace has built in."""

@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import queue
 import threading
 import types
 
@@ -158,8 +159,9 @@ def test_what_cannot_be_repeated_is_an_error_that_names_the_line(function):
 
 
 def test_printing_shows_no_values_and_an_escaped_tensor_says_what_it_is(capsys):
-    kept = []
-    trace(lambda x: (print(x), kept.append(x + 1)))(flow.ones(2))
+    out_of_sight = queue.SimpleQueue()
+    trace(lambda x: (print(x), out_of_sight.put(x + 1)))(flow.ones(2))
+    kept = [out_of_sight.get()]
     assert capsys.readouterr().out == "tensor(<traced float32[2]>)\n"
     with pytest.raises(RuntimeError, match="made while a Graph was traced"):
         kept[0] * 2

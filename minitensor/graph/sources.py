@@ -1,0 +1,172 @@
+"""Tells the user's code from the library's, and follows it while a trace runs."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import linecache
+import os
+import random
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Protocol
+
+from minitensor.base import mode
+
+Frame = types.FrameType
+_Handler = Callable[[Frame, str], None]
+
+_OURS = {"minitensor", "minitensor_kernels"}
+_DEPENDENCIES = {"numpy", "numba", "llvmlite", "mpi4py"}
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
+_REPORTING = {"logging", "warnings"}  # what their handlers keep is no part of a step
+
+
+def _package_of(namespace: Mapping[str, Any]) -> str:
+    return str(namespace.get("__name__")).partition(".")[0]
+
+
+def is_users(namespace: Mapping[str, Any]) -> bool:
+    """Whether these are the globals of a script, a notebook, or any package that minitensor does not stand on."""
+    if (package := _package_of(namespace)) in sys.stdlib_module_names:
+        return not (namespace.get("__file__") or _STANDARD_LIBRARY).startswith(_STANDARD_LIBRARY)
+    return package not in _OURS and package not in _DEPENDENCIES
+
+
+def is_ours(kind: type) -> bool:
+    return str(kind.__module__).partition(".")[0] in _OURS
+
+
+def is_users_class(kind: type) -> bool:
+    home = sys.modules.get(kind.__module__)
+    return is_users(vars(home) if home else {"__name__": kind.__module__})
+
+
+def _outwards(frame: Frame | None) -> Iterator[Frame]:
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def users_line(start: Frame | None = None) -> str:
+    """That of the innermost frame that is the user's."""
+    frames = list(_outwards(start or inspect.currentframe()))
+    frame = next((x for x in frames if is_users(x.f_globals)), frames[-1])
+    file, text = frame.f_code.co_filename, linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
+    return f'File "{file}", line {frame.f_lineno}, in {frame.f_code.co_name}' + f": {text}" * bool(text)
+
+
+class Listener(Protocol):
+    def enter(self, code: types.CodeType, namespace: dict[str, Any]) -> _Handler | None:
+        """The first call of a user's function, before it runs. It may return a handler for all of its events."""
+
+    def imported(self, namespace: dict[str, Any]) -> None: ...
+    def drew_entropy(self, line: str) -> None: ...
+
+
+class _Profile:
+    """It hears of every call and return on this thread, so most must cost no more than one look-up."""
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self._handlers: dict[int, _Handler | None] = {}
+        self._codes: list[types.CodeType] = []  # so that none of those ids is used again
+
+    def listen(self) -> None:
+        find, meet = self._handlers.get, self._meet
+
+        def hear(frame: Frame, event: str, _: object) -> None:
+            if handler := find(id(frame.f_code), meet):
+                handler(frame, event)
+
+        sys.setprofile(hear)
+
+    def close(self) -> None:
+        self._handlers.clear()  # some are its own methods, and a cycle would keep the listener's tensors
+
+    def _meet(self, frame: Frame, event: str) -> None:
+        if event != "call":
+            return
+        code, namespace = frame.f_code, frame.f_globals
+        if code.co_name == "<module>" or _package_of(namespace) in _REPORTING:
+            handler: _Handler | None = self._pass_over
+        elif namespace is vars(random):
+            handler = self._check_entropy
+        elif not is_users(namespace):
+            handler = None
+        elif mode.current().tracer is None:  # the library's own work, such as compiling a kernel
+            return
+        else:
+            handler = self._listener.enter(code, namespace)
+        self._codes.append(code)
+        self._handlers[id(code)] = handler
+        if handler:
+            handler(frame, event)
+
+    def _pass_over(self, outer: Frame, event: str) -> None:
+        def wait(frame: Frame, event: str, _: object) -> None:
+            if frame is outer and event == "return":
+                if frame.f_code.co_name == "<module>":
+                    self._listener.imported(frame.f_globals)
+                self.listen()
+
+        if event == "call":
+            sys.setprofile(wait)
+
+    def _check_entropy(self, frame: Frame, event: str) -> None:
+        """A generator that is made with no seed, NumPy's too, takes one from the system by way of `random`."""
+        code = frame.f_code
+        is_unseeded = code is random.Random.seed.__code__ and frame.f_locals["a"] is None
+        if event == "call" and (is_unseeded or code.co_qualname.startswith("SystemRandom.")):
+            for caller in _outwards(frame):
+                if is_users(caller.f_globals):
+                    return self._listener.drew_entropy(users_line(caller))
+                if _package_of(caller.f_globals) in _OURS:
+                    return None
+        return None
+
+
+@contextlib.contextmanager
+def following(listener: Listener) -> Iterator[None]:
+    """By the profile hook, which leaves debuggers and coverage their own."""
+    previous: Any = sys.getprofile()
+    profile = _Profile(listener)
+    try:
+        profile.listen()
+        yield
+    finally:
+        sys.setprofile(previous if callable(previous) else None)
+        if hasattr(previous, "enable"):  # cProfile, before Python 3.12
+            previous.enable()
+        profile.close()
+
+
+class _Found(BaseException):
+    pass
+
+
+def line_that_causes(has_happened: Callable[[], bool], run: Callable[[], object]) -> str:
+    """Run a line of the user's at a time, and stop after the one that makes something happen."""
+    latest = fallback = users_line()
+
+    def step(frame: Frame, event: str, _: object) -> Any:
+        nonlocal latest
+        if not is_users(frame.f_globals):
+            return None
+        if has_happened():
+            raise _Found
+        if event != "call":
+            latest = users_line(frame.f_back if event == "return" else frame)
+        return step
+
+    previous = sys.gettrace()
+    try:
+        sys.settrace(step)
+        with contextlib.suppress(Exception):  # the caller has a better error to raise
+            run()
+    except _Found:
+        return latest
+    finally:
+        sys.settrace(previous)
+    return fallback

@@ -1,0 +1,45 @@
+"""Objects that give another value each time they are asked, which a replay would never do: generators and iterators."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import pickle
+import random
+import sys
+import types
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from minitensor.graph.sources import is_ours, is_users_class
+
+
+def is_random(value: object) -> bool:
+    numpy = sys.modules.get("numpy.random")  # it is imported only on demand
+    kinds = (numpy.Generator, numpy.RandomState, numpy.BitGenerator) if numpy else ()
+    return isinstance(value, (random.Random, *kinds)) and not isinstance(value, random.SystemRandom)
+
+
+def is_stream(value: object) -> bool:
+    """An iterator that is written in Python is not one here: it keeps its place in attributes, which are watched."""
+    if isinstance(value, Iterator):
+        return not (isinstance(value, io.IOBase) or is_ours(type(value)) or is_users_class(type(value)))
+    return is_random(value)
+
+
+def position_of(stream: Any, resumptions: dict[types.FrameType, int]) -> object:
+    """Something that stays equal until the stream is drawn from. `resumptions` comes to hold its generators' frames."""
+    if is_random(stream):
+        return pickle.dumps(stream)
+    if isinstance(stream, types.GeneratorType):
+        return stream.gi_frame and resumptions.setdefault(stream.gi_frame, 0)
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(TypeError):
+        _, arguments, *rest = stream.__reduce__()
+        parts = [*arguments, *(part for state in rest for part in (state if type(state) is tuple else [state]))]
+        return [position_of(x, resumptions) if is_stream(x) else _outline(x) for x in parts]
+    return repr(stream)
+
+
+def _outline(part: object) -> object:
+    return part if isinstance(part, int | float | range) else len(part) if isinstance(part, list) else None
