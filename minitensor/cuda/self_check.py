@@ -18,8 +18,12 @@ from minitensor.core.generator import default_generator
 from minitensor.core.tensor import Tensor
 from minitensor.cuda import cards
 from minitensor.nn import functional as F
+from minitensor.ops.arithmetic import MUL
+from minitensor.ops.bundle import BUNDLE, Part, View
 from minitensor.ops.fused_products import CONV2D_FUSED, CONV2D_STATISTICS
+from minitensor.ops.matmul import MM
 from minitensor.ops.random import randint, randn
+from minitensor.ops.reduction import SUM
 from minitensor.vm import verdicts
 from minitensor.vm.executor import Executor
 from minitensor_kernels.cuda.driver import CudaUnavailableError
@@ -84,6 +88,21 @@ def epilogues(dtype: dtypes.dtype, batch: int, side: int, channels: int, filters
     return Check(f"epilogues, {dtype.name}, {list(shapes[0])} by {list(shapes[1])}", work, _STATISTICS_TOLERANCE)
 
 
+def finished_product(dtype: dtypes.dtype, rows: int, depth: int, columns: int) -> Check:
+    """`(a @ b) * c` and the sums of its columns, in one kernel as a Graph has them."""
+    operands = [_small_integers(dtype, *shape) for shape in [(rows, depth), (depth, columns), (rows, columns)]]
+    whole, row = operands[2]._spec, operands[2]._spec.like((columns,))
+    specs = *(x._spec for x in operands), whole, row, whole
+    a, b, c, result, sums, product = (View(slot, 0, spec) for slot, spec in enumerate(specs))
+    parts = (
+        Part(MM, (), (a, b), (product,)),
+        Part(MUL, (), (product, c), (result,)),
+        Part(SUM, ((0,), False), (result,), (sums,)),
+    )
+    attrs = parts, ((whole, None), (row, None)), (whole,), 0
+    return Check(f"a finished product, {dtype.name}, {[rows, depth, columns]}", lambda: apply(BUNDLE, operands, attrs))
+
+
 def attention(dtype: dtypes.dtype, batch: int, heads: int, queries: int, keys: int, width: int, causal: bool) -> Check:
     """Large queries give each row to a few keys. An average over them all would be too small for an error to show."""
     lengths_and_sizes = (queries, 3), (keys, 1), (keys, 1), (queries, 1)
@@ -110,10 +129,12 @@ def checks_of(family: str) -> list[Check]:
     half, brain = dtypes.float16, dtypes.bfloat16
     if family == "early_starts":
         return [chain(515, 6)]
+    if family == "mma_epilogues":
+        return [finished_product(half, 300, 200, 136), finished_product(brain, 2296, 72, 2051)]
     if family == "wgmma_products":
         large = linear(brain, 2296, 584, 2056)  # enough for clusters, and for a block to take a second tile
         convolutions = (convolution(half, 5, 23, 128, 192, 3, stride) for stride in (1, 2))
-        return [large, *convolutions, epilogues(half, 9, 23, 584, 200)]
+        return [large, *convolutions, epilogues(half, 9, 23, 584, 200), finished_product(half, 2296, 200, 1160)]
     checks = [attention(brain, 1, 2, 1031, 1031, 64, True), attention(half, 2, 1, 203, 777, 128, False)]
     return checks + [attention(dtypes.float32, 1, 2, 203, 333, 64, True)] * (family == "fused_attention")
 

@@ -133,6 +133,8 @@ def test_ranks_that_start_together_share_a_check_if_they_have_a_cache(folder, ch
 @pytest.mark.parametrize("family", [family for family in verdicts.FAMILIES if family != "early_starts"])
 def test_each_check_plans_its_familys_kernels_and_the_proven_path_does_not(family, emulate, monkeypatch):
     def is_new(kernel):
+        if family == "mma_epilogues":
+            return kernel.family == "cuda.gemm" and kernel.variant[-1] is not None
         return not toolchain.can_run(kernel, 80) if "wgmma" in family else "attention" in kernel.family
 
     planned = []

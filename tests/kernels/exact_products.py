@@ -3,6 +3,9 @@
 from hypothesis import strategies as st
 
 import minitensor as flow
+from minitensor.base.op import Op
+from minitensor.core.apply import apply
+from minitensor_kernels.expression import call, where
 from tests.support import assert_same
 
 
@@ -32,3 +35,34 @@ def convolutions(draw, group_counts=(1, 1, 2, 3), widths=(1, 3, 8, 10)):
     image = [max((k - 1) * d - 2 * p, 0) + draw(st.integers(1, 6)) for k, d, p in spans]
     shapes = (draw(st.integers(0, 2)), channels, *image), (filters, channels // groups, *size), (filters,)
     return shapes, (stride, padding, dilation, groups)
+
+
+def _finishing(plan, masked, wide, sums, moments, a, b, other, scale):
+    """Two stores, one of them in place of the product, and two sums over what was stored."""
+    plan.matmul(masked, a, b)
+    kept = where(other > 0, masked, 0)
+    plan.finish_product(
+        masked,
+        {masked: kept, wide: call("abs", masked) * scale + other},
+        [masked.widen(), masked * wide],
+        keep=False,
+        finish=lambda total, moment: {sums.unsqueeze(0): total, moments.unsqueeze(0): moment},
+    )
+
+
+FINISHING = Op(
+    "finishing_a_product",
+    "a b other scale",
+    lambda a, b, other, scale: (other.like(), other.like(other.shape, flow.float32), scale.like(), scale.like()),
+    _finishing,
+    outputs="masked wide sums moments",
+)
+
+
+def assert_finishes_as_the_cpu_does(columns):
+    a, b, other = (small_integers(*shape).half() for shape in ((300, 72), (72, columns), (300, columns)))
+    inputs = a, b, other, small_integers(columns)
+    for actual, expected in zip(
+        apply(FINISHING, tuple(x.cuda() for x in inputs)), apply(FINISHING, inputs), strict=True
+    ):
+        assert_same(actual.cpu(), expected)

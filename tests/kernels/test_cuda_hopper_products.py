@@ -6,18 +6,20 @@ import pytest
 from hypothesis import given, settings
 
 import minitensor as flow
-from minitensor.base.op import Op
 from minitensor.core.apply import apply
 from minitensor.ops.fused_products import CONV2D_STATISTICS
 from minitensor.vm import call, runtime
 from minitensor_kernels.cuda.hopper_gemm import products, tiling
 from minitensor_kernels.cuda.hopper_gemm.tiles import Tile
 from minitensor_kernels.cuda.launcher import GridPlan
-from minitensor_kernels.expression import call as expression_call
-from minitensor_kernels.expression import where
 from minitensor_kernels.layout import ceil_div
 from minitensor_kernels.window import Axis
-from tests.kernels.exact_products import assert_same_on_both, convolutions, small_integers
+from tests.kernels.exact_products import (
+    assert_finishes_as_the_cpu_does,
+    assert_same_on_both,
+    convolutions,
+    small_integers,
+)
 from tests.support import assert_close, assert_same
 
 slow = pytest.mark.slow
@@ -149,38 +151,11 @@ def test_statistics_keep_their_digits_beside_a_large_mean(force, tile):
     assert_close(variance, y.double().var((0, 2, 3), correction=0), rtol=1e-5, atol=0)
 
 
-def _finishing(plan, masked, wide, sums, moments, a, b, other, scale):
-    """Two stores, one of them in place of the product, and two sums over what was stored."""
-    plan.matmul(masked, a, b)
-    kept = where(other > 0, masked, 0)
-    plan.finish_product(
-        masked,
-        {masked: kept, wide: expression_call("abs", masked) * scale + other},
-        [masked.widen(), masked * wide],
-        keep=False,
-        finish=lambda total, moment: {sums.unsqueeze(0): total, moments.unsqueeze(0): moment},
-    )
-
-
-FINISHING = Op(
-    "finishing_a_product",
-    "a b other scale",
-    lambda a, b, other, scale: (other.like(), other.like(other.shape, flow.float32), scale.like(), scale.like()),
-    _finishing,
-    outputs="masked wide sums moments",
-)
-
-
 @pytest.mark.parametrize("columns", [136, pytest.param(75, marks=slow)])
 @pytest.mark.parametrize("tile", tiles(Tile(128, 256)))
 def test_an_epilogue_takes_any_expression_and_sums_its_columns(force, launched, tile, columns):
     force(tile)
-    a, b, other = (small_integers(*shape).half() for shape in ((300, 72), (72, columns), (300, columns)))
-    inputs = a, b, other, small_integers(columns)
-    for actual, expected in zip(
-        apply(FINISHING, tuple(x.cuda() for x in inputs)), apply(FINISHING, inputs), strict=True
-    ):
-        assert_same(actual.cpu(), expected)
+    assert_finishes_as_the_cpu_does(columns)
     assert launched[launched.index("cuda.hopper_gemm.kernel") + 1 :] == ["cuda.reduction"]
 
 

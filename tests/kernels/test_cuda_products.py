@@ -8,7 +8,12 @@ from hypothesis import given, settings
 import minitensor as flow
 from minitensor.vm import call, verdicts
 from minitensor_kernels.cuda import products
-from tests.kernels.exact_products import assert_same_on_both, convolutions, small_integers
+from tests.kernels.exact_products import (
+    assert_finishes_as_the_cpu_does,
+    assert_same_on_both,
+    convolutions,
+    small_integers,
+)
 from tests.support import assert_close, assert_same
 
 pytestmark = pytest.mark.usefixtures("cuda")
@@ -90,6 +95,19 @@ def test_operands_that_are_not_aligned(engine):
 def test_a_split_product_adds_its_bias_once(engine):
     inputs = small_integers(3, 2100), small_integers(10, 2100), small_integers(10)
     assert_same_on_both(flow.nn.functional.linear, inputs, engine("float16"))
+
+
+@pytest.mark.parametrize("columns", [136, pytest.param(75, marks=slow)])
+@pytest.mark.parametrize(
+    "tile", [pytest.param(x, marks=[slow] * (x.columns > 64)) for x in products._TENSOR_CORE_TILES]
+)
+def test_an_epilogue_takes_any_expression_and_sums_its_columns(emulate, engine, tile, columns):
+    gpu = emulate(capability=(8, 6)).card(0)
+    engine("float16", tile)
+    gpu.profile = []
+    assert_finishes_as_the_cpu_does(columns)
+    assert [launch.name.split("_")[1] for launch in gpu.profile][-2:] == ["gemm", "reduction"]
+    assert not any(any(launch.bank_conflicts.values()) for launch in gpu.profile)
 
 
 def test_half_precision_accumulates_in_float32():

@@ -1,4 +1,4 @@
-"""The one kernel under every matrix product and convolution: an implicit GEMM through a pipeline of shared memory.
+"""The kernel for matrix products and convolutions on every GPU: an implicit GEMM through a pipeline of shared memory.
 
 An operand is a matrix of *lines*, each a run of 16-byte *chunks* in memory. The depth runs along either. A `Walk` turns
 the number of a line, or of a chunk, into an offset, and the address is the sum of the two: so pixels as lines and taps
@@ -18,7 +18,8 @@ from typing import Any, NamedTuple
 from minitensor_kernels import emit
 from minitensor_kernels.cuda.arguments import digits
 from minitensor_kernels.cuda.ptx import ACCESS_BYTES, AMPERE, WARP, Thread
-from minitensor_kernels.cuda.results import Results, Sums
+from minitensor_kernels.cuda.results import Results, Sums, add_bias, stage_tile
+from minitensor_kernels.cuda.tile_epilogue import Recipe, Staging, TileEpilogue
 from minitensor_kernels.dtypes import ITEMSIZE, is_float, widened
 from minitensor_kernels.emit import Value
 
@@ -45,6 +46,11 @@ def stage_count(architecture: int) -> int:
 
 def stage_bytes(tile: Tile) -> int:
     return (tile.rows + tile.columns) * TURN_CHUNKS * ACCESS_BYTES
+
+
+def staging_of(tile: Tile, recipe: Recipe) -> Staging:
+    """The tile takes the place of the stages."""
+    return Staging(0, tile.rows, tile.columns, 0, tile.threads // WARP, recipe.table_rows)
 
 
 class _Step(NamedTuple):
@@ -198,8 +204,12 @@ def _build(
     out_dtype: str,
     paired: bool,
     relu: bool,
+    steps: Sequence[Any] | None,
 ) -> None:
-    """`deep_chunks` says of each operand whether the depth runs along its chunks. `paired` stores results by twos."""
+    """`deep_chunks` says of each operand whether the depth runs along its chunks. `paired` stores results by twos.
+
+    With `steps`, a `Recipe`, the results go through a `TileEpilogue` instead.
+    """
     tile, stages = Tile(*tile_sizes), stage_count(thread.architecture)
     rest, tile_column = a.tiles[1].split(thread.block)
     rest, tile_row = a.tiles[0].split(rest)
@@ -257,6 +267,17 @@ def _build(
         thread.wait_for_copies(0)
 
     corner = tile_row * tile.rows + own_row, tile_column * tile.columns + own_column
+    if steps:
+        recipe, values = Recipe(*steps), [[total.value for total in totals] for totals in sums]
+        if hasattr(a, "bias"):
+            add_bias(thread, values, a.bias, dtype, corner[1], a.epilogue.columns.to("int32"), batch)
+        staging = staging_of(tile, recipe)
+        stage_tile(thread, staging, values, dtype, own_row, own_column)
+        epilogue = TileEpilogue(thread, a.epilogue, staging, dtype, recipe)
+        epilogue.sweep(batch, tile_row * tile.rows, tile_column * tile.columns)
+        if staging.terms:
+            epilogue.store_sums(tile_row, tile_column * tile.columns)
+        return
     results = Results(thread, a.out, sums, (split, batch), corner, out_dtype, 2 if paired else 1)
     if hasattr(a, "bias"):
         results.add_bias(a.bias, dtype)

@@ -15,6 +15,7 @@ from minitensor_kernels.emit import Value
 
 WARPGROUP = 4 * WARP  # the threads that issue one wgmma
 LINE_BYTES = 128
+STRIP = LINE_BYTES // 2  # half-precision elements in a line
 MBARRIER_BYTES = 8
 MOST_SHARED_BYTES = 227 << 10
 MOST_TRIES = 1 << 22  # of a wait. The hardware sleeps in each

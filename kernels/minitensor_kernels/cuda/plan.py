@@ -5,17 +5,17 @@ from collections.abc import Callable, Sequence
 from minitensor_kernels.attention import Problem
 from minitensor_kernels.cuda import depthwise, indexing, pointwise, pooling, products, reduction, rows
 from minitensor_kernels.cuda.attention.planning import FusedAttention
+from minitensor_kernels.cuda.finishing import Phase, Product
 from minitensor_kernels.cuda.hopper_gemm import products as hopper_products
-from minitensor_kernels.cuda.hopper_gemm.launching import Product
 from minitensor_kernels.cuda.launcher import GridPlan, Queue
 from minitensor_kernels.cuda.rows import RowJob
 from minitensor_kernels.depthwise import Depthwise, applies
 from minitensor_kernels.dtypes import is_float, widened
 from minitensor_kernels.epilogue import PLAIN, Epilogue, Moments
-from minitensor_kernels.expression import Buffer, Expr
+from minitensor_kernels.expression import Buffer, Expr, number
 from minitensor_kernels.operands import Assignments, Fold
 from minitensor_kernels.pooling import Pool
-from minitensor_kernels.window import Window
+from minitensor_kernels.window import Window, phases
 
 
 class CudaPlan(GridPlan):
@@ -87,14 +87,19 @@ class CudaPlan(GridPlan):
         else:
             self.map(assignments)
 
+    def _add_product(self, product: Product, epilogue: Epilogue) -> Moments | None:
+        self._latest_product = product
+        return product.add(epilogue)
+
     def matmul(self, out: Buffer, a: Buffer, b: Buffer, bias: Buffer | None = None, epilogue: Epilogue = PLAIN) -> None:
         if hopper_products.takes_matmul(self, out, a):
-            self._latest_product = hopper_products.add_matmul(self, out, a, b, bias, epilogue)
-        else:
-            products.add_matmul(self, out, a, b, bias, epilogue, self._tf32_matmul)
+            self._add_product(hopper_products.matmul(self, out, a, b, bias), epilogue)
+        elif out.numel:
+            self._add_product(products.matmul(self, out, a, b, bias, self._tf32_matmul), epilogue)
 
     def matmul_of_widened(self, out: Buffer, a: Buffer, b: Buffer) -> None:
-        products.add_matmul(self, out, a, b, None, PLAIN, True)
+        if out.numel:
+            products.matmul(self, out, a, b, None, True).add(PLAIN)
 
     def convolve(
         self,
@@ -110,9 +115,11 @@ class CudaPlan(GridPlan):
             Depthwise(self, depthwise.add_job).forward(y, x, weight, bias, window, epilogue)
             return None
         if hopper_products.takes_convolution(self, x, y, weight, window, groups):
-            self._latest_product, moments = hopper_products.add_forward(self, y, x, weight, bias, window, epilogue)
-            return moments
-        return products.add_forward(self, y, x, weight, bias, window, groups, epilogue, self._tf32_convolution)
+            return self._add_product(hopper_products.forward(self, y, x, weight, bias, window), epilogue)
+        if y.numel == 0:
+            return None
+        product = products.forward(self, y, x, weight, bias, window, groups, self._tf32_convolution)
+        return self._add_product(product, epilogue)
 
     def convolve_input_grad(
         self, dx: Buffer, dy: Buffer, weight: Buffer, window: Window, groups: int, epilogue: Epilogue = PLAIN
@@ -120,9 +127,19 @@ class CudaPlan(GridPlan):
         if applies(dx, dy, groups):
             Depthwise(self, depthwise.add_job).input_grad(dx, dy, weight, window, epilogue)
         elif hopper_products.takes_convolution(self, dx, dy, weight, window, groups):
-            self._latest_product = hopper_products.add_input_grad(self, dx, dy, weight, window, epilogue)
-        else:
-            products.add_input_grad(self, dx, dy, weight, window, groups, epilogue, self._tf32_convolution)
+            self._add_phases(dx, window, epilogue, *hopper_products.input_grad(self, dy, weight))
+        elif dx.numel:
+            self._add_phases(
+                dx, window, epilogue, *products.input_grad(self, dy, weight, groups, self._tf32_convolution)
+            )
+
+    def _add_phases(self, dx: Buffer, window: Window, epilogue: Epilogue, weight: Buffer, phase: Phase) -> None:
+        for backwards, part, taps in phases(dx, weight, window):
+            ending = epilogue.for_view(part, of=dx)
+            if taps.numel:
+                self._add_product(phase(backwards, part, taps), ending)
+            else:
+                self.map({part: ending.applied_to(number(0), dx.dtype)})
 
     def convolve_weight_grad(self, dweight: Buffer, dy: Buffer, x: Buffer, window: Window, groups: int) -> None:
         if applies(x, dy, groups):

@@ -1,4 +1,4 @@
-"""Plans matrix products and the three passes of a convolution for the one GEMM kernel.
+"""Plans matrix products and the three passes of a convolution for the GEMM kernel on mma.sync and FMA.
 
 The kernel reads whole, aligned chunks. An operand that does not consist of them is first copied, padded with zeros.
 """
@@ -11,14 +11,16 @@ from minitensor_kernels import layout
 from minitensor_kernels.cache import Kernel
 from minitensor_kernels.cuda import gemm
 from minitensor_kernels.cuda.arguments import INDEX_LIMIT, Divisor
+from minitensor_kernels.cuda.finishing import Phase, Product
 from minitensor_kernels.cuda.gemm import TURN_CHUNKS, Tile
 from minitensor_kernels.cuda.launcher import GridPlan
 from minitensor_kernels.cuda.ptx import ACCESS_BYTES, AMPERE
+from minitensor_kernels.cuda.tile_epilogue import Recipe
 from minitensor_kernels.dtypes import is_half, widened
 from minitensor_kernels.epilogue import PLAIN, Epilogue, Moments
-from minitensor_kernels.expression import Buffer, number
+from minitensor_kernels.expression import Buffer
 from minitensor_kernels.layout import ceil_div, round_up
-from minitensor_kernels.window import Axis, Window, phases
+from minitensor_kernels.window import Axis, Window
 
 # From the largest. The choice depends on sizes alone, so that a result is the same on every card of a generation.
 _TENSOR_CORE_TILES = Tile(128, 256, 2, 4), Tile(128, 128, 2, 2), Tile(128, 64, 2, 2), Tile(64, 64, 2, 2)
@@ -115,62 +117,77 @@ def _choose_tile(tiles: Sequence[Tile], batches: int, rows: int, columns: int, m
     return tiles[-1]
 
 
-def _add_gemm(
-    plan: GridPlan, out: Buffer, left: _Operand, right: _Operand, bias: Buffer | None, epilogue: Epilogue, tf32: bool
-) -> Moments | None:
+class _Gemm(Product):
     """`out` is [batch, three dimensions of rows, columns], with consecutive columns."""
-    batches, rows, columns, dtype = out.shape[0], math.prod(out.shape[1:4]), out.shape[4], out.dtype
-    per_turn = TURN_CHUNKS * (1 if left.deep_chunks else _per_chunk(out))
-    turns = ceil_div(left.arguments["chunks" if left.deep_chunks else "lines"]["count"], per_turn)
-    tensor_cores = plan.queue.architecture >= AMPERE and (is_half(dtype) or (tf32 and dtype == "float32"))
-    tiles = _TENSOR_CORE_TILES if tensor_cores else _FMA_TILES if dtype == "float32" else _FMA_TILES[-1:]
-    most_splits = max(turns // _LEAST_SPLIT_TURNS, 1)
-    tile = _choose_tile(tiles, batches, rows, columns, most_splits)
-    counts = ceil_div(rows, tile.rows), ceil_div(columns, tile.columns)
-    blocks = batches * math.prod(counts)
-    split_turns = max(ceil_div(turns, min(max(2 * _WANTED_BLOCKS // blocks, 1), most_splits)), 1)
-    splits = max(ceil_div(turns, split_turns), 1)
 
-    target = out.unsqueeze(0) if splits == 1 else plan.temporary(widened(dtype), [splits, *out.shape])
-    epilogue = epilogue.for_view(out)
-    in_tile, steps = epilogue if splits == 1 else PLAIN, target.byte_strides
-    paired = all(_is_in_runs(x, 2) for x in (target, in_tile.residual) if x)
-    named = {
-        "tiles": [*map(Divisor, counts)],
-        "batches": Divisor(batches),
-        "turns": turns,
-        "split_turns": split_turns,
-        "left": left.arguments,
-        "right": right.arguments,
-        "out": {"address": target.address, "rows": rows, "columns": columns, "matrix_steps": steps[:2]}
-        | {"sizes": [*map(Divisor, out.shape[2:4])], "steps": steps[2:5]},
-    }
-    bias = bias and plan.dense(bias)
-    if bias and splits == 1:
-        named["bias"] = bias.address
-    if in_tile.residual:
-        named["residual"] = in_tile.residual.address
-    moments = None
-    if in_tile.measures:
-        run = tile.rows // tile.warps_down
-        moments = plan.room_for_moments(widened(dtype), rows, batches * columns, run)
-        named["moments"] = moments.table.address, moments.table.byte_strides[1]
-    variant = tuple(tile), dtype, (left.deep_chunks, right.deep_chunks), target.dtype, paired, in_tile.relu
-    shared_bytes = gemm.stage_count(plan.queue.architecture) * gemm.stage_bytes(tile)
-    kernel = Kernel("cuda.gemm", "build_on_tensor_cores" if tensor_cores else "build_by_fma", variant)
-    plan.add_grid(kernel, blocks * splits, named, tile.threads, shared_bytes)
-    if splits > 1:
-        (total,) = plan.reduce("add", [target], [0])
-        product = total + bias.reshape(bias.numel // columns, 1, 1, 1, columns) if bias else total
-        plan.map({out.unsqueeze(0): epilogue.applied_to(product, dtype)})
-    return moments
+    def __init__(
+        self, plan: GridPlan, out: Buffer, left: _Operand, right: _Operand, bias: Buffer | None, tf32: bool
+    ) -> None:
+        super().__init__(plan, out, bias and bias.expand([out.shape[0], out.shape[4]]))
+        self._sides, dtype = (left, right), out.dtype
+        per_turn = TURN_CHUNKS * (1 if left.deep_chunks else _per_chunk(out))
+        self._turns = turns = ceil_div(left.arguments["chunks" if left.deep_chunks else "lines"]["count"], per_turn)
+        self._tensor_cores = plan.queue.architecture >= AMPERE and (is_half(dtype) or (tf32 and dtype == "float32"))
+        tiles = _TENSOR_CORE_TILES if self._tensor_cores else _FMA_TILES if dtype == "float32" else _FMA_TILES[-1:]
+        most_splits = max(turns // _LEAST_SPLIT_TURNS, 1)
+        self._tile = tile = _choose_tile(tiles, self._batches, self._rows, self._columns, most_splits)
+        self._counts, self._tile_rows = (
+            (ceil_div(self._rows, tile.rows), ceil_div(self._columns, tile.columns)),
+            tile.rows,
+        )
+        self._blocks = self._batches * math.prod(self._counts)
+        self._split_turns = max(ceil_div(turns, min(max(2 * _WANTED_BLOCKS // self._blocks, 1), most_splits)), 1)
+        self._splits = max(ceil_div(turns, self._split_turns), 1)
+
+    def _add_parts(self) -> Buffer:
+        parts = self._plan.temporary(widened(self._out.dtype), [self._splits, *self._out.shape])
+        self._add_storing(parts, PLAIN)
+        return parts.reshape(self._splits, self._batches, self._rows, self._columns)
+
+    def _add_whole(self, ending: Epilogue) -> Moments | None:
+        return self._add_storing(self._out.unsqueeze(0), ending)
+
+    def _add_storing(self, target: Buffer, ending: Epilogue) -> Moments | None:
+        """With the sums going straight from their registers to memory."""
+        steps, moments = target.byte_strides, None
+        out = {"address": target.address, "rows": self._rows, "columns": self._columns, "matrix_steps": steps[:2]}
+        named: dict[str, Any] = {"out": out | {"sizes": [*map(Divisor, target.shape[3:5])], "steps": steps[2:5]}}
+        if ending.residual:
+            named["residual"] = ending.residual.address
+        if ending.measures:
+            run, columns = self._tile.rows // self._tile.warps_down, self._batches * self._columns
+            moments = self._plan.room_for_moments(widened(target.dtype), self._rows, columns, run)
+            named["moments"] = moments.table.address, moments.table.byte_strides[1]
+        paired = all(_is_in_runs(x, 2) for x in (target, ending.residual) if x)
+        self._add_grid(named, (target.dtype, paired, ending.relu, None))
+        return moments
+
+    def _has_tile_epilogue(self) -> bool:
+        return self._tensor_cores and is_half(self._out.dtype) and self._plan.queue.allows("mma_epilogues")
+
+    def _add_with_epilogue(self, recipe: Recipe, arguments: dict[str, Any]) -> None:
+        least_shared_bytes = gemm.staging_of(self._tile, recipe).end
+        self._add_grid({"epilogue": arguments}, (self._out.dtype, False, False, tuple(recipe)), least_shared_bytes)
+
+    def _add_grid(self, ending: dict[str, Any], options: tuple[Any, ...], least_shared_bytes: int = 0) -> None:
+        plan, tile, (left, right) = self._plan, self._tile, self._sides
+        named = {
+            "tiles": [*map(Divisor, self._counts)],
+            "batches": Divisor(self._batches),
+            "turns": self._turns,
+            "split_turns": self._split_turns,
+            "left": left.arguments,
+            "right": right.arguments,
+        }
+        if self._bias and self._splits == 1:
+            named["bias"] = self._bias.address
+        variant = tuple(tile), self._out.dtype, (left.deep_chunks, right.deep_chunks), *options
+        kernel = Kernel("cuda.gemm", "build_on_tensor_cores" if self._tensor_cores else "build_by_fma", variant)
+        shared_bytes = max(gemm.stage_count(plan.queue.architecture) * gemm.stage_bytes(tile), least_shared_bytes)
+        plan.add_grid(kernel, self._blocks * self._splits, named | ending, tile.threads, shared_bytes)
 
 
-def add_matmul(
-    plan: GridPlan, out: Buffer, a: Buffer, b: Buffer, bias: Buffer | None, epilogue: Epilogue, tf32: bool
-) -> None:
-    if out.numel == 0:
-        return
+def matmul(plan: GridPlan, out: Buffer, a: Buffer, b: Buffer, bias: Buffer | None, tf32: bool) -> Product:
     *batch, rows, columns = out.shape
 
     def operand(x: Buffer) -> _Operand:
@@ -186,10 +203,9 @@ def add_matmul(
         return _plain(x.expand([math.prod(batch), *x.shape[1:]]), 1, deep_chunks)
 
     sides = operand(a), operand(b.permute(*range(len(b.shape) - 2), -1, -2))
-    bias = bias and bias.expand([math.prod(batch), columns])
     pitch = out.strides[-2] if rows > 1 else columns
     result = out.restride([math.prod(batch), 1, 1, rows, columns], [rows * pitch] * 3 + [pitch, 1])
-    _add_gemm(plan, result, *sides, bias, epilogue, tf32)
+    return _Gemm(plan, result, *sides, bias, tf32)
 
 
 def _by_group(x: Buffer, groups: int) -> Buffer:
@@ -209,7 +225,7 @@ def _filters(weight: Buffer, groups: int) -> Buffer:
     return x.restride([groups, filters, *x.shape[1:]], [filters * x.strides[0], *x.strides])
 
 
-def add_forward(
+def forward(
     plan: GridPlan,
     y: Buffer,
     x: Buffer,
@@ -217,30 +233,23 @@ def add_forward(
     bias: Buffer | None,
     window: Window,
     groups: int,
-    epilogue: Epilogue,
     tf32: bool,
-) -> Moments | None:
-    if y.numel == 0:
-        return None
+) -> Product:
     left = _windows(_images(plan, x, groups), y.shape[2:], window, True)
     right = _plain(_chunked(plan, _filters(weight, groups)), 1, True)
-    return _add_gemm(plan, _by_group(y, groups), left, right, bias, epilogue, tf32)
+    bias = bias and plan.dense(bias).reshape(groups, y.shape[1] // groups)
+    return _Gemm(plan, _by_group(y, groups), left, right, bias, tf32)
 
 
-def add_input_grad(
-    plan: GridPlan, dx: Buffer, dy: Buffer, weight: Buffer, window: Window, groups: int, epilogue: Epilogue, tf32: bool
-) -> None:
+def input_grad(plan: GridPlan, dy: Buffer, weight: Buffer, groups: int, tf32: bool) -> tuple[Buffer, Phase]:
     """The weight's lines are the depth, tap by tap and then filter by filter, so it needs no transposing."""
-    if dx.numel == 0:
-        return
     dy, filters = _images(plan, dy, groups), _chunked(plan, _filters(weight, groups), also=1)
-    for backwards, part, taps in phases(dx, filters.permute(0, 1, 4, 2, 3), window):
-        ending = epilogue.for_view(part, of=dx)
-        if taps.numel == 0:
-            plan.map({part: ending.applied_to(number(0), dx.dtype)})
-        else:
-            sides = _windows(dy, part.shape[2:], backwards, True), _plain(taps.permute(0, 3, 4, 1, 2), 3, False)
-            _add_gemm(plan, _by_group(part, groups), *sides, None, ending, tf32)
+
+    def phase(backwards: Window, part: Buffer, taps: Buffer) -> Product:
+        sides = _windows(dy, part.shape[2:], backwards, True), _plain(taps.permute(0, 3, 4, 1, 2), 3, False)
+        return _Gemm(plan, _by_group(part, groups), *sides, None, tf32)
+
+    return filters.permute(0, 1, 4, 2, 3), phase
 
 
 def add_weight_grad(
@@ -254,6 +263,6 @@ def add_weight_grad(
     direct = wanted.shape[4] == x.shape[4] and layout.is_dense(wanted.shape, wanted.strides)
     result = wanted if direct else plan.temporary(dweight.dtype, [*wanted.shape[:4], x.shape[4]])
     out = result.reshape(groups, 1, 1, wanted.shape[1], math.prod(result.shape[2:]))
-    _add_gemm(plan, out, *sides, None, PLAIN, tf32)
+    _Gemm(plan, out, *sides, None, tf32).add(PLAIN)
     if not direct:
         plan.map({wanted: result.slice(4, 0, wanted.shape[4])})

@@ -144,7 +144,7 @@ class Thread(Code):
         if value.lanes % 2 or self.architecture < AMPERE:
             return self._convert(f"cvt.rn.{PTX_TYPES[dtype]}.f32 $0, $1;", value, dtype)
         lanes = self.lanes_of(value)
-        pairs = [self.pack(*lanes[at : at + 2], dtype) for at in range(0, value.lanes, 2)]
+        pairs = [self.pack(lanes[at], lanes[at + 1], dtype) for at in range(0, value.lanes, 2)]
         return value.like(self.builder.bitcast(self.vector(pairs).ir, ir_type(dtype, value.lanes)), dtype)
 
     def pack(self, low: Value, high: Value, dtype: str) -> Value:

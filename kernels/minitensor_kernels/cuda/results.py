@@ -5,7 +5,9 @@ from typing import Any
 
 from minitensor_kernels import emit
 from minitensor_kernels.cuda.arguments import digits
+from minitensor_kernels.cuda.hopper import LINE_BYTES
 from minitensor_kernels.cuda.ptx import Thread
+from minitensor_kernels.cuda.tile_epilogue import Staging
 from minitensor_kernels.dtypes import ITEMSIZE, widened
 from minitensor_kernels.emit import Value, Variable
 from minitensor_kernels.finishing import finished
@@ -22,6 +24,28 @@ def _column_offset(j: int) -> int:
 
 def _moved(address: Value, indices: Sequence[Value], steps: Sequence[Value]) -> Value:
     return sum((index.to("int64") * step for index, step in zip(indices, steps, strict=True)), address)
+
+
+def add_bias(
+    thread: Thread, sums: list[list[Value]], address: Value, dtype: str, left: Value, columns: Value, batch: Value
+) -> None:
+    for j in range(len(sums[0])):
+        channel = (batch * columns + emit.least(left + _column_offset(j), columns - 1)).to("int64")
+        bias = thread.load(address + channel * ITEMSIZE[dtype], dtype).to(widened(dtype))
+        for values in sums:
+            values[j] += bias
+
+
+def stage_tile(
+    thread: Thread, staging: Staging, sums: list[list[Value]], dtype: str, row: Value, column: Value
+) -> None:
+    """Leave the block's rounded sums in shared memory. This thread's first is at that row and column of the tile."""
+    thread.barrier()  # everyone has finished with the stages
+    for j in range(0, len(sums[0]), 2):
+        first = staging.chunk(thread, row, column + _column_offset(j)) + (column & 7) * 2
+        for i, values in enumerate(sums):
+            thread.store(first + 8 * i * LINE_BYTES, thread.pack(values[j], values[j + 1], dtype))
+    thread.barrier()
 
 
 class Results:
@@ -55,10 +79,7 @@ class Results:
         return (self._batch * self._columns + self._column(j)).to("int64")
 
     def add_bias(self, address: Value, dtype: str) -> None:
-        for j in range(len(self._values[0])):
-            bias = self._thread.load(address + self._channel(j) * ITEMSIZE[dtype], dtype).to(widened(dtype))
-            for values in self._values:
-                values[j] += bias
+        add_bias(self._thread, self._values, address, dtype, self._left, self._columns, self._batch)
 
     def _finish_row(self, i: int, residual: Value | None, relu: bool) -> None:
         thread, values, dtype, run = self._thread, self._values[i], self._dtype, self._run

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 from minitensor_kernels import emit
 from minitensor_kernels.cuda import hopper
-from minitensor_kernels.cuda.hopper import LINE_BYTES, WARPGROUP, Ring
-from minitensor_kernels.cuda.hopper_gemm.epilogue import Recipe, TileEpilogue
+from minitensor_kernels.cuda.hopper import LINE_BYTES, STRIP, WARPGROUP, Ring
 from minitensor_kernels.cuda.hopper_gemm.operands import Loader
-from minitensor_kernels.cuda.hopper_gemm.tiles import CONSUMERS, GROUP_ROWS, STRIP, Block, Tile
+from minitensor_kernels.cuda.hopper_gemm.tiles import CONSUMERS, GROUP_ROWS, Block, Tile
 from minitensor_kernels.cuda.ptx import ACCESS_BYTES, WARP, Thread
+from minitensor_kernels.cuda.tile_epilogue import Recipe, TileEpilogue
 from minitensor_kernels.emit import Value, Variable
 
 _STEP = 16  # the depth of one wgmma
@@ -40,11 +40,14 @@ class _Kernel:
         self._dtype, self._transposed, self._shared = dtype, transposed, thread.shared_memory()
 
     def _stages(self) -> Ring:
-        return Ring(self._thread, self._shared + self._block.barriers_at, self._block.stages, self._a.fault_record)
+        return Ring(self._thread, self._shared + self._block.barriers_start, self._block.stages, self._a.fault_record)
 
     def _results(self) -> Ring:
-        address = self._shared + self._block.barriers_at + Ring.size(self._block.stages)
+        address = self._shared + self._block.barriers_start + Ring.size(self._block.stages)
         return Ring(self._thread, address, 1, self._a.fault_record)
+
+    def _start_of(self, stage: Value) -> Value:
+        return self._shared + self._block.stages_start + stage * self._tile.stage_bytes
 
     def set_up(self) -> None:
         thread, cluster = self._thread, self._tile.cluster
@@ -90,7 +93,7 @@ class _Kernel:
             turn = thread.variable(task.first_turn + ahead.value)
             with thread.as_long_as(lambda: turn.value < task.last_turn):
                 stages.wait_until_empty()
-                full, stage = stages.full(stages.stage), self._shared + stages.stage * tile.stage_bytes
+                full, stage = stages.full(stages.stage), self._start_of(stages.stage)
                 full.arrive_expecting(tile.stage_bytes)
                 left.load(stage, task.batch, task.top, turn.value, full)
                 right.load(stage + tile.rows * LINE_BYTES, task.batch, task.left, turn.value, full)
@@ -138,7 +141,7 @@ class _Kernel:
         previous = thread.variable(stages.stage)
         with thread.loop(task.first_turn, task.last_turn) as turn:
             stages.wait_until_full(multiplying=True)
-            stage, is_later = self._shared + stages.stage * tile.stage_bytes, turn > task.first_turn
+            stage, is_later = self._start_of(stages.stage), turn > task.first_turn
             # Whichever way an operand lies, some rows or columns take as many bytes as that many lines.
             columns = descriptors(stage + (left + tile.rows) * LINE_BYTES, self._transposed[1])
             for place, totals in enumerate(sums):
@@ -168,7 +171,7 @@ class _Kernel:
     def _hand_over(self, sums: list[list[Value]], bias: Sequence[Sequence[Value]], row: Value, left: Value) -> None:
         thread, dtype, lane = self._thread, self._dtype, self._thread.lane
         words = [low.bits("uint16").to("uint32") | (high.bits("uint16").to("uint32") << 16) for low, high in bias]
-        strips = self._shared + self._block.result_at + left * (self._tile.rows * 2)
+        strips = self._shared + self._block.staging.start + left * (self._tile.rows * 2)
         for column in range(0, 2 * len(sums[0]), 16):
             strip, chunk = divmod(column // 8, 8)
             parts = [values[column // 2 : column // 2 + 8] for values in sums]
@@ -196,7 +199,7 @@ class _Kernel:
 
     def finish(self, recipe: Recipe) -> None:
         results = self._results()
-        epilogue = TileEpilogue(self._thread, self._a.epilogue, self._block, self._dtype, recipe)
+        epilogue = TileEpilogue(self._thread, self._a.epilogue, self._block.staging, self._dtype, recipe)
         with self._each_task() as task:
             results.wait_until_full()
             epilogue.sweep(task.batch, task.top, task.left)

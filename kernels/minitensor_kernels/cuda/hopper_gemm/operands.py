@@ -14,8 +14,7 @@ from minitensor_kernels import emit
 from minitensor_kernels.cuda import hopper
 from minitensor_kernels.cuda.arguments import Divisor, Mapped, digits
 from minitensor_kernels.cuda.driver import Im2col, TensorMap
-from minitensor_kernels.cuda.hopper import LINE_BYTES, Mbarrier
-from minitensor_kernels.cuda.hopper_gemm.tiles import STRIP
+from minitensor_kernels.cuda.hopper import LINE_BYTES, STRIP, Mbarrier
 from minitensor_kernels.cuda.ptx import ACCESS_BYTES, Thread
 from minitensor_kernels.emit import Value
 from minitensor_kernels.expression import Buffer

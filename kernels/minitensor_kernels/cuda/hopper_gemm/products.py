@@ -7,15 +7,16 @@ import math
 from collections.abc import Sequence
 
 from minitensor_kernels import layout
+from minitensor_kernels.cuda.finishing import Phase, Product
+from minitensor_kernels.cuda.hopper import STRIP
 from minitensor_kernels.cuda.hopper_gemm import operands
-from minitensor_kernels.cuda.hopper_gemm.launching import Product
+from minitensor_kernels.cuda.hopper_gemm.launching import HopperProduct
 from minitensor_kernels.cuda.hopper_gemm.operands import Operand
-from minitensor_kernels.cuda.hopper_gemm.tiles import STRIP
 from minitensor_kernels.cuda.launcher import GridPlan
 from minitensor_kernels.cuda.ptx import ACCESS_BYTES, HOPPER
 from minitensor_kernels.dtypes import is_half
-from minitensor_kernels.epilogue import PLAIN, Epilogue, Moments
-from minitensor_kernels.expression import Buffer, number
+from minitensor_kernels.epilogue import PLAIN
+from minitensor_kernels.expression import Buffer
 from minitensor_kernels.layout import CHANNELS_LAST, ceil_div, round_up
 from minitensor_kernels.window import Axis, Window, phases
 
@@ -65,7 +66,7 @@ def _stacked(x: Buffer, batch: Sequence[int]) -> Buffer | None:
     return None if others else x.restride([count if step else 1, *x.shape[-2:]], [step, *x.strides[-2:]])
 
 
-def add_matmul(plan: GridPlan, out: Buffer, a: Buffer, b: Buffer, bias: Buffer | None, epilogue: Epilogue) -> Product:
+def matmul(plan: GridPlan, out: Buffer, a: Buffer, b: Buffer, bias: Buffer | None) -> Product:
     batch = out.shape[:-2]
 
     def operand(x: Buffer) -> Operand:
@@ -77,9 +78,7 @@ def add_matmul(plan: GridPlan, out: Buffer, a: Buffer, b: Buffer, bias: Buffer |
 
     sides, result = (operand(a), operand(b.permute(*range(len(b.shape) - 2), -1, -2))), _stacked(out, batch)
     assert result
-    product = Product(plan, "matmul", result, sides, ceil_div(a.shape[-1], STRIP), bias)
-    product.add(epilogue)
-    return product
+    return HopperProduct(plan, "matmul", result, sides, ceil_div(a.shape[-1], STRIP), bias)
 
 
 def _pixels(plan: GridPlan, x: Buffer, outputs: Sequence[int], window: Window, transposed: bool) -> Operand:
@@ -123,35 +122,26 @@ def _turns(window: Window, channels: int) -> int:
     return window[0].size * window[1].size * ceil_div(channels, STRIP)
 
 
-def add_forward(
-    plan: GridPlan, y: Buffer, x: Buffer, weight: Buffer, bias: Buffer | None, window: Window, epilogue: Epilogue
-) -> tuple[Product, Moments | None]:
+def forward(plan: GridPlan, y: Buffer, x: Buffer, weight: Buffer, bias: Buffer | None, window: Window) -> Product:
     y, x, weight = (each.permute(*CHANNELS_LAST) for each in (y, x, weight))
     if channels := _joined_channels(x, window):
         x, window = _with_joined_rows(plan, x, y.shape[2], window, channels)
         weight = _padded(plan, weight, [*weight.shape[:3], channels]).reshape(*weight.shape[:2], 1, x.shape[3])
     filters = operands.filters(_in_lines(plan, weight).permute(1, 2, 0, 3), False)
     sides = _pixels(plan, x, y.shape[1:3], window, False), filters
-    product = Product(plan, "forward", y.unsqueeze(0), sides, _turns(window, x.shape[3]), bias)
-    return product, product.add(epilogue)
+    return HopperProduct(plan, "forward", y.unsqueeze(0), sides, _turns(window, x.shape[3]), bias)
 
 
-def add_input_grad(
-    plan: GridPlan, dx: Buffer, dy: Buffer, weight: Buffer, window: Window, epilogue: Epilogue
-) -> Product | None:
-    """The weight's lines are the depth, so it needs no transposing. Returns the product of the last phase."""
+def input_grad(plan: GridPlan, dy: Buffer, weight: Buffer) -> tuple[Buffer, Phase]:
+    """The weight's lines are the depth, so it needs no transposing."""
     dy, weight = (_in_lines(plan, each.permute(*CHANNELS_LAST)) for each in (dy, weight))
-    product = None
-    for backwards, part, taps in phases(dx, weight.permute(0, 3, 1, 2), window):
-        ending = epilogue.for_view(part, of=dx)
-        if taps.numel == 0:
-            plan.map({part: ending.applied_to(number(0), dx.dtype)})
-            continue
+
+    def phase(backwards: Window, part: Buffer, taps: Buffer) -> Product:
         sides = _pixels(plan, dy, part.shape[2:], backwards, False), operands.filters(taps.permute(2, 3, 0, 1), True)
         out = part.permute(*CHANNELS_LAST).unsqueeze(0)
-        product = Product(plan, "input_grad", out, sides, _turns(backwards, dy.shape[3]), None)
-        product.add(ending)
-    return product
+        return HopperProduct(plan, "input_grad", out, sides, _turns(backwards, dy.shape[3]), None)
+
+    return weight.permute(0, 3, 1, 2), phase
 
 
 def add_weight_grad(plan: GridPlan, dweight: Buffer, dy: Buffer, x: Buffer, window: Window) -> None:
@@ -165,6 +155,6 @@ def add_weight_grad(plan: GridPlan, dweight: Buffer, dy: Buffer, x: Buffer, wind
     is_direct = shape == wanted.shape and layout.is_dense(wanted.shape, wanted.strides)
     result = wanted if is_direct else plan.temporary(x.dtype, shape)
     out = result.reshape(1, result.shape[0], math.prod(result.shape[1:]))
-    Product(plan, "weight_grad", out, sides, ceil_div(math.prod(dy.shape[:3]), STRIP), None).add(PLAIN)
+    HopperProduct(plan, "weight_grad", out, sides, ceil_div(math.prod(dy.shape[:3]), STRIP), None).add(PLAIN)
     if not is_direct:
         plan.map({wanted: result.restride(wanted.shape, [*result.strides[:2], joined or result.strides[2], 1])})

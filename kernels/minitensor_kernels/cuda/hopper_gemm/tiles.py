@@ -3,13 +3,12 @@
 from typing import NamedTuple
 
 from minitensor_kernels.cuda.hopper import LINE_BYTES, MOST_SHARED_BYTES, WARPGROUP, Ring
-from minitensor_kernels.cuda.ptx import WARP
+from minitensor_kernels.cuda.ptx import SWIZZLE_BYTES, WARP
+from minitensor_kernels.cuda.tile_epilogue import Staging
 from minitensor_kernels.layout import round_up
 
-STRIP = LINE_BYTES // 2  # elements in a line. One turn of the main loop takes as much depth
 GROUP_ROWS = 64  # of one wgmma
 CONSUMERS = 2  # warpgroups
-MOST_TERMS = 4  # that an epilogue may sum for each column
 _MOST_STAGES = 8
 
 
@@ -53,8 +52,8 @@ _REGISTERS = {3: Registers(168, 168, 168, 168), 4: Registers(128, 168, 136, 40),
 class Block(NamedTuple):
     """Its warps are the consumers, those of the epilogue, and the producer.
 
-    Its shared memory holds the stages, a rounded tile on its way to the epilogue, each warp's sums of the columns, and
-    the mbarriers. Without an epilogue, the consumers store their float32 sums themselves.
+    Its shared memory holds a rounded tile on its way to the epilogue, the stages, and the mbarriers. A stage is one
+    turn of the main loop, and one strip deep. Without an epilogue, the consumers store their float32 sums.
     """
 
     tile: Tile
@@ -77,30 +76,23 @@ class Block(NamedTuple):
         return _REGISTERS[self.threads // WARPGROUP]
 
     @property
-    def _result_bytes(self) -> int:
-        return self.has_epilogue * self.tile.rows * self.tile.columns * 2
+    def staging(self) -> Staging:
+        tile, first_warp = self.tile, CONSUMERS * WARPGROUP // WARP
+        return Staging(0, tile.rows * self.has_epilogue, tile.columns, first_warp, self.epilogue_warps, self.terms)
 
     @property
-    def _sums_bytes(self) -> int:
-        return self.epilogue_warps * self.terms * self.tile.columns * 4
+    def stages_start(self) -> int:
+        return round_up(self.staging.end, SWIZZLE_BYTES)
 
     @property
     def stages(self) -> int:
-        room = MOST_SHARED_BYTES - self._result_bytes - self._sums_bytes - Ring.size(_MOST_STAGES + 1)
+        room = MOST_SHARED_BYTES - self.stages_start - Ring.size(_MOST_STAGES + 1)
         return min(room // self.tile.stage_bytes, _MOST_STAGES)
 
     @property
-    def result_at(self) -> int:
-        return self.stages * self.tile.stage_bytes
-
-    @property
-    def sums_at(self) -> int:
-        return self.result_at + self._result_bytes
-
-    @property
-    def barriers_at(self) -> int:
-        return self.sums_at + self._sums_bytes
+    def barriers_start(self) -> int:
+        return self.stages_start + self.stages * self.tile.stage_bytes
 
     @property
     def shared_bytes(self) -> int:
-        return self.barriers_at + Ring.size(self.stages + 1)
+        return self.barriers_start + Ring.size(self.stages + 1)

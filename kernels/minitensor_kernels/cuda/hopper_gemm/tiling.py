@@ -9,7 +9,8 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from minitensor_kernels.cuda.hopper_gemm.tiles import STRIP, Tile
+from minitensor_kernels.cuda.hopper import STRIP
+from minitensor_kernels.cuda.hopper_gemm.tiles import Tile
 from minitensor_kernels.layout import ceil_div
 
 TABLE = Path(__file__).with_name("sm_90.json")

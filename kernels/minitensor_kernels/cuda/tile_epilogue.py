@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 from minitensor_kernels import emit, expression, layout
 from minitensor_kernels.cuda import hopper, maths
 from minitensor_kernels.cuda.arguments import locate, nest
-from minitensor_kernels.cuda.hopper import LINE_BYTES, WARPGROUP
-from minitensor_kernels.cuda.hopper_gemm.tiles import CONSUMERS, STRIP, Block
+from minitensor_kernels.cuda.hopper import LINE_BYTES, STRIP
 from minitensor_kernels.cuda.ptx import ACCESS_BYTES, WARP, Thread
 from minitensor_kernels.dtypes import ITEMSIZE
 from minitensor_kernels.emit import Value, Variable
 from minitensor_kernels.expression import Buffer, Expr, Instruction, Strided
 from minitensor_kernels.operands import Access, Line, accesses, start_of, steps_of
 
+MOST_TERMS = 4
 _LANES = ACCESS_BYTES // 2
 _REGISTERS_FOR_LOADS, _MOST_ROWS_AT_ONCE = 48, 8
 _BARRIER = 1
@@ -64,6 +64,30 @@ def describe(
     return Recipe(tree.instructions, tree.results, kinds, tuple(sources), widths, measures), named
 
 
+class Staging(NamedTuple):
+    """Where in shared memory a tile waits, in swizzled strips, and which warps finish it. Their sums lie after it."""
+
+    start: int
+    rows: int
+    columns: int
+    first_warp: int
+    warps: int
+    terms: int
+
+    @property
+    def sums_start(self) -> int:
+        return self.start + self.rows * self.columns * 2
+
+    @property
+    def end(self) -> int:
+        return self.sums_start + self.warps * self.terms * self.columns * 4
+
+    def chunk(self, thread: Thread, row: Value, column: Value) -> Value:
+        """The address of the 16 bytes that hold an element."""
+        strip = (column >> (STRIP.bit_length() - 1)) * (self.rows * LINE_BYTES) + self.start
+        return hopper.swizzled(thread.shared_memory() + strip, row, (column >> 3) & 7)
+
+
 class _Tile(NamedTuple):
     first_row: Value  # among those of all batches
     rows: Value
@@ -72,16 +96,16 @@ class _Tile(NamedTuple):
 
 
 class TileEpilogue:
-    def __init__(self, thread: Thread, a: Any, block: Block, dtype: str, recipe: Recipe) -> None:
-        self._thread, self._a, self._block, self._dtype, self._recipe = thread, a, block, dtype, recipe
-        self._index, self._threads = thread.index - CONSUMERS * WARPGROUP, block.epilogue_warps * WARP
+    def __init__(self, thread: Thread, a: Any, staging: Staging, dtype: str, recipe: Recipe) -> None:
+        self._thread, self._a, self._staging, self._dtype, self._recipe = thread, a, staging, dtype, recipe
+        self._index, self._threads = thread.index - staging.first_warp * WARP, staging.warps * WARP
 
     def _columns_from(self, left: Value) -> Value:
-        return emit.least(self._a.columns.to("int32") - left, self._block.tile.columns)
+        return emit.least(self._a.columns.to("int32") - left, self._staging.columns)
 
     def sweep(self, batch: Value, top: Value, left: Value) -> None:
         rows, widths = self._a.rows.to("int32"), self._recipe.widths
-        tile = _Tile(batch * rows + top, emit.least(rows - top, self._block.tile.rows), left, self._columns_from(left))
+        tile = _Tile(batch * rows + top, emit.least(rows - top, self._staging.rows), left, self._columns_from(left))
         bounds = [left * 0, *[tile.columns & -STRIP] * (len(widths) - 1), tile.columns]
         for lanes, start, stop in zip(widths, bounds, bounds[1:], strict=False):
             with self._thread.loop(start, stop, min(lanes * WARP, STRIP)) as first:
@@ -99,7 +123,7 @@ class TileEpilogue:
         across = min(STRIP // lanes, WARP)  # threads in a row
         own_row, leap = self._index >> (across.bit_length() - 1), self._threads // across
         column, at_once = first + (self._index & (across - 1)) * lanes, self._rows_at_once(lanes)
-        passes = layout.ceil_div(self._block.tile.rows, leap)
+        passes = layout.ceil_div(self._staging.rows, leap)
         at_once = layout.ceil_div(passes, layout.ceil_div(passes, at_once))
         # Past the edge, the last row or columns stand in. So the loads need no branches, and overlap in time.
         index = (tile.left + emit.least(column, tile.columns - lanes)).to("int64")
@@ -131,9 +155,7 @@ class TileEpilogue:
         self._leave_sums(totals, pivot, column, across)
 
     def _product(self, row: Value, column: Value, lanes: int) -> Value:
-        strip = (column >> (STRIP.bit_length() - 1)) * (self._block.tile.rows * LINE_BYTES) + self._block.result_at
-        line = row & (self._block.tile.rows - 1)
-        chunk = hopper.swizzled(self._thread.shared_memory() + strip, line, (column >> 3) & 7)
+        chunk = self._staging.chunk(self._thread, row & (self._staging.rows - 1), column)
         return self._thread.load(chunk + (column & 7) * 2 if lanes == 1 else chunk, self._dtype, lanes)
 
     def _write(self, lines: Sequence[Line], index: Value, product: Value, leaves: dict[int, Value]) -> list[Value]:
@@ -147,8 +169,9 @@ class TileEpilogue:
         return [values[result] for result in recipe.results[count:]]
 
     def _cell(self, warp: Value | int, term: int, column: Value) -> Value:
-        block, line = self._block, warp * self._block.terms + term
-        return self._thread.shared_memory() + block.sums_at + (column + line * block.tile.columns) * 4
+        column ^= (column >> 4) & 2  # which spreads a half warp's pairs over all banks
+        staging, line = self._staging, warp * self._staging.terms + term
+        return self._thread.shared_memory() + staging.sums_start + (column + line * staging.columns) * 4
 
     def _leave_sums(self, totals: Sequence[Variable], pivot: Value | None, column: Value, across: int) -> None:
         """Add up a warp's rows. In each exchange a lane hands over half of its columns, and keeps the others."""
@@ -166,12 +189,12 @@ class TileEpilogue:
             thread.store(self._cell(warp, term, place), thread.vector(values))
 
     def store_sums(self, tile_row: Value, left: Value) -> None:
-        thread, block, (address, row_step, term_step) = self._thread, self._block, self._a.table
+        thread, staging, (address, row_step, term_step) = self._thread, self._staging, self._a.table
         hopper.named_barrier(thread, _BARRIER, self._threads)
         with thread.loop(self._index, self._columns_from(left), self._threads) as column:
             cells = address + tile_row.to("int64") * row_step + (left + column).to("int64") * 4
-            for term in range(block.terms):
-                warps = 1 if self._recipe.measures and term == 0 else block.epilogue_warps
+            for term in range(staging.terms):
+                warps = 1 if self._recipe.measures and term == 0 else staging.warps
                 first, *others = (thread.load(self._cell(warp, term, column), "float32") for warp in range(warps))
                 thread.store(cells + term_step * term, sum(others, first))
         hopper.named_barrier(thread, _BARRIER, self._threads)
