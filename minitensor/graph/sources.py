@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import inspect
 import linecache
 import os
 import random
+import signal
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -20,7 +22,7 @@ _Handler = Callable[[Frame, str], None]
 _OURS = {"minitensor", "minitensor_kernels"}
 _DEPENDENCIES = {"numpy", "numba", "llvmlite", "mpi4py"}
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
-_REPORTING = {"logging", "warnings"}  # what their handlers keep is no part of a step
+_REPORTING = {"logging", "warnings"}
 
 
 def _package_of(namespace: Mapping[str, Any]) -> str:
@@ -72,6 +74,8 @@ class _Profile:
         self._listener = listener
         self._handlers: dict[int, _Handler | None] = {}
         self._codes: list[types.CodeType] = []  # so that none of those ids is used again
+        handlers = (*gc.callbacks, *map(signal.getsignal, signal.valid_signals()))
+        self._interruptions = [getattr(handler, "__code__", None) for handler in handlers]
 
     def listen(self) -> None:
         find, meet = self._handlers.get, self._meet
@@ -89,7 +93,8 @@ class _Profile:
         if event != "call":
             return
         code, namespace = frame.f_code, frame.f_globals
-        if code.co_name == "<module>" or _package_of(namespace) in _REPORTING:
+        is_aside = code in self._interruptions or _package_of(namespace) in _REPORTING
+        if code.co_name in ("<module>", "__del__") or is_aside:
             handler: _Handler | None = self._pass_over
         elif namespace is vars(random):
             handler = self._check_entropy
@@ -105,6 +110,8 @@ class _Profile:
             handler(frame, event)
 
     def _pass_over(self, outer: Frame, event: str) -> None:
+        """For what is no part of the step, with all that it calls: an import, a report, or an interruption."""
+
         def wait(frame: Frame, event: str, _: object) -> None:
             if frame is outer and event == "return":
                 if frame.f_code.co_name == "<module>":

@@ -6,6 +6,7 @@ import contextvars
 import cProfile
 import dataclasses
 import functools
+import gc
 import itertools
 import logging
 import os
@@ -292,6 +293,17 @@ def test_what_the_trace_itself_makes_is_its_own(monkeypatch, caplog, tmp_path):
     assert [graph(flow.ones(1)).item() for _ in range(2)] == [6, 6] and len(traced) == len(caplog.records) == 1
     sys.modules.pop("lately").SCALE[0] = 4
     assert graph(flow.ones(1)).item() == 6
+
+
+def test_a_collection_during_the_trace_is_no_part_of_the_step(monkeypatch):
+    phases, traced = [], count_traces(monkeypatch)
+    graph = trace(lambda x: (gc.collect(0), x + 1)[1])
+    gc.callbacks.append(lambda phase, _: phases.append(phase))
+    try:
+        graph(flow.ones(1)), graph(flow.ones(1))
+    finally:
+        gc.callbacks.pop()
+    assert phases and len(traced) == 1
 
 
 def test_a_profiler_goes_on_after_a_trace():
