@@ -74,17 +74,13 @@ class _Profile:
         self._listener = listener
         self._handlers: dict[int, _Handler | None] = {}
         self._codes: list[types.CodeType] = []  # so that none of those ids is used again
+        self._aside: Frame | None = None  # that is being passed over
         handlers = (*gc.callbacks, *map(signal.getsignal, signal.valid_signals()))
         self._interruptions = [getattr(handler, "__code__", None) for handler in handlers]
 
-    def listen(self) -> None:
-        find, meet = self._handlers.get, self._meet
-
-        def hear(frame: Frame, event: str, _: object) -> None:
-            if handler := find(id(frame.f_code), meet):
-                handler(frame, event)
-
-        sys.setprofile(hear)
+    def hear(self, frame: Frame, event: str, _: object) -> None:
+        if (handler := self._handlers.get(id(frame.f_code), self._meet)) and self._aside in (None, frame):
+            handler(frame, event)
 
     def close(self) -> None:
         self._handlers.clear()  # some are its own methods, and a cycle would keep the listener's tensors
@@ -109,17 +105,11 @@ class _Profile:
         if handler:
             handler(frame, event)
 
-    def _pass_over(self, outer: Frame, event: str) -> None:
+    def _pass_over(self, frame: Frame, event: str) -> None:
         """For what is no part of the step, with all that it calls: an import, a report, or an interruption."""
-
-        def wait(frame: Frame, event: str, _: object) -> None:
-            if frame is outer and event == "return":
-                if frame.f_code.co_name == "<module>":
-                    self._listener.imported(frame.f_globals)
-                self.listen()
-
-        if event == "call":
-            sys.setprofile(wait)
+        self._aside = None if event == "return" else frame
+        if event == "return" and frame.f_code.co_name == "<module>":
+            self._listener.imported(frame.f_globals)
 
     def _check_entropy(self, frame: Frame, event: str) -> None:
         """A generator that is made with no seed, NumPy's too, takes one from the system by way of `random`."""
@@ -140,7 +130,7 @@ def following(listener: Listener) -> Iterator[None]:
     previous: Any = sys.getprofile()
     profile = _Profile(listener)
     try:
-        profile.listen()
+        sys.setprofile(profile.hear)  # once: Python 3.11 can crash if a collection's callback replaces it
         yield
     finally:
         sys.setprofile(previous if callable(previous) else None)
