@@ -50,7 +50,9 @@ def test_threads_that_take_several_rows(shape, monkeypatch):
     assert_same_on_both(lambda x, scale, shift: (x * scale + shift).add_(x), x, shared, of_each_matrix)
 
 
-@pytest.mark.parametrize("format", [flow.contiguous_format, flow.channels_last], ids=str)
+@pytest.mark.parametrize(
+    "format", [pytest.param(flow.contiguous_format, marks=pytest.mark.slow), flow.channels_last], ids=str
+)
 @pytest.mark.parametrize("shape", [(2, 3, 2, 2), (4, 16, 8, 8), (2, 10, 16, 8), (8, 8, 32, 64)], ids=str)
 def test_folds_that_end_in_a_map(shape, format):
     """Batch norm's, in one pass and in several, with vectors and without."""

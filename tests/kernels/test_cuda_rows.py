@@ -3,7 +3,7 @@
 import pytest
 
 import minitensor as flow
-from minitensor_kernels.cuda import rows
+from minitensor_kernels.cuda import row_job
 from minitensor_kernels.expression import call
 from tests.kernels.plans import run
 from tests.support import assert_close, assert_same
@@ -31,7 +31,7 @@ def assert_like_float64(function, *inputs):
 
 
 # Teams of part of a warp, of a warp and of several; rows in single elements; long rows, whole and ragged.
-SHAPES = [(37, 24), (9, 768), slow((5, 2056)), slow((7, 197)), slow((2, 8200)), (9, 2053), slow((3, 50257))]
+SHAPES = [(37, 24), slow((9, 768)), slow((5, 2056)), slow((7, 197)), slow((2, 8200)), (9, 2053), slow((33, 50257))]
 
 
 @pytest.mark.parametrize("dtype", [flow.float32, slow(flow.bfloat16), slow(flow.float64)], ids=str)
@@ -75,7 +75,7 @@ def test_bits_do_not_depend_on_where_rows_start(length):
 
 
 def test_a_map_over_ragged_rows_takes_one_launch_and_stays_inside_them(emulate, monkeypatch):
-    monkeypatch.setattr(rows, "_BUSY_THREADS", 1)
+    monkeypatch.setattr(row_job, "_BUSY_THREADS", 1)
     gpu = emulate().card(0)
     x, scale = flow.randn(9, 2061).half(), flow.randn(9, 1).half()
     on_gpu, scale_on_gpu = x.cuda(), scale.cuda()
@@ -90,7 +90,7 @@ def test_a_map_over_ragged_rows_takes_one_launch_and_stays_inside_them(emulate, 
 
 @pytest.mark.parametrize(("length", "dtype"), [(24, flow.float32), slow(2056, flow.float16)], ids=str)
 def test_maps_and_column_sums_join_the_pass_that_they_follow(length, dtype, monkeypatch):
-    monkeypatch.setattr(rows, "_SUMMING_BLOCKS", 2)
+    monkeypatch.setattr(row_job, "_SUMMING_BLOCKS", 2)
 
     def describe(plan, x, peak, out, columns, more_columns):
         plan.map({peak: plan.reduce_rows("maximum", [x], x, [2])[0]})

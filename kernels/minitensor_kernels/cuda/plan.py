@@ -8,7 +8,7 @@ from minitensor_kernels.cuda.attention.planning import FusedAttention
 from minitensor_kernels.cuda.finishing import Phase, Product
 from minitensor_kernels.cuda.hopper_gemm import products as hopper_products
 from minitensor_kernels.cuda.launcher import GridPlan, Queue
-from minitensor_kernels.cuda.rows import RowJob
+from minitensor_kernels.cuda.row_job import RowJob
 from minitensor_kernels.depthwise import Depthwise, applies
 from minitensor_kernels.dtypes import is_float, widened
 from minitensor_kernels.epilogue import PLAIN, Epilogue, Moments
@@ -33,7 +33,7 @@ class CudaPlan(GridPlan):
     def _joins_rows(self, assignments: Assignments) -> bool:
         if self._row_job and self._row_job.take_map(assignments):
             return True
-        job = RowJob.reading_totals(self, assignments) or RowJob.of_ragged_rows(self, assignments)
+        job = RowJob.starting_with(self, assignments)
         self._row_job = job or self._row_job
         return job is not None
 
@@ -80,8 +80,9 @@ class CudaPlan(GridPlan):
             return
         values, self._latest_fold = rows.with_totals_stored(self, values), None
         totals = self.reduce(combine, values, dims)
-        assignments, latest = finish(*totals), self._latest_fold
-        if latest and (ending := reduction.as_ending(self, *latest, assignments)):
+        latest, count = self._latest_fold, len(self.grids)
+        assignments = finish(*totals)
+        if latest and count == len(self.grids) and (ending := reduction.as_ending(self, *latest, assignments)):
             self.grids.pop()
             reduction.add_fold(self, *latest, ending)
         else:

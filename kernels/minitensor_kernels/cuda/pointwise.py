@@ -22,7 +22,17 @@ from minitensor_kernels.dtypes import ITEMSIZE
 from minitensor_kernels.emit import Value
 from minitensor_kernels.expression import Buffer, Instruction, Late, Lowered, Strided
 from minitensor_kernels.layout import Shape, ceil_div
-from minitensor_kernels.operands import Access, Assignments, Line, Loop, accesses, describe_map, start_of, unit_loop
+from minitensor_kernels.operands import (
+    Access,
+    Assignments,
+    Line,
+    Loop,
+    Sweep,
+    accesses,
+    describe_map,
+    start_of,
+    unit_loop,
+)
 
 MOST_LANES = 8
 _SMALL = 1024  # with fewer elements, vectors gain nothing, and going without them means fewer kernels to compile
@@ -30,7 +40,8 @@ _LARGE = 1 << 18  # vectors, with which threads can take several rows each and s
 _ROWS_PER_THREAD, _ROWS_SHARING_LOADS = 2, 4
 _TENSORS_PER_LAUNCH = 48
 _VECTORS_PER_THREAD, _VECTORS_AT_ONCE = 4, 2  # of such a launch
-_LARGEST_STRIDED = 1 << 22  # elements, of a map that gains more by sharing a launch than by a kernel that suits it
+# Sharing a launch, these maps would go element by element. Larger ones gain more by a kernel that suits them.
+_LARGEST_STRIDED, _LARGEST_IN_ROWS = 1 << 22, 1 << 19
 
 
 def vector_lanes(arrays: Sequence[Strided], steps: Shape, other_loops: Sequence[Loop]) -> int:
@@ -42,6 +53,12 @@ def vector_lanes(arrays: Sequence[Strided], steps: Shape, other_loops: Sequence[
         if not x.address.is_multiple_of(size) or any(other[place] % size for _, other in other_loops):
             return 1
     return lanes
+
+
+def _map_lanes(sweep: Sweep, steps: Shape, other_loops: Sequence[Loop]) -> int:
+    """So few that one store writes them. Each of two stores would fill only half of every sector."""
+    widest = max(ITEMSIZE[x.dtype] for x in sweep.arrays[: len(sweep.tree.results)])
+    return min(vector_lanes(sweep.arrays, steps, other_loops), ACCESS_BYTES // widest)
 
 
 def thread_accesses(arrays: Sequence[Strided], steps: Shape, lanes: int) -> tuple[Access, ...]:
@@ -57,7 +74,7 @@ def add_map(plan: GridPlan, assignments: Assignments) -> None:
     if count >= _SMALL and transposition.try_adding(plan, sweep):
         return
     *outer, (width, steps) = loops or [unit_loop(arrays)]
-    lanes = vector_lanes(arrays, steps, outer) if count >= _SMALL else 1
+    lanes = _map_lanes(sweep, steps, outer) if count >= _SMALL else 1
     if outer and width % lanes and width < _SMALL:
         lanes = 1
     starts, whole = [start_of(x) for x in arrays], width // lanes
@@ -125,18 +142,19 @@ def _in_groups(loops: Sequence[Loop], rows: int) -> tuple[list[Loop], Shape, int
 
 def add_maps(plan: GridPlan, many: Sequence[Assignments]) -> None:
     """Maps of one tree share launches: in vectors if they are over whole, aligned buffers and single values."""
-    alike: dict[Any, list[Any]] = defaultdict(list)
+    alike: dict[Any, list[tuple[Assignments, list[Any]]]] = defaultdict(list)
     for assignments in many:
-        tree, arrays, loops = describe_map(assignments, narrow=True)
+        tree, arrays, loops = sweep = describe_map(assignments, narrow=True)
         count, (*outer, (_, steps)) = arrays[0].numel, loops or [unit_loop(arrays)]
-        kinds, lanes = accesses(arrays, steps), vector_lanes(arrays, steps, ())
-        if outer or lanes == 1 or any(kind not in ("consecutive", "uniform") for kind, _ in kinds):
-            kinds, lanes = thread_accesses(arrays, steps, 1), 1
-        if 0 < count <= (INDEX_LIMIT // 2 if lanes > 1 else _LARGEST_STRIDED):
-            tensor: list[Any] = [count, [*map(start_of, arrays)], nest(loops, len(arrays)) if lanes == 1 else []]
-            alike[tree.instructions, tree.results, kinds, lanes, len(tensor[2]), tuple(tree.numbers)].append(
-                (assignments, tensor)
-            )
+        kinds, lanes = accesses(arrays, steps), _map_lanes(sweep, steps, outer)
+        has_vectors = lanes > 1 and all(kind in ("consecutive", "uniform") for kind, _ in kinds)
+        largest, walk = INDEX_LIMIT // 2, []
+        if outer or not has_vectors:
+            largest = _LARGEST_IN_ROWS if has_vectors else _LARGEST_STRIDED
+            kinds, lanes, walk = thread_accesses(arrays, steps, 1), 1, nest(loops, len(arrays))
+        if 0 < count <= largest:
+            key = tree.instructions, tree.results, kinds, lanes, len(walk), tuple(tree.numbers)
+            alike[key].append((assignments, [count, [*map(start_of, arrays)], walk]))
         else:
             add_map(plan, assignments)
     for (*variant, lanes, _, numbers), members in alike.items():
@@ -144,15 +162,18 @@ def add_maps(plan: GridPlan, many: Sequence[Assignments]) -> None:
             add_map(plan, members[0][0])
             continue
         for at in range(0, len(members), _TENSORS_PER_LAUNCH):
-            tensors, blocks = list[list[Any]](), 0
-            for _, tensor in members[at : at + _TENSORS_PER_LAUNCH]:
-                tensors.append([])
-                outline = flatten([blocks, *tensor], tensors[-1])
-                blocks += ceil_div(tensor[0], THREADS * _VECTORS_PER_THREAD * lanes)
-            tensors += [[blocks, *tensors[0][1:]]] * (_TENSORS_PER_LAUNCH - len(tensors))
-            named = {"fault": plan.fault, "numbers": numbers, "tensors": tensors}
-            kernel = Kernel("cuda.pointwise", "build_many", (*variant, lanes, _VECTORS_AT_ONCE, outline))
-            plan.add_grid(kernel, blocks, named)
+            _add_many(plan, variant, lanes, numbers, [tensor for _, tensor in members[at : at + _TENSORS_PER_LAUNCH]])
+
+
+def _add_many(plan: GridPlan, variant: Sequence[Any], lanes: int, numbers: Any, tensors: Sequence[Any]) -> None:
+    table, blocks = list[list[Any]](), 0
+    for tensor in tensors:
+        table.append([])
+        outline = flatten([blocks, *tensor], table[-1])
+        blocks += ceil_div(tensor[0], THREADS * _VECTORS_PER_THREAD * lanes)
+    table += [[blocks, *table[0][1:]]] * (_TENSORS_PER_LAUNCH - len(table))  # which no block reaches
+    named = {"fault": plan.fault, "numbers": numbers, "tensors": table}
+    plan.add_grid(Kernel("cuda.pointwise", "build_many", (*variant, lanes, outline)), blocks, named)
 
 
 def report_faults(thread: Thread, record: Sequence[Value]) -> None:
@@ -186,18 +207,13 @@ def _map_vectors(
     repeated: Sequence[int] = (),
 ) -> None:
     """Each vector is whether it exists, and its operands. All loads come first, since none can pass a store."""
-    loaded: list[list[Value]] = []
+    first, zero, loaded = len(results), thread.value(0), list[dict[int, Value]]()
     for _, lines in vectors:
-        leaves = enumerate(lines[len(results) :])
-        loaded.append(
-            [
-                loaded[0][at] if loaded and at + len(results) in repeated else line.read(thread.value(0), None)
-                for at, line in leaves
-            ]
-        )
-    for (exists, lines), values in zip(vectors, loaded, strict=True):
+        same = {at: loaded[0][at] for at in repeated if loaded}
+        loaded.append({at: same[at] if at in same else lines[at].read(zero, None) for at in range(first, len(lines))})
+    for (exists, lines), leaves in zip(vectors, loaded, strict=True):
         with nullcontext() if exists is None else thread.when(exists):
-            write_results(thread, a, instructions, results, values, lines[: len(results)])
+            write_results(thread, a, instructions, results, [*leaves.values()], lines[:first])
 
 
 def build(
@@ -223,9 +239,8 @@ def build(
         vectors: list[tuple[Value | None, list[Line]]] = [(None, lines_at(places))]
         for row in range(1, rows):
             distance = emit.select(exists(row), thread.value(row, "uint32"), 0).to("int64")  # or the first stands in
-            vectors.append(
-                (exists(row), lines_at([x + leap * distance for x, leap in zip(places, a.leaps, strict=True)]))
-            )
+            moved = [place + leap * distance for place, leap in zip(places, a.leaps, strict=True)]
+            vectors.append((exists(row), lines_at(moved)))
         _map_vectors(thread, a, instructions, results, vectors, repeated)
 
 
@@ -256,7 +271,6 @@ def build_many(
     results: Sequence[int],
     kinds: Sequence[Access],
     lanes: int,
-    at_once: int,
     outline: Any,
 ) -> None:
     """Each of `a.tensors` is its first block, its count of elements, its addresses, and without vectors its loops."""
@@ -271,8 +285,8 @@ def build_many(
         return [Line(kind, place, thread.value(0), width) for kind, place in zip(kinds, places, strict=True)]
 
     whole, leap = last & -lanes, THREADS * lanes
-    with thread.loop(first + thread.index * lanes, whole, leap * at_once) as index:
-        others = [index + more * leap for more in range(1, at_once)]
+    with thread.loop(first + thread.index * lanes, whole, leap * _VECTORS_AT_ONCE) as index:
+        others = [index + more * leap for more in range(1, _VECTORS_AT_ONCE)]
         vectors = [(x < whole, lines_at(emit.select(x < whole, x, index), lanes)) for x in others]
         _map_vectors(thread, a, instructions, results, [(None, lines_at(index, lanes)), *vectors])
     if lanes > 1:

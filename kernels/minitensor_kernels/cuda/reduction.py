@@ -127,8 +127,9 @@ def add_fold(plan: GridPlan, fold: Fold, partials: Sequence[Buffer], ending: End
     variant = fold.combine, fold.dtype, fold.across, whole_block, tree.instructions, tree.results, kinds, teams.lanes
     cells = len(partials) * (teams.lanes if fold.across else 1) * THREADS * whole_block
     blocks = ceil_div(count * teams.size, THREADS)
-    kernel = Kernel("cuda.reduction", "build", (*variant, _TURNS_AT_ONCE, ending and ending.variant))
-    plan.add_grid(kernel, blocks, named, shared_bytes=cells * ITEMSIZE[fold.dtype])
+    kernel = Kernel("cuda.reduction", "build", (*variant, ending and ending.variant))
+    # To fit more blocks, ptxas would put off loads. A few blocks are better off with the registers.
+    plan.add_grid(kernel, blocks, named, shared_bytes=cells * ITEMSIZE[fold.dtype], resident=int(blocks <= _FEW_TEAMS))
 
 
 def _fold_warps(thread: Thread, totals: Sequence[Variable], combine: Any, is_first_row: Value) -> None:
@@ -186,7 +187,6 @@ def build(
     results: Sequence[int],
     kinds: Sequence[Access],
     lanes: int,
-    at_once: int,
     ending: Sequence[Any] | None,
 ) -> None:
     fold, team_size = partial(maths.call, combine), THREADS if whole_block else WARP
@@ -223,11 +223,11 @@ def build(
         totals = [thread.variable(thread.value(identity(combine, dtype), dtype).splat(lanes)) for _ in results]
         stride = 1 if across else lanes
         turn, leap, whole = thread.variable(row * stride), rows * stride, count & -stride
-        with thread.as_long_as(lambda: turn.value + leap * (at_once - 1) < whole):
-            add_terms(totals, [turn.value + leap * more for more in range(at_once)])
-            turn.value += leap * at_once
+        with thread.as_long_as(lambda: turn.value + leap * (_TURNS_AT_ONCE - 1) < whole):
+            add_terms(totals, [turn.value + leap * more for more in range(_TURNS_AT_ONCE)])
+            turn.value += leap * _TURNS_AT_ONCE
         with thread.when(turn.value < whole):
-            add_terms(totals, [turn.value + leap * more for more in range(at_once - 1)], whole)
+            add_terms(totals, [turn.value + leap * more for more in range(_TURNS_AT_ONCE - 1)], whole)
         if stride > 1:
             totals = [thread.variable(total.value.fold(fold)) for total in totals]
             with thread.when(whole + row < count):

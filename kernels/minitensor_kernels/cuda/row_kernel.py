@@ -1,4 +1,4 @@
-"""The kernel that folds rows, any number of times in turn, and then maps them. `rows` plans it.
+"""The kernel that folds rows, any number of times in turn, and then maps them. `row_job` plans it.
 
 A team of threads takes a row, a vector each at every turn. It holds a short row in registers, and reads a long one
 again from the cache. Where a row starts between two aligned addresses, the vectors follow the addresses, and the

@@ -1,0 +1,31 @@
+"""What it takes to move an expression tree into another pass."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from minitensor_kernels.expression import Buffer, Call, Expr, Strided
+
+
+def substituted(values: Iterable[Expr], leaf_for: Callable[[Strided], Expr]) -> list[Expr]:
+    """The trees with other leaves. Subtrees that were shared stay shared."""
+    done: dict[Expr, Expr] = {}
+    return [_substituted(value, leaf_for, done) for value in values]
+
+
+def _substituted(value: Expr, leaf_for: Callable[[Strided], Expr], done: dict[Expr, Expr]) -> Expr:
+    if value not in done:
+        if isinstance(value, Call):
+            done[value] = replace(value, arguments=tuple(_substituted(x, leaf_for, done) for x in value.arguments))
+        else:
+            done[value] = leaf_for(value) if isinstance(value, Strided) else value
+    return done[value]
+
+
+def _end(x: Buffer) -> int:
+    reach = sum((size - 1) * step for size, step in zip(x.shape, x.byte_strides, strict=True))
+    return x.address.constant + reach + x.itemsize
+
+
+def overlap(x: Buffer, y: Buffer) -> bool:
+    """Whether two views of one operand may share bytes."""
+    return x.address.operands == y.address.operands and x.address.constant < _end(y) and y.address.constant < _end(x)
