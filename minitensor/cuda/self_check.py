@@ -197,7 +197,7 @@ def prebuild(family: str, check: Check) -> None:
     """Compile what `verify` needs."""
     for kernels in (alone(family), verdicts.forcing("-all")):
         with kernels:
-            _prepare(check.work)
+            _prepare(lambda: [x.cpu() for x in check.work()])
 
 
 def main(family: str, index: str) -> None:
