@@ -3,6 +3,7 @@
 import warnings
 from contextlib import ContextDecorator
 from typing import Self
+from weakref import WeakKeyDictionary
 
 from minitensor.amp.casting import Caster, Setting
 from minitensor.base import dtypes, mode
@@ -60,7 +61,7 @@ class autocast(ContextDecorator):
     # All that changes is in the mode, so one object can be entered twice, or by two threads.
     def __enter__(self) -> Self:
         outer = _open_block()
-        settings, cache = (outer.settings, outer.cache) if outer else (_DEFAULTS, {})
+        settings, cache = (outer.settings, outer.cache) if outer else (_DEFAULTS, WeakKeyDictionary())
         mode.change(autocast=Caster({**settings, **self._changes}, self._cache_enabled, cache, outer))
         return self
 

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from minitensor.base import dtypes, mode
 from minitensor.base.dtypes import dtype
 from minitensor.base.op import Amp, Op
 from minitensor.core.apply import apply
 from minitensor.core.node import AccumulateGrad
+from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor
 from minitensor.vm.copies import CLONE
 
@@ -26,8 +29,8 @@ class Setting(NamedTuple):
 class Caster:
     settings: Mapping[str, Setting]  # by device type
     cache_enabled: bool
-    # The casts of weights, each with the state of its weight. Nested blocks share the outermost one's.
-    cache: dict[tuple[Any, ...], tuple[tuple[Any, ...], Tensor]]
+    # The casts of weights, each with the state of its weight, while that lives. Nested blocks share them.
+    cache: WeakKeyDictionary[Storage, dict[tuple[Any, ...], tuple[tuple[Any, ...], Tensor]]]
     outer: Caster | None
 
     def is_enabled(self, device_type: str) -> bool:
@@ -35,7 +38,7 @@ class Caster:
 
     def afresh(self) -> Caster:
         """The same settings, for use after the block has ended."""
-        return replace(self, cache={})
+        return replace(self, cache=WeakKeyDictionary())
 
     def __call__(self, op: Op, inputs: Sequence[Any]) -> Sequence[Any]:
         if op.amp == "keep":
@@ -60,13 +63,13 @@ class Caster:
 
     def _cast_weight(self, x: Tensor, wanted: dtype) -> Tensor:
         """A cast that is made under `no_grad` has no history, and one from before a write has old values."""
-        key, state = (
-            (x._edge, wanted, mode.current().grad_enabled),
-            (x._storage, x._storage.version, x._spec, x._offset),
-        )
-        entry = self.cache.get(key)
+        casts, current = self.cache.setdefault(x._storage, {}), mode.current()
+        key, state = (x._edge, wanted, current.grad_enabled), (x._storage.version, x._spec, x._offset)
+        entry = casts.get(key)
         if entry is None or entry[0] != state:
-            entry = self.cache[key] = state, apply(CLONE, (x,), (wanted,))
-        elif region := mode.current().region:  # its rerun will make this cast for itself
+            # Even under `no_grad` the cast gets a recipe, so that a budget can drop it while it waits here.
+            with mode.using(inside="function") if x._spec.device.rematable else nullcontext():
+                entry = casts[key] = state, apply(CLONE, (x,), (wanted,))
+        elif region := current.region:  # its rerun will make this cast for itself
             region.note((CLONE, (wanted,)), (x,), (entry[1],), False)
         return entry[1]

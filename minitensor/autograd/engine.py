@@ -19,6 +19,7 @@ from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor, require_tensor, wrap
 from minitensor.core.views import edge_of
 from minitensor.vm.copies import CONTIGUOUS
+from minitensor.vm.remat.executor import warn_of_idle_budget
 
 Tensors = Tensor | Sequence[Tensor]
 Gradients = Tensor | Sequence[Tensor | None] | None
@@ -250,6 +251,7 @@ def _run(
     retain_graph: bool | None,
     create_graph: bool,
 ) -> dict[Edge, Tensor]:
+    warn_of_idle_budget()
     tensors = _listed(outputs)
     roots = _edges(op, "output", tensors)
     seeds = [None] * len(roots) if gradients is None else _listed(gradients)
@@ -257,10 +259,13 @@ def _run(
         raise RuntimeError(f"{op}: got {len(roots)} outputs but {len(seeds)} gradients")
     retain = create_graph if retain_graph is None else retain_graph
     work = _Pass(roots, wanted and set(wanted), retain, fills_grads=op == "backward")
-    with mode.using(grad_enabled=bool(create_graph), autocast=None, inside="backward"):
+
+    def run() -> None:
         for place, root in enumerate(roots):
             work.seed(root, _seed(op, place, tensors[place], seeds[place]))
         work.run()
+
+    mode.call_using(run, grad_enabled=bool(create_graph), autocast=None, inside="backward")
     return work.captured
 
 

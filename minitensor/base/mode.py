@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, NoReturn, Protocol
+from typing import Any, Literal, NamedTuple, NoReturn, Protocol, TypeVar
+
+Result = TypeVar("Result")
 
 
 class Autocast(Protocol):
@@ -107,8 +109,24 @@ def change(**changes: Any) -> Mode:
 @contextmanager
 def using(**changes: Any) -> Iterator[None]:
     previous = current()
+    inner, is_stale = replace(previous, **changes), False
+    try:
+        _mode.set(inner)
+        yield
+    except GeneratorExit as closing:
+        # With no traceback from the block, Ctrl-C has cut its exit short, and outer blocks may have ended since.
+        is_stale = current() is not inner and not (closing.__traceback__ and closing.__traceback__.tb_next)
+        raise
+    finally:
+        if not is_stale:
+            _mode.set(previous)
+
+
+def call_using(function: Callable[[], Result], **changes: Any) -> Result:
+    """As `using`, but Ctrl-C cannot come between the end of the work and the change back."""
+    previous = current()
     try:
         change(**changes)
-        yield
+        return function()
     finally:
         _mode.set(previous)

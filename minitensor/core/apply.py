@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from minitensor.base.devices import CPU, device
+from minitensor.base.errors import OutOfMemoryError
 from minitensor.base.mode import Mode
 from minitensor.base.mode import current as current_mode
 from minitensor.base.op import Op
@@ -22,9 +23,11 @@ from minitensor.core.tensor import Tensor, wrap
 from minitensor.core.views import check_recordable_write, edge_of, link_of, make_view, record_write
 from minitensor.vm.call import Call, prepare, prepared
 from minitensor.vm.copies import CONTIGUOUS, COPY_
+from minitensor.vm.storage import NoAddressError
 from minitensor.vm.transfer import TRANSFER
 
 _new, _is_owned = object.__new__, attrgetter("owned")
+_REFUSALS = OutOfMemoryError, NoAddressError, OverflowError, OSError  # these come before a kernel has written anything
 _NUMBER_KEYS = {kind: (spec, None, True) for kind, spec in NUMBER_SPECS.items()}
 
 
@@ -221,7 +224,12 @@ def _write(call: Call, inputs: Sequence[Any], operands: list[Any], may_need_grad
     if region is None or all(map(region.may_write, targets)):
         for x in targets:
             x._storage.version += 1
-        call.executor.run(call, operands) if mode.tracer is None else mode.tracer.run(call, inputs)
+        try:
+            call.executor.run(call, operands) if mode.tracer is None else mode.tracer.run(call, inputs)
+        except _REFUSALS:
+            for x in targets:
+                x._storage.version -= 1
+            raise
         if region is not None:
             region.note((op, call.attrs), inputs, targets, True)
         if node is not None:

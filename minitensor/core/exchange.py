@@ -102,7 +102,8 @@ def is_writable(vm: VmStorage) -> bool:
 def to_numpy(self: Tensor, *, force: bool = False) -> np.ndarray:
     """An array that shares the tensor's memory. A tensor that requires grad needs `detach()` first, or `force`.
 
-    `force` also copies a tensor from a card. A remat tensor's bytes may move at any time, so its array is a copy.
+    `force` also copies a tensor from a card. A remat tensor's bytes may move at any time, so its array is a copy,
+    which on the CPU is read-only.
     """
     if self._spec.dtype is dtypes.bfloat16:
         raise TypeError("numpy: NumPy has no bfloat16; use tensor.float().numpy()")
@@ -110,8 +111,9 @@ def to_numpy(self: Tensor, *, force: bool = False) -> np.ndarray:
         raise TypeError(f"numpy: can't convert a {self.device} tensor to an array; use tensor.cpu() to copy it first")
     if not force and mode.current().grad_enabled and edge_of(self):
         raise RuntimeError("numpy: the tensor requires grad; use tensor.detach().numpy()")
+    would_lose_writes = self.is_cpu and self._spec.device.rematable
     self = _moved(self, CPU)
-    return array_over(self, is_writable(self._storage.settle()))
+    return array_over(self, is_writable(self._storage.settle()) and not would_lose_writes)
 
 
 def as_array(self: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -124,10 +126,10 @@ def from_numpy(ndarray: np.ndarray) -> Tensor:
     """A tensor that shares an array's memory. It is read-only if the array is."""
     if not isinstance(ndarray, np.ndarray):
         raise TypeError(f"from_numpy: expected a NumPy array, not {type(ndarray).__name__}")
-    return _noted(share("from_numpy", ndarray, ndarray.flags.writeable), ndarray)
+    return known_by_values(share("from_numpy", ndarray, ndarray.flags.writeable), ndarray)
 
 
-def _noted(tensor: Tensor, source: np.ndarray) -> Tensor:
+def known_by_values(tensor: Tensor, source: np.ndarray) -> Tensor:
     """No op makes this tensor, so a checkpoint knows it by its values."""
     if region := mode.current().region:
         region.note((tensor._spec, zlib.crc32(source.tobytes())), (), (tensor,), False)
@@ -154,13 +156,13 @@ def copy_in(array: np.ndarray, dtype: dtypes.dtype, destination: device = CPU) -
     if (tracer := mode.current().tracer) is not None:
         with mode.using(tracer=None, region=None):
             constant = copy_in(array, dtype, destination)
-        return _noted(tracer.constant(constant), array)
+        return known_by_values(tracer.constant(constant), array)
     spec = make_spec(array.shape, carrier(dtype), CPU)
     tensor = wrap(spec, empty_storage(spec.extent))
     values = array_over(tensor, True)
     with np.errstate(over="ignore", invalid="ignore"):
         np.copyto(values, array, casting="unsafe")
-    return _noted(_moved(tensor if spec.dtype is dtype else _cast(tensor, dtype), destination), values)
+    return known_by_values(_moved(tensor if spec.dtype is dtype else _cast(tensor, dtype), destination), values)
 
 
 _C_TYPES: dict[dtypes.dtype, Any] = {

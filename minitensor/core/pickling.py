@@ -6,10 +6,11 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
+from minitensor.base import mode
 from minitensor.base.devices import device
 from minitensor.base.dtypes import dtype
 from minitensor.base.spec import make_spec
-from minitensor.core import history
+from minitensor.core import exchange, history
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor, wrap
 
@@ -25,6 +26,20 @@ def rebuild(
     requires_grad: bool,
 ) -> Tensor:
     """A tensor from its parts, with `offset` in elements. Pickles refer to this, so it keeps its place and name."""
+    tensor = _assemble(kind, storage, offset, shape, strides, dtype, device, requires_grad)
+    return exchange.known_by_values(tensor, exchange.peek(tensor)) if mode.current().region else tensor
+
+
+def _assemble(
+    kind: type[Tensor],
+    storage: Storage,
+    offset: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    dtype: dtype,
+    device: device,
+    requires_grad: bool,
+) -> Tensor:
     spec = make_spec(shape, dtype, device, strides)
     if storage.device is not device:
         raise ValueError(f"a tensor on {device} cannot use a storage on {storage.device}")
@@ -46,9 +61,12 @@ def reduce(self: Tensor) -> tuple[Any, ...]:
 
 
 def deepcopy(self: Tensor, memo: dict[int, Any]) -> Tensor:
-    if history.grad_fn(self):
+    region = mode.current().region
+    if history.grad_fn(self) and not (region and region.is_rerun):  # where even a leaf that is an input has a history
         raise RuntimeError("deepcopy: only leaf tensors can be copied this way; use clone() or detach()")
-    result = memo[id(self)] = rebuild(*_parts(self, copy.deepcopy(self._storage, memo)))
+    result = memo[id(self)] = _assemble(*_parts(self, copy.deepcopy(self._storage, memo)))
+    if region:
+        region.note(("deepcopy",), (self,), (result,), False)
     vars(result).update(copy.deepcopy(vars(self), memo))
     if self._grad is not None:
         result._grad = copy.deepcopy(history.detach(self._grad), memo)

@@ -68,13 +68,14 @@ class Storage:
     def point_at(self, new: VmStorage) -> None:
         """Change to other bytes that hold the same values. The delete hooks go along."""
         with _settling:
-            old = self.vm
-            old.delete_hooks, new.delete_hooks = (), old.delete_hooks
+            if hooks := self.vm.delete_hooks:
+                self.vm.set_delete_hooks(())
+                new.set_delete_hooks(hooks)
             self.vm = new
 
     def add_delete_hook(self, hook: Callable[[], object]) -> None:
         with _settling:
-            self.vm.delete_hooks += (hook,)
+            self.vm.set_delete_hooks((*self.vm.delete_hooks, hook))
 
     def __reduce__(self) -> tuple[Any, ...]:
         data = bytes(memory_of(in_standard_order(self.to(device=CPU).vm)))

@@ -11,7 +11,8 @@
 
 A release can come from any thread, and from the garbage collector in the middle of an allocation. So it only joins a
 queue, which the next caller to take the lock empties. And Ctrl-C can cut any step short, after which the bins are built
-again from the two things that change in a single step: which blocks there are, and which pieces are out.
+again from the two things that change in a single step: which blocks there are, and which pieces are out. A signal's
+handler or a finalizer may also ask for memory in the middle of a step, and gets it from a spare allocator.
 """
 
 from __future__ import annotations
@@ -128,6 +129,16 @@ class Pool:
                 if piece not in self.taken:
                     self._add(piece)
 
+    def shift(self, distance: int) -> None:
+        """The blocks have moved this far, with all that is in them."""
+        self.blocks = {start + distance: size for start, size in self.blocks.items()}
+        for piece in self.taken:
+            piece.address += distance
+        for entries in self._bins:
+            for _, _, piece in entries:
+                piece.address += distance
+            entries[:] = [(size, piece.address, piece) for size, _, piece in entries]
+
     def largest(self, count: int) -> list[Piece]:
         """Up to this many free pieces, from the largest."""
         pieces = (entry[2] for entries in reversed(self._bins) for entry in reversed(entries))
@@ -145,13 +156,13 @@ _postponed: deque[Callable[[], None]] = deque()
 
 
 def outside_locks(action: Callable[[], None]) -> None:
-    """Run something that may allocate: now if that is safe, and otherwise as soon as no allocator is busy."""
+    """Run something that may allocate: now, or else as soon as this thread is out of the allocator."""
     _postponed.append(action)
     _catch_up()
 
 
 def _catch_up() -> None:
-    while not any(allocator.lock.locked() for allocator in list(_allocators)):
+    while not any(allocator.lock._is_owned() for allocator in list(_allocators)):
         try:
             action = _postponed.popleft()
         except IndexError:
@@ -164,12 +175,13 @@ class BinAllocator:
 
     def __init__(self, name: str, acquire: Callable[[int], int | None], give_back: Callable[[int], None]) -> None:
         self.name, self._acquire, self._give_back = name, acquire, give_back
-        self.lock = threading.Lock()
+        self.lock: Any = threading.RLock()  # only so that it can tell who holds it
         self._released: deque[Piece] = deque()
         self._small, self._large = Pool(self._released.append), Pool(self._released.append)
         self._recycled: defaultdict[int, list[Piece]] = defaultdict(list)
         self._counts = Statistics()
         self._arena = 0, 0  # the live and the reserved bytes of the device's remat arena
+        self._spare: BinAllocator | None = None
         _allocators.add(self)
 
     def allocate(self, nbytes: int) -> Piece:
@@ -177,6 +189,8 @@ class BinAllocator:
         size = (nbytes + (ALIGNMENT - 1)) & -ALIGNMENT
         if not size:
             return NOTHING
+        if self.lock._is_owned():
+            return self._from_spare(nbytes)
         counts = self._counts
         with self.lock:
             try:
@@ -194,6 +208,10 @@ class BinAllocator:
         if _postponed:
             _catch_up()
         return piece
+
+    def _from_spare(self, nbytes: int) -> Piece:
+        self._spare = self._spare or type(self)(self.name, self._acquire, self._give_back)
+        return self._spare.allocate(nbytes)
 
     def _repair(self) -> None:
         pools = self._small, self._large
@@ -273,7 +291,7 @@ class BinAllocator:
             self._return_free_blocks(pool, float("inf"))
 
     def under_lock(self, action: Callable[[], Result]) -> Result:
-        """Do something once the released pieces are back."""
+        """Do something once the released pieces are back. This thread must not be in the middle of a step."""
         with self.lock:
             try:
                 self._collect()
@@ -286,6 +304,8 @@ class BinAllocator:
 
     def count_arena(self, live: int, reserved: int) -> None:
         """The arena is not made of this allocator's blocks, but it belongs in the device's counters."""
+        if self.lock._is_owned():  # the next report will tell
+            return
         with self.lock:
             try:
                 self._collect()
@@ -296,19 +316,27 @@ class BinAllocator:
                 raise
 
     def empty_cache(self) -> None:
-        self.under_lock(self._return_all_free_blocks)
+        if self._spare:
+            self._spare.empty_cache()
+        if not self.lock._is_owned():
+            self.under_lock(self._return_all_free_blocks)
 
     def reset_peaks(self) -> None:
-        self.under_lock(self._counts.reset_peaks)
+        self._with_counts(self._counts.reset_peaks)
 
     def statistics(self) -> Statistics:
-        return self.under_lock(self._counts.copy)
+        return self._with_counts(self._counts.copy)
+
+    def _with_counts(self, action: Callable[[], Result]) -> Result:
+        return action() if self.lock._is_owned() else self.under_lock(action)
 
 
 class ExactAllocator(BinAllocator):
     """Caches nothing and pads nothing, so that an overrun leaves its block. It counts bytes as its parent does."""
 
     def allocate(self, nbytes: int) -> Piece:
+        if self.lock._is_owned():
+            return self._from_spare(nbytes)
         return self.under_lock(lambda: self._new_block(nbytes)) if nbytes else NOTHING
 
     def _new_block(self, nbytes: int) -> Piece:

@@ -23,7 +23,7 @@ _COMMIT_STEP = 16 * MIB
 
 
 class Reservation(Protocol):
-    """Address space, of which the first `committed` bytes have memory behind them."""
+    """Address space, of which the first `committed` bytes have memory behind them. A commit may move it."""
 
     address: int
     size: int
@@ -119,11 +119,14 @@ class Arena:
 
     def _commit(self, end: int) -> None:
         self._before_growing()
+        start = self.space.address
         if not (self.space.commit(min(round_up(end, _COMMIT_STEP), self.limit)) or self.space.commit(end)):
             raise OutOfMemoryError(
-                f"the device is out of memory with {format_bytes(self.space.committed)} of the budget in use; "
-                "set a budget that it can meet with remat.set_budget"
+                f"the device is out of memory or of address space, with {format_bytes(self.space.committed)} of the "
+                "budget in use; set a budget that it can meet with remat.set_budget"
             )
+        if self.space.address != start:
+            self._pool.shift(self.space.address - start)
 
     # Making holes
 

@@ -20,9 +20,13 @@ def parse_bytes(op: str, size: object) -> int:
     if isinstance(size, str):
         if not (parts := _SIZE.fullmatch(size)):
             raise ValueError(f"{op}: {size[:40]!r} is not a size; write a number and a unit, as in '300MB' or '1.5GiB'")
-        return int(Fraction(parts[1]) * 1024 ** ("bkmgt".index((parts[2] or "b").lower())))
+        if parts[2]:
+            return int(Fraction(parts[1]) * 1024 ** "bkmgt".index(parts[2].lower()))
+        size = float(parts[1]) if "." in parts[1] else int(parts[1])
     if isinstance(size, bool) or not isinstance(size, numbers.Real):
         raise TypeError(f"{op}: a size is a number of bytes or a string such as '300MB', not {type(size).__name__}")
-    if not 0 <= float(size) < math.inf or 0 < float(size) < 1:
+    if not 0 <= float(size) < math.inf:
         raise ValueError(f"{op}: {size} is not a number of bytes")
+    if not isinstance(size, numbers.Integral) and 0 < float(size) < 1024:  # meant as gigabytes, or as a share
+        raise ValueError(f"{op}: {size} is not a number of bytes; give it a unit, as in '{size}GB'")
     return int(math.floor(size))  # noqa: RUF046 (NumPy's integers floor to themselves)

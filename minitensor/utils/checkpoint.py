@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, ContextDecorator, nullcontext, suppress
 from typing import Any, TypeVar
 
 from minitensor.base import mode
@@ -170,10 +170,24 @@ class _Segment:
         region, autocast = _Rerun(self), self._autocast and self._autocast.afresh()
         hooks = SavedTensorHooks(region.pack, detach)
         as_at_first = mode.using(grad_enabled=True, autocast=autocast, inside=None, region=region, saved_hooks=hooks)
-        with as_at_first, self._context, suppress(_Enough):
-            self._function(*args, **kwargs)
+
+        def run() -> None:
+            with suppress(_Enough):
+                self._function(*args, **kwargs)
+
+        with as_at_first:
+            _call_within(self._context, run)
         if region.packed < region.wanted:
             raise _differs(f"it first saved {len(self.slots)} tensors for backward, and now {region.packed}")
+
+
+def _call_within(context: Any, function: Callable[[], None]) -> None:
+    """What `@contextmanager` gives can be entered only once, but as a decorator it starts afresh at each call."""
+    if isinstance(context, ContextDecorator):
+        context(function)()
+    else:
+        with context:
+            function()
 
 
 class _Input:

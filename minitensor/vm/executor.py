@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
@@ -143,7 +144,7 @@ class Executor:
 
     def reserve(self) -> Reservation:
         moving.copier(1)  # compiled now, since nothing may fail while an arena is moving its occupants
-        return host.HostReservation()
+        return host.reserve()
 
     def move(self, destination: int, source: int, nbytes: int) -> None:
         """The two may overlap if the destination is the lower."""
@@ -165,3 +166,4 @@ def overflow(call: Call, operands: list[Any]) -> OverflowError:
 
 
 cpu_executor = Executor(CPU, host.allocator)
+os.register_at_fork(after_in_child=partial(setattr, cpu_executor, "watcher", None))  # its samples would only pile up

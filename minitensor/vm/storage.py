@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import operator
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from types import MethodType
 from typing import Any, NamedTuple
 
 from minitensor.base.devices import CPU, device
+from minitensor.base.interrupts import Finalized
 from minitensor.base.spec import Spec
 from minitensor.memory.allocator import outside_locks
+
+DeleteHooks = tuple[Callable[[], object], ...]
 
 
 class ForeignMemory(NamedTuple):
@@ -21,19 +26,23 @@ class ForeignMemory(NamedTuple):
     writable: bool
 
 
+class NoAddressError(RuntimeError):
+    """A tensor's bytes were asked for where they are not to be had. Nothing has been read or written."""
+
+
 class NoAddress(NamedTuple):
     """Stands in for an address that is not to be had, so that any use of it is an error."""
 
     reason: str
 
     def __index__(self) -> int:
-        raise RuntimeError(self.reason)
+        raise NoAddressError(self.reason)
 
 
 _RELEASED = NoAddress("this tensor's memory has been released")
 
 
-class VmStorage:
+class VmStorage(Finalized):
     """`memory` is the allocator's piece if `owned`, and otherwise a `ForeignMemory`.
 
     `tag` is None if the bytes lie as the tensors' strides say. Otherwise they lie channels-last, `tag` is their true
@@ -47,7 +56,9 @@ class VmStorage:
     def __init__(self, memory: Any, nbytes: int, owned: bool, tag: Spec | None = None, device: device = CPU) -> None:
         self.memory = memory
         self.owned = owned
-        self.delete_hooks: tuple[Callable[[], object], ...] = ()
+        if owned:
+            self.__del__ = MethodType(memory.release, memory)
+        self.delete_hooks: DeleteHooks = ()
         self.address: Any = memory.address
         self.nbytes = nbytes
         self.tag = tag
@@ -61,33 +72,40 @@ class VmStorage:
     def keep(self) -> None:
         """Never drop these bytes to make room. Only a remat device would."""
 
+    def let_spill(self) -> None:
+        """Until they are kept or written, a remat device may move these bytes off it to make room."""
+
     def held_still(self) -> AbstractContextManager[VmStorage]:
         """These bytes as a storage on a plain device, whose address holds until the block ends."""
         return nullcontext(self)
+
+    def window(self, offset: int, nbytes: int) -> VmStorage:
+        """Some of these bytes as they lie, with no order tag."""
+        memory = ForeignMemory(operator.index(self.address) + offset, self, True)
+        return VmStorage(memory, nbytes, False, None, self.device)
 
     def release(self) -> None:
         """Give up the bytes but stay in being. This is not destruction, so no delete hook runs."""
         memory, owned = self.memory, self.owned
         self.memory, self.owned, self.address = None, False, _RELEASED
+        self.set_delete_hooks(self.delete_hooks)
         if owned:
             memory.release(memory)
 
-    def __del__(self) -> None:
-        try:
-            if self.delete_hooks:
-                outside_locks(partial(_destroy, self.delete_hooks, self.memory, self.owned))
-            elif self.owned:
-                memory = self.memory
-                memory.release(memory)
-        except AttributeError:  # an interrupt cut `__init__` short, or the interpreter is shutting down
-            pass
+    def set_delete_hooks(self, hooks: DeleteHooks) -> None:
+        free = MethodType(self.memory.release, self.memory) if self.owned else _nothing
+        self.delete_hooks = hooks
+        self.__del__ = partial(outside_locks, partial(_destroy, hooks, free)) if hooks else free
 
 
-def _destroy(hooks: tuple[Callable[[], object], ...], memory: Any, owned: bool) -> None:
+def _nothing() -> None:
+    pass
+
+
+def _destroy(hooks: DeleteHooks, free: Callable[[], object]) -> None:
     for hook in hooks:
         try:
             hook()
         except Exception:  # as in any finalizer, there is no caller to tell
             traceback.print_exc()
-    if owned:
-        memory.release(memory)
+    free()

@@ -13,7 +13,7 @@ from minitensor.base.spec import Spec, make_spec
 from minitensor.vm import runtime
 from minitensor.vm.call import Call, kernelless
 from minitensor.vm.copies import row_major_copy
-from minitensor.vm.storage import VmStorage
+from minitensor.vm.storage import ForeignMemory, VmStorage
 from minitensor_kernels import layout
 
 if TYPE_CHECKING:
@@ -68,6 +68,14 @@ def copy_bytes(result: VmStorage, source: VmStorage, start: int, non_blocking: b
     else:
         for done in range(0, nbytes, _STAGE_BYTES):
             _copy_staged(result.address + done, start + done, min(nbytes - done, _STAGE_BYTES), sender, receiver)
+
+
+def write_bytes(target: VmStorage, offset: int, data: memoryview) -> None:
+    """Copy writable main memory into part of a storage on any device. The caller may reuse it at once."""
+    start = ctypes.addressof(ctypes.c_char.from_buffer(data))
+    with target.held_still() as pinned:
+        part = pinned.window(offset, len(data))
+        copy_bytes(part, VmStorage(ForeignMemory(start, data, True), len(data), False), start, non_blocking=False)
 
 
 def _copy_staged(to: int, start: int, size: int, sender: CudaExecutor | None, receiver: CudaExecutor | None) -> None:

@@ -132,3 +132,11 @@ def test_the_lists_for_cuda(cuda):
     assert [y.dtype for y in kept] == [float16] * len(kept)
     with autocast("cpu"):
         assert product(device=cuda) is float32
+
+
+def test_a_cached_cast_goes_with_its_weight(without_gc):
+    before = flow.cpu.memory_allocated()
+    with flow.autocast("cpu"):
+        for _ in range(3):
+            flow.ones(8, 8, requires_grad=True) @ flow.ones(8, 8)
+        assert flow.cpu.memory_allocated() == before

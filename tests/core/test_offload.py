@@ -4,6 +4,7 @@ import io
 import os
 import pickle
 import signal
+import sys
 
 import numpy as np
 import pytest
@@ -245,6 +246,23 @@ def test_a_forked_child_and_its_parent_do_not_overwrite_each_other():
         os.waitpid(child, 0)
     """)
     assert output == "5000.0\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux makes holes in a file")
+def test_disk_space_returns_from_the_middle_of_the_file_and_once_a_forked_child_has_ended():
+    def blocks():
+        return os.fstat(kept._storage.vm.memory.parked._file.stream.fileno()).st_blocks * 512
+
+    read, write = os.pipe()
+    inherited, kept = flow.ones(MIB // 4).offload(), flow.ones(1).offload()
+    before = blocks()
+    if not (child := os.fork()):
+        os.read(read, 1), os._exit(0)
+    inherited.load(), flow.ones(MIB).offload()
+    while_it_lives = blocks()
+    os.write(write, b"!"), os.waitpid(child, 0), os.close(read), os.close(write)
+    flow.ones(1).offload()
+    assert while_it_lives == before and blocks() <= before - MIB
 
 
 @pytest.mark.slow

@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 
@@ -63,3 +64,10 @@ def test_misuse(tmp_path):
         pass
     with pytest.raises(RuntimeError, match="no op has been recorded"):
         recorder.plot(tmp_path / "memory.png")
+
+
+def test_a_forked_child_does_not_go_on_recording():
+    with Recorder(flow.nn.Linear(2, 2)) as recorder:
+        if not (child := os.fork()):
+            flow.ones(2), os._exit(len(recorder.samples))
+    assert os.waitpid(child, 0)[1] == 0

@@ -2,6 +2,7 @@
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps these in enums, at ten times the cost
 import gc
+import os
 import signal
 import threading
 from contextlib import ExitStack
@@ -9,7 +10,8 @@ from typing import Any
 
 from minitensor.base.forking import fork_safe
 
-_SIGNALS = [int(getattr(signal, f"SIG{name}")) for name in ("INT", "TERM", "HUP", "USR1", "USR2", "ALRM")]
+_NAMES = "INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "ALRM", "VTALRM", "PROF", "XCPU"
+_SIGNALS = [int(getattr(signal, f"SIG{name}")) for name in _NAMES]
 
 
 class _Exclusion:
@@ -22,19 +24,19 @@ class _Exclusion:
         self._lock = fork_safe(threading.RLock())
         self._depth, self._was_collecting = 0, False
         # For the main thread alone, which is where handlers run:
-        self._displaced: list[dict[int, Any]] = []
+        self._main_depth = 0
+        self._displaced: dict[int, Any] = {}
         self._arrived: dict[int, Any] = {}
+        os.register_at_fork(after_in_child=self._forget_waiting_thread)
 
     def _defer(self, number: int, frame: Any) -> None:
         self._arrived[number] = frame
 
     def __enter__(self) -> None:
         if threading.get_ident() == threading.main_thread().ident:
-            handlers = {}
-            for number in () if self._displaced else _SIGNALS:
-                if callable(_signal.getsignal(number)):
-                    handlers[number] = _signal.signal(number, self._defer)
-            self._displaced.append(handlers)
+            if not self._main_depth:
+                self._displace_handlers()
+            self._main_depth += 1
         self._lock.acquire()
         if not self._depth:
             self._was_collecting = gc.isenabled()
@@ -46,14 +48,49 @@ class _Exclusion:
         if not self._depth and self._was_collecting:
             gc.enable()
         self._lock.release()
-        if threading.get_ident() == threading.main_thread().ident and (handlers := self._displaced.pop()):
-            for number, handler in reversed(handlers.items()):
-                _signal.signal(number, handler)
+        if threading.get_ident() == threading.main_thread().ident:
+            self._main_depth -= 1
+            if not self._main_depth:
+                self._restore_handlers()
+
+    # Handlers are changed one at a time, so those that are in place may raise, or run an op, at any of these lines.
+
+    def _displace_handlers(self) -> None:
+        try:
+            for number in _SIGNALS:
+                if callable(handler := _signal.getsignal(number)) and handler != self._defer:
+                    self._displaced[number] = handler
+                    _signal.signal(number, self._defer)
+        except BaseException:
+            self._restore_handlers()
+            raise
+
+    def _restore_handlers(self) -> None:
+        try:
+            self._put_back()
+        except BaseException:
+            self._put_back()
+            raise
+        finally:
             if self._arrived:
-                with ExitStack() as stack:  # each handler runs, even if another raises
-                    while self._arrived:
-                        number, frame = self._arrived.popitem()
-                        stack.callback(handlers[number], number, frame)
+                self._run_arrived()
+
+    def _put_back(self) -> None:
+        for number in reversed([*self._displaced]):
+            if _signal.getsignal(number) == self._defer:
+                _signal.signal(number, self._displaced[number])
+
+    def _run_arrived(self) -> None:
+        """Each handler runs, even if another raises. Ctrl-C's is the last, so that no other error hides it."""
+        arrived, self._arrived = self._arrived, {}
+        with ExitStack() as stack:
+            for number in filter(arrived.__contains__, _SIGNALS):
+                stack.callback(self._displaced[number], number, arrived[number])
+
+    def _forget_waiting_thread(self) -> None:
+        """Another thread may fork while the main one waits for the lock."""
+        self._main_depth, self._arrived = 0, {}
+        self._put_back()
 
 
 exclusively = _Exclusion()

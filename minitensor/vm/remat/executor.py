@@ -8,10 +8,11 @@ from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from minitensor.base import devices, mode
 from minitensor.base.errors import OutOfMemoryError
+from minitensor.base.notices import warn_once
 from minitensor.base.op import Op
 from minitensor.memory.allocator import ALIGNMENT
 from minitensor.memory.sizes import format_bytes
@@ -35,15 +36,15 @@ _GLANCE, _BYTES_PER_LOOK = 32, 1024
 _MOVABLE = NoAddress("a tensor on a +remat device has no lasting address; copy it to a plain device with .to()")
 
 
-class _Tenancy(NamedTuple):
+class _Tenancy:
     """A remat storage's `memory`. Letting go of it may happen on any thread at any time, so it only joins a queue."""
 
-    value: Value
-    executor: RematExecutor
-    address: NoAddress = _MOVABLE
+    __slots__ = ("executor", "release", "value")
 
-    def release(self, _: object) -> None:
-        self.executor.released.append(self.value)
+    address = _MOVABLE
+
+    def __init__(self, value: Value, executor: RematExecutor) -> None:
+        self.value, self.executor, self.release = value, executor, executor.released.append
 
 
 class RematStorage(VmStorage):
@@ -55,6 +56,9 @@ class RematStorage(VmStorage):
 
     def keep(self) -> None:
         self.memory.executor.make_root(self.memory.value)
+
+    def let_spill(self) -> None:
+        self.memory.executor.unmake_root(self.memory.value)
 
     @contextmanager
     def held_still(self) -> Iterator[VmStorage]:
@@ -74,11 +78,13 @@ class RematExecutor:
     operands do. So a program that works under some budget works under every larger one."""
 
     budget: ClassVar[int | None] = None  # of each device
+    has_been_used: ClassVar[bool] = False
 
     def __init__(self, plain: Executor) -> None:
         self.plain, self.device = plain, devices.with_remat(plain.device)
         self.residence = Residence(plain)
-        self.released: deque[Value] = deque()
+        self.released: deque[_Tenancy] = deque()
+        RematExecutor.has_been_used = True
         self.apply_budget()
 
     def new_plan(self, op: Op, arguments: tuple[Any, ...]) -> Plan:
@@ -89,7 +95,7 @@ class RematExecutor:
         exclusively.__enter__()
         try:
             while self.released:
-                self._let_go(self.released.popleft())
+                self._let_go(self.released.popleft().value)
         except BaseException:
             exclusively.__exit__()
             raise
@@ -156,7 +162,7 @@ class RematExecutor:
                 new = Value(storage.nbytes, residence.policy.clock)
                 residence.policy.unfile(old)
                 residence.arena.hand_over(old, new)
-                storage.memory = _Tenancy(new, self)
+                storage.memory.value = new
                 self._hold(new, is_root=is_whole and recipe is None)
                 self._record(recipe if is_whole and old.recipe else None, [new])
                 self._let_go(old)
@@ -175,12 +181,14 @@ class RematExecutor:
         workspace = round_up(workspace, ALIGNMENT)
         needed, residence = self.residence.root_bytes + read + written + workspace, self.residence
         if needed > residence.arena.limit:
+            can_rise = residence.arena.limit < residence.arena.space.size
             raise OutOfMemoryError(
                 f"{self.device} is out of memory: {what} needs a budget of at least {needed} bytes "
-                f"({format_bytes(needed)}), but it is {format_bytes(residence.arena.limit)}. It has "
+                f"({format_bytes(needed)}), but {'it is' if can_rise else 'the device can give only'} "
+                f"{format_bytes(residence.arena.limit)}. It has "
                 f"{format_bytes(read)} of other inputs, {format_bytes(written)} of outputs and "
                 f"{format_bytes(workspace)} of workspace, and {self._describe_roots()}. "
-                "Raise it with remat.set_budget, use a smaller batch, or offload something."
+                f"{'Raise it with remat.set_budget, use' if can_rise else 'Use'} a smaller batch, or offload something."
             )
         residence.counts.floor = max(residence.counts.floor, needed)
 
@@ -210,15 +218,30 @@ class RematExecutor:
             residence.forget_recipe(value)
         elif value.recipe:
             residence.drop(value)
+            if value.recipe.dead_bytes:
+                self._pass_on(value, value.recipe.dead_bytes)
         else:
-            # Its bytes stay for the sake of its dependants, unless they would take no more room standing alone.
             (residence.drop if value.parked else residence.policy.file)(value)
-            most = _GLANCE + value.size // _BYTES_PER_LOOK
-            nearby = list(islice(dependants([value]), most))
-            held = [x for x in nearby if x.is_held]
-            if len(nearby) < most and sum(x.size for x in held) <= value.size and not any(x.is_absent for x in held):
-                for dependant in held:
-                    residence.forget_recipe(dependant)
+            self._pass_on(value, value.size)
+
+    def _pass_on(self, value: Value, dead_bytes: int) -> None:
+        """These bytes now stay only for the sake of the value's dependants, and are shared out among their recipes.
+
+        Once the dependants would take no more room standing alone, they lose those recipes. So a running sum never
+        keeps more of its old terms than its own size.
+        """
+        most = _GLANCE + dead_bytes // _BYTES_PER_LOOK
+        if len(nearby := list(islice(dependants([value]), most))) == most:
+            return
+        held = [x for x in nearby if x.is_held]
+        recipes = {x.recipe for x in held if x.recipe}
+        is_worth_it = sum(x.size for x in held) <= dead_bytes + sum(recipe.dead_bytes for recipe in recipes)
+        if is_worth_it and not any(x.is_absent for x in held):
+            for dependant in held:
+                self.residence.forget_recipe(dependant)
+        else:
+            for recipe in recipes:
+                recipe.dead_bytes += dead_bytes // len(recipes)
 
     def _cut_loose(self, value: Value) -> None:
         """Have its bytes, and no recipe."""
@@ -234,6 +257,12 @@ class RematExecutor:
                 self._cut_loose(value)
                 self._hold(value, is_root=True)
                 self.residence.policy.unfile(value)
+
+    def unmake_root(self, value: Value) -> None:
+        with self as residence:
+            residence.root_bytes -= value.size * value.is_root
+            value.is_root = False
+            residence.policy.file(value)
 
     # Bytes in and out
 
@@ -296,3 +325,11 @@ class RematExecutor:
             self.plain.wait()
             space.trim(size)
         self.residence.report()
+
+
+def warn_of_idle_budget() -> None:
+    if RematExecutor.budget is not None and not RematExecutor.has_been_used:
+        warn_once(
+            "remat: a budget is set, but no tensor has ever been under it, so it limits nothing; "
+            "move the model and each batch with .to('cpu+remat') or .to('cuda+remat')"
+        )

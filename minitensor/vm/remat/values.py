@@ -62,13 +62,14 @@ class Value:
 class Recipe:
     """A call with its operands. An output that is no longer wanted, or no longer made this way, is None."""
 
-    __slots__ = ("call", "depth", "inputs", "operands", "outputs", "seconds", "serial")
+    __slots__ = ("call", "dead_bytes", "depth", "inputs", "operands", "outputs", "seconds", "serial")
 
     def __init__(self, call: Call, operands: list[Any], inputs: list[Value], seconds: float) -> None:
         self.call, self.operands, self.inputs, self.seconds = call, operands, inputs, seconds
         self.serial = next(_serials)
         self.depth: int = 1 + max((x.recipe.depth for x in inputs if x.recipe), default=0)
         self.outputs: list[Value | None] = []
+        self.dead_bytes = 0  # its share of the ancestors that no storage holds and no recipe makes
 
 
 class Lineage:

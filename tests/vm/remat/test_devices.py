@@ -3,13 +3,16 @@
 import copy
 import io
 import pickle
+import sys
 
 import numpy as np
 import pytest
 
 import minitensor as flow
 from minitensor import nn
-from tests.support import assert_same, bits, memory_of
+from minitensor.base import notices
+from minitensor.vm.remat.executor import RematExecutor
+from tests.support import assert_same, bits, memory_of, run_python
 
 KIB = 1024
 
@@ -38,7 +41,7 @@ def test_budgets(given, nbytes, remat):
 
 
 @pytest.mark.parametrize(
-    "given", ["", "MB", "-1MB", "1,5GB", "1 ZB", "1iB", "1" * 5000, -1, 0.5, float("nan"), True, b"1"]
+    "given", ["", "MB", "-1MB", "1,5GB", "1 ZB", "1iB", "1" * 5000, -1, 0.5, 1.5, 2.0, "1.5", float("nan"), True, b"1"]
 )
 def test_bad_budgets_change_nothing(given, no_budget):
     with pytest.raises((ValueError, TypeError), match="set_budget"):
@@ -93,8 +96,6 @@ def test_each_of_two_cards_keeps_to_the_budget(emulate, no_budget):
 
 def test_no_address_leaves_the_arena(remat):
     x = flow.ones(2000, device=remat)
-    x.numpy(force=True)[:] = 5
-    assert x.sum().item() == 2000
     with pytest.raises(RuntimeError, match="no lasting address"):
         x.data_ptr()
     with pytest.raises(BufferError, match="cannot be shared"):
@@ -105,6 +106,68 @@ def test_no_address_leaves_the_arena(remat):
 
 def test_numpy_needs_no_force_on_the_cpu():
     assert_same(np.asarray(x := flow.ones(2, device="cpu+remat")), x.numpy())
+
+
+def test_a_write_through_numpy_is_refused_and_not_lost():
+    x = flow.ones(2, device="cpu+remat")
+    for array in (x.numpy(), x.numpy(force=True), np.asarray(x)):
+        with pytest.raises(ValueError, match="read-only"):
+            array[:] = 0
+    assert np.array(x).flags.writeable
+
+
+def test_a_write_that_is_refused_does_not_count_as_one(remat):
+    weight = flow.ones(4 * KIB).to(remat).requires_grad_()
+    result, other = weight.exp(), flow.ones(4 * KIB, device=remat)
+    flow.remat.set_budget(32 * KIB)
+    with flow.no_grad(), pytest.raises(flow.OutOfMemoryError):
+        result.add_(other)
+    flow.remat.set_budget(None)
+    with flow.no_grad(), pytest.raises(RuntimeError, match="offloaded"):
+        result.add_(other.offload())
+    result.sum().backward()
+    assert_same(weight.grad, weight.exp())
+
+
+def test_autocast_needs_room_for_one_cast_at_a_time(remat):
+    model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(8))).to(remat)
+    x = flow.randn(2, 64).to(remat)
+
+    def twice():
+        with flow.no_grad(), flow.autocast(remat.type, flow.bfloat16):
+            return bits([model(model(x))])
+
+    expected = twice()
+    flow.remat.set_budget((8 * 16 + 4 * 8) * KIB)  # the weights, and half of their casts
+    assert twice() == expected
+
+
+def test_backward_warns_once_of_a_budget_that_nothing_has_been_under(no_budget, monkeypatch, recwarn):
+    monkeypatch.setattr(RematExecutor, "has_been_used", False)
+    monkeypatch.setattr(notices, "given", set())
+    x = flow.ones(1, requires_grad=True)
+    x.backward()
+    flow.remat.set_budget("1MB")
+    x.backward(), x.backward()
+    assert [(x.filename, "no tensor has ever been under it" in str(x.message)) for x in recwarn] == [(__file__, True)]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits address space")
+def test_under_a_limit_on_address_space_the_arena_takes_only_what_it_uses():
+    code = """
+        import mmap, resource, minitensor as flow
+        flow.ones(1 << 20).sum()
+        limit = int(open("/proc/self/statm").read().split()[0]) * mmap.PAGESIZE + (600 << 20)
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+        kept = [flow.full([1 << 22], float(n), device="cpu+remat") for n in range(3)]  # the arena grows, and moves
+        flow.empty(400 << 20, dtype=flow.uint8)
+        kept.append(flow.empty(400 << 20, dtype=flow.uint8, device="cpu+remat"))
+        try:
+            flow.empty(400 << 20, dtype=flow.uint8, device="cpu+remat")
+        except flow.OutOfMemoryError as error:
+            print("address space" in str(error), [x.mean().item() for x in kept[:3]], flow.remat.stats().replays)
+    """
+    assert run_python(code) == "True [0.0, 1.0, 2.0] 0\n"
 
 
 def test_saving_pickling_and_copying_read_evicted_tensors(remat):

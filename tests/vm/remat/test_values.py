@@ -147,6 +147,18 @@ def test_data_that_is_summed_as_it_arrives_is_not_kept(remat):
     assert (stats().live, stats().recipes) == (UNIT, 0)
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_running_sum_keeps_no_more_of_its_small_terms_than_its_own_size(no_budget, in_place):
+    def term():
+        return flow.ones(N // 2).to("cpu+remat").expand(8, -1) * 2
+
+    total = flow.zeros(8, N // 2, device="cpu+remat")
+    for _ in range(40):
+        total = total.add_(term()) if in_place else total + term()
+        assert stats().live <= 2 * total.nbytes
+    assert read(total) == [80]
+
+
 def test_the_features_from_a_deep_frozen_network_do_not_keep_their_batches(remat):
     features = []
     for _ in range(3):
