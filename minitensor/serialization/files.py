@@ -3,19 +3,14 @@
 import contextlib
 import io
 import os
-from collections.abc import Callable, Mapping
 from typing import IO, Any, BinaryIO, cast
 
-from minitensor.base.devices import DeviceLike, resolve
-from minitensor.core.storage import Storage
 from minitensor.serialization import header, reader, shards, torch_files
 from minitensor.serialization.errors import LoadError, Unreadable
-from minitensor.serialization.reader import Relocate
+from minitensor.serialization.placement import MapLocation, Placement
 from minitensor.serialization.writer import Writer
-from minitensor.vm.runtime import executor_for
 
 File = str | os.PathLike[str] | IO[bytes]
-MapLocation = DeviceLike | Mapping[str, DeviceLike] | Callable[[Storage, str], Storage | None] | None
 
 
 def save(obj: object, f: File) -> None:
@@ -40,10 +35,10 @@ def load(
     device's name that returns a storage or None. Nothing in a file is ever run, whatever `weights_only` says, and no
     file is mapped, whatever `mmap` says. A damaged file raises `LoadError`.
     """
-    return _load(f, _relocator(map_location), is_shard=False)
+    return _load(f, Placement(map_location), is_shard=False)
 
 
-def _load(f: File, relocate: Relocate, is_shard: bool) -> Any:
+def _load(f: File, placement: Placement, is_shard: bool) -> Any:
     with contextlib.ExitStack() as stack:
         stream = (
             stack.enter_context(open(f, "rb")) if isinstance(f, str | os.PathLike) else _binary("load", f, "readinto")
@@ -54,12 +49,12 @@ def _load(f: File, relocate: Relocate, is_shard: bool) -> Any:
                 raise Unreadable("it cannot seek; read it into an io.BytesIO first")
             opening = header.peek(stream)
             if torch_files.is_zip_form(opening):
-                return torch_files.read_zip_form(stream, relocate)
+                return torch_files.read_zip_form(stream, placement)
             if torch_files.is_older_form(opening):
-                return torch_files.read_older_form(stream, relocate, allow_more=stream is f)
+                return torch_files.read_older_form(stream, placement, allow_more=stream is f)
             if shards.is_index(opening) and not is_shard:
-                return shards.read(stream, path, lambda shard: _load(shard, relocate, is_shard=True))
-            return reader.read(stream, relocate, allow_more=stream is f)
+                return shards.read(stream, path, lambda shard: _load(shard, placement, is_shard=True))
+            return reader.read(stream, placement, allow_more=stream is f)
         except Unreadable as cause:
             name = f"'{path}'" if path else f"the {type(stream).__name__}"
             raise LoadError(f"load: cannot read {name}: {cause}") from None
@@ -74,36 +69,3 @@ def _binary(op: str, f: object, method: str) -> BinaryIO:
 def _path(stream: BinaryIO) -> str | None:
     name = getattr(stream, "name", None)
     return os.fsdecode(name) if name and isinstance(name, str | os.PathLike) else None
-
-
-def _relocator(map_location: MapLocation) -> Relocate:
-    """A function from a storage in main memory, and the device that it was saved from, to the storage to use."""
-    if callable(map_location):
-        return lambda storage, saved: _chosen(map_location, storage, saved)
-    try:
-        if isinstance(map_location, Mapping):
-            everywhere, places = None, {name: resolve(place) for name, place in map_location.items()}
-        else:
-            everywhere, places = None if map_location is None else resolve(map_location), {}
-    except (RuntimeError, TypeError) as error:
-        raise type(error)(f"load: map_location: {error}") from None
-    return lambda storage, saved: _placed(storage, everywhere or places.get(saved, saved))
-
-
-def _placed(storage: Storage, destination: DeviceLike) -> Storage:
-    try:
-        executor_for(resolve(destination))
-    except RuntimeError as error:
-        raise RuntimeError(
-            f"load: cannot put a tensor on {destination}; map_location='cpu' would keep it in main memory. {error}"
-        ) from None
-    return storage.to(device=destination)
-
-
-def _chosen(choose: Callable[[Storage, str], Storage | None], storage: Storage, saved: str) -> Storage:
-    if (result := choose(storage, saved)) is None:
-        return _placed(storage, saved)
-    if not isinstance(result, Storage) or result.nbytes() != storage.nbytes():
-        raise TypeError(f"load: map_location must return None or a storage of {storage.nbytes()} bytes, not {result!r}")
-    result.settle()
-    return result

@@ -1,6 +1,7 @@
 """The header of a safetensors file: eight bytes of length, then JSON that places each tensor in the rest.
 
-The safetensors library reads only from a path and only into memory of its own, so reading is done here.
+The safetensors library reads only into memory of its own, and writes only with every tensor's address at once. Neither
+keeps to a budget, so both are done here.
 """
 
 import io
@@ -30,7 +31,11 @@ DTYPES = {
 }
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 
+CHUNK_BYTES = 1 << 20  # still in the cache for its checksum, and all that a decompressing stream has to buffer
+
 _LENGTH_BYTES = 8
+# The library puts the dtype first, so this order shows that no other tool has written the file since.
+_OWN_FIELDS = ["shape", "dtype", "data_offsets"]
 _OTHER_FILES = {
     rb"version https://git-lfs": "it is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`",
     rb"(?s).{257}ustar": "it is a tar archive. If an early PyTorch wrote it, save it again with a later one",
@@ -44,16 +49,29 @@ class Header(NamedTuple):
     order: list[str]  # in which the entries' bytes follow the header
     metadata: dict[str, str]
     bytes_after: int  # how much the stream holds beyond the last of them
+    is_own: bool  # whether `encode` wrote it
 
 
-def size_bound(entries: Mapping[str, Spec], metadata: Mapping[str, str]) -> int:
-    """A size that the header will not exceed, in whatever order the tensors are written."""
-    widest = [sum(spec.extent for spec in entries.values())] * 2
-    fields = {
-        name: {"dtype": CODES[spec.dtype], "shape": spec.shape, "data_offsets": widest}
-        for name, spec in entries.items()
-    }
-    return len(json.dumps({METADATA: metadata, **fields}, separators=(",", ":"))) + _LENGTH_BYTES  # with padding
+def in_file_order(entries: Mapping[str, Spec]) -> list[str]:
+    """The widest dtypes come first, so that every entry is aligned."""
+    return sorted(entries, key=lambda name: (-entries[name].dtype.itemsize, name))
+
+
+def encode(entries: Mapping[str, Spec], metadata: Mapping[str, str]) -> bytes:
+    """All that comes before the entries' bytes."""
+    fields: dict[str, Any] = {METADATA: metadata}
+    end = 0
+    for name in in_file_order(entries):
+        spec, begin = entries[name], end
+        end += spec.extent
+        fields[name] = dict(zip(_OWN_FIELDS, (spec.shape, CODES[spec.dtype], (begin, end)), strict=True))
+    text = json.dumps(fields, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % _LENGTH_BYTES)
+    if len(text) > limits.MAX_HEADER_BYTES:
+        raise ValueError(f"the header would take {len(text)} bytes, past its limit of {limits.MAX_HEADER_BYTES}")
+    for part in (text, *(value.encode() for value in metadata.values())):
+        limits.check_json(part)
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text
 
 
 def fill(stream: BinaryIO, memory: memoryview) -> None:
@@ -99,7 +117,7 @@ def read(stream: BinaryIO) -> Header:
     needed = _LENGTH_BYTES + length + sum(spec.extent for spec in entries.values())
     if needed > size:
         raise Unreadable(f"it is truncated: its header describes {needed} bytes, but there are {size}")
-    return Header(entries, order, metadata, size - needed)
+    return Header(entries, order, metadata, size - needed, all([*field] == _OWN_FIELDS for field in fields.values()))
 
 
 def _read_at(stream: BinaryIO, position: int, count: int) -> bytes:

@@ -15,17 +15,24 @@ MAX_INSTRUCTIONS = 4_000_000
 MAX_INFLATION = 100  # of a zip archive that someone has compressed
 
 _MAX_JSON_DEPTH = 3 * MAX_DEPTH + 8  # a dict takes three levels of JSON, and the manifest and a leaf a few more
-_NEITHER_QUOTE_NOR_BRACKET = bytes(set(range(256)) - set(b'"[]{}'))
+_MAX_JSON_VALUES = 5 * MAX_VALUES  # a tagged value takes several
+_NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{},'))
 
 
 def parse_json(text: bytes) -> Any:
-    """The parser recurses on the C stack, so the depth is measured before it starts."""
-    marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NEITHER_QUOTE_NOR_BRACKET)
-    brackets = b"".join(marks.split(b'"')[::2])
-    depths = itertools.accumulate(1 if bracket in b"[{" else -1 for bracket in brackets)
+    check_json(text)
+    return json.loads(text.decode(), object_pairs_hook=_without_duplicates)
+
+
+def check_json(text: bytes) -> None:
+    """The parser recurses on the C stack, and a value takes many times its text, so both are measured beforehand."""
+    marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_PUNCTUATION)
+    outside_strings = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
+    if sum(map(outside_strings.count, b",[{")) > _MAX_JSON_VALUES:
+        raise ValueError(f"it has more than {MAX_VALUES} values")
+    depths = itertools.accumulate(1 if mark in b"[{" else -1 for mark in outside_strings.replace(b",", b""))
     if any(depth > _MAX_JSON_DEPTH for depth in depths):
         raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
-    return json.loads(text.decode(), object_pairs_hook=_without_duplicates)
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -5,18 +5,18 @@ storage, end to end, so slices that lie apart keep both their own names and thei
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from minitensor.base import dtypes
 from minitensor.base.devices import CPU, device
-from minitensor.base.spec import Spec
+from minitensor.base.spec import Spec, make_spec
 from minitensor.core import history
 from minitensor.core.pickling import rebuild
 from minitensor.core.storage import Storage, memory_of
 from minitensor.core.tensor import Tensor
 from minitensor.nn.parameter import Parameter
-from minitensor.serialization.header import CODES, DTYPES, METADATA, spec_from
+from minitensor.serialization.header import CHUNK_BYTES, CODES, DTYPES, METADATA, spec_from
 from minitensor.serialization.limits import natural, naturals, of_type
 from minitensor.serialization.structure import Found, Path, is_unicode
 from minitensor.vm.copies import row_major_copy
@@ -31,17 +31,32 @@ class Entry(NamedTuple):
     vm: VmStorage
     offset: int
 
-    def row_major(self) -> "Entry":
-        """The entry itself, or a copy in main memory if its values lie in another order or on a card."""
-        spec, vm, offset = self
-        if spec.numel and not (spec.is_contiguous and vm.tag is None):
-            vm, offset = row_major_copy(spec, vm, offset), 0
-        if spec.device is not CPU:
-            vm, offset = move_bytes(vm, offset, spec.like().extent, CPU), 0
-        return Entry(spec.like(), vm, offset)
+    def chunks(self) -> Iterator[bytes]:
+        """The values in row-major order. The storage is pinned for one chunk at a time, and is never copied whole."""
+        spec = self.vm.tag or self.spec
+        for part, offset in _parts(make_spec(spec.shape, spec.dtype, spec.device._plain, spec.strides), self.offset):
+            with self.vm.held_still() as pinned:
+                vm = pinned.window(offset, part.extent)
+                if not part.is_contiguous:
+                    vm = row_major_copy(part, vm)
+                chunk = bytes(memory_of(vm if vm.device is CPU else move_bytes(vm, 0, vm.nbytes, CPU)))
+            yield chunk
 
-    def memory(self) -> memoryview:
-        return memory_of(self.vm)[self.offset : self.offset + self.spec.extent]
+
+def _parts(spec: Spec, offset: int) -> Iterator[tuple[Spec, int]]:
+    """Views of at most a chunk each, with their offsets, that run through a tensor in row-major order."""
+    itemsize = spec.dtype.itemsize
+    if spec.numel * itemsize <= CHUNK_BYTES:
+        yield from [(spec, offset)] if spec.numel else []
+        return
+    (count, *inner), (stride, *inner_strides) = spec.shape, spec.strides
+    rows = CHUNK_BYTES // (spec.numel // count * itemsize)
+    for row in range(0, count, rows or 1):
+        start = offset + row * stride * itemsize
+        if rows:
+            yield spec.viewed([min(rows, count - row), *inner], spec.strides), start
+        else:
+            yield from _parts(spec.viewed(inner, inner_strides), start)
 
 
 class Packed(NamedTuple):

@@ -1,6 +1,12 @@
-"""The names by which pickles refer to containers, bytes and NumPy's numbers, and what stands in for each."""
+"""The names by which pickles refer to containers, paths, dates, NumPy's arrays and the like, and what makes each."""
 
-from collections import Counter, OrderedDict
+import argparse
+import datetime
+import math
+import pathlib
+import re
+from collections import Counter, OrderedDict, defaultdict, deque
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -8,6 +14,16 @@ import numpy as np
 from minitensor.serialization.limits import naturals, of_type
 from minitensor.serialization.structure import numpy_dtype
 from minitensor.serialization.unpickling import Maker
+
+_TEXT = re.compile(r"[<>|][US]\d{1,8}")
+_OBJECT_FLAGS = 63
+_FACTORIES = dict, list, int, float
+_PATHS: dict[str, type[pathlib.PurePath]] = {
+    "PosixPath": pathlib.PosixPath,
+    "PurePosixPath": pathlib.PurePosixPath,
+    "PureWindowsPath": pathlib.PureWindowsPath,
+    "WindowsPath": pathlib.PureWindowsPath,  # the other kind can only be made on Windows
+}
 
 
 def _bytes(data: str | bytes | bytearray = b"", encoding: str = "latin1") -> bytes:
@@ -17,35 +33,81 @@ def _bytes(data: str | bytes | bytearray = b"", encoding: str = "latin1") -> byt
     return data.encode("latin1") if isinstance(data, str) else bytes(data)
 
 
+def _dtype(code: str, state: Any) -> np.dtype[Any]:
+    if state[7:] == (_OBJECT_FLAGS,):
+        return np.dtype(object)
+    code = of_type(str, state[1]) + code
+    return np.dtype(code) if _TEXT.fullmatch(code) else numpy_dtype(code)
+
+
+def _scalar(dtype: Any, data: Any) -> Any:
+    return _array(data, dtype, (), "C")[()] if dtype.itemsize else dtype.type()  # an empty string has no bytes
+
+
 def _array(data: Any, dtype: Any, shape: Any, order: Any) -> np.ndarray:
     if not isinstance(dtype, np.dtype):
         raise TypeError(f"expected a NumPy dtype, not a {type(dtype).__name__}")
-    return np.frombuffer(_bytes(data), dtype).reshape(naturals([*of_type(tuple, shape)]), order=order).copy("K")
+    shape = naturals([*of_type(tuple, shape)])
+    if isinstance(data, str) and len(data) < math.prod(shape) * dtype.itemsize:  # Python 2's, and valid as UTF-8
+        data = data.encode()
+    return np.frombuffer(_bytes(data), dtype).reshape(shape, order=order).copy("K")
 
 
 def _filled_array(blank: None, state: Any) -> np.ndarray:
     _, shape, dtype, is_column_major, data = state
+    if dtype.kind == "O":  # its values come as a list, in row-major order
+        return np.fromiter(of_type(list, data), object).reshape(naturals([*of_type(tuple, shape)]))
     return _array(data, dtype, shape, "F" if is_column_major else "C")
+
+
+def _with_attributes(namespace: Any, state: Any) -> Any:
+    vars(namespace).update(of_type(dict, state or {}))
+    return namespace
+
+
+def _path(kind: type[pathlib.PurePath]) -> Maker:
+    return Maker(lambda *parts: kind(*(of_type(str, part) for part in parts)))
+
+
+def _moment(kind: type) -> Maker:
+    return Maker(lambda packed, *zone: kind(_bytes(packed), *zone))
+
+
+def _defaultdict(factory: Any = None) -> defaultdict[Any, Any]:
+    if factory is not None and factory not in _FACTORIES:
+        raise ValueError("a defaultdict's factory must be dict, list, int or float")
+    return defaultdict(factory)
 
 
 NAMES: dict[str, Any] = {
     "_codecs.encode": Maker(_bytes),
+    "argparse.Namespace": Maker(lambda: argparse.Namespace(), _with_attributes),
+    **{f"builtins.{kind.__name__}": kind for kind in _FACTORIES},  # values, which no pickle can call
+    "builtins.long": int,  # its name in protocol 2
     "builtins.bytearray": Maker(lambda *parts: bytearray(_bytes(*parts))),
     "builtins.bytes": Maker(_bytes),
     "builtins.complex": Maker(lambda real, imaginary: complex(of_type(float, real), of_type(float, imaginary))),
     "builtins.frozenset": Maker(lambda members: frozenset(of_type(list, members))),
+    "builtins.range": Maker(range),
+    "builtins.xrange": Maker(range),
+    "builtins.slice": Maker(slice),
     "builtins.set": Maker(lambda members: set(of_type(list, members))),
     "collections.Counter": Maker(lambda counts: Counter(of_type(dict, counts))),
     # A state dict's state is the version of each layer, which loading has no use for.
     "collections.OrderedDict": Maker(
         lambda pairs=None: OrderedDict([] if pairs is None else of_type(list, pairs)), lambda made, state: made
     ),
-    "numpy.dtype": Maker(
-        lambda code, *flags: of_type(str, code), lambda code, state: numpy_dtype(of_type(str, state[1]) + code)
-    ),
+    "collections.defaultdict": Maker(_defaultdict),
+    "collections.deque": Maker(lambda nothing=(), maxlen=None: deque(of_type(tuple, nothing), maxlen)),
+    **{f"datetime.{kind.__name__}": _moment(kind) for kind in (datetime.date, datetime.datetime, datetime.time)},
+    "datetime.timedelta": Maker(datetime.timedelta),
+    "datetime.timezone": Maker(datetime.timezone),
+    **{f"{module}.{name}": _path(kind) for module in ("pathlib", "pathlib._local") for name, kind in _PATHS.items()},
+    "types.SimpleNamespace": Maker(lambda: SimpleNamespace(), _with_attributes),
+    "numpy.dtype": Maker(lambda code, *flags: of_type(str, code), _dtype),
     "numpy.ndarray": None,  # only ever an argument of `_reconstruct`
 }
 for _core in ("numpy.core", "numpy._core"):
     NAMES[f"{_core}.multiarray._reconstruct"] = Maker(lambda *placeholders: None, _filled_array)
-    NAMES[f"{_core}.multiarray.scalar"] = Maker(lambda dtype, data: _array(data, dtype, (), "C")[()])
+    NAMES[f"{_core}.multiarray.scalar"] = Maker(_scalar)
     NAMES[f"{_core}.numeric._frombuffer"] = Maker(_array)

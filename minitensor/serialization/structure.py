@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minitensor.base import dtypes
-from minitensor.base.devices import device
+from minitensor.base.devices import CPU, device
 from minitensor.base.spec import Size
-from minitensor.core.exchange import from_numpy, to_numpy
+from minitensor.core.exchange import carrier, from_numpy, to_numpy
 from minitensor.core.tensor import Tensor
 from minitensor.nn.parameter import Parameter
 from minitensor.serialization import limits
@@ -184,7 +184,9 @@ class _Decoder:
         tensor = self._tensors[natural(place)]
         if not tensor.is_contiguous():
             raise ValueError("the data of a NumPy array is not contiguous")
-        return to_numpy(tensor, force=True).reshape(-1).view(numpy_dtype(code)).reshape(naturals(shape))
+        # Unless it travelled as bytes, it has the tensor's dtype, to which another tool may have cast it.
+        array, saved = to_numpy(tensor.to(CPU, carrier(tensor.dtype)), force=True).reshape(-1), numpy_dtype(code)
+        return (array.view(saved) if tensor.dtype is dtypes.uint8 else array).reshape(naturals(shape))
 
 
 def numpy_dtype(code: Any) -> np.dtype[Any]:

@@ -11,11 +11,11 @@ from collections.abc import Callable
 from typing import IO, Any, BinaryIO, cast
 
 from minitensor.base import dtypes
-from minitensor.core.storage import Storage, empty_storage, memory_of
+from minitensor.core.storage import Storage
 from minitensor.serialization import header, limits, unpickling
 from minitensor.serialization.errors import Unreadable, interpreting
 from minitensor.serialization.limits import natural, of_type
-from minitensor.serialization.reader import CHUNK_BYTES, Relocate
+from minitensor.serialization.placement import Placement, fill
 from minitensor.serialization.torch_objects import NAMES, TypedStorage
 
 _ZIP = b"PK\x03\x04"
@@ -37,8 +37,8 @@ def is_older_form(opening: bytes) -> bool:
 class _Storages:
     """Those that a pickle refers to: first their sizes and devices, and then their bytes."""
 
-    def __init__(self, relocate: Relocate) -> None:
-        self._relocate = relocate
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
         self.nbytes: dict[str, int] = {}
         self.counts: dict[str, int] = {}
         self._devices: dict[str, str] = {}
@@ -56,14 +56,13 @@ class _Storages:
         return lambda: TypedStorage(self._loaded[key], dtype, start)
 
     def fill(self, key: str, stream: IO[bytes]) -> None:
-        storage = empty_storage(self.nbytes[key])
-        memory = memory_of(storage.vm)
-        for start in range(0, len(memory), CHUNK_BYTES):
-            header.fill(cast(BinaryIO, stream), memory[start : start + CHUNK_BYTES])
-        self._loaded[key] = self._relocate(storage, self._devices[key])
+        nbytes, saved = self.nbytes[key], self._devices[key]
+        storage = self._placement.allocate(nbytes, saved)
+        fill(storage, 0, nbytes, cast(BinaryIO, stream))
+        self._loaded[key] = self._placement.finish(storage, saved)
 
 
-def read_older_form(stream: BinaryIO, relocate: Relocate, allow_more: bool) -> Any:
+def read_older_form(stream: BinaryIO, placement: Placement, allow_more: bool) -> Any:
     """Five pickles, of which the fourth is the object and the fifth lists the storages that follow."""
     _, version, machine = (unpickling.build(unpickling.parse(stream, {})) for _ in range(3))
     with interpreting("its header"):
@@ -71,7 +70,7 @@ def read_older_form(stream: BinaryIO, relocate: Relocate, allow_more: bool) -> A
             raise Unreadable(f"it is in PyTorch's format {version}, and only {_OLDER_VERSION} is known")
         if not of_type(dict, machine)["little_endian"]:
             raise Unreadable(_BIG_ENDIAN)
-    storages = _Storages(relocate)
+    storages = _Storages(placement)
     pickle = unpickling.parse(stream, NAMES, storages.refer)
     keys = unpickling.build(unpickling.parse(stream, {}))
     with interpreting("its list of storages"):
@@ -90,12 +89,12 @@ def read_older_form(stream: BinaryIO, relocate: Relocate, allow_more: bool) -> A
     return unpickling.build(pickle)
 
 
-def read_zip_form(stream: BinaryIO, relocate: Relocate) -> Any:
+def read_zip_form(stream: BinaryIO, placement: Placement) -> Any:
     """One folder, with the pickle as `data.pkl` and each storage as `data/<key>`. It takes the rest of the stream."""
     size = header.bytes_left(stream)
     try:
         with zipfile.ZipFile(stream) as archive:
-            result = _read_archive(archive, _members(archive, size), relocate)
+            result = _read_archive(archive, _members(archive, size), placement)
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, OverflowError, UnicodeError) as error:
         raise Unreadable(f"it is a truncated or damaged zip archive: {error}") from None
     stream.seek(0, io.SEEK_END)
@@ -125,7 +124,7 @@ def _members(archive: zipfile.ZipFile, size: int) -> dict[str, zipfile.ZipInfo]:
     return members
 
 
-def _read_archive(archive: zipfile.ZipFile, members: dict[str, zipfile.ZipInfo], relocate: Relocate) -> Any:
+def _read_archive(archive: zipfile.ZipFile, members: dict[str, zipfile.ZipInfo], placement: Placement) -> Any:
     def note(name: str, default: bytes) -> bytes:
         if name not in members:
             return default
@@ -138,7 +137,7 @@ def _read_archive(archive: zipfile.ZipFile, members: dict[str, zipfile.ZipInfo],
         raise Unreadable(f"it is in PyTorch's format {number}, newer than the {_NEWEST_ZIP_VERSION} that is known")
     if note("byteorder", b"little") != b"little":
         raise Unreadable(_BIG_ENDIAN)
-    storages = _Storages(relocate)
+    storages = _Storages(placement)
     with archive.open(members["data.pkl"]) as member:
         pickle = unpickling.parse(cast(BinaryIO, member), NAMES, storages.refer, members["data.pkl"].file_size)
         if member.read(1):  # reaching the end is also what checks the checksum

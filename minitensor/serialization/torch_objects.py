@@ -64,6 +64,7 @@ NAMES: dict[str, Any] = {
     "torch.Size": Maker(lambda sizes: Size(of_type(int, size) for size in of_type(tuple, sizes))),
     "torch.Tensor": Tensor,
     "torch.device": Maker(device),
+    "torch.torch_version.TorchVersion": Maker(lambda text: of_type(str, text)),
     "torch._tensor._rebuild_from_type_v2": Maker(_tensor_with_attributes),
     "torch._utils._rebuild_parameter": Maker(_parameter),
     "torch._utils._rebuild_parameter_with_state": Maker(_parameter),

@@ -5,6 +5,7 @@ with the functions of a fixed table and no others.
 """
 
 import pickletools
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple
@@ -16,9 +17,11 @@ from minitensor.serialization.errors import Unreadable, interpreting
 from minitensor.serialization.header import bytes_left
 from minitensor.serialization.limits import of_type
 
-_LITERALS = {"INT", "BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINSTRING", "SHORT_BINSTRING", "BINUNICODE"}
+_LITERALS = {"INT", "BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE"}
 _LITERALS |= {"SHORT_BINUNICODE", "BINUNICODE8", "BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8", "NONE"}
 _TUPLE_LENGTHS = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
+_CONTAINERS = {"EMPTY_LIST", "EMPTY_DICT", "EMPTY_SET", "FROZENSET", "REDUCE", "NEWOBJ", "BINPERSID"}
+_MOST_MARKS = 2 * limits.MAX_DEPTH
 _EXPANSION = 4  # an array's bytes are made twice, as bytes and as an array; this leaves room to spare
 
 
@@ -30,11 +33,14 @@ class Maker(NamedTuple):
     passable: bool = False  # whether it may be an argument of another
 
 
+_DICT, _SET = Maker(dict), Maker(set)
+
+
 @dataclass(eq=False, slots=True)
 class _Call:
     maker: Maker
     arguments: tuple[Any, ...] = ()
-    items: list[Any] = field(default_factory=list)  # a set's members, or a dict's keys and values in turn
+    items: list[Any] = field(default_factory=list)  # a set's or a deque's members, or a dict's keys and values in turn
     state: Any = None
 
 
@@ -73,19 +79,23 @@ class _Parser:
         self.stack: list[Any] = []
         self._below_marks: list[list[Any]] = []
         self._memo: dict[int, Any] = {}
+        self._containers = 0
 
     def step(self, instruction: str, argument: Any) -> None:
         match instruction:
             case "PROTO" | "FRAME" | "STOP":
                 pass
             case "MARK":
+                if len(self._below_marks) > _MOST_MARKS:
+                    raise ValueError(f"it is nested more than {limits.MAX_DEPTH} deep")
                 self._below_marks.append(self.stack)
                 self.stack = []
             case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
                 self._memo[len(self._memo) if argument is None else argument] = self.stack[-1]
             case "APPEND" | "APPENDS":
                 items = self._take(1) if instruction == "APPEND" else self._since_mark()
-                of_type(list, self.stack[-1]).extend(items)
+                target = self.stack[-1]
+                (target.items if type(target) is _Call else of_type(list, target)).extend(items)
             case "SETITEM" | "SETITEMS" | "ADDITEMS":
                 items = self._take(2) if instruction == "SETITEM" else self._since_mark()
                 of_type(_Call, self.stack[-1]).items.extend(items)
@@ -95,6 +105,9 @@ class _Parser:
             case _:
                 value = self._value(instruction, argument)  # which may change to another stack
                 self.stack.append(value)
+                self._containers += instruction in _CONTAINERS
+                if self._containers > limits.MAX_VALUES:
+                    raise ValueError(f"it has more than {limits.MAX_VALUES} values")
 
     def _value(self, instruction: str, argument: Any) -> Any:
         if instruction in _LITERALS:
@@ -104,6 +117,8 @@ class _Parser:
         match instruction:
             case "BINGET" | "LONG_BINGET":
                 return self._memo[argument]
+            case "BINSTRING" | "SHORT_BINSTRING":
+                return _python_2_string(argument)
             case "NEWTRUE" | "NEWFALSE":
                 return instruction == "NEWTRUE"
             case "TUPLE":
@@ -111,14 +126,14 @@ class _Parser:
             case "EMPTY_LIST":
                 return []
             case "EMPTY_DICT" | "EMPTY_SET":
-                return _Call(Maker(dict if instruction == "EMPTY_DICT" else set))
+                return _Call(_DICT if instruction == "EMPTY_DICT" else _SET)
             case "FROZENSET":
                 return _Call(Maker(frozenset), (self._since_mark(),))
             case "GLOBAL":
                 return self._named(*argument.split(" ", 1))
             case "STACK_GLOBAL":
                 return self._named(*(of_type(str, part) for part in self._take(2)))
-            case "REDUCE":
+            case "REDUCE" | "NEWOBJ":
                 maker, arguments = self._take(2)
                 return _Call(of_type(Maker, maker), of_type(tuple, arguments))
             case "BINPERSID" if self._outside:
@@ -140,6 +155,14 @@ class _Parser:
     def _since_mark(self) -> list[Any]:
         items, self.stack = self.stack, self._below_marks.pop()
         return items
+
+
+def _python_2_string(latin1: str) -> str:
+    """It may be text, which was UTF-8 as a rule, or an array's bytes."""
+    try:
+        return latin1.encode("latin1").decode()
+    except UnicodeDecodeError:
+        return latin1
 
 
 def parse(
@@ -189,7 +212,7 @@ class _Builder:
         if node in self._made:
             return self._made[node]
         value = self._call(node, depth)
-        if not isinstance(value, dict | set | frozenset | tuple):
+        if not isinstance(value, dict | set | frozenset | tuple | deque):
             self._made[node] = value
         return value
 
@@ -206,6 +229,8 @@ class _Builder:
             if isinstance(value, dict):
                 for key, item in zip(items[::2], items[1::2], strict=True):
                     value[key] = item
+            elif isinstance(value, deque):
+                value.extend(items)
             else:
                 of_type(set, value).update(items)
         if isinstance(value, bytes | bytearray | np.ndarray):

@@ -1,18 +1,14 @@
-"""From an object to a file. The safetensors library does the writing, straight from the tensors' memory."""
+"""From an object to a file, entry by entry: one pass for the header's checksums, and one that writes the bytes."""
 
 import io
-import operator
 import os
-import re
-import tempfile
 import zlib
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from typing import BinaryIO
 
-import safetensors
-
-from minitensor.serialization import atomic, header, limits, manifest, packing, structure
-
-_BUFFER_BYTES = 4 << 20
+from minitensor.serialization import atomic, header, manifest, packing, structure
 
 
 class Writer:
@@ -21,65 +17,38 @@ class Writer:
     def __init__(self, obj: object) -> None:
         encoded, found = structure.encode(obj)
         packed = packing.pack(found)
-        self._entries = {name: entry.row_major() for name, entry in packed.entries.items()}
-        self._crc32 = {name: zlib.crc32(entry.memory()) for name, entry in self._entries.items()}
-        specs = {name: entry.spec for name, entry in self._entries.items()}
+        self._entries = packed.entries
+        self._crc32 = {name: _checksum(entry) for name, entry in self._entries.items()}
+        specs = {name: entry.spec.like() for name, entry in self._entries.items()}
         contents = manifest.Manifest(encoded, packed.tensors, packed.storages, self._crc32)
-        self._metadata = manifest.to_metadata(contents, specs)
-        if (size := header.size_bound(specs, self._metadata)) > limits.MAX_HEADER_BYTES:
-            raise ValueError(
-                f"save: the header would take {size} bytes, past its limit of {limits.MAX_HEADER_BYTES}; "
-                "put long lists in tensors"
-            )
+        try:
+            self._header = header.encode(specs, manifest.to_metadata(contents, specs))
+        except ValueError as error:
+            raise ValueError(f"save: {error}; put long lists in tensors") from None
+        self._order = header.in_file_order(specs)
 
     def to_path(self, path: str) -> None:
-        if not os.path.basename(path) or (os.path.exists(path) and not os.path.isfile(path)):
-            with open(path, "wb") as stream:  # a pipe or a device must not be replaced, and `open` refuses a folder
-                self.to_stream(stream)
-        else:
-            with atomic.replacing(path) as temporary:
-                self._write_file(temporary)
+        # A pipe or a device must not be replaced, and `open` refuses a folder.
+        is_special = not os.path.basename(path) or (os.path.exists(path) and not os.path.isfile(path))
+        with nullcontext(path) if is_special else atomic.replacing(path) as place, open(place, "wb") as stream:
+            self.to_stream(stream)
 
     def to_stream(self, stream: BinaryIO) -> None:
-        """The library writes only to a path or to `bytes`, so anything large goes by way of a temporary file."""
-        if sum(entry.spec.extent for entry in self._entries.values()) <= _BUFFER_BYTES:
-            data = safetensors.serialize(self._pointers(), self._metadata)
-            self._check_unchanged()
-            _write_all(stream, data)
-        else:
-            with tempfile.TemporaryDirectory() as folder:
-                self._write_file(path := os.path.join(folder, "saved"))
-                with open(path, "rb") as saved:
-                    while data := saved.read(_BUFFER_BYTES):
-                        _write_all(stream, data)
+        _write_all(stream, self._header)
+        for name in self._order:
+            # A write by another thread would leave a file that fails its checksums, in place of one that loads.
+            if _checksum(self._entries[name], partial(_write_all, stream)) != self._crc32[name]:
+                raise RuntimeError(f"save: tensor {name!r} changed while it was being saved; save a clone() of it")
         if hasattr(stream, "flush"):
             stream.flush()
 
-    def _write_file(self, path: str) -> None:
-        try:
-            safetensors.serialize_file(self._pointers(), path, self._metadata)
-        except safetensors.SafetensorError as error:
-            if not (code := re.search(r"\(os error (\d+)\)", str(error))):
-                raise
-            raise OSError(int(code[1]), os.strerror(int(code[1])), path) from None
-        self._check_unchanged()
 
-    def _pointers(self) -> dict[str, safetensors.TensorSpec]:
-        return {
-            name: safetensors.TensorSpec(
-                dtype=spec.dtype.name,
-                shape=spec.shape,
-                data_ptr=operator.index(vm.address) + offset,
-                data_len=spec.extent,
-            )
-            for name, (spec, vm, offset) in self._entries.items()
-        }
-
-    def _check_unchanged(self) -> None:
-        """A write by another thread would leave a file that fails its checksums, in place of one that loads."""
-        for name, entry in self._entries.items():
-            if zlib.crc32(entry.memory()) != self._crc32[name]:
-                raise RuntimeError(f"save: tensor {name!r} changed while it was being saved; save a clone() of it")
+def _checksum(entry: packing.Entry, consume: Callable[[bytes], None] = lambda chunk: None) -> int:
+    crc32 = 0
+    for chunk in entry.chunks():
+        consume(chunk)
+        crc32 = zlib.crc32(chunk, crc32)
+    return crc32
 
 
 def _write_all(stream: BinaryIO, data: bytes) -> None:

@@ -154,6 +154,12 @@ def test_a_bad_header_is_refused_before_anything_is_allocated(refused, without_g
     assert flow.cpu.max_memory_allocated() == before
 
 
+def test_a_header_of_too_many_values_is_refused_before_it_is_parsed(refused, monkeypatch):
+    file = joined(b'{"a":[' + b"[]," * 3 * limits.MAX_VALUES + b"0]}")
+    monkeypatch.delattr(json, "loads")
+    refused(file, "more than 1000000 values")
+
+
 def record(**changes):
     fields = {"storage": 0, "offset": 0, "dtype": "F32", "shape": [2], "strides": [1]}
     return {"tensors": [fields | {"requires_grad": False, "parameter": False} | changes]}

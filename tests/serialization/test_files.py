@@ -9,9 +9,9 @@ import signal
 import stat
 
 import pytest
-import safetensors
 
 import minitensor as flow
+from minitensor.serialization import writer
 from tests.serialization.support import fingerprint, saved
 from tests.support import start_python
 
@@ -118,7 +118,7 @@ def test_a_disk_that_fills_leaves_the_previous_file(previous):
     assert_untouched(previous)
 
 
-@pytest.mark.parametrize("step", [(safetensors, "serialize_file"), (os, "fsync"), (os, "replace")], ids=lambda s: s[1])
+@pytest.mark.parametrize("step", [(writer, "_write_all"), (os, "fsync"), (os, "replace")], ids=lambda s: s[1])
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left")], ids=repr)
 def test_an_error_at_any_step_leaves_the_previous_file_and_no_other(previous, monkeypatch, step, error):
     def fail(*arguments):
@@ -148,8 +148,8 @@ def test_a_process_killed_in_mid_write_leaves_the_previous_file(previous):
 
 
 def test_a_tensor_that_changes_during_a_save_leaves_the_previous_file(previous, monkeypatch):
-    weight, write = flow.zeros(4), safetensors.serialize_file
-    monkeypatch.setattr(safetensors, "serialize_file", lambda *arguments: (weight.fill_(1), write(*arguments)))
+    weight, write = flow.zeros(4), writer._write_all
+    monkeypatch.setattr(writer, "_write_all", lambda *arguments: (weight.fill_(1), write(*arguments)))
     with pytest.raises(RuntimeError, match="tensor 'w' changed while it was being saved"):
         flow.save({"w": weight}, previous)
     assert_untouched(previous)

@@ -1,11 +1,16 @@
 """Files that PyTorch 2.13 wrote, and others built here to be wrong in one way."""
 
+import argparse
+import collections
+import datetime
 import io
 import pickle
 import struct
 import zipfile
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import minitensor as flow
@@ -98,6 +103,43 @@ def test_a_tensor_from_an_unknown_device_needs_map_location(form):
 def test_a_tensor_returns_to_its_card(cuda):
     loaded = load(zipped(vector(place="cuda:0"), struct.pack("<2f", 1, 2)))
     assert (loaded.device, loaded.tolist()) == (cuda, [1, 2])
+
+
+EXTRAS = [
+    argparse.Namespace(
+        lr=0.1, out=Path("runs/a"), inner=SimpleNamespace(sizes=range(1, 9, 2)), none=argparse.Namespace()
+    ),
+    PureWindowsPath("C:/runs"),
+    np.array([["cat", "émeu"], ["", "dog"]]).T,
+    np.array([b"cat"]),
+    np.array([["cat", None], [1, "dog"]], object).T,
+    [np.str_("cat"), np.str_("")],
+    collections.defaultdict(list, loss=[1.0]),
+    collections.defaultdict(int),
+    collections.deque([1, 2], maxlen=5),
+    [datetime.datetime(2020, 1, 2, 3, tzinfo=datetime.UTC), datetime.date(2020, 1, 2), datetime.timedelta(1.5)],
+]
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+@pytest.mark.parametrize("extra", EXTRAS, ids=lambda extra: type(extra).__name__)
+def test_weights_load_beside_what_training_scripts_keep_with_them(extra, protocol):
+    loaded, weight = load(zipped(pickle.dumps(extra, protocol)[2:-1] + vector() + b"\x86"))
+    assert (repr(loaded), weight.tolist()) == (repr(extra), [0, 0])
+
+
+@pytest.mark.parametrize(("instruction", "cause"), [(b"}", "more than 50 values"), (b"(", "nested more than")])
+def test_a_pickle_past_a_limit_is_refused_as_soon_as_it_passes_it(monkeypatch, instruction, cause):
+    monkeypatch.setattr(limits, "MAX_VALUES", 50)
+    with pytest.raises(LoadError, match=cause):
+        load(zipped(instruction * 200 + b"cnever\nreached\n"))
+
+
+def test_a_string_from_python_2_is_text_or_an_arrays_bytes():
+    string = b"U\2" + "é".encode()
+    dtype = b"cnumpy\ndtype\n" + value(("u2",)) + b"R" + value((3, "<")) + b"b"
+    scalar = b"cnumpy.core.multiarray\nscalar\n" + dtype + string + b"\x86R"
+    assert load(zipped(string + scalar + b"U\1\xe9\x87")) == ("é", 0xA9C3, "é")
 
 
 def doubled(times):

@@ -1,6 +1,9 @@
 import collections
 import contextlib
+import copy
 import functools
+import io
+import pickle
 
 import numpy as np
 import pytest
@@ -299,3 +302,35 @@ def test_bad_arguments():
     (endless := []).append(endless)
     with pytest.raises(ValueError, match="nested 64 deep"):
         checkpoint(len, endless)
+
+
+@pytest.mark.parametrize("how", ["deepcopy", "pickle", "load"])
+def test_copies_made_inside_are_known_again(how):
+    def through_a_file(layer):
+        flow.save(layer.state_dict(), file := io.BytesIO())
+        return functools.partial(nn.functional.linear, **flow.load(io.BytesIO(file.getvalue())))
+
+    copier = {"deepcopy": copy.deepcopy, "pickle": lambda x: pickle.loads(pickle.dumps(x)), "load": through_a_file}[how]
+    layer, x = nn.Linear(3, 3), flow.randn(2, 3, requires_grad=True)
+
+    def block(x):
+        return (copier(layer)(x) * copy.deepcopy(x).detach()).tanh()
+
+    assert flow.equal(*(flow.autograd.grad(y.sum(), x)[0] for y in (checkpoint(block, x), block(x))))
+    y = checkpoint(block, x)
+    layer.weight.detach().add_(1)
+    with pytest.raises(CheckpointError):
+        y.sum().backward()
+
+
+def test_a_generators_context_is_entered_afresh_for_each_rerun():
+    entered = []
+
+    @contextlib.contextmanager
+    def noting(name):
+        entered.append(name)
+        yield
+
+    y = checkpoint(flow.exp, flow.ones(1, requires_grad=True), context_fn=lambda: (noting("first"), noting("again")))
+    y.backward(retain_graph=True), y.backward()
+    assert entered == ["first", "again", "again"]
