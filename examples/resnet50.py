@@ -17,7 +17,6 @@ import os
 import signal
 import sys
 import textwrap
-import threading
 import time
 from collections.abc import Callable, Iterator
 from statistics import fmean
@@ -43,6 +42,10 @@ SETTINGS |= {"graph": False, "amp": None}
 RANK, RANKS = flow.env.get_rank(), flow.env.get_world_size()
 
 Step = Callable[..., flow.Tensor]
+
+
+class Stopped(KeyboardInterrupt):
+    """The run was saved after a signal, whose number is the argument."""
 
 
 def say(text: str) -> None:
@@ -73,7 +76,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--epochs", type=int, help=f"passes over the data (default: {SETTINGS['epochs']})")
     add("--lr", type=float, help=f"peak learning rate (default: {SETTINGS['lr']})")
     add("--seed", type=int, help=f"for the weights, the order and the augmentation (default: {SETTINGS['seed']})")
-    add("--save", metavar="FILE", help="write a checkpoint after each epoch and at Ctrl-C (default: the one resumed)")
+    add("--save", metavar="FILE", help="write a checkpoint each epoch, and at Ctrl-C or SIGTERM (default: --resume)")
     add("--save-every", type=int, metavar="STEPS", help="write it this often as well")
     add("--resume", metavar="FILE", help="go on from a checkpoint, with its settings")
     add("--plot", metavar="FILE", help="draw the loss and the accuracy after each epoch")
@@ -238,26 +241,45 @@ def make_steps(
 
 
 @contextlib.contextmanager
-def postponing_ctrl_c(enabled: bool) -> Iterator[threading.Event]:
-    """The first Ctrl-C only sets the event, so that the run can stop between two steps. The second interrupts."""
-    pressed, handler = threading.Event(), signal.getsignal(signal.SIGINT)
+def postponing_stops(enabled: bool) -> Iterator[list[int]]:
+    """Ctrl-C or SIGTERM is only noted in the list, so that the run can stop between two steps. A second one acts."""
+    received: list[int] = []
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if enabled}
 
-    def note(*_: object) -> None:
-        pressed.set()
-        signal.signal(signal.SIGINT, handler)
+    def note(number: int, _: object) -> None:
+        received.append(number)
+        signal.signal(number, handlers[signal.Signals(number)])
 
-    signal.signal(signal.SIGINT, note if enabled else handler)
+    for number in handlers:
+        signal.signal(number, note)
     try:
-        yield pressed
+        yield received
     finally:
-        signal.signal(signal.SIGINT, handler)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
-def train_epoch(step: Step, loader: DataLoader, device: flow.device, title: str, done: int) -> Iterator[float]:
-    """Take a step on each batch after the `done` of a resumed epoch, and give its loss."""
+def stop_if_asked(received: list[int], first: Callable[[], None] = lambda: None) -> None:
+    """All ranks stop together, whichever of them got the signal."""
+    if summed_over_ranks(len(received)):
+        first()
+        raise Stopped(received[0] if received else signal.SIGINT)
+
+
+def batches(loader: DataLoader, received: list[int]) -> Iterator[Any]:
+    """A scheduler sends SIGTERM to the workers too. Their death then only ends the batches, and the run is saved."""
+    try:
+        yield from loader
+    except RuntimeError:
+        if not received or RANKS > 1:  # other ranks may be in the middle of a step
+            raise
+
+
+def train_epoch(step: Step, loader: Iterator[Any], device: flow.device, **progress: Any) -> Iterator[float]:
+    """Take a step on each batch, and give its loss. `progress` describes the bar."""
     memory = flow.cuda if device.type == "cuda" else flow.cpu
     seen, start = 0, time.perf_counter()
-    with tqdm(loader, desc=title, initial=done, unit="step", leave=False, disable=RANK > 0) as bar:
+    with tqdm(loader, **progress, unit="step", leave=False, disable=RANK > 0) as bar:
         for images, labels in bar:
             loss = summed_over_ranks(step(images.to(device), labels.to(device)).item()) / RANKS
             if not math.isfinite(loss):
@@ -334,18 +356,19 @@ def train(args: argparse.Namespace) -> None:
         plots.plot_curves(args.plot, **history)
 
     losses, steps = history["loss"], len(train_loader)
-    with postponing_ctrl_c(bool(args.save)) as pressed:
+    with postponing_stops(bool(args.save)) as received:
         for epoch in range(done + 1, args.epochs + 1):
             title = f"Epoch {epoch}/{args.epochs}"
             train_loader.sampler.set_epoch(epoch)  # type: ignore[union-attr]
             model.train()
-            for loss in train_epoch(step, train_loader, args.device, title, len(losses) - (epoch - 1) * steps):
+            bar = {"desc": title, "total": steps, "initial": len(losses) - (epoch - 1) * steps}
+            for loss in train_epoch(step, batches(train_loader, received), args.device, **bar):
                 losses.append(loss)
-                stops = summed_over_ranks(pressed.is_set())
-                if stops or (args.save_every and len(losses) % args.save_every == 0):
+                stop_if_asked(received, first=save)
+                # Also before evaluating, which may fail or be cut short.
+                if args.save and (len(losses) == epoch * steps or len(losses) % (args.save_every or math.inf) == 0):
                     save()
-                if stops:
-                    raise KeyboardInterrupt
+            stop_if_asked(received, first=save)
             model.eval()
             history["accuracy"].append(evaluate(logits_of, held_out_loader, args.device))
             if args.save:
@@ -356,6 +379,7 @@ def train(args: argparse.Namespace) -> None:
                 say(f"Memory: {flow.remat.stats()}")
             if args.plot and RANK == 0:
                 plots.plot_curves(args.plot, **history)
+            stop_if_asked(received)
 
 
 @flow.no_grad()
@@ -388,10 +412,10 @@ def main(argv: list[str] | None = None) -> None:
             predict(args)
     except (OSError, ValueError, ImportError, LoadError, flow.OutOfMemoryError, nn.graph.TraceError) as error:
         sys.exit(f"error: {textwrap.shorten(str(error), 500)}")
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as stop:
         if RANK == 0:
             print("Interrupted", file=sys.stderr)
-        sys.exit(130)
+        sys.exit(128 + (stop.args[0] if isinstance(stop, Stopped) else signal.SIGINT))
     finally:
         if distributed.is_initialized():
             distributed.destroy_process_group()

@@ -11,6 +11,7 @@ import pytest
 
 import minitensor as flow
 from examples import resnet50 as example
+from minitensor.utils.data import DataLoader
 from minitensor.vision import models
 from minitensor.vm.runtime import using_driver
 from tests.distributed.ranks import launcher, run_ranks, started
@@ -71,8 +72,13 @@ def trained(tmp_path_factory):
     """A folder with nine photos to train on, so one for the last batch, and the checkpoints "1" and "2" of a run."""
     folder, save = tmp_path_factory.mktemp("trained"), flow.save
     photos = write_image_folder(folder / "photos", {"cat": 4, "dog": 4, "émeu": 4})
+
+    def save_evaluated(state, _):
+        if len(state["history"]["loss"]) == 2 * (epochs := len(state["history"]["accuracy"]) - 1):
+            save(state, folder / str(epochs))
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(flow, "save", lambda state, _: save(state, folder / str(len(state["history"]["accuracy"]) - 1)))
+        patch.setattr(flow, "save", save_evaluated)
         run("--data", photos, *TINY, "--epochs", 2, "--save", folder / "any", "--plot", folder / "curves.png")
     yield folder
     shutil.rmtree(folder)
@@ -126,7 +132,34 @@ def test_it_saves_as_often_as_asked(trained, saved, monkeypatch):
     steps = []
     monkeypatch.setattr(flow, "save", lambda state, _: steps.append(len(state["history"]["loss"])))
     run("--data", trained / "photos", *TINY, "--epochs", 2, "--save", saved, "--save-every", 3)
-    assert steps == [2, 3, 4]
+    assert steps == [2, 2, 3, 4, 4]  # each epoch before and after its evaluation
+
+
+def test_an_evaluation_that_fails_costs_no_training(trained, saved, monkeypatch):
+    accuracies = [0.0]
+    with monkeypatch.context() as patch, pytest.raises(IndexError):
+        patch.setattr(example, "evaluate", lambda *_: accuracies.pop())
+        run("--data", trained / "photos", *TINY, "--epochs", 2, "--save", saved)
+    assert len(flow.load(saved)["history"]["loss"]) == 2
+
+
+def test_sigterm_saves_though_it_kills_the_workers_too(trained, saved, monkeypatch):
+    hand_out = DataLoader.__iter__
+
+    def terminated(loader):
+        batches = hand_out(loader)
+        if isinstance(loader.sampler, range):  # the held-out images
+            yield from batches
+            return
+        yield next(batches)
+        signal.raise_signal(signal.SIGTERM)
+        raise RuntimeError("DataLoader: worker 0 was killed by signal 15")
+
+    monkeypatch.setattr(DataLoader, "__iter__", terminated)
+    with pytest.raises(SystemExit, match="143"):
+        run("--data", trained / "photos", *TINY, "--epochs", 2, "--save", saved)
+    assert len(flow.load(saved)["history"]["loss"]) == 1
+    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
 
 
 @pytest.mark.slow
