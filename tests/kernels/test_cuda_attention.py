@@ -185,6 +185,14 @@ def test_the_tiled_gradient_of_a_mask_reads_the_fused_log_sums(engine):
     )
 
 
+@slow
+@pytest.mark.parametrize("shape", [(2, 5, 136), (2, 2, 2, 2, 5, 8)], ids=["wide", "many batches"])
+def test_what_they_do_not_serve_is_tiled(shape, cuda):
+    inputs = [flow.randn(shape).half() for _ in range(4)]
+    actual, expected = (Case(5, 5).step(*map(move, inputs)) for move in (flow.Tensor.cuda, flow.Tensor.double))
+    assert_agree(actual, expected, flow.float16)
+
+
 @each_engine
 def test_nan_reaches_only_its_own_row(engine):
     q, k, v, _ = Case(2, 70).inputs(engine)

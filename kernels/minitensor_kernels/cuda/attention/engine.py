@@ -34,7 +34,6 @@ class Tile(NamedTuple):
     step: int
     stages: int  # the steps that shared memory holds
     resident: int  # the blocks that a multiprocessor must have registers for
-    holds_own: bool = False  # in registers
 
 
 class Form(NamedTuple):

@@ -17,7 +17,6 @@ _WORD_BITS = 32
 
 Terms = Callable[[int, int], Sequence[Value]]  # of the query of a matrix's element
 
-
 _max, _log2 = (functools.partial(maths.instruction, name) for name in ("max", "lg2.approx.ftz"))
 
 

@@ -1,6 +1,6 @@
 """Hopper's engine: one thread asks TMA for each step, and each warpgroup multiplies 64 rows by wgmma.
 
-Warpgroups never wait for each other, but to reuse a stage. A multiprocessor holds three or four, of several blocks, so
+Warpgroups never wait for each other, but to reuse a stage. A multiprocessor holds up to four, of several blocks, so
 that the products of one run beside the exponentials of another, and beside the start and the end of a block.
 """
 
@@ -107,7 +107,6 @@ class Wgmma(TensorCores):
         thread.barrier()  # after which the mbarriers exist
         with thread.when(self._turns > 0):
             self._own_barrier.wait(0)
-            self._lefts = [self._own_operands(which) for which in range(self._form.owned)]
             with thread.loop(0, self._turns) as self._turn:
                 with thread.when(self._refills()):
                     self._filling.wait_until_empty()
@@ -129,18 +128,6 @@ class Wgmma(TensorCores):
         first, columns = hopper.describe_matrix(start), range(0, self._form.width, _DEPTH)
         return [first + (at // STRIP * rows * LINE_BYTES + at % STRIP * 2) // ACCESS_BYTES for at in columns]
 
-    def _own_operands(self, which: int) -> Sequence[Value | list[Value]]:
-        thread, rows = self._thread, self._tile.rows
-        if not self._tile.holds_own:
-            return self._along_rows(self._owned(which) + self.team[0] * LINE_BYTES, rows)
-        line, lefts = self.warp_top + (thread.lane & 15), []
-        for at in range(0, self._form.width, _DEPTH):
-            strip = self._owned(which) + at // STRIP * rows * LINE_BYTES
-            lefts.append(
-                thread.load_matrices(hopper.swizzled(strip, line, (thread.lane >> 4) + at % STRIP // 8), False)
-            )
-        return lefts
-
     def _start(self, lefts: Sequence[Any], rights: Sequence[Value], sums: Sequence[Value], mixes: bool) -> list[Value]:
         steps = [*zip(lefts, rights, strict=True)]
         pending = hopper.start_products(self._thread, self._form.dtype, steps, (False, mixes), sums, mixes)
@@ -153,7 +140,8 @@ class Wgmma(TensorCores):
             return self._rows(hopper.wait_for_products(self._thread, self._groups - groups, pending))
 
         step, results = self._tile.step, list[Callable[[], Matrix]]()
-        for which, lefts in enumerate(self._lefts):
+        for which in range(self._form.owned):
+            lefts = self._along_rows(self._owned(which) + self.team[0] * LINE_BYTES, self._tile.rows)
             rights = self._along_rows(self._streamed(self._reading.stage, which), step)
             pending = self._start(lefts, rights, [self._thread.value(0, "float32")] * (step // 2), False)
             results.append(functools.partial(finish, pending, self._groups))

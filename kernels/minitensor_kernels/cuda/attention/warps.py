@@ -68,28 +68,27 @@ class _Warps(Engine, ABC):
         place = row * row_bytes + ((chunk + more_chunks % _LINES) ^ (row & (_LINES - 1))) * ACCESS_BYTES
         return start + place + ((more_rows & -_LINES) * row_bytes + (more_chunks & -_LINES) * ACCESS_BYTES)
 
-    def _copy_rows(self, start: Value, operand: Any, place: Place, rows: int) -> None:
+    def _copy_rows(self, start: Value, operand: Any, head: Value, top: Value, rows: int) -> None:
+        """From the head at this address."""
         thread, across = self._thread, self._form.row_bytes // ACCESS_BYTES
         row, chunk = thread.index >> (across.bit_length() - 1), thread.index & (across - 1)
-        source = place.in_head(operand) + (chunk * ACCESS_BYTES).to("int64")
-        source += (place.row + row).to("int64") * operand.pitch
-        rows_left = emit.select(chunk < operand.chunks.to("int32"), operand.rows.to("int32") - row, 0) - place.row
+        source = head + (chunk * ACCESS_BYTES).to("int64") + (top + row).to("int64") * operand.pitch
+        rows_left = emit.select(chunk < operand.chunks.to("int32"), operand.rows.to("int32") - row, 0) - top
         for more in range(0, rows, self._tile.warps * WARP // across):
             self._copy(self._slot(start, row, chunk, more), source + operand.pitch * more, rows_left > more)
 
     def _fetch(self, stage: Value, turn: Value) -> None:
         thread, form, step = self._thread, self._form, self._tile.step
+        place = self._place_of(turn)
+        heads = [place.in_head(x) for x in self._a.streamed]  # before the branch, so that they can leave the loop
         with thread.when(turn < self._turns):
-            place = self._place_of(turn)
             for which, operand in enumerate(self._a.streamed):
-                self._copy_rows(stage + which * step * form.row_bytes, operand, place, step)
+                self._copy_rows(stage + which * step * form.row_bytes, operand, heads[which], place.row, step)
             if form.terms:
                 table, at = self._a.table, thread.index * ACCESS_BYTES
                 start = table.address + place.in_table(table).to("int64") * (form.terms * BAND * TERM_BYTES)
-                with thread.when(at < form.table_bytes):
-                    self._copy(
-                        stage + 2 * step * form.row_bytes + at, start + at.to("int64"), thread.value(True, "bool")
-                    )
+                with thread.when(is_inside := at < form.table_bytes):
+                    self._copy(stage + 2 * step * form.row_bytes + at, start + at.to("int64"), is_inside)
         if thread.architecture >= AMPERE:
             thread.commit_copies()
 
@@ -97,7 +96,7 @@ class _Warps(Engine, ABC):
         self._turns, self._place_of = turns, streamed
         self._reading = self._thread.variable(self._owned(self._form.owned))
         for which, operand in enumerate(self._a.owned):
-            self._copy_rows(self._owned(which), operand, own, self._tile.rows)
+            self._copy_rows(self._owned(which), operand, own.in_head(operand), own.row, self._tile.rows)
         for turn in range(self._tile.stages - 1):
             self._fetch(self._reading.value + turn * _stage_bytes(self._form), self._thread.value(turn, "int32"))
 
