@@ -44,10 +44,12 @@ bench: $(FOR_TESTS) $(VENV)/has-peers
 bench-quick: $(FOR_TESTS) $(VENV)/has-peers
 	$(BIN)/pytest benchmarks/test_speed.py --benchmark-quiet --quick $(ARGS)
 
+# The tests leave their kernels as sm_90, so another architecture has those compiled again.
 gpu-kit: $(FOR_TESTS)
 	for command in $(GPU_COMMANDS); do \
 		$(BIN)/python -m benchmarks.gpu $$command --prebuild --architecture $(ARCH:sm_%=%) || exit; \
 	done
+	$(if $(filter-out sm_90,$(ARCH)),$(BIN)/python -m minitensor.cuda.build $(ARCH) --batch)
 	$(BIN)/python -m benchmarks.gpu.kit $(ARCH:sm_%=%) $(KIT)
 
 # One case of each kind. Without their names, `--rehearse` runs them all.

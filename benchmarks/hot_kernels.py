@@ -10,7 +10,7 @@ from unittest import mock
 
 import minitensor as flow
 from benchmarks.gpu import launches, models
-from benchmarks.gpu.runner import Mode, Settings, Trial
+from benchmarks.gpu.runner import Mode, Trial
 from minitensor.vm import runtime
 from minitensor.vm.executor import Executor
 from minitensor_kernels.cuda import toolchain
@@ -25,7 +25,7 @@ def _training(step, architecture, **options):
     driver.card(0).sample_blocks = 2
     with runtime.using_driver(driver):
         model, batch = models.STEPS[step]
-        yield driver.card(0), model(Trial(Settings(Mode.PREBUILD, is_small=False), None), batch)
+        yield driver.card(0), model(Trial(Mode.PREBUILD), batch)
 
 
 def launches_of(step, architecture):

@@ -45,7 +45,7 @@ COMMAND = f"""
     from benchmarks.gpu import __main__ as command, runner
     from {__name__} import CASES
 
-    options = dict(command="check", patterns=[], small=False, architecture=90, workers=5, seconds=200)
+    options = dict(command="check", patterns=[], architecture=90, workers=5, seconds=200)
     cases = [case for case in CASES if case.name not in sys.argv]
     print(command.run(argparse.Namespace(mode=runner.Mode.GPU, **options), cases, pathlib.Path(sys.argv[1])))
 """

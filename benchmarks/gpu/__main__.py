@@ -10,8 +10,9 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
+import minitensor as flow
 from benchmarks.gpu import bench, check, runner, tune
-from benchmarks.gpu.runner import Mode, Settings
+from benchmarks.gpu.runner import Mode
 from benchmarks.tables import format_tables
 from minitensor_kernels.cuda.hopper_gemm import tiling
 
@@ -24,7 +25,6 @@ def parse_arguments():
     parser.add_argument("patterns", nargs="*", help="run these cases, done or not: names, or such as 'gemm-*'")
     for mode in (Mode.REHEARSE, Mode.PREBUILD):
         parser.add_argument(f"--{mode.name.lower()}", dest="mode", action="store_const", const=mode, help=mode.value)
-    parser.add_argument("--small", action="store_true", help="at a rehearsal's sizes")
     parser.add_argument("--list", action="store_true", help="only name the cases")
     parser.add_argument("--architecture", type=int, default=90, help="to rehearse or prebuild for (default: 90)")
     parser.add_argument("--out", type=Path, default="build", help="the folder for the results (default: build)")
@@ -70,8 +70,8 @@ def run(args, cases, folder):
     pending += [case for case in cases if case.name in earlier and earlier[case.name]["error"]]
     limit = args.seconds if on_gpu else float("inf")
     preload = ["torch"] if args.command == "bench" and args.mode is not Mode.PREBUILD else []
-    settings = Settings(args.mode, args.small or args.mode is Mode.REHEARSE, args.architecture)
-    runner.run(pending, path, settings, workers=args.workers, seconds=limit, preload=preload)
+    options = {"architecture": args.architecture, "workers": args.workers, "seconds": limit, "preload": preload}
+    runner.run(pending, path, args.mode, **options)
     records = runner.read_results(path)
     failed = [case.name for case in cases if case.name not in records or records[case.name]["error"]]
     if on_gpu:
@@ -94,6 +94,11 @@ def main():
     if args.list:
         print("\n".join(case.name for case in cases))
         return
+    if args.mode is Mode.GPU:
+        try:
+            print(f"{len(cases)} cases for {flow.cuda.get_device_name(0)}", flush=True)
+        except RuntimeError as error:
+            sys.exit(f"error: this needs a real GPU, or else --rehearse: {error}")
     with tempfile.TemporaryDirectory() as scratch:  # what no GPU measured is not kept
         sys.exit(not run(args, cases, args.out if args.mode is Mode.GPU else Path(scratch)))
 

@@ -58,7 +58,7 @@ def _chains(trial):
 def at_full_size(trial, family, checks):
     for check in checks(trial):
         _verify(trial, family, check)
-        with self_check.alone(family), verdicts.forcing("+early_starts"):
+        with self_check.trying(family):
             kernels, first = launches.kernels_of(check.work), check.work()
             repeats = [all(map(flow.equal, check.work(), first)) for _ in range(_REPEATS if trial.on_gpu else 1)]
         row = {"Family": family, "Work": check.title, "Same bits": f"{sum(repeats)} of {len(repeats)}"}
@@ -135,7 +135,7 @@ def _work_for_the_sanitizer():
     with verdicts.forcing("-all"):
         for family in verdicts.FAMILIES:
             for check in self_check.checks_of(family):
-                with self_check.alone(family):
+                with self_check.trying(family):
                     check.work()
                 flow.cuda.synchronize()
 

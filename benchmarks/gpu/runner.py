@@ -30,12 +30,6 @@ class Mode(enum.Enum):
     PREBUILD = "at full size on a driver that runs nothing, which leaves the kernels in the cache"
 
 
-class Settings(NamedTuple):
-    mode: Mode
-    is_small: bool
-    architecture: int = 90  # of the emulator
-
-
 class Case(NamedTuple):
     name: str
     function: Callable  # of a Trial and the arguments. It must be a module's own, for the child to import
@@ -46,12 +40,12 @@ class Case(NamedTuple):
 class Trial:
     """What a case sees of the runner."""
 
-    def __init__(self, settings, connection):
-        self._is_small, self._connection, self.has_turn = settings.is_small, connection, False
-        self.on_gpu, self.has_values = settings.mode is Mode.GPU, settings.mode is not Mode.PREBUILD
+    def __init__(self, mode, connection=None):
+        self._mode, self._connection, self.has_turn = mode, connection, False
+        self.on_gpu, self.has_values = mode is Mode.GPU, mode is not Mode.PREBUILD
 
     def size(self, full, small):
-        return small if self._is_small else full
+        return small if self._mode is Mode.REHEARSE else full
 
     def report(self, table, row):
         """Add a row, a dict of plain values, to the table of that title. It is kept even if the case then fails."""
@@ -76,16 +70,15 @@ class Trial:
             self._connection.send(("release", None))
 
 
-def _run_case(case, settings, connection):
+def _run_case(case, mode, architecture, connection):
     os.setpgid(0, 0)  # so that a kill reaches the processes that it starts
-    mode, _, architecture = settings
     emulated = {"capability": divmod(architecture, 10), "run_kernels": mode is Mode.REHEARSE, "pooling": True}
     try:
         with using_driver(None if mode is Mode.GPU else EmulatedDriver(**emulated)):
             flow.manual_seed(0)
             connection.send(("gpu", flow.cuda.get_device_name()))
             flow.cuda.synchronize()  # which makes the context, outside any turn
-            case.function(Trial(settings, connection), *case.arguments)
+            case.function(Trial(mode, connection), *case.arguments)
             flow.cuda.synchronize()
     except Exception:
         connection.send(("end", traceback.format_exc()))
@@ -94,10 +87,10 @@ def _run_case(case, settings, connection):
 
 
 class _Child:
-    def __init__(self, context, case, settings):
+    def __init__(self, context, case, mode, architecture):
         self.case, self.record = case, {"case": case.name, "gpu": None, "error": None, "rows": []}
         self.connection, theirs = context.Pipe()
-        self._process = context.Process(target=_run_case, args=(case, settings, theirs))
+        self._process = context.Process(target=_run_case, args=(case, mode, architecture, theirs))
         self._process.start()
         theirs.close()
         self.is_waiting = self.has_turn = self.has_ended = False
@@ -155,15 +148,18 @@ def _keep(record, path, mode):
     print(format_tables(record["rows"]) if mode is not Mode.PREBUILD else "", end="", flush=True)
 
 
-def run(cases, path, settings, *, workers=1, seconds=float("inf"), preload=()):
-    """Run cases, the first being the most wanted, for so many seconds at most. `preload` is imported once for all."""
+def run(cases, path, mode, *, architecture=90, workers=1, seconds=float("inf"), preload=()):
+    """Run cases, the first being the most wanted, for so many seconds at most.
+
+    `architecture` is the emulator's. The modules of `preload` are imported once for all the children.
+    """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([*preload, *{case.function.__module__ for case in cases}])
     pending, children, start = list(cases), [], time.monotonic()
     try:
         while (pending or children) and time.monotonic() < start + seconds:
             while pending and len(children) < workers:
-                children.append(_Child(context, pending.pop(0), settings))
+                children.append(_Child(context, pending.pop(0), mode, architecture))
             before = time.monotonic()
             ready = wait([child.connection for child in children], _POLL_SECONDS)
             elapsed = time.monotonic() - before
@@ -171,15 +167,15 @@ def run(cases, path, settings, *, workers=1, seconds=float("inf"), preload=()):
                 child.charge(elapsed)
                 if child.connection in ready:
                     child.receive()
-                elif settings.mode is Mode.GPU and child.seconds > child.case.seconds:
+                elif mode is Mode.GPU and child.seconds > child.case.seconds:
                     child.end(f"it ran past its limit of {child.case.seconds} s")
                 if child.has_ended:
                     children.remove(child)
-                    _keep(child.record, path, settings.mode)
+                    _keep(child.record, path, mode)
             waiting = [child for child in children if child.is_waiting]
             if waiting and not any(child.has_turn for child in children):
                 waiting[0].give_turn()
     finally:
         for child in children:
             child.end("the command was stopped, or ran out of time")
-            _keep(child.record, path, settings.mode)
+            _keep(child.record, path, mode)

@@ -139,8 +139,9 @@ def checks_of(family: str) -> list[Check]:
     return checks + [attention(dtypes.float32, 1, 2, 203, 333, 64, True)] * (family == "fused_attention")
 
 
-def alone(family: str) -> contextlib.AbstractContextManager[None]:
-    return verdicts.forcing(f"-all,+{family}")
+def trying(family: str) -> contextlib.AbstractContextManager[None]:
+    """With early starts, where the GPU has them, as each kernel has its own place to wait for the one ahead."""
+    return verdicts.forcing(f"-all,+early_starts,+{family}")
 
 
 def _prepare(work: Callable[[], object]) -> None:
@@ -182,7 +183,7 @@ def difference(actual: Tensor, expected: Tensor) -> float:
 
 def verify(family: str, check: Check) -> None:
     """The family goes first, so that a result that it leaves unwritten cannot find the right values in old memory."""
-    with alone(family):
+    with trying(family):
         _prepare(check.work)
         with _time_limit():
             runs = _run_and_replay(check.work)
@@ -195,7 +196,7 @@ def verify(family: str, check: Check) -> None:
 
 def prebuild(family: str, check: Check) -> None:
     """Compile what `verify` needs."""
-    for kernels in (alone(family), verdicts.forcing("-all")):
+    for kernels in (trying(family), verdicts.forcing("-all")):
         with kernels:
             _prepare(lambda: [x.cpu() for x in check.work()])
 

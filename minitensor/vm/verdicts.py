@@ -123,10 +123,12 @@ def _one_process_at_a_time() -> Iterator[None]:
 
 def _check(family: str, index: int) -> str:
     """The child is a command of its own, so it never imports the user's script. It finds packages as we do."""
+    if not sys.executable or getattr(sys, "frozen", False):  # which would start the user's program again
+        raise _UndecidedError("there is no Python to run the check")
     paths = os.pathsep.join(str(Path(path).absolute()) for path in sys.path)
     try:
         child = subprocess.run(
-            [sys.executable or "", *_COMMAND, family, str(index)],
+            [sys.executable, *_COMMAND, family, str(index)],
             env=os.environ | {"PYTHONPATH": paths},
             stdin=subprocess.DEVNULL,
             capture_output=True,

@@ -141,7 +141,7 @@ def test_each_check_plans_its_familys_kernels_and_the_proven_path_does_not(famil
     monkeypatch.setattr(Queue, "function", lambda queue, kernel, shared_bytes: planned.append(kernel) or 0)
     emulate(run_kernels=False, pooling=True)
     for check in self_check.checks_of(family):
-        for kernels, has_new in (self_check.alone(family), True), (verdicts.forcing("-all"), False):
+        for kernels, has_new in (self_check.trying(family), True), (verdicts.forcing("-all"), False):
             planned.clear()
             with kernels:
                 self_check._prepare(check.work)
