@@ -43,6 +43,22 @@ def test_transpositions_of_every_proportion(shape):
     assert_same_on_both(lambda x: x.transpose(1, 2).contiguous(), flow.randn(shape))
 
 
+@pytest.mark.parametrize(
+    ("source", "result"),
+    [
+        (flow.float32, flow.float16),
+        *(pytest.param(dtype, dtype, marks=pytest.mark.slow) for dtype in (flow.bfloat16, flow.float64, flow.bool)),
+    ],
+    ids=str,
+)
+def test_transpositions_in_whole_vectors(source, result):
+    def transposed(x):
+        return x.new_empty(len(x), x.size(2), x.size(1), dtype=result).copy_(x.transpose(1, 2))
+
+    for shape in ((3, 48, 40), (2, 128, 512)):
+        assert_same_on_both(transposed, flow.randn(shape).relu().to(source))
+
+
 @pytest.mark.parametrize("shape", [(3, 45, 24), (1, 50, 64), (2, 4, 520)], ids=str)
 def test_threads_that_take_several_rows(shape, monkeypatch):
     monkeypatch.setattr(pointwise, "_LARGE", 1)
