@@ -1,4 +1,4 @@
-"""What TMA copies, against NumPy. Triton has no im2col or multicast, so these tests also run on a real Hopper GPU."""
+"""What TMA copies, against NumPy. Triton 3.6 has no im2col or multicast, so these tests also run on a real GPU."""
 
 import numpy as np
 import pytest
