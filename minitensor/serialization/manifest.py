@@ -17,9 +17,7 @@ from minitensor.serialization.limits import natural, of_type, parse_json
 FORMAT = 1
 
 _KEY = "minitensor"
-_MARK = {
-    "format": "pt"
-}  # Hugging Face's loaders refuse a file whose metadata does not say how its weights are laid out
+_MARK = {"format": "pt"}  # without which Hugging Face's loaders refuse a file that has metadata
 _FORMAT_FIELD = "minitensor_format"
 _CHECKSUM_FIELD = "header_crc32"
 
