@@ -26,20 +26,6 @@ def rebuild(
     requires_grad: bool,
 ) -> Tensor:
     """A tensor from its parts, with `offset` in elements. Pickles refer to this, so it keeps its place and name."""
-    tensor = _assemble(kind, storage, offset, shape, strides, dtype, device, requires_grad)
-    return exchange.known_by_values(tensor, exchange.peek(tensor)) if mode.current().region else tensor
-
-
-def _assemble(
-    kind: type[Tensor],
-    storage: Storage,
-    offset: int,
-    shape: Sequence[int],
-    strides: Sequence[int],
-    dtype: dtype,
-    device: device,
-    requires_grad: bool,
-) -> Tensor:
     spec = make_spec(shape, dtype, device, strides)
     if storage.device is not device:
         raise ValueError(f"a tensor on {device} cannot use a storage on {storage.device}")
@@ -47,7 +33,8 @@ def _assemble(
         raise ValueError(
             f"a {spec} tensor with strides {list(strides)} and offset {offset} does not fit in {storage.nbytes()} bytes"
         )
-    return history.requires_grad_(wrap(spec, storage, offset * dtype.itemsize, kind), requires_grad)
+    tensor = history.requires_grad_(wrap(spec, storage, offset * dtype.itemsize, kind), requires_grad)
+    return exchange.known_by_values(tensor, exchange.peek(tensor)) if mode.current().region else tensor
 
 
 def _parts(tensor: Tensor, storage: Storage) -> tuple[Any, ...]:
@@ -64,7 +51,8 @@ def deepcopy(self: Tensor, memo: dict[int, Any]) -> Tensor:
     region = mode.current().region
     if history.grad_fn(self) and not (region and region.is_rerun):  # where even a leaf that is an input has a history
         raise RuntimeError("deepcopy: only leaf tensors can be copied this way; use clone() or detach()")
-    result = memo[id(self)] = _assemble(*_parts(self, copy.deepcopy(self._storage, memo)))
+    with mode.using(region=None):  # a checkpoint knows the copy by its source, with no need to read it
+        result = memo[id(self)] = rebuild(*_parts(self, copy.deepcopy(self._storage, memo)))
     if region:
         region.note(("deepcopy",), (self,), (result,), False)
     vars(result).update(copy.deepcopy(vars(self), memo))
