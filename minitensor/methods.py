@@ -46,6 +46,7 @@ from minitensor.ops import (
     windows,
 )
 from minitensor.ops import matmul as products
+from minitensor.ops.forms import cast_as_for
 from minitensor.ops.maths_methods import MathsMethods
 from minitensor.ops.pointwise import Operand
 
@@ -65,6 +66,9 @@ def _reflected(op: Op) -> Callable[[Any, Any], Tensor]:
         return apply(op, (other, self)) if isinstance(other, _OPERANDS) else NotImplemented
 
     return reflected
+
+
+_divide_other = _reflected(arithmetic.DIV)
 
 
 def _out_of_scope(name: str) -> property:
@@ -200,11 +204,16 @@ class TensorMethods(MathsMethods):
         return arithmetic.pow(self, exponent) if isinstance(exponent, _OPERANDS) else NotImplemented
 
     __ipow__ = arithmetic.pow_
+
+    def __rtruediv__(self: Any, other: Operand) -> Tensor:
+        """A reciprocal overflows half precision easily, so autocast treats this as one."""
+        return _divide_other(self if mode.current().autocast is None else cast_as_for(unary.RECIPROCAL, self)[0], other)
+
     __rpow__ = _reflected(arithmetic.POW)
     __add__, __radd__, __iadd__ = _operators(arithmetic.ADD, arithmetic.ADD_)
     __sub__, __rsub__, __isub__ = _operators(arithmetic.SUB, arithmetic.SUB_)
     __mul__, __rmul__, __imul__ = _operators(arithmetic.MUL, arithmetic.MUL_)
-    __truediv__, __rtruediv__, __itruediv__ = _operators(arithmetic.DIV, arithmetic.DIV_)
+    __truediv__, __itruediv__ = _operator(arithmetic.DIV), _operator(arithmetic.DIV_)
     __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(arithmetic.FLOOR_DIVIDE, arithmetic.FLOOR_DIVIDE_)
     __mod__, __rmod__, __imod__ = _operators(arithmetic.REMAINDER, arithmetic.REMAINDER_)
     __and__, __rand__, __iand__ = _operators(comparison.BITWISE_AND, comparison.BITWISE_AND_)

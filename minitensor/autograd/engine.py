@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from minitensor.autograd import following
-from minitensor.base import mode
+from minitensor.base import dtypes, mode
 from minitensor.base.forking import fork_safe
 from minitensor.base.spec import Spec
 from minitensor.core import history
 from minitensor.core.apply import apply
-from minitensor.core.node import Edge, Node
+from minitensor.core.node import Edge, Node, OpNode
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor, require_tensor, wrap
 from minitensor.core.views import edge_of
-from minitensor.vm.copies import CONTIGUOUS
+from minitensor.vm.copies import CLONE, CONTIGUOUS
 from minitensor.vm.remat.executor import warn_of_idle_budget
 
 Tensors = Tensor | Sequence[Tensor]
@@ -48,14 +48,28 @@ def _fit(gradient: Tensor, spec: Spec, source: Node) -> Tensor:
                 f"{source.name()} gave a gradient of shape {list(shape)} for an input of shape {list(spec.shape)}"
             )
         stretched = [dim for dim, size in enumerate(spec.shape, added) if size != shape[dim]]
+        if gradient._spec.dtype.itemsize < spec.dtype.itemsize:
+            gradient = gradient.to(spec.dtype)
         gradient = gradient.sum([*range(added), *stretched], keepdim=True).view(spec.shape)
     return gradient if gradient._spec.dtype is spec.dtype else gradient.to(spec.dtype)
 
 
+def _narrows(node: Node) -> bool:
+    """Whether it is a cast from float32, such as autocast makes of a weight, which can pass on a float32 sum."""
+    source = node.input_specs[0] if type(node) is OpNode and node.op is CLONE else None
+    return source is not None and source.dtype is dtypes.float32
+
+
+def _as(dtype: dtypes.dtype, gradient: _Gradient) -> _Gradient:
+    return gradient if gradient.tensor._spec.dtype is dtype else _Gradient(gradient.tensor.to(dtype), True)
+
+
 def _sum(first: _Gradient, second: _Gradient) -> _Gradient:
+    """In the dtype of the first."""
     if not mode.current().grad_enabled:
         for target, other in ((first, second), (second, first)):
-            if target.is_private and target.tensor._spec.is_contiguous:
+            spec = target.tensor._spec
+            if target.is_private and spec.is_contiguous and spec.dtype is first.tensor._spec.dtype:
                 return _Gradient(history.detach(target.tensor).add_(other.tensor), True)
     return _Gradient(first.tensor + second.tensor, True)
 
@@ -132,8 +146,12 @@ class _Pass:
         node, index = edge
         if (slots := self._arrived.get(node)) is None:
             self._arrived[node] = {index: gradient}
+        elif (total := slots.get(index)) is None:
+            slots[index] = gradient
         else:
-            slots[index] = _sum(slots[index], gradient) if index in slots else gradient
+            if self._waiting[node] > 1 or _narrows(node):  # a sum in half precision is rounded once, if at all
+                total = _as(dtypes.widened(total.tensor._spec.dtype), total)
+            slots[index] = _sum(total, gradient)
 
     def run(self) -> None:
         if following.follower is None or not self._fills_grads:
@@ -169,6 +187,9 @@ class _Pass:
         grads: list[Tensor | None] = [None] * len(node.specs)
         holders = []  # a storage for each time that something can see it
         for index, gradient in slots.items():
+            spec: Any = node.specs[index]
+            if gradient.tensor._spec.dtype is not spec.dtype and not self._passes_on_unseen(node, index):
+                gradient = _as(spec.dtype, gradient)
             if node.hooks:
                 gradient = _after_hooks(node, index, gradient)
             if node.keepers or self._wanted is not None:
@@ -198,6 +219,9 @@ class _Pass:
                 holders.append(result._storage)
         for edge, result in fitted:
             self._deliver(edge, _Gradient(result, node.returns_fresh_gradients and holders.count(result._storage) == 1))
+
+    def _passes_on_unseen(self, node: Node, index: int) -> bool:
+        return _narrows(node) and not (node.hooks or node.keepers or (node, index) in (self._wanted or ()))
 
     def _hand_over(self, node: Node, index: int, gradient: _Gradient) -> _Gradient:
         """Give a finished gradient to whoever asked for it."""

@@ -158,7 +158,7 @@ def _new_node(
 ) -> tuple[OpNode, Names]:
     """A node with the inputs saved that its rules will want, and the names of the outputs that they will want."""
     op, hooks = call.op, mode.saved_hooks
-    node = OpNode(op, call.attrs, edges, call.inputs, call.outputs[0])
+    node = OpNode(op, call.attrs, edges, call.inputs, call.outputs[0], call.mixes_widths)
     if mode.tracer is not None:
         mode.tracer.note_node(node)
     needs = (True,) if op.is_variadic else tuple([edge is not None for edge in edges])

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from minitensor.base.dtypes import widened
 from minitensor.base.op import Op
 from minitensor.base.spec import Spec
 from minitensor.core.saved import Saved
@@ -107,13 +108,19 @@ def wanted_by_rules(op: Op, needs: tuple[bool, ...]) -> tuple[Names, Names]:
 class OpNode(Node):
     """A call of an op. Its backward runs the op's rules."""
 
-    __slots__ = ("attrs", "input_specs", "op", "saved")
+    __slots__ = ("attrs", "input_specs", "mixes_widths", "op", "saved")
 
     def __init__(
-        self, op: Op, attrs: tuple[Any, ...], edges: Sequence[Edge | None], inputs: Sequence[Spec | None], out: Spec
+        self,
+        op: Op,
+        attrs: tuple[Any, ...],
+        edges: Sequence[Edge | None],
+        inputs: Sequence[Spec | None],
+        out: Spec,
+        mixes_widths: bool = False,
     ) -> None:
         Node.__init__(self, edges, (out,))
-        self.op, self.attrs, self.input_specs = op, attrs, inputs
+        self.op, self.attrs, self.input_specs, self.mixes_widths = op, attrs, inputs, mixes_widths
         self.saved: dict[str, Any] | None = {}  # by name: a Saved, a number or None
 
     def name(self) -> str:
@@ -145,6 +152,8 @@ class OpNode(Node):
                     arguments.append(unpacked[source])
                 else:
                     arguments.append(grads[0] if source == "g" else self.input_specs if source == "specs" else wanted)
+            if self.mixes_widths:  # the wider operand, or its gradient, may lie outside the range of half precision
+                arguments = [x.to(widened(x._spec.dtype)) if isinstance(x, Tensor) else x for x in arguments]
             answer = rule(*arguments)
             if len(places) == 1 and not op.is_variadic:
                 results[places[0]] = answer

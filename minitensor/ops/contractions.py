@@ -4,14 +4,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from minitensor.base.dtypes import dtype
+from minitensor.base import mode
+from minitensor.base.dtypes import dtype, promote_types, widened
 from minitensor.base.spec import Spec, dimension, dimensions, integer
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.forms import cast_as_for, overwriting
 from minitensor.ops.joining import stack
-from minitensor.ops.matmul import MATMUL, MM, bmm, linear, mm
-from minitensor.ops.pointwise import Number, as_number, pointwise, same_dtype, widen
+from minitensor.ops.matmul import MATMUL, MM, UNROUNDED_MATMUL, linear, mm
+from minitensor.ops.pointwise import Number, as_number, pointwise, widen
 from minitensor_kernels import expression
 from minitensor_kernels.expression import Expr
 
@@ -20,16 +21,12 @@ def _weighted_sum(x: Expr, product: Expr, beta: Expr, alpha: Expr) -> Expr:
     return expression.where(beta.eq(0), alpha * product, beta * x + alpha * product)
 
 
-def _sum_dtype(x: Spec, product: Spec, *weights: Spec) -> dtype:
-    return same_dtype(input=x, product=product)
-
-
 ADD_PRODUCT = pointwise(
     "add_product",
     "x product beta alpha",
     {"x": lambda g, beta: g * beta, "product": lambda g, alpha: g * alpha},
     formula=_weighted_sum,
-    compute=_sum_dtype,
+    compute=lambda x, *_: x.dtype,
 )
 MV = replace(MATMUL, name="mv", amp="keep")  # autocast lowers it on CUDA alone
 
@@ -45,10 +42,18 @@ def _lowered_on_cuda(op: str, *operands: Tensor) -> list[Tensor]:
     return cast_as_for(MM, *operands) if any(on_cuda) else list(operands)
 
 
-def _added(op: str, input: Tensor, product: Tensor, beta: Number, alpha: Number) -> Tensor:
+def _unrounded(a: Tensor, b: Tensor) -> Tensor:
+    """In float32 for half precision, where a product may overflow that `alpha` would have brought into range."""
+    with mode.using(autocast=None):  # the caller has chosen the dtypes
+        return apply(MATMUL if widened(a.dtype) is a.dtype else UNROUNDED_MATMUL, (a, b))
+
+
+def _added(op: str, input: Tensor, product: Tensor, kind: dtype, beta: Number, alpha: Number) -> Tensor:
+    """`kind` is the dtype of the product's factors."""
     sizes = zip(reversed(input.shape), reversed(product.shape), strict=False)
-    if input.dtype is not product.dtype or input.ndim > product.ndim or any(a not in (1, b) for a, b in sizes):
-        raise RuntimeError(f"{op}: an input of {input._spec} does not fit a product of {product._spec}")
+    if input.dtype is not kind or input.ndim > product.ndim or any(a not in (1, b) for a, b in sizes):
+        rounded = product._spec.like(dtype=kind)
+        raise RuntimeError(f"{op}: an input of {input._spec} does not fit a product of {rounded}")
     return apply(ADD_PRODUCT, (input, product, as_number(op, beta), as_number(op, alpha)))
 
 
@@ -61,7 +66,7 @@ def _factors(op: str, input: Tensor, a: Tensor, b: Tensor, ndim: int) -> list[Te
     require_tensor(op, input)
     _check_ranks(op, first=(a, ndim), second=(b, ndim))
     _check_product(op, a, b)
-    return [*cast_as_for(MM, input), a, b]
+    return cast_as_for(MM, input, a, b)
 
 
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
@@ -69,19 +74,20 @@ def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha:
     bias, mat1, mat2 = _factors("addmm", input, mat1, mat2, 2)
     if beta == alpha == 1 and bias.shape == mat2.shape[1:]:
         return linear(mat1, mat2.t(), bias)
-    return _added("addmm", bias, mm(mat1, mat2), beta, alpha)
+    return _added("addmm", bias, _unrounded(mat1, mat2), mat1.dtype, beta, alpha)
 
 
 def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
     """`addmm` for batches of matrices."""
     input, batch1, batch2 = _factors("baddbmm", input, batch1, batch2, 3)
-    return _added("baddbmm", input, bmm(batch1, batch2), beta, alpha)
+    return _added("baddbmm", input, _unrounded(batch1, batch2), batch1.dtype, beta, alpha)
 
 
 def addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
     """`addmm` with the sum of a batch of products."""
     input, batch1, batch2 = _factors("addbmm", input, batch1, batch2, 3)
-    return _added("addbmm", input, tensordot(batch1, batch2, ([0, 2], [0, 1])), beta, alpha)
+    product = _unrounded(batch1.transpose(0, 1).flatten(1), batch2.flatten(0, 1))
+    return _added("addbmm", input, product, batch1.dtype, beta, alpha)
 
 
 def mv(input: Tensor, vec: Tensor) -> Tensor:
@@ -95,7 +101,7 @@ def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: Number = 1, alpha: N
     input, mat, vec = _lowered_on_cuda("addmv", input, mat, vec)
     _check_ranks("addmv", mat=(mat, 2), vec=(vec, 1))
     _check_product("addmv", mat, vec)
-    return _added("addmv", input, mv(mat, vec), beta, alpha)
+    return _added("addmv", input, _unrounded(mat, vec.unsqueeze(1)).squeeze(1), mat.dtype, beta, alpha)
 
 
 def outer(input: Tensor, vec2: Tensor) -> Tensor:
@@ -107,7 +113,8 @@ def outer(input: Tensor, vec2: Tensor) -> Tensor:
 def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
     """`beta * input + alpha * outer(vec1, vec2)`."""
     input, vec1, vec2 = _lowered_on_cuda("addr", input, vec1, vec2)
-    return _added("addr", input, outer(vec1, vec2), beta, alpha)
+    kind = promote_types(vec1.dtype, vec2.dtype)
+    return _added("addr", input, outer(widen(vec1), widen(vec2)), kind, beta, alpha)
 
 
 addmm_, baddbmm_, addbmm_ = overwriting(addmm), overwriting(baddbmm), overwriting(addbmm)

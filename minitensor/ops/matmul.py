@@ -100,6 +100,17 @@ MATMUL = Op(
 )
 
 
+# For matrices in half precision, or equal batches of them, whose product has more to come before it is rounded.
+UNROUNDED_MATMUL = Op(
+    "unrounded_matmul",
+    "a b",
+    lambda a, b: _infer_matmul(a, b).like(dtype=dtypes.float32),
+    lambda plan, out, a, b: plan.matmul_of_widened(out, plan.widened(a), plan.widened(b)),
+    {"a": lambda g, b: g.to(b.dtype) @ b.mT, "b": lambda g, a: a.mT @ g.to(a.dtype)},
+    cost=_product_cost,
+)
+
+
 def _of_rank(name: str, ndim: int, amp: Amp) -> Op:
     def infer(a: Spec, b: Spec) -> Spec:
         if a.ndim != ndim or b.ndim != ndim or a.shape[:-2] + a.shape[-1:] != b.shape[: max(ndim - 1, 1)]:

@@ -18,7 +18,7 @@ from minitensor.ops.pointwise import floats_only, same_dtype, widen
 from minitensor_kernels import layout
 from minitensor_kernels.dtypes import widened
 from minitensor_kernels.epilogue import Moments
-from minitensor_kernels.expression import Buffer, Expr, Strided, call, lower
+from minitensor_kernels.expression import Buffer, Expr, Strided, call, lower, where
 from minitensor_kernels.operands import Assignments
 from minitensor_kernels.plan import Plan
 
@@ -116,11 +116,12 @@ BATCH_STATISTICS = Op(
 def _update(plan: Plan, new_mean: Buffer, new_variance: Buffer, *inputs: Expr) -> None:
     wide = plan.accumulator(new_mean.dtype)
     old_mean, old_variance, mean, variance, momentum, correction = (x.to(wide) for x in inputs)
-    kept = 1 - momentum
+    # A batch that overflowed costs one skipped step, but an inf or a NaN in here would stay for good.
+    kept, is_finite = 1 - momentum, call("abs", mean) + variance < math.inf
     plan.map(
         {
-            new_mean: kept * old_mean + momentum * mean,
-            new_variance: kept * old_variance + momentum * correction * variance,
+            new_mean: where(is_finite, kept * old_mean + momentum * mean, old_mean),
+            new_variance: where(is_finite, kept * old_variance + momentum * correction * variance, old_variance),
         }
     )
 

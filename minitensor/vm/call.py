@@ -12,8 +12,8 @@ from minitensor.vm.executor import prepared
 from minitensor.vm.runtime import executor_for
 from minitensor.vm.storage import VmStorage
 from minitensor_kernels import layout
-from minitensor_kernels.dtypes import widened
-from minitensor_kernels.expression import Buffer, Expr, Number
+from minitensor_kernels.dtypes import is_half, widened
+from minitensor_kernels.expression import Buffer, Expr
 from minitensor_kernels.plan import Launch, Plan
 
 CACHE_SIZE = 8192
@@ -37,6 +37,7 @@ class Call:
     executor: Runner
     operations: int = 0
     traffic: int = 0  # bytes in its inputs and outputs
+    mixes_widths: bool = False  # it reads a wider float beside half precision, such as a 0-dim one, and rounds to half
 
 
 # The ops that belong to no one device, and what runs each in place of an executor.
@@ -53,8 +54,13 @@ def outline(key: tuple[Any, ...]) -> Call:
     sizes = [spec.extent for spec in outputs]
     allocations = () if mutates else tuple(zip(sizes, _output_tags(op, attrs, tags, outputs), strict=True))
     work = op.cost(outputs, specs, *attrs), sum(sizes) + sum(spec.extent for spec in specs if spec)
+    mixes = op.compute is not None and is_half(outputs[0].dtype.name) and any(map(_is_wide_float, specs))
     nothing: Any = None
-    return Call(op, attrs, tags, specs, outputs, mutates, allocations, 0, nothing, nothing, *work)
+    return Call(op, attrs, tags, specs, outputs, mutates, allocations, 0, nothing, nothing, *work, mixes)
+
+
+def _is_wide_float(spec: Spec | None) -> bool:
+    return spec is not None and not spec.is_number and spec.dtype.is_floating_point and not is_half(spec.dtype.name)
 
 
 def prepare(key: tuple[Any, ...]) -> Call:
@@ -82,8 +88,8 @@ def describe(
     """Have an op tell the plan of its work."""
     if op.compute:
         name = op.compute(*filter(None, specs)).name
-        # Half precision is computed as float32, and a number keeps that much of itself.
-        inputs = [x and x.to(widened(name) if isinstance(x, Number) else name) for x in inputs]
+        # Half precision is computed as float32, and an operand of another dtype keeps that much of itself.
+        inputs = [x and x.to(name if x.dtype == name else widened(name)) for x in inputs]
     op.kernel(plan, *results, *([inputs] if op.is_variadic else inputs), *attrs)  # type: ignore[misc]
 
 

@@ -9,7 +9,7 @@ import minitensor.nn.functional as F
 from minitensor.amp import autocast, get_autocast_dtype, is_autocast_enabled
 from minitensor.base import mode
 from minitensor.base.dtypes import bfloat16, float16, float32, float64
-from tests.support import assert_same
+from tests.support import assert_same, calls_of
 
 
 def product(dtype=float32, device="cpu"):
@@ -140,3 +140,32 @@ def test_a_cached_cast_goes_with_its_weight(without_gc):
         for _ in range(3):
             flow.ones(8, 8, requires_grad=True) @ flow.ones(8, 8)
         assert flow.cpu.memory_allocated() == before
+
+
+@pytest.mark.parametrize("cache_enabled", [True, False])
+@pytest.mark.parametrize("factors", [[2**-9, 1], [2**-9] * 8 + [1]], ids=["twice", "often"])
+def test_the_gradients_of_a_reused_weight_add_up_in_float32(factors, cache_enabled):
+    weight = flow.ones(1, 1, requires_grad=True)
+    with autocast("cpu", cache_enabled=cache_enabled):
+        results = [F.linear(flow.full((1,), float(factor)), weight) for factor in factors]
+    flow.cat(results).sum().backward()
+    assert weight.grad.item() == sum(factors)
+
+
+def test_gradients_that_meet_once_in_half_precision_take_no_cast():
+    x = flow.ones(2, dtype=bfloat16, requires_grad=True)
+    y = x.relu() + x
+    assert "clone" not in calls_of(lambda: y.backward(flow.ones_like(y)))
+
+
+def test_a_hook_on_a_cast_sees_its_own_dtype():
+    weight, seen = flow.ones(1, requires_grad=True), []
+    (cast := weight.half()).register_hook(lambda gradient: seen.append(gradient.dtype))
+    (cast * 2 + cast * 3 + cast).backward()
+    assert (seen, weight.grad.item()) == ([float16], 6)
+
+
+def test_a_number_over_a_tensor_is_a_reciprocal(plain):
+    x = flow.full((1,), 2**-15, dtype=float16, device=plain)
+    with autocast(plain.type, float16):
+        assert (2 / x).dtype is x.reciprocal().dtype is (float32 if x.is_cuda else float16)

@@ -87,3 +87,47 @@ def test_batch_statistics_with_a_large_mean_and_an_odd_corner():
     assert_same(mean.cpu(), x.mean((0, 2, 3)).astype("float32"))
     assert_close(variance.cpu(), x.var((0, 2, 3), ddof=1), 1e-5, 0)
     assert_close(y.cpu(), references.batch_norm(x), 1e-5, 1e4 * finfo(float32).eps)
+
+
+def test_an_operand_of_another_dtype_is_not_rounded_first():
+    x = half([35_000.0])
+    assert_rounded(x / tensor(70_000), [35_008 / 70_000])
+    assert_rounded(x / tensor([70_000]), [35_008 / 70_000])
+    assert_rounded(x.mul_(tensor(1e-8, dtype=float32)), [35_008e-8])
+    assert_same((half([0.1]) == tensor(0.1, dtype=float32)).cpu(), [True])
+
+
+def test_the_gradient_of_a_wider_scalar_is_not_summed_in_half_precision():
+    scale, divisor = (tensor(value, dtype=float32).requires_grad_() for value in (1.0, 1e5))
+    x = half(np.full(100, 1000.0))
+    (x * scale).backward(x)
+    (x / divisor).backward(half(np.ones(100)))
+    assert_close([scale.grad.item(), divisor.grad.item()], [1e8, -1e-5], atol=0)
+
+
+@pytest.mark.parametrize(
+    ("function", "left", "right"),
+    [
+        (flow.addmm, (1, 1), (1, 1)),
+        (flow.baddbmm, (1, 1, 1), (1, 1, 1)),
+        (flow.addbmm, (1, 1, 1), (1, 1, 1)),
+        (flow.addmv, (1, 1), (1,)),
+        (flow.addr, (1,), (1,)),
+    ],
+)
+def test_a_product_is_scaled_before_it_is_rounded(function, left, right):
+    a, b = (half(np.full(shape, 512.0)).requires_grad_() for shape in (left, right))
+    (result := function(half([1.0]), a, b, alpha=2**-9).flatten()).backward()
+    assert_rounded(flow.cat([result, a.grad.flatten(), b.grad.flatten()]).detach(), [513, 1, 1])
+
+
+def test_the_gradients_of_a_reused_tensor_are_rounded_once():
+    x = half([1.0]).requires_grad_()
+    sum(x * factor for factor in [2**-12] * 8 + [1]).backward()  # which come in the reverse order
+    assert_same(x.grad.cpu(), [1 + 2**-9])
+
+
+def test_a_channel_that_overflows_leaves_its_running_statistics_alone():
+    running = [tensor(np.ones(3), dtype=float32) for _ in range(2)]
+    F.batch_norm(half([[np.inf, np.nan, 1.0], [0.0, 0.0, 5.0]]), *running, training=True, momentum=0.5)
+    assert_same(flow.stack(running).cpu(), [[1, 1, 2], [1, 1, 4.5]])
