@@ -199,6 +199,7 @@ from minitensor.ops.statistics import (
     var_mean,
 )
 from minitensor.ops.tensor_types import ON_CPU as _ON_CPU
+from minitensor.ops.tensor_types import set_default_tensor_type
 from minitensor.ops.trigonometry import (
     acos,
     acosh,
@@ -561,6 +562,7 @@ __all__ = [
     "seed",
     "select",
     "set_default_dtype",
+    "set_default_tensor_type",
     "set_float32_matmul_precision",
     "set_grad_enabled",
     "set_num_threads",

@@ -15,6 +15,7 @@ import numpy as np
 
 from minitensor.autograd import engine
 from minitensor.base import dtypes, mode
+from minitensor.base.devices import DeviceLike
 from minitensor.base.op import Op
 from minitensor.base.scope import missing
 from minitensor.core import exchange, history, offload, pickling, printing, sharing
@@ -88,9 +89,9 @@ def _cast(dtype: dtypes.dtype) -> Callable[..., Tensor]:
 
 
 class TensorMethods(MathsMethods):
-    def __init__(self: Any, *args: Any) -> None:
+    def __init__(self: Any, *args: Any, device: DeviceLike | None = None) -> None:
         """The old way to make float tensors: `Tensor(2, 3)` is uninitialised, and `Tensor([2, 3])` holds data."""
-        made = tensor_types.from_sizes_or_data(args, dtypes.default, None)
+        made = tensor_types.from_sizes_or_data(args, dtypes.default, device)
         self._spec, self._storage, self._offset = made._spec, made._storage, 0
         self._edge = self._view = self._grad = None
 

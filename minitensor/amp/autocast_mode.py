@@ -1,12 +1,12 @@
 """Turning autocast on and off, for one thread and one type of device."""
 
 import warnings
-from contextlib import ContextDecorator
 from typing import Self
 from weakref import WeakKeyDictionary
 
 from minitensor.amp.casting import Caster, Setting
 from minitensor.base import dtypes, mode
+from minitensor.base.decorating import Function, within
 
 _DEFAULTS = {"cpu": Setting(False, dtypes.bfloat16), "cuda": Setting(False, dtypes.float16)}
 
@@ -35,7 +35,7 @@ def get_autocast_dtype(device_type: str) -> dtypes.dtype:
     return _setting("get_autocast_dtype", device_type).dtype
 
 
-class autocast(ContextDecorator):
+class autocast:
     """A context or a decorator in which convolutions and matrix products run in half precision, and losses in float32.
 
     `dtype` and `cache_enabled` default to those of the enclosing block, or else to float16 on "cuda", bfloat16 on
@@ -57,6 +57,9 @@ class autocast(ContextDecorator):
         if cache_enabled is None:
             cache_enabled = (block := _open_block()) is None or block.cache_enabled
         self._changes, self._cache_enabled = {device_type: Setting(bool(enabled), dtype)}, bool(cache_enabled)
+
+    def __call__(self, function: Function) -> Function:
+        return within(lambda: self, function)
 
     # All that changes is in the mode, so one object can be entered twice, or by two threads.
     def __enter__(self) -> Self:

@@ -1,14 +1,11 @@
 """Turning the recording of gradients off and on, for one thread."""
 
 import functools
-import inspect
-from collections.abc import Callable, Generator
 from contextvars import ContextVar
-from typing import Any, Self, TypeVar, cast, overload
+from typing import Any, Self, overload
 
 from minitensor.base import mode
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+from minitensor.base.decorating import Function, within
 
 # Each open block's switch, and what it is to restore. Kept here, one switch can be entered twice, or by two threads.
 _open_blocks: ContextVar[tuple[tuple[object, bool], ...]] = ContextVar("minitensor.grad_mode_blocks", default=())
@@ -17,22 +14,6 @@ _open_blocks: ContextVar[tuple[tuple[object, bool], ...]] = ContextVar("minitens
 def is_grad_enabled() -> bool:
     """Whether ops on this thread are being recorded for backward."""
     return mode.current().grad_enabled
-
-
-def _steps_under(enabled: bool, generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-    """Run a generator with the mode set only while it is running."""
-    resume: Callable[[Any], Any] = generator.send
-    value = None
-    while True:
-        try:
-            with mode.using(grad_enabled=enabled):
-                item = resume(value)
-        except StopIteration as end:
-            return end.value
-        try:
-            resume, value = generator.send, (yield item)
-        except BaseException as error:  # closing arrives as GeneratorExit, and is passed on too
-            resume, value = generator.throw, error
 
 
 class _Switch:
@@ -51,16 +32,7 @@ class _Switch:
                 return
 
     def __call__(self, function: Function) -> Function:
-        enabled = self._enabled
-
-        def plain(*args: Any, **kwargs: Any) -> Any:
-            with mode.using(grad_enabled=enabled):
-                return function(*args, **kwargs)
-
-        def generating(*args: Any, **kwargs: Any) -> Any:
-            return (yield from _steps_under(enabled, function(*args, **kwargs)))
-
-        return cast(Function, functools.wraps(function)(generating if inspect.isgeneratorfunction(function) else plain))
+        return within(functools.partial(mode.using, grad_enabled=self._enabled), function)
 
 
 class _FixedSwitch(_Switch):

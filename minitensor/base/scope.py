@@ -1,7 +1,7 @@
 """The parts of OneFlow that minitensor leaves out on purpose. Asking for one says so by name."""
 
 _FEATURES = {
-    "global tensors": "to_global to_local local_to_global global_to_global is_global placement global_view",
+    "global tensors": "to_global to_local local_to_global global_to_global placement global_view",
     "SBP": "sbp",
     "ZeRO": "enable_zero set_zero_redundancy_optimizer_mode",
     "auto-parallel": "enable_auto_parallel enable_auto_parallel_ignore_user_sbp_config enable_auto_parallel_trunk_algo "

@@ -15,7 +15,6 @@ from minitensor.base.devices import CPU, device
 from minitensor.base.spec import Spec, make_spec
 from minitensor.core.storage import Storage, empty_storage
 from minitensor.core.tensor import Tensor, wrap
-from minitensor.core.views import edge_of
 from minitensor.vm.copies import cast
 from minitensor.vm.storage import ForeignMemory, VmStorage
 from minitensor.vm.transfer import arriving, move
@@ -100,17 +99,15 @@ def is_writable(vm: VmStorage) -> bool:
 
 
 def to_numpy(self: Tensor, *, force: bool = False) -> np.ndarray:
-    """An array that shares the tensor's memory. A tensor that requires grad needs `detach()` first, or `force`.
+    """An array that shares the tensor's memory. Gradients do not pass through it.
 
-    `force` also copies a tensor from a card. A remat tensor's bytes may move at any time, so its array is a copy,
+    `force` copies a tensor from a card. A remat tensor's bytes may move at any time, so its array is a copy,
     which on the CPU is read-only.
     """
     if self._spec.dtype is dtypes.bfloat16:
         raise TypeError("numpy: NumPy has no bfloat16; use tensor.float().numpy()")
     if not force and self.is_cuda:
         raise TypeError(f"numpy: can't convert a {self.device} tensor to an array; use tensor.cpu() to copy it first")
-    if not force and mode.current().grad_enabled and edge_of(self):
-        raise RuntimeError("numpy: the tensor requires grad; use tensor.detach().numpy()")
     would_lose_writes = self.is_cpu and self._spec.device.rematable
     self = _moved(self, CPU)
     return array_over(self, is_writable(self._storage.settle()) and not would_lose_writes)

@@ -33,6 +33,11 @@ class Tensor(TensorMethods):
     _grad: Tensor | None
     _idle_leaf: Node  # set only once `requires_grad` has been turned off
 
+    def __init_subclass__(cls, **options: object) -> None:
+        if vars(cls).get("__torch_function__"):
+            raise NotImplementedError(f"{cls.__name__}: __torch_function__ is not supported; no op would call it")
+        super().__init_subclass__(**options)
+
     @property
     def shape(self) -> Size:
         """The size of each dimension."""
@@ -62,6 +67,16 @@ class Tensor(TensorMethods):
     def is_cuda(self) -> bool:
         """Whether the device is a card, with or without remat."""
         return self._spec.device.type == "cuda"
+
+    @property
+    def is_local(self) -> bool:
+        """Always True: a tensor belongs to one rank. The name is OneFlow's."""
+        return True
+
+    @property
+    def is_global(self) -> bool:
+        """Always False, as OneFlow's global tensors are out of scope."""
+        return False
 
     @property
     def itemsize(self) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 
 from minitensor.graph.members import CAPTURED_PREFIX, SCALE_PREFIX, Members
 from minitensor.graph.training import Trainer
-from minitensor.nn.modules import loading
+from minitensor.nn.modules import stepwise_loading
 from minitensor.nn.modules.loading import IncompatibleKeys, copy_all, listed_keys, misfit
 
 _SCHEDULE_PREFIX, _RATES_PREFIX = "System-Train-Schedule-", "System-Train-Rates-"
@@ -79,7 +79,7 @@ def checked(
         problems += [*listed_keys("Missing", missing), *listed_keys("Unexpected", unexpected)]
     for name in modules.keys() & state.keys():
         try:
-            keys, load = loading.checked(modules[name], state[name], strict, assign=False)
+            keys, load = stepwise_loading.checked(modules[name], state[name], strict, assign=False)
         except (RuntimeError, TypeError) as error:
             problems.append(f'"{name}": {error}')
             continue

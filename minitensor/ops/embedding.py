@@ -100,9 +100,9 @@ ONE_HOT = Op(
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """Adds a last dimension with a 1 at each label. By default it is just long enough for the greatest."""
-    if require_tensor("one_hot", tensor).dtype is not dtypes.int64:
-        raise RuntimeError(f"one_hot: labels must be int64, not {tensor.dtype.name}")
+    if require_tensor("one_hot", tensor).dtype not in (dtypes.int64, dtypes.int32):
+        raise RuntimeError(f"one_hot: labels must be int64 or int32, not {tensor.dtype.name}")
     classes = integer("one_hot", "num_classes", num_classes)
     if not tensor.numel() and classes < 1:
         raise RuntimeError("one_hot: an empty tensor needs a positive num_classes")
-    return apply(ONE_HOT, (tensor,), (max(int(tensor.amax()) + 1, 0) if classes == -1 else classes,))
+    return apply(ONE_HOT, (tensor.long(),), (max(int(tensor.amax()) + 1, 0) if classes == -1 else classes,))

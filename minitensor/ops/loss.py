@@ -54,8 +54,8 @@ def _weighted(log_probabilities: Tensor, weight: Tensor | None, dim: int) -> Ten
 def _labels(op: str, scores: Tensor, target: Tensor, ignore_index: int, dim: int) -> tuple[Tensor, Tensor]:
     """The labels with 0 in place of the ignored ones, and which of them count."""
     expected = [*scores.shape[:dim], *scores.shape[dim + 1 :]]
-    if target.dtype not in (dtypes.int64, dtypes.uint8):
-        raise RuntimeError(f"{op}: class labels must be int64, not {target.dtype.name}")
+    if target.dtype not in (dtypes.int64, dtypes.int32, dtypes.uint8):
+        raise RuntimeError(f"{op}: class labels must be int64 or int32, not {target.dtype.name}")
     if list(target.shape) != expected:
         raise ValueError(
             f"{op}: scores of shape {list(scores.shape)} need labels of shape {expected}, not {list(target.shape)}"

@@ -43,7 +43,22 @@ def _family(module: str, is_cuda: bool) -> dict[dtypes.dtype, TensorType]:
 
 ON_CPU, ON_CUDA = _family("minitensor", is_cuda=False), _family("minitensor.cuda", is_cuda=True)
 _BY_NAME = {f"{kind.__module__}.{kind.__name__}": kind for kind in [*ON_CPU.values(), *ON_CUDA.values()]}
-_BY_NAME |= {name.replace("minitensor", "torch"): kind for name, kind in _BY_NAME.items()}
+_BY_NAME |= {name.replace("minitensor", peer): kind for name, kind in _BY_NAME.items() for peer in ("torch", "oneflow")}
+
+
+def _tensor_type(given: Any, complaint: str) -> TensorType:
+    kind = ON_CPU[dtypes.get_default_dtype()] if given is Tensor else given
+    kind = _BY_NAME.get(kind) if isinstance(kind, str) else kind
+    if not isinstance(kind, TensorType):
+        raise TypeError(f"{complaint} a type such as 'torch.FloatTensor', not {given!r}")
+    return kind
+
+
+def set_default_tensor_type(t: type | str) -> None:
+    """`set_default_dtype`, for a type such as `DoubleTensor` or its name. New tensors stay on the CPU."""
+    if (kind := _tensor_type(t, "set_default_tensor_type: expected")).is_cuda:
+        raise NotImplementedError("set_default_tensor_type: the default device is always the CPU; pass device= instead")
+    creation.set_default_dtype(kind.dtype)
 
 
 @overload
@@ -56,10 +71,7 @@ def type_(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> Tensor
         return f"torch.{'cuda.' * self.is_cuda}{dtypes.OLD_NAMES[self.dtype]}Tensor"
     if isinstance(dtype, dtypes.dtype):
         return copies.to(self, dtype)
-    kind = ON_CPU[dtypes.get_default_dtype()] if dtype is Tensor else dtype
-    kind = _BY_NAME.get(kind) if isinstance(kind, str) else kind
-    if not isinstance(kind, TensorType):
-        raise TypeError(f"type: expected a dtype, or a type such as 'torch.FloatTensor', not {dtype!r}")
+    kind = _tensor_type(dtype, "type: expected a dtype, or")
     on_card = self.device if self.is_cuda else devices.CUDA
     return copies.to(
         self, on_card if kind.is_cuda else devices.for_cpu(self.device), kind.dtype, non_blocking=non_blocking

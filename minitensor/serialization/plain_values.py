@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from minitensor.serialization.limits import naturals, of_type
-from minitensor.serialization.structure import numpy_dtype
+from minitensor.serialization.structure import numpy_dtype, with_metadata
 from minitensor.serialization.unpickling import Maker
 
 _TEXT = re.compile(r"[<>|][US]\d{1,8}")
@@ -93,9 +93,8 @@ NAMES: dict[str, Any] = {
     "builtins.slice": Maker(slice),
     "builtins.set": Maker(lambda members: set(of_type(list, members))),
     "collections.Counter": Maker(lambda counts: Counter(of_type(dict, counts))),
-    # A state dict's state is the version of each layer, which loading has no use for.
     "collections.OrderedDict": Maker(
-        lambda pairs=None: OrderedDict([] if pairs is None else of_type(list, pairs)), lambda made, state: made
+        lambda pairs=None: OrderedDict([] if pairs is None else of_type(list, pairs)), with_metadata
     ),
     "collections.defaultdict": Maker(_defaultdict),
     "collections.deque": Maker(lambda nothing=(), maxlen=None: deque(of_type(tuple, nothing), maxlen)),

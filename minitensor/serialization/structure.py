@@ -43,6 +43,13 @@ def decode(structure: Any, tensors: Sequence[Tensor]) -> Any:
     return _Decoder(tensors).decode(structure, 0)
 
 
+def with_metadata(state: OrderedDict[Any, Any], attributes: Any) -> OrderedDict[Any, Any]:
+    """A module's state dict carries the versions of its layers as an attribute. Any other attribute is dropped."""
+    if isinstance(attributes, dict) and isinstance(metadata := attributes.get("_metadata"), dict):
+        vars(state)["_metadata"] = metadata
+    return state
+
+
 def is_unicode(text: str) -> bool:
     """A Python string may hold surrogates, as from a file name, which UTF-8 and JSON do not keep."""
     return text.isascii() or not _SURROGATE.search(text)
@@ -107,6 +114,8 @@ class _Encoder:
             self._spend(path, values=2 * len(value))
             pairs = [self._pair(key, item, path, index) for index, (key, item) in enumerate(value.items())]
             encoded = {"dict" if type(value) is dict else "ordered_dict": pairs}
+            if metadata := getattr(value, "_metadata", None):
+                encoded = {"state_dict": [pairs, self.encode(metadata, (*path, "_metadata"))]}
         else:
             self._spend(path, values=len(value))
             items = [self.encode(item, (*path, index)) for index, item in enumerate(value)]
@@ -164,6 +173,10 @@ class _Decoder:
             case "dict" | "ordered_dict":
                 items = self._items([part for key, item in of_type(list, payload) for part in (key, item)], depth)
                 return (dict if tag == "dict" else OrderedDict)(zip(items[::2], items[1::2], strict=True))
+            case "state_dict":
+                entries, metadata = payload
+                state = self.decode({"ordered_dict": entries}, depth)
+                return with_metadata(state, {"_metadata": self._items([metadata], depth)[0]})
             case "tensor":
                 return self._tensors[natural(payload)]
             case "numpy_array":

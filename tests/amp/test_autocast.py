@@ -1,3 +1,4 @@
+import asyncio
 import threading
 import weakref
 from contextlib import contextmanager
@@ -169,3 +170,45 @@ def test_a_number_over_a_tensor_is_a_reciprocal(plain):
     x = flow.full((1,), 2**-15, dtype=float16, device=plain)
     with autocast(plain.type, float16):
         assert (2 / x).dtype is x.reciprocal().dtype is (float32 if x.is_cuda else float16)
+
+
+def test_as_a_decorator_it_covers_coroutines_and_generators():
+    @autocast("cpu")
+    async def serve():
+        return product()
+
+    @autocast("cpu")
+    def stream():
+        yield product()
+
+    assert asyncio.run(serve()) is bfloat16
+    assert [(dtype, product()) for dtype in stream()] == [(bfloat16, float32)]
+
+
+@pytest.mark.parametrize(
+    ("enabled", "cast_inputs", "expected"),
+    [
+        (True, None, [bfloat16, float16, float16]),
+        (True, float32, [float32] * 3),
+        (False, float32, [bfloat16, float32, float32]),
+    ],
+)
+def test_a_custom_function_runs_both_ways_under_one_autocast(enabled, cast_inputs, expected):
+    class Doubling(flow.autograd.Function):
+        @staticmethod
+        @flow.amp.custom_fwd(device_type="cpu", cast_inputs=cast_inputs)
+        def forward(ctx, x):
+            seen.extend([x.dtype, product()])
+            return x * 2
+
+        @staticmethod
+        @flow.amp.custom_bwd(device_type="cpu")
+        def backward(ctx, gradient):
+            seen.append(product())
+            return gradient * 2
+
+    seen, x = [], flow.ones(1, dtype=bfloat16, requires_grad=True)
+    with autocast("cpu", float16, enabled):
+        y = Doubling.apply(x)
+    y.backward()
+    assert (seen, x.grad.dtype, x.grad.item()) == (expected, bfloat16, 2)

@@ -1,3 +1,4 @@
+import asyncio
 import inspect
 from concurrent.futures import ThreadPoolExecutor
 
@@ -131,3 +132,22 @@ def test_backward_works_under_no_grad():
     with flow.no_grad():
         (gradient,) = flow.autograd.grad(y, x, create_graph=True)
         assert (gradient.item(), gradient.requires_grad, records()) == (6, True, False)
+
+
+@pytest.mark.parametrize("switch", [flow.no_grad, flow.inference_mode()])
+def test_an_async_function_is_covered_and_its_neighbours_are_not(switch):
+    async def observe():
+        await asyncio.sleep(0)
+        return flow.is_grad_enabled()
+
+    @switch
+    async def stream():
+        sent = yield await observe()
+        yield sent, flow.is_grad_enabled()
+
+    async def main():
+        seen, items = await asyncio.gather(switch(observe)(), observe()), stream()
+        seen += [await anext(items), flow.is_grad_enabled(), await items.asend("sent")]
+        return seen + [item async for item in items]
+
+    assert asyncio.run(main()) == [False, True, False, True, ("sent", False)]

@@ -126,13 +126,11 @@ def test_other_types_are_refused_by_name(share):
         share([1])
 
 
-def test_a_tensor_that_requires_grad_is_not_exported_by_accident():
+def test_a_tensor_that_requires_grad_gives_an_array_but_no_capsule():
     x = flow.ones(2, requires_grad=True)
-    with pytest.raises(RuntimeError, match="detach"):
-        x.numpy()
     with pytest.raises(BufferError, match="detach"):
         np.from_dlpack(x)
-    assert x.numpy(force=True).tolist() == x.detach().numpy().tolist() == x.tolist() == [1, 1]
+    assert x.numpy().tolist() == np.asarray(x * 1).tolist() == x.tolist() == [1, 1]
 
 
 def test_numpy_copies_when_asked_to():

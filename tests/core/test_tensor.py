@@ -178,3 +178,8 @@ def test_assigning_data_keeps_the_tensor_and_leaves_old_views_behind():
 def test_an_op_names_an_operand_of_the_wrong_type(operand):
     with pytest.raises(TypeError, match=f"mul: .*{type(operand).__name__}"):
         flow.mul(flow.ones(1), operand)
+
+
+def test_a_subclass_that_expects_to_intercept_ops_is_refused():
+    with pytest.raises(NotImplementedError, match="Logged: __torch_function__"):
+        type("Logged", (flow.Tensor,), {"__torch_function__": classmethod(print)})

@@ -1,25 +1,45 @@
 """Changing the device and dtype of a module's tensors in place, so that optimizers, hooks and ties all carry on."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
 from minitensor.autograd.grad_mode import no_grad
 from minitensor.base.devices import device
 from minitensor.base.dtypes import dtype
 from minitensor.core.tensor import Tensor, wrap
 
+if TYPE_CHECKING:
+    from minitensor.nn.modules.module import Module
+
 Placement = Callable[[device], device]  # from where a tensor is, where it is to go
+Conversion = Callable[[Tensor], Tensor]
+
+
+def conversion(place: Placement, dtype: dtype | None, non_blocking: bool) -> Conversion:
+    return lambda x: x.to(place(x.device), dtype if x.is_floating_point() else None, non_blocking=non_blocking)
 
 
 @no_grad()
-def convert_in_place(tensors: Iterable[Tensor], place: Placement, dtype: dtype | None, non_blocking: bool) -> None:
+def apply_to_own(module: Module, convert: Conversion) -> None:
+    """As in PyTorch a buffer is replaced, so that an `_apply` that has kept the old one still has its values."""
+    for parameter in module.parameters(recurse=False):
+        grad = None if parameter.grad is None else convert(parameter.grad)
+        if (data := convert(parameter)) is not parameter:
+            parameter.data = data
+        parameter.grad = grad
+    for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+        setattr(module, name, convert(buffer))
+
+
+@no_grad()
+def convert_in_place(tensors: Iterable[Tensor], place: Placement, dtype: dtype | None, convert: Conversion) -> None:
     """Goes one storage at a time, so that it needs little spare memory, and a second call can finish a failed one."""
     by_storage: defaultdict[object, list[Tensor]] = defaultdict(list)
     for tensor in dict.fromkeys(tensors):
         by_storage[tensor._storage, tensor.dtype].append(tensor)
-
-    def convert(x: Tensor) -> Tensor:
-        return x.to(place(x.device), dtype if x.is_floating_point() else None, non_blocking=non_blocking)
 
     while by_storage:
         sharers = by_storage.popitem()[1]
@@ -32,7 +52,7 @@ def convert_in_place(tensors: Iterable[Tensor], place: Placement, dtype: dtype |
             tensor.grad = grad
 
 
-def _convert_together(sharers: list[Tensor], convert: Callable[[Tensor], Tensor]) -> list[Tensor]:
+def _convert_together(sharers: list[Tensor], convert: Conversion) -> list[Tensor]:
     """Copies of tensors on one storage, which overlap as the originals do."""
     first = sharers[0]
     if len(sharers) == 1:

@@ -14,15 +14,17 @@ from minitensor.core.tensor import Tensor
 
 if TYPE_CHECKING:
     from minitensor.nn.modules.module import Module
+    from minitensor.nn.modules.state import ModuleState
 
 Gradients = tuple[Tensor | None, ...]
 
 
 class Hook(NamedTuple):
-    event: Literal["forward_pre", "forward", "backward_pre", "backward"]
+    event: Literal["forward_pre", "forward", "backward_pre", "backward", "save_pre", "save", "load_pre", "load"]
     function: Callable[..., Any]
     with_kwargs: bool = False
     always_call: bool = False
+    with_module: bool = True
 
 
 def add_hook(hooks: OrderedDict[object, Hook], hook: Hook, prepend: bool) -> RemovableHandle:
@@ -34,20 +36,20 @@ def add_hook(hooks: OrderedDict[object, Hook], hook: Hook, prepend: bool) -> Rem
     return RemovableHandle(hooks, key)
 
 
-def _hooks_for(module: Module, event: str) -> list[Hook]:
+def hooks_for(module: ModuleState, event: str) -> list[Hook]:
     """A list of its own, as a hook may remove itself."""
     return [hook for hook in module._hooks.values() if hook.event == event]
 
 
 def call_with_hooks(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    output, pending = None, _hooks_for(module, "forward")
+    output, pending = None, hooks_for(module, "forward")
     try:
-        for hook in _hooks_for(module, "forward_pre"):
+        for hook in hooks_for(module, "forward_pre"):
             args, kwargs = _run_pre_hook(hook, module, args, kwargs)
         backward = _BackwardHooks(module)
         args = backward.watch_inputs(args)
         output = module.forward(*args, **kwargs)
-        pending = _hooks_for(module, "forward")
+        pending = hooks_for(module, "forward")
         while pending:
             output = _run_forward_hook(pending.pop(0), module, args, kwargs, output)
     except Exception:
@@ -115,7 +117,7 @@ class _BackwardHooks:
 
     def __init__(self, module: Module) -> None:
         self._module = module
-        self._pre_hooks, self._hooks = _hooks_for(module, "backward_pre"), _hooks_for(module, "backward")
+        self._pre_hooks, self._hooks = hooks_for(module, "backward_pre"), hooks_for(module, "backward")
         self._active = bool(self._pre_hooks or self._hooks) and is_grad_enabled()
         self._input_count, self._watches_inputs = 0, False
         self._grad_output: Gradients | None = None

@@ -34,7 +34,7 @@ class _Slot(NamedTuple):
     tensor: Tensor
 
 
-def _slots(root: Module) -> Iterator[tuple[str, _Slot]]:
+def slots_of(root: Module) -> Iterator[tuple[str, _Slot]]:
     for path, module in root.named_modules(remove_duplicate=False):
         for name, tensor in module._own_state():
             yield f"{path}.{name}" if path else name, _Slot(module, name, tensor)
@@ -50,26 +50,44 @@ def checked(
     root: Module, state: Mapping[str, Any], strict: bool, assign: bool
 ) -> tuple[IncompatibleKeys, Callable[[], None]]:
     """Raises if the state does not fit. The function that it returns does the loading."""
+    require_mapping(state)
+    slots = dict(slots_of(root))
+    missing = [key for key, slot in slots.items() if key not in state and slot.name not in slot.module._optional_state]
+    keys = IncompatibleKeys(missing, [key for key in state if key not in slots])
+    problems, load = _matched(slots, state, assign)
+    judge(root, keys, problems, strict)
+    return keys, load
+
+
+def load_own(module: Module, state: Mapping[str, Any], prefix: str, assign: bool) -> list[str]:
+    """Load a module's tensors but not its children's, or else return what is wrong with them."""
+    problems, load = _matched({prefix + name: _Slot(module, name, x) for name, x in module._own_state()}, state, assign)
+    if not problems:
+        load()
+    return problems
+
+
+def require_mapping(state: object) -> None:
     if not isinstance(state, Mapping):
         raise TypeError(f"load_state_dict: expected a dict of tensors, not {type(state).__name__}")
-    slots = dict(_slots(root))
-    missing = [key for key, slot in slots.items() if key not in state and slot.name not in slot.module._optional_state]
-    unexpected = [key for key in state if key not in slots]
-    found = {key: slot.tensor for key, slot in slots.items() if key in state}
 
+
+def _matched(slots: dict[str, _Slot], state: Mapping[str, Any], assign: bool) -> tuple[list[str], Callable[[], None]]:
+    found = {key: slot.tensor for key, slot in slots.items() if key in state}
     problems = [problem for key, tensor in found.items() if (problem := misfit(key, state[key], tensor, assign))]
-    hint = _prefix_hint(missing, unexpected)
+    sources = {tensor: state[key] for key, tensor in found.items()}
+    return problems, partial(_assign, sources, slots.values()) if assign else partial(copy_all, sources)
+
+
+def judge(root: Module, keys: IncompatibleKeys, problems: list[str], strict: bool) -> None:
+    (missing, unexpected), hint = keys, _prefix_hint(*keys)
     if strict:
         problems = [*hint, *listed_keys("Missing", missing), *listed_keys("Unexpected", unexpected), *problems]
     if problems:
         heading = f"Error(s) in loading state_dict for {type(root).__name__}, which is unchanged:"
         raise RuntimeError("\n\t".join([heading, *problems]))
     if hint:
-        warnings.warn(f"load_state_dict: {hint[0]}", stacklevel=4)
-
-    sources = {tensor: state[key] for key, tensor in found.items()}
-    load = partial(_assign, sources, slots.values()) if assign else partial(copy_all, sources)
-    return IncompatibleKeys(missing, unexpected), load
+        warnings.warn(f"load_state_dict: {hint[0]}", stacklevel=5)
 
 
 def misfit(key: str, source: object, target: Tensor, assign: bool) -> str | None:
@@ -91,7 +109,7 @@ def listed_keys(kind: str, keys: list[str]) -> list[str]:
 def _usual_prefix(longer: list[str], shorter: list[str]) -> str | None:
     """The prefix, if any, that turns most of the shorter keys into longer ones."""
     known = set(shorter)
-    ends = ((key, place + 1) for key in longer for place, mark in enumerate(key) if mark == ".")
+    ends = ((key, at + 1) for key in longer for at, mark in enumerate(key) if mark == ".")
     votes = Counter(key[:end] for key, end in ends if key[end:] in known)
     return next((prefix for prefix, count in votes.most_common(1) if 2 * count > len(shorter)), None)
 
@@ -106,7 +124,7 @@ def _prefix_hint(missing: list[str], unexpected: list[Any]) -> list[str]:
     return []
 
 
-def _place(tensor: Tensor) -> tuple[object, ...]:
+def place(tensor: Tensor) -> tuple[object, ...]:
     return tensor._storage, tensor._offset, tensor._spec
 
 
@@ -114,7 +132,7 @@ def _place(tensor: Tensor) -> tuple[object, ...]:
 def copy_all(sources: dict[Tensor, Tensor]) -> None:
     written = {target._storage for target in sources}
     for target, source in sources.items():
-        if source._storage in written and _place(source) != _place(target):
+        if source._storage in written and place(source) != place(target):
             sources[target] = source.clone()  # an earlier write could change it
         if not target.is_contiguous() or not target._storage.vm.owned:
             target.copy_(target)  # it may be read-only or expanded; find out while nothing has changed
@@ -124,10 +142,14 @@ def copy_all(sources: dict[Tensor, Tensor]) -> None:
 
 @no_grad()
 def _assign(sources: dict[Tensor, Tensor], slots: Collection[_Slot]) -> None:
-    """Every place that held one tensor gets one replacement, so tied weights stay tied."""
     for target, source in sources.items():
         source._storage.keep()
         sources[target] = Parameter(source, target.requires_grad) if isinstance(target, Parameter) else source.detach()
+    replace(sources, slots)
+
+
+def replace(replacements: dict[Tensor, Tensor], slots: Collection[_Slot]) -> None:
+    """Every place that held one tensor gets one replacement, so tied weights stay tied."""
     for module, name, tensor in slots:
-        if tensor in sources:
-            setattr(module, name, sources[tensor])
+        if tensor in replacements:
+            setattr(module, name, replacements[tensor])

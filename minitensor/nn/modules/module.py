@@ -5,8 +5,8 @@ from __future__ import annotations
 import inspect
 import textwrap
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Self
 
 from minitensor.base import devices, dtypes
 from minitensor.base.memory_formats import Format, wants_row_major
@@ -15,9 +15,9 @@ from minitensor.base.scope import missing
 from minitensor.core.history import RemovableHandle
 from minitensor.core.offload import Offloadable
 from minitensor.core.tensor import Tensor
-from minitensor.nn.modules import loading
-from minitensor.nn.modules.casting import Placement, convert_in_place
+from minitensor.nn.modules.casting import Placement, apply_to_own, conversion, convert_in_place
 from minitensor.nn.modules.hooks import Hook, add_hook, call_with_hooks
+from minitensor.nn.modules.state import ModuleState
 from minitensor.nn.parameter import Parameter, clear_gradients
 from minitensor.ops.copies import parse_destination
 
@@ -36,16 +36,12 @@ class _UnlessMember:
         return self._method.__get__(module, owner)
 
 
-class Module(Offloadable):
+class Module(ModuleState, Offloadable):
     """Subclass it, assign parameters and other modules to attributes in `__init__`, and define `forward`."""
 
     training: bool
     _parameters: dict[str, Parameter | None]
-    _buffers: dict[str, Tensor | None]
     _modules: dict[str, Any]  # a module, or None
-    _non_persistent_buffers_set: set[str]
-    _hooks: OrderedDict[object, Hook]
-    _optional_state: ClassVar[tuple[str, ...]] = ()  # names that a state dict may lack
 
     def __init__(self) -> None:
         vars(self).update({registry: {} for registry in _REGISTRIES})
@@ -99,6 +95,10 @@ class Module(Offloadable):
             self._non_persistent_buffers_set.discard(name)
         else:
             super().__delattr__(name)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A subclass may extend this to bring an old pickle up to date."""
+        vars(self).update(state)
 
     def __dir__(self) -> list[str]:
         names = [*super().__dir__(), *self._parameters, *self._buffers, *self._modules]
@@ -284,7 +284,23 @@ class Module(Offloadable):
         return self._convert(lambda now: device or now, dtype, non_blocking)
 
     def _convert(self, place: Placement, dtype: dtypes.dtype | None = None, non_blocking: bool = False) -> Self:
-        convert_in_place([*self.parameters(), *self.buffers()], place, dtype, non_blocking)
+        """Tensors are converted all together, which keeps their overlaps, except in a module with its own `_apply`."""
+        convert, tensors, pending, seen = conversion(place, dtype, non_blocking), list[Any](), [self], {self}
+        while pending:
+            if (module := pending.pop())._overrides("_apply", Module):
+                module._apply(convert)
+            else:
+                tensors += *module._parameters.values(), *module._buffers.values()
+                pending += (children := [child for child in module.children() if child not in seen])
+                seen.update(children)
+        convert_in_place([x for x in tensors if x is not None], place, dtype, convert)
+        return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Put `fn` of each parameter, gradient and buffer in its place. Extend it to convert other tensors too."""
+        for child in self.children() if recurse else ():
+            child._apply(fn)
+        apply_to_own(self, fn)
         return self
 
     def cpu(self) -> Self:
@@ -347,34 +363,6 @@ class Module(Offloadable):
         It may return a new `grad_input`. The inputs and outputs of a module with backward hooks cannot be written to.
         """
         return add_hook(self._hooks, Hook("backward", hook), prepend)
-
-    # State
-
-    def _own_state(self) -> Iterator[tuple[str, Tensor]]:
-        buffers = [item for item in self._buffers.items() if item[0] not in self._non_persistent_buffers_set]
-        return _present([*self._parameters.items(), *buffers])
-
-    def state_dict(
-        self, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
-    ) -> dict[str, Any]:
-        """Parameters and persistent buffers by dotted name. They share the module's memory, detached or as they are."""
-        if hasattr(type(self), "get_extra_state"):
-            raise NotImplementedError(f"{type(self).__name__}.get_extra_state is not supported; keep it in a buffer")
-        destination = OrderedDict() if destination is None else destination
-        for name, tensor in self._own_state():
-            destination[prefix + name] = tensor if keep_vars else tensor.detach()
-        for name, child in _present(self._modules.items()):
-            child.state_dict(destination=destination, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
-        return destination
-
-    def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> loading.IncompatibleKeys:
-        """Copy values in, or with `assign` take the tensors themselves. On an error the module is unchanged.
-
-        Without `strict`, missing and unexpected keys are returned instead of being an error.
-        """
-        return loading.load_state_dict(self, state_dict, strict, assign)
 
     # Printing
 

@@ -12,6 +12,8 @@ from minitensor.optim.lr_scheduler.factors import ConstantLR, ExponentialLR, Lin
 from minitensor.optim.lr_scheduler.functions import LambdaLR, MultiplicativeLR
 from minitensor.optim.lr_scheduler.plateau import ReduceLROnPlateau
 
+_LRScheduler = LRScheduler  # the name that older programs derive their schedules from
+
 __all__ = [
     "ChainedScheduler",
     "ConstantLR",

@@ -99,6 +99,7 @@ ROWS = [
     added("baddbmm", np.matmul, (N, 3, 5), (N, 3, 4), (N, 4, 5)),
     added("addbmm", lambda a, b: (a @ b).sum(0), (3, 5), (2, 3, 4), (2, 4, 5)),
     added("addmv", np.matmul, (N,), (N, 4), (4,)),
+    Row("mv", function("mv"), np.matmul, sized((N, 4), (4,)), NUMBERS),
     Row("outer", function("outer"), np.outer, sized((N,), (4,))),
     Row("tensordot", function("tensordot"), np.tensordot, sized((N, 3, 4), (3, 4, 5)), NUMBERS),
     Row("cross", function("cross", dim=1), np.cross, (Input((N, 3)), Input((N, 3))), NUMBERS),
