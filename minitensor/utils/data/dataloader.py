@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from types import MappingProxyType
 from typing import Any, Generic
 
 from minitensor import env
@@ -45,12 +46,14 @@ class DataLoader(Generic[Sample]):
     restoring that generator's state repeats the epochs that followed it. `pin_memory` puts each batch in page-locked
     memory if there is a card, and otherwise does nothing.
 
-    `num_workers` processes each load `prefetch_factor` batches ahead, and pass them on in shared memory. Before each
-    batch, a worker seeds `random`, NumPy and minitensor from that generator, the rank and the batch's number.
+    `num_workers` processes each load `prefetch_factor` batches ahead, and pass them on in shared memory. A worker seeds
+    `random`, NumPy and minitensor from that generator and the rank, except for those that `worker_init_fn` seeds.
     """
 
     # The samplers are built from these, and would not follow a change.
     _FIXED = "dataset", "batch_size", "drop_last", "sampler", "batch_sampler"
+
+    _seeds: Mapping[str, int] = MappingProxyType({})  # by these, ranks tell whether their data sets were seeded alike
 
     def __init__(
         self,
@@ -116,6 +119,7 @@ class DataLoader(Generic[Sample]):
         self._pool: Pool | None = None  # only if the workers persist
         self._progress: Progress | None = None  # of the latest epoch, or if `_resumes` of the next
         self._resumes = False
+        self._seeds = self._new_progress().seeds()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._FIXED and name in vars(self):
@@ -138,11 +142,12 @@ class DataLoader(Generic[Sample]):
         return pool
 
     def _new_progress(self) -> Progress:
-        return Progress(self._requests(), self.generator)
+        return Progress(self.dataset, self._requests(), self.generator)
 
     def __iter__(self) -> Iterator[Any]:
         mode.refuse_in_trace(IN_A_TRACE)
         progress = self._progress if self._progress is not None and self._resumes else self._new_progress()
+        progress.workers = self._progress.workers if self._progress else []
         self._progress, self._resumes = progress, False
         if not self.num_workers:
             return LocalEpoch(self, progress)
@@ -167,7 +172,7 @@ class DataLoader(Generic[Sample]):
 
         Batches that workers have loaded ahead do not count. An epoch is over once its iterator has said so.
         """
-        return (self._progress or self._new_progress()).state_dict(self._layout())
+        return (self._progress or self._new_progress()).state_dict(self._layout(), self._seeds)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next iterator give the rest of the saved epoch, or the next one if that was over.
@@ -175,5 +180,5 @@ class DataLoader(Generic[Sample]):
         This also sets the default generator, `random` and NumPy's global generator back to where they were.
         """
         progress = self._new_progress()
-        progress.load_state_dict(state_dict, self._layout())
+        progress.load_state_dict(state_dict, self._layout(), self._seeds)
         self._progress, self._resumes = progress, True

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from minitensor import env
 from minitensor.base import mode
 from minitensor.utils.data.pinning import pinned
-from minitensor.utils.data.pool import Outcome
+from minitensor.utils.data.pool import Received
 from minitensor.utils.data.progress import Progress, Requests
 from minitensor.utils.data.randomness import derived_seed
-from minitensor.utils.data.worker import Failure
+from minitensor.utils.data.worker import Failure, Start
 from minitensor.vm import runtime
 
 if TYPE_CHECKING:
@@ -68,10 +68,12 @@ class _WorkerEpoch(_Epoch):
     def __init__(self, loader: DataLoader[Any], progress: Progress, prefetch_factor: int) -> None:
         super().__init__(loader, progress)
         self._position, self._depth, self._in_order = progress.begin(), prefetch_factor, loader.in_order
-        self._seed = derived_seed(self._position.seed, env.get_rank())
+        seed = derived_seed(self._position.seed, env.get_rank())
+        states = progress.workers_begin(loader.num_workers, loader.persistent_workers)
+        self._starts = dict(enumerate(Start(seed, self._position.seeds_each_batch, each) for each in states))
         self._asked: dict[int, int] = {}  # the worker for each batch's number
-        self._arrived: dict[int, Outcome] = {}
-        self._pool = loader._workers(self._seed)
+        self._arrived: dict[int, Received] = {}
+        self._pool = loader._workers(seed)
         self._pool.epoch = self._epoch = self._pool.epoch + 1
         self._ask_for_first()
         progress.use_up_seed()
@@ -84,7 +86,7 @@ class _WorkerEpoch(_Epoch):
         raise NotImplementedError
 
     def _ask(self, worker: int, number: int, request: Any = None) -> None:
-        self._pool.ask(worker, self._seed, number, request)
+        self._pool.ask(worker, self._starts.pop(worker, None), number, request)
         self._asked[number] = worker
 
     def _wait(self) -> int:
@@ -101,11 +103,13 @@ class _WorkerEpoch(_Epoch):
             raise RuntimeError("DataLoader: this iterator's workers have stopped, or belong to another process")
         while self._asked:
             number = self._wait()
-            worker = self._asked[number]
-            if self._arrived[number] is not None:
+            worker, (outcome, states, first_digest) = self._asked[number], self._arrived[number]
+            if first_digest is not None:
+                self._position.check_digest(worker, first_digest)
+            if outcome is not None:
                 self._hand_out(number, worker)
-            del self._asked[number]
-            outcome = self._arrived.pop(number)
+            self._progress.workers[worker] = states
+            del self._asked[number], self._arrived[number]
             if isinstance(outcome, Failure):
                 raise outcome.error()
             if outcome is not None:

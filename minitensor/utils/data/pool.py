@@ -12,12 +12,13 @@ import time
 import weakref
 from collections.abc import Iterator
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 from minitensor.utils.data import shipping, worker
 from minitensor.utils.data.channel import Channel
+from minitensor.utils.data.randomness import States
 from minitensor.utils.data.shipping import Arrival, Inbox, Parcel
-from minitensor.utils.data.worker import Failure, Job, Task
+from minitensor.utils.data.worker import Failure, Job, Start, Task
 
 Outcome = Arrival | Failure | None
 
@@ -88,6 +89,14 @@ def _cause_of_death(exit_code: int | None) -> str:
     return f"was killed by signal {-exit_code} ({signal.strsignal(-exit_code)}){hint}"
 
 
+class Received(NamedTuple):
+    """What the loader keeps of a worker's `Reply`."""
+
+    outcome: Outcome
+    states: States
+    first_digest: int | None
+
+
 class Pool:
     """Workers that last until `stop`, or until nothing refers to this. They serve one epoch at a time."""
 
@@ -134,12 +143,12 @@ class Pool:
         except TimeoutError:
             self._time_out()
 
-    def ask(self, identity: int, seed: int, number: int, request: Any = None) -> None:
+    def ask(self, identity: int, start: Start | None, number: int, request: Any = None) -> None:
         link = self._links[identity]
         with self._stopping_on_error():
-            self._send(link, shipping.dumps(Task(self.epoch, seed, number, request, link.inbox.returns())))
+            self._send(link, shipping.dumps(Task(self.epoch, start, number, request, link.inbox.returns())))
 
-    def receive(self, arrived: dict[int, Outcome], since: float) -> None:
+    def receive(self, arrived: dict[int, Received], since: float) -> None:
         """Wait a while for messages, and add this epoch's outcomes to `arrived`. The timeout runs from `since`."""
         links = {link.channel.fileno(): link for link in self._links}
         left = since + self._timeout - time.monotonic() if self._timeout else _CHECK_SECONDS
@@ -154,7 +163,7 @@ class Pool:
                 if left <= 0:
                     self._time_out()
 
-    def _read(self, link: _Link, arrived: dict[int, Outcome]) -> None:
+    def _read(self, link: _Link, arrived: dict[int, Received]) -> None:
         try:
             data, descriptor = link.channel.receive()
         except ConnectionError:
@@ -169,7 +178,7 @@ class Pool:
         else:
             outcome = link.inbox.accept(message.outcome) if isinstance(message.outcome, Parcel) else message.outcome
             if message.epoch == self.epoch:
-                arrived[message.number] = outcome
+                arrived[message.number] = Received(outcome, message.states, message.first_digest)
 
     def _time_out(self) -> NoReturn:
         raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds of waiting for a batch") from None

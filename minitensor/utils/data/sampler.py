@@ -33,6 +33,11 @@ def until_first_end(items: Iterable[Index]) -> Iterator[Index]:
     return itertools.chain(items)
 
 
+def draws_at_once(sampler: object) -> bool:
+    """The samplers here make all their draws from a shared generator before they give their first index."""
+    return type(sampler).__module__ == __name__
+
+
 class Sampler(Generic[Index]):
     """An iterable of indices, which is iterated once an epoch. A subclass defines `__iter__`, and often `__len__`."""
 

@@ -19,10 +19,11 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from minitensor.core.generator import default_generator
 from minitensor.utils.data.channel import Channel
 from minitensor.utils.data.collate import batch_memory
 from minitensor.utils.data.fetching import Fetcher
-from minitensor.utils.data.randomness import derived_seed, seed_process
+from minitensor.utils.data.randomness import PROCESS_WIDE, Sources, States, derived_seed, digest, owned_by, seed_process
 from minitensor.utils.data.sampler import until_first_end
 from minitensor.utils.data.shipping import Outbox, Parcel, Return
 from minitensor_kernels.cpu import threads
@@ -56,9 +57,17 @@ class Job(NamedTuple):
     num_workers: int
 
 
+class Start(NamedTuple):
+    """How a worker begins an epoch."""
+
+    seed: int  # of this epoch on this rank
+    seeds_each_batch: bool
+    states: States  # for the generators that it does not seed
+
+
 class Task(NamedTuple):
     epoch: int
-    seed: int  # of this epoch on this rank
+    start: Start | None  # with the worker's first task of the epoch
     number: int  # of the batch. A stream's batches are numbered as if the workers took turns for ever
     request: Any
     returns: list[Return]
@@ -96,6 +105,8 @@ class Reply(NamedTuple):
     epoch: int
     number: int
     outcome: Parcel | Failure | None  # None when the stream has ended
+    states: States  # after this batch, of the generators that the worker does not seed
+    first_digest: int | None  # of its stream, once an epoch
 
 
 class _Mailbox:
@@ -130,17 +141,22 @@ class _Mailbox:
 class _Worker:
     def __init__(self, job: Job, identity: int, seed: int, channel: Channel) -> None:
         self._job, self._id, self._outbox = job, identity, Outbox(channel)
-        self._epoch = -1
         self._stream: Iterator[Any] | None = None
         self._next_in_stream = identity
+        self._first_digest: int | None = None
+        self._users = Sources()  # the generators that are the user's to seed
         self._introduce(seed)
         if job.worker_init_fn is not None:
+            default_generator._advance()  # or else to give it the same seed again would not show
+            before = Sources(PROCESS_WIDE).save()
             job.worker_init_fn(identity)
+            self._users.update({name: x for name, x in PROCESS_WIDE.items() if x.save() != before[name]})
+        self._users.update(owned_by(job.fetcher.dataset))
 
     def _introduce(self, seed: int) -> None:
         global _info
         _info = WorkerInfo(self._id, self._job.num_workers, seed + self._id, self._job.fetcher.dataset)
-        seed_process(_info.seed)
+        seed_process(_info.seed, leaving=self._users)
 
     def replies(self, mailbox: _Mailbox) -> Iterator[Reply]:
         tasks: deque[Task] = deque()
@@ -150,15 +166,21 @@ class _Worker:
                 self._outbox.returns.extend(tasks[-1].returns)
             task = tasks.popleft()
             if not tasks or task.epoch == tasks[-1].epoch:  # or else its epoch has been abandoned
-                yield Reply(task.epoch, task.number, self._outcome(task))
+                self._first_digest = None
+                yield Reply(task.epoch, task.number, self._outcome(task), self._users.save(), self._first_digest)
+
+    def _seed_batch(self, number: int) -> None:
+        if self._start.seeds_each_batch:
+            seed_process(derived_seed(self._start.seed, number), leaving=self._users)
 
     def _outcome(self, task: Task) -> Parcel | Failure | None:
-        if task.epoch != self._epoch:
-            self._epoch, self._stream, self._next_in_stream = task.epoch, None, self._id
-            self._introduce(task.seed)
+        if task.start is not None:
+            self._start, self._stream, self._next_in_stream = task.start, None, self._id
+            self._introduce(task.start.seed)
+            self._users.load(task.start.states)
         try:
             if self._job.stream is None:
-                seed_process(derived_seed(task.seed, task.number))
+                self._seed_batch(task.number)
                 return self._packed(task.request)
             for request in self._from_stream(self._job.stream, task):
                 return self._packed(request)
@@ -170,7 +192,7 @@ class _Worker:
         """The task's samples, if the stream lasts that long. In a resumed epoch, earlier ones are read and dropped."""
         while True:
             number, self._next_in_stream = self._next_in_stream, self._next_in_stream + self._job.num_workers
-            seed_process(derived_seed(task.seed, number))
+            self._seed_batch(number)
             if self._stream is None:
                 self._stream = until_first_end(stream)
             try:
@@ -181,8 +203,12 @@ class _Worker:
                 if number < task.number:  # it was raised before the state was saved
                     continue
                 raise
+            if number == self._id:
+                self._first_digest = digest(request)
             if number >= task.number:
                 return [request]
+            with contextlib.suppress(Exception):  # for its draws alone
+                self._job.fetcher.collate(request)
 
     def _packed(self, request: Any) -> Parcel:
         samples = self._job.fetcher.samples(request)

@@ -5,10 +5,19 @@ import json
 import operator
 import random
 
+import numpy as np
 import pytest
 
 import minitensor as flow
-from minitensor.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, WeightedRandomSampler
+from minitensor.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    WeightedRandomSampler,
+    get_worker_info,
+)
 from tests.utils.data.support import Computed, Shards, augmented, plain, seed_everything
 
 SAMPLES = Computed(augmented, 10)
@@ -37,6 +46,46 @@ class SavedRotating(Rotating):
         self.turn = state["turn"]
 
 
+DRAWS = {
+    "minitensor": lambda _: flow.rand(()).item(),
+    "random": lambda _: random.gauss(0, 1),
+    "numpy": lambda _: np.random.randn(),
+    "its own": lambda owner: owner.generator.random() + owner.other.random(),
+}
+
+
+class Buffered(IterableDataset):
+    """A stream that shuffles as it goes."""
+
+    def __init__(self, draw):
+        self.draw, self.generator, self.other = draw, random.Random(1), np.random.default_rng(1)
+
+    def __iter__(self):
+        worker = get_worker_info()
+        items = list(range(10 // worker.num_workers if worker else 10))
+        while items:
+            drawn = self.draw(self)
+            yield items.pop(int(abs(drawn) * 1000) % len(items)), drawn
+
+
+class Drawing(Dataset):
+    def __init__(self):
+        self.generator = np.random.RandomState(0)
+
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, index):
+        return *augmented(index), self.generator.rand()
+
+
+def seed_worker(identity):
+    """PyTorch's recipe, and a generator for the data set."""
+    seed = flow.initial_seed() % 2**32
+    np.random.seed(seed), random.seed(seed)
+    get_worker_info().dataset.generator = np.random.RandomState(seed + 1)
+
+
 LOADERS = {
     "shuffled": lambda **options: DataLoader(SAMPLES, 2, True, **options),
     "in order": lambda **options: DataLoader(SAMPLES, 2, **options),
@@ -58,7 +107,9 @@ def train(loader, first_epoch=0):
         if isinstance(loader.sampler, DistributedSampler):
             loader.sampler.set_epoch(epoch)
         for batch in loader:
-            dropout = flow.rand(1)
+            dropout = (
+                flow.rand(1) + random.gauss(0, 1) + np.random.randn(401).sum().item() + random.choices([0], k=700)[0]
+            )
             yield plain([[*batch, dropout]]), epoch, loader.state_dict()
         yield None, epoch + 1, loader.state_dict()
 
@@ -69,20 +120,61 @@ def through_a_file(state):
     return flow.load(file)
 
 
-@pytest.mark.parametrize("kind", LOADERS)
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_resumed_run_goes_on_as_the_unbroken_one(kind, workers):
-    def loader():
-        return LOADERS[kind](num_workers=workers, persistent_workers=bool(workers))
-
+def assert_resumes(loader):
     seed_everything(1)
     unbroken = list(train(loader()))
-    assert [place for place, (batch, *_) in enumerate(unbroken) if batch is None] == [5, 11, 17]
-    for stop in (7, 10, 11):  # in the middle of the second epoch, at its last batch, and after it
+    end = [place for place, (batch, *_) in enumerate(unbroken) if batch is None][1]
+    for stop in (end - 3, end - 1, end):  # in the middle of the second epoch, at its last batch, and after it
         _, epoch, state = unbroken[stop]
         seed_everything(2)
         (resumed := loader()).load_state_dict(through_a_file(state))
         assert [batch for batch, *_ in train(resumed, epoch)] == [batch for batch, *_ in unbroken[stop + 1 :]]
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_resumed_run_goes_on_as_the_unbroken_one(kind, workers):
+    assert_resumes(lambda: LOADERS[kind](num_workers=workers, persistent_workers=bool(workers)))
+
+
+@pytest.mark.filterwarnings("error:DataLoader")
+@pytest.mark.parametrize("draw", DRAWS)
+def test_a_stream_that_shares_its_generator_with_the_training_step_resumes(draw):
+    assert_resumes(lambda: DataLoader(Buffered(DRAWS[draw]), 2))
+
+
+@pytest.mark.filterwarnings("error:DataLoader")
+@pytest.mark.parametrize("persists", [False, True])
+@pytest.mark.parametrize(
+    "make", [Drawing, lambda: Buffered(lambda x: DRAWS["numpy"](x) + DRAWS["its own"](x))], ids=["indexed", "stream"]
+)
+def test_generators_that_worker_init_fn_seeded_resume(make, persists):
+    assert_resumes(
+        lambda: DataLoader(make(), 2, num_workers=2, worker_init_fn=seed_worker, persistent_workers=persists)
+    )
+
+
+def test_what_worker_init_fn_seeds_is_left_alone_and_the_rest_differs_between_epochs():
+    def draws(index):
+        return np.random.rand(), flow.rand(()).item(), random.random()
+
+    def seed(identity):
+        np.random.seed(7), flow.manual_seed(7)
+
+    loader = DataLoader(Computed(draws, 3), None, num_workers=1, worker_init_fn=seed)
+    first, second = (np.array(list(loader)) for _ in range(2))
+    seed(0)
+    assert first[:, :2].tolist() == second[:, :2].tolist() == [list(draws(0)[:2]) for _ in range(3)]
+    assert not set(first[:, 2]) & set(second[:, 2])
+
+
+def test_workers_that_seed_one_order_for_a_stream_share_it_out():
+    class Agreed(IterableDataset):
+        def __iter__(self):
+            random.seed(3)
+            return itertools.islice(Buffered(DRAWS["random"]), get_worker_info().id, None, 2)
+
+    assert sorted(item for item, _ in DataLoader(Agreed(), None, num_workers=2)) == list(range(5))
 
 
 def resumed_with(loader, state):
@@ -169,13 +261,50 @@ def test_an_order_that_cannot_be_repeated_is_refused():
         list(resumed_with(DataLoader(Shards(2)), state_after(DataLoader(Shards(5)), 3)[1]))
 
 
-def test_an_order_that_other_draws_have_changed_halfway_gets_a_warning():
-    class Buckets:
-        def __iter__(self):
-            for start in (0, 50):
-                yield from random.sample(range(start, start + 50), 50)
+class Buckets:
+    def __iter__(self):
+        for start in (0, 50):
+            yield from random.sample(range(start, start + 50), 50)
 
-    seed_everything(1)
-    loader = DataLoader(Computed(augmented, 100), 10, sampler=Buckets())
-    with pytest.warns(UserWarning, match="may repeat or miss samples"):
-        list(resumed_with(loader, state_after(loader, 7)[1]))
+
+@pytest.mark.filterwarnings("error:DataLoader")
+def test_a_sampler_that_shares_its_generator_with_the_samples_may_be_broken_twice():
+    seen, state = [], DataLoader(Computed(augmented, 100), 10, sampler=Buckets()).state_dict()
+    for count in (6, 2, 2):
+        piece, state = state_after(
+            resumed_with(DataLoader(Computed(augmented, 100), 10, sampler=Buckets()), state), count
+        )
+        seen += [index for indices, *_ in piece for index in indices]
+    assert sorted(seen) == list(range(100))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_that_cannot_be_repeated_gets_a_warning(workers):
+    loader = DataLoader(Buffered(lambda _: random.Random().random()), 2, num_workers=workers)
+    with pytest.warns(UserWarning, match="starts with other samples"):
+        list(resumed_with(loader, state_after(loader, 2)[1]))
+
+
+def test_a_generator_that_was_seeded_under_a_stream_gets_a_warning():
+    batches = iter(loader := DataLoader(Buffered(DRAWS["random"]), 2))
+    next(batches), random.seed(5), next(batches)
+    with pytest.warns(UserWarning, match="draws from random, which was seeded again"):
+        list(resumed_with(loader, loader.state_dict()))
+
+
+@pytest.mark.parametrize(("seed", "is_taken_over"), [(0, True), (1, False)])
+def test_a_data_sets_generator_comes_from_another_rank_only_if_they_were_seeded_alike(as_rank, seed, is_taken_over):
+    as_rank(0, 2)
+    state = state_after(first := DataLoader(Drawing()), 2)[1]
+    as_rank(1, 2)
+    (data := Drawing()).generator.seed(seed)
+    resumed_with(DataLoader(data), state)
+    assert (data.generator.rand() == first.dataset.generator.rand()) is is_taken_over
+
+
+def test_a_stream_that_ranks_shuffle_apart_warns_of_another_ranks_state(as_rank):
+    as_rank(0, 2)
+    state = state_after(DataLoader(Buffered(DRAWS["minitensor"])), 2)[1]
+    as_rank(1, 2), flow.manual_seed(1)
+    with pytest.warns(UserWarning, match="a state for each rank"):
+        resumed_with(DataLoader(Buffered(DRAWS["minitensor"])), state)
