@@ -34,7 +34,8 @@ class StepHooks:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if "step" in vars(cls):
+        owner = next(base for base in cls.__mro__ if "step" in vars(base))
+        if owner is cls or not issubclass(owner, StepHooks):
             cls.step = with_hooks(cls.step)
 
     def _add_step_hook(self, hook: Callable[..., Any], comes_first: bool) -> RemovableHandle:

@@ -289,7 +289,7 @@ class Optimizer(StepHooks, Offloadable):
         for key, saved in state_dict["state"].items():
             if key in parameters:
                 self._check_state(key, parameters[key], saved)
-                state[parameters[key]] = self._loaded(parameters[key], saved)
+                state[parameters[key]] = self._copy_of_state(parameters[key], saved)
             elif self._UPDATE and isinstance(key, int):
                 raise ValueError(f"{where}: there is state for parameter {key}, which is in no saved group")
             else:
@@ -297,10 +297,11 @@ class Optimizer(StepHooks, Offloadable):
 
         for group, loaded in zip(self.param_groups, groups, strict=True):
             group.update(loaded)
+        self.state = state  # a wrapper may have a property for it
         self.__setstate__({"state": state, "param_groups": self.param_groups})
 
     @no_grad()
-    def _loaded(self, parameter: Tensor, saved: Any) -> Any:
+    def _copy_of_state(self, parameter: Tensor, saved: Any) -> Any:
         """A copy on the parameter's device. A subclass's own state keeps its dtypes, as float32 master weights must."""
         if not self._UPDATE:
             return _copied(saved, parameter.device)

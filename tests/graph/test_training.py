@@ -315,3 +315,21 @@ def test_adam_without_bias_correction_equals_eager():
     for seed in range(3):
         graph(*rows(4, seed=seed)), step(*rows(4, seed=seed))
     assert weights(ours) == weights(theirs)
+
+
+def test_a_batch_that_overflows_leaves_the_running_statistics_usable(plain):
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)).to(plain)
+    graph, (x, y) = half_precision(model, scaler=GradScaler(8.0)), rows(4, plain)
+    graph(x * 1e6, y)
+    assert graph.step_was_skipped and (model[1].running_mean.tolist(), model[1].running_var.tolist()) == (
+        [0] * 8,
+        [1] * 8,
+    )
+
+
+def test_a_weight_that_is_used_many_times_gets_the_gradient_of_eager_autocast():
+    ours, theirs = (nn.Sequential(*[mlp()] * 4) for _ in range(2))
+    half_precision(ours, fusion=False)(*rows(4))
+    with flow.autocast("cpu", flow.float16):
+        eager(theirs)(*rows(4))
+    assert weights(ours) == weights(theirs)

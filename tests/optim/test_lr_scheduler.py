@@ -206,6 +206,12 @@ def test_a_plateau_resumes(stop, tmp_path):
     assert seen == [1, 1, 1, 0.5, 0.5, 0.5, 0.25]
 
 
+@pytest.mark.parametrize("mode", ["min", "max"])
+def test_a_negative_metric_that_stays_flat_is_a_plateau(mode):
+    scheduler = ReduceLROnPlateau(optimizer(), mode, factor=0.5, patience=1)
+    assert [scheduler.step(-3) or scheduler.get_last_lr() for _ in range(3)] == [[1], [1], [0.5]]
+
+
 def test_a_plateau_takes_on_a_new_group():
     scheduler = ReduceLROnPlateau(optimizer(), patience=0, min_lr=0.5)
     scheduler.optimizer.add_param_group({"params": nn.Parameter(flow.ones(1)), "lr": 20})

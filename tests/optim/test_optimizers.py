@@ -301,7 +301,11 @@ def test_step_hooks_run_once_around_the_outermost_step():
         def step(self, closure=None):
             return super().step(closure)
 
-    for kind in (optim.SGD, Logged):
+    class Mixin:
+        def step(self, closure=None):
+            return super().step(closure)
+
+    for kind in (optim.SGD, Logged, type("Mixed", (Mixin, optim.SGD), {})):
         optimizer, seen = with_gradients(kind([x := flow.zeros(1)], lr=1.0)), []
         optimizer.register_step_pre_hook(lambda _, args, kwargs: (args, {"closure": lambda: "loss"}))
         with optimizer.register_step_post_hook(lambda *_, x=x, seen=seen: seen.append(x.item())):

@@ -6,9 +6,10 @@ import inspect
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from minitensor.base import mode
+from minitensor.base.scope import missing
 from minitensor.optim.optimizer import Group, Optimizer
 
 PerGroup = float | Sequence[float]
@@ -38,10 +39,13 @@ class LRScheduler:
         self._attach(optimizer, last_epoch)
         self._begin(last_epoch)
 
-    @property
-    def last_step(self) -> int:
-        """`last_epoch`, under OneFlow's name."""
-        return self.last_epoch
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> int:
+            """OneFlow's name for `last_epoch`. A property would stop a subclass from using it for something else."""
+            if name != "last_step":
+                raise missing(f"{type(self).__name__!r} object", name)
+            return self.last_epoch
 
     def _require(self, holds: bool, rule: str, value: object) -> None:
         if not holds:
@@ -139,8 +143,8 @@ class LRScheduler:
     def _check_state(self, state: Mapping[str, Any]) -> None:
         where = f"{type(self).__name__}.load_state_dict"
         optional = "optimizer_lrs", "base_lrs", *dir(type(self))  # an option may have a default on the class
-        if missing := sorted(self.state_dict().keys() - {*optional, *state}):
-            raise ValueError(f"{where}: the state lacks {', '.join(missing)}; is it another schedule's?")
+        if absent := sorted(self.state_dict().keys() - {*optional, *state}):
+            raise ValueError(f"{where}: the state lacks {', '.join(absent)}; is it another schedule's?")
         saved, ours = len(state["_last_lr"]), len(self.optimizer.param_groups)
         if saved != ours:
             raise ValueError(f"{where}: the state is for {saved} parameter groups, but the optimizer has {ours}")

@@ -48,7 +48,8 @@ class ReduceLROnPlateau(LRScheduler):
 
     def _improves(self, value: float) -> bool:
         margin = -self.threshold if self.mode == "min" else self.threshold
-        bar = self.best * (1 + margin) if self.threshold_mode == "rel" else self.best + margin
+        share = margin if self.best >= 0 else -margin  # or a negative metric that stays flat would count as improving
+        bar = self.best * (1 + share) if self.threshold_mode == "rel" else self.best + margin
         return value < bar if self.mode == "min" else value > bar
 
     def _cut(self) -> None:
