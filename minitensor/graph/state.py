@@ -74,7 +74,8 @@ def checked(
     unexpected = [key for key in state if not any(key in known for known in (modules, tensors, schedules, awaited))]
     sources = {x: state[key] for key, x in tensors.items() if key in state}
     fits = (misfit(key, state[key], x, False) for key, x in (awaited | tensors).items() if key in state)
-    problems, loads = list(filter(None, fits)), [partial(copy_all, sources)]
+    problems = list(filter(None, fits))
+    loads: list[Callable[[], object]] = [partial(copy_all, sources)]
     if strict:
         problems += [*listed_keys("Missing", missing), *listed_keys("Unexpected", unexpected)]
     for name in modules.keys() & state.keys():
@@ -85,7 +86,7 @@ def checked(
             continue
         missing += [f"{name}.{key}" for key in keys.missing_keys]
         unexpected += [f"{name}.{key}" for key in keys.unexpected_keys]
-        loads.append(partial(load))
+        loads.append(load)
     for name in schedules.keys() & state.keys():
         before = _schedule_state(trainer := schedules[name])
         try:

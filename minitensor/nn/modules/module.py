@@ -285,7 +285,8 @@ class Module(ModuleState, Offloadable):
 
     def _convert(self, place: Placement, dtype: dtypes.dtype | None = None, non_blocking: bool = False) -> Self:
         """Tensors are converted all together, which keeps their overlaps, except in a module with its own `_apply`."""
-        convert, tensors, pending, seen = conversion(place, dtype, non_blocking), list[Any](), [self], {self}
+        convert, tensors = conversion(place, dtype, non_blocking), list[Any]()
+        pending, seen = list[Module]([self]), set[Module]([self])
         while pending:
             if (module := pending.pop())._overrides("_apply", Module):
                 module._apply(convert)

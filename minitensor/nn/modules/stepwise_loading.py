@@ -28,7 +28,7 @@ def is_needed(root: Module) -> bool:
 
 def _undoing(root: Module) -> Callable[[], None]:
     """What puts back every module's attributes, members and values. It holds a spare copy in main memory."""
-    tables = [table for x in root.modules() for table in (vars(x), x._parameters, x._buffers, x._modules)]
+    tables: list[Any] = [table for x in root.modules() for table in (vars(x), x._parameters, x._buffers, x._modules)]
     contents = list(map(copy.copy, tables))
     memory = {x: x.detach() for x in (*root.parameters(), *root.buffers())}
     spares = {x: (data._version, data.to(devices.for_cpu(x.device), copy=True)) for x, data in memory.items()}
