@@ -22,6 +22,7 @@ from minitensor_kernels.expression import Buffer, Call, Expr, Late, Number, Stri
 from minitensor_kernels.layout import Shape
 from minitensor_kernels.operands import Assignments
 from minitensor_kernels.plan import Plan
+from minitensor_kernels.rewriting import overlap
 
 Leaf = TypeVar("Leaf", bound=Strided)
 Map = dict[Buffer, Expr]
@@ -71,17 +72,8 @@ def _reshaped(x: Leaf, shape: Shape) -> Leaf:
     return x.restride(shape, strides).expand(shape)
 
 
-def _end(x: Buffer) -> int:
-    reach = sum((size - 1) * step for size, step in zip(x.shape, x.byte_strides, strict=True))
-    return x.address.constant + reach + x.itemsize
-
-
-def _overlap(x: Buffer, y: Buffer) -> bool:
-    return x.address.operands == y.address.operands and x.address.constant < _end(y) and y.address.constant < _end(x)
-
-
 def _any_overlap(these: Iterable[Buffer], those: Collection[Buffer]) -> bool:
-    return any(_overlap(x, y) for x in these for y in those)
+    return any(overlap(x, y) for x in these for y in those)
 
 
 class _Pass:
@@ -125,7 +117,7 @@ class _Pass:
     @staticmethod
     def _check(buffer: Buffer, others: Iterable[Buffer]) -> None:
         """No element may depend on another of the same pass."""
-        if any(x is not buffer and _overlap(x, buffer) for x in others):
+        if any(x is not buffer and overlap(x, buffer) for x in others):
             raise _Misfit
 
     def is_related_to(self, assignments: Map) -> bool:

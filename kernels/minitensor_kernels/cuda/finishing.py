@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from minitensor_kernels import layout
@@ -13,33 +12,17 @@ from minitensor_kernels.cuda import tile_epilogue
 from minitensor_kernels.cuda.launcher import GridPlan
 from minitensor_kernels.cuda.tile_epilogue import MOST_TERMS, Recipe
 from minitensor_kernels.epilogue import Epilogue, Moments
-from minitensor_kernels.expression import Buffer, Call, Expr, Strided, lower, number
+from minitensor_kernels.expression import Buffer, Expr, Strided, lower, number
 from minitensor_kernels.operands import Assignments
+from minitensor_kernels.rewriting import overlap, substituted
 from minitensor_kernels.window import Window
 
 Phase = Callable[[Window, Buffer, Buffer], "Product"]  # of an input gradient, from what `window.phases` gives
 
 
-def _substituted(value: Expr, leaf: Callable[[Strided], Expr], done: dict[Expr, Expr]) -> Expr:
-    """The tree with other leaves. Subtrees that were shared stay shared."""
-    if value not in done:
-        if isinstance(value, Call):
-            done[value] = replace(value, arguments=tuple(_substituted(x, leaf, done) for x in value.arguments))
-        else:
-            done[value] = leaf(value) if isinstance(value, Strided) else value
-    return done[value]
-
-
 def _memory_of(x: Buffer) -> tuple[Any, ...]:
     """Equal for buffers that visit the same elements in the same order."""
     return x.dtype, x.address, tuple(layout.coalesce(x.shape, [x.strides], range(len(x.shape))))
-
-
-def _overlap(x: Buffer, y: Buffer) -> bool:
-    def end(z: Buffer) -> int:
-        return z.address.constant + sum((n - 1) * step for n, step in zip(z.shape, z.byte_strides, strict=True)) + 1
-
-    return x.address.operands == y.address.operands and x.address.constant < end(y) and y.address.constant < end(x)
 
 
 class Product(ABC):
@@ -110,16 +93,14 @@ class Product(ABC):
             view = viewed(leaf)
             return contents.setdefault(_memory_of(view), view) if isinstance(view, Buffer) else view
 
-        done: dict[Expr, Expr] = {}
-        trees = {viewed(x): new if isinstance(new, Expr) else number(new) for x, new in assignments.items()}
-        stores = {x: _substituted(tree.to(x.dtype), current, done) for x, tree in trees.items()}
+        trees = [(new if isinstance(new, Expr) else number(new)).to(x.dtype) for x, new in assignments.items()]
+        stores = dict(zip(map(viewed, assignments), substituted(trees, current), strict=True))
         if keep and all(_memory_of(x) != _memory_of(out) for x in stores):
             stores[out] = value
         contents |= {_memory_of(x): new for x, new in stores.items()}
-        done = {}
-        terms = [_substituted(term, current, done) for term in terms]
+        terms = substituted(terms, current)
         read = [x for x in lower([*stores.values(), *terms]).leaves if isinstance(x, Buffer) and x is not self._value]
-        if any(_overlap(x, y) and _memory_of(x) != _memory_of(y) for x in read for y in (out, *stores)):
+        if any(overlap(x, y) and _memory_of(x) != _memory_of(y) for x in read for y in (out, *stores)):
             return None  # an element would be read by one block and written by another
 
         del self._plan.grids[self._first_grid :]
@@ -150,10 +131,8 @@ class Product(ABC):
         bias = self._bias and self._bias.unsqueeze(*range(1, len(shape) - 1))
 
         def finish(total: Expr) -> Assignments:
-            value, done = (total + bias if bias else total).to(self._out.dtype), dict[Expr, Expr]()
-            return {
-                x.unsqueeze(0): _substituted(tree, lambda leaf: value if leaf is self._value else leaf, done)
-                for x, tree in stores.items()
-            }
+            value = (total + bias if bias else total).to(self._out.dtype)
+            trees = substituted(stores.values(), lambda leaf: value if leaf is self._value else leaf)
+            return {x.unsqueeze(0): tree for x, tree in zip(stores, trees, strict=True)}
 
         self._plan.reduce_and_map("add", [parts], [0], finish)

@@ -18,7 +18,7 @@ LINE_BYTES = 128
 STRIP = LINE_BYTES // 2  # half-precision elements in a line
 MBARRIER_BYTES = 8
 MOST_SHARED_BYTES = 227 << 10
-MOST_TRIES = 1 << 22  # of a wait. The hardware sleeps in each
+MOST_TRIES = 1 << 24  # of a wait. The hardware sleeps in each
 
 
 def _operands(first: int, count: int) -> str:
@@ -33,11 +33,6 @@ def swizzled(strip: Value, line: Value, chunk: Value | int) -> Value:
 # Roles
 
 
-def warpgroup(thread: Thread) -> Value:
-    """The thread's own, in a form that lets ptxas keep descriptors in uniform registers."""
-    return thread.from_lane(thread.index >> 7, thread.value(0, "int32"))
-
-
 def is_elected(thread: Thread) -> Value:
     """True in one lane of a whole warp. Under this condition, unlike others, ptxas issues a copy without a loop."""
     text = "{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.b32 $0, 1, 0, p;\n}"
@@ -50,9 +45,9 @@ def set_registers(thread: Thread, count: int, at_launch: int) -> None:
         thread.instruction(f"setmaxnreg.{'inc' if count > at_launch else 'dec'}.sync.aligned.u32 {count};")
 
 
-def named_barrier(thread: Thread, number: Value | int, threads: int, waits: bool = True) -> None:
+def named_barrier(thread: Thread, number: int, threads: int) -> None:
     """A barrier for this many threads. Number 0 is the whole block's."""
-    thread.instruction(f"bar.{'sync' if waits else 'arrive'} $0, {threads};", [], [thread.value(number, "int32")])
+    thread.instruction(f"bar.sync {number}, {threads};")
 
 
 def converge(thread: Thread) -> None:
@@ -154,9 +149,9 @@ class Ring:
     def wait_until_full(self, multiplying: bool = False) -> None:
         self.full(self.stage).wait(self._lap.value, multiplying)
 
-    def advance(self, count: int = 1) -> None:
-        wraps = self.stage >= self._stages - count
-        self._stage.value = self.stage + emit.select(wraps, self._thread.value(count - self._stages, "int32"), count)
+    def advance(self) -> None:
+        wraps = self.stage == self._stages - 1
+        self._stage.value = emit.select(wraps, 0, self.stage + 1)
         self._lap.value ^= wraps.to("int32")
 
 
@@ -197,11 +192,6 @@ def load_box(
 def store_matrices(thread: Thread, address: Value, words: Sequence[Value]) -> None:
     """The reverse of `Thread.load_matrices`."""
     thread.instruction("stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1,$2,$3,$4};", [], [address, *words])
-
-
-def publish_shared_memory(thread: Thread) -> None:
-    """wgmma and TMA reach it by another path, which sees this thread's writes only after this."""
-    thread.instruction("fence.proxy.async.shared::cta;")
 
 
 # wgmma. A warp holds 16 of the 64 rows, and sums[4j:4j + 4] are those of `Thread.multiply_tiles` for 8 columns.

@@ -135,12 +135,14 @@ class CudaPlan(GridPlan):
             )
 
     def _add_phases(self, dx: Buffer, window: Window, epilogue: Epilogue, weight: Buffer, phase: Phase) -> None:
+        untouched: list[Assignments] = []  # the pixels that meet no tap
         for backwards, part, taps in phases(dx, weight, window):
             ending = epilogue.for_view(part, of=dx)
             if taps.numel:
                 self._add_product(phase(backwards, part, taps), ending)
             else:
-                self.map({part: ending.applied_to(number(0), dx.dtype)})
+                untouched.append({part: ending.applied_to(number(0), dx.dtype)})
+        self.map_each(untouched)
 
     def convolve_weight_grad(self, dweight: Buffer, dy: Buffer, x: Buffer, window: Window, groups: int) -> None:
         if applies(x, dy, groups):

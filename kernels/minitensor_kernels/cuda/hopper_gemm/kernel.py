@@ -82,24 +82,17 @@ class _Kernel:
         with self._thread.when(self._thread.lane == 0):
             barrier.arrive()
 
-    def produce(self, number: Value) -> None:
+    def produce(self) -> None:
         thread, tile, stages = self._thread, self._tile, self._stages()
         left = Loader(thread, self._a.left, self._transposed[0], tile.rows)
         right = Loader(thread, self._a.right, self._transposed[1], tile.columns, tile.cluster)
-        ahead = thread.variable(number)
-        with thread.loop(0, number):
+        with self._each_task() as task, thread.loop(task.first_turn, task.last_turn) as turn:
+            stages.wait_until_empty()
+            full, stage = stages.full(stages.stage), self._start_of(stages.stage)
+            full.arrive_expecting(tile.stage_bytes)
+            left.load(stage, task.batch, task.top, turn, full)
+            right.load(stage + tile.rows * LINE_BYTES, task.batch, task.left, turn, full)
             stages.advance()
-        with self._each_task() as task:
-            turn = thread.variable(task.first_turn + ahead.value)
-            with thread.as_long_as(lambda: turn.value < task.last_turn):
-                stages.wait_until_empty()
-                full, stage = stages.full(stages.stage), self._start_of(stages.stage)
-                full.arrive_expecting(tile.stage_bytes)
-                left.load(stage, task.batch, task.top, turn.value, full)
-                right.load(stage + tile.rows * LINE_BYTES, task.batch, task.left, turn.value, full)
-                stages.advance(tile.producers)
-                turn.value += tile.producers
-            ahead.value = turn.value - task.last_turn
         if tile.cluster > 1:  # the block must outlast the other's arrivals at its barriers
             with thread.loop(0, self._block.stages):
                 stages.wait_until_empty()
@@ -217,17 +210,17 @@ def build(
     block = Block(Tile(*tile), recipe is not None, recipe.table_rows if recipe else 0)
     kernel, registers = _Kernel(thread, a, block, dtype, transposed), block.registers
     warp = thread.from_lane(thread.warp, thread.value(0, "int32"))  # from which ptxas can tell that all lanes agree
-    group, number = warp >> 2, warp - (_CONSUMER_WARPS + block.epilogue_warps)
+    group, producers_warp = warp >> 2, _CONSUMER_WARPS + block.epilogue_warps
     kernel.set_up()
     with thread.either(group < CONSUMERS) as (consumer, other):
         with consumer:
             hopper.set_registers(thread, registers.consumer, registers.at_launch)
             kernel.consume(group)
-        with other, thread.either(number >= 0) as (producer, epilogue):
+        with other, thread.either(warp >= producers_warp) as (producer, epilogue):
             with producer:
                 hopper.set_registers(thread, registers.producer, registers.at_launch)
-                with thread.when(number < block.tile.producers), thread.when(hopper.is_elected(thread)):
-                    kernel.produce(number)
+                with thread.when(warp == producers_warp), thread.when(hopper.is_elected(thread)):
+                    kernel.produce()
             with epilogue:
                 if recipe:
                     hopper.set_registers(thread, registers.epilogue, registers.at_launch)

@@ -18,7 +18,6 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     cluster: int = 1
-    producers: int = 1
 
     @property
     def share(self) -> tuple[int, int]:

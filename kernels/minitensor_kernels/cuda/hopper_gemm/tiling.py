@@ -14,7 +14,7 @@ from minitensor_kernels.cuda.hopper_gemm.tiles import Tile
 from minitensor_kernels.layout import ceil_div
 
 TABLE = Path(__file__).with_name("sm_90.json")
-TILES: tuple[Tile, ...] = (
+TILES = (
     Tile(128, 256, 2),
     Tile(128, 256),
     Tile(256, 128, 2),
@@ -28,7 +28,6 @@ TILES: tuple[Tile, ...] = (
     Tile(64, 256),
     Tile(64, 128),
 )
-TILES += tuple(t._replace(producers=3) for t in TILES if t.cluster == 1 and t.columns < 192)
 _MULTIPROCESSORS = 132
 _LEAST_SPLIT_TURNS = 4
 
