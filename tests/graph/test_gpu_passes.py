@@ -79,8 +79,8 @@ def test_the_gradients_of_a_shared_weight_add_up_in_its_products(cuda):
 
     graph, *both = traced(function, *leaves(cuda, (48, 32), (24, 32)), amp=True)
     assert_alike(*both)
-    assert {"sin+clone", "linear_fused", "linear_fused+clone", "clone+clone+clone"} <= set(ops_of(graph))
-    assert not {"add", "full", "copy_"}.intersection(steps_of(graph))
+    assert {"sin+clone", "matmul+clone+add+add", "clone+clone+clone"} <= set(ops_of(graph))
+    assert "add" not in ops_of(graph) and not {"full", "copy_"}.intersection(steps_of(graph))
 
 
 def test_casts_of_pieces_of_casts_of_pieces(as_on_a_gpu):

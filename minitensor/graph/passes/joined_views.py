@@ -7,6 +7,8 @@ and in the order that a copy of the sum would have given them. A piece's -0.0 is
 from collections.abc import Container
 from typing import NamedTuple
 
+from minitensor.base.dtypes import widened
+from minitensor.base.spec import Spec
 from minitensor.graph.bundling import bundled, can_bundle
 from minitensor.graph.ir import Node, Program, Uses, Value, identity_of, uses_in
 from minitensor.graph.passes.strides import takes_any_strides
@@ -43,12 +45,29 @@ def _one_piece(node: Node, place: int, uses: Uses) -> _Patchwork | None:
     return region and _Patchwork(zeros, [_Piece(node, region)], [zeros, node])
 
 
+def _holds_exactly(spec: Spec, patchwork: _Patchwork) -> bool:
+    """Backward adds half-precision gradients in float32, which does nothing to pieces that lie apart."""
+    own = patchwork.zeros.specs[0]
+    return spec in (own, own.like(dtype=widened(own.dtype)))
+
+
+def _cast_of(node: Node, place: int, uses: Uses, found: dict[Value, _Patchwork]) -> _Patchwork | None:
+    source = node.inputs[0]
+    if not (whole := found.get(source.memory)) or uses.readers[source.memory] != [place]:
+        return None
+    is_exact = _holds_exactly(source.spec, whole) and _holds_exactly(node.specs[0], whole)
+    is_in_time = uses.last_until(piece.copy.inputs[1].memory for piece in whole.pieces) > place + 1
+    return whole._replace(nodes=[*whole.nodes, node]) if is_exact and is_in_time else None
+
+
 def _sum_of(node: Node, place: int, uses: Uses, found: dict[Value, _Patchwork]) -> _Patchwork | None:
     if len(node.sources) < 2 or not all(x.memory in found and uses.readers[x.memory] == [place] for x in node.reads):
         return None
     ours, theirs = (found[value] for value in node.sources)
-    pieces, specs = ours.pieces + theirs.pieces, (*ours.zeros.specs, *theirs.zeros.specs, *(x.spec for x in node.reads))
-    if any(spec is not node.specs[0] for spec in specs) or len(pieces) > _MOST_PIECES:
+    pieces, specs = ours.pieces + theirs.pieces, (*node.specs, *(x.spec for x in node.reads))
+    if ours.zeros.specs != theirs.zeros.specs or not all(_holds_exactly(spec, ours) for spec in specs):
+        return None
+    if len(pieces) > _MOST_PIECES:
         return None
     if not all(x.region.is_apart_from(y.region) for x in ours.pieces for y in theirs.pieces):
         return None
@@ -98,14 +117,14 @@ def _joined(patchwork: _Patchwork, place: int, uses: Uses, totals: Container[Val
 def join_views(program: Program) -> Program:
     uses, found = uses_in(program), dict[Value, _Patchwork]()
     for place, node in enumerate(program.nodes):
-        if node.is_on_gpu and node.op in (COPY_, ADD):
-            patchwork = _one_piece(node, place, uses) if node.op is COPY_ else _sum_of(node, place, uses, found)
-            if patchwork:
-                for value in node.sources if node.op is ADD else ():
-                    del found[value]
-                found[node.outputs[0]] = patchwork
+        if node.is_on_gpu and node.op is COPY_ and (piece := _one_piece(node, place, uses)):
+            found[node.outputs[0]] = piece
+        elif node.op in (ADD, CLONE) and (whole := (_sum_of if node.op is ADD else _cast_of)(node, place, uses, found)):
+            for value in node.sources:
+                del found[value]
+            found[node.outputs[0]] = whole
     replaced: dict[Node, Node | None] = {}
     for value, patchwork in found.items():
-        if len(patchwork.pieces) > 1:
+        if len(patchwork.pieces) > 1 and patchwork.nodes[-1].specs == patchwork.zeros.specs:
             replaced |= _joined(patchwork, uses.maker[value], uses, found)
     return program.with_nodes(filter(None, (replaced.get(node, node) for node in program.nodes)))
