@@ -249,3 +249,12 @@ def test_the_verifier_catches_a_broken_pass(damage, complaint):
     program = program_of(graph)
     with pytest.raises(InvalidProgram, match=f"after a test: .*{complaint}"):
         Verifier()(program.with_nodes(damage(program.nodes)), "a test")
+
+
+def test_a_running_sum_does_not_keep_its_terms_for_one_fused_pass():
+    def arena_for(count):
+        graph = nn.Graph.trace(lambda x, weight: sum((part.t() @ weight).sin() for part in x.split(1)))
+        graph._compile(flow.randn(count, 256), flow.randn(1, 256))
+        return sum(graph._members.cache.plans()[0].layout.main.memory.live_peaks().values())
+
+    assert arena_for(6) < arena_for(3) + 256 * 256 * 4

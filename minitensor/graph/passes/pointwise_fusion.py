@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from minitensor.graph.ir import Node, Program, Value, uses_in
+from minitensor.graph.ir import Node, Program, Uses, Value, uses_in
 from minitensor.vm.fusion import MOST_STEPS, Read, Term, can_give, can_take, flatten
 
 _REACH = 32  # nodes. An op that was put off for longer would keep its inputs alive for too long
+_SLACK = 64 << 10  # bytes, for such inputs as a norm's statistics
 
 
 def _with(term: Term, value: Value, maker: Term) -> Term | None:
@@ -25,6 +26,13 @@ def _with(term: Term, value: Value, maker: Term) -> Term | None:
     return term._replace(inputs=tuple(inputs))
 
 
+def _is_dear_to_put_off(giver: Node, start: int, place: int, uses: Uses) -> bool:
+    """Whether more than its result would then stay alive across other work, as the terms of a running sum would."""
+    kept = sum(x.nbytes for x in giver.sources if x in uses.maker and uses.last(x) <= start)
+    waits = any(not can_give(node.term.op) for node in uses.nodes[start + 1 : place])
+    return waits and kept > giver.outputs[0].nbytes + _SLACK
+
+
 def fuse_pointwise(program: Program) -> Program:
     uses = uses_in(program)
     now: dict[Node, Node | None] = {}
@@ -36,6 +44,8 @@ def fuse_pointwise(program: Program) -> Program:
             if not maker or maker.phase != node.phase or place - uses.maker[read.memory] > _REACH:
                 continue
             giver, taker = now.get(maker) or maker, now.get(node) or node
+            if _is_dear_to_put_off(giver, uses.maker[read.memory], place, uses):
+                continue
             if can_give(giver.term.op) and uses.last_until(giver.sources) > place:
                 term = _with(taker.term, read.memory, giver.term)
                 if term and len(flatten(term)[0]) <= MOST_STEPS:
