@@ -17,6 +17,7 @@ from minitensor_kernels.cuda.emulator.limits import properties_of
 pytest.importorskip("numba_cuda")
 
 BATCH = 64
+MOST_THREADS = {90: 2048, 86: 1536}  # on a multiprocessor
 SECTOR_BYTES = 32  # the least that a GPU fetches
 PRECISIONS = {"float32": None, "autocast": flow.float16}
 
@@ -27,7 +28,7 @@ def tensor_core_share(binaries):
     return f"{min(loop.count('HMMA') / len(loop) for loop in loops):.0%}" if loops else ""
 
 
-@pytest.mark.parametrize("architecture", [90, 86])
+@pytest.mark.parametrize("architecture", MOST_THREADS)
 @pytest.mark.parametrize("step", hot_kernels.STEPS)
 def test_hot_kernels(step, architecture, report):
     """A row for the kernels that differ only in their variants, with the worst figure of each kind among them."""
@@ -41,7 +42,8 @@ def test_hot_kernels(step, architecture, report):
         conflicts = sum(sum(run.bank_conflicts.values()) for _, run in runs)
         row = {"Kernel": label, "Variants": len(members)}
         row |= {"Registers": max(inspection.resources(binary).registers for binary in members)}
-        row |= {"Room for threads": threads, "HMMA in its loop": tensor_core_share(members)}
+        row |= {"Occupancy": f"{min(threads / MOST_THREADS[architecture], 1):.0%}"}
+        row |= {"HMMA in its loop": tensor_core_share(members)}
         row |= {"Bank conflicts (0)": f"{conflicts} {'FAIL' if conflicts else 'pass'}"}
         row |= {"Bytes used (90%)": at_least(100 * min(run.load_efficiency for _, run in runs), 90, "%")}
         report(f"Kernels of {step} in a Graph, for sm_{architecture}", row)
