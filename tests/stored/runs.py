@@ -215,7 +215,14 @@ class Countdown(data.IterableDataset):
         return iter(range(20, 0, -1)[slice(worker.id, None, worker.num_workers) if worker else slice(None)])
 
 
-def loader(make):
+class Shuffling(data.IterableDataset):
+    def __iter__(self):
+        items = list(Countdown())
+        while items:
+            yield items.pop(flow.randint(len(items), ()).item())
+
+
+def loader(make, epochs=2):
     def store():
         batches = iter(ours := make())
         for _ in range(3):
@@ -224,7 +231,7 @@ def loader(make):
 
     def carry_on(state):
         (ours := make()).load_state_dict(state)
-        return [flow.cat(list(ours)) for _ in range(2)]
+        return [flow.cat(list(ours)) for _ in range(epochs)]
 
     return Run(store, carry_on, tolerance=0)
 
@@ -360,6 +367,7 @@ RUNS = {
     "loader-shuffled": loader(lambda: data.DataLoader(range(20), 3, shuffle=True, num_workers=2)),
     "loader-stream": loader(lambda: data.DataLoader(Countdown(), 2)),
     "loader-stream-in-workers": loader(lambda: data.DataLoader(Countdown(), 2, num_workers=2)),
+    "loader-shuffling-stream": loader(lambda: data.DataLoader(Shuffling(), 2, num_workers=2), epochs=1),
     "graph-unscheduled": state_dicts(lambda: [Step(half_text_model(), True, False, scheduled=False)], call, 2e-2),
     "runtime-bfloat16-training-cpu": runtime_state(half_text_model, "cpu", True, False, is_traced_again=True),
     "graph": state_dicts(lambda: [Step(image_model(), trains=True, amp=True)], call, 2e-2),

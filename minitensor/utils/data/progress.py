@@ -48,7 +48,8 @@ class Position:
     taken: list[int] = dataclasses.field(default_factory=list)  # for a stream in workers: the batches from each
     workers_start: list[States] = dataclasses.field(default_factory=list)  # and `Progress.workers` as the epoch began
     first_digests: list[int | None] = dataclasses.field(default_factory=list)  # of a stream, or of each worker's
-    seeds_each_batch: bool = True  # in workers. A stream is seeded once, as it may go on to seed itself
+    # Workers seed a stream only once, as it may go on to seed itself. An epoch that 0.1.0 saved ends as it began.
+    seeds_each_batch: bool = True
 
     def check_digest(self, reader: int, found: int) -> None:
         """Hold the first batch of a stream that is read a second time to what it was."""
