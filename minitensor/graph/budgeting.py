@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from minitensor.base.devices import device
 from minitensor.base.errors import OutOfMemoryError
@@ -16,6 +17,7 @@ from minitensor.memory.sizes import format_bytes
 from minitensor.vm import runtime
 
 _RUNG = 0.975
+_LEAP = 16  # rungs
 _PATIENCE = 8  # rungs in a row that gain nothing, after which there is nothing left to gain
 
 
@@ -65,31 +67,62 @@ def _nearest(layout: Layout, budget: int) -> Layout:
     return layout
 
 
-def _ladder(layout: Layout, where: device) -> Iterator[tuple[int, Layout]]:
-    """Programs under ever lower caps, each with a bound on its bytes that takes no packing to find.
+class _Rung(NamedTuple):
+    layout: Layout
+    peak: int  # a bound on its arena that takes no packing to find
+    meets_cap: bool
 
-    The caps do not depend on the budget. So what fits in one budget is found for any larger one.
-    """
-    program, rates = layout.program, runtime.plain_executor(where).rates()
-    calls = zip(program.nodes, layout.main.calls, strict=True)
-    prices = {node: Price(rates.seconds(call), call.workspace_size) for node, call in calls}
-    cap = lowest = layout.main.memory.live_peaks().get(where, 0)
-    idle = 0
-    while (cap := int(cap * _RUNG)) and idle < _PATIENCE:
-        rung = Layout(drop_dead_code(recompute(program, prices, where, cap)))
-        peak = rung.main.memory.live_peaks()[where]
-        lowest, idle = min(lowest, peak), 0 if peak < lowest or peak <= cap else idle + 1
-        yield peak + layout.fixed_bytes[where], rung
+
+class _Ladder:
+    """Programs under ever lower caps, each made when it is first asked for."""
+
+    def __init__(self, whole: Layout, where: device) -> None:
+        self._program, self._where, rates = whole.program, where, runtime.plain_executor(where).rates()
+        calls = zip(whole.program.nodes, whole.main.calls, strict=True)
+        self._prices = {node: Price(rates.seconds(call), call.workspace_size) for node, call in calls}
+        self.rungs = {0: _Rung(whole, whole.main.memory.live_peaks().get(where, 0), True)}
+
+    def at(self, step: int) -> _Rung:
+        if step not in self.rungs:
+            cap = int(self.rungs[0].peak * _RUNG**step)
+            program, meets_cap = recompute(self._program, self._prices, self._where, cap)
+            layout = Layout(drop_dead_code(program))
+            self.rungs[step] = _Rung(layout, layout.main.memory.live_peaks().get(self._where, 0), meets_cap and cap > 0)
+        return self.rungs[step]
+
+    def fits(self, step: int, budget: int) -> bool:
+        layout, peak, _ = self.at(step)
+        return peak + layout.fixed_bytes[self._where] <= budget and layout.total(self._where) <= budget
+
+    def descent(self) -> Iterator[int]:
+        """A few steps that lead to the smallest programs.
+
+        They do not depend on the budget. So what fits in one budget is found for any larger one.
+        """
+        met, missed = 0, _LEAP
+        yield missed
+        while self.at(missed).meets_cap:
+            met, missed = missed, missed + _LEAP
+            yield missed
+        while missed - met > 1:
+            yield (middle := (met + missed) // 2)
+            met, missed = (middle, missed) if self.at(middle).meets_cap else (met, middle)
+        step, best = met, met
+        while (step := step + 1) <= best + _PATIENCE:
+            yield step
+            best = step if self.at(step).peak < self.at(best).peak else best
 
 
 def _fit(layout: Layout, where: device, budget: int) -> Layout:
-    """The first rung that fits, or else the smallest."""
-    rungs = []
-    for bound, rung in _ladder(layout, where):
-        if bound <= budget and rung.total(where) <= budget:
-            return rung
-        rungs.append((bound, rung))
-    for bound, rung in sorted(rungs, key=lambda pair: pair[0]):
-        if bound < layout.total(where) and rung.total(where) < layout.total(where):
+    """About the highest rung that fits, or else the smallest."""
+    ladder = _Ladder(layout, where)
+    if low := next((step for step in ladder.descent() if ladder.fits(step, budget)), None):
+        high = max(step for step in ladder.rungs if step < low)
+        while low - high > 1:
+            middle = (high + low) // 2
+            high, low = (high, middle) if ladder.fits(middle, budget) else (middle, low)
+        return ladder.at(low).layout
+    for rung, peak, _ in sorted(ladder.rungs.values(), key=lambda rung: rung.peak):
+        if peak + rung.fixed_bytes[where] < layout.total(where) and rung.total(where) < layout.total(where):
             layout = rung
     return layout

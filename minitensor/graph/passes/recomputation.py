@@ -6,6 +6,9 @@ It walks through the step with a cap on live bytes. When the cap would be passed
 
 from __future__ import annotations
 
+import heapq
+import itertools
+import math
 from bisect import bisect_left
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -17,6 +20,7 @@ from minitensor.graph.passes.memory_plan import overwritable
 
 _SMALL = 32 << 10  # bytes. Smaller values are never dropped, and are taken to be at hand at any time
 _MOST_REPLAYS = 48  # to make one value again
+_OFFERS_PER_NODE = 16
 
 
 class Price(NamedTuple):
@@ -36,6 +40,27 @@ class _Recipe(NamedTuple):
 
 
 _NO_RECIPE = _Recipe(None, 0, [])
+
+
+class _Candidates:
+    """Values by their latest scores."""
+
+    def __init__(self) -> None:
+        self._heap: list[tuple[float, int, Value]] = []
+        self._latest: dict[Value, int] = {}
+        self._turns = itertools.count()
+
+    def put(self, value: Value, score: float) -> None:
+        self._latest[value] = turn = next(self._turns)
+        heapq.heappush(self._heap, (score, turn, value))
+
+    def lowest(self) -> float:
+        while self._heap and self._latest[self._heap[0][2]] != self._heap[0][1]:
+            heapq.heappop(self._heap)
+        return self._heap[0][0] if self._heap else math.inf
+
+    def take(self) -> Value | None:
+        return None if self.lowest() == math.inf else heapq.heappop(self._heap)[2]
 
 
 class _Walk:
@@ -61,11 +86,16 @@ class _Walk:
         self._current: dict[Value, Value] = {}  # the latest copy of each value that has been made again
         self._nodes: list[Node] = []
         self._expiring: dict[int, list[Value]] = {}
-        self._now = 0
+        self._candidates = _Candidates()
+        self._touched: list[Value] = []  # at the latest place, so that their next uses have changed
+        self._now = self._offered_at = 0
+        self.meets_cap = True
 
     def run(self) -> Program:
         for place, node in enumerate(self._program.nodes):
             self._now = place
+            while self._touched:
+                self._offer(self._touched.pop())
             self._make_resident(self._sources[node], node)
             self._emit(node, node.reading(self._current), self._sources[node])
             for value in (*self._sources[node], *node.outputs, *self._expiring.pop(self._now, ())):
@@ -91,6 +121,7 @@ class _Walk:
         while self._bytes + extra > self._cap and self._drop_one(needed):
             pass
         self._nodes.append(node)
+        self._touched += (*self._sources[original], *original.outputs)
         for value in fresh:
             self._resident[value] = None
             self._bytes += value.nbytes
@@ -139,33 +170,50 @@ class _Walk:
     def _place_of(self, node: Node) -> int:
         return self._uses.maker[node.outputs[0]]
 
+    def _weight(self, value: Value) -> int:
+        return value.nbytes * (self._next_use(value) - self._now + 1)
+
+    def _offer(self, value: Value) -> None:
+        """By the least that its score can be, as the true one takes a search."""
+        if value in self._resident and value in self._recipes and self._last[value] < len(self._program.nodes):
+            seconds = self._prices[self._program.nodes[self._uses.maker[value]]].seconds
+            self._candidates.put(value, seconds / self._weight(value))
+
+    def _scored(self, value: Value) -> tuple[float, _Remake] | None:
+        # It may be needed at any time up to its last use, as an ancestor.
+        if (remake := self._remake(value, self._last[value])) is None:
+            return None
+        when = self._next_use(value)
+        gain = value.nbytes - sum(x.nbytes for x in set(remake.kept) if self._last[x] < when)
+        return (remake.seconds / (self._weight(value) * gain / value.nbytes), remake) if gain > 0 else None
+
+    def _best(self, needed: Collection[Value]) -> tuple[Value, _Remake] | None:
+        """Scores seldom fall between a value's uses, so only those that were lowest are worked out again."""
+        while (value := self._candidates.take()) is not None:
+            if value in self._resident and value not in needed and (scored := self._scored(value)):
+                if scored[0] <= self._candidates.lowest():
+                    return value, scored[1]
+                self._candidates.put(value, scored[0])
+        return None
+
     def _drop_one(self, needed: Collection[Value]) -> bool:
-        best: tuple[float, Value, int, _Remake] | None = None
-        for value in self._resident:
-            if value in needed or self._last[value] == len(self._program.nodes):
-                continue
-            when = self._next_use(value)
-            weight = value.nbytes * (when - self._now + 1)
-            maker = self._uses.maker.get(value)
-            if maker is None or (best and self._prices[self._program.nodes[maker]].seconds >= best[0] * weight):
-                continue
-            # It may be needed at any time up to its last use, as an ancestor.
-            if (remake := self._remake(value, self._last[value])) is None:
-                continue
-            if (gain := value.nbytes - sum(x.nbytes for x in set(remake.kept) if self._last[x] < when)) > 0:
-                score = remake.seconds / (weight * gain / value.nbytes)
-                if best is None or score < best[0]:
-                    best = score, value, self._last[value], remake
-        if best is None:
+        # Some do fall, as ancestors come back. Offering all anew takes a constant time for each node, on average.
+        if (len(self._nodes) - self._offered_at) * _OFFERS_PER_NODE >= len(self._resident):
+            self._offered_at = len(self._nodes)
+            for value in self._resident:
+                self._offer(value)
+        if (best := self._best(needed)) is None:
+            self.meets_cap = False
             return False
-        _, value, until, remake = best
+        value, remake = best
         for ancestor in remake.kept:
-            self._last[ancestor] = max(self._last[ancestor], until)
-            self._expiring.setdefault(until, []).append(ancestor)
+            self._last[ancestor] = max(self._last[ancestor], self._last[value])
+            self._expiring.setdefault(self._last[value], []).append(ancestor)
         self._free(value)
         return True
 
 
-def recompute(program: Program, prices: Mapping[Node, Price], where: device, cap: int) -> Program:
-    """A program whose temporaries on a device take about `cap` bytes at once, or as few as it finds a way to."""
-    return _Walk(program, prices, where, cap).run()
+def recompute(program: Program, prices: Mapping[Node, Price], where: device, cap: int) -> tuple[Program, bool]:
+    """A program whose large temporaries on a device take `cap` bytes at once, and whether it found a way to."""
+    walk = _Walk(program, prices, where, cap)
+    return walk.run(), walk.meets_cap
