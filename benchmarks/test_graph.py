@@ -1,6 +1,7 @@
 """nn.Graph beside our own eager mode, and the time that it takes to get ready."""
 
 import os
+import statistics
 
 import pytest
 
@@ -96,3 +97,21 @@ def test_runtime_state(trains, tmp_path, report):
                 "Loading's speed (3x)": at_least(compiling / (loading - reading), 3),
             },
         )
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_guards(trains, pytestconfig, report):
+    """All of their time, as a share of the rest of the step, with caches as cold as the step before left them."""
+    with Side("minitensor") as side:
+        side.set_up("guarded_step", trains, pytestconfig.getoption("--device"))
+        rounds = [side.step(3) for _ in range(11)]
+    step, guards = statistics.median(x[-1] for x, _ in rounds), statistics.median(x for _, x in rounds)
+    report(
+        "Guards in a ResNet-50 Graph's step at batch 1",
+        {
+            "Graph": "training" if trains else "inference",
+            "Step": f"{step * 1e3:.1f} ms",
+            "Guards": f"{guards * 1e6:.0f} us",
+            "Cost (2%)": at_most(100 * guards / (step - guards), 2, "%"),
+        },
+    )

@@ -164,6 +164,27 @@ def graph_step(framework, batch, weights_file, device="cpu", autocast=False, bud
     return lambda: graph(images, labels).item()
 
 
+def guarded_step(framework, trains, device):
+    """A Graph's step at batch 1, which returns the seconds that it took to find and check its plan."""
+    api, model = framework.api, framework.resnet50(None).to(device).train(trains)
+    graph = training_graph(api, model) if trains else api.nn.Graph.trace(model)
+    arguments = [framework.random(1, 3, 224, 224, device=device), api.arange(1).to(device)][: 1 + trains]
+    find, seconds = graph._members.cache.find, []
+
+    def timed_find(*keys):
+        start = time.perf_counter()
+        plan = find(*keys)
+        seconds.append(time.perf_counter() - start)
+        return plan
+
+    def step():
+        graph(*arguments).sum().item()
+        return seconds.pop()
+
+    graph._members.cache.find = timed_find
+    return step
+
+
 def graph_start(framework, trains, action, path=None, with_eager=False, depth=1):
     """Making a ResNet's Graph ready to run, by "compile" or "load"; or "save". `depth` multiplies its blocks."""
     api, models = framework.api, importlib.import_module("minitensor.vision.models")

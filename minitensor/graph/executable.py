@@ -161,3 +161,12 @@ class Layout:
 
     def total(self, where: device) -> int:
         return self.fixed_bytes[where] + self.arenas.get(where, 0)
+
+    @property
+    def devices(self) -> list[device]:
+        return list(dict.fromkeys([*self.fixed_bytes, *self.arenas]))
+
+    @property
+    def need(self) -> int:
+        """The least budget that it fits in."""
+        return max(map(self.total, self.devices), default=0)

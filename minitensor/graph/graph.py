@@ -157,6 +157,8 @@ class Graph:
         if (plan := members.cache.find(signature, built_in)) is None:
             members.cache.drop_stale()
             members.cache.check_shapes(self.name, signature)
+            if self.config._budget is not None:
+                members.shared.release()  # compiling may make an optimizer's state
             verify, stage = Verifier(), printing.StageLog(members)
             trace, guard = capture(members, self.build, (args, kwargs), signature)
             members.note_captured([*(plan.trace for plan in members.cache.plans()), trace])

@@ -10,7 +10,8 @@ from typing import Any
 from minitensor.core.tensor import Tensor
 from minitensor.graph.cache import PlanCache
 from minitensor.graph.config import GraphConfig
-from minitensor.graph.plan import Shared, Trace
+from minitensor.graph.plan import Trace
+from minitensor.graph.sharing import Shared
 from minitensor.graph.training import Training
 from minitensor.graph.watch import Watch
 from minitensor.nn.modules.module import Module

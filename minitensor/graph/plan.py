@@ -1,17 +1,13 @@
-"""One compiled form of a Graph, for one signature, and what its forms share."""
+"""One compiled form of a Graph, for one signature."""
 
 from __future__ import annotations
 
-import os
 import struct
-import threading
-import weakref
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any, NamedTuple
 
-from minitensor.base.devices import device
 from minitensor.base.nesting import map_leaves
 from minitensor.core import exchange
 from minitensor.core.generator import Generator
@@ -20,7 +16,9 @@ from minitensor.core.tensor import Tensor, wrap
 from minitensor.graph.arguments import Write
 from minitensor.graph.budgeting import within_budget
 from minitensor.graph.guard import Guard
-from minitensor.graph.ir import Program, Value, identity_of
+from minitensor.graph.ir import Program
+from minitensor.graph.passes.constant_folding import unfold
+from minitensor.graph.sharing import Claim, Shared
 from minitensor.graph.signature import Signature
 from minitensor.graph.tracer import NUMBER_BYTES
 from minitensor.vm import runtime
@@ -59,47 +57,6 @@ class Trace:
     captured: list[Tensor]  # the tensors from outside that it uses
 
 
-class _Recipe:
-    def __init__(self, value: Value) -> None:
-        self._value = value
-
-    @cached_property
-    def storage(self) -> Storage:
-        return Storage(runtime.plain_executor(self._value.device).allocate(self._value.nbytes))
-
-
-class Shared:
-    """What the plans of a Graph, and of those that share from it, have in common. One of them runs at a time."""
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.plans: weakref.WeakSet[Plan] = weakref.WeakSet()
-        self.recipes: weakref.WeakValueDictionary[Any, _Recipe] = weakref.WeakValueDictionary()
-        self.arenas: dict[device, VmStorage] = {}
-        _all_shared.add(self)
-
-    def fit_arenas(self) -> None:
-        """Each as large as its largest plan needs. No two are ever held at once."""
-        wanted: dict[device, int] = {}
-        for plan in self.plans:
-            wanted |= {where: max(size, wanted.get(where, 0)) for where, size in plan.layout.arenas.items()}
-        self.arenas = {where: vm for where, vm in self.arenas.items() if wanted.get(where) == vm.nbytes}
-        for where in wanted.keys() - self.arenas.keys():
-            self.arenas[where] = runtime.plain_executor(where).allocate(wanted[where])
-
-
-_all_shared = weakref.WeakSet[Shared]()
-
-
-def _renew_locks() -> None:
-    """A thread that was in a call is not in a forked child. The fork cannot wait for it, as a trace runs user code."""
-    for shared in _all_shared:
-        shared.lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_renew_locks)
-
-
 class _Environment(NamedTuple):
     """What prepared calls have built in."""
 
@@ -114,57 +71,74 @@ class _Environment(NamedTuple):
 
 class Plan:
     def __init__(
-        self, trace: Trace, guard: Guard, shared: Shared, budget: int | None, folded: list[Any] | None = None
+        self, trace: Trace, guard: Guard, shared: Shared, budget: int | None, given: list[Any] | None = None
     ) -> None:
-        """`folded` are the prologue's results, if they are to be taken as given."""
-        self.trace, self.guard, self._shared, self._budget = trace, guard, shared, budget
+        """`given` are the prologue's results, if it cannot be run."""
+        self.trace, self.guard, self._shared, self._budget, self._given = trace, guard, shared, budget, given or []
+        self._folded = shared.folded_for(trace.program, trace.storages)
         self._lay_out()
-        program = self.layout.program
-        self._recipes = _recipes(trace, shared)
-        self.folded: list[Storage] = folded or [self._recipes[value].storage for value in program.folded]
         overwritten = self.layout.main.memory.uses.overwriter
-        pairs = list(zip(program.variables, trace.storages, strict=True))
-        read = {value for node in program.prologue for value in node.sources}
+        pairs = zip(trace.program.variables, trace.storages, strict=True)
         self._written = {storage for value, storage in pairs if value in overwritten}
-        self._folded_from = [storage for value, storage in pairs if value in read]
         self._has_foreign_memory = not all(storage.vm.owned for storage in trace.storages)
-        self._folded_at: object = None
-        self._can_fold = folded is None
 
     def _lay_out(self) -> None:
-        self.layout = layout = within_budget(self.trace.program, self._budget)
+        program, variables = self.trace.program, {*self.trace.storages, *self._given}
+        if self._given:
+            program = replace(program, variables=program.variables + program.folded, prologue=(), folded=())
+        self.layout = layout = within_budget(program, self._budget, self._shared.variables_beside(variables))
         program, self._environment = layout.program, _Environment.now()
         self._slots = slots = {
             x: place for place, x in enumerate((*layout.arenas, *program.variables, *program.folded))
         }
         self._prologue, self._steps = layout.prologue.link(slots), layout.main.link(slots)
         self._timed_steps = cache(partial(layout.main.link_timed, slots))
+        self._claim = Claim(layout, variables, [self._folded[value] for value in program.folded], self._budget)
+        read = {value for node in program.prologue for value in node.sources}
+        self._folded_from = [
+            x for value, x in zip(program.variables, self.trace.storages, strict=False) if value in read
+        ]
 
     def _located(self, read: Read, storages: list[VmStorage]) -> Read:
         slot, offset = self.layout.main.place_of(read.memory, self._slots)
         return Read(storages[slot], offset + read.offset, read.spec, read.tag)
 
+    def _has_room(self) -> bool:
+        """A plan that shares its memory may have come since it was laid out."""
+        if self._budget is None:
+            return True
+        return self.layout.need + self._shared.variables_beside(self._claim.variables) <= self._budget
+
     def ready(self) -> list[VmStorage]:
         """The storages of a call, with the folded ones up to date."""
-        shared = self._shared
-        if self._environment != _Environment.now():
+        shared, environment = self._shared, _Environment.now()
+        if shared.environment != environment:
+            shared.release()  # what was folded has TF32 built in too
+            shared.environment = environment
+        if self._environment != environment:
             self._lay_out()
-            shared.plans.discard(self)
-        if self not in shared.plans or not shared.arenas.keys() >= self.layout.arenas.keys():
-            shared.plans.add(self)
-            try:
-                shared.fit_arenas()
-            except BaseException:
-                shared.plans.discard(self)  # or the smaller plans would ask for its arena too
-                raise
-        storages = [shared.arenas[where] for where in self.layout.arenas]
-        storages += [storage.vm for storage in (*self.trace.storages, *self.folded)]
-        if self._prologue and self._can_fold and (marks := exchange.change_marks(self._folded_from)) != self._folded_at:
-            self._folded_at = None
+        if not shared.is_arranged_for(self._claim):
+            if not self._has_room():
+                self._lay_out()
+            shared.arrange_for(self._claim)
+        claim, storages = self._claim, [shared.arenas[where] for where in self.layout.arenas]
+        storages += [storage.vm for storage in (*self.trace.storages, *self._given, *self._held())]
+        if self._prologue and (marks := exchange.change_marks(self._folded_from)) != claim.folded_at:
+            claim.folded_at = None
             for step in self._prologue:
                 step(storages)
-            self._folded_at = marks
+            claim.folded_at = marks
         return storages
+
+    def _held(self) -> list[Storage]:
+        return [x.held() for x in self._claim.folded]
+
+    def as_folded(self) -> tuple[Program, list[Storage]]:
+        """Its program with what the budget has left folded, and those results."""
+        self.ready()
+        if self._given:
+            return self.trace.program, self._given
+        return unfold(self.trace.program, self.layout.program.folded), self._held()
 
     def run(self, inputs: Sequence[Tensor], rates: Iterable[float]) -> tuple[Any, list[Tensor]]:
         """Returns what `build` would, and the training's report. The caller holds the shared lock."""
@@ -233,13 +207,3 @@ def _copy(target: Read, source: Read) -> None:
 def _fresh_copy(read: Read) -> Tensor:
     call, operands = call_on(CONTIGUOUS, (), (read,))
     return wrap(call.outputs[0], Storage(call.executor.run(call, operands)[0]))
-
-
-def _recipes(trace: Trace, shared: Shared) -> dict[Value, Any]:
-    """Plans that fold the same variables in the same way get the same `_Recipe`, and so one storage for the result."""
-    recipes: dict[Value, Any] = dict(zip(trace.program.variables, trace.storages, strict=True))
-    for node in trace.program.prologue:
-        inputs = [x._replace(memory=recipes[x.memory]) if type(x) is Read else identity_of(x) for x in node.inputs]
-        for place, value in enumerate(node.outputs):
-            recipes[value] = shared.recipes.setdefault((node.op, node.attrs, place, *inputs), _Recipe(value))
-    return recipes

@@ -145,13 +145,12 @@ def save(members: Members, destination: dict[str, Any] | None, with_eager: bool)
     for plan in plans:
         if any(generator is not default_generator for generator in plan.trace.generators):
             raise RuntimeError("runtime_state_dict: a Graph that draws from a Generator of its own cannot be saved")
-        plan.ready()
-        trace = plan.trace
+        trace, (program, folded) = plan.trace, plan.as_folded()
         facts = tuple(trace.signature), trace.outputs, trace.written_inputs, trace.built_in, trace.modes
         described.append({
-            "program": encoder.program(trace.program),
+            "program": encoder.program(program),
             "variables": [name_of(storage, "Constant") for storage in trace.storages],
-            "folded": [name_of(storage, "Folded") for storage in plan.folded],
+            "folded": [name_of(storage, "Folded") for storage in folded],
             "draws": len(trace.generators),
             "facts": encoder.plain(facts),
             "writes": encoder.plain(trace.writes),

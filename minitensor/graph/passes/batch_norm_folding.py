@@ -1,4 +1,7 @@
-"""Folds a batch norm with fixed statistics into the convolution before it. This changes rounding."""
+"""Folds a batch norm with fixed statistics into the convolution before it. This changes rounding.
+
+Float16 is left alone, as a filter times its scale can pass that type's range at either end.
+"""
 
 from dataclasses import replace
 
@@ -61,7 +64,8 @@ def fold_batch_norm(program: Program) -> Program:
         convolution = uses.made_only_for(node.inputs[0], place) if node.op is BATCH_NORM else None
         if not convolution or convolution.op is not CONV2D or node.attrs != (False,):
             continue
-        if fixed.issuperset(x.memory for x in (*convolution.reads[1:], *node.reads[1:])):
+        is_fixed = fixed.issuperset(x.memory for x in (*convolution.reads[1:], *node.reads[1:]))
+        if is_fixed and convolution.specs[0].dtype is not dtypes.float16:
             weight = convolution.inputs[1]
             if (cast := uses.made_whole(weight)) and cast.op is CLONE:  # round once, after scaling
                 weight = cast.inputs[0]

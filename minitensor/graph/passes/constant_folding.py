@@ -1,8 +1,9 @@
 """Moves to the prologue what depends only on variables that the program never writes."""
 
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from minitensor.graph.ir import Program, uses_in
+from minitensor.graph.ir import Node, Program, Uses, Value, uses_in
 
 _SMALL = 64 << 10  # bytes. A larger result is kept from call to call only if it is at most twice its inputs
 
@@ -22,6 +23,29 @@ def fold_constants(program: Program) -> Program:
             prologue.append(node)
         else:
             rest.append(node)
+    return _with_prologue(program, prologue, rest)
+
+
+def unfold(program: Program, kept: Collection[Value]) -> Program:
+    """With only these folded. The rest is made at each call, just before it is first read, by the same ops."""
+    prologue, maker = program.prologue, Uses.of(program.prologue).maker
+
+    def ancestry(values: Iterable[Value], made: set[Value]) -> list[Node]:
+        places, pending = [], list(values)
+        while pending:
+            if (value := pending.pop()) in maker and value not in made:
+                places.append(maker[value])
+                made.update(prologue[maker[value]].outputs)
+                pending += prologue[maker[value]].sources
+        return [prologue[place] for place in sorted(places)]
+
+    staying = ancestry(kept, at_hand := set[Value]())
+    nodes = [each for node in program.nodes for each in (*ancestry(node.sources, at_hand), node)]
+    nodes += ancestry((read.memory for read in program.results), at_hand)
+    return _with_prologue(program, staying, nodes)
+
+
+def _with_prologue(program: Program, prologue: list[Node], rest: list[Node]) -> Program:
     read = {value for node in rest for value in node.sources} | {read.memory for read in program.results}
     folded = tuple(value for node in prologue for value in node.outputs if value in read)
     return replace(program, nodes=tuple(rest), prologue=tuple(prologue), folded=folded)

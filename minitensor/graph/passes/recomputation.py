@@ -10,7 +10,7 @@ import heapq
 import itertools
 import math
 from bisect import bisect_left
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from minitensor.graph.passes.memory_plan import overwritable
 
 _SMALL = 32 << 10  # bytes. Smaller values are never dropped, and are taken to be at hand at any time
 _MOST_REPLAYS = 48  # to make one value again
-_OFFERS_PER_NODE = 16
+_OFFERS_PER_STEP = 16
 
 
 class Price(NamedTuple):
@@ -63,46 +63,77 @@ class _Candidates:
         return None if self.lowest() == math.inf else heapq.heappop(self._heap)[2]
 
 
-class _Walk:
-    def __init__(self, program: Program, prices: Mapping[Node, Price], where: device, cap: int) -> None:
-        self._program, self._prices, self._cap = program, prices, cap
-        self._uses = uses = uses_in(program)
-        self._sources = {node: node.sources for node in program.nodes}
+class Recomputation:
+    """What is known of a program whatever the cap."""
+
+    def __init__(self, program: Program, prices: Mapping[Node, Price], where: device) -> None:
+        self.program, self.prices = program, prices
+        self.uses = uses = uses_in(program)
+        self.sources = {node: node.sources for node in program.nodes}
+        self.spent = {node: node.targets or overwritable(node)[:1] for node in program.nodes}
         outside = {*program.variables, *program.folded}
         made = [read.memory for read in program.inputs] + list(uses.maker)
         small = min(_SMALL, max((value.nbytes for value in made), default=0) // 64)
         # The large temporaries on this device, and when each is last needed.
-        self._last = {
+        self.last = {
             x: uses.last(x) for x in made if x.device is where and x.nbytes > small and uses.root.get(x) not in outside
         }
-        self._recipes = {
-            value: _Recipe(node, uses.last_until(sources), [x for x in sources if x in self._last])
-            for node, sources in self._sources.items()
+        self.recipes = {
+            value: _Recipe(node, uses.last_until(sources), [x for x in sources if x in self.last])
+            for node, sources in self.sources.items()
             for value in node.outputs
             if value not in uses.root and value not in uses.overwriter
         }
-        self._resident = {read.memory: None for read in program.inputs if read.memory in self._last}
+
+    def can_meet(self, cap: int) -> bool:
+        walk = _Walk(self, cap)
+        return all(walk.meets_cap for _ in walk.steps())
+
+    def under(self, cap: int) -> Program:
+        """A program whose large temporaries take `cap` bytes at once, or as few as it finds a way to."""
+        nodes, current = [], dict[Value, Value]()  # the latest copy of each value that has been made again
+        for original, reader, fresh in _Walk(self, cap).steps():
+            if reader is None:
+                nodes.append(original.reading(current))
+            else:
+                nodes.append(again := replace(original.repeated(current), phase=reader.phase))
+                current.update((x, copy) for x, copy in zip(original.outputs, again.outputs, strict=True) if x in fresh)
+        return replace(self.program, nodes=tuple(nodes), results=substituted(self.program.results, current))
+
+
+class _Step(NamedTuple):
+    node: Node
+    reader: Node | None  # for which it runs again
+    fresh: list[Value]  # its results that were absent
+
+
+class _Walk:
+    def __init__(self, known: Recomputation, cap: int) -> None:
+        self._program, self._prices, self._uses, self._cap = known.program, known.prices, known.uses, cap
+        self._sources, self._spent, self._recipes, self._last = (
+            known.sources,
+            known.spent,
+            known.recipes,
+            {**known.last},
+        )
+        self._resident = {read.memory: None for read in self._program.inputs if read.memory in self._last}
         self._bytes = sum(value.nbytes for value in self._resident)
-        self._current: dict[Value, Value] = {}  # the latest copy of each value that has been made again
-        self._nodes: list[Node] = []
         self._expiring: dict[int, list[Value]] = {}
         self._candidates = _Candidates()
         self._touched: list[Value] = []  # at the latest place, so that their next uses have changed
-        self._now = self._offered_at = 0
+        self._now = self._steps_since_offers = 0
         self.meets_cap = True
 
-    def run(self) -> Program:
+    def steps(self) -> Iterator[_Step]:
         for place, node in enumerate(self._program.nodes):
             self._now = place
             while self._touched:
                 self._offer(self._touched.pop())
-            self._make_resident(self._sources[node], node)
-            self._emit(node, node.reading(self._current), self._sources[node])
+            yield from self._make_resident(self._sources[node], node)
+            yield _Step(node, None, self._run(node, self._sources[node]))
             for value in (*self._sources[node], *node.outputs, *self._expiring.pop(self._now, ())):
                 if self._last.get(value, self._now) <= self._now:
                     self._free(value)
-        results = substituted(self._program.results, self._current)
-        return replace(self._program, nodes=tuple(self._nodes), results=results)
 
     def _is_absent(self, value: Value) -> bool:
         return value in self._last and value not in self._resident
@@ -112,22 +143,22 @@ class _Walk:
             del self._resident[value]
             self._bytes -= value.nbytes
 
-    def _emit(self, original: Node, node: Node, needed: Collection[Value]) -> None:
-        """Make room if there is any to make, and add the node."""
-        fresh = [value for value in original.outputs if self._is_absent(value)]
-        spent = [x for x in original.targets or overwritable(original)[:1] if x in self._resident]
-        reused = sum(x.nbytes for x in spent if original.targets or self._last[x] <= self._now)
-        extra = sum(value.nbytes for value in fresh) + self._prices[original].workspace - reused
+    def _run(self, node: Node, needed: Collection[Value]) -> list[Value]:
+        """Make room if there is any to make, and take in the node's absent results."""
+        fresh = [value for value in node.outputs if self._is_absent(value)]
+        spent = [x for x in self._spent[node] if x in self._resident]
+        reused = sum(x.nbytes for x in spent if node.targets or self._last[x] <= self._now)
+        extra = sum(value.nbytes for value in fresh) + self._prices[node].workspace - reused
         while self._bytes + extra > self._cap and self._drop_one(needed):
             pass
-        self._nodes.append(node)
-        self._touched += (*self._sources[original], *original.outputs)
+        self._steps_since_offers += 1
+        self._touched += (*self._sources[node], *node.outputs)
         for value in fresh:
             self._resident[value] = None
             self._bytes += value.nbytes
-            self._current[value] = node.outputs[original.outputs.index(value)]
+        return fresh
 
-    def _make_resident(self, wanted: list[Value], reader: Node) -> None:
+    def _make_resident(self, wanted: list[Value], reader: Node) -> Iterator[_Step]:
         """Run the makers of absent values and of their absent ancestors, in their first order."""
         places: set[int] = set()
         pending = [value for value in wanted if self._is_absent(value)]
@@ -138,8 +169,7 @@ class _Walk:
         makers = [self._program.nodes[place] for place in sorted(places)]
         for done, maker in enumerate(makers):
             later = {*wanted, *(value for node in makers[done + 1 :] for value in self._sources[node])}
-            again = replace(maker.repeated(self._current), phase=reader.phase)
-            self._emit(maker, again, later.union(self._sources[maker]))
+            yield _Step(maker, reader, self._run(maker, later.union(self._sources[maker])))
             for value in (*self._sources[maker], *maker.outputs):
                 if value not in later and self._last.get(value, self._now) < self._now:
                     self._free(value)
@@ -175,7 +205,11 @@ class _Walk:
 
     def _offer(self, value: Value) -> None:
         """By the least that its score can be, as the true one takes a search."""
-        if value in self._resident and value in self._recipes and self._last[value] < len(self._program.nodes):
+        if (
+            value in self._resident
+            and value in self._recipes
+            and self._now <= self._last[value] < len(self._program.nodes)
+        ):
             seconds = self._prices[self._program.nodes[self._uses.maker[value]]].seconds
             self._candidates.put(value, seconds / self._weight(value))
 
@@ -197,9 +231,9 @@ class _Walk:
         return None
 
     def _drop_one(self, needed: Collection[Value]) -> bool:
-        # Some do fall, as ancestors come back. Offering all anew takes a constant time for each node, on average.
-        if (len(self._nodes) - self._offered_at) * _OFFERS_PER_NODE >= len(self._resident):
-            self._offered_at = len(self._nodes)
+        # Some do fall, as ancestors come back. Offering all anew takes a constant time for each step, on average.
+        if self._steps_since_offers * _OFFERS_PER_STEP >= len(self._resident):
+            self._steps_since_offers = 0
             for value in self._resident:
                 self._offer(value)
         if (best := self._best(needed)) is None:
@@ -211,9 +245,3 @@ class _Walk:
             self._expiring.setdefault(self._last[value], []).append(ancestor)
         self._free(value)
         return True
-
-
-def recompute(program: Program, prices: Mapping[Node, Price], where: device, cap: int) -> tuple[Program, bool]:
-    """A program whose large temporaries on a device take `cap` bytes at once, and whether it found a way to."""
-    walk = _Walk(program, prices, where, cap)
-    return walk.run(), walk.meets_cap
