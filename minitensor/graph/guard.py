@@ -121,6 +121,7 @@ class Guard:
         ]
         self._checks = [check for check in checks if check.names]
         self._repeats, self.changes_more_than_modes = effects.repeats, effects.are_more_than_modes
+        self.fingerprints = watch.fingerprints()
         sizes = [(len(x.live), x.owner) for x in contents] + [(x.nbytes // _BYTES_PER_ITEM, name) for x, name in arrays]
         self.largest = max(sizes, default=(0, ""))  # the most items that it reads in one container, and its name
 

@@ -56,14 +56,14 @@ def _own(steps: Sequence[dis.Instruction]) -> Iterator[Mention]:
     callee = None  # what was loaded just before the dotted path that is being read
     for place, step in enumerate(steps):
         verb, noun, *_ = [*step.opname.split("_"), ""]
+        if (kind := _KINDS.get(noun)) != "attribute":
+            callee = steps[place - 1].argval if kind and place and steps[place - 1].opname != "LOAD_CONST" else None
         if step.opname == "IMPORT_NAME":
             yield Mention("import", step.argval, Depth.CONTENTS)
-        elif (kind := _KINDS.get(noun)) and verb in ("STORE", "DELETE"):
+        elif kind and verb in ("STORE", "DELETE"):
             if kind != "local":
                 yield Mention(kind, step.argval, Depth.HELD)
         elif kind and verb in ("LOAD", "IMPORT"):
-            if kind != "attribute":
-                callee = steps[place - 1].argval if place and steps[place - 1].opname != "LOAD_CONST" else None
             following = steps[place + 1 : place + 4]
             if callee in _BY_NAME and (name := _constant_argument(following)):
                 yield Mention("attribute", name, Depth.CONTENTS)

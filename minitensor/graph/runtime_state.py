@@ -153,6 +153,7 @@ def save(members: Members, destination: dict[str, Any] | None, with_eager: bool)
             "folded": [name_of(storage, "Folded") for storage in folded],
             "draws": len(trace.generators),
             "facts": encoder.plain(facts),
+            "python": {name: sorted(sums) for name, sums in sorted(plan.guard.fingerprints.items())},
             "writes": encoder.plain(trace.writes),
         })  # fmt: skip
     settings = encoder.plain([getattr(members.config, name) for name in (*_SETTINGS, "_budget")])
@@ -279,6 +280,16 @@ def _plan(members: Members, saved: Any, decoder: Decoder, binder: _Binder, verif
     return lambda: Plan(trace, _guard(members, modes), members.shared, members.config._budget, folded)
 
 
+def _is_for_this_python(saved: Any, guard: Guard, has_build: bool) -> bool:
+    """Whether the globals and the other plain values that both processes see are as the trace found them."""
+    for name, sums in dict(saved.get("python", {})).items():
+        if name in guard.fingerprints and not guard.fingerprints[name].issuperset(sums):
+            if not has_build:
+                raise ValueError(f"it was made with another value of {name}")
+            return False
+    return True
+
+
 def _half_precision_state(training: Mapping[str, Any]) -> set[str]:
     """0.1.0 gave a half-precision parameter such state, and its plans cannot run on the float32 that replaces it."""
     return {name for name, x in training.items() if isinstance(x, Tensor) and dtypes.widened(x.dtype) is not x.dtype}
@@ -307,7 +318,8 @@ def load(members: Members, saved: Mapping[str, Any], has_build: bool) -> None:
         try:
             vars(config).update(zip(_SETTINGS, settings, strict=True))
             config._budget = budget if config._budget is None else config._budget
-            plans = [make() for make in makers]
+            pairs = zip(description["plans"], (make() for make in makers), strict=True)
+            plans = [plan for each, plan in pairs if _is_for_this_python(each, plan.guard, has_build)]
         except BaseException:
             vars(config).update(settings_before)
             raise

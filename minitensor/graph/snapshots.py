@@ -18,7 +18,7 @@ from minitensor.core.tensor import Tensor
 from minitensor.graph.signature import PLAIN
 
 ABSENT = object()
-CONTAINERS = dict, list, set, collections.deque, types.MappingProxyType
+CONTAINERS = dict, list, set, bytearray, collections.deque, types.MappingProxyType
 
 
 class Change(NamedTuple):
@@ -94,6 +94,11 @@ class Table:
             redo = None if _is_alike(value, then) else partial(self._put, key, value)
             yield Change(f"{self.owner}.{key}", redo, partial(self._put, key, then), [value], key == "training")
 
+    def plain_values(self) -> Iterator[tuple[str, bytes]]:
+        for key in (self.keys & self.before.keys()) - {"training"}:  # a plan holds the modes itself
+            if is_plain(value := self.before[key]) or (type(value) is tuple and all(map(is_plain, value))):
+                yield f"{self.owner}.{key}", repr(value).encode()
+
 
 def views_of(container: Any) -> list[Collection[Any]]:
     """Live ones, which together give all that it holds."""
@@ -126,6 +131,11 @@ class Contents:
             redo = None if _is_alike(now, self.before) else partial(refill, self.live, now)
             yield Change(self.owner, redo, partial(refill, self.live, self.before), added)
 
+    def plain_values(self) -> Iterator[tuple[str, bytes]]:
+        if any(map(is_plain, self.before[-1])):
+            texts = [repr(item) if is_plain(item) else "" for column in self.before for item in column]
+            yield self.owner, repr(sorted(texts) if isinstance(self.live, set) else texts).encode()
+
 
 def bits_of(array: np.ndarray) -> tuple[object, ...]:
     return array.shape, array.dtype, array.tobytes()
@@ -139,6 +149,10 @@ class Array:
         if bits_of(now := self.live.copy()) != bits_of(self._before):
             fill = partial(np.copyto, self.live)
             yield Change(self.owner, partial(fill, now), partial(fill, self._before), [])
+
+    def plain_values(self) -> Iterator[tuple[str, bytes]]:
+        if not self._before.dtype.hasobject:
+            yield self.owner, self._before.tobytes()
 
 
 def holds_traced(values: Iterable[Any]) -> bool:
@@ -158,6 +172,10 @@ def holds_traced(values: Iterable[Any]) -> bool:
     return False
 
 
+def is_plain(value: object) -> bool:
+    return issubclass(type(value), PLAIN) and not issubclass(type(value), type)
+
+
 def are_identical(now: Collection[Any], then: Collection[Any]) -> bool:
     return len(now) == len(then) and all(map(operator.is_, now, then))
 
@@ -168,7 +186,7 @@ def is_same(now: Any, then: Any) -> bool:
         return now is then
     if isinstance(now, tuple):
         return len(now) == len(then) and all(map(is_same, now, then))
-    return isinstance(now, PLAIN) and not isinstance(now, type) and repr(now) == repr(then)
+    return is_plain(now) and repr(now) == repr(then)
 
 
 def _is_alike(now: Any, then: Any, depth: int = 0) -> bool:

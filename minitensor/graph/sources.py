@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import inspect
 import linecache
 import os
 import random
@@ -53,7 +52,7 @@ def _outwards(frame: Frame | None) -> Iterator[Frame]:
 
 def users_line(start: Frame | None = None) -> str:
     """That of the innermost frame that is the user's."""
-    frames = list(_outwards(start or inspect.currentframe()))
+    frames = list(_outwards(start or sys._getframe(1)))  # its own frame would make a cycle, with all the callers'
     frame = next((x for x in frames if is_users(x.f_globals)), frames[-1])
     file, text = frame.f_code.co_filename, linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
     return f'File "{file}", line {frame.f_lineno}, in {frame.f_code.co_name}' + f": {text}" * bool(text)
@@ -155,7 +154,7 @@ def line_that_causes(has_happened: Callable[[], bool], run: Callable[[], object]
             raise _Found
         if event != "call":
             latest = users_line(frame.f_back if event == "return" else frame)
-        return step
+        return sys.gettrace()  # itself, which to name would make a cycle
 
     previous = sys.gettrace()
     try:

@@ -31,10 +31,10 @@ def is_stream(value: object) -> bool:
 def position_of(stream: Any, resumptions: dict[types.FrameType, int]) -> object:
     """Something that stays equal until the stream is drawn from. `resumptions` comes to hold its generators' frames."""
     if is_random(stream):
-        return pickle.dumps(stream)
+        return stream.getstate() if isinstance(stream, random.Random) else pickle.dumps(stream)
     if isinstance(stream, types.GeneratorType):
         return stream.gi_frame and resumptions.setdefault(stream.gi_frame, 0)
-    with warnings.catch_warnings(action="ignore"), contextlib.suppress(TypeError):
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(TypeError, RuntimeError):
         _, arguments, *rest = stream.__reduce__()
         parts = [*arguments, *(part for state in rest for part in (state if type(state) is tuple else [state]))]
         return [position_of(x, resumptions) if is_stream(x) else _outline(x) for x in parts]

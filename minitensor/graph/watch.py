@@ -15,6 +15,7 @@ import os
 import sys
 import types
 import weakref
+import zlib
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -25,8 +26,7 @@ from minitensor.core.node import Edge
 from minitensor.core.tensor import Tensor
 from minitensor.graph import streams
 from minitensor.graph.mentions import Depth, Mention, Use, mentions_in
-from minitensor.graph.signature import PLAIN
-from minitensor.graph.snapshots import CONTAINERS, Array, Contents, ContextValue, Fields, Table
+from minitensor.graph.snapshots import CONTAINERS, Array, Contents, ContextValue, Fields, Table, is_plain
 from minitensor.graph.sources import Frame, is_ours, is_users, is_users_class
 from minitensor.nn.modules.module import Module
 from minitensor.optim.lr_scheduler import LRScheduler
@@ -95,6 +95,14 @@ class Watch:
         """A name that is absent matters too, as it may come to hide a class's, or to answer `hasattr`."""
         for table, _ in self._attribute_tables.values():
             table.keys.update(self._uses, self._methods)
+
+    def fingerprints(self) -> dict[str, set[int]]:
+        """Checksums of the plain values, by name, for another process to compare."""
+        found = collections.defaultdict(set)
+        for snapshot in (*self.tables.values(), *self.contents.values()):
+            for name, text in snapshot.plain_values():
+                found[name].add(zlib.crc32(text))
+        return found
 
     # What the trace runs
 
@@ -182,7 +190,7 @@ class Watch:
     def _follow_pending(self) -> None:
         while self._pending:
             value, use, name = self._pending.popleft()
-            if not _is_plain(value) and (id(value), use) not in self._reached:
+            if not is_plain(value) and (id(value), use) not in self._reached:
                 self._reached[id(value), use] = value
                 self._follow(value, use, name)
 
@@ -255,7 +263,9 @@ class Watch:
         is_array = isinstance(container, np.ndarray)
         if use is Depth.HELD and (container.size if is_array else len(container)) > _MOST_HELD_ITEMS:
             return
-        if use is Depth.LENGTH or isinstance(container, np.memmap):
+        # To a subclass of dict, `size` may be a key.
+        is_measured = use is Depth.LENGTH and (is_array or type(container) in (*CONTAINERS, tuple))
+        if is_measured or isinstance(container, np.memmap):
             self.measured[id(container)] = container
         elif is_array:
             if id(container) not in self.contents:
@@ -268,7 +278,7 @@ class Watch:
                 contents = self.contents.get(id(container)) or Contents(container, name)
                 self.contents[id(container)], columns = contents, contents.before  # type: ignore[union-attr]
             inner = Depth.HELD if use is Depth.HELD else Depth.CONTENTS
-            self._pending += ((item, inner, name) for column in columns for item in column if not _is_plain(item))
+            self._pending += ((item, inner, name) for column in columns for item in column if not is_plain(item))
 
     def _follow_object(self, value: Any, use: Use) -> None:
         kind = type(value)
@@ -303,7 +313,3 @@ def attributes_of(value: object) -> dict[str, Any] | None:
     except TypeError:
         return None
     return attributes if isinstance(attributes, dict) else None
-
-
-def _is_plain(value: object) -> bool:
-    return issubclass(type(value), PLAIN) and not issubclass(type(value), type)

@@ -45,6 +45,7 @@ def make_world():
             def get(self): return self.scale
             twice = property(lambda self: self.scale * 2)
             def __getitem__(self, name): return getattr(self, name)
+        DOTTED = type("Dotted", (dict,), {"__getattr__": dict.__getitem__})(size=2)
         class Other(Config):
             scale = 5
         @dataclasses.dataclass(slots=True)
@@ -101,6 +102,8 @@ def make_world():
         ("x * OPTIONS.get('other', 2)", "OPTIONS['other'] = 5"),
         ("x * next(iter(ORDERED.values()))", "ORDERED['a'] = ORDERED.pop('a')"),
         ("x * LONG[-1]", "LONG[-1] = 5"),
+        ("x * sum([LONG][len(NAMES) - 1].copy())", "LONG[-1] = 5"),
+        ("x * DOTTED.size", "DOTTED['size'] = 5"),
         ("x * QUEUE[0]", "QUEUE[0] = 5"),
         ("x * WRAPPED['scale']", "WRAPPED['scale'] = 5"),
         ("x * flow.tensor(ARRAY)", "ARRAY[0] = 5"),
@@ -204,6 +207,14 @@ def test_a_loaded_plan_is_guarded_too(monkeypatch):
     assert loading(x).item() == 2 and not traced
     monkeypatch.setitem(globals(), "SCALE", 5.0)
     assert loading(x).item() == 5
+    monkeypatch.setitem(globals(), "SCALE", 2.0)
+    state = saving.runtime_state_dict()
+    monkeypatch.setitem(globals(), "SCALE", 3.0)
+    loading.load_runtime_state_dict(state)
+    assert loading(x).item() == 3
+    (bare := nn.Graph()).model = Scaled()
+    with pytest.raises(RuntimeError, match=r"another value of .*test_guards\.SCALE"):
+        bare.load_runtime_state_dict(state)
 
 
 def test_counters_and_logs_move_at_each_call_and_the_warning_names_them():
@@ -414,3 +425,17 @@ def test_a_dropped_training_graph_frees_its_weights_and_state(plain, without_gc)
     before = memory_of(plain).memory_allocated()
     train()
     assert memory_of(plain).memory_allocated() == before
+
+
+def test_a_graph_that_failed_to_compile_holds_nothing(without_gc):
+    def fail():
+        model = mlp()
+        with pytest.raises(TraceError):
+            trace(lambda x: model(x) * random.random())(rows(4)[0])
+        (graph := Training(model)).config.set_memory_budget(1)
+        with pytest.raises(flow.OutOfMemoryError):
+            graph(*rows(4))
+
+    before = flow.cpu.memory_allocated()
+    fail()
+    assert flow.cpu.memory_allocated() == before
