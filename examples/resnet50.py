@@ -368,7 +368,8 @@ def train(args: argparse.Namespace) -> None:
                 # Also before evaluating, which may fail or be cut short.
                 if args.save and (len(losses) == epoch * steps or len(losses) % (args.save_every or math.inf) == 0):
                     save()
-            stop_if_asked(received, first=save)
+            # A whole epoch has just been saved. Saved again now, its loader would resume with a new one.
+            stop_if_asked(received, first=save if len(losses) < epoch * steps else lambda: None)
             model.eval()
             history["accuracy"].append(evaluate(logits_of, held_out_loader, args.device))
             if args.save:
