@@ -10,7 +10,7 @@ from minitensor.core.history import detach_, requires_grad_
 from minitensor.core.node import AccumulateGrad, Edge, set_history
 from minitensor.core.tensor import Tensor
 from minitensor.graph import streams
-from minitensor.graph.snapshots import Array, Contents, Table, holds_traced
+from minitensor.graph.snapshots import Snapshot, holds_traced
 from minitensor.graph.watch import Watch
 
 
@@ -30,8 +30,7 @@ class Effects:
         self.are_more_than_modes = False
         self.histories: dict[Tensor, Edge] = {}  # that the trace left on tensors from outside
         self.fault = _advanced_stream(watch)
-        snapshots = (*watch.tables.values(), *watch.contents.values())
-        changes = [(snapshot, change) for snapshot in snapshots for change in snapshot.changes()]
+        changes = [(snapshot, change) for snapshot in watch.snapshots() for change in snapshot.changes()]
         for _, change in changes:
             change.undo()
         for snapshot, change in changes:
@@ -64,7 +63,7 @@ def _is_history(edge: Edge | None) -> bool:
     return edge is not None and not isinstance(edge[0], AccumulateGrad)
 
 
-def _holds_result(snapshot: Table | Contents | Array, _: Watch) -> bool:
+def _holds_result(snapshot: Snapshot, _: Watch) -> bool:
     return any(holds_traced(change.added) for change in snapshot.changes())
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from minitensor.graph.effects import Effects
-from minitensor.graph.snapshots import Array, Contents, Table, bits_of, is_same, views_of
+from minitensor.graph.snapshots import Contents, Table, bits_of, is_same, views_of
 from minitensor.graph.watch import Watch, attributes_of
 from minitensor.nn.modules.module import Module
 
@@ -99,8 +99,8 @@ class Guard:
     def __init__(self, watch: Watch, effects: Effects) -> None:
         """The effects have been taken back, so all is as the trace found it."""
         tables, objects = list(watch.tables.values()), [(x, type(x).__name__) for x in watch.objects.values()]
-        contents = [x for x in watch.contents.values() if isinstance(x, Contents)]
-        arrays = [(x.live, x.owner) for x in watch.contents.values() if isinstance(x, Array)]
+        contents = list(watch.contents.values())
+        arrays = [(x.live, x.owner) for x in watch.arrays.values()]
         of_modules = {id(vars(x)) for x, _ in objects if isinstance(x, Module)}
         modes, entries = list[tuple[Table, Any]](), list[tuple[Table, Any]]()
         for table in tables:

@@ -248,7 +248,9 @@ def _guard(members: Members, modes: tuple[bool, ...]) -> Guard:
         for module, is_training in zip(modules, modes, strict=bool(modules)):
             module.training = is_training
         members.training.add_to(watch := members.watch(Watch(foresees=True)))
-        return Guard(watch, Effects(watch))
+        effects = Effects(watch)
+        watch.ignore_method(members.kind, "build")  # a loaded plan stands in for it, whatever it is
+        return Guard(watch, effects)
     finally:
         for module, is_training in zip(modules, before, strict=True):
             module.training = is_training

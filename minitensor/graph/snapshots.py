@@ -155,6 +155,9 @@ class Array:
             yield self.owner, self._before.tobytes()
 
 
+Snapshot = Table | Contents | Array
+
+
 def holds_traced(values: Iterable[Any]) -> bool:
     """Whether a tensor that a trace made is among these, or within them."""
     pending, seen = list(values), set()

@@ -26,7 +26,7 @@ from minitensor.core.node import Edge
 from minitensor.core.tensor import Tensor
 from minitensor.graph import streams
 from minitensor.graph.mentions import Depth, Mention, Use, mentions_in
-from minitensor.graph.snapshots import CONTAINERS, Array, Contents, ContextValue, Fields, Table, is_plain
+from minitensor.graph.snapshots import CONTAINERS, Array, Contents, ContextValue, Fields, Snapshot, Table, is_plain
 from minitensor.graph.sources import Frame, is_ours, is_users, is_users_class
 from minitensor.nn.modules.module import Module
 from minitensor.optim.lr_scheduler import LRScheduler
@@ -55,7 +55,8 @@ class Watch:
     def __init__(self, foresees: bool = False) -> None:
         """With `foresees` there will be no trace, so each function that is named counts as entered."""
         self.tables: dict[int, Table] = {}
-        self.contents: dict[int, Contents | Array] = {}
+        self.contents: dict[int, Contents] = {}
+        self.arrays: dict[int, Array] = {}
         self.objects: dict[int, object] = {}  # whose classes and dicts must stay
         self.measured: dict[int, Any] = {}  # the containers whose lengths alone matter
         self.tensors: dict[Tensor, Edge | None] = {}
@@ -88,6 +89,9 @@ class Watch:
             self._table(attributes, owner).keys.update(names)
         self._follow_pending()
 
+    def snapshots(self) -> list[Snapshot]:
+        return [*self.tables.values(), *self.contents.values(), *self.arrays.values()]
+
     def position_of(self, stream: object) -> object:
         return streams.position_of(stream, self._resumptions)
 
@@ -96,10 +100,14 @@ class Watch:
         for table, _ in self._attribute_tables.values():
             table.keys.update(self._uses, self._methods)
 
+    def ignore_method(self, kind: type, name: str) -> None:
+        for table in filter(None, (self.tables.get(id(base)) for base in kind.__mro__)):
+            table.keys.discard(name)
+
     def fingerprints(self) -> dict[str, set[int]]:
         """Checksums of the plain values, by name, for another process to compare."""
         found = collections.defaultdict(set)
-        for snapshot in (*self.tables.values(), *self.contents.values()):
+        for snapshot in self.snapshots():
             for name, text in snapshot.plain_values():
                 found[name].add(zlib.crc32(text))
         return found
@@ -237,7 +245,7 @@ class Watch:
         for base in kind.__mro__:
             if id(base) not in self.tables and base is not Tensor and (is_ours(base) or is_users_class(base)):
                 self.tables[id(base)] = table = Table(vars(base), base.__name__, base)
-                methods = [name for name, x in table.before.items() if type(x) in (types.FunctionType, *_WRAPPED)]
+                methods = [name for name, x in table.before.items() if callable(x) or type(x) in _WRAPPED]
                 self._methods.update(methods)
                 self._add_keys(table, methods, Depth.HELD)
                 self._add_attribute_table(table, is_librarys=is_ours(base))
@@ -268,15 +276,16 @@ class Watch:
         if is_measured or isinstance(container, np.memmap):
             self.measured[id(container)] = container
         elif is_array:
-            if id(container) not in self.contents:
-                self.contents[id(container)] = Array(container, name)
+            if id(container) not in self.arrays:
+                self.arrays[id(container)] = Array(container, name)
         elif isinstance(use, str) and type(container) is dict:
             self._add_keys(self._table(container, name), [use])
         else:
             columns = [container]
             if isinstance(container, CONTAINERS):
-                contents = self.contents.get(id(container)) or Contents(container, name)
-                self.contents[id(container)], columns = contents, contents.before  # type: ignore[union-attr]
+                if id(container) not in self.contents:
+                    self.contents[id(container)] = Contents(container, name)
+                columns = self.contents[id(container)].before
             inner = Depth.HELD if use is Depth.HELD else Depth.CONTENTS
             self._pending += ((item, inner, name) for column in columns for item in column if not is_plain(item))
 

@@ -16,7 +16,7 @@ from minitensor.nn.graph import GraphModule, TraceError
 from minitensor.utils.data import DataLoader, TensorDataset
 from tests import nets
 from tests.graph.support import Inference, Training, count_traces, mlp, ops_of, rows, sgd, weights
-from tests.support import assert_same, bits, memory_of
+from tests.support import assert_same, bits, memory_of, run_python
 
 trace = nn.Graph.trace
 
@@ -352,6 +352,22 @@ def test_threads_may_share_a_graph():
     ]
     [thread.start() for thread in threads], [thread.join() for thread in threads]
     assert results == {n: {flow.tensor(n / 4 + 1).exp().item()} for n in range(3)}
+
+
+def test_a_child_that_is_forked_while_another_thread_is_in_a_call_can_call():
+    script = """if True:
+        import os, signal, threading, minitensor as flow
+        graph, held, forked = flow.nn.Graph.trace(lambda x: x + 1), threading.Event(), threading.Event()
+        graph(flow.ones(1))
+        def as_a_call_does():
+            with graph._members.shared.lock:
+                held.set(), forked.wait()
+        threading.Thread(target=as_a_call_does).start(), held.wait()
+        if not (child := os.fork()):
+            signal.alarm(30), os._exit(int(graph(flow.ones(1)).item()))
+        forked.set()
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))"""
+    assert run_python(script).strip() == "2"
 
 
 def test_a_graph_within_a_graph_is_traced_with_it():
