@@ -108,7 +108,7 @@ def _output_of(command, seconds=None, **environment):
 def tests(trial):
     """With the new kernels forced, so that a fallback hides nothing. On the emulator this prebuilds their kernels."""
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "--benchmark-disable"]
-    command += ["-m", "gpu and not slow", "--ignore=tests/peers"]
+    command += ["-m", "gpu and not slow", "--ignore=tests/peers", "--ignore=tests/distributed"]  # those need MPI
     parallel = ["--numprocesses=auto", f"--maxprocesses={_TEST_WORKERS}", "--dist=worksteal"]
     environment = {"MINITENSOR_TEST_GPU": str(int(trial.on_gpu)), verdicts.VARIABLE: "+all"}
     command += trial.size(parallel, ["tests/cuda/test_transfer.py"])

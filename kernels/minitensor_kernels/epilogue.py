@@ -30,7 +30,7 @@ class Epilogue(NamedTuple):
         value = product.to(dtype)
         if self.residual:
             value = (value + self.residual).to(dtype)
-        return where(value < 0, 0, value) if self.relu else value
+        return where(value < 0, 0, value).to(dtype) if self.relu else value
 
 
 PLAIN = Epilogue()

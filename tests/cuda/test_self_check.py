@@ -148,6 +148,11 @@ def test_each_check_plans_its_familys_kernels_and_the_proven_path_does_not(famil
             assert any(map(is_new, planned)) == has_new, check.title
 
 
+@pytest.mark.usefixtures("cuda")
+def test_a_hopper_product_stores_its_relu_in_half_precision():
+    self_check.verify("wgmma_products", self_check.epilogues(flow.float16, 1, 15, 136, 200))
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("cuda")
 @pytest.mark.parametrize("family", verdicts.FAMILIES)
