@@ -27,8 +27,11 @@ Window = tuple[Axis, Axis]  # down the height, then along the width
 
 def _phase(dim: int, phase: int, axis: Axis, dx: Buffer, weight: Buffer) -> tuple[Axis, Buffer, Buffer]:
     """The inputs at `phase`, `phase + stride`, ... meet only some of the taps, and form a convolution of stride 1."""
-    taps = [tap for tap in range(axis.size) if (phase + axis.padding - tap * axis.dilation) % axis.stride == 0]
-    first_tap, gap = taps[0] if taps else 0, axis.stride // math.gcd(axis.stride, axis.dilation)
+    shared = math.gcd(axis.stride, axis.dilation)
+    gap, (distance, misses) = axis.stride // shared, divmod(phase + axis.padding, shared)
+    # Those for which tap * dilation == phase + padding, modulo the stride.
+    taps = range(axis.size if misses else distance * pow(axis.dilation // shared, -1, gap) % gap, axis.size, gap)
+    first_tap = taps[0] if taps else 0
     first_output = (phase + axis.padding - first_tap * axis.dilation) // axis.stride
     backwards = Axis(len(taps), 1, -first_output, -gap * axis.dilation // axis.stride)
     count = layout.ceil_div(dx.shape[dim] - phase, axis.stride)
