@@ -59,7 +59,7 @@ def empty_cache() -> None:
 
 
 def get_num_threads() -> int:
-    """How many threads a kernel may use: at first `OMP_NUM_THREADS`, or else every core open to this process."""
+    """How many threads a kernel may use: at first `OMP_NUM_THREADS`, or else the cores open to it, within any quota."""
     return _threads.pool().count
 
 

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from minitensor_kernels.cpu import allowance
+
 
 def share(cores: list[int], local_rank: int, local_size: int) -> list[int]:
     return cores[local_rank * len(cores) // local_size : (local_rank + 1) * len(cores) // local_size]
@@ -20,10 +22,13 @@ def _position(core: int) -> tuple[int, ...]:
 def take_share(local_rank: int, local_size: int) -> None:
     """Keep this rank, and the threads and workers that it starts, to its share. What the user has chosen stands."""
     can_bind = hasattr(os, "sched_setaffinity")
-    cores = os.sched_getaffinity(0) if can_bind else set(range(os.cpu_count() or 1))
+    cores = allowance.open_cores()
     if can_bind and cores != os.sched_getaffinity(os.getppid()):  # the launcher has bound this rank already
         return
     ours = share(sorted(cores, key=_position), local_rank, local_size) if local_size <= len(cores) else []
-    threads = os.environ.setdefault("OMP_NUM_THREADS", str(len(ours) or 1))
-    if can_bind and threads.isdecimal() and 0 < int(threads) <= len(ours):
+    threads = allowance.requested_threads()
+    if threads is None:
+        threads = min(len(ours), -(-allowance.usable_cores() // local_size)) or 1
+        os.environ["OMP_NUM_THREADS"] = str(threads)
+    if can_bind and threads <= len(ours):
         os.sched_setaffinity(0, ours)

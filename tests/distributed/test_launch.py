@@ -60,6 +60,8 @@ def test_ranks_share_the_visible_cards(visible, card, monkeypatch):
     [
         (range(8), 3, None, [[2, 3, 4]], "3"),
         (range(8), 2, "2", [[4, 5, 6, 7]], "2"),
+        (range(8), 2, "2,1", [[4, 5, 6, 7]], "2,1"),
+        (range(8), 2, "", [[4, 5, 6, 7]], "4"),
         (range(8), 2, "8", [], "8"),
         (range(8), 9, None, [], "1"),
         (range(4), 2, None, [], None),  # the launcher has bound it
@@ -67,10 +69,11 @@ def test_ranks_share_the_visible_cards(visible, card, monkeypatch):
 )
 def test_the_share_of_cores(ours, ranks, asked, bound_to, threads, monkeypatch):
     bindings = []
-    monkeypatch.setattr(os, "environ", {"OMP_NUM_THREADS": asked} if asked else {})
+    monkeypatch.setattr(os, "environ", {"OMP_NUM_THREADS": asked} if asked is not None else {})
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8) if pid else ours))
     monkeypatch.setattr(os, "sched_setaffinity", lambda pid, chosen: bindings.append(chosen))
     monkeypatch.setattr(cores, "_position", int)
+    monkeypatch.setattr(cores.allowance, "_quotas", list)
     cores.take_share(1, ranks)
     assert (bindings, os.environ.get("OMP_NUM_THREADS")) == (bound_to, threads)
 

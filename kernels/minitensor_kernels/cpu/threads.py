@@ -16,7 +16,7 @@ from llvmlite import ir
 
 from minitensor_kernels import emit
 from minitensor_kernels.cache import Kernel
-from minitensor_kernels.cpu import compiler, target
+from minitensor_kernels.cpu import allowance, compiler, target
 from minitensor_kernels.emit import Code, Value
 
 MAX_THREADS = 1024
@@ -106,13 +106,6 @@ def build_worker() -> ir.Module:
     return module
 
 
-def _default_count() -> int:
-    requested = os.environ.get("OMP_NUM_THREADS", "")
-    if requested.isdecimal() and int(requested) > 0:
-        return min(int(requested), MAX_THREADS)
-    return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, MAX_THREADS)
-
-
 def _c_function(name: str, *parameters: type) -> "ctypes._CFunctionType":
     return ctypes.PYFUNCTYPE(ctypes.c_int64, *parameters)((name, ctypes.pythonapi))
 
@@ -121,7 +114,7 @@ class Pool:
     def __init__(self) -> None:
         # Never freed, as the workers outlive the interpreter.
         self.address: int = _c_function("PyMem_RawCalloc", ctypes.c_size_t, ctypes.c_size_t)(_POOL_SIZE, 1)
-        self.count = _default_count()
+        self.count = min(allowance.requested_threads() or allowance.usable_cores(), MAX_THREADS)
         self._start_afresh()
         os.register_at_fork(after_in_child=self._start_afresh)
 
