@@ -1,5 +1,5 @@
 """The errors that programs may want to catch by type."""
 
+from minitensor_kernels.errors import OutOfMemoryError
 
-class OutOfMemoryError(RuntimeError):
-    """A device could not supply memory. Nothing is damaged: free something, or ask for less, and go on."""
+__all__ = ["OutOfMemoryError"]

@@ -60,7 +60,9 @@ class Generator:
             return wrap(_STATE_SPEC, storage_from_bytes(_STATE.pack(self._seed, self._offset)))
 
     def set_state(self, new_state: Tensor) -> Generator:
-        spec = require_tensor("set_state", new_state, "the state")
+        require_tensor("set_state", new_state, "the state")
+        new_state = new_state.to(devices.CPU)  # `map_location` moves it along with the rest of a checkpoint
+        spec = new_state._spec
         if spec.like() is not _STATE_SPEC:
             raise RuntimeError(f"set_state: expected the {_STATE_SPEC} tensor that get_state() gives, got {spec}")
         state = row_major_copy(spec, new_state._storage.vm, new_state._offset)

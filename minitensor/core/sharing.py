@@ -27,6 +27,8 @@ _VERSION = 1, 0
 _ON_CPU, _ON_CUDA, _ON_PINNED = 1, 2, 3
 _INTEGER, _BFLOAT = 0, 4
 _NO_STREAM, _DEFAULT_STREAM = -1, 1
+_READ_ONLY, _IS_COPIED = 1, 2
+_FLAGS_OFFSET = 24
 _ALIGNMENT = 16  # kernels take this for granted of a storage's address
 
 
@@ -59,6 +61,13 @@ def _labels(capsule: Any) -> _Labels:
     return _Labels.from_address(start + offset)
 
 
+def _flags(capsule: Any) -> ctypes.c_uint64:
+    """A capsule from before DLPack 1.0 has none, and so counts as writable, as it does in PyTorch."""
+    if _TENSOR_OFFSETS[name := _name_of(capsule)]:
+        return ctypes.c_uint64.from_address(_pointer_of(capsule, name) + _FLAGS_OFFSET)
+    return ctypes.c_uint64()
+
+
 def dlpack_device(self: Tensor) -> tuple[int, int]:
     return (_ON_CPU, 0) if self.is_cpu else (_ON_CUDA, self.device.index or 0)
 
@@ -69,9 +78,11 @@ def _checked_stream(op: str, stream: Any) -> int:
     return stream or _DEFAULT_STREAM
 
 
-def _before(tensor: Tensor, stream: int) -> None:
-    """Make another library's stream wait for our work."""
-    streams = runtime.cuda.executor(tensor.device).streams
+def _lend(vm: VmStorage, stream: int) -> None:
+    """Another library's stream waits for our work, and whatever next uses the memory waits for that library's."""
+    streams = runtime.cuda.executor(vm.device).streams
+    if streams.follow_all not in vm.delete_hooks:
+        vm.set_delete_hooks((*vm.delete_hooks, streams.follow_all))
     if stream not in (_NO_STREAM, streams.compute):
         streams.order(streams.compute, stream)
 
@@ -87,7 +98,7 @@ def _capsule(tensor: Tensor, stream: Any, max_version: Any) -> Any:
     if spec.device.rematable:
         raise BufferError(f"a tensor on {spec.device} may move, and cannot be shared; use .to('{spec.device._plain}')")
     if tensor.is_cuda:
-        _before(tensor, _checked_stream("__dlpack__", stream))
+        _lend(vm, _checked_stream("__dlpack__", stream))
     elif stream not in (None, _NO_STREAM):
         raise ValueError(f"__dlpack__: a CPU tensor has no streams, but was given {stream!r}")
     disguised = make_spec(spec.shape, dtypes.int16 if spec.dtype is dtypes.bfloat16 else spec.dtype, CPU, spec.strides)
@@ -113,19 +124,24 @@ def export_dlpack(
     """A capsule whose values are ready for work on the consumer's `stream`."""
     if edge_of(self):
         raise BufferError("a tensor that requires grad cannot be exported; use tensor.detach()")
+    exported = self
     if dl_device is not None and tuple(dl_device) != dlpack_device(self):
         if copy is False or dl_device[0] not in (_ON_CPU, _ON_CUDA):
             raise BufferError(f"__dlpack__: a tensor on {self.device} cannot be shared with DLPack device {dl_device}")
-        self = self.to(CPU if dl_device[0] == _ON_CPU else device("cuda", dl_device[1]))
+        exported = self.to(CPU if dl_device[0] == _ON_CPU else device("cuda", dl_device[1]))
     elif copy:
-        self = self.to(self.device._plain, copy=True)
-    return _capsule(self, stream, max_version)
+        exported = self.to(self.device._plain, copy=True)
+    capsule = _capsule(exported, stream, max_version)
+    if exported is not self:
+        _flags(capsule).value |= _IS_COPIED
+    return capsule
 
 
 def to_dlpack(tensor: Tensor) -> Any:
     """A DLPack capsule that shares the tensor's memory, for one consumer. On a card it is for the default stream."""
     require_tensor("to_dlpack", tensor, "tensor")
-    return _capsule(tensor, None, _VERSION)
+    # Every consumer reads the kind from before DLPack 1.0, but only the later kind can say that it is read-only.
+    return _capsule(tensor, None, None if exchange.is_writable(tensor._storage.vm) else _VERSION)
 
 
 class _Lease:
@@ -156,24 +172,33 @@ def _card_of(producer: Any) -> device | None:
     return device("cuda", index) if kind == _ON_CUDA else None
 
 
-def _request(producer: Any) -> Any:
+def _request(producer: Any, copy: bool | None) -> Any:
     if not hasattr(producer, "__dlpack__"):
         raise TypeError(f"from_dlpack: {type(producer).__name__} does not support DLPack")
     card = _card_of(producer)
     options = {"stream": runtime.cuda.executor(card).streams.compute} if card else {}
     try:
-        return producer.__dlpack__(max_version=_VERSION, **options)
+        return producer.__dlpack__(max_version=_VERSION, **options, **({"copy": False} if copy is False else {}))
     except TypeError:  # from before DLPack 1.0
         return producer.__dlpack__(**options)
 
 
-def from_dlpack(ext_tensor: Any) -> Tensor:
-    """A tensor that shares memory with a DLPack capsule, or with any object that has `__dlpack__`."""
+def from_dlpack(ext_tensor: Any, *, device: devices.DeviceLike | None = None, copy: bool | None = None) -> Tensor:
+    """A tensor that shares memory with a DLPack capsule, or with any object that has `__dlpack__`.
+
+    It is a copy if `device` is another than the source's, or if `copy` is True. `copy=False` refuses to make one.
+    """
     is_bare = type(ext_tensor).__name__ == "PyCapsule"
-    capsule = ext_tensor if is_bare else _request(ext_tensor)
+    shared = _consume(ext_tensor if is_bare else _request(ext_tensor, copy), is_bare)
+    where = shared.device if device is None else devices.resolve(device)
+    if copy is False and where is not shared.device:
+        raise ValueError(f"from_dlpack: memory on {shared.device} cannot be seen on {where} without a copy")
+    return shared.to(where, copy=bool(copy))
+
+
+def _consume(capsule: Any, is_bare: bool) -> Tensor:
     labels = _labels(capsule)
-    # A capsule from before DLPack 1.0 has no read-only flag. NumPy assumes the worst of it, and PyTorch the best.
-    is_unversioned = _name_of(capsule) == b"dltensor"
+    is_writable = not _flags(capsule).value & _READ_ONLY  # before 2.2.5, NumPy makes every array read-only
     kind, index, code = labels.device_type, labels.device_id, labels.code
     if kind not in (_ON_CPU, _ON_CUDA, _ON_PINNED):
         raise BufferError(f"from_dlpack: DLPack device type {kind} is neither the CPU nor a CUDA card")
@@ -185,7 +210,7 @@ def from_dlpack(ext_tensor: Any) -> Tensor:
         array = np.from_dlpack(SimpleNamespace(__dlpack__=lambda **options: capsule))
     finally:  # the array keeps the DLTensor alive, or else the capsule still does
         labels.device_type, labels.device_id, labels.code = kind, index, code
-    shared = exchange.share("from_dlpack", array, array.flags.writeable or is_unversioned)
+    shared = exchange.share("from_dlpack", array, is_writable)
     return _undisguised(shared, dtypes.bfloat16 if is_bfloat16 else shared.dtype, where)
 
 
@@ -197,7 +222,7 @@ def cuda_array_interface(self: Tensor) -> dict[str, Any]:
     if edge_of(self):
         raise RuntimeError("__cuda_array_interface__: the tensor requires grad; use tensor.detach()")
     vm = self._storage.settle()
-    _before(self, _DEFAULT_STREAM)  # for the consumers that pay no heed to `stream`
+    _lend(vm, _DEFAULT_STREAM)  # for the consumers that pay no heed to `stream`
     return {
         "version": 3,
         "shape": spec.shape,

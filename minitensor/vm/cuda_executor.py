@@ -50,6 +50,7 @@ class CudaExecutor(Executor):
         card.clear(record, _RECORD_BYTES, self.streams.compute)
         self.queue, self._report = Queue(card, self.streams.compute, record), report
         self.queue.allows = partial(verdicts.allows, card, device.index or 0)
+        self.queue.make_room = self.return_free_blocks
         self._aside = card.create_stream()  # for looking at the record without waiting for other work
         self._tags: dict[tuple[Op, tuple[Any, ...]], int] = {}  # from 1, in order, for the calls that can fault
         self._tagging, self._checking = threading.RLock(), threading.RLock()
@@ -64,7 +65,7 @@ class CudaExecutor(Executor):
         return type(error)(f"{call.op.name}: {error}")
 
     def join(self, calls: Sequence[tuple[Call, list[Any]]], count: int) -> Callable[[list[VmStorage]], None]:
-        return CudaGraph(self.streams, calls, count)
+        return CudaGraph(self.queue, self.streams, calls, count)
 
     def synchronize(self) -> None:
         """Wait for all queued work, and raise the error of an op that met a bad value."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,22 +11,20 @@ from minitensor.vm.storage import VmStorage
 from minitensor.vm.streams import Streams
 from minitensor_kernels.cpu import launcher
 from minitensor_kernels.cpu.linking import Linker
-from minitensor_kernels.cuda.launcher import on_stream
+from minitensor_kernels.cuda.launcher import Queue, on_stream
 
 if TYPE_CHECKING:
     from minitensor.vm.call import Call
-
-_capturing = threading.Lock()
 
 
 class CudaGraph:
     """A graph holds its addresses, so it is captured again whenever a storage has moved."""
 
-    def __init__(self, streams: Streams, calls: Sequence[tuple[Call, list[Any]]], count: int) -> None:
+    def __init__(self, queue: Queue, streams: Streams, calls: Sequence[tuple[Call, list[Any]]], count: int) -> None:
         linker = Linker()
         for call, operands in calls:
             linker.add(call.launch, operands)
-        self._streams, self._is_empty = streams, not linker.stages
+        self._queue, self._streams, self._is_empty = queue, streams, not linker.stages
         self._launch = launcher.assemble(on_stream(linker.stages, streams.capturing), count, releases_gil=True)
         self._addresses: list[int] | None = None
         self._destroy: Callable[[], object] = lambda: None
@@ -39,8 +36,7 @@ class CudaGraph:
         if addresses != self._addresses:
             self._addresses = None
             self._destroy()
-            with _capturing:
-                self._graph = card.capture(self._streams.capturing, lambda: self._enqueue(addresses))
+            self._graph = self._queue.with_room(lambda: self._streams.capture(lambda: self._enqueue(addresses)))
             self._destroy = finalizer = weakref.finalize(self, card.destroy_graph, self._graph)
             finalizer.atexit, self._addresses = False, addresses
         card.launch_graph(self._graph, self._streams.compute)

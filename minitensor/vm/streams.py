@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import os
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -41,6 +42,7 @@ class Streams:
         self.compute, self.copying = card.create_stream(), card.create_stream()
         self.capturing = card.create_stream()  # on which nothing runs: kernels go there to be made into a graph
         self._lock = threading.RLock()
+        self._all_work, self._process = card.create_event(), os.getpid()
         self._held: deque[_Held] = deque()
         self._held_bytes = 0
         self._flights: deque[Flight] = deque()
@@ -57,6 +59,18 @@ class Streams:
         event = self._mark(earlier)
         (waiter or self.card).wait_event(later, event)
         self.card.destroy_event(event)
+
+    def follow_all(self) -> None:
+        """Hold later kernels until other libraries' work is done. Their streams may be unknown, or destroyed by now."""
+        if self._process == os.getpid():
+            with self._lock:
+                self.card.record_all_streams(self._all_work)
+                self.card.wait_event(self.compute, self._all_work)
+
+    def capture(self, enqueue: Callable[[], object]) -> int:
+        """A graph of the kernels that `enqueue` puts on `capturing`."""
+        with self._lock:
+            return self.card.capture(self.capturing, enqueue)
 
     def copy(self, destination: int, source: int, nbytes: int, direction: Direction, pinned: object) -> None:
         """Queue a copy, and keep `pinned`, which owns the host's side, until it is done."""

@@ -6,6 +6,7 @@ import pytest
 import minitensor as flow
 from minitensor.utils.dlpack import to_dlpack
 from minitensor.vm import runtime
+from minitensor_kernels.cuda.emulator import EmulatedDriver
 
 
 class Foreign:
@@ -71,3 +72,23 @@ def test_a_producer_lives_until_our_kernels_are_done(emulate, without_gc):
     assert alive()
     assert result.tolist() == [1] * 4
     assert not alive()
+
+
+@pytest.mark.parametrize("lend", [lambda x: x.__dlpack__(stream=-1), lambda x: x.__cuda_array_interface__])
+def test_lent_memory_is_not_reused_while_a_consumer_has_work_on_it(lend):
+    with runtime.using_driver(driver := EmulatedDriver(pooling=True)):
+        card, x, seen = driver.card(0), flow.ones(4, device="cuda"), flow.zeros(4, pin_memory=True)
+        flow.cuda.synchronize()
+        lend(x)
+        card.copy(seen.data_ptr(), address := x.data_ptr(), 16, "to_host", theirs := card.create_stream())
+        del x
+        successor = flow.full((4,), 7.0, device="cuda")
+        assert (successor.data_ptr(), successor.tolist()) == (address, [7] * 4)
+        card.synchronize_stream(theirs)
+        assert seen.tolist() == [1] * 4
+
+
+def test_a_generator_takes_its_state_from_a_card(cuda):
+    state, expected = flow.get_rng_state().to(cuda), flow.rand(2).tolist()
+    flow.set_rng_state(state)
+    assert flow.rand(2).tolist() == expected

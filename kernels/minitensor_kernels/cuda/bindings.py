@@ -19,6 +19,7 @@ from minitensor_kernels.cuda.driver import (
     Binary,
     Card,
     CudaError,
+    CudaOutOfMemoryError,
     CudaUnavailableError,
     Direction,
     Driver,
@@ -33,7 +34,7 @@ _LIBRARY = "libcuda.so.1"
 _LEAST_VERSION, _LEAST_RELEASE = 13000, 580  # a cubin needs a driver of its toolkit's major version
 _LEAST_CAPABILITY = 7, 5
 _ENTRY_VERSION = 12000  # the first that has all of `_ENTRIES`; a later one may change a signature
-_ENTRIES = "cuCtxSetCurrent", "cuLaunchKernelEx", "cuTensorMapReplaceAddress"
+_ENTRIES = "cuCtxPushCurrent", "cuCtxPopCurrent", "cuLaunchKernelEx", "cuTensorMapReplaceAddress"
 _NAME_BYTES = 256
 _SIZE_LIMIT = 1 << 48  # no machine has as much, and the driver may call such a size invalid rather than too large
 
@@ -126,7 +127,8 @@ class _Api:
         self.version = f"{_start(self._library)} {_release()}"
 
     def error(self, what: str, result: int) -> CudaError:
-        return CudaError(f"{what} failed with {_describe(self._library, result)}")
+        kind = CudaOutOfMemoryError if result == _OUT_OF_MEMORY else CudaError
+        return kind(f"{what} failed with {_describe(self._library, result)}")
 
     def get(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """The first value of a function that needs no context."""
@@ -326,6 +328,9 @@ class BindingsCard(Card):
     def record_event(self, event: int, stream: int) -> None:
         self._call_unless_exiting(self._cu.cuEventRecord, event, stream)
 
+    def record_all_streams(self, event: int) -> None:
+        self._call_unless_exiting(self._cu.cuCtxRecordEvent, self._context, event)
+
     def wait_event(self, stream: int, event: int) -> None:
         self._call_unless_exiting(self._cu.cuStreamWaitEvent, stream, event, 0)
 
@@ -349,7 +354,7 @@ class BindingsCard(Card):
                 limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 self._call(cu.cuFuncSetAttribute, function, limit, shared_bytes)
         except CudaError as error:
-            raise CudaError(
+            raise type(error)(
                 f"cannot load {binary.name}, with {shared_bytes} bytes of shared memory, on {self.properties.name}: "
                 f"{error}"
             ) from None
@@ -400,7 +405,7 @@ class BindingsCard(Card):
 
 
 class BindingsDriver(Driver):
-    """Raises `CudaUnavailableError` unless there are the cuda extra, a recent driver and a card."""
+    """Raises `CudaUnavailableError` unless there are the cuda extra, a recent driver and a recent card."""
 
     def __init__(self) -> None:
         self._api = _Api()
@@ -408,6 +413,14 @@ class BindingsDriver(Driver):
         if not self._count:
             raise CudaUnavailableError(_NO_CARD)
         self._cards: dict[int, BindingsCard] = {}
+        refusals = []
+        for index in range(self._count):
+            try:
+                self.card(index)
+            except CudaUnavailableError as error:
+                refusals.append(error)
+        if len(refusals) == self._count:
+            raise refusals[0]
 
     def device_count(self) -> int:
         return self._count

@@ -7,12 +7,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+from minitensor_kernels.errors import OutOfMemoryError
+
 TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = 128, 64
 STUCK_TAG = -2  # in a fault record: a kernel gave up waiting at an mbarrier
 
 
 class CudaError(RuntimeError):
     """The driver refused a call, or a kernel broke the rules of the hardware."""
+
+
+class CudaOutOfMemoryError(CudaError, OutOfMemoryError):
+    """The driver had no room for something of its own, such as a context, a kernel's code or a graph."""
 
 
 class CudaUnavailableError(RuntimeError):
@@ -38,10 +44,14 @@ class Properties(NamedTuple):
 
 
 class Entries(NamedTuple):
-    """For launching from native code: `set_context(context)`, and then `launch(...)`. Both return a CUresult."""
+    """For launching from native code: `push_context`, `launch` and `pop_context`. Each returns a CUresult.
+
+    To the CUDA runtime a thread's context is its current device, so a launch has to leave that as it was.
+    """
 
     context: int
-    set_context: int  # the address of a C function with the signature of cuCtxSetCurrent
+    push_context: int  # the address of a C function with the signature of cuCtxPushCurrent
+    pop_context: int  # and of one with that of cuCtxPopCurrent
     launch: int  # and of one with that of cuLaunchKernelEx, which is given `kernelParams` and no `extra`
     replace_address: int  # and of one with that of cuTensorMapReplaceAddress
 
@@ -158,6 +168,10 @@ class Card(ABC):
 
     @abstractmethod
     def record_event(self, event: int, stream: int) -> None: ...
+
+    @abstractmethod
+    def record_all_streams(self, event: int) -> None:
+        """Record the work on every stream of the card, those of other libraries too. None may be capturing."""
 
     @abstractmethod
     def wait_event(self, stream: int, event: int) -> None:

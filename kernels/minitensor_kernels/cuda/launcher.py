@@ -8,7 +8,7 @@ import array
 import threading
 from abc import ABC
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from llvmlite import ir
 
@@ -22,11 +22,14 @@ from minitensor_kernels.cuda.arguments import Mapped
 from minitensor_kernels.cuda.driver import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES, Card
 from minitensor_kernels.cuda.ptx import HOPPER
 from minitensor_kernels.emit import Code, Value
+from minitensor_kernels.errors import OutOfMemoryError
 from minitensor_kernels.expression import Late, Narrowed
 from minitensor_kernels.plan import FAULT, Launch, Plan
 
+Made = TypeVar("Made")
+
 THREADS = 256  # in a block, unless a kernel has a reason to differ
-_STREAM_ARGUMENT, _HEADER_WORDS = 5, 14  # of a stage
+_STREAM_ARGUMENT, _HEADER_WORDS = 6, 15  # of a stage
 _MAP_WORDS = TENSOR_MAP_BYTES // 8
 _PROGRAMMATIC_STREAM_SERIALIZATION, _ATTRIBUTE_WORDS = 6, 9  # a CUlaunchAttributeID, and the size of its structure
 
@@ -38,6 +41,7 @@ class Queue:
         self.card, self.stream, self.fault_record = card, stream, fault_record
         self.architecture = card.properties.major * 10 + card.properties.minor
         self.allows: Callable[[str], bool] = lambda family: True  # whether a family that checks itself may be used
+        self.make_room: Callable[[], None] = lambda: None  # gives cached memory back to the driver
         self.functions: dict[Kernel, int] = {}  # every kernel that has been loaded
         self._loading = threading.Lock()
 
@@ -46,10 +50,19 @@ class Queue:
         """See `Thread.wait_for_kernel_ahead`."""
         return self.architecture >= HOPPER and self.allows("early_starts")
 
+    def with_room(self, make: Callable[[], Made]) -> Made:
+        """Have the driver make something that takes memory, all of which the allocator's cache may be holding."""
+        try:
+            return make()
+        except OutOfMemoryError:
+            self.make_room()
+        return make()
+
     def function(self, kernel: Kernel, shared_bytes: int) -> int:
         with self._loading:
             if kernel not in self.functions:
-                self.functions[kernel] = self.card.load(toolchain.binary_of(kernel, self.architecture), shared_bytes)
+                binary = toolchain.binary_of(kernel, self.architecture)
+                self.functions[kernel] = self.with_room(lambda: self.card.load(binary, shared_bytes))
             return self.functions[kernel]
 
 
@@ -134,7 +147,7 @@ def _launch_config(
 def build() -> ir.Module:
     module = ir.Module()
     with emit.function(module, ENTRY, 3) as (code, (args, _, _)):
-        fault, context, set_context, launch, replace_address, stream, function, *rest = code.words(args, _HEADER_WORDS)
+        fault, context, push, pop, launch, replace_address, stream, function, *rest = code.words(args, _HEADER_WORDS)
         *shape, count, narrowed_count, map_count = rest
         words, pointers = args + 8 * _HEADER_WORDS, code.stack(count + map_count)
         maps = (code.stack((map_count + 1) * _MAP_WORDS) + (TENSOR_MAP_ALIGNMENT - 1)) & -TENSOR_MAP_ALIGNMENT
@@ -144,7 +157,8 @@ def build() -> ir.Module:
             code.store(word, code.load(word, "float64").to("float32"))
         with code.loop(0, count) as index:
             code.store(pointers + index * 8, words + index * 8)
-        result = code.variable(code.call(set_context, context, result="int32"))
+        pushed = code.call(push, context, result="int32")
+        result = code.variable(pushed)
         with code.loop(0, map_count) as index, code.when(result.value == 0):
             given, copy = words + (count + narrowed_count + index * (1 + _MAP_WORDS)) * 8, maps + index * _MAP_WORDS * 8
             code.store(copy, code.load(given + 8, lanes=_MAP_WORDS))
@@ -152,6 +166,8 @@ def build() -> ir.Module:
             result.value = code.call(replace_address, copy, code.load(given), result="int32")
         with code.when(result.value == 0):
             result.value = code.call(launch, config, function, pointers, 0, result="int32")
+        with code.when(pushed == 0):
+            code.call(pop, code.stack(1), result="int32")
         with code.when(result.value != 0):
             code.store(fault, 1)
             code.store(fault + 8, result.value.to("int64"))

@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import minitensor as flow
+from minitensor.vm.runtime import using_driver
 from minitensor_kernels.cuda import toolchain
 from minitensor_kernels.cuda.bindings import BindingsDriver, driver_is_installed
 from minitensor_kernels.cuda.driver import CudaError, CudaUnavailableError, Im2col, TensorMap
@@ -81,7 +83,7 @@ def test_the_oldest_card_is_sm_75(machine):
     assert BindingsDriver().card(0).properties[1:3] == (7, 5)
     machine.reset(capability=(7, 0))
     with pytest.raises(CudaUnavailableError, match=r"Emulated sm_70, has compute capability 7\.0.* needs 7\.5"):
-        BindingsDriver().card(0)
+        BindingsDriver()
 
 
 def test_cards_describe_themselves_without_a_context(machine):
@@ -368,7 +370,8 @@ def test_two_cards_take_turns_and_copy_between_them(machine, add):
 
 def test_a_call_leaves_the_threads_context_as_it_was(machine, add):
     driver = BindingsDriver()
-    added(driver.card(0), add)
+    machine.contexts.stack.append(driver.card(0).entries.context)
+    added(driver.card(1), add)
     driver.card(1).destroy_event(driver.card(1).create_event())
     with pytest.raises(CudaError):
         driver.card(1).allocate(0)
@@ -400,3 +403,29 @@ def test_releasing_is_silent_once_the_driver_shuts_down(card, machine):
     card.free_pinned(pinned)
     with pytest.raises(CudaError, match="DEINITIALIZED"):
         card.allocate(8)
+
+
+@pytest.fixture
+def in_use(machine):
+    with using_driver(BindingsDriver()):
+        yield
+
+
+def test_ops_and_exports_leave_a_thread_with_no_context(machine, in_use):
+    flow.ones(2, device="cuda:1").__dlpack__()
+    assert machine.calls["cuCtxRecordEvent"]
+    assert not machine.contexts.stack
+
+
+def test_the_cache_makes_way_for_a_kernel(machine, in_use):
+    flow.empty(64 * MIB, dtype=flow.uint8, device="cuda")
+    machine.planted["cuModuleLoadData", machine.calls["cuModuleLoadData"] + 1] = "OUT_OF_MEMORY"
+    assert flow.ones(2, device="cuda").tolist() == [1, 1]
+    assert flow.cuda.memory_reserved() < 64 * MIB
+
+
+@pytest.mark.parametrize("function", ["cuModuleLoadData", "cuLaunchKernelEx", "cuDevicePrimaryCtxRetain"])
+def test_the_drivers_want_of_memory_is_the_usual_error(machine, in_use, function):
+    machine.planted |= {(function, machine.calls[function] + later): "OUT_OF_MEMORY" for later in (1, 2)}
+    with pytest.raises(flow.OutOfMemoryError):
+        flow.ones(2, device="cuda")

@@ -20,7 +20,7 @@ from minitensor_kernels.cuda import toolchain
 from minitensor_kernels.cuda.driver import CudaError, Im2col, TensorMap
 from minitensor_kernels.cuda.emulator import EmulatedDriver
 from minitensor_kernels.cuda.emulator.card import LaunchConfig
-from tests.kernels.emulator.rig import LAUNCH, SET_CONTEXT
+from tests.kernels.emulator.rig import LAUNCH, SWITCH_CONTEXT
 
 SOURCE = """
 void *(*find)(const char *name, int version, unsigned long flags);
@@ -273,10 +273,11 @@ class StandIn:
     def cuCtxPopCurrent(self, out):
         out[0] = self.contexts.stack.pop()
 
-    @api(4000, WORD, needs="init")
-    def cuCtxSetCurrent(self, context):
-        require(context in self.retained, "INVALID_CONTEXT")
-        self.contexts.stack[-1:] = [context]
+    @api(12050, WORD, WORD)
+    def cuCtxRecordEvent(self, context, event):
+        require(context == self.contexts.stack[-1], "INVALID_CONTEXT")
+        require(not self.captures, "STREAM_CAPTURE_UNSUPPORTED")
+        self.card.record_all_streams(self._take(event, "event"))
 
     # Memory
 
@@ -493,9 +494,11 @@ class StandIn:
 
         def launch(stream):
             pointers = (WORD * len(values))(*map(ctypes.addressof, values))
-            SET_CONTEXT(entries.set_context)(entries.context)
+            SWITCH_CONTEXT(entries.push_context)(entries.context)
             config.stream = stream
-            require(LAUNCH(entries.launch)(ctypes.addressof(config), loaded, pointers, extra) == 0)
+            result = LAUNCH(entries.launch)(ctypes.addressof(config), loaded, pointers, extra)
+            SWITCH_CONTEXT(entries.pop_context)(ctypes.byref(WORD()))
+            require(result == 0)
 
         self._enqueue(int(given.hStream), launch)
 

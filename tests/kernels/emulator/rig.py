@@ -8,7 +8,7 @@ from minitensor_kernels.cuda.driver import Binary
 from minitensor_kernels.cuda.emulator import EmulatedDriver
 from minitensor_kernels.cuda.emulator.card import LaunchConfig
 
-SET_CONTEXT = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
+SWITCH_CONTEXT = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
 LAUNCH = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)
 
 
@@ -68,9 +68,10 @@ class Rig:
         values = [ctypes.create_string_buffer(x) if isinstance(x, bytes) else ctypes.c_int64(x) for x in arguments]
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         grid, block = ((size, 1, 1) if isinstance(size, int) else size for size in (grid, block))
-        assert SET_CONTEXT(card.entries.set_context)(context or card.entries.context) == 0
+        assert SWITCH_CONTEXT(card.entries.push_context)(context or card.entries.context) == 0
         config = LaunchConfig(grid, block, shared, self.stream, None, early)
         result = LAUNCH(card.entries.launch)(ctypes.addressof(config), function, pointers, None)
+        assert SWITCH_CONTEXT(card.entries.pop_context)(ctypes.byref(ctypes.c_void_p())) == 0
         for value in values:
             ctypes.memset(ctypes.addressof(value), 0, ctypes.sizeof(value))  # the launch has to have made its own copy
         if result:

@@ -27,15 +27,16 @@ from minitensor_kernels.cuda.emulator.streams import Event, Record, Stream, Work
 
 Item = TypeVar("Item")
 
-_SET_CONTEXT = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
+_SWITCH_CONTEXT = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
 _LAUNCH = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)
 _REPLACE_ADDRESS = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int64)
 _DEFAULT_STREAMS = 0, 1, 2
+_GATHERING_STREAM = 3  # waits for all others, on behalf of `record_all_streams`
 _PATIENT_POLLS = 3  # how often a pending event says so before its work is run
 
 _handles = itertools.count(0x1000)  # of every kind and card, so that none passes for another
 _results = itertools.count(1000)  # above the driver's own, and a new one for each refusal
-_current_contexts: dict[int, int | None] = {}  # by thread: `threading.local` forgets a native thread between calls
+_contexts: dict[int, list[int | None]] = {}  # by thread: `threading.local` forgets a native thread between calls
 
 
 class LaunchConfig(ctypes.Structure):
@@ -51,9 +52,19 @@ class LaunchConfig(ctypes.Structure):
     )
 
 
-@_SET_CONTEXT
-def _set_context(context: int | None) -> int:
-    _current_contexts[threading.get_ident()] = context
+def _context_stack() -> list[int | None]:
+    return _contexts.setdefault(threading.get_ident(), [])
+
+
+@_SWITCH_CONTEXT
+def _push_context(context: int | None) -> int:
+    _context_stack().append(context)
+    return 0
+
+
+@_SWITCH_CONTEXT
+def _pop_context(_: int | None) -> int:
+    _context_stack().pop()
     return 0
 
 
@@ -82,14 +93,14 @@ class EmulatedCard(Card):
         self._used = 0
         self._reservations: list[Reservation] = []
         legacy = Stream(lazy)
-        self._streams = {0: legacy, 1: legacy, 2: Stream(lazy)}
+        self._streams = {0: legacy, 1: legacy, 2: Stream(lazy), _GATHERING_STREAM: Stream(lazy)}
         self._functions: dict[int, limits.Function] = {}
         self._graphs: dict[int, Graph] = {}
         self._captures: dict[int, Graph] = {}  # by stream
         self._refusals: dict[int, CudaError] = {}
         self._fault: CudaError | None = None
         launch, replace_address = self._entry(self._launch), self._entry(_replace_address)
-        self._callbacks = _set_context, _LAUNCH(launch), _REPLACE_ADDRESS(replace_address)
+        self._callbacks = _push_context, _pop_context, _LAUNCH(launch), _REPLACE_ADDRESS(replace_address)
         self.entries = Entries(next(_handles), *(ctypes.cast(x, ctypes.c_void_p).value or 0 for x in self._callbacks))
 
     def _find(self, items: Mapping[int, Item], handle: int, kind: str) -> Item:
@@ -223,6 +234,13 @@ class EmulatedCard(Card):
             self._refuse_in_capture(stream, "recording an event")
             found.latest = self._stream(stream).record()
 
+    def record_all_streams(self, event: int) -> None:
+        with self._lock:
+            for stream in list(self._streams):
+                self.record_event(event, stream)
+                self.wait_event(_GATHERING_STREAM, event)
+            self.record_event(event, _GATHERING_STREAM)
+
     def wait_event(self, stream: int, event: int) -> None:
         with self._lock:
             self._refuse_in_capture(stream, "waiting for an event")
@@ -291,7 +309,7 @@ class EmulatedCard(Card):
         grid, block, shared_bytes = tuple(config.grid), tuple(config.block), config.shared_bytes
         function = self._find(self._functions, handle or 0, "function")
         kernel, machine = function.program.description, self._machine
-        if _current_contexts.get(threading.get_ident()) != self.entries.context:
+        if _context_stack()[-1:] != [self.entries.context]:
             raise CudaError(f"cannot launch {kernel.name}: the context of card {self._index} is not current")
         function.check(grid, block, shared_bytes)
         if kernel.parameters and not pointers:

@@ -61,7 +61,7 @@ class _IdleReservation(Reservation):
 class IdleCard(Card):
     def __init__(self, properties: Properties, pooling: bool) -> None:
         self.properties, self.wants_pooling = properties, pooling
-        builders = ("build_success", "build_launch", "build_success")
+        builders = ("build_success", "build_success", "build_launch", "build_success")
         self.entries = Entries(
             next(_handles), *(compiler.address_of(Kernel("cuda.emulator.idle", b)) for b in builders)
         )
@@ -141,6 +141,8 @@ class IdleCard(Card):
     def destroy_event(self, event: int) -> None: ...
 
     def record_event(self, event: int, stream: int) -> None: ...
+
+    def record_all_streams(self, event: int) -> None: ...
 
     def wait_event(self, stream: int, event: int) -> None: ...
 
