@@ -180,6 +180,12 @@ class Thread(Code):
             (self.builder.inttoptr((address + at).ir, pointer), size) for at in range(0, ITEMSIZE[dtype] * lanes, size)
         ]
 
+    def _opaque(self, piece: ir.Value, dtype: str, size: int) -> ir.Value:
+        """NVVM must not see the small elements in an access's words, or it would split the access."""
+        if size >= 4 > ITEMSIZE[dtype]:
+            return self._convert("mov.b32 $0, $1;", Value(self, piece, "int32", size // 4), "int32").ir
+        return piece
+
     def load(self, address: Value, dtype: str = "int64", lanes: int = 1, mask: Value | None = None) -> Value:
         assert mask is None, "a thread branches instead"
         if dtype == "bool":
@@ -189,10 +195,8 @@ class Thread(Code):
         elements = []
         for pointer, size in self._pieces(address, dtype, lanes):
             count = size // ITEMSIZE[dtype]
-            piece = self.builder.load(pointer, align=size)
-            if size >= 4 > ITEMSIZE[dtype]:  # NVVM must not see the small elements, or it would split the load
-                piece = self._convert("mov.b32 $0, $1;", Value(self, piece, "int32", size // 4), "int32").ir
-            piece = self.builder.bitcast(piece, ir_type(dtype, count))
+            words = self._opaque(self.builder.load(pointer, align=size), dtype, size)
+            piece = self.builder.bitcast(words, ir_type(dtype, count))
             elements += self.lanes_of(Value(self, piece, dtype, count))
         return self.vector(elements)
 
@@ -207,7 +211,8 @@ class Thread(Code):
         for place, (pointer, size) in enumerate(self._pieces(address, elements[0].dtype, value.lanes)):
             count = size // ITEMSIZE[value.dtype]
             piece = self.vector(elements[place * count : (place + 1) * count])
-            self.builder.store(self.builder.bitcast(piece.ir, pointer.type.pointee), pointer, align=size)
+            words = self._opaque(self.builder.bitcast(piece.ir, pointer.type.pointee), piece.dtype, size)
+            self.builder.store(words, pointer, align=size)
 
     def report_fault(self, record: Sequence[Value], value: Value) -> None:
         """Leave a tag and the offending value for the host. Of several faults, any one may be what it finds."""
