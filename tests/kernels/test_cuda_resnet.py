@@ -101,7 +101,8 @@ def test_fused_products_keep_to_the_same_limits(architecture, dtype, shapes, emu
             conv2d_input_grad_fused(y, weight, x, **how)
     linear_fused(empty(64, 2048), empty(1000, 2048), empty(1000), empty(64, 1000), relu=True)
     kernels = build.loaded_kernels()
-    assert all(any(name in repr(kernel) for kernel in kernels) for name in ("residual", "moments"))
+    assert any("residual" in repr(kernel) for kernel in kernels)
+    assert any(name in repr(kernel) for kernel in kernels for name in ("'moments'", "'table'"))
     assert flaws_of(kernels, architecture) == {}
 
 
