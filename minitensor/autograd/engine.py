@@ -17,12 +17,17 @@ from minitensor.core.apply import apply
 from minitensor.core.node import Edge, Node, OpNode
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor, require_tensor, wrap
-from minitensor.core.views import edge_of
+from minitensor.core.views import CopySlices, edge_of
+from minitensor.ops.indexing import SLICE
+from minitensor.ops.views import PERMUTE, VIEW
 from minitensor.vm.copies import CLONE, CONTIGUOUS
 from minitensor.vm.remat.executor import warn_of_idle_budget
 
 Tensors = Tensor | Sequence[Tensor]
 Gradients = Tensor | Sequence[Tensor | None] | None
+
+_SMALL_SLICE = 16  # the whole is at least this many times as large
+_MOST_VIEWS_SKIPPED = 4
 
 _accumulating = fork_safe(threading.RLock())
 
@@ -32,6 +37,7 @@ class _Gradient:
     tensor: Tensor
     # Nothing else can see its memory, so it may be added to in place, or become a `grad` without a copy.
     is_private: bool
+    is_tally: bool = False  # slices' gradients are being added into it, and no recorded op has saved it
 
 
 def _fit(gradient: Tensor, spec: Spec, source: Node) -> Tensor:
@@ -117,13 +123,17 @@ class _Pass:
         self._roots = {node for node, _ in roots}
         self._seeds: set[Storage] = set()
         self.captured: dict[Edge, Tensor] = {}
+        self._follower = following.follower if fills_grads else None
+        # No node that is older than all the wanted ones leads to any. But a follower is shown the whole graph.
+        self._oldest = 0 if wanted is None or self._follower else min(node.sequence for node, _ in wanted)
         self._waiting = self._count_consumers()
         self._useful = None if wanted is None else self._leading_to(wanted)
 
     def _count_consumers(self) -> dict[Node, int]:
         counts, unvisited = dict.fromkeys(self._roots, 0), list(self._roots)
         while unvisited:
-            for edge in unvisited.pop().edges:
+            node = unvisited.pop()
+            for edge in node.edges if node.sequence >= self._oldest else ():
                 if edge is not None:
                     if edge[0] not in counts:
                         counts[edge[0]] = 0
@@ -134,7 +144,7 @@ class _Pass:
     def _leading_to(self, wanted: Collection[Edge]) -> set[Node]:
         useful = {node for node, _ in wanted}
         for node in sorted(self._waiting, key=lambda node: node.sequence):
-            if any(edge and edge[0] in useful for edge in node.edges):
+            if node.sequence > self._oldest and any(edge and edge[0] in useful for edge in node.edges):
                 useful.add(node)
         return useful
 
@@ -154,10 +164,10 @@ class _Pass:
             slots[index] = _sum(total, gradient)
 
     def run(self) -> None:
-        if following.follower is None or not self._fills_grads:
+        if self._follower is None:
             self._walk(None)
         else:
-            with following.follower(self._waiting) as passed:
+            with self._follower(self._waiting) as passed:
                 self._walk(passed)
 
     def _walk(self, passed: following.Passed | None) -> None:
@@ -165,6 +175,8 @@ class _Pass:
         ready = sorted((-node.sequence, node) for node in self._roots if not waiting[node])
         while ready:
             node = heapq.heappop(ready)[1]
+            if node.sequence < self._oldest:
+                continue
             if node in arrived:
                 self._visit(node, arrived.pop(node))
             if passed is not None:
@@ -205,7 +217,14 @@ class _Pass:
             return
         if self._tracer is not None:
             self._tracer.enter_node(node)
-        results = node.backward(grads, needs)
+        if type(node) is CopySlices:
+            is_private = not holders and not mode.current().grad_enabled
+            whole = history.detach(gradient.tensor) if is_private else gradient.tensor
+            results: Sequence[Tensor | None] = node.split(whole, is_private)
+        elif type(node) is OpNode and node.op is SLICE and self._tally_slice(node, gradient.tensor):
+            return
+        else:
+            results = node.backward(grads, needs)
         if not self._retain_graph:
             node.release()
 
@@ -220,17 +239,47 @@ class _Pass:
         for edge, result in fitted:
             self._deliver(edge, _Gradient(result, node.returns_fresh_gradients and holders.count(result._storage) == 1))
 
+    def _tally_slice(self, node: OpNode, gradient: Tensor) -> bool:
+        """Add a small slice's gradient to that of the whole, if it has one yet, and spare it zeros of its own."""
+        views: list[Any] = [node]
+        if gradient._spec.numel * _SMALL_SLICE > views[0].input_specs[0].numel:
+            return False
+        source, index = views[0].edges[0]
+        while index not in self._arrived.get(source, ()):
+            if len(views) > _MOST_VIEWS_SKIPPED or not self._is_unseen_view(source):
+                return False
+            views.append(source)
+            source, index = source.edges[0]
+        total, whole = self._arrived[source][index], views[-1].input_specs[0]
+        if whole is not source.specs[index] or (len(views) > 1 and not whole.is_contiguous):
+            return False
+        if not total.is_tally:
+            total = _as(dtypes.widened(whole.dtype), total)
+            is_reusable = total.is_private and total.tensor._spec.is_contiguous and not mode.current().grad_enabled
+            tally = history.detach(total.tensor) if is_reusable else apply(CONTIGUOUS, (total.tensor,))
+            total = self._arrived[source][index] = _Gradient(tally, True, is_tally=True)
+        region = total.tensor
+        for view in reversed(views):
+            region = apply(view.op, (region,), view.attrs)
+        region.add_(gradient)
+        return True
+
+    def _is_unseen_view(self, node: Node) -> bool:
+        return type(node) is OpNode and node.op in (SLICE, VIEW, PERMUTE) and not self._is_watched(node, 0)
+
+    def _is_watched(self, node: Node, index: int) -> bool:
+        return bool(node.hooks or node.keepers or (node, index) in (self._wanted or ()))
+
     def _passes_on_unseen(self, node: Node, index: int) -> bool:
-        return _narrows(node) and not (node.hooks or node.keepers or (node, index) in (self._wanted or ()))
+        return _narrows(node) and not self._is_watched(node, index)
 
     def _hand_over(self, node: Node, index: int, gradient: _Gradient) -> _Gradient:
         """Give a finished gradient to whoever asked for it."""
-        is_wanted = self._wanted is None or (node, index) in self._wanted
+        if self._wanted is not None and (node, index) not in self._wanted:
+            return gradient
         if not self._fills_grads:
-            if not is_wanted:
-                return gradient
             self.captured[node, index] = gradient.tensor
-        elif is_wanted and node.keepers and index in node.keepers and (tensor := node.keepers[index]()) is not None:
+        elif node.keepers and index in node.keepers and (tensor := node.keepers[index]()) is not None:
             _accumulate(tensor, _Gradient(gradient.tensor, False) if node.edges else gradient, self._seeds)
         return _Gradient(gradient.tensor, False)
 

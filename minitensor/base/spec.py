@@ -179,3 +179,13 @@ def dimensions(op: str, dims: Any, ndim: int) -> tuple[int, ...]:
     if len(set(chosen)) < len(chosen):
         raise RuntimeError(f"{op}: a dimension appears twice in {dims}")
     return chosen
+
+
+def may_overlap_itself(spec: Spec) -> bool:
+    """False if each stride steps over all that the smaller ones reach, so that no two elements share memory."""
+    reach = 0
+    for stride, size in sorted(zip(spec.strides, spec.shape, strict=True)):
+        if size > 1 and stride <= reach and spec.numel:
+            return True
+        reach += (size - 1) * stride
+    return False

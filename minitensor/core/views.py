@@ -12,13 +12,36 @@ from typing import Any
 
 from minitensor.base import mode
 from minitensor.base.op import Op
-from minitensor.base.spec import Spec
+from minitensor.base.spec import Spec, may_overlap_itself
 from minitensor.core.node import AccumulateGrad, Edge, Node, OpNode, set_history
 from minitensor.core.tensor import Tensor, require_tensor, wrap
 from minitensor.vm.call import named_after
 
 # The last step, as (the steps before it, op, attrs, input spec, output spec). No steps at all are ().
 Steps = tuple[Any, ...]
+
+_MOST_STEPS = 8  # that a write replays. More are first made into one
+
+
+def _strided_like(spec: Spec, like: Tensor) -> Tensor:
+    """Steps select the same elements only from a tensor with the strides of the one that they began at."""
+    return like.new_empty_strided(spec.shape, spec.strides)
+
+
+def _shortcut_grad(g: Tensor, specs: Sequence[Spec], shape: Any, strides: Any, offset: int) -> Tensor:
+    whole = _strided_like(specs[0], g).zero_()
+    make_view(_SHORTCUT, whole, (shape, strides, offset), mode.current().grad_enabled).copy_(g)
+    return whole
+
+
+_SHORTCUT: Op = Op(
+    "view_of_views",
+    "x",
+    lambda x, shape, strides, offset: (x.viewed(shape, strides), offset),
+    None,
+    {"x": _shortcut_grad},
+    attrs="shape strides offset",
+)
 
 
 class ViewLink:
@@ -32,10 +55,17 @@ class ViewLink:
         self.base_edge = base._edge  # what the view's own history was built on
 
     def in_order(self) -> list[Steps]:
-        listed, steps = [], self.steps
+        listed: list[Steps] = []
+        steps = self.steps
         while steps:
             listed.append(steps[1:])
             steps = steps[0]
+        if len(listed) > _MOST_STEPS:
+            base, view = listed[-1][2], listed[0][3]
+            if not may_overlap_itself(base) and not may_overlap_itself(view):
+                offset = sum(_geometry(op, before, attrs)[1] for op, attrs, before, _ in listed)
+                listed = [(_SHORTCUT, (view.shape, view.strides, offset // base.dtype.itemsize), base, view)]
+                self.steps = (), *listed[0]
         return listed[::-1]
 
 
@@ -104,15 +134,17 @@ class CopySlices(Node):
         super().__init__((link.base._edge, written), (link.base._spec,))
         self.steps = link.in_order()
 
-    def backward(self, grads: Sequence[Any], needs: Sequence[bool]) -> Sequence[Tensor | None]:
+    def split(self, gradient: Tensor, is_private: bool) -> tuple[Tensor, Tensor]:
+        """The gradients of the old value and of the write. A private one is reused, at the cost of the view alone."""
         base = self.steps[0][2]
-        # The steps select the same elements only from a tensor with the base's strides.
-        region = rest = grads[0].new_empty_strided(base.shape, base.strides).copy_(grads[0])
+        if not (is_private and gradient._spec is base):
+            gradient = _strided_like(base, gradient).copy_(gradient)
+        region = gradient
         for op, attrs, _, _ in self.steps:
             region = make_view(op, region, attrs, mode.current().grad_enabled)
         written = region.clone()
         region.zero_()
-        return rest, written
+        return gradient, written
 
 
 def check_recordable_write(name: str, target: Tensor) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from minitensor.base.op import Op, Order
-from minitensor.base.spec import Spec
+from minitensor.base.spec import Spec, may_overlap_itself
 from minitensor.vm.executor import prepared
 from minitensor.vm.runtime import executor_for
 from minitensor.vm.storage import VmStorage
@@ -122,22 +122,15 @@ def _infer(op: Op, specs: tuple[Spec | None, ...], attrs: tuple[Any, ...], mutat
             if spec is not None and spec.is_number and name not in op.numbers.split():
                 raise TypeError(f"{name} must be a tensor, not a number")
         for target in filter(None, specs[:mutates]):
-            _check_distinct_elements(target)
+            if may_overlap_itself(target):
+                raise RuntimeError(
+                    f"cannot write to a tensor whose elements share memory (shape {list(target.shape)}, "
+                    f"strides {list(target.strides)}); clone() it first"
+                )
         outputs = op.infer(*([specs] if op.is_variadic else specs), *attrs)
     except (RuntimeError, TypeError, ValueError, IndexError) as error:
         raise named_after(op, error) from None
     return outputs if isinstance(outputs, tuple) else (outputs,)
-
-
-def _check_distinct_elements(target: Spec) -> None:
-    reach = 0
-    for stride, size in sorted(zip(target.strides, target.shape, strict=True)):
-        if size > 1 and stride <= reach and target.numel:
-            raise RuntimeError(
-                f"cannot write to a tensor whose elements share memory (shape {list(target.shape)}, "
-                f"strides {list(target.strides)}); clone() it first"
-            )
-        reach += (size - 1) * stride
 
 
 def _declare(plan: Plan, op: Op, spec: Spec | None, tag: Spec | None, aligned: bool) -> Expr | None:

@@ -6,6 +6,7 @@ import pytest
 
 import minitensor as flow
 from minitensor.autograd import backward, grad
+from minitensor.base import mode
 from tests.support import assert_close
 
 
@@ -241,3 +242,63 @@ def test_threads_run_forward_and_backward_at_once_on_a_shared_weight():
         sys.setswitchinterval(interval)
     assert_close(flow.stack(grads), np.full((4, 64, 64), 3 * rounds), rtol=0, atol=0)
     assert_close(weight.grad, np.full((64, 64), 2 * 10 * rounds), rtol=0, atol=0)
+
+
+def elements_written(function):
+    counts = []
+
+    def count(op, inputs, attrs, result):
+        counts.append(result.numel() if op.kernel and isinstance(result, flow.Tensor) else 1)
+
+    with mode.using(observer=count):
+        function()
+    return sum(counts)
+
+
+def fill_rows(x):
+    out = flow.zeros_like(x)
+    for place, row in enumerate(x):
+        out[place] += row
+    return [out]
+
+
+ROWS = {
+    "unbind": flow.unbind,
+    "split": lambda x: x.split(1),
+    "through views": lambda x: [x.view(len(x), 2, 2).transpose(0, 1)[:, place] for place in range(len(x))],
+    "written": fill_rows,
+}
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_backward_through_many_rows_costs_no_more_than_the_rows(name):
+    def work(count):
+        x = flow.arange(count * 4.0).view(count, 4).requires_grad_()
+        written = elements_written(flow.stack([(row * row).sum() for row in ROWS[name](x)]).sum().backward)
+        assert x.grad.tolist() == (2 * x).tolist()
+        return written
+
+    assert work(128) < 5 * work(32)
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_many_rows_have_second_derivatives_and_leave_a_given_gradient_alone(name):
+    x, seed = flow.arange(128.0).view(32, 4).requires_grad_(), flow.ones(32, 4)
+    y = x * 1
+    cubes = flow.stack([(row**3).sum() for row in ROWS[name](y)]).sum()
+    (slope,) = grad([y, cubes], x, [seed, None], create_graph=True)
+    assert lists([slope, *grad(slope.sum(), x), seed]) == lists([3 * x * x + 1, 6 * x, flow.ones(32, 4)])
+
+
+def test_a_view_that_is_watched_sees_the_gradients_of_its_rows():
+    x = flow.ones(64, requires_grad=True)
+    (view := x.view(32, 2)).retain_grad()
+    (sum(row.sum() for row in view) + x.sum()).backward()
+    assert (view.grad.sum(), x.grad.sum()) == (64, 128)
+
+
+def test_grad_does_not_walk_the_history_behind_its_inputs():
+    first = leaf(3.0) * 1
+    x = first * 1
+    first.grad_fn.edges = None  # which no walk could pass
+    assert lists(grad([x * x, first], x)) == [[6]]

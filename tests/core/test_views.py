@@ -4,6 +4,7 @@ import pytest
 
 import minitensor as flow
 from minitensor.autograd import gradcheck, gradgradcheck
+from tests.support import assert_close
 
 
 def leaf(*values):
@@ -121,3 +122,18 @@ def test_writes_have_first_and_second_derivatives(write, make_base):
     x = flow.randn(2, 3, dtype=flow.float64, requires_grad=True)
     assert gradcheck(function, x)
     assert gradgradcheck(function, x)
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_writes_through_a_long_chain_of_views(order):
+    def shrink(x):
+        state = base = x.permute(order) * 1
+        for _ in range(11):
+            state = state.t()[1:].t()
+            state *= 1.5
+            assert len(base.grad_fn.steps) < 12
+        return base * base
+
+    x = flow.randn(12, 12, dtype=flow.float64, requires_grad=True)
+    shrink(x).sum().backward()
+    assert_close(x.grad, (2 * x * 2.25 ** flow.arange(12.0, dtype=flow.float64).expand(12, 12).permute(order)).detach())
