@@ -11,7 +11,13 @@ from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.images import Pair, batched, output_size, pair
 from minitensor.ops.normalization import CHANNEL_SUM
 from minitensor.ops.pointwise import floats_only, same_dtype
+from minitensor_kernels.epilogue import PLAIN, Epilogue
+from minitensor_kernels.expression import Buffer
+from minitensor_kernels.layout import CHANNELS_LAST, ceil_div
+from minitensor_kernels.plan import Plan
 from minitensor_kernels.window import Axis, Window
+
+_FEW_TAPS, _SAVING_WORTH_A_COPY = 64, 8
 
 
 def _infer_conv2d(x: Spec, weight: Spec, bias: Spec | None, window: Window, groups: int) -> Spec:
@@ -47,6 +53,32 @@ def _infer_grad(dy: Spec, other: Spec, shape: Sequence[int], *_: Any) -> Spec:
     return dy.like(shape, same_dtype(gradient=dy, other=other))
 
 
+def _taps_per_pixel(window: Sequence[Axis]) -> int:
+    """How many an input gradient multiplies, those that meet only padding among them."""
+    return math.prod(ceil_div(axis.size, axis.stride // math.gcd(axis.stride, axis.dilation)) for axis in window)
+
+
+def plan_input_grad(
+    plan: Plan, dx: Buffer, dy: Buffer, weight: Buffer, window: Window, groups: int, epilogue: Epilogue = PLAIN
+) -> None:
+    """Most of a filter that is far larger than dy would meet only padding. Then the two change roles."""
+    down, along = (
+        Axis(size, axis.dilation, axis.padding, axis.stride) for size, axis in zip(dy.shape[2:], window, strict=True)
+    )
+    if not dx.numel or _taps_per_pixel(window) <= max(_FEW_TAPS, _SAVING_WORTH_A_COPY * _taps_per_pixel([down, along])):
+        plan.convolve_input_grad(dx, dy, weight, window, groups, epilogue)
+        return
+    (images, _, *sizes), channels = dx.shape, weight.shape[1]
+    swapped = plan.temporary(dx.dtype, [channels, groups * images, *sizes], CHANNELS_LAST)
+    plan.convolve_input_grad(swapped, weight.permute(1, 0, 2, 3), dy.permute(1, 0, 2, 3), (down, along), groups)
+    maps = []
+    for group in range(groups):
+        part = dx.slice(1, group * channels, channels)
+        product = swapped.slice(1, group * images, images).permute(1, 0, 2, 3)
+        maps.append({part: epilogue.for_view(part, of=dx).applied_to(product, dx.dtype)})
+    plan.map_each(maps)
+
+
 CONV2D = Op(
     "conv2d",
     "x weight bias",
@@ -67,7 +99,7 @@ CONV2D_INPUT_GRAD = Op(
     "conv2d_input_grad",
     "dy weight",
     _infer_grad,
-    lambda plan, dx, dy, weight, shape, *how: plan.convolve_input_grad(dx, dy, weight, *how),
+    lambda plan, dx, dy, weight, shape, *how: plan_input_grad(plan, dx, dy, weight, *how),
     {
         "dy": lambda g, weight, window, groups: apply(CONV2D, (g, weight, None), (window, groups)),
         "weight": lambda g, dy, specs, window, groups: _weight_grad(dy, g, specs[1], window, groups),

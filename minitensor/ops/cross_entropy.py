@@ -14,6 +14,7 @@ from minitensor.core.tensor import Tensor
 from minitensor.ops.activation import log_sum_exp
 from minitensor.ops.creation import arange
 from minitensor.ops.pointwise import widen
+from minitensor.ops.weighting import weighted
 from minitensor_kernels.expression import Buffer, Expr, call, position, where
 from minitensor_kernels.plan import Plan
 
@@ -45,7 +46,7 @@ def _losses(plan: Plan, out: Buffer, peaks: Buffer, excesses: Buffer, x: Buffer,
     if smoothing:
         surprise = excess - (x - peak)
         loss = (1 - smoothing.to(out.dtype)) * loss + smoothing * _mean(
-            plan, surprise * weight if weight else surprise, x, dim
+            plan, where(weight.eq(0), 0, surprise * weight) if weight else surprise, x, dim
         )
     plan.map({out: loss, peaks: peak, excesses: excess})
 
@@ -64,7 +65,8 @@ def _logits_grad(plan: Plan, dx: Buffer, dy: Buffer, x: Buffer, peak: Buffer, ex
     index = "int32" if x.shape[dim] < 2**31 else "int64"
     is_label = position(x.shape, dim).to(index).eq(labels.to(index))
     value = call("multiply_add", call("decay", x - peak - excess), total, where(is_label, -at_label, -0.0))
-    plan.map({dx: value - elsewhere if elsewhere else value})
+    # An ignored row may be masked throughout, and then its probabilities are NaN.
+    plan.map({dx: where(total.eq(0), 0, value - elsewhere if elsewhere else value)})
 
 
 CROSS_ENTROPY_GRAD = Op(
@@ -96,7 +98,7 @@ def _grad(
     targets = (labels == classes).to(g.dtype)
     targets = targets * (1 - smoothing) + smoothing / len(classes) if smoothing else targets
     targets = g * (targets if weight is None else targets * weight)
-    return widen(x).softmax(dim) * targets.sum(dim, keepdim=True) - targets
+    return weighted(targets.sum(dim, keepdim=True), widen(x).softmax(dim)) - targets
 
 
 # The labels and the results keep `dim`, with size 1. Half precision gives float32, which is what autocast asks for.

@@ -13,6 +13,7 @@ from minitensor.ops.distances import pairwise_distance
 from minitensor.ops.loss import errors_of, loss_operands, reduced, weighted_by_element
 from minitensor.ops.pointwise import pointwise
 from minitensor.ops.smooth_activations import logsigmoid
+from minitensor.ops.weighting import weighted
 from minitensor_kernels.expression import Expr, call
 
 
@@ -105,14 +106,15 @@ def binary_cross_entropy_with_logits(
         op, input=input, target=target, weight=weight, pos_weight=pos_weight
     )
     _check_binary(op, x, target, weight, boost)
-    losses = (target - 1) * logsigmoid(-x) - (target if boost is None else target * boost) * logsigmoid(x)
+    losses = weighted(target - 1, logsigmoid(-x)) - weighted(target if boost is None else target * boost, logsigmoid(x))
     return _scaled(op, losses, weight, reduction).to(kind)
 
 
 def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
     """The Kullback-Leibler divergence, from log-probabilities. The reduction "batchmean" is its mean over a batch."""
     kind, (input, target) = loss_operands("kl_div", input=input, target=target)
-    losses = target.exp() * (target - input) if log_target else target * (where(target == 0, 1, target).log() - input)
+    shares, logarithms = (target.exp(), target) if log_target else (target, where(target == 0, 1, target).log())
+    losses = weighted(shares, logarithms - input)
     if reduction == "batchmean":
         return (losses.sum() / (len(input) if input.ndim else 1)).to(kind)
     if reduction == "mean":
@@ -131,7 +133,7 @@ def poisson_nll_loss(
 ) -> Tensor:
     """The negative log-likelihood of counts under Poisson rates. `full` adds Stirling's estimate of log(count!)."""
     kind, (input, target) = loss_operands("poisson_nll_loss", input=input, target=target)
-    losses = input.exp() - target * input if log_input else input - target * (input + eps).log()
+    losses = input.exp() - weighted(target, input) if log_input else input - weighted(target, (input + eps).log())
     if full:
         count = target.to(losses.dtype).clamp(min=1)
         losses = losses + where(target > 1, count * count.log() - count + 0.5 * (math.tau * count).log(), 0)

@@ -5,7 +5,7 @@ from typing import Any
 
 from minitensor.base.op import Op, Order
 from minitensor.base.spec import Spec
-from minitensor.ops.convolution import CONV2D, CONV2D_INPUT_GRAD
+from minitensor.ops.convolution import CONV2D, CONV2D_INPUT_GRAD, plan_input_grad
 from minitensor.ops.matmul import LINEAR, plan_linear
 from minitensor.ops.normalization import BATCH_STATISTICS, plan_statistics
 from minitensor.ops.pointwise import floats_only, same_dtype
@@ -94,7 +94,7 @@ def _infer_input_grad(dy: Spec, weight: Spec, residual: Spec, *attrs: Any) -> Sp
 def _input_grad(
     plan: Plan, dx: Buffer, dy: Buffer, weight: Buffer, residual: Buffer, shape: Any, window: Window, groups: int
 ) -> None:
-    plan.convolve_input_grad(dx, dy, weight, window, groups, Epilogue(plan.dense(residual, CHANNELS_LAST)))
+    plan_input_grad(plan, dx, dy, weight, window, groups, Epilogue(plan.dense(residual, CHANNELS_LAST)))
 
 
 CONV2D_INPUT_GRAD_FUSED = Op(

@@ -13,6 +13,7 @@ from minitensor.ops.distances import kept_wide_on_cuda
 from minitensor.ops.pointwise import floating_input, widen
 from minitensor.ops.pooling import adaptive_avg_pool2d
 from minitensor.ops.sequences import adaptive_avg_pool1d
+from minitensor.ops.weighting import weighted
 
 # How many axes each mode can resize.
 _AXES = {
@@ -71,7 +72,9 @@ def _blend(x: Tensor, axis: _Resize, is_cubic: bool, align_corners: bool, antial
         weights = weights / weights.sum(0)
     weights = weights.view(*weights.shape, *[1] * (x.ndim - axis.dim - 1))
     sources = taps.long().clamp(0, axis.old - 1)
-    terms = (x.index_select(axis.dim, source) * weight for source, weight in zip(sources, weights, strict=True))
+    terms = (
+        weighted(weight, x.index_select(axis.dim, source)) for source, weight in zip(sources, weights, strict=True)
+    )
     return sum(terms, next(terms))
 
 

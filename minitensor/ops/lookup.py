@@ -14,6 +14,7 @@ from minitensor.base.spec import Spec, broadcast, dimension
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.copies import check_fits
+from minitensor.ops.creation import arange
 from minitensor.ops.indexing import gather, out_of_bounds
 from minitensor.ops.pointwise import Number, Operand, same_dtype
 from minitensor_kernels import layout
@@ -140,6 +141,21 @@ def _put(plan: Plan, out: Buffer, x: Buffer, index: Buffer, source: Expr, dim: i
     plan.scatter(indexed, listed, index, dim, how)
 
 
+def outlasts(index: Tensor, shape: Sequence[int], writing: Op, reading: Op, attrs: tuple[int, ...]) -> Tensor:
+    """For each write by index into this shape, whether no later one goes to the same place."""
+    turns = arange(index.numel(), device=index.device).view(index.shape)
+    last_turns = apply(writing, (turns.new_zeros(shape), index, turns), (*attrs, "set"))
+    return apply(reading, (last_turns, index), attrs) == turns
+
+
+def _source_grad(g: Tensor, index: Tensor, dim: int, count: int, how: str) -> Tensor:
+    taken = apply(TAKE, (g, index), (dim, count))
+    if how == "add" or index.numel() < 2:
+        return taken
+    stays = outlasts(index, g.shape[dim : dim + count], INDEX_PUT_, TAKE, (0, count))
+    return taken.where(stays.view(*index.shape, *[1] * (g.ndim - dim - count)), 0)
+
+
 def _putting(name: str, amp: Amp = "keep") -> tuple[Op, Op]:
     """The records of an op that writes slices: to a copy, and in place."""
 
@@ -151,7 +167,7 @@ def _putting(name: str, amp: Amp = "keep") -> tuple[Op, Op]:
         "x index source",
         _infer_put,
         _put,
-        {"x": kept, "source": lambda g, index, dim, count: apply(TAKE, (g, index), (dim, count))},
+        {"x": kept, "source": _source_grad},
         attrs="dim count how",
         numbers="source",
         order=Order.ANY,

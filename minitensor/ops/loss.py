@@ -11,6 +11,7 @@ from minitensor.ops.comparison import where
 from minitensor.ops.cross_entropy import CROSS_ENTROPY, bad_label
 from minitensor.ops.indexing import gathering
 from minitensor.ops.pointwise import floats_only, widen
+from minitensor.ops.weighting import weighted
 
 PICK_LABEL = gathering("pick_label", bad_label)
 
@@ -46,9 +47,9 @@ def _class_dim(op: str, input: Tensor, target: Tensor, weight: Tensor | None) ->
     return dim
 
 
-def _weighted(log_probabilities: Tensor, weight: Tensor | None, dim: int) -> Tensor:
-    trailing = [1] * (log_probabilities.ndim - dim - 1)
-    return log_probabilities if weight is None else log_probabilities * weight.view(len(weight), *trailing)
+def _by_class(x: Tensor, weight: Tensor | None, dim: int) -> Tensor:
+    trailing = [1] * (x.ndim - dim - 1)
+    return x if weight is None else weighted(weight.view(len(weight), *trailing), x)
 
 
 def _labels(op: str, scores: Tensor, target: Tensor, ignore_index: int, dim: int) -> tuple[Tensor, Tensor]:
@@ -74,7 +75,7 @@ def _over_labels(
 
 
 def _picked(log_probabilities: Tensor, labels: Tensor, weight: Tensor | None, smoothing: float, dim: int) -> Tensor:
-    scores = _weighted(log_probabilities, weight, dim)
+    scores = _by_class(log_probabilities, weight, dim)
     picked = apply(PICK_LABEL, (scores, labels.unsqueeze(dim)), (dim,)).squeeze(dim)
     return (1 - smoothing) * picked + smoothing * scores.mean(dim) if smoothing else picked
 
@@ -124,7 +125,7 @@ def cross_entropy(
     kind, scores, target = dtypes.promote_types(kind, target.dtype), widen(input).log_softmax(dim), widen(target)
     if label_smoothing:
         target = target * (1 - label_smoothing) + label_smoothing / input.shape[dim]
-    return reduced(op, -(_weighted(scores, weight, dim) * target).sum(dim), reduction).to(kind)
+    return reduced(op, -weighted(_by_class(target, weight, dim), scores).sum(dim), reduction).to(kind)
 
 
 def loss_operands(op: str, **named: Any) -> tuple[dtypes.dtype, list[Any]]:

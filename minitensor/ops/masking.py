@@ -16,6 +16,8 @@ from minitensor_kernels import expression
 from minitensor_kernels.expression import Buffer
 from minitensor_kernels.plan import Plan
 
+_LEAST_PIECE, _MOST_PIECES = 1 << 16, 32
+
 
 def _true_places(plan: Plan, out: Buffer, mask: Buffer, totals: Buffer, count: int) -> None:
     slots = plan.compute(expression.where(mask, totals.reshape(*mask.shape), 0), mask.shape).reshape(mask.numel)
@@ -34,10 +36,23 @@ TRUE_PLACES = Op(
 )
 
 
-def true_places(mask: Tensor) -> Tensor:
-    """Where a mask holds, as row-major places."""
+def _true_places_at_once(mask: Tensor) -> Tensor:
     totals = cumsum(mask.flatten(), 0)
     return apply(TRUE_PLACES, (mask, totals), (int(totals[-1]) if len(totals) else 0,))
+
+
+def true_places(mask: Tensor) -> Tensor:
+    """Where a mask holds, as row-major places. That takes 24 bytes an element, so a large mask goes in pieces."""
+    length = max(_LEAST_PIECE, -(-mask.numel() // _MOST_PIECES))
+    if mask.numel() <= length:
+        return _true_places_at_once(mask)
+    pieces = mask.flatten().split(length)
+    counts = stack([piece.sum() for piece in pieces]).tolist()
+    places = mask.new_empty(sum(counts), dtype=dtypes.int64)
+    for number, (piece, found) in enumerate(zip(pieces, places.split(counts), strict=True)):
+        if len(found):
+            found.copy_(apply(TRUE_PLACES, (piece, cumsum(piece, 0)), (len(found),))).add_(number * length)
+    return places
 
 
 @overload

@@ -185,5 +185,7 @@ def bmm(input: Tensor, mat2: Tensor) -> Tensor:
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`input @ weight.T + bias`."""
+    """`input @ weight.T + bias`. A vector of weights gives no dimension of outputs."""
+    if isinstance(weight, Tensor) and len(weight._spec.shape) == 1:
+        return linear(input, weight[None], bias if bias is None else bias.flatten()).squeeze(-1)
     return apply(LINEAR, (input, weight, bias))

@@ -20,6 +20,9 @@ CHECK_WEIGHTS = guard(
     "check_weights", lambda x: (x >= 0) & (x < math.inf), RuntimeError, "a weight must be finite and not negative"
 )
 CHECK_TOTALS = guard("check_totals", lambda x: x > 0, RuntimeError, "the weights of a row must add up to more than 0")
+CHECK_DRAWN = guard(
+    "check_drawn", lambda x: x > 0, RuntimeError, "without replacement, each sample needs a weight of its own above 0"
+)
 CHECK_SPREADS = guard("check_spreads", lambda x: x >= 0, RuntimeError, "std must not be negative")
 
 
@@ -121,7 +124,11 @@ def multinomial(
     weights = weights / apply(CHECK_TOTALS, (weights.amax(-1, keepdim=True),), ("multinomial",))
     if not replacement or num_samples == 1:  # a race, in which each index waits for a time of mean 1 / weight
         speeds = weights / _waits(weights, generator)
-        return speeds.argmax(-1, keepdim=True) if num_samples == 1 else speeds.topk(num_samples).indices
+        if num_samples == 1:
+            return speeds.argmax(-1, keepdim=True)
+        winners = speeds.topk(num_samples).indices
+        drawn = apply(CHECK_DRAWN, (weights.gather(-1, winners),), ("multinomial",))
+        return where(drawn > 0, winners, 0)  # a Graph would drop a check that nothing depends on
     # Rounding must not open a gap for a weight of zero.
     edges = cummax(where(weights > 0, cumsum(weights, -1), 0), -1).values
     fractions = rand((*input.shape[:-1], num_samples), dtype=dtypes.float64, device=input.device, generator=generator)

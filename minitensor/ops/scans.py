@@ -15,7 +15,9 @@ from minitensor.ops.pointwise import widen
 from minitensor.ops.ranking import ValuesAndIndices
 from minitensor.ops.reduction import total_dtype
 from minitensor.ops.spellings import numpy_keywords
+from minitensor.ops.weighting import weighted
 from minitensor_kernels import expression
+from minitensor_kernels.dtypes import is_float
 from minitensor_kernels.expression import Buffer, Expr, call
 from minitensor_kernels.plan import Plan
 
@@ -39,9 +41,40 @@ def _scan(plan: Plan, combine: str, value: Expr, shape: tuple[int, ...], dim: in
     return totals
 
 
-def _running(name: str, combine: str, grad: Callable[..., Tensor]) -> Op:
+def _sums(plan: Plan, x: Buffer, dim: int, reverse: bool) -> Expr:
+    return _scan(plan, "add", x.to(plan.accumulator(x.dtype)), x.shape, dim, reverse)
+
+
+def _times_power_of_two(value: Expr, exponent: Expr) -> Expr:
+    """In three steps, as one power of two does not reach from the least float64 to the greatest."""
+    exponent = call("minimum", call("maximum", exponent, -3000.0), 3000.0)
+    third = call("round", exponent / 3)
+    step = call("exp2", third)
+    return value * step * step * call("exp2", exponent - 2 * third)
+
+
+def _products(plan: Plan, x: Buffer, dim: int, reverse: bool) -> Expr:
+    """A block's product may overflow though no running product does, and would turn a zero before it into NaN.
+
+    So each factor is scaled by a power of two, which rounds nothing, such that all running products stay near 1.
+    """
+    if not is_float(x.dtype) or not x.shape or x.shape[dim] < 2:
+        return _scan(plan, "mul", x.to(plan.accumulator(x.dtype)), x.shape, dim, reverse)
+    wide, later = x.to("float64"), x.shape[dim] - 1
+    size = call("abs", wide)
+    logarithms = _scan(
+        plan, "add", expression.where((size > 0) & (size < math.inf), call("log2", size), 0), x.shape, dim
+    )
+    exponents = plan.compute(call("round", logarithms), x.shape)
+    drops = logarithms  # whose room it takes
+    plan.map({drops.slice(dim, 0, 1): -exponents.slice(dim, 0, 1)})
+    plan.map({drops.slice(dim, 1, later): exponents.slice(dim, 0, later) - exponents.slice(dim, 1, later)})
+    return _times_power_of_two(_scan(plan, "mul", _times_power_of_two(wide, drops), x.shape, dim), exponents)
+
+
+def _running(name: str, totals: Callable[[Plan, Buffer, int, bool], Expr], grad: Callable[..., Tensor]) -> Op:
     def kernel(plan: Plan, out: Buffer, x: Buffer, dim: int, reverse: bool) -> None:
-        plan.map({out: _scan(plan, combine, x.to(plan.accumulator(x.dtype)), x.shape, dim, reverse)})
+        plan.map({out: totals(plan, x, dim, reverse)})
 
     def infer(x: Spec, dim: int, reverse: bool) -> Spec:
         return x.like(dtype=total_dtype(x))
@@ -55,15 +88,16 @@ def _product_slopes(g: Tensor, x: Tensor, dim: int, differentiable: bool) -> Ten
     zeros = cumsum(is_zero, dim)
     before, first = zeros == 0, is_zero & (zeros == 1)
     rest, factor = where(first, 1, x), where(first, x, 0).sum(dim, keepdim=True)
-    terms = g * cumprod(rest, dim)
-    early, late = (apply(CUMSUM, (part,), (dim, True)) for part in (terms * where(before, 1, factor), terms))
+    early, late = (apply(CUMSUM, (weighted(g, cumprod(factors, dim)),), (dim, True)) for factors in (x, rest))
     # Past the first zero the gradient is zero, but its own slope is not.
-    beyond = factor * _product_slopes(g, rest, dim, False) if differentiable else 0
+    beyond = weighted(factor, _product_slopes(g, rest, dim, False)) if differentiable else 0
     return where(before, early / where(before, x, 1), where(first, late, beyond))
 
 
-CUMSUM: Op = _running("cumsum", "add", lambda g, dim, reverse: apply(CUMSUM, (g,), (dim, not reverse)))
-CUMPROD = _running("cumprod", "mul", lambda g, x, dim: _product_slopes(g, widen(x), dim, mode.current().grad_enabled))
+CUMSUM: Op = _running("cumsum", _sums, lambda g, dim, reverse: apply(CUMSUM, (g,), (dim, not reverse)))
+CUMPROD = _running(
+    "cumprod", _products, lambda g, x, dim: _product_slopes(g, widen(x), dim, mode.current().grad_enabled)
+)
 
 
 def _total(op: Op, input: Tensor, dim: int, kind: dtype | None) -> Tensor:

@@ -5,7 +5,7 @@ from minitensor.base.spec import Spec, dimension
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.indexing import GATHER, at_least_1d, check_lookup, out_of_bounds
-from minitensor.ops.lookup import ready_to_write, write
+from minitensor.ops.lookup import outlasts, ready_to_write, write
 from minitensor.ops.pointwise import Operand, same_dtype
 from minitensor_kernels.expression import Buffer, Expr
 from minitensor_kernels.plan import Plan
@@ -28,7 +28,13 @@ def _grads(g: Tensor, index: Tensor, dim: int, how: str, needs: list[bool]) -> t
     if how == "mul":
         raise NotImplementedError("scatter: reduce='multiply' has no gradient")
     kept = apply(SCATTER, (g, index, 0), (dim, how)) if needs[0] and how == "set" else g
-    return kept if needs[0] else None, apply(GATHER, (g if g.ndim else g[None], index), (dim,)) if needs[1] else None
+    if not needs[1]:
+        return kept, None
+    whole = g if g.ndim else g[None]
+    taken = apply(GATHER, (whole, index), (dim,))
+    if how == "set" and index.shape[dim] > 1:
+        taken = taken.where(outlasts(index, whole.shape, SCATTER_, GATHER, (dim,)), 0)
+    return kept if needs[0] else None, taken
 
 
 def _fault(value: int, x: Spec, index: Spec, source: Spec, dim: int, how: str) -> Exception:

@@ -260,3 +260,17 @@ def test_slicing(both, data):
     assert_same(gradients([leaf[index]], [leaf], [tensor(values)])[0], expected)
     x[index], array[index] = tensor(values), values
     assert_same(x, array)
+
+
+@pytest.mark.parametrize(("groups", "stride", "padding", "dilation"), [(1, 1, 0, 1), (2, 3, 2, 2), (4, 2, 1, 1)])
+def test_the_input_gradient_of_a_filter_nearly_as_long_as_its_input(plain, groups, stride, padding, dilation):
+    x = flow.zeros(3, 4, 300 * dilation + 4, device=plain, requires_grad=True)
+    weight = flow.randint(-3, 4, (4, 4 // groups, 300), device=plain).float()
+    y = flow.nn.functional.conv1d(x, weight, None, stride, padding, dilation, groups)
+    y.backward(dy := flow.randint(-3, 4, y.shape, device=plain).float())
+    expected, share = np.zeros((3, 4, x.shape[2] + 2 * padding), np.float32), 4 // groups
+    for filter, place in np.ndindex(*y.shape[1:]):
+        channels = expected[:, filter // share * share :][:, :share]
+        terms = dy.cpu().numpy()[:, filter, place, None, None] * weight.cpu().numpy()[filter]
+        channels[..., place * stride :: dilation][..., :300] += terms
+    assert_same(x.grad, expected[..., padding:][..., : x.shape[2]])

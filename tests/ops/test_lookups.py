@@ -72,3 +72,27 @@ def test_a_short_list_of_indices_is_read_as_a_tuple():
     assert x[[[0]] * 32].shape == (32, 1, 4) and x[[np.int64(0), 1]].shape == (2, 4)
     x[[[0, 1], [1, 2]]] = -1
     assert (x < 0).nonzero().tolist() == [[0, 1], [1, 2]]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, index, values: x.scatter(0, index[:, None].expand(3, 2), values),
+        lambda x, index, values: x.index_copy(0, index, values),
+        lambda x, index, values: x.index_put((index,), values),
+        lambda x, index, values: x.index_put((index[:, None], index[1:]), values),
+        lambda x, index, values: x.t().index_copy(1, index, values.t()),
+    ],
+)
+def test_a_value_that_is_overwritten_gets_no_gradient(plain, write):
+    values = flow.ones(3, 2, device=plain, requires_grad=True)
+    write(flow.zeros(2, 2, device=plain), flow.tensor([0, 0, 1], device=plain), values).sum().backward()
+    assert values.grad.tolist() == [[0, 0], [1, 1], [1, 1]]
+
+
+def test_nonzero_of_a_large_mask_takes_less_memory_than_the_mask():
+    mask, places = flow.zeros(1 << 21, dtype=flow.bool), [0, 65535, 65536, 1 << 20, (1 << 21) - 1]
+    mask[places] = True
+    flow.cpu.reset_peak_memory_stats()
+    assert mask.nonzero().flatten().tolist() == places
+    assert flow.cpu.max_memory_allocated() - flow.cpu.memory_allocated() < len(mask)

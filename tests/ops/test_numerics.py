@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import minitensor as flow
+import minitensor.nn.functional as F
 from tests.ops.checks import LAYOUTS, contiguous, gradients
 from tests.ops.table.row import FLOATS, INTEGERS, OURS, ones, tensor
 from tests.support import assert_close, assert_same, to_array
@@ -179,3 +180,64 @@ def test_a_huge_mean_does_not_swamp_the_variance(layout):
     assert_close(variance, exact.var(dims, ddof=1), rtol=1e-6)
     assert_close(to_array(y).var(dims), np.ones(3), rtol=1e-4)
     assert_close(x.var(dims), exact.var(dims, ddof=1), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "factors",
+    [
+        np.arange(600.0),
+        np.array([2.0**-1000, 1, 2.0**1000, 2.0**1000, 2.0**-1000, 2.0**-1000, 3]),
+        np.array([2.0**-1074, 2.0**1023, -3, inf, 2, 0, 1]),
+        np.array([2, nan, 0]),
+    ],
+)
+def test_a_running_product_overflows_only_where_one_by_one_it_would(plain, factors):
+    np.testing.assert_array_equal(to_array(flow.tensor(factors, device=plain).cumprod(0)), factors.cumprod())
+
+
+def test_the_gradient_of_a_running_product_before_a_zero():
+    x = flow.tensor([2.0, 3.0, 0.0, *[1e30] * 20], requires_grad=True)
+    x.cumprod(0)[:3].sum().backward()
+    assert x.grad.tolist() == [4, 2, 6, *[0] * 20]
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x, y: F.kl_div(x.log_softmax(0), y.softmax(0), reduction="sum"),
+        lambda x, y: F.kl_div(x.log_softmax(0), y.log_softmax(0), reduction="sum", log_target=True),
+        lambda x, y: F.cross_entropy(x, y.softmax(0)),
+        lambda x, y: F.binary_cross_entropy_with_logits(x, y.sigmoid(), reduction="sum"),
+        lambda x, y: F.poisson_nll_loss(x, y.exp(), reduction="sum"),
+    ],
+)
+def test_a_class_that_both_sides_mask_adds_nothing_to_a_loss(loss):
+    def outcome(*masked):
+        x, y = (flow.tensor([*logits, *masked], requires_grad=True) for logits in ([1.0, 2.0], [0.5, -1.0]))
+        (value := loss(x, y)).backward()
+        return [value.item(), *flow.stack([x.grad, y.grad], 1).flatten().tolist()]
+
+    assert outcome(-inf) == pytest.approx([*outcome(), 0, 0], abs=1e-6)
+
+
+def test_a_weight_of_zero_is_never_drawn():
+    weights = flow.tensor([0.0, 5.0, 1.0])
+    assert sorted(weights.multinomial(2).tolist()) == [1, 2]
+    with pytest.raises(RuntimeError, match="each sample needs a weight"):
+        weights.multinomial(3)
+
+
+def test_linear_takes_a_vector_of_weights():
+    x, weight = flow.arange(6.0).view(2, 3), flow.tensor([1.0, 0.0, 2.0])
+    assert (F.linear(x, weight).tolist(), F.linear(x[1], weight, flow.tensor(1.0)).tolist()) == ([4, 13], 14)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_masked_scores_that_do_not_count_leave_cross_entropy_finite(plain, smoothing):
+    def outcome(masked):
+        x = flow.tensor([[1.0, 2.0, masked], [masked] * 3], device=plain, requires_grad=True)
+        labels, weight = flow.tensor([0, -100], device=plain), flow.tensor([1.0, 1.0, 0.0], device=plain)
+        (loss := F.cross_entropy(x, labels, weight, label_smoothing=smoothing)).backward()
+        return [loss.item(), *x.grad.flatten().tolist()]
+
+    assert outcome(-inf) == pytest.approx(outcome(-1000.0))
