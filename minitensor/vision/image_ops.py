@@ -12,6 +12,7 @@ from minitensor.base.extras import require
 from minitensor.core.exchange import from_numpy
 from minitensor.core.tensor import Tensor
 from minitensor.ops.creation import arange, tensor
+from minitensor.ops.interpolation import interpolate
 
 Image = Any  # a Tensor, or a PIL.Image.Image where Pillow is installed
 Fill = float | Sequence[float]
@@ -136,31 +137,15 @@ def pad(op: str, image: Image, sides: Sequence[int], fill: Fill = 0, mode: str =
         return _pad_tensor(image, sides, fill, mode)
     if mode == "constant":
         return require("PIL.ImageOps", op).expand(image, tuple(sides), pillow_colour(op, image, fill))
-    padded = to_pillow(op, _pad_tensor(channels_first(op, image), sides, fill, mode), image.mode)
-    if image.mode == "P":
+    if image.mode == "1":  # whose pixels are packed into bits
+        return pad(op, image.convert("L"), sides, fill, mode).convert("1")
+    pixels = np.frombuffer(image.tobytes(), np.uint8).reshape(image.height, image.width, -1)
+    planes = _pad_tensor(channels_first(op, pixels), sides, fill, mode)
+    size, data = (planes.shape[2], planes.shape[1]), planes.permute(1, 2, 0).numpy().tobytes()
+    padded = require("PIL.Image", op).frombytes(image.mode, size, data)
+    if image.mode in ("P", "PA"):
         padded.putpalette(image.getpalette())
     return padded
-
-
-def _cubic(distance: Tensor) -> Tensor:
-    """Keys's kernel with a = -0.5."""
-    near = (1.5 * distance - 2.5) * distance * distance + 1
-    far = ((2.5 - 0.5 * distance) * distance - 4) * distance + 2
-    return near.where(distance < 1, far.where(distance < 2, 0))
-
-
-_KERNELS: dict[InterpolationMode, Callable[[Tensor], Tensor]] = {
-    InterpolationMode.BILINEAR: lambda distance: (1 - distance).clamp(min=0),
-    InterpolationMode.BICUBIC: _cubic,
-}
-
-
-def _resampling_matrix(old: int, new: int, mode: InterpolationMode, like: Tensor) -> Tensor:
-    """Each new pixel's share of each old one, as [new, old]. The kernel widens to shrink, which prevents aliasing."""
-    old_centres, new_centres = (arange(0.5, size, dtype=dtypes.float64, device=like.device) for size in (old, new))
-    distance = (new_centres.view(new, 1) * (old / new) - old_centres).abs() / max(old / new, 1)
-    weights = _KERNELS[mode](distance)
-    return (weights / weights.sum(1, keepdim=True)).to(like.dtype)
 
 
 def _resize_tensor(op: str, image: Tensor, height: int, width: int, mode: InterpolationMode) -> Tensor:
@@ -170,11 +155,13 @@ def _resize_tensor(op: str, image: Tensor, height: int, width: int, mode: Interp
             sources = [(2 * place + halves) * image.shape[dim] // (2 * new) for place in range(new)]
             image = image.index_select(dim, tensor(sources, device=image.device))
         return image
-    if mode not in _KERNELS:
+    if mode not in (InterpolationMode.BILINEAR, InterpolationMode.BICUBIC):
         raise ValueError(f"{op}: {mode.value} interpolation is for Pillow images, not tensors")
     values = image if image.is_floating_point() else image.float()
-    values = values @ _resampling_matrix(image.shape[-1], width, mode, values).T
-    values = _resampling_matrix(image.shape[-2], height, mode, values) @ values
+    planes = values.reshape(-1, 1, *image.shape[-2:])
+    values = interpolate(planes, (height, width), mode=mode.value, antialias=True).view(
+        *image.shape[:-2], height, width
+    )
     if image.is_floating_point():
         return values
     return (values.clamp(0, 255) if image.dtype is dtypes.uint8 else values).round().to(image.dtype)
@@ -191,6 +178,10 @@ def resize(op: str, image: Image, height: int, width: int, mode: InterpolationMo
 def grayscale(op: str, image: Image, channels: int) -> Image:
     dimensions(op, image)
     if not isinstance(image, Tensor):
+        if image.mode.startswith(("I", "F")):  # grey already, and Pillow would clip it to bytes
+            if channels > 1:
+                raise ValueError(f"{op}: an image of mode {image.mode} can have only one channel; put ToTensor first")
+            return image
         return image.convert("L").convert("L" if channels == 1 else "RGB")
     if image.ndim < 3 or image.shape[-3] not in (1, 3):
         raise ValueError(f"{op}: expected an image [..., 1 or 3, H, W], got shape {list(image.shape)}")

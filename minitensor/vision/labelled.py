@@ -10,7 +10,7 @@ from minitensor.core.tensor import Tensor
 from minitensor.utils.data import Dataset
 from minitensor.vision import patterns
 from minitensor.vision.idx import find_idx, read_idx
-from minitensor.vision.image_files import StrPath, files_below, has_image_extension, load_image, subfolders
+from minitensor.vision.image_files import StrPath, files_below, is_image_file, load_image, subfolders
 
 Transform = Callable[[Any], Any] | None
 
@@ -81,7 +81,7 @@ class ImageFolder(LabelledImages):
         self.samples: list[tuple[str, int]] = []
         self.imgs = self.samples
         for label, name in enumerate(classes):
-            paths = list(filter(is_valid_file or has_image_extension, files_below(self.root, name)))
+            paths = list(filter(is_valid_file or is_image_file, files_below(self.root, name)))
             if not paths and not allow_empty:
                 raise FileNotFoundError(f"the class folder {os.path.join(self.root, name)} has no images")
             self.samples += [(path, label) for path in paths]

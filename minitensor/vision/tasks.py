@@ -2,6 +2,7 @@
 
 import collections
 import os
+import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +16,8 @@ from minitensor.vision.preprocessing import Preprocessing
 
 __all__ = ["Task", "open_task"]
 
-_HELD_OUT_FOLDERS = ("val", "valid", "validation", "test")
+_TRAINING = "train(ing)?|trn"
+_HELD_OUT = "val(id|idation|idate)?", "dev|eval(uation)?", "test(ing)?|(hold|held)[-_ ]?out"  # the first found is taken
 _HOLD_OUT_ONE_IN = 5
 _GENERATED_TO_TRAIN, _GENERATED_HELD_OUT = 640, 160
 
@@ -100,14 +102,40 @@ def _idx_task(root: str) -> Task:
     return Task(f"the IDX files in {root}", *_parts(root, train, test), fingerprint, min(train.data.shape[1:]))
 
 
-def _folder_task(root: str) -> Task:
-    folders = subfolders(root)
-    held_out_name = next((name for name in _HELD_OUT_FOLDERS if name in folders), None) if "train" in folders else None
+def _folders_for(root: str, split: str) -> list[str]:
+    """Such as `Train`, `seg_train` or `train2017`. Without class folders inside, `bullet_train` is itself a class."""
+    within_name = rf"(?<![a-z])({split})(set|data(set)?|images|imgs)?(?![a-z])"
+    if exact := [name for name in subfolders(root) if re.fullmatch(split, name, re.IGNORECASE)]:
+        return exact
+    return [
+        name
+        for name in subfolders(root)
+        if re.search(within_name, re.sub("(?<=[a-z])(?=[A-Z])", " ", name), re.IGNORECASE)
+        and subfolders(os.path.join(root, name))
+    ]
+
+
+def _split_folders(root: str) -> tuple[str, str | None]:
+    """The names of the folders to train on and to hold out. With no splits, the first is empty."""
+    training, held_out = _folders_for(root, _TRAINING), [x for split in _HELD_OUT for x in _folders_for(root, split)]
     # With no held-out folder beside it and no classes inside it, "train" is a class, of trains.
-    is_split = "train" in folders and bool(held_out_name or subfolders(os.path.join(root, "train")))
-    if is_split and not held_out_name and len(folders) > 1:
-        raise ValueError(f"{root} has class folders in train/ but no val/ or test/; to split train/, give its own path")
-    train = ImageFolder(os.path.join(root, "train") if is_split else root)
+    if not any(held_out or subfolders(os.path.join(root, name)) for name in training):
+        if held_out and all(name in held_out and subfolders(os.path.join(root, name)) for name in subfolders(root)):
+            raise ValueError(f"{root} has {held_out[0]}/ but no train/; to split one folder, give its own path")
+        return "", None
+    if len(training) > 1:
+        raise ValueError(f"{root} has several folders to train on, {', '.join(training)}; give the path of one")
+    if not held_out and len(subfolders(root)) > 1:
+        name = training[0]
+        raise ValueError(
+            f"{root} has class folders in {name}/ but no val/ or test/; to split {name}/, give its own path"
+        )
+    return training[0], held_out[0] if held_out else None
+
+
+def _folder_task(root: str) -> Task:
+    train_name, held_out_name = _split_folders(root)
+    train = ImageFolder(os.path.join(root, train_name) if train_name else root)
     held_out = ImageFolder(os.path.join(root, held_out_name), allow_empty=True) if held_out_name else None
     require("PIL.Image", "reading image files")
     paths = [path for part in (train, held_out) if part for path, _ in part.samples]

@@ -1,11 +1,13 @@
 import os
 import re
+import struct
 
 import numpy as np
 import pytest
 
 from minitensor.vision import load_image
 from minitensor.vision.datasets import ImageFolder
+from tests.support import assert_same
 from tests.vision.files import write_image_folder
 
 Image = pytest.importorskip("PIL.Image")
@@ -116,3 +118,44 @@ def test_a_folder_without_classes_or_images_is_named(tmp_path):
     for root, named in ((tmp_path / "cat",) * 2, (tmp_path / "missing",) * 2, (tmp_path, tmp_path / "dog")):
         with pytest.raises(FileNotFoundError, match=re.escape(str(named))):
             ImageFolder(root)
+
+
+@pytest.mark.parametrize(("ink", "ground"), [(0, 255), (255, 0)])
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+def test_a_drawing_stands_out_from_its_transparent_ground(tmp_path, mode, ink, ground):
+    pixels = np.full((1, 2, 4), ink, np.uint8)
+    pixels[0, :, 3] = 255, 0
+    Image.fromarray(pixels).convert(mode).save(tmp_path / "ink.png")
+    assert np.asarray(load_image(tmp_path / "ink.png")).tolist() == [[[ink] * 3, [ground] * 3]]
+
+
+def test_images_are_found_under_odd_names(tmp_path):
+    (tmp_path / "cat").mkdir()
+    for name in "a.jfif", "b.JPE", "c.jpg_large", "d":
+        plain("RGB", ORANGE).save(tmp_path / "cat" / name, "JPEG")
+    (tmp_path / "cat" / "README").write_text("Cats")
+    assert [image.size for image, _ in ImageFolder(tmp_path)] == [(8, 6)] * 4
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
+@pytest.mark.parametrize("orientation", range(2, 9))
+def test_every_orientation_is_undone_as_pillow_would(tmp_path, suffix, orientation):
+    (exif := Image.Exif())[0x112] = orientation
+    Image.fromarray(np.arange(0, 240, 20, np.uint8).reshape(3, 4)).save(path := tmp_path / f"a.{suffix}", exif=exif)
+    upright = pytest.importorskip("PIL.ImageOps").exif_transpose
+    with Image.open(path) as image:
+        assert_same(np.asarray(upright(load_image(path))), np.asarray(upright(image).convert("RGB")))
+
+
+def test_bad_tags_do_not_spoil_an_image(tmp_path):
+    turned, resolution_as_text = struct.pack("<HHII", 0x112, 3, 1, 6), struct.pack("<HHI4s", 0x11A, 2, 3, b"96")
+    mistyped = b"II*\0" + struct.pack("<IH", 8, 2) + turned + resolution_as_text + bytes(4)
+    for name, tags, size in ("a.jpg", mistyped, (6, 8)), ("b.png", b"not tags at all", (8, 6)):
+        plain("RGB", ORANGE).save(tmp_path / name, exif=b"Exif\0\0" + tags)
+        assert load_image(tmp_path / name).size == size
+
+
+@pytest.mark.parametrize("white", [255, 4095, 65535])
+def test_an_int32_tiff_is_scaled_from_the_bits_that_it_uses(tmp_path, white):
+    Image.fromarray(np.array([[0, white // 5, white]], np.int32)).save(tmp_path / "a.tif")
+    assert np.asarray(load_image(tmp_path / "a.tif"))[0, :, 0].tolist() == [0, 51, 255]

@@ -88,3 +88,22 @@ def test_the_fingerprint_follows_the_data_and_not_its_place(photos, tmp_path):
 
     a, b, c = (write_idx_folder(tmp_path / name, {"train": 6, "t10k": 2}, seed=int(name == "c")) for name in "abc")
     assert open_task(a).fingerprint == open_task(b).fingerprint != open_task(c).fingerprint
+
+
+@pytest.mark.parametrize(
+    "splits", ["Train Test", "training validation", "seg_train seg_test", "train2017 val2017", "TrainSet devSet"]
+)
+def test_splits_are_known_however_they_are_spelled(photos, splits):
+    counts = zip(splits.split(), (3, 1), strict=True)
+    task = open_task(photos({f"{split}/{name}": count for split, count in counts for name in ("cat", "dog")}))
+    assert (task.classes, len(task.train), len(task.held_out)) == (["cat", "dog"], 6, 2)
+
+
+def test_classes_may_sound_like_splits(photos):
+    assert open_task(photos({"bullet_train": 3, "test_tube": 3})).classes == ["bullet_train", "test_tube"]
+
+
+@pytest.mark.parametrize(("splits", "message"), [("val test", "no train/"), ("train_a train_b test", "several")])
+def test_unclear_splits_are_refused(photos, splits, message):
+    with pytest.raises(ValueError, match=message):
+        open_task(photos({f"{split}/{name}": 2 for split in splits.split() for name in ("cat", "dog")}))

@@ -189,3 +189,28 @@ def test_preprocessing_a_long_strip_takes_little_memory():
 def test_errors_name_the_transform_and_the_values(call, message):
     with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
         call()
+
+
+@pytest.mark.parametrize("size", [8, 32])
+@pytest.mark.parametrize("missing", [np.nan, np.inf])
+def test_a_missing_pixel_spreads_only_to_its_neighbours(size, missing):
+    depths = flow.ones(1, 16, 16)
+    depths[0, 0, 0] = missing
+    resized = T.Resize(size)(depths).numpy()
+    np.testing.assert_array_equal(resized[0, 0, 0], missing)
+    assert np.isfinite(resized[0, 3:]).all()
+    assert np.isfinite(resized[0, :, 3:]).all()
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint16, np.int32, np.float32])
+def test_masks_and_deep_images_are_reflected(dtype):
+    pixels = (np.arange(9).reshape(3, 3) % 4 * 1000).astype(dtype)
+    padded = T.RandomCrop(5, padding=1, padding_mode="reflect")(Image.fromarray(pixels))
+    assert np.array_equal(padded, np.pad(pixels, 1, "reflect"))
+
+
+def test_a_deep_grey_image_is_not_clipped():
+    deep = Image.new("I;16", (1, 1), 30000)
+    assert np.asarray(T.Grayscale()(deep)).tolist() == [[30000]]
+    with pytest.raises(ValueError, match="only one channel"):
+        T.Grayscale(3)(deep)
