@@ -21,6 +21,11 @@ MPICH = Variables("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
 PYTORCH = Variables("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 # The step's counts and not the job's: a batch script has SLURM_NTASKS too, and yet is one process.
 SLURM = Variables("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE")
+MVAPICH = Variables(
+    "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"
+)
+PMI = Variables("PMI_RANK", "PMI_SIZE", "PMI_LOCAL_RANK", "PMI_LOCAL_SIZE")  # Cray's, and others set the first two
+_RANKS_ALONE = "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE"  # from launchers that may not tell the size of the job
 MACHINES = "GROUP_WORLD_SIZE"  # PyTorch's name for the number of machines
 
 
@@ -35,8 +40,13 @@ class Place(NamedTuple):
 
 def place() -> Place:
     """Launchers nest, as mpiexec does in a Slurm job, and the innermost is believed."""
-    names = next(filter(_are_set, (OPEN_MPI, MPICH, PYTORCH, SLURM)), None)
+    names = next(filter(_are_set, (OPEN_MPI, MPICH, MVAPICH, PYTORCH, SLURM, PMI)), None)
     if names is None:
+        for name in filter(_number, _RANKS_ALONE):
+            raise ValueError(
+                f"{name}={_number(name)} makes this process a rank, but its launcher does not say of how many: set "
+                "PMI_RANK and PMI_SIZE, or for a process that is to work alone, RANK=0 and WORLD_SIZE=1"
+            )
         return Place()
     rank, world_size = _number(names.rank), _number(names.world_size)
     if rank >= world_size:

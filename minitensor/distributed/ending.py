@@ -5,6 +5,8 @@ from __future__ import annotations
 import atexit
 import builtins
 import contextlib
+import ctypes
+import gc
 import os
 import signal
 import sys
@@ -13,7 +15,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from types import TracebackType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from minitensor.base import launchers
 from minitensor.distributed import job, membership
@@ -26,17 +28,26 @@ _how = "has ended"
 
 
 class _Exit(SystemExit):
-    """Python has no hook for an uncaught SystemExit. But it reads `code` then, when no Python code is running."""
-
     def __init__(self, *args: object) -> None:
         super().__init__(*args)
-        self.callers = traceback.extract_stack()[:-2]  # by then, the exception has no traceback
+        self.callers = traceback.extract_stack()[:-2]  # once it is uncaught, the exception has no traceback
 
-    @property
-    def code(self) -> Any:  # type: ignore[override]
+
+def _watch_system_exit() -> None:
+    """Python has no hook for an uncaught SystemExit. But it reads `code` then, when no Python code is running.
+
+    A built-in class refuses new attributes, so that one is wrapped in the dict behind the class's read-only view.
+    """
+    (attributes,) = gc.get_referents(vars(SystemExit))
+    field = attributes["code"]
+
+    def code(error: SystemExit) -> object:
         if sys._getframe().f_back is None:
-            _note_exit(super().code, self.callers)
-        return super().code
+            _note_exit(field.__get__(error), getattr(error, "callers", []))
+        return field.__get__(error)
+
+    attributes["code"] = property(code, field.__set__, field.__delete__, field.__doc__)
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))
 
 
 def _exit(status: object = None, /) -> NoReturn:
@@ -55,12 +66,13 @@ def watch() -> None:
 
     sys.excepthook, sys.exit = report, _exit
     vars(builtins).update(exit=_exit, quit=_exit)
+    _watch_system_exit()
     atexit.register(_end)
 
 
 @contextlib.contextmanager
 def noting_exit() -> Iterator[None]:
-    """Around a whole script, this sees even a SystemExit that did not come from `sys.exit`."""
+    """Around a whole script, this sees any SystemExit while it still has its traceback."""
     try:
         yield
     except SystemExit as error:

@@ -54,8 +54,9 @@ def enrol(replica: Replica) -> _Expectation:
 def note_forward(replica: Replica, result: Any, wants_average: bool) -> None:
     expectation = enrol(replica)
     expectation.is_owed = wants_average
-    if wants_average:
-        expectation.outputs.update(_makers_of(result))
+    for node in _makers_of(result) if wants_average else ():
+        expectation.outputs.add(node)
+        node.owners = {replica, *getattr(node, "owners", ())}
 
 
 def _makers_of(result: Any, depth: int = 0) -> Iterator[Node]:

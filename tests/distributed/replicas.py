@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 import types
+import weakref
 from unittest import mock
 
 import pytest
@@ -159,6 +160,16 @@ def unused_parameters_and_one_used_twice_take_one_reduction():
         wrapped = assert_averages(model := Branches(), backward, **options)
         assert model.never.weight.grad is None and model.sometimes.weight.grad.abs().sum() > 0
     assert calls_of(lambda: backward(wrapped, RANK)).count(START) == 6
+
+
+@check
+def a_wrapper_lasts_as_long_as_its_outputs():
+    wrapper = DDP(layer := nn.Linear(1, 1))
+    loss, reference = wrapper(flow.full((1, 1), 2.0 * RANK)).sum(), weakref.ref(wrapper)
+    del wrapper
+    loss.backward()
+    del loss
+    assert (layer.weight.grad.item(), reference()) == (SIZE - 1, None)
 
 
 @check

@@ -40,6 +40,7 @@ FAILURES = {
     "calls exit": (bare, JOIN, "exit(1)", SLEEP, ["rank 1 called sys.exit(1)", "in the_last_act"]),
     "exits with 3": (bare, JOIN, "sys.exit(3)", SLEEP, ["rank 1 called sys.exit(3)", "in the_last_act"]),
     "raises SystemExit": (launcher, "", "raise SystemExit('no data')", SLEEP, ["no data", "in the_last_act"]),
+    "raises SystemExit unwrapped": (bare, JOIN, "raise SystemExit(1)", SLEEP, ["rank 1 called sys.exit(1)"]),
     "exits with 0": (launcher, JOIN, "sys.exit(0)", WAIT, ["waits in all_reduce", "rank 1 called", "in the_last_act"]),
     "ends before MPI starts": (bare, "", "pass", f"{JOIN}; {WAIT}", ["waits in all_reduce", "rank 1 has ended"]),
     "is killed, and has a child": (bare, JOIN, "os.kill(os.getpid(), 9) if os.fork() else time.sleep(600)", WAIT, []),

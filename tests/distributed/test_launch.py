@@ -29,6 +29,9 @@ def set_variables(monkeypatch, text):
         (OPEN_MPI, (5, 1, 8, 2)),
         (MPICH, (2, 2, 3, 1)),
         (SLURM, (9, 1, 10, 3)),
+        ("PMI_RANK=5 PMI_SIZE=8 PMI_LOCAL_RANK=1 PMI_LOCAL_SIZE=4", (5, 1, 8, 2)),
+        ("PMI_RANK=1 PMI_SIZE=2", (1, 1, 2, 1)),
+        (OPEN_MPI.replace("OMPI", "MV2"), (5, 1, 8, 2)),
         (f"{SLURM} PMI_RANK=9 PMI_SIZE=10", (9, 1, 10, 3)),
         (f"{SLURM} {MPICH} RANK=0 WORLD_SIZE=1", (2, 2, 3, 1)),
         ("SLURM_PROCID=0 SLURM_NTASKS=8", (0, 0, 1, 1)),  # a batch script
@@ -41,7 +44,9 @@ def test_env(variables, expected, monkeypatch):
     assert (env.get_rank(), env.get_local_rank(), env.get_world_size(), env.get_node_size()) == expected
 
 
-@pytest.mark.parametrize(("variables", "message"), [("RANK=x", "whole number"), ("RANK=2", "is not a rank")])
+@pytest.mark.parametrize(
+    ("variables", "message"), [("RANK=x", "whole number"), ("RANK=2", "is not a rank"), ("PMIX_RANK=1", "of how many")]
+)
 def test_bad_variables(variables, message, monkeypatch):
     set_variables(monkeypatch, f"WORLD_SIZE=2 {variables}")
     with pytest.raises(ValueError, match=message):
