@@ -101,8 +101,9 @@ def test_fused_products_keep_to_the_same_limits(architecture, dtype, shapes, emu
             conv2d_input_grad_fused(y, weight, x, **how)
     linear_fused(empty(64, 2048), empty(1000, 2048), empty(1000), empty(64, 1000), relu=True)
     kernels = build.loaded_kernels()
-    assert any("residual" in repr(kernel) for kernel in kernels)
-    assert any(name in repr(kernel) for kernel in kernels for name in ("'moments'", "'table'"))
+    is_on_wgmma = architecture == 90 and dtype is not flow.float32
+    marks = ("each row", "table") if is_on_wgmma else ("residual", "moments")
+    assert all(any(mark in repr(kernel) for kernel in kernels) for mark in marks)
     assert flaws_of(kernels, architecture) == {}
 
 
