@@ -134,7 +134,8 @@ def checks_of(family: str) -> list[Check]:
     if family == "wgmma_products":
         large = linear(brain, 2296, 584, 2056)  # enough for clusters, and for a block to take a second tile
         convolutions = (convolution(half, 5, 23, 128, 192, 3, stride) for stride in (1, 2))
-        return [large, *convolutions, epilogues(half, 9, 23, 584, 200), finished_product(half, 2296, 200, 1160)]
+        stem = convolution(half, 3, 37, 3, 72, 7, 2)  # whose tensor map has rows that overlap
+        return [large, *convolutions, stem, epilogues(half, 9, 23, 584, 200), finished_product(half, 2296, 200, 1160)]
     checks = [attention(brain, 1, 2, 1031, 1031, 64, True), attention(half, 2, 1, 203, 777, 128, False)]
     return checks + [attention(dtypes.float32, 1, 2, 203, 333, 64, True)] * (family == "fused_attention")
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from minitensor_kernels.cuda.hopper import STRIP
-from minitensor_kernels.cuda.hopper_gemm.tiles import Tile
+from minitensor_kernels.cuda.hopper_gemm.tiles import CONSUMERS, GROUP_ROWS, Block, Tile
 from minitensor_kernels.layout import ceil_div
 
 TABLE = Path(__file__).with_name("sm_90.json")
@@ -30,6 +30,14 @@ TILES = (
 )
 _MULTIPROCESSORS = 132
 _LEAST_SPLIT_TURNS = 4
+
+# The model's microseconds. They follow from an H100's published rates, or are guesses: none is measured.
+_MULTIPLYING = 2.0e-5  # for each element of a tile, in a turn
+_LOADING = 1.9e-3  # for each line of a stage, from the L2 cache
+_SHARING = 6e-4  # for each line that is written to shared memory, or that a wgmma reads there
+_STORING = {0: 8e-5, 3: 11e-5, 4: 10e-5, 8: 8e-5}  # for each element, by the warps of the epilogue
+_ADDING = 2e-6  # for each element of a split product's parts
+_EACH_TURN, _EACH_TILE, _A_LAUNCH = 0.05, 0.3, 3
 
 
 class Problem(NamedTuple):
@@ -67,12 +75,17 @@ def candidates(problem: Problem) -> list[Tiling]:
 
 
 def modelled_microseconds(problem: Problem, tiling: Tiling) -> float:
+    """For the busiest multiprocessor. A tile is stored while the next is multiplied, so the longer counts."""
     tile, splits = tiling
-    area, waves = tile.rows * tile.columns, ceil_div(problem.tile_count(tile) * splits, _MULTIPROCESSORS)
-    turn = max(area * 2.0e-5, (tile.rows + tile.columns / tile.cluster) * 1.9e-3)
-    multiplying, storing = ceil_div(problem.turns, splits) * turn, area * 8e-5
-    parts = splits * problem.tile_count(tile) * area
-    return waves * (max(multiplying, storing) + 0.3) + min(multiplying, storing) + (splits > 1) * (3 + parts * 2e-6)
+    area, tasks = tile.rows * tile.columns, problem.tile_count(tile) * splits
+    loaded, (height, width) = tile.rows + tile.columns / tile.cluster, tile.share
+    shared = tile.rows + tile.columns + CONSUMERS * height // GROUP_ROWS * (GROUP_ROWS + width)
+    turn = max(area * _MULTIPLYING, loaded * _LOADING, shared * _SHARING) + _EACH_TURN
+    multiplying = ceil_div(problem.turns, splits) * turn
+    storing = area * _STORING[Block(tile, has_epilogue=splits == 1).epilogue_warps]
+    adding_parts = (splits > 1) * (_A_LAUNCH + tasks * area * _ADDING)
+    waves = ceil_div(tasks, _MULTIPROCESSORS)
+    return waves * (max(multiplying, storing) + _EACH_TILE) + min(multiplying, storing) + adding_parts
 
 
 @functools.cache
