@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Self
 
 from minitensor.base import mode
-from minitensor.core import exchange
+from minitensor.core import exchange, sharing
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor
 from minitensor.vm import offloading
@@ -32,6 +32,7 @@ def offload(tensors: Iterable[Tensor]) -> None:
                 f"offload: a {tensor._spec} tensor shares its memory with an array or another library; "
                 "drop the array, or offload a clone()"
             )
+        sharing.wait_for_borrowers(storage.vm)
     _switch({storage: offloading.offloaded(storage.vm) for storage in storages})
 
 

@@ -87,6 +87,12 @@ def _lend(vm: VmStorage, stream: int) -> None:
         streams.order(streams.compute, stream)
 
 
+def wait_for_borrowers(vm: VmStorage) -> None:
+    """For memory that is about to be given up while its storage lives on, so that no delete hook will wait."""
+    if vm.delete_hooks and vm.device.type == "cuda":
+        runtime.cuda.executor(vm.device._plain).streams.follow_all()
+
+
 def _after(card: device, stream: int) -> None:
     streams = runtime.cuda.executor(card).streams
     if stream not in (_NO_STREAM, streams.compute):

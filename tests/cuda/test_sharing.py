@@ -75,13 +75,14 @@ def test_a_producer_lives_until_our_kernels_are_done(emulate, without_gc):
 
 
 @pytest.mark.parametrize("lend", [lambda x: x.__dlpack__(stream=-1), lambda x: x.__cuda_array_interface__])
-def test_lent_memory_is_not_reused_while_a_consumer_has_work_on_it(lend):
+@pytest.mark.parametrize("is_offloaded", [False, True])
+def test_lent_memory_is_not_reused_while_a_consumer_has_work_on_it(lend, is_offloaded):
     with runtime.using_driver(driver := EmulatedDriver(pooling=True)):
         card, x, seen = driver.card(0), flow.ones(4, device="cuda"), flow.zeros(4, pin_memory=True)
         flow.cuda.synchronize()
         lend(x)
         card.copy(seen.data_ptr(), address := x.data_ptr(), 16, "to_host", theirs := card.create_stream())
-        del x
+        x = x.offload() if is_offloaded else None
         successor = flow.full((4,), 7.0, device="cuda")
         assert (successor.data_ptr(), successor.tolist()) == (address, [7] * 4)
         card.synchronize_stream(theirs)
