@@ -360,10 +360,12 @@ def backward(
         wanted = _edges("backward", "input", listed)
         for tensor in listed:
             history.retain_grad(tensor)
-    if (tracer := mode.current().tracer) is not None:
-        _edges("backward", "output", tensors := _listed(tensors))
-        tensors = [tracer.backward_from(x, grad_tensors is not None) for x in tensors]
-    _run("backward", tensors, grad_tensors, wanted, retain_graph, create_graph)
+    if (tracer := mode.current().tracer) is None:
+        _run("backward", tensors, grad_tensors, wanted, retain_graph, create_graph)
+        return
+    _edges("backward", "output", tensors := _listed(tensors))
+    with tracer.backward_from(tensors, grad_tensors is not None) as losses:
+        _run("backward", losses, grad_tensors, wanted, retain_graph, create_graph)
 
 
 def grad(

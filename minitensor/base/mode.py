@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol, TypeVar
@@ -60,7 +60,8 @@ class Tracer(Protocol):
     def call_module(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
     def note_node(self, node: Any) -> None: ...
     def enter_node(self, node: Any) -> None: ...
-    def backward_from(self, output: Any, has_gradient: bool) -> Any: ...
+    def backward_from(self, outputs: list[Any], has_gradient: bool) -> AbstractContextManager[list[Any]]: ...
+    def show_grads(self) -> None: ...
     def borrow_grad(self, leaf: Any) -> None: ...
     def grad_of(self, leaf: Any) -> Any: ...
     def refuse(self, what: str) -> NoReturn: ...
@@ -97,6 +98,12 @@ def refuse_in_trace(what: str = "a tensor's values cannot be read") -> None:
     """For whatever would be done once, when a Graph is traced, and not at each of its calls."""
     if (tracer := current().tracer) is not None:
         tracer.refuse(what)
+
+
+def show_grads() -> None:
+    """Call before a `grad` is read or set for the user, as in a Graph it may still be scaled."""
+    if (tracer := current().tracer) is not None:
+        tracer.show_grads()
 
 
 def change(**changes: Any) -> Mode:

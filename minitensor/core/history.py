@@ -65,6 +65,7 @@ def set_grad(self: Tensor, grad: Tensor | None) -> None:
             raise RuntimeError("grad: a tensor cannot be its own gradient")
         grad._storage.keep()
     if (tracer := mode.current().tracer) is not None:
+        tracer.show_grads()
         tracer.borrow_grad(self)
     self._grad = grad
 

@@ -18,6 +18,7 @@ from minitensor.graph.guard import Guard
 from minitensor.graph.ir import Program, Value
 from minitensor.graph.members import Members
 from minitensor.graph.passes.amp import casting_to
+from minitensor.graph.passes.loss_scaling import ScaledGradients
 from minitensor.graph.plan import OUTPUT, Trace
 from minitensor.graph.signature import PLAIN, Signature
 from minitensor.graph.tracer import TraceError, Tracer
@@ -70,7 +71,8 @@ class _Attempt:
             self.watch.add(part if callable(part) else type(part))
         self.tracer = tracer = Tracer(first_draw=len(rates))
         tracer.names = {module: path for path, module in reversed(self._modules.items())}
-        tracer.on_use, tracer.on_loss = self.watch.add, partial(_loss_for_backward, members)
+        self._scaled = ScaledGradients(members.training.scaling, members.training.parameters(), tracer.grad_holders)
+        tracer.on_use, tracer.on_loss = self.watch.add, partial(_loss_for_backward, members, self._scaled)
 
     def run(self) -> Trace:
         tracer, training, config = self.tracer, self._members.training, self._members.config
@@ -90,7 +92,7 @@ class _Attempt:
                 with casting_to(config._amp_dtype), sources.following(self.watch):
                     outputs, writes = self._in_parts(inputs, config._accumulation_steps)
                 with mode.using(autocast=None):
-                    report = training.trace_update(tracer) if training.trainers else []
+                    report = training.trace_update(tracer, self._scaled) if training.trainers else []
                 tensors = [leaf for leaf in leaves(outputs) if _is_tensor(leaf)]
                 written = [place for place, x in enumerate(aliases) if tracer.read(x) != reads[place]]
                 results = tuple(map(tracer.read, (*tensors, *(aliases[place] for place in written), *report)))
@@ -112,7 +114,8 @@ class _Attempt:
             cut = (x.narrow(0, len(x) // parts * part, len(x) // parts) if parts > 1 and x.ndim else x for x in inputs)
             args, kwargs = _with_tensors(self._arguments, cut)
             copies = Arguments((args, kwargs))
-            self.tracer.is_accumulating = part < parts - 1
+            self.tracer.is_accumulating = is_partial = part < parts - 1
+            self.tracer.on_grad_use = partial(self._scaled.unscale, is_partial)
             result = self._build(*args, **kwargs)
             writes, made = copies.writes()
             if writes and parts > 1:
@@ -135,12 +138,12 @@ def _is_tensor(leaf: object) -> bool:
     return isinstance(leaf, Tensor)
 
 
-def _loss_for_backward(members: Members, loss: Tensor, has_gradient: bool) -> Tensor:
+def _loss_for_backward(members: Members, scaled: ScaledGradients, loss: Tensor, has_gradient: bool) -> Tensor:
     if not members.training.trainers:
         mode.refuse_in_trace("backward() has no effect without an optimizer; call add_optimizer, or use autograd.grad")
     steps = members.config._accumulation_steps
     loss = loss if has_gradient or loss.numel() == 1 else loss.mean()
-    return members.training.scaling.scale(loss if steps == 1 else loss / steps)
+    return scaled.scale(loss if steps == 1 else loss / steps)
 
 
 def _with_tensors(nesting: Any, tensors: Iterator[Tensor]) -> Any:

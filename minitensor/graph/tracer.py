@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -62,6 +63,7 @@ class Tracer:
         self.tables: dict[device, Value] = {}
         self.generators: list[Generator] = []  # one for each draw
         self.borrowed: dict[Tensor, Tensor | None] = {}  # the `grad` that each leaf had
+        self.grad_holders: dict[Tensor, None] = {}  # those, and the trace's own tensors that are given one
         # For leaves whose `grad` may turn out, at a call, to stand for none: a 0-dim flag that says whether it does.
         self.doubts: dict[Tensor, Tensor] = {}
         self.is_accumulating = False  # whether more parts of the batch will follow this one
@@ -71,6 +73,8 @@ class Tracer:
         # Where autograd's numbering of nodes stood as this trace began, and as one that stands for the call before did.
         self.beginning = self.previous_call = autograd.Node((), ()).sequence
         self.on_loss: Callable[[Tensor, bool], Tensor] = lambda loss, has_gradient: loss
+        self.on_grad_use: Callable[[], None] = lambda: None
+        self._is_in_backward = False
         self._latest: dict[Storage, Value] = {}  # of variables
         self._outlines: dict[tuple[Any, ...], Call] = {}
         self._first_draw, self._scope, self._token = first_draw, "", object()
@@ -198,12 +202,23 @@ class Tracer:
             )
         self._scope_in_backward = self._scopes_of_nodes.get(node.sequence, "")
 
-    def backward_from(self, output: Tensor, has_gradient: bool) -> Tensor:
-        return self.on_loss(output, has_gradient)
+    @contextmanager
+    def backward_from(self, outputs: list[Tensor], has_gradient: bool) -> Iterator[list[Tensor]]:
+        """Gives what to differentiate instead. A pass within another goes on with that one's gradients, as they are."""
+        is_inner, self._is_in_backward = self._is_in_backward, True
+        try:
+            yield outputs if is_inner else [self.on_loss(x, has_gradient) for x in outputs]
+        finally:
+            self._is_in_backward = is_inner
+
+    def show_grads(self) -> None:
+        if not self._is_in_backward:
+            self.on_grad_use()
 
     def borrow_grad(self, leaf: Tensor) -> None:
         """A call starts with no gradients, and leaves those of real tensors as they were."""
         self.doubts.pop(leaf, None)
+        self.grad_holders[leaf] = None
         if leaf not in self.borrowed and not leaf._storage.vm.is_traced:
             self.borrowed[leaf], leaf._grad = leaf._grad, None
 

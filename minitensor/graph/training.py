@@ -11,7 +11,7 @@ from minitensor.autograd.grad_mode import no_grad
 from minitensor.base import dtypes, mode
 from minitensor.base.devices import CPU, device
 from minitensor.core.tensor import Tensor
-from minitensor.graph.passes.loss_scaling import LossScaling
+from minitensor.graph.passes.loss_scaling import LossScaling, ScaledGradients
 from minitensor.graph.tracer import TraceError, Tracer
 from minitensor.graph.watch import Watch
 from minitensor.nn.utils.clip_grad import clip_gradients_
@@ -116,13 +116,12 @@ class Training:
         return numbers, tuple(built_in)
 
     @no_grad()
-    def trace_update(self, tracer: Tracer) -> list[Tensor]:
+    def trace_update(self, tracer: Tracer, scaled: ScaledGradients) -> list[Tensor]:
         """Returns what the loss scaling has to report."""
-        gradients = [x._grad for x in self.parameters() if x._grad is not None]
-        if not gradients:
+        if all(x._grad is None for x in self.parameters()):
             raise TraceError("this Graph has an optimizer, so its build() must call backward() on a loss")
         tracer.phase = "update"
-        skip, first = self.scaling.unscale(gradients), 0
+        skip, first = scaled.finish(), 0
         for optimizer, group in self.groups():
             updated = [x for x in group["params"] if x._grad is not None]
             with mode.using(tracer=None):  # for those that `build` itself has thawed

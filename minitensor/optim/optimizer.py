@@ -141,6 +141,7 @@ class Optimizer(StepHooks, Offloadable):
         clipped = [(group, clipping) for group in self.param_groups if (clipping := self._clipping(group))]
         if not clipped:
             warnings.warn("clip_grad: no parameter group has clip_grad_max_norm, so nothing is clipped", stacklevel=2)
+        mode.show_grads()
         for group, clipping in clipped:
             clip_gradients_([x._grad for x in group["params"] if x._grad is not None], *clipping, error_if_nonfinite)
 

@@ -243,6 +243,72 @@ def test_a_static_or_disabled_scaler_has_no_variables_and_changes_no_bit(scaler)
     assert weights(ours) == weights(theirs) and not any("LossScale" in key for key in graph.state_dict())
 
 
+class Recomputed(flow.autograd.Function):
+    """Its backward starts another pass."""
+
+    @staticmethod
+    def forward(ctx, layer, x):
+        ctx.layer, ctx.x = layer, x.detach()
+        return layer(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        with flow.enable_grad():
+            ctx.layer(x := ctx.x.detach().requires_grad_()).backward(gradient)
+        return None, x.grad
+
+
+def clipping(model, x):
+    model(x).square().sum().backward()
+    return nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+
+
+def adversarial(model, x):
+    model(x := x.detach().requires_grad_()).square().sum().backward()
+    model(x.detach() + x.grad).square().sum().backward()
+    return model[0].weight.grad * 1
+
+
+def penalised(model, x):
+    model(x).square().sum().backward(create_graph=True)
+    (penalty := model[0].weight.grad.square().sum()).backward()
+    return penalty
+
+
+def by_hand(model, x):
+    (model[0].bias.grad,) = flow.autograd.grad(loss := model(x).square().sum(), model[0].bias)
+    return loss
+
+
+def reentrant(model, x):
+    (loss := Recomputed.apply(model[1:], model[0](x)).square().sum()).backward()
+    return loss
+
+
+@pytest.mark.parametrize("step", [clipping, adversarial, penalised, by_hand, reentrant])
+def test_build_has_true_gradients_under_a_scaler(step):
+    ours, theirs, (x, _) = mlp(), mlp(), rows(4)
+    graph = nn.Graph.trace(lambda x: step(ours, x))
+    graph.add_optimizer(sgd(ours))
+    graph.set_grad_scaler(GradScaler(1024.0))
+    assert_close(graph(x), step(theirs, x).detach())
+    sgd(theirs).step()
+    for found, wanted in zip(ours.parameters(), theirs.parameters(), strict=True):
+        assert_close(found.detach(), wanted.detach())
+
+
+def test_clipping_in_build_hides_no_overflow():
+    def build(x):
+        (model(x).sum() * 1e10).backward()
+        nn.utils.clip_grad_value_(model.parameters(), 1.0)
+
+    graph, before = nn.Graph.trace(build), weights(model := mlp())
+    graph.add_optimizer(sgd(model))
+    graph.set_grad_scaler(GradScaler(2.0**120))
+    graph(rows(4)[0])
+    assert graph.step_was_skipped and weights(model) == before
+
+
 def test_a_gradient_hook_counts_from_when_it_is_added_until_it_is_removed():
     model = mlp()
     (graph := Training(model, optim.SGD(model.parameters(), lr=0.1)))(*rows(4))

@@ -5,8 +5,10 @@ The host only learns afterwards whether a step was skipped, and waits for that o
 
 from __future__ import annotations
 
+import operator
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 from minitensor.amp.grad_scaler import GradScaler, StaticGradScaler
@@ -47,13 +49,6 @@ class LossScaling:
 
     # In the trace
 
-    def scale(self, loss: Tensor) -> Tensor:
-        return self.scaler._scaled(loss) if self.scaler else loss
-
-    def unscale(self, gradients: Sequence[Tensor]) -> Tensor | None:
-        """Returns whether to skip the update, if that is ever done."""
-        return self.scaler._unscale(gradients) if self.scaler else None
-
     def advance(self, skip: Tensor | None, where: device) -> list[Tensor]:
         if self.scaler is None or skip is None:
             return []
@@ -83,6 +78,49 @@ class LossScaling:
         while self._reports:
             self._read_report()
         return self._was_skipped
+
+
+class ScaledGradients:
+    """The gradients of one trace. They are scaled from a backward pass until `build` or the update uses one."""
+
+    def __init__(self, scaling: LossScaling, parameters: Sequence[Tensor], holders: Iterable[Tensor]) -> None:
+        """`holders` grows, as tensors are given a `grad`."""
+        self._scaler, self._parameters, self._holders = scaling.scaler, dict.fromkeys(parameters), holders
+        self._are_scaled = False
+        self._overflows: list[Tensor] = []
+
+    def _held(self) -> list[tuple[Tensor, Tensor]]:
+        return [(x, x._grad) for x in self._holders if x._grad is not None]
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """And the gradients that the pass from this loss will add to."""
+        if not self._scaler:
+            return loss
+        if not self._are_scaled:
+            self._are_scaled = True
+            for x, grad in self._held():
+                x._grad = self._scaler._scaled(grad).to(grad.dtype)
+        return self._scaler._scaled(loss)
+
+    def unscale(self, is_partial: bool = False) -> None:
+        """Partial sums differ between ranks, so they do not decide whether the step is skipped."""
+        if not (self._scaler and self._are_scaled):
+            return
+        self._are_scaled = False
+        checked = [x._grad for x in self._parameters if x._grad is not None]
+        for x, grad in self._held():
+            if grad.requires_grad or x not in self._parameters:
+                x._grad = grad / self._scaler._multiplier(grad.device)
+        overflow = self._scaler._unscale([x.detach().clone() if x.requires_grad else x for x in checked])
+        if overflow is not None and not is_partial:
+            self._overflows.append(overflow)
+
+    def finish(self) -> Tensor | None:
+        """Returns whether to skip the update, if that is ever done."""
+        self.unscale()
+        if self._overflows:
+            return reduce(operator.or_, self._overflows)
+        return self._scaler._unscale([]) if self._scaler else None
 
 
 def _event_after(tensor: Tensor) -> Event | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from minitensor.autograd.grad_mode import no_grad
-from minitensor.base import dtypes
+from minitensor.base import dtypes, mode
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops import rescaling
 from minitensor.ops.creation import zeros
@@ -54,6 +54,7 @@ def _gradients(owner: str, parameters: Tensors) -> list[Tensor]:
         warnings.warn(
             f"{owner}: `parameters` is an empty generator, so nothing is clipped; is it used up?", stacklevel=3
         )
+    mode.show_grads()
     return [x._grad for x in listed if x._grad is not None]
 
 
