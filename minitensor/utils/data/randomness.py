@@ -25,6 +25,7 @@ _LISTS = "datasets", "transforms"
 _PARTS = "dataset", "sampler", "transform", *_LISTS
 _TABLE_BYTES, _MOST_TABLES = 624 * 4, 1 << 15  # so `seek` passes over 20 million draws at most
 _DIGEST_DEPTH = 6
+_MOST_PARTS = 256  # a longer list is data
 
 
 def derived_seed(*parts: int | str) -> int:
@@ -128,16 +129,29 @@ PROCESS_WIDE = {
 }
 
 
+def _holds_parts(path: str, items: list[Any] | tuple[Any, ...]) -> bool:
+    return path.endswith(_LISTS) or _is_part(items)
+
+
+def _is_part(value: Any) -> bool:
+    """Whether this may be a transform, a data set, or a short list of them or of generators, whatever its name."""
+    if isinstance(value, list | tuple):
+        items = (x for x in value if not isinstance(x, list | tuple))
+        return len(value) <= _MOST_PARTS and any(_is_part(x) or _of_attribute(x) for x in items)
+    is_like = any(hasattr(type(value), name) for name in ("__call__", "__iter__", "__getitem__"))
+    return is_like and not isinstance(value, type | Tensor) and bool(type(value).__dictoffset__)
+
+
 def owned_by(*roots: Any, besides: Iterable[Any] = ()) -> dict[str, Source]:
     """The generators that are attributes of data sets and samplers, or of the parts that those wrap, by their paths."""
     found, seen = {}, set(map(id, (default_generator, *besides)))
     pending = [(f"{OWNED}{place}", root) for place, root in enumerate(roots)]
     for path, owner in pending:
-        members = dict(enumerate(owner)) if path.endswith(_LISTS) and isinstance(owner, list | tuple) else None
+        members = dict(enumerate(owner)) if isinstance(owner, list | tuple) and _holds_parts(path, owner) else None
         for name, value in (members or getattr(owner, "__dict__", {})).items():
             if id(value) not in seen and (source := _of_attribute(value)):
                 found[f"{path}.{name}"] = source
-            elif id(value) not in seen and (members or name in _PARTS):
+            elif id(value) not in seen and (members or name in _PARTS or _is_part(value)):
                 pending.append((f"{path}.{name}", value))
             else:
                 continue

@@ -154,6 +154,29 @@ def test_generators_that_worker_init_fn_seeded_resume(make, persists):
     )
 
 
+class Jitter:
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def __call__(self, value):
+        return value + self.generator.random()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_transforms_generator_resumes_under_any_name(workers):
+    class Jittered(Dataset):
+        def __init__(self):
+            self.first, self.others = Jitter(), [abs, Jitter()]
+
+        def __len__(self):
+            return 10
+
+        def __getitem__(self, index):
+            return self.others[1](self.first(index))
+
+    assert_resumes(lambda: DataLoader(Jittered(), 2, num_workers=workers))
+
+
 def test_what_worker_init_fn_seeds_is_left_alone_and_the_rest_differs_between_epochs():
     def draws(index):
         return np.random.rand(), flow.rand(()).item(), random.random()
