@@ -39,6 +39,9 @@ class Effects:
             if change.redo:
                 self.repeats.append(change.redo)
                 self.are_more_than_modes |= not change.is_mode
+        for memo in watch.memos:
+            if holds_traced([memo]):  # eager mode would be handed a tensor with no values
+                memo.cache_clear()
         for tensor, edge in watch.tensors.items():
             if tensor._edge is not edge:
                 self._take_back_history(tensor, edge)

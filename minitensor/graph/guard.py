@@ -69,6 +69,7 @@ def _entries(entries: Sequence[tuple[Table, Any]]) -> _Check:
 
 
 def _absences(tables: Sequence[Table]) -> _Check:
+    tables = [table for table in tables if table.keys - table.before.keys()]
     absent = [frozenset(table.keys - table.before.keys()) for table in tables]
     read = partial(map, frozenset.isdisjoint, absent, [table.live for table in tables])
     return _Check(read, [table.owner for table in tables])

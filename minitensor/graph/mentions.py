@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import enum
 import functools
+import re
 import types
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -42,7 +43,7 @@ _PADDING = {"EXTENDED_ARG", "PUSH_NULL", "NOP"}
 _MEASURES = {"shape", "ndim", "dtype", "size"}
 _BLIND_TO_CONTENTS = {"len", "from_numpy"}  # a tensor on an array's memory is read at each call
 _BY_NAME = {"getattr", "hasattr", "setattr", "delattr"}
-_REFLECTIVE = {*_BY_NAME, "vars", "asdict", "astuple", "replace", "copy", "deepcopy"}
+_REFLECTIVE = {*_BY_NAME, "vars", "asdict", "astuple", "replace", "copy", "deepcopy", "str", "repr"}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -60,6 +61,9 @@ def _own(steps: Sequence[dis.Instruction]) -> Iterator[Mention]:
             callee = steps[place - 1].argval if kind and place and steps[place - 1].opname != "LOAD_CONST" else None
         if step.opname == "IMPORT_NAME":
             yield Mention("import", step.argval, Depth.CONTENTS)
+        elif step.opname == "LOAD_CONST":
+            names = _spelled_names(steps[place - 1].argval, step.argval, steps[place + 1 : place + 5])
+            yield from (Mention("attribute", name, Depth.CONTENTS) for name in names)
         elif kind and verb in ("STORE", "DELETE"):
             if kind != "local":
                 yield Mention(kind, step.argval, Depth.HELD)
@@ -73,6 +77,20 @@ def _own(steps: Sequence[dis.Instruction]) -> Iterator[Mention]:
             if kind != "local" or use is Depth.ATTRIBUTES:
                 # Since Python 3.13, one instruction may load two locals.
                 yield Mention(kind, step.argval[0] if isinstance(step.argval, tuple) else step.argval, use)
+
+
+def _spelled_names(previous: object, constant: object, following: Sequence[dis.Instruction]) -> Sequence[str]:
+    """The attributes in `case Kind(name=...)`, `attrgetter("name")`, `"{0.name}".format(...)` and `"name" in args`."""
+    if isinstance(constant, tuple):
+        return constant if following and following[0].opname == "MATCH_CLASS" else ()
+    if not (isinstance(constant, str) and following):
+        return ()
+    if previous == "attrgetter":
+        return constant.split(".")
+    if following[0].argval == "format":
+        return re.findall(r"\.([A-Za-z_]\w*)(?=[^{}]*})", constant)
+    after_path = next((x.opname for x in following[1:] if x.opname != "LOAD_ATTR"), None)
+    return [constant] if after_path == "CONTAINS_OP" and following[0].opname != "LOAD_CONST" else ()
 
 
 def _constant_argument(following: Sequence[dis.Instruction]) -> str | None:

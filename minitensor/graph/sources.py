@@ -19,7 +19,7 @@ Frame = types.FrameType
 _Handler = Callable[[Frame, str], None]
 
 _OURS = {"minitensor", "minitensor_kernels"}
-_DEPENDENCIES = {"numpy", "numba", "llvmlite", "mpi4py"}
+_DEPENDENCIES = {"numpy", "numba", "llvmlite", "mpi4py", "tqdm"}
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _REPORTING = {"logging", "warnings"}
 
@@ -42,6 +42,10 @@ def is_ours(kind: type) -> bool:
 def is_users_class(kind: type) -> bool:
     home = sys.modules.get(kind.__module__)
     return is_users(vars(home) if home else {"__name__": kind.__module__})
+
+
+def _is_import(code: types.CodeType) -> bool:
+    return code.co_name == "<module>" and code.co_filename != "<string>"  # which is that of `eval`
 
 
 def _outwards(frame: Frame | None) -> Iterator[Frame]:
@@ -89,7 +93,7 @@ class _Profile:
             return
         code, namespace = frame.f_code, frame.f_globals
         is_aside = code in self._interruptions or _package_of(namespace) in _REPORTING
-        if code.co_name in ("<module>", "__del__") or is_aside:
+        if _is_import(code) or code.co_name == "__del__" or is_aside:
             handler: _Handler | None = self._pass_over
         elif namespace is vars(random):
             handler = self._check_entropy
@@ -107,7 +111,7 @@ class _Profile:
     def _pass_over(self, frame: Frame, event: str) -> None:
         """For what is no part of the step, with all that it calls: an import, a report, or an interruption."""
         self._aside = None if event == "return" else frame
-        if event == "return" and frame.f_code.co_name == "<module>":
+        if event == "return" and _is_import(frame.f_code):
             self._listener.imported(frame.f_globals)
 
     def _check_entropy(self, frame: Frame, event: str) -> None:

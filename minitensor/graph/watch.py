@@ -8,11 +8,13 @@ never reached, as only the copies are followed.
 from __future__ import annotations
 
 import collections
+import configparser
 import contextvars
 import functools
 import inspect
 import os
 import sys
+import threading
 import types
 import weakref
 import zlib
@@ -28,6 +30,7 @@ from minitensor.graph import streams
 from minitensor.graph.mentions import Depth, Mention, Use, mentions_in
 from minitensor.graph.snapshots import CONTAINERS, Array, Contents, ContextValue, Fields, Snapshot, Table, is_plain
 from minitensor.graph.sources import Frame, is_ours, is_users, is_users_class
+from minitensor.nn import functional
 from minitensor.nn.modules.module import Module
 from minitensor.optim.lr_scheduler import LRScheduler
 
@@ -35,7 +38,13 @@ _MOST_HELD_ITEMS = 256  # a longer container that no user's code names is data, 
 _REGISTRIES = "_parameters", "_buffers", "_modules", "_hooks"
 _ENTRY_POINTS = "build", "function", "forward", "backward", "__call__", "_hooks"
 _OF_FUNCTION = {name: vars(types.FunctionType)[name] for name in ("__code__", "__defaults__", "__kwdefaults__")}
-_COLLECTIONS = collections.UserDict, collections.UserList, collections.ChainMap, type(os.environ)
+# The standard library's holders of state, whose methods read attributes that no user's code names.
+_COLLECTIONS = (
+    *(collections.UserDict, collections.UserList, collections.ChainMap, type(os.environ), threading.Event),
+    *(configparser.RawConfigParser, configparser.SectionProxy),
+    *(weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet),
+)
+_MEMO = type(functools.cache(len))
 _CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 # What the standard library's wrappers hold, and never change.
 _WRAPPED = {
@@ -61,8 +70,10 @@ class Watch:
         self.measured: dict[int, Any] = {}  # the containers whose lengths alone matter
         self.tensors: dict[Tensor, Edge | None] = {}
         self.streams: dict[int, tuple[Any, object]] = {}  # each with its position
+        self.memos: list[Any] = []  # functions under `lru_cache`
         self.entropy_line: str | None = None
         self._foresees = foresees
+        self._of_tensor = self.tables[id(Tensor)] = Table(vars(Tensor), "Tensor", Tensor)
         self._pending: collections.deque[tuple[Any, Use, str]] = collections.deque()
         self._reached: dict[tuple[int, Use], object] = {}
         self._attribute_tables: dict[int, tuple[Table, bool]] = {}  # and whether it is a library's namespace
@@ -99,6 +110,7 @@ class Watch:
         """A name that is absent matters too, as it may come to hide a class's, or to answer `hasattr`."""
         for table, _ in self._attribute_tables.values():
             table.keys.update(self._uses, self._methods)
+        self._of_tensor.keys.update(self._uses.keys() & self._of_tensor.before.keys())
 
     def ignore_method(self, kind: type, name: str) -> None:
         for table in filter(None, (self.tables.get(id(base)) for base in kind.__mro__)):
@@ -212,6 +224,10 @@ class Watch:
             is_own = is_users(vars(value))
             all_as = Depth.CONTENTS if is_own and use is Depth.ATTRIBUTES else None
             self._add_attribute_table(self._table(vars(value), value.__name__), all_as, not is_own)
+        elif value is os.getenv:
+            self._pending.append((os.environ, use, "os.environ"))
+        elif kind is _MEMO:
+            self._follow_memo(value, use)
         elif kind is types.FunctionType:
             self._follow_function(value, use)
         elif kind in _WRAPPED:
@@ -243,12 +259,15 @@ class Watch:
     def _follow_class(self, kind: type, use: Use) -> None:
         """Its methods all matter, as the library and the operators call some that no user's code names."""
         for base in kind.__mro__:
-            if id(base) not in self.tables and base is not Tensor and (is_ours(base) or is_users_class(base)):
+            if id(base) not in self.tables and (is_ours(base) or is_users_class(base)):
                 self.tables[id(base)] = table = Table(vars(base), base.__name__, base)
                 methods = [name for name, x in table.before.items() if callable(x) or type(x) in _WRAPPED]
                 self._methods.update(methods)
                 self._add_keys(table, methods, Depth.HELD)
                 self._add_attribute_table(table, is_librarys=is_ours(base))
+                if is_ours(base) and isinstance(forward := table.before.get("forward"), types.FunctionType):
+                    functions = self._table(vars(functional), functional.__name__)  # which programs patch
+                    functions.keys.update(functions.before.keys() & forward.__code__.co_names)
             if use is Depth.ATTRIBUTES and is_users_class(base):
                 self._add_attribute_table(self.tables[id(base)], Depth.CONTENTS)
 
@@ -266,6 +285,14 @@ class Watch:
         self._waiting[id(code)].append(function)
         if self._foresees and use is not Depth.HELD:
             self._enter(code, function.__globals__)
+
+    def _follow_memo(self, memo: Any, use: Use) -> None:
+        """Its function counts as entered even if the cache answers, as the cache may be cleared."""
+        self.memos.append(memo)
+        function = memo.__wrapped__
+        if use is not Depth.HELD and isinstance(function, types.FunctionType) and is_users(function.__globals__):
+            self._enter(function.__code__, function.__globals__)
+        self._follow_object(memo, use)
 
     def _follow_container(self, container: Any, use: Use, name: str) -> None:
         is_array = isinstance(container, np.ndarray)

@@ -31,7 +31,7 @@ SCALE = 2.0
 def make_world():
     """Fresh state of many kinds, in the globals of a script."""
     source = """if True:
-        import os
+        import configparser, io, operator, os, weakref, tqdm
         SCALE, NAMES, OPTIONS, LONG = 2, {"a"}, {"scale": 2, "step": 0}, [0] * 999 + [2]
         ARRAY, QUEUE, BIG = np.full(1, 2, np.float32), collections.deque([2]), np.zeros(999)
         ORDERED, WRAPPED, VARIABLE = {"a": 2, "b": 3}, collections.UserDict(scale=2), ContextVar("scale", default=2)
@@ -67,6 +67,13 @@ def make_world():
             def change(): nonlocal scale; scale = 5
             return flow.no_grad()(lambda x: sum(x * scale for _ in "ab")), change
         scaled, change_cell = closure()
+        PARSER, EVENT, WEAK = configparser.ConfigParser(), threading.Event(), weakref.WeakKeyDictionary({CONFIG: 2})
+        PARSER["model"], BAR, RELU = {"scale": "2"}, tqdm.tqdm(file=io.StringIO()), nn.ReLU()
+        (memo := functools.cache(lambda: SCALE))()
+        def matching():
+            match CONFIG:
+                case Config(size=2): return 2
+            return 5
         def importing(x):
             from tests.graph.test_guards import SCALE
             return x * SCALE
@@ -95,6 +102,7 @@ def make_world():
         ("importing(x)", "patch.setattr('tests.graph.test_guards.SCALE', 5)"),
         ("x * SETTINGS.scale", "SETTINGS.scale = 5"),
         ("flow.tanh(x)", "patch.setattr(flow, 'tanh', flow.neg)"),
+        ("x.tanh()", "patch.setattr(flow.Tensor, 'tanh', flow.Tensor.neg)"),
         ("x * TENSOR", "TENSOR = flow.tensor([5.0])"),
         ("x * len(NAMES)", "NAMES.add('b')"),
         ("x * ('a' in NAMES)", "NAMES ^= {'a', 'b'}"),
@@ -111,6 +119,18 @@ def make_world():
         ("x * VARIABLE.get()", "VARIABLE.set(5)"),
         ("x * LOCAL.scale", "LOCAL.scale = 5"),
         ("x * int(os.environ.get('A_SCALE', 2))", "patch.setenv('A_SCALE', '5')"),
+        ("x * int(os.getenv('A_SCALE', 2))", "patch.setenv('A_SCALE', '5')"),
+        ("x * PARSER.getint('model', 'scale')", "PARSER['model']['scale'] = '5'"),
+        ("x * EVENT.is_set()", "EVENT.set()"),
+        ("x * WEAK[CONFIG]", "WEAK[CONFIG] = 5"),
+        ("x * memo()", "SCALE = 5; memo.cache_clear()"),
+        ("x * eval('ARGS.scale')", "ARGS.scale = 5"),
+        ("x * ('other' in ARGS)", "ARGS.other = 5"),
+        ("x * operator.attrgetter('scale')(ARGS)", "ARGS.scale = 5"),
+        ("x * int('{0.scale}'.format(ARGS))", "ARGS.scale = 5"),
+        ("x * len(str(ARGS))", "ARGS.scale = 50"),
+        ("x * matching()", "CONFIG.size = 5"),
+        ("RELU(x)", "patch.setattr(nn.functional, 'relu', lambda x, inplace: -x)"),
         ("x * SCHEDULE.get_last_lr()[0]", "SCHEDULE.optimizer.step(), SCHEDULE.step()"),
         ("x * ARGS.scale", "ARGS.scale = 5"),
         ("x * getattr(ARGS, 'other', 2)", "ARGS.other = 5"),
@@ -159,6 +179,7 @@ def test_a_change_traces_again_and_only_a_change(expression, change, monkeypatch
         ("x * len(BIG) * BIG.shape[0] * len(LONG)", "BIG[0] = LONG[0] = 5"),
         ("x * flow.from_numpy(ARRAY)", "ARRAY[0] = 5"),
         ("x * TENSOR", "TENSOR += 1"),
+        ("(BAR.update(), x * 2)[1]", "BAR.update()"),
         ("LAYER(x)", "LAYER.config.step = Layer.count = 5"),
         ("x * np.random.default_rng(0).random()", "np.random.rand()"),
     ],
@@ -169,6 +190,12 @@ def test_what_the_trace_did_not_read_may_change_freely(expression, change, monke
     graph(x)
     exec(change, world)
     assert bits([graph(x)]) == bits([function(x)]) and len(traced) == 1
+
+
+def test_a_trace_leaves_no_tensor_in_a_functions_cache():
+    positions = functools.cache(lambda count: flow.arange(count))
+    assert trace(lambda x: x + positions(2))(flow.ones(2)).tolist() == [1, 2]
+    assert positions(2).tolist() == [0, 1]
 
 
 def test_a_graphs_own_class_is_guarded():
