@@ -78,7 +78,8 @@ def floor_divide(x: Value, y: Value) -> Value:
     if not is_float(x.dtype):
         return trunc_divide(x, y) - correction
     # floor(x / y) is wrong when the division rounds up to an integer, as 1 / 0.1 does.
-    return select(y == 0, x / y, x.code.intrinsic("rint", (x - rest) / y) - correction)
+    quotient = x.code.intrinsic("rint", (x - rest) / y) - correction
+    return select(y == 0, x / y, x.code.intrinsic("copysign", quotient, x / y))
 
 
 def power(base: Value, exponent: Value) -> Value:

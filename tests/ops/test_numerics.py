@@ -241,3 +241,9 @@ def test_masked_scores_that_do_not_count_leave_cross_entropy_finite(plain, smoot
         return [loss.item(), *x.grad.flatten().tolist()]
 
     assert outcome(-inf) == pytest.approx(outcome(-1000.0))
+
+
+def test_a_floored_quotient_of_zero_has_the_true_quotients_sign(plain):
+    pairs = [(x, y) for x in (0.0, -0.0, 1.0, -1.0) for y in (3.0, -3.0, np.inf, -np.inf)]
+    x, y = flow.tensor(pairs, device=plain).unbind(1)
+    assert [*map(repr, (x // y).tolist())] == [repr(a // b) for a, b in pairs]
