@@ -1,5 +1,6 @@
 """Ctrl-C is never lost, and neither a signal's handler nor a fork can hang."""
 
+import itertools
 import signal
 import sys
 
@@ -88,6 +89,39 @@ def test_a_block_whose_exit_was_cut_short_does_not_bring_its_outer_mode_back_lat
         mode.change(inside=None)
     del abandoned
     assert flow.is_grad_enabled()
+
+
+def interrupt_at_call(number):
+    calls = itertools.count()
+
+    def hear(frame, event, _):
+        if event == "call" and next(calls) == number:
+            raise KeyboardInterrupt
+
+    sys.setprofile(hear)
+
+
+@pytest.mark.parametrize("kind", ["step", "clip", "decorated"])
+def test_ctrl_c_anywhere_in_the_librarys_own_block_leaves_the_mode_as_it_was(kind):
+    (weight := flow.ones(1, requires_grad=True)).sum().backward()
+    work = {
+        "step": flow.optim.SGD([weight]).step,
+        "clip": lambda: flow.nn.utils.clip_grad_value_([weight], 1),
+        "decorated": flow.no_grad()(flow.autocast("cpu")(weight.neg)),
+    }[kind]
+    work()
+    before = mode.current()
+    for number in itertools.count():
+        try:
+            interrupt_at_call(number)
+            work()
+        except KeyboardInterrupt:
+            assert mode.current() is before
+        else:
+            break
+        finally:
+            sys.setprofile(None)
+    assert number > 5
 
 
 def test_a_handler_may_compute_in_the_middle_of_an_allocation():

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
 
+from minitensor.base import mode
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -13,8 +15,13 @@ def within(context: Callable[[], AbstractContextManager[Any]], function: Functio
     """The function with its body in the context. A generator leaves it at each `yield`, and enters it again after."""
 
     def plain(*args: Any, **kwargs: Any) -> Any:
-        with context():
-            return function(*args, **kwargs)
+        before = mode.current()
+        try:
+            with context():
+                return function(*args, **kwargs)
+        except BaseException:  # Ctrl-C may have cut short the context's own entry or exit
+            mode.restore(before)
+            raise
 
     async def awaiting(*args: Any, **kwargs: Any) -> Any:
         with context():  # other tasks have modes of their own

@@ -86,7 +86,7 @@ class Mode:
 
 
 _mode = ContextVar("minitensor.mode", default=Mode())  # noqa: B039 (a Mode is frozen)
-current = _mode.get
+current, restore = _mode.get, _mode.set
 
 
 def is_autocasting(device_type: str) -> bool:

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from minitensor.autograd.grad_mode import enable_grad, no_grad
+from minitensor.autograd.grad_mode import no_grad
 from minitensor.base import dtypes, mode
 from minitensor.base.devices import device
 from minitensor.base.nesting import leaves, map_leaves
@@ -150,24 +150,23 @@ class Optimizer(StepHooks, Offloadable):
         if not self._UPDATE:
             raise NotImplementedError(f"{type(self).__name__} does not define step")
         mode.refuse_in_trace("an optimizer cannot be stepped; pass it to add_optimizer")
-        loss = None
-        if closure is not None:
-            with enable_grad():
-                loss = closure()
+        loss = None if closure is None else mode.call_using(closure, grad_enabled=True)
+        mode.call_using(self._update_all, grad_enabled=False)
+        return loss
+
+    def _update_all(self) -> None:
         # All checks and allocations come first, so that a step that fails has changed nothing.
         calls: list[PendingCall] = []
         renewed: dict[Tensor, State] = {}
-        with no_grad():
-            for group in self.param_groups:
-                rates = self._rates(group)
-                for parameters in by_device_and_dtype([x for x in group["params"] if x._grad is not None]):
-                    gradients, state = self._operands(group, parameters, renewed)
-                    calls += self._calls(group, parameters, gradients, state, rates, None)
-            for parameter, entries in renewed.items():
-                self.state[parameter].update(entries)
-            for call in calls:
-                apply(*call)
-        return loss
+        for group in self.param_groups:
+            rates = self._rates(group)
+            for parameters in by_device_and_dtype([x for x in group["params"] if x._grad is not None]):
+                gradients, state = self._operands(group, parameters, renewed)
+                calls += self._calls(group, parameters, gradients, state, rates, None)
+        for parameter, entries in renewed.items():
+            self.state[parameter].update(entries)
+        for call in calls:
+            apply(*call)
 
     def _rates(self, group: Group) -> tuple[float | None, ...]:
         """Every number that the update reads, beginning with the weight decay. None is a term that is absent."""

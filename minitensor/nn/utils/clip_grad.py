@@ -121,5 +121,4 @@ def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | Non
     """Hold each element of the gradients between `-clip_value` and `clip_value`."""
     owner = "clip_grad_value_"
     gradients, limit = _gradients(owner, parameters), checked_limit(owner, "clip_value", clip_value)
-    with no_grad():
-        rescaling.clamp_each_(gradients, limit)
+    mode.call_using(lambda: rescaling.clamp_each_(gradients, limit), grad_enabled=False)
