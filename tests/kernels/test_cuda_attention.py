@@ -194,6 +194,18 @@ def test_what_they_do_not_serve_is_tiled(shape, cuda):
 
 
 @each_engine
+def test_huge_scores_share_their_weight_among_the_greatest(engine):
+    q, k, v, dout = Case(16, 70).inputs(engine)
+    q, k = q.sign() * 30000, k.sign() * 30000
+    k[:, :, :16] = k[:, :, 54:] = q
+    out, dq, dk, dv = Case(16, 70).step(*(x.cuda() for x in (q, k, v, dout)))
+    halves = dout.double() / 2
+    expected = (v[:, :, :16].double() + v[:, :, 54:]) / 2, flow.cat([halves, flow.zeros(1, 1, 38, 64), halves], 2)
+    assert_agree((out, dv), expected, engine)
+    assert not dq.isnan().any() and not dk.isnan().any()
+
+
+@each_engine
 def test_nan_reaches_only_its_own_row(engine):
     q, k, v, _ = Case(2, 70).inputs(engine)
     q[0, 0, 0, 0] = math.nan

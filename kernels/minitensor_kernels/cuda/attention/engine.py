@@ -56,17 +56,9 @@ class Form(NamedTuple):
         return 1 if self.role == "forward" else 2
 
     @property
-    def is_exact(self) -> bool:
-        """Whether a row's peak is subtracted from a score before all else, as float32 and a mask of -1e9 need.
-
-        Otherwise one FMA takes a bare product to its weight's exponent, and peaks are kept in the exponent's units.
-        """
-        return self.dtype == "float32" or self.mask_dtype is not None
-
-    @property
     def terms(self) -> int:
         """The numbers that stream with each query. Their table is [heads, queries / BAND, terms, BAND]."""
-        return (3 if self.is_exact else 2) if self.by_keys else 0
+        return 3 if self.by_keys else 0
 
     @property
     def row_bytes(self) -> int:

@@ -1,4 +1,9 @@
-"""What becomes of the scores between two products: scaling, masking, the softmax and dropout."""
+"""What becomes of the scores between two products: scaling, masking, the softmax and dropout.
+
+A row's peak is subtracted from a score before all else, or a huge one would leave its rounding error in the exponent.
+Without a mask the scale waits until then, so scores and the peaks in `log_sums` are bare products. Only these kernels
+read such peaks: the tiled gradient follows the fused forward pass only for a mask's sake.
+"""
 
 import functools
 import itertools
@@ -40,7 +45,7 @@ class Scores:
 
     def __init__(self, thread: Thread, a: Any, form: Form, engine: Engine, top: Value) -> None:
         self._thread, self._a, self._step = thread, a, form.tile.step
-        self._by_keys, self._mask_dtype, self._is_exact = form.by_keys, form.mask_dtype, form.is_exact
+        self._by_keys, self._mask_dtype = form.by_keys, form.mask_dtype
         self._queries, self._keys, self._reach = (x.to("int32") for x in (a.queries, a.keys, a.reach))
         self._warp_top, self._warp_rows = top + engine.warp_top, engine.warp_rows
         self._first_column = (thread.lane & (QUAD - 1)) * 2
@@ -51,7 +56,8 @@ class Scores:
             self._seed, self._offset = (
                 x.word if hasattr(x, "word") else thread.load(x.address) for x in (a.dropout.seed, a.dropout.offset)
             )
-        self._factor = emit.select(self.scale == 0, 1, _max(self.scale, -self.scale)) * LOG2_E
+        size = emit.select(self.scale == 0, 1, _max(self.scale, -self.scale))
+        self._factor = LOG2_E if self._mask_dtype else size * LOG2_E
 
     def _query_and_key(self, row: Any, column: Any) -> tuple[Any, Any]:
         return (column, row) if self._by_keys else (row, column)
@@ -63,10 +69,8 @@ class Scores:
         thread = self._thread
         if self._mask_dtype:
             products = self._with_mask(products, place)
-        elif self._is_exact:
-            products = [[x * self.scale for x in row] for row in products]
         scores = [[thread.variable(x) for x in row] for row in products]
-        if not self._is_exact:
+        if not self._mask_dtype:
             with thread.when(self.scale <= 0):  # the factor is positive, so as to keep the scores' order
                 sign = emit.select(self.scale == 0, self.scale, -1)
                 for score in (score for row in scores for score in row):
@@ -107,19 +111,16 @@ class Scores:
 
     # Forward
 
-    def _exponent(self, score: Value, peak: Value) -> Value:
-        return (score - peak) * LOG2_E if self._is_exact else fma(score, self._factor, -peak)
-
     def unnormalised(self, scores: Sequence[Value], peak: Variable, total: Variable) -> tuple[list[Value], Value]:
         """Take a row's next scores into its running peak, and into this thread's share of its total.
 
         Returns their weights against the new peak, and the factor that brings earlier weights to it.
         """
         highest, before = over_quad(self._thread, _max, _fold(_max, scores)), peak.value
-        peak.value = _max(before, highest if self._is_exact else highest * self._factor)
+        peak.value = _max(before, highest)
         shift = self._finite(peak.value)
-        decay = power_of_two((before - shift) * LOG2_E if self._is_exact else before - shift)
-        weights = [power_of_two(self._exponent(score, shift)) for score in scores]
+        decay = power_of_two((before - shift) * self._factor)
+        weights = [power_of_two((score - shift) * self._factor) for score in scores]
         total.value = fma(total.value, decay, _fold(Value.__add__, weights))
         return weights, decay
 
@@ -131,18 +132,17 @@ class Scores:
         """The factor for a finished row's sums, and its two terms of `log_sums`. A blind row has sums of zero."""
         total = over_quad(self._thread, Value.__add__, share)
         total = emit.select(total == 0, 1, total)
-        peak = self._finite(peak if self._is_exact else peak * math.log(2))
-        return maths.reciprocal(total) * self.kept_scale, [peak, _log2(total) * math.log(2)]
+        return maths.reciprocal(total) * self.kept_scale, [self._finite(peak), _log2(total) * math.log(2)]
 
     # Backward
 
     def terms(self, peak: Value, rest: Value, level: Value) -> list[Value]:
         """What backward needs of a query, from its `log_sums` and its level: the sum of dout * out."""
-        return [peak, rest * LOG2_E, level] if self._is_exact else [fma(peak, LOG2_E, rest * LOG2_E), level]
+        return [peak, rest * LOG2_E, level]
 
     def weights(self, scores: Matrix, terms: Terms) -> Matrix:
-        def weight(score: Value, shift: Value, rest: Value, *_: Value) -> Value:
-            return power_of_two(fma(score - shift, LOG2_E, -rest) if self._is_exact else self._exponent(score, shift))
+        def weight(score: Value, shift: Value, rest: Value, _: Value) -> Value:
+            return power_of_two(fma(score - shift, self._factor, -rest))
 
         return [[weight(score, *terms(i, j)) for j, score in enumerate(row)] for i, row in enumerate(scores)]
 
