@@ -112,6 +112,15 @@ def attention(dtype: dtypes.dtype, batch: int, heads: int, queries: int, keys: i
     return Check(title, work, _ATTENTION_TOLERANCES[dtype])
 
 
+def masked_attention(dtype: dtypes.dtype, heads: int, queries: int, keys: int, width: int) -> Check:
+    """A mask takes other tiles, which are also dropout's. All heads share their keys and values."""
+    shapes_and_sizes = ((heads, queries), 3), ((1, keys), 1), ((1, keys), 1), ((heads, queries), 1)
+    *qkv, dy = ((randn(1, *shape, width) * size).to(dtype).to("cuda") for shape, size in shapes_and_sizes)
+    mask = (randn(queries, keys) < 0.5).to("cuda")
+    work = _both_ways(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True), qkv, dy)
+    return Check(f"masked attention, {dtype.name}, {list(dy.shape)}, {keys} keys", work, _ATTENTION_TOLERANCES[dtype])
+
+
 def chain(side: int, links: int) -> Check:
     """Each kernel reads what many blocks of the one ahead wrote, and writes where that one read."""
     start = _small_integers(dtypes.float32, side, side)
@@ -133,10 +142,13 @@ def checks_of(family: str) -> list[Check]:
         return [finished_product(half, 300, 200, 136), finished_product(brain, 2296, 72, 2051)]
     if family == "wgmma_products":
         large = linear(brain, 2296, 584, 2056)  # enough for clusters, and for a block to take a second tile
+        tall = linear(half, 12280, 200, 1208)  # for the widest tile and the tallest
         convolutions = (convolution(half, 5, 23, 128, 192, 3, stride) for stride in (1, 2))
         stem = convolution(half, 3, 37, 3, 72, 7, 2)  # whose tensor map has rows that overlap
-        return [large, *convolutions, stem, epilogues(half, 9, 23, 584, 200), finished_product(half, 2296, 200, 1160)]
+        endings = epilogues(half, 9, 23, 584, 200), finished_product(half, 2296, 200, 1160)
+        return [large, tall, *convolutions, stem, *endings]
     checks = [attention(brain, 1, 2, 1031, 1031, 64, True), attention(half, 2, 1, 203, 777, 128, False)]
+    checks.append(masked_attention(half, 2, 203, 521, 40))
     return checks + [attention(dtypes.float32, 1, 2, 203, 333, 64, True)] * (family == "fused_attention")
 
 

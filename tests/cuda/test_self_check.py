@@ -9,6 +9,8 @@ import minitensor as flow
 from minitensor.cuda import self_check
 from minitensor.vm import runtime, verdicts
 from minitensor_kernels.cuda import toolchain
+from minitensor_kernels.cuda.hopper_gemm.tiles import Block, Tile
+from minitensor_kernels.cuda.hopper_gemm.tiling import TILES
 from minitensor_kernels.cuda.launcher import Queue
 from minitensor_kernels.cuda.plan import CudaPlan
 from tests.cuda import planted
@@ -146,6 +148,19 @@ def test_each_check_plans_its_familys_kernels_and_the_proven_path_does_not(famil
             with kernels:
                 self_check._prepare(check.work)
             assert any(map(is_new, planned)) == has_new, check.title
+
+
+def test_the_products_checks_meet_each_form_of_block_and_each_height_of_tile(emulate, monkeypatch):
+    def forms(tiles):
+        return {Block(tile, True).epilogue_warps for tile in tiles}, {tile.rows for tile in tiles}
+
+    planned = []
+    monkeypatch.setattr(Queue, "function", lambda queue, kernel, shared_bytes: planned.append(kernel) or 0)
+    emulate(run_kernels=False, pooling=True)
+    for check in self_check.checks_of("wgmma_products"):
+        with self_check.trying("wgmma_products"):
+            self_check._prepare(check.work)
+    assert forms([Tile(*x.variant[2]) for x in planned if x.family == "cuda.hopper_gemm.kernel"]) == forms(TILES)
 
 
 @pytest.mark.usefixtures("cuda")
