@@ -250,7 +250,8 @@ class Plan(ABC):
     def attention(self, out: Buffer, log_sums: Buffer, problem: Problem) -> None:
         """`log_sums`, [..., L, 2], gets each row's log-sum-exp as two terms: its greatest score, and the rest.
 
-        In one number, a mask of -1e9 over a whole row would swallow the second.
+        In one number, a mask of -1e9 over a whole row would swallow the second. Only the same device's
+        `attention_grad` reads them, so it may keep the first term in units of its own.
         """
         TiledAttention(self, problem).forward(out, log_sums)
 

@@ -32,7 +32,7 @@ from minitensor_kernels.window import Axis
 __all__ = ["main"]
 
 _MOST_SECONDS = 30  # for a check's kernels, which take milliseconds
-_ATTENTION_TOLERANCES = {dtypes.float32: 1e-4, dtypes.float16: 4e-3, dtypes.bfloat16: 3e-2}
+_TOLERANCES = {dtypes.float32: 1e-4, dtypes.float16: 4e-3, dtypes.bfloat16: 3e-2}
 _STATISTICS_TOLERANCE = 1e-4
 
 
@@ -109,7 +109,7 @@ def attention(dtype: dtypes.dtype, batch: int, heads: int, queries: int, keys: i
     *qkv, dy = ((randn(batch, heads, length, width) * size).to(dtype).to("cuda") for length, size in lengths_and_sizes)
     work = _both_ways(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=causal), qkv, dy)
     title = f"attention, {dtype.name}, {list(dy.shape)}, {keys} keys{', causal' * causal}"
-    return Check(title, work, _ATTENTION_TOLERANCES[dtype])
+    return Check(title, work, _TOLERANCES[dtype])
 
 
 def masked_attention(dtype: dtypes.dtype, heads: int, queries: int, keys: int, width: int) -> Check:
@@ -118,7 +118,28 @@ def masked_attention(dtype: dtypes.dtype, heads: int, queries: int, keys: int, w
     *qkv, dy = ((randn(1, *shape, width) * size).to(dtype).to("cuda") for shape, size in shapes_and_sizes)
     mask = (randn(queries, keys) < 0.5).to("cuda")
     work = _both_ways(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True), qkv, dy)
-    return Check(f"masked attention, {dtype.name}, {list(dy.shape)}, {keys} keys", work, _ATTENTION_TOLERANCES[dtype])
+    return Check(f"masked attention, {dtype.name}, {list(dy.shape)}, {keys} keys", work, _TOLERANCES[dtype])
+
+
+def functions(dtype: dtypes.dtype, count: int) -> Check:
+    """Each that has a form of its own on a GPU, and its gradient."""
+    x, dy = ((randn(count) * 3).to(dtype).to("cuda") for _ in range(2))
+    forms: list[Callable[[Tensor], Tensor]] = [F.gelu, lambda x: F.gelu(x, approximate="tanh"), F.sigmoid, F.tanh]
+    forms += [lambda x: x.erf(), lambda x: x.clamp(max=2).exp(), lambda x: (x * x + 1).log()]
+    works = [_both_ways(form, [x], dy) for form in forms]
+    return Check(f"functions, {dtype.name}", lambda: [y for work in works for y in work()], _TOLERANCES[dtype])
+
+
+def row_ops(dtype: dtypes.dtype, rows: int, length: int) -> Check:
+    x, dy, weight = (randn(shape).to(dtype).to("cuda") for shape in [(rows, length), (rows, length), (length,)])
+    labels = randint(0, length, (rows,)).to("cuda")
+    works = (
+        _both_ways(lambda x, weight: F.layer_norm(x, length, weight), [x, weight], dy),
+        _both_ways(lambda x: x.softmax(1), [x], dy),
+        _both_ways(lambda x: F.cross_entropy(x, labels, reduction="none"), [x], dy[:, 0]),
+    )
+    title = f"norms and softmax, {dtype.name}, {[rows, length]}"
+    return Check(title, lambda: [y for work in works for y in work()], _TOLERANCES[dtype])
 
 
 def chain(side: int, links: int) -> Check:
@@ -138,6 +159,10 @@ def checks_of(family: str) -> list[Check]:
     half, brain = dtypes.float16, dtypes.bfloat16
     if family == "early_starts":
         return [chain(515, 6)]
+    if family == "fast_maths":
+        return [functions(dtypes.float32, 4096)]
+    if family == "row_kernels":  # rows that stay in registers, and long ones that are not aligned
+        return [row_ops(dtypes.float32, 67, 776), row_ops(half, 5, 50257)]
     if family == "mma_epilogues":
         return [finished_product(half, 300, 200, 136), finished_product(brain, 2296, 72, 2051)]
     if family == "wgmma_products":

@@ -22,7 +22,15 @@ from minitensor.vm.executor import prepared
 from minitensor_kernels import cache
 from minitensor_kernels.cuda.driver import Card
 
-FAMILIES = "early_starts", "fused_attention", "mma_epilogues", "wgmma_attention", "wgmma_products"
+FAMILIES = (
+    "early_starts",
+    "fast_maths",
+    "fused_attention",
+    "mma_epilogues",
+    "row_kernels",
+    "wgmma_attention",
+    "wgmma_products",
+)
 VARIABLE = "MINITENSOR_CUDA_KERNELS"
 FAILED = 3  # the check's exit status if it has a verdict against the family, which it then prints
 

@@ -26,7 +26,7 @@ class Machine:
         self._log.touch()
         monkeypatch.setenv("CHECKS_RUN", str(self._log))
         monkeypatch.setenv("MINITENSOR_CUDA", "emulated")
-        monkeypatch.delenv(verdicts.VARIABLE, raising=False)
+        monkeypatch.setenv(verdicts.VARIABLE, "+fast_maths")  # which every kernel would ask about
 
     def start(self, fault):
         """As a new process would."""
@@ -135,6 +135,10 @@ def test_ranks_that_start_together_share_a_check_if_they_have_a_cache(folder, ch
 @pytest.mark.parametrize("family", [family for family in verdicts.FAMILIES if family != "early_starts"])
 def test_each_check_plans_its_familys_kernels_and_the_proven_path_does_not(family, emulate, monkeypatch):
     def is_new(kernel):
+        if family == "fast_maths":
+            return kernel.variant[1][-1]
+        if family == "row_kernels":
+            return kernel.family == "cuda.row_kernel"
         if family == "mma_epilogues":
             return kernel.family == "cuda.gemm" and kernel.variant[-1] is not None
         return not toolchain.can_run(kernel, 80) if "wgmma" in family else "attention" in kernel.family

@@ -276,6 +276,6 @@ def test_kernels_fit_and_have_no_flaws(capability, name, width, has_options, emu
     for kernel, binary in zip(attention_kernels(), binaries, strict=True):
         (run,) = (run for run in gpu.profile if run.name == binary.name)
         assert not any(run.bank_conflicts.values())
-        room, (_, planned, _) = gpu.properties.shared_memory_per_block_optin, kernel.variant[1]
+        room, (_, planned, *_) = gpu.properties.shared_memory_per_block_optin, kernel.variant[1]
         blocks = inspection.resident_blocks(binary, run.block, run.shared_bytes, room)
         assert blocks >= (1 if capability == (7, 5) else planned)

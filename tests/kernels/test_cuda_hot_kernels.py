@@ -25,7 +25,7 @@ def on(*architectures, quick=()):
 def test_they_have_no_flaws_and_fit_a_multiprocessor_as_planned(step, architecture):
     found, room = [], properties_of(divmod(architecture, 10), 0).shared_memory_per_block_optin
     for call, _, grid in launches_of(step, architecture):
-        binary, (_, planned, _) = toolchain.binary_of(grid.kernel, architecture), grid.kernel.variant[1]
+        binary, (_, planned, *_) = toolchain.binary_of(grid.kernel, architecture), grid.kernel.variant[1]
         has_rates = any(spec and spec.dtype.name == "float64" for spec in call.inputs)  # a Graph's table of them
         flaws = [flaw for flaw in inspection.flaws(binary) if not (flaw == "float64" and has_rates)]
         if (blocks := inspection.resident_blocks(binary, grid.threads, grid.shared_bytes, room)) < max(planned, 1):

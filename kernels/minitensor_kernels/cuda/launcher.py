@@ -102,7 +102,8 @@ class GridPlan(Plan, ABC):
         if blocks >= arguments.INDEX_LIMIT:
             raise RuntimeError(f"this op would need {blocks} blocks of threads, and CUDA allows 2**31 - 1")
         words: list[Any] = []
-        variant = arguments.flatten(named, words), (threads, resident, cluster), *kernel.variant
+        options = threads, resident, cluster, self.queue.allows("fast_maths")
+        variant = arguments.flatten(named, words), options, *kernel.variant
         self.grids.append(Grid(kernel._replace(variant=variant), words, blocks, threads, shared_bytes))
 
     def _stage(self, grid: Grid) -> Stage:

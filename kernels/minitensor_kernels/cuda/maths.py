@@ -157,7 +157,9 @@ _FORMS: dict[str, dict[str, Callable[..., Value]]] = {
 
 def call(name: str, *operands: Value) -> Value:
     """A function of `scalar.FUNCTIONS`."""
-    return _FORMS.get(operands[-1].dtype, {}).get(name, scalar.FUNCTIONS[name])(*operands)
+    thread: Any = operands[-1].code
+    forms = _FORMS.get(operands[-1].dtype, {}) if thread.fast_maths else {}
+    return forms.get(name, scalar.FUNCTIONS[name])(*operands)
 
 
 evaluate = partial(expression.evaluate, apply=call)

@@ -69,7 +69,7 @@ class CudaPlan(GridPlan):
         dims: Sequence[int],
         finish: Callable[[Expr], Expr] | None = None,
     ) -> Sequence[Expr]:
-        if (totals := rows.put_off(combine, values, x, dims)) is None:
+        if (totals := rows.put_off(combine, values, x, dims)) is None or not self.queue.allows("row_kernels"):
             return super().reduce_rows(combine, values, x, dims, finish)
         return [*map(finish, totals)] if finish else totals
 

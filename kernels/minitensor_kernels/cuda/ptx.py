@@ -91,8 +91,9 @@ class Builder(ir.IRBuilder):
 class Thread(Code):
     """The code of one thread of a kernel, whose grid and blocks are one-dimensional."""
 
-    def __init__(self, builder: Builder, architecture: int) -> None:
+    def __init__(self, builder: Builder, architecture: int, fast_maths: bool) -> None:
         super().__init__(builder)
+        self.fast_maths = fast_maths  # whether expressions take the forms in `maths`
         self.architecture = architecture  # 90 for sm_90
         self.index, self.block = (
             self.call(f"llvm.nvvm.read.ptx.sreg.{name}.x", result="int32") for name in ("tid", "ctaid")

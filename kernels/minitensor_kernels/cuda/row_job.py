@@ -90,7 +90,9 @@ class RowJob:
         """If the map reads folds of its rows, or if `pointwise` could not do it in whole vectors."""
         totals = totals_in(assignments.values())
         rows = totals[0].fold.rows if totals else _ragged_rows(assignments)
-        return job if rows and (job := cls(plan, rows)).take_map(assignments) else None
+        if not (rows and plan.queue.allows("row_kernels")):
+            return None
+        return job if (job := cls(plan, rows)).take_map(assignments) else None
 
     def _view(self, x: Strided, shape: Shape) -> _View:
         splits = (at for at in range(len(shape) + 1) if math.prod(shape[:at]) == self._rows.number)

@@ -41,7 +41,7 @@ def _entry_name(kernel: Kernel, architecture: int) -> str:
 
 @functools.cache
 def binary_of(kernel: Kernel, architecture: int) -> Binary:
-    """The kernel's variant is the outline of its arguments, its launch bounds, and then its builder's own."""
+    """The kernel's variant is the outline of its arguments, `add_grid`'s options, and then its builder's own."""
     name = _entry_name(kernel, architecture)
 
     def compile_it() -> bytes:
@@ -105,7 +105,7 @@ def _check_known(architecture: int) -> None:
 
 
 def _to_ptx(kernel: Kernel, architecture: int) -> str:
-    cuda, (outline, (threads, resident, cluster), *variant) = _numba_cuda(), kernel.variant
+    cuda, (outline, (threads, resident, cluster, fast_maths), *variant) = _numba_cuda(), kernel.variant
     from numba import types
     from numba.cuda.extending import intrinsic
 
@@ -115,7 +115,7 @@ def _to_ptx(kernel: Kernel, architecture: int) -> str:
 
     def generate(context: Any, builder: Any, _: Any, parameters: Any) -> Any:
         own = ptx.Builder(builder.block)
-        thread = ptx.Thread(own, architecture)
+        thread = ptx.Thread(own, architecture, fast_maths)
         words = (Value(thread, own.extract_value(parameters[0], place), "int64") for place in range(count))
         addresses = (thread.instruction(_MAP_ADDRESS.format(name), ["int64"], [], "pure")[0] for name in maps)
         kernel._replace(variant=(thread, arguments.rebuild(thread, outline, words, addresses), *variant)).build()
