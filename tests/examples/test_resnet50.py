@@ -172,7 +172,8 @@ def test_two_ranks_print_and_save_once_and_resume_after_ctrl_c(trained, tmp_path
     output = run_ranks(2, script, *common, tmp_path / "unbroken", command=launcher(2), timeout=300)
     assert output.count("with 2 ranks") == 1 and len(accuracies(output)) == 4
     with started(launcher(2), script, *common, tmp_path / "broken") as job:
-        assert any(line.startswith("Epoch 1/") for line in job.stdout)
+        progress = itertools.accumulate(iter(lambda: job.stderr.read(1), ""))
+        assert any(text.endswith("Epoch 2/") for text in progress)  # any sooner, it might stop between the epochs
         job.send_signal(signal.SIGINT)
         job.communicate(timeout=120)
     history = flow.load(tmp_path / "broken")["history"]
