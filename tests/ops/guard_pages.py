@@ -12,6 +12,8 @@ _protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 class GuardedPiece:
+    pool = None  # of an allocator
+
     def __init__(self, size, side):
         room = round_up(size, _PAGE)
         self.mapping, self.size = mmap.mmap(-1, room + 2 * _PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS), size

@@ -46,7 +46,8 @@ def add_pool(plan: GridPlan, job: Pool) -> None:
         count = min(images_per_launch, images - first) * per_image
         named = {"count": count, "first_image": first, "sizes": [*map(Divisor, (channels // lanes, *sides[::-1]))]}
         named |= {"buffers": [job.written.address, job.read.address], "axes": job.axes, "options": job.options}
-        plan.add_grid(kernel, ceil_div(count, THREADS), named)
+        # Left to choose, ptxas spills a little in the general kernel to fit one more block.
+        plan.add_grid(kernel, ceil_div(count, THREADS), named, resident=4 * (kernel.builder == "build"))
 
 
 @contextmanager

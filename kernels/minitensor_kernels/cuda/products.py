@@ -184,7 +184,8 @@ class _Gemm(Product):
         variant = tuple(tile), self._out.dtype, (left.deep_chunks, right.deep_chunks), *options
         kernel = Kernel("cuda.gemm", "build_on_tensor_cores" if self._tensor_cores else "build_by_fma", variant)
         shared_bytes = max(gemm.stage_count(plan.queue.architecture) * gemm.stage_bytes(tile), least_shared_bytes)
-        plan.add_grid(kernel, self._blocks * self._splits, named | ending, tile.threads, shared_bytes)
+        resident = int(is_half(self._out.dtype) and not self._tensor_cores)  # or ptxas spills, to fit one more block
+        plan.add_grid(kernel, self._blocks * self._splits, named | ending, tile.threads, shared_bytes, resident)
 
 
 def matmul(plan: GridPlan, out: Buffer, a: Buffer, b: Buffer, bias: Buffer | None, tf32: bool) -> Product:
