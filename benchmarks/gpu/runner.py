@@ -145,7 +145,8 @@ def _keep(record, path, mode):
     print(
         f"\n# {record['case']} ({record['gpu']}, {record['seconds']} s, {record['gpu_seconds']} s in turns): {outcome}"
     )
-    print(format_tables(record["rows"]) if mode is not Mode.PREBUILD else "", end="", flush=True)
+    tables = format_tables(record["rows"])
+    print(tables if mode is Mode.GPU else "", end="", flush=True)  # elsewhere their times only stand in
 
 
 def run(cases, path, mode, *, architecture=90, workers=1, seconds=float("inf"), preload=()):
