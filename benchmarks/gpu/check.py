@@ -110,7 +110,7 @@ def tests(trial):
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "--benchmark-disable"]
     command += ["-m", "gpu and not slow", "--ignore=tests/peers", "--ignore=tests/distributed"]  # those need MPI
     parallel = ["--numprocesses=auto", f"--maxprocesses={_TEST_WORKERS}", "--dist=worksteal"]
-    environment = {"MINITENSOR_TEST_GPU": str(int(trial.on_gpu)), verdicts.VARIABLE: "+all"}
+    environment = {"MINITENSOR_TEST_GPU": "1" if trial.on_gpu else "", verdicts.VARIABLE: "+all"}
     command += trial.size(parallel, ["tests/cuda/test_transfer.py"])
     output, status = _output_of(command, _TEST_SECONDS if trial.on_gpu else None, **environment)
     trial.report("Tests", {"Outcome": output.strip().rpartition("\n")[2]})
