@@ -20,6 +20,13 @@ from minitensor_kernels.window import Window
 Phase = Callable[[Window, Buffer, Buffer], "Product"]  # of an input gradient, from what `window.phases` gives
 
 
+def stacked(x: Buffer, batch: Sequence[int]) -> Buffer | None:
+    """[..., M, N] as [batch, M, N], where one matrix stands for a batch of the same; or None if that takes a copy."""
+    x = x.expand([*batch, *x.shape[-2:]])
+    (count, (step,)), *others = layout.coalesce(batch, [x.strides], range(len(batch))) or [(1, (0,))]
+    return None if others else x.restride([count if step else 1, *x.shape[-2:]], [step, *x.strides[-2:]])
+
+
 def _memory_of(x: Buffer) -> tuple[Any, ...]:
     """Equal for buffers that visit the same elements in the same order."""
     return x.dtype, x.address, tuple(layout.coalesce(x.shape, [x.strides], range(len(x.shape))))

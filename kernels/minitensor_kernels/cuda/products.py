@@ -11,7 +11,7 @@ from minitensor_kernels import layout
 from minitensor_kernels.cache import Kernel
 from minitensor_kernels.cuda import gemm
 from minitensor_kernels.cuda.arguments import INDEX_LIMIT, Divisor
-from minitensor_kernels.cuda.finishing import Phase, Product
+from minitensor_kernels.cuda.finishing import Phase, Product, stacked
 from minitensor_kernels.cuda.gemm import TURN_CHUNKS, Tile
 from minitensor_kernels.cuda.launcher import GridPlan
 from minitensor_kernels.cuda.ptx import ACCESS_BYTES, AMPERE
@@ -193,12 +193,9 @@ def matmul(plan: GridPlan, out: Buffer, a: Buffer, b: Buffer, bias: Buffer | Non
 
     def operand(x: Buffer) -> _Operand:
         """From [..., rows or columns, depth]."""
-        x = x.expand([*batch, *x.shape[-2:]])
-        loops = layout.coalesce(batch, [x.strides], range(len(batch)))
-        if len(loops) > 1:
-            return operand(plan.compute(x, x.shape))
-        step = loops[0][1][0] if loops else 0
-        x = x.restride([math.prod(batch) if step else 1, *x.shape[-2:]], [step, *x.strides[-2:]])
+        if not (stack := stacked(x, batch)):
+            return operand(plan.compute(x, [*batch, *x.shape[-2:]]))
+        x = stack
         deep_chunks = _is_chunked(x) or not (x.strides[1] == 1 < x.shape[1])
         x = _chunked(plan, x if deep_chunks else x.permute(0, 2, 1))
         return _plain(x.expand([math.prod(batch), *x.shape[1:]]), 1, deep_chunks)

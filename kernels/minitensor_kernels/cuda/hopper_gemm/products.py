@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 
 from minitensor_kernels import layout
-from minitensor_kernels.cuda.finishing import Phase, Product
+from minitensor_kernels.cuda.finishing import Phase, Product, stacked
 from minitensor_kernels.cuda.hopper import STRIP
 from minitensor_kernels.cuda.hopper_gemm import operands
 from minitensor_kernels.cuda.hopper_gemm.launching import HopperProduct
@@ -20,29 +20,32 @@ from minitensor_kernels.expression import Buffer
 from minitensor_kernels.layout import CHANNELS_LAST, ceil_div, round_up
 from minitensor_kernels.window import Axis, Window, phases
 
+_FAMILY = "wgmma_products"
 _CHUNK = ACCESS_BYTES // 2
 _LEAST_WORK = 1 << 22  # multiplications. With fewer, the time to set up the pipeline is not won back
 _MOST_LINES = 2**31 - 4096  # tiles count a little past the end
 _SINGLE = Axis(1), Axis(1)
 
 
-def _is_worth(plan: GridPlan, dtype: str, lines: int, work: int) -> bool:
-    fits = plan.queue.architecture == HOPPER and is_half(dtype) and work >= _LEAST_WORK and lines < _MOST_LINES
-    return fits and plan.queue.allows("wgmma_products")
+def _suits(plan: GridPlan, dtype: str, lines: int, work: int) -> bool:
+    return plan.queue.architecture == HOPPER and is_half(dtype) and work >= _LEAST_WORK and lines < _MOST_LINES
 
 
 def takes_matmul(plan: GridPlan, out: Buffer, a: Buffer) -> bool:
     lines = max(math.prod(out.shape[:-1]), out.shape[-1], a.shape[-1])
-    return _is_worth(plan, out.dtype, lines, out.numel * a.shape[-1])
+    return _suits(plan, out.dtype, lines, out.numel * a.shape[-1]) and plan.queue.allows(_FAMILY)
 
 
 def takes_convolution(plan: GridPlan, x: Buffer, y: Buffer, weight: Buffer, window: Window, groups: int) -> bool:
     """For any of its passes. With groups, a strip would reach into the next group's channels."""
-    sliding = [(window, x.shape[2:], y.shape[2:])]
-    sliding += [(back, y.shape[2:], part.shape[2:]) for back, part, taps in phases(x, weight, window) if taps.numel]
     lines = max(math.prod(image.shape) // max(image.shape[1], 1) for image in (x, y))
-    fits = groups == 1 and x.numel > 0 and all(operands.can_slide(*each) for each in sliding)
-    return fits and _is_worth(plan, x.dtype, lines, y.numel * math.prod(weight.shape[1:]))
+    if groups != 1 or not x.numel or not _suits(plan, x.dtype, lines, y.numel * math.prod(weight.shape[1:])):
+        return False
+    if not operands.can_slide(window, x.shape[2:], y.shape[2:]):  # which also bounds the number of phases
+        return False
+    backwards = ((back, part) for back, part, taps in phases(x, weight, window) if taps.numel)
+    fits = all(operands.can_slide(back, y.shape[2:], part.shape[2:]) for back, part in backwards)
+    return fits and plan.queue.allows(_FAMILY)
 
 
 def _is_in_lines(x: Buffer) -> bool:
@@ -59,24 +62,17 @@ def _in_lines(plan: GridPlan, x: Buffer) -> Buffer:
     return copy
 
 
-def _stacked(x: Buffer, batch: Sequence[int]) -> Buffer | None:
-    """[..., M, N] as [batch, M, N], where one matrix stands for a batch of the same; or None if that takes a copy."""
-    x = x.expand([*batch, *x.shape[-2:]])
-    (count, (step,)), *others = layout.coalesce(batch, [x.strides], range(len(batch))) or [(1, (0,))]
-    return None if others else x.restride([count if step else 1, *x.shape[-2:]], [step, *x.strides[-2:]])
-
-
 def matmul(plan: GridPlan, out: Buffer, a: Buffer, b: Buffer, bias: Buffer | None) -> Product:
     batch = out.shape[:-2]
 
     def operand(x: Buffer) -> Operand:
         """From [..., rows or columns, depth]."""
-        if not (stack := _stacked(x, batch)):
+        if not (stack := stacked(x, batch)):
             return operand(plan.compute(x, [*batch, *x.shape[-2:]]))
         transposed = not _is_in_lines(stack) and stack.strides[1] == 1 < stack.shape[1]
         return operands.matrices(_in_lines(plan, stack.permute(0, 2, 1) if transposed else stack), transposed)
 
-    sides, result = (operand(a), operand(b.permute(*range(len(b.shape) - 2), -1, -2))), _stacked(out, batch)
+    sides, result = (operand(a), operand(b.permute(*range(len(b.shape) - 2), -1, -2))), stacked(out, batch)
     assert result
     return HopperProduct(plan, "matmul", result, sides, ceil_div(a.shape[-1], STRIP), bias)
 
