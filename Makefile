@@ -24,7 +24,7 @@ test: $(FOR_TESTS)
 test-peers: $(FOR_TESTS) $(VENV)/has-peers
 	$(PYTEST) -m "not slow" tests/peers $(ARGS)
 
-# The tests leave every CUDA kernel that they ran in the cache, as sm_90. Those must assemble for older cards too.
+# The tests leave every CUDA kernel that they ran in the cache, as sm_90. Those must assemble for older GPUs too.
 test-full: $(FOR_TESTS) $(VENV)/has-peers
 	$(PYTEST) $(addprefix --ignore ,$(ALONE)) $(ARGS)
 	$(BIN)/pytest -rsP $(ALONE)

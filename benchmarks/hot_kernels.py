@@ -22,10 +22,10 @@ STEPS = "resnet50-64", "gpt2"
 @contextlib.contextmanager
 def _training(step, architecture, **options):
     driver = EmulatedDriver(capability=divmod(architecture, 10), total_memory=80 << 30, pooling=True, **options)
-    driver.card(0).sample_blocks = 2
+    driver.gpu(0).sample_blocks = 2
     with runtime.using_driver(driver):
         model, batch = models.STEPS[step]
-        yield driver.card(0), model(Trial(Mode.PREBUILD), batch)
+        yield driver.gpu(0), model(Trial(Mode.PREBUILD), batch)
 
 
 def launches_of(step, architecture):

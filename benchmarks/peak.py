@@ -9,7 +9,7 @@ from llvmlite import ir
 
 import minitensor as flow
 from benchmarks.sides import Side
-from benchmarks.workloads import CARD_OP_REPEATS
+from benchmarks.workloads import GPU_OP_REPEATS
 from minitensor_kernels import emit
 from minitensor_kernels.cpu import compiler, target
 
@@ -48,8 +48,8 @@ def of_processor():
     return 2 * lanes * _CHAINS * _STEPS * cores / min(seconds)
 
 
-def of_card(side=8192):
+def of_gpu(side=8192):
     """FLOP/s of cuBLAS on a large float16 product, which is as near as a program gets to the tensor cores' peak."""
     with Side("default") as peer:
-        peer.set_up("card_op", "a @ b", (side, side), "float16")
-        return CARD_OP_REPEATS * 2 * side**3 / min(peer.step(3)[0])
+        peer.set_up("gpu_op", "a @ b", (side, side), "float16")
+        return GPU_OP_REPEATS * 2 * side**3 / min(peer.step(3)[0])

@@ -64,7 +64,7 @@ class Side:
         return self._ask("memory")
 
     def peak(self, device):
-        """In bytes: of the whole process on the CPU, and of the tensors on a card."""
+        """In bytes: of the whole process on the CPU, and of the tensors on a GPU."""
         return self.memory()[0] if device == "cpu" else self.counters(device)["allocated"]
 
 

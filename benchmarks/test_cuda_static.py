@@ -55,9 +55,9 @@ def test_host_time(precision, benchmark, report):
     with runtime.using_driver(driver):
         step = build.resnet50_step(BATCH, PRECISIONS[precision])
         step(), step()
-        before = driver.card(0).launches
+        before = driver.gpu(0).launches
         benchmark.pedantic(step, rounds=50)
-    row = {"Precision": precision, "Launches": (driver.card(0).launches - before) // 50}
+    row = {"Precision": precision, "Launches": (driver.gpu(0).launches - before) // 50}
     milliseconds = at_most(benchmark.stats.stats.median * 1e3, 15, " ms")
     report(
         "The host's part of a ResNet-50 step, against a driver that does nothing", row | {"Time (15 ms)": milliseconds}

@@ -35,7 +35,7 @@ class Table:
         self.device, self.is_quick, self.rows = config.getoption("device"), config.getoption("quick"), []
         self.peers = ("tuned",) if self.is_quick else ("tuned", "compiled", "default")
         self.saved = table.saved_ratios(config.getoption("against")) if self.device == "cpu" else {}
-        self.peak = peak.of_processor() if self.device == "cpu" else peak.of_card()
+        self.peak = peak.of_processor() if self.device == "cpu" else peak.of_gpu()
         name = flow.cuda.get_device_name() if self.device == "cuda" else target.host().cpu
         self.machine = f"{name}, {flow.get_num_threads()} cores, {self.peak / 1e9:.0f} GFLOP/s at its peak"
 
@@ -93,7 +93,7 @@ def skip_unless(is_wanted, reason="not in the quick form"):
 
 
 def tolerances(speed):
-    return {} if speed.device == "cpu" else {"rel": 0.01, "rel_of_the_fall": 0.2}  # a card convolves in TF32
+    return {} if speed.device == "cpu" else {"rel": 0.01, "rel_of_the_fall": 0.2}  # a GPU convolves in TF32
 
 
 @pytest.mark.parametrize("batch", BATCHES)

@@ -10,7 +10,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 SMALL_OP_REPEATS = 2000
-CARD_OP_REPEATS = 20
+GPU_OP_REPEATS = 20
 
 
 class Framework:
@@ -287,14 +287,14 @@ def small_op(framework, statement):
     return lambda: timer.timeit(SMALL_OP_REPEATS)
 
 
-def card_op(framework, statement, shape, dtype):
-    """Enough launches between two synchronisations that the card, and not the host, sets the pace."""
+def gpu_op(framework, statement, shape, dtype):
+    """Enough launches between two synchronisations that the GPU, and not the host, sets the pace."""
     api = framework.api
     a, b = (api.randn(shape, device="cuda").to(getattr(api, dtype)) for _ in range(2))
     timer = timeit.Timer(statement, globals={"flow": api, "a": a, "b": b})
 
     def step():
-        timer.timeit(CARD_OP_REPEATS)
+        timer.timeit(GPU_OP_REPEATS)
         api.cuda.synchronize()
 
     return step

@@ -26,7 +26,7 @@ CASTS |= {"half": "float16", "bfloat16": "bfloat16", "float": "float32", "double
 DTYPE_KINDS = {"bool": "truth values", "uint8": "unsigned integers", "bfloat16": "floats with float32's range"}
 SUMMARIES = {
     "minitensor.backends.cuda.matmul": "Holds `allow_tf32`, the switch for matrix products.",
-    "minitensor.backends.cudnn.allow_tf32": "Whether float32 convolutions on a card may round their inputs to TF32.",
+    "minitensor.backends.cudnn.allow_tf32": "Whether float32 convolutions on a GPU may round their inputs to TF32.",
     "minitensor.backends.cudnn.benchmark": "Changes nothing: kernels are chosen by size, never by timing.",
     "minitensor.backends.cudnn.deterministic": "Changes nothing: every kernel repeats its bits.",
     "minitensor.backends.cudnn.enabled": "Changes nothing: cuDNN is never used.",

@@ -1,9 +1,9 @@
 """The accelerator, whatever its kind. For minitensor that is always CUDA."""
 
 from minitensor.base import devices
-from minitensor.cuda.cards import current_device as current_device_index
-from minitensor.cuda.cards import device_count, is_available, synchronize
-from minitensor.cuda.cards import set_device as set_device_index
+from minitensor.cuda.gpus import current_device as current_device_index
+from minitensor.cuda.gpus import device_count, is_available, synchronize
+from minitensor.cuda.gpus import set_device as set_device_index
 from minitensor.cuda.memory import (
     empty_cache,
     max_memory_allocated,
@@ -32,5 +32,5 @@ __all__ = [
 
 
 def current_accelerator(check_available: bool = False) -> devices.device | None:
-    """`device("cuda")` if a card can be used, and otherwise None. There is only one build, so this always checks."""
+    """`device("cuda")` if a GPU can be used, and otherwise None. There is only one build, so this always checks."""
     return devices.CUDA if is_available() else None

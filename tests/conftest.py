@@ -17,8 +17,8 @@ hypothesis.settings.load_profile("seeded")
 # A shell's background job ignores Ctrl-C, and so would every process that a test starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-ON_A_CARD = os.environ.get("MINITENSOR_TEST_GPU") == "1"
-if ON_A_CARD:
+ON_A_GPU = os.environ.get("MINITENSOR_TEST_GPU") == "1"
+if ON_A_GPU:
     os.environ.pop("MINITENSOR_CUDA", None)
 else:
     os.environ["MINITENSOR_CUDA"] = "emulated"
@@ -68,8 +68,8 @@ def threads():
 
 @pytest.fixture
 def cuda():
-    """The emulated card, or with MINITENSOR_TEST_GPU=1 the real one. What a test leaves wrong on it fails that test."""
-    if not ON_A_CARD:  # where prebuilt cubins may stand in for the compiler, and a skip would pass for a success
+    """The emulated GPU, or with MINITENSOR_TEST_GPU=1 the real one. What a test leaves wrong on it fails that test."""
+    if not ON_A_GPU:  # where prebuilt cubins may stand in for the compiler, and a skip would pass for a success
         pytest.importorskip("numba_cuda")
     yield flow.device("cuda", 0)
     flow.cuda.synchronize(0)
@@ -109,7 +109,7 @@ def without_gc():
 
 @pytest.fixture
 def emulate():
-    """Puts emulated cards of the test's own in place, even where there is a real one, and gives their driver."""
+    """Puts emulated GPUs of the test's own in place, even where there is a real one, and gives their driver."""
     pytest.importorskip("numba_cuda")
     from minitensor_kernels.cuda.emulator import EmulatedDriver
 

@@ -85,7 +85,7 @@ def test_iinfo(name):
         flow.iinfo(flow.bool)
 
 
-def test_the_accelerator_is_a_card_or_nothing(cuda, monkeypatch):
+def test_the_accelerator_is_a_gpu_or_nothing(cuda, monkeypatch):
     assert flow.ones(1, device=flow.accelerator.current_accelerator()).get_device() == 0
     assert flow.ones(1).get_device() == -1
     monkeypatch.setattr(flow.accelerator, "is_available", lambda: False)
@@ -149,14 +149,14 @@ def test_compile_gives_its_argument_back_and_warns_once():
         flow.compile(model, speed=1)
 
 
-def test_data_parallel_without_a_card_only_adds_its_prefix(monkeypatch):
+def test_data_parallel_without_a_gpu_only_adds_its_prefix(monkeypatch):
     monkeypatch.setattr(type(flow.vm.runtime.cuda), "device_count", lambda self: 0)
     wrapped, x = nn.DataParallel(nn.Linear(2, 1), device_ids=[0, 1]), flow.ones(3, 2)
     assert list(wrapped.state_dict()) == ["module.weight", "module.bias"]
     assert_same(wrapped(x), wrapped.module(x))
 
 
-def test_data_parallel_moves_the_module_and_its_inputs_to_one_card(cuda):
+def test_data_parallel_moves_the_module_and_its_inputs_to_one_gpu(cuda):
     wrapped = nn.DataParallel(nn.Identity(), device_ids=[0])
     assert nn.DataParallel(nn.Linear(1, 1), [cuda]).module.weight.device is cuda
     assert wrapped({"x": [flow.ones(1)]})["x"][0].device is cuda

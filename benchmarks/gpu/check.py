@@ -13,7 +13,7 @@ from benchmarks.gpu.runner import Case
 from benchmarks.test_convolution import SHAPES
 from minitensor.cuda import self_check
 from minitensor.vm import runtime, verdicts
-from minitensor_kernels.cuda.bindings import BindingsCard
+from minitensor_kernels.cuda.bindings import BindingsGpu
 
 _REPEATS = 20
 _TEST_SECONDS, _TEST_WORKERS = 380, 10
@@ -27,7 +27,7 @@ def _verify(trial, family, check):
 def checks_itself(trial, family):
     """On a GPU, as it does for a user. That leaves the verdict in the cache."""
     if trial.on_gpu:
-        objection = verdicts.objection_to(runtime.cuda.driver().card(0), 0, family)
+        objection = verdicts.objection_to(runtime.cuda.driver().gpu(0), 0, family)
         assert not objection, objection
     else:
         for check in self_check.checks_of(family):
@@ -131,7 +131,7 @@ def sanitized(trial, tool):
 
 
 def _work_for_the_sanitizer():
-    BindingsCard.wants_pooling = False  # so that an overrun leaves its allocation
+    BindingsGpu.wants_pooling = False  # so that an overrun leaves its allocation
     with verdicts.forcing("-all"):
         for family in verdicts.FAMILIES:
             for check in self_check.checks_of(family):

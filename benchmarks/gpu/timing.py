@@ -42,7 +42,7 @@ def captured(function, count=1):
     The graph goes on using the memory of its temporaries, so make every input before the first capture.
     """
     executor = runtime.cuda.executor(flow.device("cuda", 0))
-    gpu, stream, results = executor.card, executor.streams.compute, []
+    gpu, stream, results = executor.gpu, executor.streams.compute, []
     function()  # which prepares the calls, and leaves their memory in the pool
     graph = gpu.capture(stream, lambda: results.append(function()))
     return Work(lambda: gpu.launch_graph(graph, stream) or results[0], count)

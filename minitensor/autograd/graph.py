@@ -42,7 +42,7 @@ class saved_tensors_hooks:
 class save_on_cpu(saved_tensors_hooks):
     """A block whose saved activations wait for backward in main memory. Weights stay where they are.
 
-    Copies from a card always go to pinned memory, so the arguments change nothing. They run beside the kernels, and
+    Copies from a GPU always go to pinned memory, so the arguments change nothing. They run beside the kernels, and
     backward fetches each one a step ahead of its use.
     """
 

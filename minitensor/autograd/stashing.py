@@ -24,7 +24,7 @@ _ALIGNMENT = 16  # kernels are chosen by an offset's remainder
 class _Stash:
     """A copy of part of a storage in main memory. Every saved tensor on that part shares it, there and on the way back.
 
-    A remat device may move a storage at any time, so only copies from a plain card run beside the kernels.
+    A remat device may move a storage at any time, so only copies from a plain GPU run beside the kernels.
     """
 
     def __init__(self, storage: Storage, start: int, end: int, earlier: weakref.ref[_Stash] | None) -> None:

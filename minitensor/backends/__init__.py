@@ -1,4 +1,4 @@
-"""Switches for how a card computes, under PyTorch's names. Neither cuDNN nor cuBLAS is used."""
+"""Switches for how a GPU computes, under PyTorch's names. Neither cuDNN nor cuBLAS is used."""
 
 from minitensor.backends import cuda, cudnn, mps
 

@@ -1,4 +1,4 @@
-"""`matmul.allow_tf32`, at first False, lets float32 matrix products on a card round their inputs to TF32."""
+"""`matmul.allow_tf32`, at first False, lets float32 matrix products on a GPU round their inputs to TF32."""
 
 from minitensor.backends.flags import tf32_switch
 

@@ -1,4 +1,4 @@
-"""`allow_tf32`, at first True, lets float32 convolutions on a card round their inputs to TF32.
+"""`allow_tf32`, at first True, lets float32 convolutions on a GPU round their inputs to TF32.
 
 `benchmark`, `deterministic` and `enabled` may be set, and change nothing: a kernel is chosen by size, and always
 repeats its bits.
@@ -16,7 +16,7 @@ benchmark, deterministic, enabled = False, True, True
 
 
 def is_available() -> bool:
-    """Always False: convolutions on a card are minitensor's own kernels."""
+    """Always False: convolutions on a GPU are minitensor's own kernels."""
     return False
 
 

@@ -10,10 +10,10 @@ _known: dict[str, device] = {}
 
 
 class device:
-    """`"cpu"`, `"cuda:1"`, or `"cuda"` for whichever card is current. Equal devices are the same object.
+    """`"cpu"`, `"cuda:1"`, or `"cuda"` for whichever GPU is current. Equal devices are the same object.
 
     With `"+remat"` after it, a name means the part of that device that keeps to the budget of `minitensor.remat`.
-    A bare integer names a card. Naming one needs no driver: it is looked for when a tensor goes there.
+    A bare integer names a GPU. Naming one needs no driver: it is looked for when a tensor goes there.
     """
 
     __slots__ = ("_plain", "index", "rematable", "type")
@@ -60,29 +60,29 @@ CPU, CUDA = device("cpu"), device("cuda")
 
 
 class _Current(threading.local):
-    card = device("cuda", 0)
+    gpu = device("cuda", 0)
 
 
 current = _Current()
 
 
 def resolve(given: DeviceLike | None, default: device = CPU) -> device:
-    """The device that a tensor would report: a card always has its index."""
+    """The device that a tensor would report: a GPU always has its index."""
     named = default if given is None else device(given)
     if named._plain is not CUDA:
         return named
-    return with_remat(current.card) if named.rematable else current.card
+    return with_remat(current.gpu) if named.rematable else current.gpu
 
 
 def with_remat(where: device) -> device:
     return device(f"{where._plain}+remat")
 
 
-def resolve_card(op: str, given: DeviceLike | None) -> device:
-    """The card itself, whether or not the name ends in "+remat"."""
-    if (card := resolve(given, CUDA)._plain) is CPU:
+def resolve_gpu(op: str, given: DeviceLike | None) -> device:
+    """The GPU itself, whether or not the name ends in "+remat"."""
+    if (gpu := resolve(given, CUDA)._plain) is CPU:
         raise ValueError(f"{op}: expected a cuda device, not {given!r}")
-    return card
+    return gpu
 
 
 def for_cpu(now: device) -> device:
@@ -91,4 +91,4 @@ def for_cpu(now: device) -> device:
 
 
 def for_cuda(op: str, given: DeviceLike | None, now: device) -> device:
-    return now if resolve_card(op, given) is now._plain and now.rematable else resolve(given, CUDA)
+    return now if resolve_gpu(op, given) is now._plain and now.rematable else resolve(given, CUDA)

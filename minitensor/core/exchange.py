@@ -101,7 +101,7 @@ def is_writable(vm: VmStorage) -> bool:
 def to_numpy(self: Tensor, *, force: bool = False) -> np.ndarray:
     """An array that shares the tensor's memory. Gradients do not pass through it.
 
-    `force` copies a tensor from a card. A remat tensor's bytes may move at any time, so its array is a copy,
+    `force` copies a tensor from a GPU. A remat tensor's bytes may move at any time, so its array is a copy,
     which on the CPU is read-only.
     """
     if self._spec.dtype is dtypes.bfloat16:

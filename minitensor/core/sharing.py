@@ -1,6 +1,6 @@
 """Memory shared with other libraries, by DLPack and by `__cuda_array_interface__`.
 
-NumPy makes and consumes the capsules, as their deleters have to be C functions. It knows neither cards nor bfloat16,
+NumPy makes and consumes the capsules, as their deleters have to be C functions. It knows neither GPUs nor bfloat16,
 so it is told of main memory, which it never reads, and of int16, and the capsule's labels are rewritten with ctypes.
 """
 
@@ -93,8 +93,8 @@ def wait_for_borrowers(vm: VmStorage) -> None:
         runtime.cuda.executor(vm.device._plain).streams.follow_all()
 
 
-def _after(card: device, stream: int) -> None:
-    streams = runtime.cuda.executor(card).streams
+def _after(gpu: device, stream: int) -> None:
+    streams = runtime.cuda.executor(gpu).streams
     if stream not in (_NO_STREAM, streams.compute):
         streams.order(stream, streams.compute)
 
@@ -144,14 +144,14 @@ def export_dlpack(
 
 
 def to_dlpack(tensor: Tensor) -> Any:
-    """A DLPack capsule that shares the tensor's memory, for one consumer. On a card it is for the default stream."""
+    """A DLPack capsule that shares the tensor's memory, for one consumer. On a GPU it is for the default stream."""
     require_tensor("to_dlpack", tensor, "tensor")
     # Every consumer reads the kind from before DLPack 1.0, but only the later kind can say that it is read-only.
     return _capsule(tensor, None, None if exchange.is_writable(tensor._storage.vm) else _VERSION)
 
 
 class _Lease:
-    """Keeps the owner of a card's memory, and in the end leaves it to the card, whose kernels may still need it."""
+    """Keeps the owner of a GPU's memory, and in the end leaves it to the GPU, whose kernels may still need it."""
 
     def __init__(self, owner: object, orphans: deque[object]) -> None:
         self._owner, self._orphans = owner, orphans
@@ -173,7 +173,7 @@ def _undisguised(tensor: Tensor, dtype: dtypes.dtype, where: device) -> Tensor:
     return wrap(spec, Storage(VmStorage(memory, offset + spec.extent, False, None, where)), offset)
 
 
-def _card_of(producer: Any) -> device | None:
+def _gpu_of(producer: Any) -> device | None:
     kind, index = producer.__dlpack_device__() if hasattr(producer, "__dlpack_device__") else (_ON_CPU, 0)
     return device("cuda", index) if kind == _ON_CUDA else None
 
@@ -181,8 +181,8 @@ def _card_of(producer: Any) -> device | None:
 def _request(producer: Any, copy: bool | None) -> Any:
     if not hasattr(producer, "__dlpack__"):
         raise TypeError(f"from_dlpack: {type(producer).__name__} does not support DLPack")
-    card = _card_of(producer)
-    options = {"stream": runtime.cuda.executor(card).streams.compute} if card else {}
+    gpu = _gpu_of(producer)
+    options = {"stream": runtime.cuda.executor(gpu).streams.compute} if gpu else {}
     try:
         return producer.__dlpack__(max_version=_VERSION, **options, **({"copy": False} if copy is False else {}))
     except TypeError:  # from before DLPack 1.0
@@ -207,7 +207,7 @@ def _consume(capsule: Any, is_bare: bool) -> Tensor:
     is_writable = not _flags(capsule).value & _READ_ONLY  # before 2.2.5, NumPy makes every array read-only
     kind, index, code = labels.device_type, labels.device_id, labels.code
     if kind not in (_ON_CPU, _ON_CUDA, _ON_PINNED):
-        raise BufferError(f"from_dlpack: DLPack device type {kind} is neither the CPU nor a CUDA card")
+        raise BufferError(f"from_dlpack: DLPack device type {kind} is neither the CPU nor a CUDA GPU")
     where, is_bfloat16 = device("cuda", index) if kind == _ON_CUDA else CPU, (code, labels.bits) == (_BFLOAT, 16)
     if is_bare and where is not CPU:
         _after(where, _DEFAULT_STREAM)
@@ -221,7 +221,7 @@ def _consume(capsule: Any, is_bare: bool) -> Tensor:
 
 
 def cuda_array_interface(self: Tensor) -> dict[str, Any]:
-    """Version 3 of the protocol. Only a tensor on a card has the attribute."""
+    """Version 3 of the protocol. Only a tensor on a GPU has the attribute."""
     spec = self._spec
     if not self.is_cuda or spec.dtype is dtypes.bfloat16 or spec.device.rematable:
         raise AttributeError(f"a {spec.dtype.name} tensor on {spec.device} has no __cuda_array_interface__")
@@ -240,15 +240,15 @@ def cuda_array_interface(self: Tensor) -> dict[str, Any]:
 
 
 def from_cuda_array(producer: Any) -> Tensor:
-    """The protocol names no card, so that is the current one unless the producer also speaks DLPack."""
-    interface, card = producer.__cuda_array_interface__, _card_of(producer) or devices.current.card
+    """The protocol names no GPU, so that is the current one unless the producer also speaks DLPack."""
+    interface, gpu = producer.__cuda_array_interface__, _gpu_of(producer) or devices.current.gpu
     if interface.get("mask") is not None:
         raise ValueError("as_tensor: a masked CUDA array cannot become a tensor")
-    _after(card, _checked_stream("as_tensor", interface.get("stream")))
+    _after(gpu, _checked_stream("as_tensor", interface.get("stream")))
     layout = {key: interface.get(key) for key in ("shape", "typestr", "strides", "data")}
     if 0 in layout["shape"]:
         array = np.empty(layout["shape"], layout["typestr"])
     else:
         array = np.asarray(SimpleNamespace(__array_interface__={"version": 3, **layout}, producer=producer))
     shared = exchange.share("as_tensor", array, array.flags.writeable)
-    return _undisguised(shared, shared.dtype, card)
+    return _undisguised(shared, shared.dtype, gpu)

@@ -65,7 +65,7 @@ class Tensor(TensorMethods):
 
     @property
     def is_cuda(self) -> bool:
-        """Whether the device is a card, with or without remat."""
+        """Whether the device is a GPU, with or without remat."""
         return self._spec.device.type == "cuda"
 
     @property
@@ -128,7 +128,7 @@ class Tensor(TensorMethods):
         return self._spec.is_contiguous if memory_format is None else lies_as(self._spec, memory_format)
 
     def get_device(self) -> int:
-        """The index of the tensor's card, or -1 on the CPU."""
+        """The index of the tensor's GPU, or -1 on the CPU."""
         index = self._spec.device.index
         return -1 if index is None else index
 

@@ -1,8 +1,9 @@
-"""NVIDIA cards as devices. Importing this loads no driver."""
+"""NVIDIA GPUs as devices. Importing this loads no driver."""
 
 from minitensor.base.errors import OutOfMemoryError
 from minitensor.cuda import amp
-from minitensor.cuda.cards import (
+from minitensor.cuda.events import Event
+from minitensor.cuda.gpus import (
     advice,
     current_device,
     device,
@@ -17,7 +18,6 @@ from minitensor.cuda.cards import (
     set_device,
     synchronize,
 )
-from minitensor.cuda.events import Event
 from minitensor.cuda.memory import (
     empty_cache,
     max_memory_allocated,

@@ -1,7 +1,7 @@
-"""The memory functions of `minitensor.cpu`, for the current card or a given one."""
+"""The memory functions of `minitensor.cpu`, for the current GPU or a given one."""
 
 from minitensor.base.devices import DeviceLike
-from minitensor.cuda.cards import executor_of, is_initialized
+from minitensor.cuda.gpus import executor_of, is_initialized
 from minitensor.memory.statistics import Statistics
 from minitensor.vm import runtime
 
@@ -31,7 +31,7 @@ def max_memory_reserved(device: DeviceLike | None = None) -> int:
 
 
 def reset_peak_memory_stats(device: DeviceLike | None = None) -> None:
-    """Start a card's peaks again from what it holds now."""
+    """Start a GPU's peaks again from what it holds now."""
     executor_of("reset_peak_memory_stats", device).reset_peaks()
 
 
@@ -47,12 +47,12 @@ def memory_summary(device: DeviceLike | None = None) -> str:
 
 
 def mem_get_info(device: DeviceLike | None = None) -> tuple[int, int]:
-    """The free and the total bytes of a card, as its driver counts them over all processes."""
-    return executor_of("mem_get_info", device).card.memory_info()
+    """The free and the total bytes of a GPU, as its driver counts them over all processes."""
+    return executor_of("mem_get_info", device).gpu.memory_info()
 
 
 def empty_cache() -> None:
-    """Wait for every card in use, and return the blocks that hold no tensor, pinned ones too, to the driver."""
+    """Wait for every GPU in use, and return the blocks that hold no tensor, pinned ones too, to the driver."""
     if is_initialized():
         for executor in list(runtime.cuda.executors.values()):
             executor.empty_cache()

@@ -1,4 +1,4 @@
-"""One default generator serves every device, so these act on the CPU's numbers too. They need no card."""
+"""One default generator serves every device, so these act on the CPU's numbers too. They need no GPU."""
 
 from minitensor.base import devices
 from minitensor.core.generator import default_generator
@@ -6,7 +6,7 @@ from minitensor.core.tensor import Tensor
 
 
 def manual_seed(seed: int) -> None:
-    """Seed the default generator, which the CPU and every card share."""
+    """Seed the default generator, which the CPU and every GPU share."""
     default_generator.manual_seed(seed)
 
 
@@ -15,11 +15,11 @@ manual_seed_all, initial_seed = manual_seed, default_generator.initial_seed
 
 def get_rng_state(device: devices.DeviceLike = "cuda") -> Tensor:
     """The state of the default generator, which is the same for every device."""
-    devices.resolve_card("get_rng_state", device)
+    devices.resolve_gpu("get_rng_state", device)
     return default_generator.get_state()
 
 
 def set_rng_state(new_state: Tensor, device: devices.DeviceLike = "cuda") -> None:
-    """Restore the default generator, for the CPU as well as for every card."""
-    devices.resolve_card("set_rng_state", device)
+    """Restore the default generator, for the CPU as well as for every GPU."""
+    devices.resolve_gpu("set_rng_state", device)
     default_generator.set_state(new_state)

@@ -16,7 +16,7 @@ from minitensor.base.errors import OutOfMemoryError
 from minitensor.core.apply import apply
 from minitensor.core.generator import default_generator
 from minitensor.core.tensor import Tensor
-from minitensor.cuda import cards
+from minitensor.cuda import gpus
 from minitensor.nn import functional as F
 from minitensor.ops.arithmetic import MUL
 from minitensor.ops.bundle import BUNDLE, Part, View
@@ -205,10 +205,10 @@ def _time_limit() -> Iterator[None]:
 
 def _run_and_replay(work: Callable[[], Sequence[Tensor]]) -> list[Sequence[Tensor]]:
     """In a CUDA graph, kernels follow each other most closely."""
-    executor, results = cards.executor_of("self_check", None), [work()]
-    graph = executor.card.capture(executor.streams.compute, lambda: results.append(work()))
-    executor.card.launch_graph(graph, executor.streams.compute)
-    executor.card.destroy_graph(graph)
+    executor, results = gpus.executor_of("self_check", None), [work()]
+    graph = executor.gpu.capture(executor.streams.compute, lambda: results.append(work()))
+    executor.gpu.launch_graph(graph, executor.streams.compute)
+    executor.gpu.destroy_graph(graph)
     executor.synchronize()
     return results
 
@@ -243,9 +243,9 @@ def main(family: str, index: str) -> None:
     """What ends in a traceback is no verdict: a missing compiler, or a GPU with no room for another context."""
     with verdicts.forcing("-all"):
         default_generator.manual_seed(0)
-        cards.set_device(int(index))
+        gpus.set_device(int(index))
         checks = checks_of(family)
-        cards.synchronize()
+        gpus.synchronize()
         try:
             for check in checks:
                 verify(family, check)

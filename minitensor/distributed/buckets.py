@@ -126,7 +126,7 @@ class GradientBucket(Bucket):
 
     def empty(self, flat: Tensor) -> None:
         marks = flat.narrow(0, self._edges[-1], len(self.members))
-        # Reading the marks waits for a card, and a trace cannot read them at all.
+        # Reading the marks waits for a GPU, and a trace cannot read them at all.
         is_used = [True] * len(marks) if all(self._is_present) or self._tracer else marks.tolist()
         grads, starts = [], []
         for place, (x, start) in enumerate(zip(self.members, self._edges, strict=False)):

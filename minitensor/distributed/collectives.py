@@ -130,7 +130,7 @@ def reduce_scatter_tensor(
 def barrier(
     group: ProcessGroup | None = None, async_op: bool = False, device_ids: Sequence[int] | None = None
 ) -> Work | None:
-    """Wait until every rank has come this far. It uses no card, so `device_ids` has no effect."""
+    """Wait until every rank has come this far. It uses no GPU, so `device_ids` has no effect."""
     group = _enter("barrier", group)
     return group._see_to(Work(group._communicator.barrier()), async_op)
 

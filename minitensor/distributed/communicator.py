@@ -28,7 +28,7 @@ class Span(NamedTuple):
     numel: int
     dtype: dtypes.dtype
     owner: object
-    is_ready: Condition = lambda: True  # false while a card has yet to write them
+    is_ready: Condition = lambda: True  # false while a GPU has yet to write them
     stands_for: dtypes.dtype | None = None  # the dtype that they were widened from
 
     @property

@@ -66,7 +66,7 @@ def _takes_cuda_memory(mpi: Any) -> bool:
         return False
     if choice:
         return choice == "1"
-    # Open MPI says yes as well, though its non-blocking reductions may not take a card's memory.
+    # Open MPI says yes as well, though its non-blocking reductions may not take a GPU's memory.
     if mpi.get_vendor()[0] == "Open MPI":
         return False
     query = getattr(ctypes.CDLL(mpi.__file__), "MPIX_Query_cuda_support", None)

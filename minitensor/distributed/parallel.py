@@ -32,7 +32,7 @@ class DistributedDataParallel(Module):
     leaves them alone throughout. Forward never waits for another rank. Gradients travel in buckets of `bucket_cap_mb`
     MiB, and `gradient_as_bucket_view` leaves them there.
 
-    Inputs are moved to a card that `device_ids` names. Unused parameters are always allowed, so
+    Inputs are moved to a GPU that `device_ids` names. Unused parameters are always allowed, so
     `find_unused_parameters` and `static_graph` change nothing; nor do `output_device`, `dim` and `check_reduction`.
     """
 
@@ -61,7 +61,7 @@ class DistributedDataParallel(Module):
         megabytes = _DEFAULT_BUCKET_MB if bucket_cap_mb is None else bucket_cap_mb
         if not isinstance(megabytes, int | float) or not 0 <= megabytes < math.inf:
             raise ValueError(f"{_NAME}: bucket_cap_mb must be a finite number from 0 up, not {bucket_cap_mb!r}")
-        self.module, self.device_ids = module, _card_of(module, device_ids)
+        self.module, self.device_ids = module, _gpu_of(module, device_ids)
         self.output_device, self.dim = output_device, dim
         shares_buffers = broadcast_buffers is None or bool(broadcast_buffers)
         self.broadcast_buffers = shares_buffers if forward_sync_buffers is None else bool(forward_sync_buffers)
@@ -120,17 +120,17 @@ class DistributedDataParallel(Module):
         return lines + [f"buffer {name}, {x._spec.like()}" for name, x in buffers]
 
 
-def _card_of(module: Module, device_ids: Sequence[devices.DeviceLike] | None) -> list[int | None] | None:
-    """A model on the CPU stays there, so that a script written for cards runs without one."""
+def _gpu_of(module: Module, device_ids: Sequence[devices.DeviceLike] | None) -> list[int | None] | None:
+    """A model on the CPU stays there, so that a script written for GPUs runs without one."""
     if device_ids is not None and len(device_ids) > 1:
-        raise ValueError(f"{_NAME}: a rank has one card, so device_ids cannot be {list(device_ids)}")
+        raise ValueError(f"{_NAME}: a rank has one GPU, so device_ids cannot be {list(device_ids)}")
     homes = {x.device._plain for x in module.parameters()}
     if not device_ids or homes <= {devices.CPU}:
         return None
-    if homes != {card := devices.resolve_card(_NAME, device_ids[0])}:
+    if homes != {gpu := devices.resolve_gpu(_NAME, device_ids[0])}:
         where = " and ".join(sorted(map(str, homes)))
-        raise ValueError(f"{_NAME}: device_ids names {card}, but the module's parameters are on {where}")
-    return [card.index]
+        raise ValueError(f"{_NAME}: device_ids names {gpu}, but the module's parameters are on {where}")
+    return [gpu.index]
 
 
 def _check_alike(description: list[str]) -> None:

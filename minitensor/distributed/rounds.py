@@ -21,7 +21,7 @@ from minitensor.distributed import communicator, progress
 from minitensor.distributed.communicator import Communicator, Span
 from minitensor.distributed.progress import Request
 from minitensor.distributed.reduce_op import ReduceOp
-from minitensor.distributed.staging import CardReaches
+from minitensor.distributed.staging import GpuReaches
 from minitensor.vm import runtime
 from minitensor.vm.call import Call, kernelless, pollers
 from minitensor.vm.storage import VmStorage
@@ -111,7 +111,7 @@ class _Channel:
             copy_bytes(stage, bucket, bucket.address, non_blocking=True)
         span = Span(stage.address, spec.numel, spec.dtype, stage)
         if bucket.device is not CPU:
-            span = span._replace(is_ready=CardReaches(bucket.device))
+            span = span._replace(is_ready=GpuReaches(bucket.device))
 
         def land() -> None:
             if stage is not bucket:

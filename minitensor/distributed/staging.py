@@ -57,17 +57,17 @@ def unrecorded() -> AbstractContextManager[None]:
     return mode.using(grad_enabled=False, autocast=None)
 
 
-class CardReaches:
-    """A condition that holds once a card has done the work that is queued now."""
+class GpuReaches:
+    """A condition that holds once a GPU has done the work that is queued now."""
 
-    def __init__(self, card: device) -> None:
-        streams = runtime.cuda.executor(card).streams
-        self._card, self._event = streams.card, streams.card.create_event()
-        self._card.record_event(self._event, streams.compute)
-        weakref.finalize(self, self._card.destroy_event, self._event).atexit = False
+    def __init__(self, gpu: device) -> None:
+        streams = runtime.cuda.executor(gpu).streams
+        self._gpu, self._event = streams.gpu, streams.gpu.create_event()
+        self._gpu.record_event(self._event, streams.compute)
+        weakref.finalize(self, self._gpu.destroy_event, self._event).atexit = False
 
     def __call__(self) -> bool:
-        return self._card.query_event(self._event)
+        return self._gpu.query_event(self._event)
 
 
 class _Stage:
@@ -90,7 +90,7 @@ class _Stage:
         address = self._values.data_ptr()  # which settles the order of the storage, so it comes first
         self.span = Span(address, tensor.numel(), kind, self._values._storage.vm, stands_for=tensor.dtype)
         if tensor.is_cuda:
-            self.span = self.span._replace(is_ready=CardReaches(tensor.device._plain))
+            self.span = self.span._replace(is_ready=GpuReaches(tensor.device._plain))
 
     def deliver(self, divisor: int = 1) -> None:
         values = self._values
@@ -105,7 +105,7 @@ class _Stage:
 
 
 def _copy(tensor: Tensor, home: device, kind: dtype) -> Tensor:
-    """A contiguous copy. One from a card is in pinned memory, and may not have arrived yet."""
+    """A contiguous copy. One from a GPU is in pinned memory, and may not have arrived yet."""
     if tensor.device.rematable:  # leave the budget first, so that the copies below evict nothing
         tensor = tensor.to(tensor.device._plain)
     elif tensor.device is home and tensor.dtype is kind and tensor.is_contiguous():

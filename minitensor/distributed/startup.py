@@ -12,7 +12,7 @@ def take_place() -> None:
     place = launchers.place()
     if place.told_by is None:
         return
-    type(devices.current).card = devices.device("cuda", _card_of(place.local_rank))  # the default of every thread
+    type(devices.current).gpu = devices.device("cuda", _gpu_of(place.local_rank))  # the default of every thread
     if place.told_by is launchers.PYTORCH:
         return
     os.environ.update(zip(launchers.PYTORCH, map(str, place[:4]), strict=True))
@@ -26,7 +26,7 @@ def take_place() -> None:
             sys.stdout.reconfigure(line_buffering=True, write_through=False)
 
 
-def _card_of(local_rank: int) -> int:
-    """A scheduler may show each rank only its own card, and a user may have ranks share cards."""
+def _gpu_of(local_rank: int) -> int:
+    """A scheduler may show each rank only its own GPU, and a user may have ranks share GPUs."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return local_rank % len(visible.split(",")) if visible else local_rank

@@ -81,7 +81,7 @@ class Routine:
     def _polls(self) -> dict[int, list[Callable[[], None]]]:
         """After which nodes to attend to the work that host calls have left under way.
 
-        A card's kernels need no such pauses: they are only queued, so the host soon comes to where it waits.
+        A GPU's kernels need no such pauses: they are only queued, so the host soon comes to where it waits.
         """
         polls, ends, seconds = {}, dict[Callable[[], None], int](), 0.0
         for place, (node, call) in enumerate(zip(self.nodes, self.calls, strict=True)):

@@ -110,7 +110,7 @@ class Graph:
 
     @property
     def step_was_skipped(self) -> bool:
-        """Whether the latest call's gradients overflowed, so that it updated nothing. On a card this waits for it."""
+        """Whether the latest call's gradients overflowed, so that it updated nothing. On a GPU this waits for it."""
         return self._members.training.scaling.was_skipped()
 
     # Compiling and running
@@ -238,7 +238,7 @@ class Graph:
 
     @staticmethod
     def runtime_state_dict_to(state_dict: Mapping[str, Any], device: DeviceLike) -> dict[str, Any]:
-        """The same runtime state, for another card."""
+        """The same runtime state, for another GPU."""
         return runtime_state.retargeted(state_dict, device)
 
     # Looking inside

@@ -167,13 +167,13 @@ def save(members: Members, destination: dict[str, Any] | None, with_eager: bool)
 
 
 def retargeted(saved: Mapping[str, Any], where: devices.DeviceLike) -> dict[str, Any]:
-    card = devices.resolve_card("runtime_state_dict_to", where)
+    gpu = devices.resolve_gpu("runtime_state_dict_to", where)
     with _reading("runtime_state_dict_to"):
         description = _unsealed(saved)
         if sum(name != "cpu" for name in description["devices"]) != 1:
-            raise ValueError(f"it is for {' and '.join(description['devices'])}, and not for one card")
-        description["devices"] = [name if name == "cpu" else str(card) for name in description["devices"]]
-        moved = map_leaves(lambda x: x.to(card) if isinstance(x, Tensor) and x.is_cuda else x, dict(saved))
+            raise ValueError(f"it is for {' and '.join(description['devices'])}, and not for one GPU")
+        description["devices"] = [name if name == "cpu" else str(gpu) for name in description["devices"]]
+        moved = map_leaves(lambda x: x.to(gpu) if isinstance(x, Tensor) and x.is_cuda else x, dict(saved))
         return dict(moved | _sealed(description))
 
 

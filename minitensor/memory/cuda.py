@@ -1,4 +1,4 @@
-"""Blocks of a card's memory."""
+"""Blocks of a GPU's memory."""
 
 from __future__ import annotations
 
@@ -8,39 +8,39 @@ from typing import TYPE_CHECKING
 from minitensor.memory.allocator import BinAllocator, ExactAllocator
 
 if TYPE_CHECKING:
-    from minitensor_kernels.cuda.driver import Card
+    from minitensor_kernels.cuda.driver import Gpu
 
 _MOST_RETIRED = 256
 
 
-class CardMemory:
-    """Whatever uses a card's memory is ordered with one stream, so a freed piece may be handed out again at once.
+class GpuMemory:
+    """Whatever uses a GPU's memory is ordered with one stream, so a freed piece may be handed out again at once.
 
     The driver knows nothing of that order. A block that the allocator gives back is only retired, and is freed after a
     wait for the stream.
     """
 
-    def __init__(self, name: str, card: Card, stream: int) -> None:
-        self._card, self._stream = card, stream
+    def __init__(self, name: str, gpu: Gpu, stream: int) -> None:
+        self._gpu, self._stream = gpu, stream
         self._retired: deque[int] = deque()
-        kind = BinAllocator if card.wants_pooling else ExactAllocator
+        kind = BinAllocator if gpu.wants_pooling else ExactAllocator
         self.allocator = kind(name, self._acquire, self._retired.append)
 
     def _acquire(self, size: int) -> int | None:
         # Without pooling every tensor retires a block, and a wait for each would hide any missing event.
-        if self._card.wants_pooling or len(self._retired) >= _MOST_RETIRED:
+        if self._gpu.wants_pooling or len(self._retired) >= _MOST_RETIRED:
             self._free_retired()
-        address = self._card.allocate(size)
+        address = self._gpu.allocate(size)
         if address is None and self._retired:
             self._free_retired()
-            address = self._card.allocate(size)
+            address = self._gpu.allocate(size)
         return address
 
     def _free_retired(self) -> None:
         if self._retired:
-            self._card.synchronize_stream(self._stream)
+            self._gpu.synchronize_stream(self._stream)
         while self._retired:
-            self._card.free(self._retired.popleft())
+            self._gpu.free(self._retired.popleft())
 
     def empty_cache(self) -> None:
         self.allocator.empty_cache()

@@ -71,7 +71,7 @@ def to(
     dtype = dtype or self._spec.dtype
     if destination is None or destination is self._spec.device:
         return apply(CLONE, (self,), (dtype,)) if copy or dtype is not self._spec.dtype else self
-    # A card does the casting: it is the faster, and the host could not cast what has yet to arrive.
+    # A GPU does the casting: it is the faster, and the host could not cast what has yet to arrive.
     source = to(self, dtype) if destination.type == "cpu" else self
     return to(apply(TRANSFER, (source,), (destination, bool(non_blocking))), dtype)
 
@@ -84,14 +84,14 @@ def cpu(self: Tensor, memory_format: Format = None) -> Tensor:
 def cuda(
     self: Tensor, device: devices.DeviceLike | None = None, non_blocking: bool = False, memory_format: Format = None
 ) -> Tensor:
-    """A copy on a card, or this tensor if it is there already."""
+    """A copy on a GPU, or this tensor if it is there already."""
     return to(
         self, devices.for_cuda("cuda", device, self.device), non_blocking=non_blocking, memory_format=memory_format
     )
 
 
 def is_pinned(self: Tensor) -> bool:
-    """Whether the storage is in page-locked memory, which a card can copy from directly."""
+    """Whether the storage is in page-locked memory, which a GPU can copy from directly."""
     mode.refuse_in_trace("memory cannot be pinned")
     return runtime.cuda.is_pinned(self._storage.vm)
 
@@ -103,7 +103,7 @@ def pinned_empty(op: str, spec: Spec) -> Tensor:
 
 
 def pin_memory(self: Tensor) -> Tensor:
-    """The tensor itself if it is in page-locked memory, and otherwise such a copy. A card reads that directly."""
+    """The tensor itself if it is in page-locked memory, and otherwise such a copy. A GPU reads that directly."""
     return self if is_pinned(self) else copy_(pinned_empty("pin_memory", arriving(self._spec, self.device)), self)
 
 

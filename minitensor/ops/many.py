@@ -32,7 +32,7 @@ def check_scalars(specs: Sequence[Spec | None]) -> None:
 
 
 def read_scalars(plan: Plan, scalars: Sequence[Expr | None], dtype: str) -> list[Expr | None]:
-    """Numbers and 0-dim buffers, rounded alike. Buffers are cast once, ahead: float64 is slow on most cards."""
+    """Numbers and 0-dim buffers, rounded alike. Buffers are cast once, ahead: float64 is slow on most GPUs."""
     casts = {x: plan.temporary(dtype, ()) for x in scalars if isinstance(x, Buffer) and x.dtype != dtype}
     if casts:
         plan.map({cast: x for x, cast in casts.items()})

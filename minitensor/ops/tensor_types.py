@@ -34,7 +34,7 @@ class TensorType(type):
 
 def _family(module: str, is_cuda: bool) -> dict[dtypes.dtype, TensorType]:
     def member(dtype: dtypes.dtype, name: str) -> TensorType:
-        about = f"Makes a tensor of {dtype.name} {'on a card' if is_cuda else 'on the CPU'}, from data or from sizes."
+        about = f"Makes a tensor of {dtype.name} {'on a gpu' if is_cuda else 'on the CPU'}, from data or from sizes."
         fields = {"dtype": dtype, "is_cuda": is_cuda, "__module__": module, "__doc__": about}
         return TensorType(f"{name}Tensor", (), fields)
 
@@ -72,7 +72,7 @@ def type_(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> Tensor
     if isinstance(dtype, dtypes.dtype):
         return copies.to(self, dtype)
     kind = _tensor_type(dtype, "type: expected a dtype, or")
-    on_card = self.device if self.is_cuda else devices.CUDA
+    on_gpu = self.device if self.is_cuda else devices.CUDA
     return copies.to(
-        self, on_card if kind.is_cuda else devices.for_cpu(self.device), kind.dtype, non_blocking=non_blocking
+        self, on_gpu if kind.is_cuda else devices.for_cpu(self.device), kind.dtype, non_blocking=non_blocking
     )

@@ -37,7 +37,7 @@ class Sample:
     """The bytes in use while one op ran."""
 
     op: str
-    seconds: float  # from the start until the op returned. On a card, that is when it was queued
+    seconds: float  # from the start until the op returned. On a GPU, that is when it was queued
     is_recomputed: bool  # by remat or by a checkpoint
     evictions: int  # and spills, since the sample before
     parameters: int  # with buffers and optimizer state

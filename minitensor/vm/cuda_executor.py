@@ -1,4 +1,4 @@
-"""Queues prepared calls on a card, and reports at the next synchronisation what its kernels found wrong."""
+"""Queues prepared calls on a GPU, and reports at the next synchronisation what its kernels found wrong."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from minitensor.base.devices import device
 from minitensor.base.errors import OutOfMemoryError
 from minitensor.base.op import Op
 from minitensor.memory.arena import Reservation
-from minitensor.memory.cuda import CardMemory
+from minitensor.memory.cuda import GpuMemory
 from minitensor.vm import verdicts
 from minitensor.vm.cuda_graph import CudaGraph
 from minitensor.vm.executor import Executor, Parked, Rates, tf32
 from minitensor.vm.storage import VmStorage
 from minitensor.vm.streams import Streams
-from minitensor_kernels.cuda.driver import STUCK_TAG, Card, CudaError
+from minitensor_kernels.cuda.driver import STUCK_TAG, CudaError, Gpu
 from minitensor_kernels.cuda.launcher import Queue
 from minitensor_kernels.cuda.plan import CudaPlan
 
@@ -40,18 +40,18 @@ class _Pinned(NamedTuple):
 
 
 class CudaExecutor(Executor):
-    def __init__(self, device: device, card: Card, allocate_pinned: Callable[[int], VmStorage]) -> None:
-        self.card, self.streams, self._allocate_pinned = card, Streams(card), allocate_pinned
-        self.memory = CardMemory(str(device), card, self.streams.compute)
+    def __init__(self, device: device, gpu: Gpu, allocate_pinned: Callable[[int], VmStorage]) -> None:
+        self.gpu, self.streams, self._allocate_pinned = gpu, Streams(gpu), allocate_pinned
+        self.memory = GpuMemory(str(device), gpu, self.streams.compute)
         super().__init__(device, self.memory.allocator)
-        record, report = card.allocate(_RECORD_BYTES), card.allocate_pinned(_RECORD_BYTES)
+        record, report = gpu.allocate(_RECORD_BYTES), gpu.allocate_pinned(_RECORD_BYTES)
         if record is None or report is None:
             raise OutOfMemoryError(f"{device} is out of memory before its first tensor; is another process using it?")
-        card.clear(record, _RECORD_BYTES, self.streams.compute)
-        self.queue, self._report = Queue(card, self.streams.compute, record), report
-        self.queue.allows = partial(verdicts.allows, card, device.index or 0)
+        gpu.clear(record, _RECORD_BYTES, self.streams.compute)
+        self.queue, self._report = Queue(gpu, self.streams.compute, record), report
+        self.queue.allows = partial(verdicts.allows, gpu, device.index or 0)
         self.queue.make_room = self.return_free_blocks
-        self._aside = card.create_stream()  # for looking at the record without waiting for other work
+        self._aside = gpu.create_stream()  # for looking at the record without waiting for other work
         self._tags: dict[tuple[Op, tuple[Any, ...]], int] = {}  # from 1, in order, for the calls that can fault
         self._tagging, self._checking = threading.RLock(), threading.RLock()
 
@@ -61,7 +61,7 @@ class CudaExecutor(Executor):
         return CudaPlan(self.queue, tag, tf32_matmul=tf32["matmul"], tf32_convolution=tf32["convolution"])
 
     def failure(self, call: Call, code: int) -> Exception:
-        error = self.card.explain(code)
+        error = self.gpu.explain(code)
         return type(error)(f"{call.op.name}: {error}")
 
     def join(self, calls: Sequence[tuple[Call, list[Any]]], count: int) -> Callable[[list[VmStorage]], None]:
@@ -72,12 +72,12 @@ class CudaExecutor(Executor):
         record, stream = self.queue.fault_record, self.streams.compute
         with self._checking:
             ctypes.memset(self._report, 0, _RECORD_BYTES)
-            self.card.copy(self._report, record, _RECORD_BYTES, "to_host", stream)
+            self.gpu.copy(self._report, record, _RECORD_BYTES, "to_host", stream)
             self.streams.drain()
             tag, value = _FaultRecord.from_address(self._report)
             if not tag:
                 return
-            self.card.clear(record, _RECORD_BYTES, stream)
+            self.gpu.clear(record, _RECORD_BYTES, stream)
         if tag == STUCK_TAG:
             raise CudaError(f"a kernel on {self.device} gave up waiting for its data, so results since are undefined")
         op, arguments = list(self._tags)[tag - 1]
@@ -90,8 +90,8 @@ class CudaExecutor(Executor):
         """If a kernel has already reported a bad value, synchronise and raise its error. Otherwise wait for nothing."""
         with self._checking:
             ctypes.memset(self._report, 0, _RECORD_BYTES)
-            self.card.copy(self._report, self.queue.fault_record, _RECORD_BYTES, "to_host", self._aside)
-            self.card.synchronize_stream(self._aside)
+            self.gpu.copy(self._report, self.queue.fault_record, _RECORD_BYTES, "to_host", self._aside)
+            self.gpu.synchronize_stream(self._aside)
             if _FaultRecord.from_address(self._report)[0]:
                 self.synchronize()
 
@@ -100,21 +100,21 @@ class CudaExecutor(Executor):
         self.memory.empty_cache()
 
     def rates(self) -> Rates:
-        units = self.card.properties.multi_processor_count
+        units = self.gpu.properties.multi_processor_count
         return Rates(launches=1e5, operations=1.5e12 * units, bytes=18e9 * units, parked_bytes=20e9)
 
     def reserve(self) -> Reservation:
-        return self.card.reserve(self.card.properties.total_memory)
+        return self.gpu.reserve(self.gpu.properties.total_memory)
 
     def move(self, destination: int, source: int, nbytes: int) -> None:
-        step = abs(source - destination)  # a copy on a card must not overlap itself
+        step = abs(source - destination)  # a copy on a GPU must not overlap itself
         if nbytes > _MOST_STEPS * step:
             try:
                 return self.park(source, nbytes).restore(destination)
             except OutOfMemoryError:
                 pass
         for done in range(0, nbytes, step):
-            self.card.copy(destination + done, source + done, min(step, nbytes - done), "within", self.streams.compute)
+            self.gpu.copy(destination + done, source + done, min(step, nbytes - done), "within", self.streams.compute)
         return None
 
     def park(self, address: int, nbytes: int) -> Parked:

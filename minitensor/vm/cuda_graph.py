@@ -30,17 +30,17 @@ class CudaGraph:
         self._destroy: Callable[[], object] = lambda: None
 
     def __call__(self, storages: list[VmStorage]) -> None:
-        addresses, card = [operator.index(storage.address) for storage in storages], self._streams.card
+        addresses, gpu = [operator.index(storage.address) for storage in storages], self._streams.gpu
         if self._is_empty:
             return
         if addresses != self._addresses:
             self._addresses = None
             self._destroy()
             self._graph = self._queue.with_room(lambda: self._streams.capture(lambda: self._enqueue(addresses)))
-            self._destroy = finalizer = weakref.finalize(self, card.destroy_graph, self._graph)
+            self._destroy = finalizer = weakref.finalize(self, gpu.destroy_graph, self._graph)
             finalizer.atexit, self._addresses = False, addresses
-        card.launch_graph(self._graph, self._streams.compute)
+        gpu.launch_graph(self._graph, self._streams.compute)
 
     def _enqueue(self, addresses: list[int]) -> None:
         if (code := self._launch(addresses)) is not None:
-            raise self._streams.card.explain(code)
+            raise self._streams.gpu.explain(code)

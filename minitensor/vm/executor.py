@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 # A key is the op, its attributes, and for each input its spec, its order tag, and whether it is aligned to 16 bytes.
 prepared: dict[tuple[Any, ...], Call] = {}
-# Whether a card may round float32 inputs to TF32. Prepared calls have this built in.
+# Whether a GPU may round float32 inputs to TF32. Prepared calls have this built in.
 tf32 = {"matmul": False, "convolution": True}
 
 
@@ -136,7 +136,7 @@ class Executor:
     def return_free_blocks(self) -> None:
         self.allocator.empty_cache()
 
-    # Raw bytes, for offloading and for the remat side. On a card these are queued in order with the kernels.
+    # Raw bytes, for offloading and for the remat side. On a GPU these are queued in order with the kernels.
 
     def rates(self) -> Rates:
         cores = threads.pool().count

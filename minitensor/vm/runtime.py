@@ -27,7 +27,7 @@ _starting = fork_safe(threading.RLock())
 
 def _chosen_driver() -> Driver:
     if (choice := os.environ.get("MINITENSOR_CUDA", "")) not in ("", "emulated"):
-        raise RuntimeError(f"MINITENSOR_CUDA is {choice!r}: set it to 'emulated', or unset it to use a real card")
+        raise RuntimeError(f"MINITENSOR_CUDA is {choice!r}: set it to 'emulated', or unset it to use a real GPU")
     if choice:
         if not importlib.util.find_spec("numba_cuda"):
             raise RuntimeError("the CUDA emulator needs the cuda extra: pip install '.[cuda]' in minitensor's folder")
@@ -68,27 +68,27 @@ class Cuda:
         except RuntimeError:
             return 0
 
-    def index_of(self, card: device) -> int:
+    def index_of(self, gpu: device) -> int:
         count = self.driver().device_count()
-        if card.index is None or card.index >= count:
-            raise RuntimeError(f"there is no device '{card}': the driver sees {count} card{'s' * (count != 1)}")
-        return card.index
+        if gpu.index is None or gpu.index >= count:
+            raise RuntimeError(f"there is no device '{gpu}': the driver sees {count} GPU{'s' * (count != 1)}")
+        return gpu.index
 
-    def executor(self, card: device) -> CudaExecutor:
-        if card not in self.executors or self.is_inherited:
-            index = self.index_of(card)
+    def executor(self, gpu: device) -> CudaExecutor:
+        if gpu not in self.executors or self.is_inherited:
+            index = self.index_of(gpu)
             from minitensor.vm.cuda_executor import CudaExecutor
 
             with _starting:
-                if card not in self.executors:
-                    self.executors[card] = CudaExecutor(card, self.driver().card(index), self.allocate_pinned)
-        return self.executors[card]
+                if gpu not in self.executors:
+                    self.executors[gpu] = CudaExecutor(gpu, self.driver().gpu(index), self.allocate_pinned)
+        return self.executors[gpu]
 
     def allocate_pinned(self, nbytes: int) -> VmStorage:
         if self.pinned is None or self.is_inherited:
-            card = self.executor(next(iter(self.executors), devices.current.card)).card
+            gpu = self.executor(next(iter(self.executors), devices.current.gpu)).gpu
             with _starting:
-                self.pinned = self.pinned or BinAllocator("pinned memory", card.allocate_pinned, card.free_pinned)
+                self.pinned = self.pinned or BinAllocator("pinned memory", gpu.allocate_pinned, gpu.free_pinned)
         return VmStorage(self.pinned.allocate(nbytes), nbytes, True)
 
     def is_pinned(self, storage: VmStorage) -> bool:
@@ -125,20 +125,20 @@ def executors_in_use() -> list[Executor]:
 def using_driver(driver: Driver | None) -> Iterator[None]:
     """For tests and benchmarks: run with this driver, or with None choose one afresh. Tensors must not cross over."""
     global cuda
-    before, cuda = (cuda, devices.current.card), Cuda(driver)
-    devices.current.card = device("cuda", 0)
+    before, cuda = (cuda, devices.current.gpu), Cuda(driver)
+    devices.current.gpu = device("cuda", 0)
     prepared.clear()
     try:
         yield
     finally:
-        cuda, devices.current.card = before
+        cuda, devices.current.gpu = before
         prepared.clear()
 
 
-def _forget_calls_on_cards() -> None:
+def _forget_calls_on_gpus() -> None:
     """A prepared call would reach the parent's driver with no check."""
     if cuda.executors:
         prepared.clear()
 
 
-os.register_at_fork(after_in_child=_forget_calls_on_cards)
+os.register_at_fork(after_in_child=_forget_calls_on_gpus)

@@ -1,4 +1,4 @@
-"""A card's two streams, the events between them, and what has to outlive the work on them."""
+"""A GPU's two streams, the events between them, and what has to outlive the work on them."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from minitensor.base.devices import CPU
 from minitensor.vm.storage import VmStorage
-from minitensor_kernels.cuda.driver import Card, Direction
+from minitensor_kernels.cuda.driver import Direction, Gpu
 
-_MOST_HELD_BYTES = 256 << 20  # past this the host waits, rather than pin ever more memory ahead of the card
+_MOST_HELD_BYTES = 256 << 20  # past this the host waits, rather than pin ever more memory ahead of the GPU
 _MOST_FLIGHTS = 2
 
 
@@ -37,12 +37,12 @@ class Streams:
     copies in flight, which run beside later kernels.
     """
 
-    def __init__(self, card: Card) -> None:
-        self.card = card
-        self.compute, self.copying = card.create_stream(), card.create_stream()
-        self.capturing = card.create_stream()  # on which nothing runs: kernels go there to be made into a graph
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self.compute, self.copying = gpu.create_stream(), gpu.create_stream()
+        self.capturing = gpu.create_stream()  # on which nothing runs: kernels go there to be made into a graph
         self._lock = threading.RLock()
-        self._all_work, self._process = card.create_event(), os.getpid()
+        self._all_work, self._process = gpu.create_event(), os.getpid()
         self._held: deque[_Held] = deque()
         self._held_bytes = 0
         self._flights: deque[Flight] = deque()
@@ -50,27 +50,27 @@ class Streams:
         self.orphans: deque[object] = deque()
 
     def _mark(self, stream: int) -> int:
-        event = self.card.create_event()
-        self.card.record_event(event, stream)
+        event = self.gpu.create_event()
+        self.gpu.record_event(event, stream)
         return event
 
-    def order(self, earlier: int, later: int, waiter: Card | None = None) -> None:
-        """Hold `later`, a stream of this card or of `waiter`, until what is now on `earlier` is done."""
+    def order(self, earlier: int, later: int, waiter: Gpu | None = None) -> None:
+        """Hold `later`, a stream of this GPU or of `waiter`, until what is now on `earlier` is done."""
         event = self._mark(earlier)
-        (waiter or self.card).wait_event(later, event)
-        self.card.destroy_event(event)
+        (waiter or self.gpu).wait_event(later, event)
+        self.gpu.destroy_event(event)
 
     def follow_all(self) -> None:
         """Hold later kernels until other libraries' work is done. Their streams may be unknown, or destroyed by now."""
         if self._process == os.getpid():
             with self._lock:
-                self.card.record_all_streams(self._all_work)
-                self.card.wait_event(self.compute, self._all_work)
+                self.gpu.record_all_streams(self._all_work)
+                self.gpu.wait_event(self.compute, self._all_work)
 
     def capture(self, enqueue: Callable[[], object]) -> int:
         """A graph of the kernels that `enqueue` puts on `capturing`."""
         with self._lock:
-            return self.card.capture(self.capturing, enqueue)
+            return self.gpu.capture(self.capturing, enqueue)
 
     def copy(self, destination: int, source: int, nbytes: int, direction: Direction, pinned: object) -> None:
         """Queue a copy, and keep `pinned`, which owns the host's side, until it is done."""
@@ -82,7 +82,7 @@ class Streams:
         self.let_go()
         self.order(self.compute, self.copying)
         if nbytes:
-            self.card.copy(destination, source, nbytes, direction, self.copying)
+            self.gpu.copy(destination, source, nbytes, direction, self.copying)
         self._hold(self.copying, pinned, nbytes)
 
     def fly(
@@ -103,9 +103,9 @@ class Streams:
         with self._lock:
             while self._flights and (last is None or last in self._flights):
                 flight = self._flights[0]
-                self.card.wait_event(self.compute, flight.event)
+                self.gpu.wait_event(self.compute, flight.event)
                 self._flights.popleft()
-                self.card.destroy_event(flight.event)
+                self.gpu.destroy_event(flight.event)
                 if flight.on_landing:
                     flight.on_landing()
                 flight.cargo = flight.on_landing = None
@@ -119,14 +119,14 @@ class Streams:
         with self._lock:
             while self.orphans:
                 self._hold(self.compute, self.orphans.popleft(), 0)
-            while self._held and (self._held_bytes > _MOST_HELD_BYTES or self.card.query_event(self._held[0].event)):
-                self.card.synchronize_event(self._held[0].event)
+            while self._held and (self._held_bytes > _MOST_HELD_BYTES or self.gpu.query_event(self._held[0].event)):
+                self.gpu.synchronize_event(self._held[0].event)
                 done = self._held.popleft()
                 self._held_bytes -= done.nbytes
-                self.card.destroy_event(done.event)
+                self.gpu.destroy_event(done.event)
 
     def drain(self) -> None:
         self.land()
         self.let_go()
-        self.card.synchronize_stream(self.compute)
+        self.gpu.synchronize_stream(self.compute)
         self.let_go()

@@ -85,7 +85,7 @@ def _copy_staged(to: int, start: int, size: int, sender: CudaExecutor | None, re
     else:
         ctypes.memmove(stage.address, start, size)
     if sender and receiver:
-        sender.streams.order(sender.streams.copying, receiver.streams.copying, receiver.card)
+        sender.streams.order(sender.streams.copying, receiver.streams.copying, receiver.gpu)
     elif sender:
         sender.synchronize()
     if receiver:

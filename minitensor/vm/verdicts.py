@@ -20,7 +20,7 @@ from pathlib import Path
 
 from minitensor.vm.executor import prepared
 from minitensor_kernels import cache
-from minitensor_kernels.cuda.driver import Card
+from minitensor_kernels.cuda.driver import Gpu
 
 FAMILIES = (
     "early_starts",
@@ -74,7 +74,7 @@ def forcing(choices: str) -> Iterator[None]:
         prepared.clear()
 
 
-def allows(gpu: Card, index: int, family: str) -> bool:
+def allows(gpu: Gpu, index: int, family: str) -> bool:
     assert family in FAMILIES, family
     if (forced := _overrides.get(family, _forced_by_environment().get(family))) is not None:
         return forced
@@ -95,7 +95,7 @@ def allows(gpu: Card, index: int, family: str) -> bool:
         return _verdicts[key]
 
 
-def objection_to(gpu: Card, index: int, family: str) -> str:
+def objection_to(gpu: Gpu, index: int, family: str) -> str:
     """Why the family must not run, or nothing."""
     name = _entry_name(gpu, family)
     if (known := cache.read(name)) is not None:
@@ -107,7 +107,7 @@ def objection_to(gpu: Card, index: int, family: str) -> str:
         return f"could not be checked ({error})"
 
 
-def _entry_name(gpu: Card, family: str) -> str:
+def _entry_name(gpu: Gpu, family: str) -> str:
     """Planners name their kernels' modules without importing them, so the digest is of every module."""
     root = Path(cache.__file__).parent
     paths = (path.relative_to(root).with_suffix("") for path in root.glob("cuda/**/*.py"))

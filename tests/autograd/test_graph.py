@@ -161,12 +161,12 @@ def test_save_on_cpu_moves_only_the_batch_out_of_a_data_set(cuda, without_gc):
 
 
 def test_save_on_cpu_copies_beside_the_kernels_and_fetches_ahead(emulate, monkeypatch):
-    card, log = emulate().card(0), []
+    gpu, log = emulate().gpu(0), []
     x = flow.ones(2048, device="cuda", requires_grad=True)
-    compute = flow.cuda.cards.executor_of("test", None).streams.compute
-    copy, wait = card.copy, card.wait_event
-    monkeypatch.setattr(card, "copy", lambda *args: log.append((args[3], args[4] != compute)) or copy(*args))
-    monkeypatch.setattr(card, "wait_event", lambda on, event: (on == compute and log.append("wait")) or wait(on, event))
+    compute = flow.cuda.gpus.executor_of("test", None).streams.compute
+    copy, wait = gpu.copy, gpu.wait_event
+    monkeypatch.setattr(gpu, "copy", lambda *args: log.append((args[3], args[4] != compute)) or copy(*args))
+    monkeypatch.setattr(gpu, "wait_event", lambda on, event: (on == compute and log.append("wait")) or wait(on, event))
     with save_on_cpu():
         y = x.tanh().tanh()
         assert log == [("to_host", True)] * 2

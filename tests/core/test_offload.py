@@ -197,10 +197,10 @@ def test_a_full_disk_moves_nothing(monkeypatch):
 
 
 def test_no_memory_on_either_side_loses_nothing(emulate, monkeypatch):
-    card = emulate(total_memory=3 * MIB).card(0)
+    gpu = emulate(total_memory=3 * MIB).gpu(0)
     x = flow.ones(MIB // 2, device="cuda")
     with monkeypatch.context() as patch, pytest.raises(flow.OutOfMemoryError, match="pinned"):
-        patch.setattr(card._machine.pinned_memory, "allocate", lambda size: None)
+        patch.setattr(gpu._machine.pinned_memory, "allocate", lambda size: None)
         x.offload()
     x.offload()
     other = flow.empty(MIB // 2, device="cuda")

@@ -34,7 +34,7 @@ class Machine:
         self._monkeypatch.setattr(verdicts, "_verdicts", {})
         self._monkeypatch.setattr(verdicts, "_COMMAND", ("-m", planted.__name__, fault))
         self._monkeypatch.setattr(CudaPlan, "map", planted.with_fault(fault))
-        self._emulate().card(0).driver_version = self.driver_version
+        self._emulate().gpu(0).driver_version = self.driver_version
 
     @property
     def checks_run(self):

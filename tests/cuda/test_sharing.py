@@ -50,17 +50,17 @@ def test_options_and_refusals(cuda):
 
 
 def test_a_consumer_stream_waits_for_our_kernels(cuda):
-    card, x, seen = runtime.cuda.executor(cuda).card, flow.ones(4, device=cuda), flow.zeros(4, pin_memory=True)
-    x.__dlpack__(stream=(theirs := card.create_stream()))
-    card.copy(seen.data_ptr(), x.data_ptr(), 16, "to_host", theirs)
-    card.synchronize_stream(theirs)
+    gpu, x, seen = runtime.cuda.executor(cuda).gpu, flow.ones(4, device=cuda), flow.zeros(4, pin_memory=True)
+    x.__dlpack__(stream=(theirs := gpu.create_stream()))
+    gpu.copy(seen.data_ptr(), x.data_ptr(), 16, "to_host", theirs)
+    gpu.synchronize_stream(theirs)
     assert seen.tolist() == [1] * 4
 
 
 def test_our_kernels_wait_for_a_producer_stream(cuda):
-    card, x = runtime.cuda.executor(cuda).card, flow.ones(4, device=cuda)
+    gpu, x = runtime.cuda.executor(cuda).gpu, flow.ones(4, device=cuda)
     flow.cuda.synchronize()
-    card.clear(x.data_ptr(), 4 * ctypes.sizeof(ctypes.c_float), theirs := card.create_stream())
+    gpu.clear(x.data_ptr(), 4 * ctypes.sizeof(ctypes.c_float), theirs := gpu.create_stream())
     assert flow.as_tensor(Foreign(x, stream=theirs)).tolist() == [0] * 4
 
 
@@ -78,18 +78,18 @@ def test_a_producer_lives_until_our_kernels_are_done(emulate, without_gc):
 @pytest.mark.parametrize("is_offloaded", [False, True])
 def test_lent_memory_is_not_reused_while_a_consumer_has_work_on_it(lend, is_offloaded):
     with runtime.using_driver(driver := EmulatedDriver(pooling=True)):
-        card, x, seen = driver.card(0), flow.ones(4, device="cuda"), flow.zeros(4, pin_memory=True)
+        gpu, x, seen = driver.gpu(0), flow.ones(4, device="cuda"), flow.zeros(4, pin_memory=True)
         flow.cuda.synchronize()
         lend(x)
-        card.copy(seen.data_ptr(), address := x.data_ptr(), 16, "to_host", theirs := card.create_stream())
+        gpu.copy(seen.data_ptr(), address := x.data_ptr(), 16, "to_host", theirs := gpu.create_stream())
         x = x.offload() if is_offloaded else None
         successor = flow.full((4,), 7.0, device="cuda")
         assert (successor.data_ptr(), successor.tolist()) == (address, [7] * 4)
-        card.synchronize_stream(theirs)
+        gpu.synchronize_stream(theirs)
         assert seen.tolist() == [1] * 4
 
 
-def test_a_generator_takes_its_state_from_a_card(cuda):
+def test_a_generator_takes_its_state_from_a_gpu(cuda):
     state, expected = flow.get_rng_state().to(cuda), flow.rand(2).tolist()
     flow.set_rng_state(state)
     assert flow.rand(2).tolist() == expected

@@ -102,7 +102,7 @@ def round_trips():
     pair = [flow.full((4,), value).cuda() for value in (1.0, 2.0)]
     first, second = (pair[0] * pair[0]).tolist(), (pair[1] * pair[1]).to("cpu", non_blocking=True)
     queues = runtime.cuda.executor(pair[1].device).streams
-    queues.card.synchronize_stream(queues.copying)  # and not the kernels' stream, which would hide a missing event
+    queues.gpu.synchronize_stream(queues.copying)  # and not the kernels' stream, which would hide a missing event
     return [first, second.tolist()]
 
 

@@ -549,11 +549,11 @@ def a_runtime_state_of_rank_0_serves_every_rank():
     assert_same_on_all_ranks(second.model.state_dict().values())
 
 
-# Cards
+# GPUs
 
 
 @check
-def a_card_averages():
+def a_gpu_averages():
     def backward(model, rank):
         getattr(model, "module", model).takes_branch = rank == 1
         x, y = samples(rank=rank)
@@ -563,7 +563,7 @@ def a_card_averages():
 
 
 @check
-def a_graph_on_a_card_equals_eager_mode():
+def a_graph_on_a_gpu_equals_eager_mode():
     def make():
         model = Branches().cuda()
         model.takes_branch = RANK == 1
@@ -574,7 +574,7 @@ def a_graph_on_a_card_equals_eager_mode():
 
 
 @check
-def remat_on_a_card_changes_no_bit_and_keeps_its_budget():
+def remat_on_a_gpu_changes_no_bit_and_keeps_its_budget():
     check_remat("cuda", side=8, steps=1, blocks=2)
 
 
@@ -606,7 +606,7 @@ def a_backward_that_failed_half_way_is_not_passed_over():
 if __name__ == "__main__":
     dist.init_process_group()
     for name in sys.argv[1:]:
-        if "card" in name:
+        if "gpu" in name:
             flow.cuda.set_device(0)  # each rank has an emulator of its own
         CHECKS[name]()
         dist.barrier()

@@ -14,7 +14,7 @@ from tests.distributed import hosts, on_ranks
 from tests.distributed.ranks import launcher, run_ranks
 
 ON_RANKS = Path(on_ranks.__file__)
-WITHOUT_A_CARD = [name for name in on_ranks.CHECKS if "cuda" not in name]
+WITHOUT_A_GPU = [name for name in on_ranks.CHECKS if "cuda" not in name]
 
 
 @pytest.fixture
@@ -24,17 +24,17 @@ def alone():
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("name", sorted(set(WITHOUT_A_CARD) - on_ranks.NEED_COMPANY))
+@pytest.mark.parametrize("name", sorted(set(WITHOUT_A_GPU) - on_ranks.NEED_COMPANY))
 def test_one_process(name, alone, no_budget):
     on_ranks.CHECKS[name]()
 
 
-def test_one_process_on_a_card(alone, cuda):
+def test_one_process_on_a_gpu(alone, cuda):
     on_ranks.cuda_tensors()
 
 
 @pytest.mark.parametrize("is_cuda_aware", [False, True])
-def test_the_memory_that_mpi_gets_of_a_card(is_cuda_aware, cuda):
+def test_the_memory_that_mpi_gets_of_a_gpu(is_cuda_aware, cuda):
     ranks = communicator.Communicator("alone", None)
     ranks.takes_cuda_memory = is_cuda_aware
     x = flow.ones(4, device=cuda)
@@ -45,10 +45,10 @@ def test_the_memory_that_mpi_gets_of_a_card(is_cuda_aware, cuda):
 
 
 def test_three_ranks():
-    assert run_ranks(3, ON_RANKS, *WITHOUT_A_CARD).split() == WITHOUT_A_CARD
+    assert run_ranks(3, ON_RANKS, *WITHOUT_A_GPU).split() == WITHOUT_A_GPU
 
 
-def test_two_ranks_on_cards(cuda):
+def test_two_ranks_on_gpus(cuda):
     assert run_ranks(2, ON_RANKS, "cuda_tensors", command=launcher(2)).split() == ["cuda_tensors"]
 
 

@@ -53,10 +53,10 @@ def test_bad_variables(variables, message, monkeypatch):
         flow.env.get_rank()
 
 
-@pytest.mark.parametrize(("visible", "card"), [("", 3), ("4,5,6,7", 3), ("0,1", 1), ("5", 0)])
-def test_ranks_share_the_visible_cards(visible, card, monkeypatch):
+@pytest.mark.parametrize(("visible", "gpu"), [("", 3), ("4,5,6,7", 3), ("0,1", 1), ("5", 0)])
+def test_ranks_share_the_visible_gpus(visible, gpu, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert startup._card_of(3) == card
+    assert startup._gpu_of(3) == gpu
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="the system has no affinity")
@@ -94,7 +94,7 @@ REPORT = """
         variables=[os.environ[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")],
         machines=flow.env.get_node_size(),
         has_mpi="mpi4py" in sys.modules,
-        card=str(resolve("cuda")),
+        gpu=str(resolve("cuda")),
         cores=sorted(os.sched_getaffinity(0)),
         threads=flow.get_num_threads(),
         arguments=sys.argv[1:],
@@ -114,7 +114,7 @@ def test_what_a_rank_finds(start):
     reports = sorted(map(json.loads, lines), key=lambda report: report["variables"])
     for rank, report in zip("01", reports, strict=True):
         assert report["variables"] == [rank, rank, "2"]
-        assert (report["card"], report["machines"]) == (f"cuda:{rank}", 1)
+        assert (report["gpu"], report["machines"]) == (f"cuda:{rank}", 1)
         assert (report["arguments"], report["name"], report["folder"]) == (arguments, "__main__", True)
         assert report["threads"] == len(report["cores"])
         assert report["early"] == rank if start is launcher else not report["has_mpi"]

@@ -14,20 +14,20 @@ from tests.distributed import hosts, ranks, replicas
 from tests.graph.support import Training, eager, mlp, rows, weights
 from tests.support import calls_of, run_python
 
-ON_CARDS = [name for name in replicas.CHECKS if "card" in name]
+ON_GPUS = [name for name in replicas.CHECKS if "gpu" in name]
 ON_THREE = [
     "ranks_start_from_the_state_of_rank_0",
     "ranks_whose_models_differ_all_get_an_error",
     "ranks_equal_one_process_on_the_whole_batch",
     "ranks_that_freeze_different_parameters_get_an_error",
 ]
-ON_TWO = [name for name in replicas.CHECKS if name not in (*ON_CARDS, ON_THREE[-1])]
+ON_TWO = [name for name in replicas.CHECKS if name not in (*ON_GPUS, ON_THREE[-1])]
 
 
 # One test for each job, as parallel test runners would each start the job that several tests shared.
-@pytest.mark.parametrize(("count", "names"), [(2, ON_TWO), (3, ON_THREE), (2, ON_CARDS)], ids=["2", "3", "emulated"])
+@pytest.mark.parametrize(("count", "names"), [(2, ON_TWO), (3, ON_THREE), (2, ON_GPUS)], ids=["2", "3", "emulated"])
 def test_on_ranks(count, names):
-    if names is ON_CARDS:
+    if names is ON_GPUS:
         pytest.importorskip("numba_cuda")
     environment = {"MINITENSOR_CUDA": "emulated", "MINITENSOR_CUDA_AWARE_MPI": 1}  # the emulator must ignore that
     assert ranks.run_ranks(count, Path(replicas.__file__), *names, timeout=600, env=environment).split() == names
@@ -77,7 +77,7 @@ def test_device_ids(emulate):
     ("options", "error", "message"),
     [
         ({"module": len}, TypeError, "expected an nn.Module"),
-        ({"device_ids": [0, 1]}, ValueError, "one card"),
+        ({"device_ids": [0, 1]}, ValueError, "one GPU"),
         ({"bucket_cap_mb": -1}, ValueError, "bucket_cap_mb"),
         ({"bucket_cap_mb": "25"}, ValueError, "bucket_cap_mb"),
         ({"process_group": "world"}, ValueError, "group"),

@@ -12,11 +12,11 @@ from tests.distributed.ranks import bare, launcher, run_ranks
 
 PROGRAMS = Path(__file__).parent / "programs"
 ALONE = [sys.executable]
-NO_CARD = {"MINITENSOR_CUDA": None, "CUDA_VISIBLE_DEVICES": ""}
+NO_GPU = {"MINITENSOR_CUDA": None, "CUDA_VISIBLE_DEVICES": ""}
 
 
 def run(command, program, *arguments):
-    return run_ranks(None, program, *arguments, command=command, env=NO_CARD, timeout=300)
+    return run_ranks(None, program, *arguments, command=command, env=NO_GPU, timeout=300)
 
 
 def write_colours(folder):

@@ -26,8 +26,8 @@ TINY = ("--size", 16, "--batch-size", 4, "--lr", 0.001)
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _no_card():
-    """The example takes a card when it sees one, and the rest of the suite shows it the emulator."""
+def _no_gpu():
+    """The example takes a GPU when it sees one, and the rest of the suite shows it the emulator."""
     with pytest.MonkeyPatch.context() as patch, using_driver(None):
         patch.delenv("MINITENSOR_CUDA", raising=False)
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -303,8 +303,8 @@ def test_with_no_arguments_accuracy_rises_from_chance():
     assert before < 35 and after > 90
 
 
-def test_a_missing_card_is_refused_with_the_reason():
-    assert re.match(r"error: --device cuda: .*(driver|extra|card)", refusal("--device", "cuda"))
+def test_a_missing_gpu_is_refused_with_the_reason():
+    assert re.match(r"error: --device cuda: .*(driver|extra|GPU)", refusal("--device", "cuda"))
 
 
 def test_with_a_driver_but_no_extra_it_prints_the_install_command(monkeypatch, capsys):
@@ -317,7 +317,7 @@ def test_with_a_driver_but_no_extra_it_prints_the_install_command(monkeypatch, c
     assert re.search(r'Using the CPU: .*pip install "\.\[cuda\]"', capsys.readouterr().err)
 
 
-def test_it_takes_the_card_when_there_is_one(emulate, monkeypatch, tmp_path):
+def test_it_takes_the_gpu_when_there_is_one(emulate, monkeypatch, tmp_path):
     """With a small network in ResNet-50's place, so that the emulator takes seconds."""
     emulate()
     layers = flow.nn.AdaptiveAvgPool2d(1), flow.nn.Flatten()
@@ -325,11 +325,11 @@ def test_it_takes_the_card_when_there_is_one(emulate, monkeypatch, tmp_path):
         models, "resnet50", lambda num_classes, **_: flow.nn.Sequential(*layers, flow.nn.Linear(3, num_classes))
     )
     flags = "--size", 4, "--batch-size", 320, "--epochs", 1, "--save"
-    assert "on cuda:0" in run(*flags, tmp_path / "card")
+    assert "on cuda:0" in run(*flags, tmp_path / "gpu")
     assert "on cpu" in run(*flags, tmp_path / "host", "--device", "cpu")
-    on_card, on_host = (flow.load(tmp_path / name, map_location="cpu") for name in ("card", "host"))
-    assert on_card["history"]["loss"] == pytest.approx(on_host["history"]["loss"], rel=1e-5)
-    assert "Epoch 1/1" in run("--resume", tmp_path / "card")
+    on_gpu, on_host = (flow.load(tmp_path / name, map_location="cpu") for name in ("gpu", "host"))
+    assert on_gpu["history"]["loss"] == pytest.approx(on_host["history"]["loss"], rel=1e-5)
+    assert "Epoch 1/1" in run("--resume", tmp_path / "gpu")
 
 
 @pytest.mark.parametrize("flags", [["--budget", "330MB"], ["--checkpoint"]])

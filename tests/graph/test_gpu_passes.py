@@ -199,7 +199,7 @@ def test_bundles_are_saved_and_loaded(as_on_a_gpu):
 
 
 def test_small_ops_share_launches(emulate):
-    gpu = emulate(run_kernels=False).card(0)
+    gpu = emulate(run_kernels=False).gpu(0)
     graph = nn.Graph.trace(lambda x: [part.half().sum() for part in x.split(8)])
     graph(x := flow.empty(80, 8, device="cuda"))
     before = gpu.launches

@@ -97,7 +97,7 @@ def test_batch_norm_folds_into_convolution_and_follows_new_weights(trained):
 def test_folded_filters_lie_as_the_kernel_reads_them(plain):
     model = nn.Sequential(nn.Conv2d(8, 16, 3), nn.BatchNorm2d(16)).to(plain).eval()
     graph, x = Inference(model), flow.randn(1, 8, 4, 4).to(plain)
-    assert_close(graph(x), model(x), 1e-2 if x.is_cuda else 1e-5)  # a card convolves in TF32
+    assert_close(graph(x), model(x), 1e-2 if x.is_cuda else 1e-5)  # a GPU convolves in TF32
     convolution = program_of(graph).nodes[ops_of(graph).index("conv2d")]
     assert convolution.inputs[1].spec.strides == ((72, 1, 24, 8) if x.is_cuda else (1, 144, 48, 16))
 
@@ -202,7 +202,7 @@ def test_random_programs_equal_eager_mode_even_at_the_least_budget(examples):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: x.cuda().expand(8, -1, -1).tanh().sum(0).cpu(),  # the card holds only temporaries
+        lambda x: x.cuda().expand(8, -1, -1).tanh().sum(0).cpu(),  # the GPU holds only temporaries
         lambda x: flow.autograd.grad(x.expand(8, -1, -1).tanh().tanh().tanh().sum(0).cuda().tanh().sum(), x),
     ],
 )

@@ -312,7 +312,7 @@ def test_a_runtime_state_needs_its_modules_and_optimizers():
         nn.Graph().runtime_state_dict()
 
 
-def test_a_runtime_state_moves_to_another_card(emulate):
+def test_a_runtime_state_moves_to_another_gpu(emulate):
     emulate(devices=2)
     graph, x = Inference(mlp("cuda:0")), rows(4)[0]
     expected = graph(x.cuda())

@@ -331,15 +331,15 @@ def test_a_steady_step_allocates_only_its_outputs_and_the_arena_goes_with_the_gr
     assert memory.memory_allocated() == before
 
 
-def test_on_a_card_a_step_is_one_cuda_graph_and_waits_for_nothing(emulate, monkeypatch):
-    card = emulate(pooling=True).card(0)
+def test_on_a_gpu_a_step_is_one_cuda_graph_and_waits_for_nothing(emulate, monkeypatch):
+    gpu = emulate(pooling=True).gpu(0)
     graph, batch = Training(mlp("cuda"), scaler=flow.amp.GradScaler()), rows(4, "cuda")
     graph(*batch)
     for name in ("capture", "synchronize_stream"):
-        monkeypatch.setattr(card, name, None)
-    before = card.graph_launches
+        monkeypatch.setattr(gpu, name, None)
+    before = gpu.graph_launches
     graph(*batch), graph(*batch)
-    assert card.graph_launches == before + 2
+    assert gpu.graph_launches == before + 2
 
 
 def test_threads_may_share_a_graph():

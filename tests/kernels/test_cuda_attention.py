@@ -254,7 +254,7 @@ def attention_kernels():
     ("capability", "name"), [x if x[0] == (9, 0) else pytest.param(*x, marks=slow) for x in CAPABILITIES], ids=str
 )
 def test_one_launch_forward_and_two_back_whatever_the_shape(capability, name, emulate):
-    gpu = emulate(capability=capability, run_kernels=False).card(0)
+    gpu = emulate(capability=capability, run_kernels=False).gpu(0)
     for case, batch in (Case(1, 1), 1), (Case(1024, 1024, True, heads=12), 16), (Case(5000, 333, width=40), 7):
         inputs, before = empty_inputs(case, DTYPES[name], batch), gpu.launches
         case.step(*inputs)
@@ -267,7 +267,7 @@ def test_one_launch_forward_and_two_back_whatever_the_shape(capability, name, em
 @pytest.mark.parametrize("width", [64, 128])
 @pytest.mark.parametrize("has_options", [False, True])
 def test_kernels_fit_and_have_no_flaws(capability, name, width, has_options, emulate):
-    gpu = emulate(capability=capability).card(0)
+    gpu = emulate(capability=capability).gpu(0)
     gpu.profile, dtype = [], flow.float16 if capability == (7, 5) and width == 128 else DTYPES[name]
     case = Case(70, 70, True, width, heads=2, key_heads=2 - has_options, dropout_p=0.1 * has_options)
     check(case, dtype, flow.randn(70, 70) if has_options else None)

@@ -53,7 +53,7 @@ def force(monkeypatch):
             fitting = tile._replace(cluster=1) if ceil_div(problem.rows, tile.rows) % tile.cluster else tile
             return tiling.Tiling(fitting, ceil_div(problem.turns, ceil_div(problem.turns, splits)))
 
-        gpu = runtime.cuda.executor(flow.device("cuda", 0)).card
+        gpu = runtime.cuda.executor(flow.device("cuda", 0)).gpu
         monkeypatch.setattr(gpu, "properties", gpu.properties._replace(multi_processor_count=blocks))
         monkeypatch.setattr(tiling, "choose", forced)
         call.prepared.clear()

@@ -194,10 +194,10 @@ def test_one_launch_updates_many_parameters(emulate):
     (expected, reference), (actual, optimizer) = train("cpu"), train("cuda")
     reference.step()
     flow.cuda.synchronize()
-    before = driver.card(0).launches
+    before = driver.gpu(0).launches
     optimizer.step()
     flow.cuda.synchronize()
-    assert driver.card(0).launches == before + 1
+    assert driver.gpu(0).launches == before + 1
     assert_same(flow.cat(actual).cpu(), flow.cat(expected))
 
 

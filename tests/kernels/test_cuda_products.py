@@ -102,7 +102,7 @@ def test_a_split_product_adds_its_bias_once(engine):
     "tile", [pytest.param(x, marks=[slow] * (x.columns > 64)) for x in products._TENSOR_CORE_TILES]
 )
 def test_an_epilogue_takes_any_expression_and_sums_its_columns(emulate, engine, tile, columns):
-    gpu = emulate(capability=(8, 6)).card(0)
+    gpu = emulate(capability=(8, 6)).gpu(0)
     engine("float16", tile)
     gpu.profile = []
     assert_finishes_as_the_cpu_does(columns)
@@ -157,7 +157,7 @@ def test_any_convolution(engine, name):
 
 
 @pytest.mark.parametrize("name", ["float16", pytest.param("tf32", marks=slow), pytest.param("bfloat16", marks=slow)])
-def test_a_card_without_tensor_core_instructions(emulate, engine, name):
+def test_a_gpu_without_tensor_core_instructions(emulate, engine, name):
     emulate(capability=(7, 5))
     inputs = small_integers(2, 16, 7, 7), small_integers(24, 16, 3, 3)
     assert_same_on_both(lambda *xs: flow.conv2d(*xs, stride=2, padding=1), inputs, engine(name))

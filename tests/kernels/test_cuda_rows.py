@@ -76,7 +76,7 @@ def test_bits_do_not_depend_on_where_rows_start(length):
 
 def test_a_map_over_ragged_rows_takes_one_launch_and_stays_inside_them(emulate, monkeypatch):
     monkeypatch.setattr(row_job, "_BUSY_THREADS", 1)
-    gpu = emulate().card(0)
+    gpu = emulate().gpu(0)
     x, scale = flow.randn(9, 2061).half(), flow.randn(9, 1).half()
     on_gpu, scale_on_gpu = x.cuda(), scale.cuda()
     flow.cuda.synchronize()

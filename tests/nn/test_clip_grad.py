@@ -23,13 +23,13 @@ def test_a_norm_counts_every_element_of_many_tensors_once(order):
 
 
 def test_a_norm_takes_as_few_launches_for_many_tensors_as_for_one(emulate):
-    card, counts = emulate().card(0), []
+    gpu, counts = emulate().gpu(0), []
     for count in (1, 20):
         tensors = [flow.ones(100).cuda() for _ in range(count)]
         flow.cuda.synchronize()
-        before = card.launches
+        before = gpu.launches
         assert get_total_norm(tensors).item() == pytest.approx(math.sqrt(100 * count))
-        counts.append(card.launches - before)
+        counts.append(gpu.launches - before)
     assert counts[0] == counts[1]
 
 

@@ -163,7 +163,7 @@ def test_a_gradient_that_no_longer_fits_changes_nothing():
     assert good.tolist() == [1, 1] and not optimizer.state
 
 
-def test_state_follows_a_model_to_a_card(cuda):
+def test_state_follows_a_model_to_a_gpu(cuda):
     models = [flow.manual_seed(0) and nn.Linear(2, 1) for _ in range(2)]
     stayed, moved = (KINDS["adam"](model.double().parameters()) for model in models)
     for _ in range(2):

@@ -53,7 +53,7 @@ def run(function, types, constants, arrays, edit=str, reverse=False, **options):
         if of_map:
             assert of_map["swizzle"] == 3  # by 128 bytes
             layout = TensorMap(x.itemsize, x.shape[::-1], x.strides[:1], tuple(of_map["block_size"][::-1]))
-            arguments += [rig.card.encode_tensor_map(layout, address), *x.shape, x.shape[1], 1]
+            arguments += [rig.gpu.encode_tensor_map(layout, address), *x.shape, x.shape[1], 1]
         else:
             arguments.append(address)
     binary, scratch = Binary(facts.name, edit(kernel.asm["ptx"]), b"", ""), (0, 0)

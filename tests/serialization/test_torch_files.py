@@ -100,7 +100,7 @@ def test_a_tensor_from_an_unknown_device_needs_map_location(form):
         assert load(file, map_location).is_cpu
 
 
-def test_a_tensor_returns_to_its_card(cuda):
+def test_a_tensor_returns_to_its_gpu(cuda):
     loaded = load(zipped(vector(place="cuda:0"), struct.pack("<2f", 1, 2)))
     assert (loaded.device, loaded.tolist()) == (cuda, [1, 2])
 

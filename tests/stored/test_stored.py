@@ -12,14 +12,12 @@ from tests.support import assert_close
 RECORDS = {path.parent: json.loads(path.read_text()) for path in Path(__file__).parent.glob("*/results.json")}
 
 
-def stored(on_a_card):
+def stored(on_a_gpu):
     return [
-        pytest.param(
-            folder, name, id=f"{folder.name}-{name}", marks=[pytest.mark.slow] * (on_a_card and "text" in name)
-        )
+        pytest.param(folder, name, id=f"{folder.name}-{name}", marks=[pytest.mark.slow] * (on_a_gpu and "text" in name))
         for folder, results in RECORDS.items()
         for name in results
-        if name.endswith("cuda") == on_a_card
+        if name.endswith("cuda") == on_a_gpu
     ]
 
 
@@ -33,11 +31,11 @@ def test_every_run_has_been_stored():
     assert {name for results in RECORDS.values() for name in results} == RUNS.keys()
 
 
-@pytest.mark.parametrize(("folder", "name"), stored(on_a_card=False))
+@pytest.mark.parametrize(("folder", "name"), stored(on_a_gpu=False))
 def test_it_carries_on(folder, name):
     check(folder, name)
 
 
-@pytest.mark.parametrize(("folder", "name"), stored(on_a_card=True))
-def test_it_carries_on_on_a_card(folder, name, cuda):
+@pytest.mark.parametrize(("folder", "name"), stored(on_a_gpu=True))
+def test_it_carries_on_on_a_gpu(folder, name, cuda):
     check(folder, name)

@@ -1,1 +1,1 @@
-"""CUDA kernels, the toolchain that compiles them with no card, the driver layer, and an emulator."""
+"""CUDA kernels, the toolchain that compiles them with no GPU, the driver layer, and an emulator."""

@@ -17,13 +17,13 @@ from typing import Any
 from minitensor_kernels.cuda.driver import (
     TENSOR_MAP_BYTES,
     Binary,
-    Card,
     CudaError,
     CudaOutOfMemoryError,
     CudaUnavailableError,
     Direction,
     Driver,
     Entries,
+    Gpu,
     Properties,
     Reservation,
     TensorMap,
@@ -46,8 +46,8 @@ _IS_STUB = (
     f"the {_LIBRARY} that was loaded is the CUDA toolkit's stub, not a driver: take its `stubs` folder out of "
     f"LD_LIBRARY_PATH, and see that NVIDIA's driver is installed. {_OR_EMULATE}"
 )
-_NO_CARD = (
-    "the NVIDIA driver finds no card: check that nvidia-smi lists one, and that CUDA_VISIBLE_DEVICES does not hide "
+_NO_GPU = (
+    "the NVIDIA driver finds no GPU: check that nvidia-smi lists one, and that CUDA_VISIBLE_DEVICES does not hide "
     f"it. {_OR_EMULATE}"
 )
 
@@ -94,7 +94,7 @@ def _start(library: ctypes.CDLL) -> int:
         )
     result = result or library.cuInit(0)
     if result == _NO_DEVICE:
-        raise CudaUnavailableError(_NO_CARD)
+        raise CudaUnavailableError(_NO_GPU)
     if result:
         raise CudaUnavailableError(
             f"the NVIDIA driver did not start, with {_describe(library, result)}: check that nvidia-smi works, that "
@@ -162,7 +162,7 @@ class _Reservation(Reservation):
                 return True
             self._unmap_uncommitted()
             start, missing = self.address + self.committed, size - self.committed
-            # Asking first spares filling the card, granule by granule, only to give it all back.
+            # Asking first spares filling the GPU, granule by granule, only to give it all back.
             if size > self.size or missing > self._call(self._cu.cuMemGetInfo)[1]:
                 return False
             try:
@@ -201,8 +201,8 @@ class _Reservation(Reservation):
             allowed = [_DEINITIALIZED]
 
 
-class BindingsCard(Card):
-    """It works in the card's primary context, which it shares with any other CUDA library in the process."""
+class BindingsGpu(Gpu):
+    """It works in the GPU's primary context, which it shares with any other CUDA library in the process."""
 
     wants_pooling = True
 
@@ -213,7 +213,7 @@ class BindingsCard(Card):
         major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
         if (major, minor) < _LEAST_CAPABILITY:
             raise CudaUnavailableError(
-                f"card {index}, {name}, has compute capability {major}.{minor}, and minitensor needs "
+                f"GPU {index}, {name}, has compute capability {major}.{minor}, and minitensor needs "
                 f"{'.'.join(map(str, _LEAST_CAPABILITY))} or later: choose another with CUDA_VISIBLE_DEVICES. "
                 f"{_OR_EMULATE}"
             )
@@ -232,7 +232,7 @@ class BindingsCard(Card):
 
     @functools.cached_property
     def _context(self) -> Any:
-        """Made on first use, as it takes memory on the card, and kept until the process ends."""
+        """Made on first use, as it takes memory on the GPU, and kept until the process ends."""
         return self._api.get(self._cu.cuDevicePrimaryCtxRetain, self._device)
 
     @functools.cached_property
@@ -249,7 +249,7 @@ class BindingsCard(Card):
     def _call(self, function: Callable[..., Any], *arguments: Any, allowed: Collection[int] = ()) -> tuple[Any, ...]:
         """The result code and the values.
 
-        The thread gets its former context back, as a finaliser may call this in the middle of another card's call.
+        The thread gets its former context back, as a finaliser may call this in the middle of another GPU's call.
         """
         cu = self._cu
         reply = cu.cuCtxPushCurrent(self._context)
@@ -287,7 +287,7 @@ class BindingsCard(Card):
     def reserve(self, size: int) -> Reservation:
         if not self._attribute("VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED"):
             raise CudaError(
-                f"cannot reserve addresses on card {self._index}, {self.properties.name}: its driver does not support "
+                f"cannot reserve addresses on GPU {self._index}, {self.properties.name}: its driver does not support "
                 "virtual memory management"
             )
         if size >= _SIZE_LIMIT:
@@ -302,7 +302,7 @@ class BindingsCard(Card):
 
     def copy(self, destination: int, source: int, size: int, direction: Direction, stream: int) -> None:
         cu = self._cu
-        # cuMemcpyAsync goes by the addresses, so it also copies from one card to another, unless either is reserved.
+        # cuMemcpyAsync goes by the addresses, so it also copies from one GPU to another, unless either is reserved.
         functions = {"to_device": cu.cuMemcpyHtoDAsync, "to_host": cu.cuMemcpyDtoHAsync, "within": cu.cuMemcpyAsync}
         self._call(functions[direction], destination, source, size, stream)
 
@@ -405,18 +405,18 @@ class BindingsCard(Card):
 
 
 class BindingsDriver(Driver):
-    """Raises `CudaUnavailableError` unless there are the cuda extra, a recent driver and a recent card."""
+    """Raises `CudaUnavailableError` unless there are the cuda extra, a recent driver and a recent GPU."""
 
     def __init__(self) -> None:
         self._api = _Api()
         self._count: int = self._api.get(self._api.cu.cuDeviceGetCount)
         if not self._count:
-            raise CudaUnavailableError(_NO_CARD)
-        self._cards: dict[int, BindingsCard] = {}
+            raise CudaUnavailableError(_NO_GPU)
+        self._gpus: dict[int, BindingsGpu] = {}
         refusals = []
         for index in range(self._count):
             try:
-                self.card(index)
+                self.gpu(index)
             except CudaUnavailableError as error:
                 refusals.append(error)
         if len(refusals) == self._count:
@@ -425,8 +425,8 @@ class BindingsDriver(Driver):
     def device_count(self) -> int:
         return self._count
 
-    def card(self, index: int) -> BindingsCard:
+    def gpu(self, index: int) -> BindingsGpu:
         if not 0 <= index < self._count:
-            raise CudaError(f"there is no card {index}: the driver finds {self._count}")
-        # Of two threads that come at once, both get the card that was stored first.
-        return self._cards.get(index) or self._cards.setdefault(index, BindingsCard(self._api, index))
+            raise CudaError(f"there is no GPU {index}: the driver finds {self._count}")
+        # Of two threads that come at once, both get the GPU that was stored first.
+        return self._gpus.get(index) or self._gpus.setdefault(index, BindingsGpu(self._api, index))

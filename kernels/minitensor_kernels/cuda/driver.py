@@ -100,7 +100,7 @@ class Reservation(ABC):
     def commit(self, size: int) -> bool:
         """Back at least the first `size` bytes, rounded up to the granularity. Work may be pending meanwhile.
 
-        False, with nothing changed, if the card has too little memory or the range is too short.
+        False, with nothing changed, if the GPU has too little memory or the range is too short.
         """
 
     @abstractmethod
@@ -111,7 +111,7 @@ class Reservation(ABC):
         """
 
 
-class Card(ABC):
+class Gpu(ABC):
     properties: Properties
     entries: Entries
     # False asks for a block of exactly the right size for each tensor, so that an overrun leaves its block.
@@ -132,11 +132,11 @@ class Card(ABC):
 
     @abstractmethod
     def reserve(self, size: int) -> Reservation:
-        """At least this many addresses, with nothing committed. No other card may use them, even in a copy."""
+        """At least this many addresses, with nothing committed. No other GPU may use them, even in a copy."""
 
     @abstractmethod
     def allocate_pinned(self, size: int) -> int | None:
-        """Page-locked main memory, which every card may copy from and to asynchronously."""
+        """Page-locked main memory, which every GPU may copy from and to asynchronously."""
 
     @abstractmethod
     def free_pinned(self, address: int) -> None: ...
@@ -171,7 +171,7 @@ class Card(ABC):
 
     @abstractmethod
     def record_all_streams(self, event: int) -> None:
-        """Record the work on every stream of the card, those of other libraries too. None may be capturing."""
+        """Record the work on every stream of the GPU, those of other libraries too. None may be capturing."""
 
     @abstractmethod
     def wait_event(self, stream: int, event: int) -> None:
@@ -221,5 +221,5 @@ class Driver(ABC):
     def device_count(self) -> int: ...
 
     @abstractmethod
-    def card(self, index: int) -> Card:
+    def gpu(self, index: int) -> Gpu:
         """The same object for the same index."""

@@ -84,7 +84,7 @@ def build_lookup(thread: Thread, a: Any, how: str, dtype: str, index_dtype: str,
 
 
 def add_scatter(plan: GridPlan, how: str, listed: Buffer, indexed: Buffer, index: Buffer, dim: int) -> None:
-    """A few long lines would leave the card idle, so their indices are sorted, and each run of equals gets a thread.
+    """A few long lines would leave the GPU idle, so their indices are sorted, and each run of equals gets a thread.
 
     The sort is stable, so the terms meet in the same order either way.
     """

@@ -19,7 +19,7 @@ from minitensor_kernels.cpu.compiler import ENTRY
 from minitensor_kernels.cpu.stage import Stage
 from minitensor_kernels.cuda import arguments, toolchain
 from minitensor_kernels.cuda.arguments import Mapped
-from minitensor_kernels.cuda.driver import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES, Card
+from minitensor_kernels.cuda.driver import TENSOR_MAP_ALIGNMENT, TENSOR_MAP_BYTES, Gpu
 from minitensor_kernels.cuda.ptx import HOPPER
 from minitensor_kernels.emit import Code, Value
 from minitensor_kernels.errors import OutOfMemoryError
@@ -35,11 +35,11 @@ _PROGRAMMATIC_STREAM_SERIALIZATION, _ATTRIBUTE_WORDS = 6, 9  # a CUlaunchAttribu
 
 
 class Queue:
-    """Where kernels go: a card's stream, and 16 bytes of its memory in which they report a bad index or divisor."""
+    """Where kernels go: a GPU's stream, and 16 bytes of its memory in which they report a bad index or divisor."""
 
-    def __init__(self, card: Card, stream: int, fault_record: int) -> None:
-        self.card, self.stream, self.fault_record = card, stream, fault_record
-        self.architecture = card.properties.major * 10 + card.properties.minor
+    def __init__(self, gpu: Gpu, stream: int, fault_record: int) -> None:
+        self.gpu, self.stream, self.fault_record = gpu, stream, fault_record
+        self.architecture = gpu.properties.major * 10 + gpu.properties.minor
         self.allows: Callable[[str], bool] = lambda family: True  # whether a family that checks itself may be used
         self.make_room: Callable[[], None] = lambda: None  # gives cached memory back to the driver
         self.functions: dict[Kernel, int] = {}  # every kernel that has been loaded
@@ -62,7 +62,7 @@ class Queue:
         with self._loading:
             if kernel not in self.functions:
                 binary = toolchain.binary_of(kernel, self.architecture)
-                self.functions[kernel] = self.with_room(lambda: self.card.load(binary, shared_bytes))
+                self.functions[kernel] = self.with_room(lambda: self.gpu.load(binary, shared_bytes))
             return self.functions[kernel]
 
 
@@ -110,12 +110,12 @@ class GridPlan(Plan, ABC):
         queue, maps = self.queue, [word for word in grid.words if isinstance(word, Mapped)]
         words = [word for word in grid.words if not isinstance(word, Mapped)]
         narrowed = [place for place, word in enumerate(words) if isinstance(word, Narrowed)]
-        header = [Late((FAULT,)), *queue.card.entries, queue.stream, queue.function(grid.kernel, grid.shared_bytes)]
+        header = [Late((FAULT,)), *queue.gpu.entries, queue.stream, queue.function(grid.kernel, grid.shared_bytes)]
         header += [grid.blocks, grid.threads, grid.shared_bytes, int(queue.starts_early)]
         header += [len(words), len(narrowed), len(maps)]
         body = [word.word if isinstance(word, Narrowed) else word for word in words] + narrowed
         for address, layout in maps:  # the address is not known yet, so any other stands in for it
-            body += [address, *array.array("q", queue.card.encode_tensor_map(layout, queue.fault_record))]
+            body += [address, *array.array("q", queue.gpu.encode_tensor_map(layout, queue.fault_record))]
         return Stage(Kernel("cuda.launcher", "build"), header + body, 1)
 
     def finish(self) -> Launch:

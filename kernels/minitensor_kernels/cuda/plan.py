@@ -48,7 +48,7 @@ class CudaPlan(GridPlan):
         pointwise.add_maps(self, [self._with_totals_stored(x) for x in many if not self._joins_rows(x)])
 
     def accumulator(self, dtype: str) -> str:
-        """float64 is slow on most cards. A thread adds at most 64 terms in a row, which keeps float32's digits."""
+        """float64 is slow on most GPUs. A thread adds at most 64 terms in a row, which keeps float32's digits."""
         return widened(dtype) if is_float(dtype) else "int64"
 
     def _chunk_length(self, fold: Fold) -> int:

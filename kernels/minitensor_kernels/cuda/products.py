@@ -22,7 +22,7 @@ from minitensor_kernels.expression import Buffer
 from minitensor_kernels.layout import ceil_div, round_up
 from minitensor_kernels.window import Axis, Window
 
-# From the largest. The choice depends on sizes alone, so that a result is the same on every card of a generation.
+# From the largest. The choice depends on sizes alone, so that a result is the same on every GPU of a generation.
 _TENSOR_CORE_TILES = Tile(128, 256, 2, 4), Tile(128, 128, 2, 2), Tile(128, 64, 2, 2), Tile(64, 64, 2, 2)
 _FMA_TILES = Tile(128, 128, 2, 4), Tile(64, 64, 2, 2)
 _WANTED_BLOCKS = 128

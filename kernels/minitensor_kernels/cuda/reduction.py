@@ -52,7 +52,7 @@ class _Teams(NamedTuple):
 
 
 def _form_teams(fold: Fold) -> _Teams:
-    """From the operands' layouts alone, so that a sum has the same order on every card."""
+    """From the operands' layouts alone, so that a sum has the same order on every GPU."""
     (width, steps), length = fold.inner, fold.folded[0]
     lines = math.prod(size for size, _ in fold.outer)
     lanes = vector_lanes(fold.leaves, steps, [*fold.outer, *([fold.folded] if fold.across else [])])

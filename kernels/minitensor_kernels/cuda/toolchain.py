@@ -1,4 +1,4 @@
-"""From a kernel's key to its PTX and cubin, through Numba-CUDA and ptxas. It needs neither a card nor a driver.
+"""From a kernel's key to its PTX and cubin, through Numba-CUDA and ptxas. It needs neither a GPU nor a driver.
 
 The compilers' versions are no part of a cache entry's name. The extra pins them, and cubins that were built ahead must
 serve a machine that has other versions, or none.

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from minitensor.amp.grad_scaler import GradScaler, StaticGradScaler
 from minitensor.base.devices import CPU, device
 from minitensor.core.tensor import Tensor
-from minitensor.cuda import cards
+from minitensor.cuda import gpus
 from minitensor.cuda.events import Event
 from minitensor.ops.joining import stack
 
@@ -126,6 +126,6 @@ class ScaledGradients:
 def _event_after(tensor: Tensor) -> Event | None:
     if tensor.is_cpu:
         return None
-    with cards.device(tensor.device):
+    with gpus.device(tensor.device):
         (event := Event()).record()
     return event

@@ -309,8 +309,8 @@ class Module(ModuleState, Offloadable):
         return self._convert(devices.for_cpu)
 
     def cuda(self, device: devices.DeviceLike | None = None) -> Self:
-        """Move the parameters and buffers to a card, in place."""
-        devices.resolve_card("Module.cuda", device)
+        """Move the parameters and buffers to a GPU, in place."""
+        devices.resolve_gpu("Module.cuda", device)
         return self._convert(lambda now: devices.for_cuda("Module.cuda", device, now))
 
     if not TYPE_CHECKING:

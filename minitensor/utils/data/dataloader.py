@@ -44,7 +44,7 @@ class DataLoader(Generic[Sample]):
 
     `batch_size=None` gives the samples one by one. `shuffle` draws only from `generator`, or from the default one, so
     restoring that generator's state repeats the epochs that followed it. `pin_memory` puts each batch in page-locked
-    memory if there is a card, and otherwise does nothing.
+    memory if there is a GPU, and otherwise does nothing.
 
     `num_workers` processes each load `prefetch_factor` batches ahead, and pass them on in shared memory. A worker seeds
     `random`, NumPy and minitensor from that generator and the rank, except for those that `worker_init_fn` seeds.

@@ -1,4 +1,4 @@
-"""Batches in page-locked memory, from which a card copies without the host's help."""
+"""Batches in page-locked memory, from which a GPU copies without the host's help."""
 
 import copy
 from collections.abc import Mapping, MutableMapping

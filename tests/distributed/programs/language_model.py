@@ -92,7 +92,7 @@ def draw_batch(folder, device):
         yield batch if device == "cpu" else batch.pin_memory().to(device, non_blocking=True)
 
 
-def make_optimizer(model, on_card):
+def make_optimizer(model, on_gpu):
     trained = [parameter for _, parameter in model.named_parameters() if parameter.requires_grad]
     groups = [
         {
@@ -102,17 +102,17 @@ def make_optimizer(model, on_card):
         for decays in (True, False)
     ]
     assert "fused" in inspect.signature(torch.optim.AdamW).parameters
-    return torch.optim.AdamW(groups, lr=1.0, betas=(0.9, 0.95), fused=on_card)
+    return torch.optim.AdamW(groups, lr=1.0, betas=(0.9, 0.95), fused=on_gpu)
 
 
 def main(folder, last_step):
-    shared, on_card = "RANK" in os.environ, torch.cuda.is_available()
+    shared, on_gpu = "RANK" in os.environ, torch.cuda.is_available()
     rank, local_rank, world_size = 0, 0, 1
     if shared:
-        init_process_group(backend="nccl" if on_card else "gloo")
+        init_process_group(backend="nccl" if on_gpu else "gloo")
         rank, local_rank, world_size = (int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))
     device, precision, dtype = "cpu", nullcontext(), torch.float32
-    if on_card:
+    if on_gpu:
         device, dtype = f"cuda:{local_rank}", torch.bfloat16 if torch.cuda.is_bf16_supported() else torch.float16
         torch.cuda.set_device(device)
         precision = torch.amp.autocast(device_type="cuda", dtype=dtype)
@@ -123,14 +123,14 @@ def main(folder, last_step):
     saved = torch.load(path, map_location=device, weights_only=True) if os.path.exists(path) else None
     bare = LanguageModel(**(saved["shape"] if saved else SHAPE))
     bare.shorten(CONTEXT)
-    optimizer = make_optimizer(bare.to(device), on_card)
+    optimizer = make_optimizer(bare.to(device), on_gpu)
     if saved:
         bare.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
     scaler = torch.cuda.amp.GradScaler(enabled=dtype == torch.float16)
     model = torch.compile(bare)
     if shared:
-        model = DistributedDataParallel(model, device_ids=[local_rank] if on_card else None)
+        model = DistributedDataParallel(model, device_ids=[local_rank] if on_gpu else None)
 
     @torch.no_grad()
     def measure():

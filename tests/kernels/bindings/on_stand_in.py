@@ -43,12 +43,12 @@ def add(library):
 
 
 @pytest.fixture
-def card():
-    return BindingsDriver().card(0)
+def gpu():
+    return BindingsDriver().gpu(0)
 
 
-def added(card, add, shared=128):
-    rig = Rig(card)
+def added(gpu, add, shared=128):
+    rig = Rig(gpu)
     x = rig.upload(NUMBERS)
     rig.launch(add, x, 5, shared - 128, grid=2, shared=shared)
     return rig.download(x, 64, np.int32).tolist()
@@ -58,8 +58,8 @@ def added(card, add, shared=128):
     ("state", "message"),
     [
         ({"version": 12080}, r"supports CUDA 12\.8.* need CUDA 13\.0.* release 580"),
-        ({"init_fails_with": "NO_DEVICE"}, "no card.*CUDA_VISIBLE_DEVICES"),
-        ({"devices": 0}, "no card.*CUDA_VISIBLE_DEVICES"),
+        ({"init_fails_with": "NO_DEVICE"}, "no GPU.*CUDA_VISIBLE_DEVICES"),
+        ({"devices": 0}, "no GPU.*CUDA_VISIBLE_DEVICES"),
         ({"all_fail_with": "STUB_LIBRARY"}, "stub.*LD_LIBRARY_PATH"),
         ({"init_fails_with": "SYSTEM_DRIVER_MISMATCH"}, "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH.*restarted"),
     ],
@@ -78,173 +78,173 @@ def test_an_old_driver_counts_as_installed_and_a_stub_does_not(machine):
     assert not driver_is_installed()
 
 
-def test_the_oldest_card_is_sm_75(machine):
+def test_the_oldest_gpu_is_sm_75(machine):
     machine.reset(capability=(7, 5))
-    assert BindingsDriver().card(0).properties[1:3] == (7, 5)
+    assert BindingsDriver().gpu(0).properties[1:3] == (7, 5)
     machine.reset(capability=(7, 0))
     with pytest.raises(CudaUnavailableError, match=r"Emulated sm_70, has compute capability 7\.0.* needs 7\.5"):
         BindingsDriver()
 
 
-def test_cards_describe_themselves_without_a_context(machine):
+def test_gpus_describe_themselves_without_a_context(machine):
     driver = BindingsDriver()
     assert driver.device_count() == 2
-    assert driver.card(1) is driver.card(1) is not driver.card(0)
-    assert driver.card(1).properties == machine.cards[1].properties
+    assert driver.gpu(1) is driver.gpu(1) is not driver.gpu(0)
+    assert driver.gpu(1).properties == machine.gpus[1].properties
     assert not machine.retained
     for index in (-1, 2):
-        with pytest.raises(CudaError, match=f"no card {index}"):
-            driver.card(index)
+        with pytest.raises(CudaError, match=f"no GPU {index}"):
+            driver.gpu(index)
 
 
-def test_memory_is_counted_and_returned(card):
-    total = card.properties.total_memory
-    address = card.allocate(5 << 30)
+def test_memory_is_counted_and_returned(gpu):
+    total = gpu.properties.total_memory
+    address = gpu.allocate(5 << 30)
     assert type(address) is int
-    assert card.memory_info() == (total - (5 << 30), total)
-    card.free(address)
-    assert card.memory_info() == (total, total)
+    assert gpu.memory_info() == (total - (5 << 30), total)
+    gpu.free(address)
+    assert gpu.memory_info() == (total, total)
     with pytest.raises(CudaError, match=r"cuMemFree failed with CUDA_ERROR_INVALID_VALUE \(invalid value\)"):
-        card.free(address)
+        gpu.free(address)
 
 
-def test_pinned_memory_is_returned(card):
-    address = card.allocate_pinned(100)
+def test_pinned_memory_is_returned(gpu):
+    address = gpu.allocate_pinned(100)
     assert type(address) is int
-    card.free_pinned(address)
+    gpu.free_pinned(address)
     with pytest.raises(CudaError, match="cuMemFreeHost"):
-        card.free_pinned(address)
+        gpu.free_pinned(address)
 
 
 @pytest.mark.parametrize("method", ["allocate", "allocate_pinned"])
-def test_only_a_lack_of_memory_is_none(card, method):
-    allocate = getattr(card, method)
+def test_only_a_lack_of_memory_is_none(gpu, method):
+    allocate = getattr(gpu, method)
     assert allocate(17 << 30) is None
     assert allocate(1 << 70) is None
     with pytest.raises(CudaError, match="INVALID_VALUE"):
         allocate(0)
 
 
-def test_copies_go_every_way_and_clear_counts_bytes(card):
-    rig = Rig(card)
-    x, y = rig.upload(NUMBERS), card.allocate(256)
-    card.copy(y, x, 256, "within", rig.stream)
-    card.clear(y + 8, 12, rig.stream)
+def test_copies_go_every_way_and_clear_counts_bytes(gpu):
+    rig = Rig(gpu)
+    x, y = rig.upload(NUMBERS), gpu.allocate(256)
+    gpu.copy(y, x, 256, "within", rig.stream)
+    gpu.clear(y + 8, 12, rig.stream)
     assert rig.download(y, 64, np.int32).tolist() == [0, 1, 0, 0, 0, *range(5, 64)]
 
 
 @pytest.mark.parametrize("granule", [2 * MIB, 8 * MIB])
 def test_a_reservation_grows_and_shrinks_by_granules(machine, granule):
     machine.reset(devices=2, granularity=granule, total_memory=(80 << 30) - 1)
-    card = BindingsDriver().card(1)
-    reservation, total = card.reserve(card.properties.total_memory), card.properties.total_memory
+    gpu = BindingsDriver().gpu(1)
+    reservation, total = gpu.reserve(gpu.properties.total_memory), gpu.properties.total_memory
     assert type(reservation.address) is int
     assert (reservation.size, reservation.granularity, reservation.committed) == (80 << 30, granule, 0)
     commit, trim = reservation.commit, reservation.trim
     steps = [(commit, 1, 1), (commit, 9 * granule, 9), (commit, granule, 9), (trim, 20 * granule, 9)]
     for change, size, granules in [*steps, (trim, 3 * granule + 1, 4), (commit, 5 * granule, 5), (trim, 0, 0)]:
         assert change(size) is not False
-        assert reservation.committed == total - card.memory_info()[0] == granules * granule
+        assert reservation.committed == total - gpu.memory_info()[0] == granules * granule
     with pytest.raises(CudaError, match="negative"):
         trim(-granule)
 
 
-def test_work_crosses_the_granules_of_a_reservation_and_outlives_a_trim(card, add):
-    rig, reservation = Rig(card), card.reserve(64 * MIB)
+def test_work_crosses_the_granules_of_a_reservation_and_outlives_a_trim(gpu, add):
+    rig, reservation = Rig(gpu), gpu.reserve(64 * MIB)
     x, y = (reservation.address + border - 128 for border in (2 * MIB, 4 * MIB))
     assert reservation.commit(2 * MIB)
     assert reservation.commit(16 * MIB)
-    card.copy(x, rig.pinned(NUMBERS).ctypes.data, 256, "to_device", rig.stream)
-    card.copy(y, x, 256, "within", rig.stream)
+    gpu.copy(x, rig.pinned(NUMBERS).ctypes.data, 256, "to_device", rig.stream)
+    gpu.copy(y, x, 256, "within", rig.stream)
     rig.run(add, y, 5, 0, grid=2, shared=128)
     reservation.trim(4 * MIB + 1)
     assert rig.download(y, 64, np.int32).tolist() == [*range(5, 69)]
 
 
-def test_a_hopeless_commit_creates_nothing(card, machine):
-    assert not card.reserve(32 << 30).commit(17 << 30)
-    assert not card.reserve(2 * MIB).commit(2 * MIB + 1)
+def test_a_hopeless_commit_creates_nothing(gpu, machine):
+    assert not gpu.reserve(32 << 30).commit(17 << 30)
+    assert not gpu.reserve(2 * MIB).commit(2 * MIB + 1)
     assert not machine.calls["cuMemCreate"]
 
 
 @pytest.mark.parametrize("result", ["OUT_OF_MEMORY", "UNKNOWN"])
 @pytest.mark.parametrize("call", [("cuMemCreate", 2), ("cuMemCreate", 4), ("cuMemMap", 4), ("cuMemSetAccess", 2)])
-def test_a_commit_that_fails_midway_changes_nothing(card, machine, call, result):
-    reservation = card.reserve(64 * MIB)
+def test_a_commit_that_fails_midway_changes_nothing(gpu, machine, call, result):
+    reservation = gpu.reserve(64 * MIB)
     assert reservation.commit(1)
-    before, machine.planted[call] = card.memory_info(), result
+    before, machine.planted[call] = gpu.memory_info(), result
     if result == "OUT_OF_MEMORY":
         assert reservation.commit(10 * MIB) is False
     else:
         with pytest.raises(CudaError, match=call[0]):
             reservation.commit(10 * MIB)
-    assert (reservation.committed, card.memory_info()) == (2 * MIB, before)
+    assert (reservation.committed, gpu.memory_info()) == (2 * MIB, before)
     assert reservation.commit(10 * MIB)
 
 
 @pytest.mark.parametrize("function", ["cuMemMap", "cuMemSetAccess", "cuMemUnmap"])
-def test_a_reservation_survives_ctrl_c(card, monkeypatch, function):
-    reservation, real = card.reserve(64 * MIB), getattr(card._cu, function)
+def test_a_reservation_survives_ctrl_c(gpu, monkeypatch, function):
+    reservation, real = gpu.reserve(64 * MIB), getattr(gpu._cu, function)
 
     def interrupted(*arguments):
         monkeypatch.undo()
         real(*arguments)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(card._cu, function, interrupted)
+    monkeypatch.setattr(gpu._cu, function, interrupted)
     with pytest.raises(KeyboardInterrupt):
         reservation.commit(10 * MIB) and reservation.trim(0)
     assert reservation.committed == 0
     assert reservation.commit(4 * MIB)
-    assert card.memory_info()[0] == card.properties.total_memory - 4 * MIB
+    assert gpu.memory_info()[0] == gpu.properties.total_memory - 4 * MIB
 
 
 def test_a_refused_reservation_says_why(machine):
     for size in (-1, 0, 1 << 70):
         with pytest.raises(CudaError, match=r"negative|cuMemAddressReserve|cannot reserve"):
-            BindingsDriver().card(0).reserve(size)
+            BindingsDriver().gpu(0).reserve(size)
     machine.reset(granularity=None)
-    with pytest.raises(CudaError, match=r"card 0.*does not support virtual memory management"):
-        BindingsDriver().card(0).reserve(MIB)
+    with pytest.raises(CudaError, match=r"GPU 0.*does not support virtual memory management"):
+        BindingsDriver().gpu(0).reserve(MIB)
 
 
-def test_an_event_is_pending_until_it_is_waited_for(card):
-    rig, event = Rig(card), card.create_event()
+def test_an_event_is_pending_until_it_is_waited_for(gpu):
+    rig, event = Rig(gpu), gpu.create_event()
     rig.upload(NUMBERS)
-    card.record_event(event, rig.stream)
-    assert card.query_event(event) is False
-    card.synchronize_event(event)
-    assert card.query_event(event) is True
-    card.destroy_event(event)
+    gpu.record_event(event, rig.stream)
+    assert gpu.query_event(event) is False
+    gpu.synchronize_event(event)
+    assert gpu.query_event(event) is True
+    gpu.destroy_event(event)
     with pytest.raises(CudaError, match="INVALID_HANDLE"):
-        card.query_event(event)
+        gpu.query_event(event)
 
 
 @pytest.mark.parametrize("stream", [None, 1, 2])
-def test_a_stream_waits_for_an_event(card, stream):
-    first, second, event = Rig(card), Rig(card), card.create_event()
+def test_a_stream_waits_for_an_event(gpu, stream):
+    first, second, event = Rig(gpu), Rig(gpu), gpu.create_event()
     second.stream = stream or second.stream
     x = first.upload(NUMBERS)
-    card.record_event(event, first.stream)
-    card.wait_event(second.stream, event)
+    gpu.record_event(event, first.stream)
+    gpu.wait_event(second.stream, event)
     assert second.download(x, 64, np.int32).tolist() == NUMBERS.tolist()
 
 
-def test_only_timing_events_are_timed(card, machine):
-    stream = card.create_stream()
-    start, end, plain = events = [card.create_event(timing) for timing in (True, True, False)]
+def test_only_timing_events_are_timed(gpu, machine):
+    stream = gpu.create_stream()
+    start, end, plain = events = [gpu.create_event(timing) for timing in (True, True, False)]
     for event in events:
-        card.record_event(event, stream)
-    card.synchronize_stream(stream)
-    expected = machine.cards[0].elapsed_milliseconds(machine.handles[start][2], machine.handles[end][2])
-    assert card.elapsed_milliseconds(start, end) == np.float32(expected)
+        gpu.record_event(event, stream)
+    gpu.synchronize_stream(stream)
+    expected = machine.gpus[0].elapsed_milliseconds(machine.handles[start][2], machine.handles[end][2])
+    assert gpu.elapsed_milliseconds(start, end) == np.float32(expected)
     with pytest.raises(CudaError, match="cuEventElapsedTime"):
-        card.elapsed_milliseconds(start, plain)
+        gpu.elapsed_milliseconds(start, plain)
 
 
 @pytest.mark.parametrize("shared", [128, 227 << 10])
-def test_a_kernel_gets_its_arguments_and_its_shared_memory(card, add, shared):
-    assert added(card, add, shared) == [*range(5, 69)]
+def test_a_kernel_gets_its_arguments_and_its_shared_memory(gpu, add, shared):
+    assert added(gpu, add, shared) == [*range(5, 69)]
 
 
 @pytest.mark.parametrize(
@@ -255,60 +255,60 @@ def test_a_kernel_gets_its_arguments_and_its_shared_memory(card, add, shared):
     ],
     ids=["tiled", "im2col"],
 )
-def test_a_tensor_map_reaches_the_driver_field_by_field(card, machine, layout):
-    x = card.allocate(1 << 14)
-    assert card.encode_tensor_map(layout, x) == machine.cards[0].encode_tensor_map(layout, x)
+def test_a_tensor_map_reaches_the_driver_field_by_field(gpu, machine, layout):
+    x = gpu.allocate(1 << 14)
+    assert gpu.encode_tensor_map(layout, x) == machine.gpus[0].encode_tensor_map(layout, x)
     with pytest.raises(CudaError, match=r"cuTensorMapEncode.*INVALID_VALUE"):
-        card.encode_tensor_map(layout, x + 8)
+        gpu.encode_tensor_map(layout, x + 8)
 
 
-def test_a_launch_past_the_opt_in_is_explained(card, add):
+def test_a_launch_past_the_opt_in_is_explained(gpu, add):
     with pytest.raises(CudaError, match="a kernel launch failed with CUDA_ERROR_INVALID_VALUE"):
-        Rig(card).launch(add, 0, 0, 0, shared=49 << 10, opt_in=0)
-    assert "CUDA error 12345" in str(card.explain(12345))
+        Rig(gpu).launch(add, 0, 0, 0, shared=49 << 10, opt_in=0)
+    assert "CUDA error 12345" in str(gpu.explain(12345))
 
 
-def test_a_refused_load_names_the_kernel(card, add):
+def test_a_refused_load_names_the_kernel(gpu, add):
     with pytest.raises(CudaError, match=r"cannot load probe, with 233472 bytes.*cuFuncSetAttribute"):
-        card.load(add, 228 << 10)
+        gpu.load(add, 228 << 10)
     with pytest.raises(CudaError, match=r"cannot load probe.*INVALID_IMAGE"):
-        card.load(add._replace(cubin=b"damaged"), 0)
+        gpu.load(add._replace(cubin=b"damaged"), 0)
 
 
-def test_a_kernel_fault_is_raised_by_synchronising(card, add):
+def test_a_kernel_fault_is_raised_by_synchronising(gpu, add):
     with pytest.raises(CudaError, match="cuStreamSynchronize failed with CUDA_ERROR_ILLEGAL_ADDRESS"):
-        Rig(card).run(add, card.allocate(4), 0, 0, shared=128)
+        Rig(gpu).run(add, gpu.allocate(4), 0, 0, shared=128)
 
 
-def test_a_graph_is_replayed_on_another_stream_and_leaves_nothing(card, add, machine):
-    rig, private = Rig(card), Rig(card)
-    x, y = rig.upload(NUMBERS), card.allocate(256)
+def test_a_graph_is_replayed_on_another_stream_and_leaves_nothing(gpu, add, machine):
+    rig, private = Rig(gpu), Rig(gpu)
+    x, y = rig.upload(NUMBERS), gpu.allocate(256)
 
     def step():
         private.launch(add, x, 5, 0, grid=2, shared=128)
-        card.copy(y, x, 256, "within", private.stream)
-        card.clear(y, 8, private.stream)
+        gpu.copy(y, x, 256, "within", private.stream)
+        gpu.clear(y, 8, private.stream)
 
-    graph = card.capture(private.stream, step)
+    graph = gpu.capture(private.stream, step)
     assert type(graph) is int
     for _ in range(2):
-        card.launch_graph(graph, rig.stream)
-    card.destroy_graph(graph)
+        gpu.launch_graph(graph, rig.stream)
+    gpu.destroy_graph(graph)
     assert rig.download(y, 64, np.int32).tolist() == [0, 0, *range(12, 74)]
     assert not machine.live("graph") | machine.live("executable")
     with pytest.raises(CudaError, match="cuGraphLaunch"):
-        card.launch_graph(graph, rig.stream)
+        gpu.launch_graph(graph, rig.stream)
 
 
-def test_finalisers_and_other_threads_do_not_spoil_a_capture(card, machine):
-    event = card.create_event()
+def test_finalisers_and_other_threads_do_not_spoil_a_capture(gpu, machine):
+    event = gpu.create_event()
 
     def meddle():
-        card.free(card.allocate(8))
-        card.query_event(event)
+        gpu.free(gpu.allocate(8))
+        gpu.query_event(event)
 
     with ThreadPoolExecutor(1) as pool:
-        graph = card.capture(card.create_stream(), lambda: (meddle(), pool.submit(meddle).result()))
+        graph = gpu.capture(gpu.create_stream(), lambda: (meddle(), pool.submit(meddle).result()))
     assert list(machine.live("executable")) == [graph]
 
 
@@ -322,12 +322,12 @@ def test_finalisers_and_other_threads_do_not_spoil_a_capture(card, machine):
         ("exhaust", CudaError, "cuGraphInstantiate.*OUT_OF_MEMORY"),
     ],
 )
-def test_a_failed_capture_leaks_nothing_and_frees_the_stream(card, machine, mishap, error, message):
-    rig = Rig(card)
+def test_a_failed_capture_leaks_nothing_and_frees_the_stream(gpu, machine, mishap, error, message):
+    rig = Rig(gpu)
     x = rig.upload(NUMBERS)
 
     def step():
-        card.clear(x, 256, rig.stream)
+        gpu.clear(x, 256, rig.stream)
         match mishap:
             case "interrupt":
                 raise KeyboardInterrupt
@@ -337,72 +337,72 @@ def test_a_failed_capture_leaks_nothing_and_frees_the_stream(card, machine, mish
                 with contextlib.suppress(CudaError):
                     rig.synchronize()
             case "nest":
-                card.capture(rig.stream, list)
+                gpu.capture(rig.stream, list)
             case "exhaust":
                 machine.planted["cuGraphInstantiateWithFlags", 1] = "OUT_OF_MEMORY"
 
     with pytest.raises(error, match=message):
-        card.capture(rig.stream, step)
+        gpu.capture(rig.stream, step)
     assert not machine.live("graph") | machine.live("executable")
     assert rig.download(x, 64, np.int32).tolist() == NUMBERS.tolist()
 
 
-def test_a_second_thread_needs_no_preparation(card, add):
-    assert added(card, add) == [*range(5, 69)]
+def test_a_second_thread_needs_no_preparation(gpu, add):
+    assert added(gpu, add) == [*range(5, 69)]
     with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(added, card, add).result() == [*range(5, 69)]
+        assert pool.submit(added, gpu, add).result() == [*range(5, 69)]
 
 
-def test_two_cards_take_turns_and_copy_between_them(machine, add):
+def test_two_gpus_take_turns_and_copy_between_them(machine, add):
     driver = BindingsDriver()
-    first, second = Rig(driver.card(0)), Rig(driver.card(1))
-    x, y, event = first.upload(NUMBERS), second.card.allocate(256), first.card.create_event()
+    first, second = Rig(driver.gpu(0)), Rig(driver.gpu(1))
+    x, y, event = first.upload(NUMBERS), second.gpu.allocate(256), first.gpu.create_event()
     first.launch(add, x, 100, 0, grid=2, shared=128)
-    first.card.record_event(event, first.stream)
-    second.card.wait_event(second.stream, event)
-    second.card.copy(y, x, 256, "within", second.stream)
+    first.gpu.record_event(event, first.stream)
+    second.gpu.wait_event(second.stream, event)
+    second.gpu.copy(y, x, 256, "within", second.stream)
     second.launch(add, y, 1000, 0, grid=2, shared=128)
     assert second.download(y, 64, np.int32).tolist() == [*range(1100, 1164)]
-    assert [card.launches for card in machine.cards] == [1, 1]
+    assert [gpu.launches for gpu in machine.gpus] == [1, 1]
     with pytest.raises(CudaError, match="INVALID_HANDLE"):
-        second.card.synchronize_stream(first.stream)
+        second.gpu.synchronize_stream(first.stream)
 
 
 def test_a_call_leaves_the_threads_context_as_it_was(machine, add):
     driver = BindingsDriver()
-    machine.contexts.stack.append(driver.card(0).entries.context)
-    added(driver.card(1), add)
-    driver.card(1).destroy_event(driver.card(1).create_event())
+    machine.contexts.stack.append(driver.gpu(0).entries.context)
+    added(driver.gpu(1), add)
+    driver.gpu(1).destroy_event(driver.gpu(1).create_event())
     with pytest.raises(CudaError):
-        driver.card(1).allocate(0)
+        driver.gpu(1).allocate(0)
     with pytest.raises(TypeError):
-        driver.card(1).clear(0, None, 0)
-    assert machine.contexts.stack == [driver.card(0).entries.context]
+        driver.gpu(1).clear(0, None, 0)
+    assert machine.contexts.stack == [driver.gpu(0).entries.context]
 
 
-def test_releasing_is_silent_once_the_driver_shuts_down(card, machine):
+def test_releasing_is_silent_once_the_driver_shuts_down(gpu, machine):
     stream, event, address, pinned = (
-        card.create_stream(),
-        card.create_event(),
-        card.allocate(8),
-        card.allocate_pinned(8),
+        gpu.create_stream(),
+        gpu.create_event(),
+        gpu.allocate(8),
+        gpu.allocate_pinned(8),
     )
-    reservation = card.reserve(4 * MIB)
+    reservation = gpu.reserve(4 * MIB)
     assert reservation.commit(4 * MIB)
-    graph = card.capture(stream, list)
+    graph = gpu.capture(stream, list)
     machine.all_fail_with = "DEINITIALIZED"
-    card.destroy_graph(graph)
+    gpu.destroy_graph(graph)
     reservation.trim(0)
-    card.record_event(event, stream)
-    card.wait_event(stream, event)
-    assert card.query_event(event)
-    card.synchronize_event(event)
-    card.synchronize_stream(stream)
-    card.destroy_event(event)
-    card.free(address)
-    card.free_pinned(pinned)
+    gpu.record_event(event, stream)
+    gpu.wait_event(stream, event)
+    assert gpu.query_event(event)
+    gpu.synchronize_event(event)
+    gpu.synchronize_stream(stream)
+    gpu.destroy_event(event)
+    gpu.free(address)
+    gpu.free_pinned(pinned)
     with pytest.raises(CudaError, match="DEINITIALIZED"):
-        card.allocate(8)
+        gpu.allocate(8)
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from cuda.bindings import driver as cu
 from minitensor_kernels.cuda import toolchain
 from minitensor_kernels.cuda.driver import CudaError, Im2col, TensorMap
 from minitensor_kernels.cuda.emulator import EmulatedDriver
-from minitensor_kernels.cuda.emulator.card import LaunchConfig
+from minitensor_kernels.cuda.emulator.gpu import LaunchConfig
 from tests.kernels.emulator.rig import LAUNCH, SWITCH_CONTEXT
 
 SOURCE = """
@@ -137,9 +137,9 @@ class StandIn:
         """Become another machine. The options are the emulator's. With no granularity, it cannot reserve."""
         self.version, self.init_fails_with, self.all_fail_with = version, init_fails_with, all_fail_with
         emulator = EmulatedDriver(**options)
-        self.cards = [emulator.card(index) for index in range(emulator.device_count())]
+        self.gpus = [emulator.gpu(index) for index in range(emulator.device_count())]
         self.started, self.contexts, self.retained = False, Contexts(), {}
-        self.handles = {}  # handle: (kind, card, what it stands for)
+        self.handles = {}  # handle: (kind, GPU, what it stands for)
         self.granularity, self.reservations = granularity, []
         self.captures = {}  # by stream
         self.mappings = {}  # address: (handle, size)
@@ -184,24 +184,24 @@ class StandIn:
         return call
 
     @property
-    def card(self):
+    def gpu(self):
         return self.retained[self.contexts.stack[-1]]
 
     def _device(self, device):
-        require(0 <= device < len(self.cards), "INVALID_DEVICE")
-        return self.cards[device]
+        require(0 <= device < len(self.gpus), "INVALID_DEVICE")
+        return self.gpus[device]
 
     def _make(self, out, kind, value):
         out[0] = (1 << 40) + len(self.handles)  # too wide to survive a trip through 32 bits
-        self.handles[out[0]] = kind, self.card, value
+        self.handles[out[0]] = kind, self.gpu, value
 
-    def _take(self, handle, kind, of_any_card=False):
+    def _take(self, handle, kind, of_any_gpu=False):
         if kind == "stream" and handle in self.captures:  # what may be captured goes through `_enqueue`
             self.captures[handle].refuse()
         if kind == "stream" and handle in DEFAULT_STREAMS:
             return handle
-        found, card, value = self.handles.get(handle, (None, None, None))
-        require(found == kind and (of_any_card or card is self.card), "INVALID_HANDLE")
+        found, gpu, value = self.handles.get(handle, (None, None, None))
+        require(found == kind and (of_any_gpu or gpu is self.gpu), "INVALID_HANDLE")
         return value
 
     def _enqueue(self, stream, node):
@@ -235,7 +235,7 @@ class StandIn:
 
     @api(2000, OUT_INT, needs="init")
     def cuDeviceGetCount(self, out):
-        out[0] = len(self.cards)
+        out[0] = len(self.gpus)
 
     @api(2000, OUT_INT, c_int, needs="init")
     def cuDeviceGet(self, out, ordinal):
@@ -277,66 +277,66 @@ class StandIn:
     def cuCtxRecordEvent(self, context, event):
         require(context == self.contexts.stack[-1], "INVALID_CONTEXT")
         require(not self.captures, "STREAM_CAPTURE_UNSUPPORTED")
-        self.card.record_all_streams(self._take(event, "event"))
+        self.gpu.record_all_streams(self._take(event, "event"))
 
     # Memory
 
     @api(3020, OUT, OUT)
     def cuMemGetInfo(self, free, total):
-        free[0], total[0] = self._free_bytes(), self.card.properties.total_memory
+        free[0], total[0] = self._free_bytes(), self.gpu.properties.total_memory
 
     @api(3020, OUT, WORD)
     def cuMemAlloc(self, out, size):
-        require(address := self.card.allocate(size), "OUT_OF_MEMORY")
+        require(address := self.gpu.allocate(size), "OUT_OF_MEMORY")
         out[0] = address
 
     @api(3020, WORD)
     def cuMemFree(self, address):
-        self.card.free(address)
+        self.gpu.free(address)
 
     @api(2020, OUT, WORD, c_uint)
     def cuMemHostAlloc(self, out, size, flags):
         require(flags == PORTABLE)  # the only kind that the emulator has
-        require(size <= self.card.properties.total_memory, "OUT_OF_MEMORY")
-        out[0] = self.card.allocate_pinned(size)
+        require(size <= self.gpu.properties.total_memory, "OUT_OF_MEMORY")
+        out[0] = self.gpu.allocate_pinned(size)
 
     @api(2000, WORD)
     def cuMemFreeHost(self, address):
-        self.card.free_pinned(address)
+        self.gpu.free_pinned(address)
 
     @api(3020, WORD, WORD, WORD, WORD)
     def cuMemcpyHtoDAsync(self, destination, source, size, stream):
-        self.card.copy(destination, source, size, "to_device", self._take(stream, "stream"))
+        self.gpu.copy(destination, source, size, "to_device", self._take(stream, "stream"))
 
     @api(3020, WORD, WORD, WORD, WORD)
     def cuMemcpyDtoHAsync(self, destination, source, size, stream):
-        self.card.copy(destination, source, size, "to_host", self._take(stream, "stream"))
+        self.gpu.copy(destination, source, size, "to_host", self._take(stream, "stream"))
 
     @api(4000, WORD, WORD, WORD, WORD)
     def cuMemcpyAsync(self, destination, source, size, stream):
-        self._enqueue(stream, partial(self.card.copy, destination, source, size, "within"))
+        self._enqueue(stream, partial(self.gpu.copy, destination, source, size, "within"))
 
     @api(3020, WORD, c_ubyte, WORD, WORD)
     def cuMemsetD8Async(self, address, byte, size, stream):
         require(byte == 0)
-        self._enqueue(stream, partial(self.card.clear, address, size))
+        self._enqueue(stream, partial(self.gpu.clear, address, size))
 
     # Virtual memory. The emulator commits a range once it is accessible, and only from a reservation's start on.
 
     def _free_bytes(self):
         held = self.live("memory") | dict(self.mappings.values())
-        created = sum(size for handle, size in held.items() if self.handles[handle][1] is self.card)
-        committed = sum(reservation.committed for card, reservation in self.reservations if card is self.card)
-        return self.card.memory_info()[0] + committed - created
+        created = sum(size for handle, size in held.items() if self.handles[handle][1] is self.gpu)
+        committed = sum(reservation.committed for gpu, reservation in self.reservations if gpu is self.gpu)
+        return self.gpu.memory_info()[0] + committed - created
 
     def _check_kind(self, pointer):
         require(self.granularity, "NOT_SUPPORTED")
-        require(fields_at(pointer, ALLOCATION_PROP) == (PINNED, 0, ON_DEVICE, self.cards.index(self.card), 0, 0))
+        require(fields_at(pointer, ALLOCATION_PROP) == (PINNED, 0, ON_DEVICE, self.gpus.index(self.gpu), 0, 0))
 
     def _reservation(self, address, size):
         require(size and address % self.granularity == size % self.granularity == 0)
-        for card, reservation in self.reservations:
-            if card is self.card and 0 <= address - reservation.address <= reservation.size - size:
+        for gpu, reservation in self.reservations:
+            if gpu is self.gpu and 0 <= address - reservation.address <= reservation.size - size:
                 return reservation
         raise Refusal("INVALID_VALUE")
 
@@ -350,8 +350,8 @@ class StandIn:
     def cuMemAddressReserve(self, out, size, alignment, hint, flags):
         require(self.granularity, "NOT_SUPPORTED")
         require(size % self.granularity == alignment & alignment - 1 == hint == flags == 0)
-        reservation = self.card.reserve(size)
-        self.reservations.append((self.card, reservation))
+        reservation = self.gpu.reserve(size)
+        self.reservations.append((self.gpu, reservation))
         out[0] = reservation.address
 
     @api(10020, OUT, WORD, WORD, WORD)
@@ -364,7 +364,7 @@ class StandIn:
     @api(10020, WORD)
     def cuMemRelease(self, handle):
         self._take(handle, "memory")
-        self.handles[handle] = None, self.card, None
+        self.handles[handle] = None, self.gpu, None
 
     @api(10020, WORD, WORD, WORD, WORD, WORD)
     def cuMemMap(self, address, size, offset, handle, flags):
@@ -376,7 +376,7 @@ class StandIn:
     @api(10020, WORD, WORD, WORD, WORD)
     def cuMemSetAccess(self, address, size, access, count):
         reservation, end = self._reservation(address, size), address + size
-        require(count == 1 and fields_at(access, ACCESS_DESC) == (ON_DEVICE, self.cards.index(self.card), READ_WRITE))
+        require(count == 1 and fields_at(access, ACCESS_DESC) == (ON_DEVICE, self.gpus.index(self.gpu), READ_WRITE))
         require(address <= reservation.address + reservation.committed)
         while address != end:
             require(address in self.mappings)
@@ -395,42 +395,42 @@ class StandIn:
     @api(2000, OUT, c_uint)
     def cuStreamCreate(self, out, flags):
         require(flags == NON_BLOCKING)  # the only kind that the emulator has
-        self._make(out, "stream", self.card.create_stream())
+        self._make(out, "stream", self.gpu.create_stream())
 
     @api(2000, WORD, fails_with="ILLEGAL_ADDRESS")
     def cuStreamSynchronize(self, stream):
-        self.card.synchronize_stream(self._take(stream, "stream"))
+        self.gpu.synchronize_stream(self._take(stream, "stream"))
 
     @api(3020, WORD, WORD, c_uint)
     def cuStreamWaitEvent(self, stream, event, flags):
         require(flags == 0)
-        self.card.wait_event(self._take(stream, "stream"), self._take(event, "event", of_any_card=True))
+        self.gpu.wait_event(self._take(stream, "stream"), self._take(event, "event", of_any_gpu=True))
 
     @api(2000, OUT, c_uint)
     def cuEventCreate(self, out, flags):
         require(flags in (0, DISABLE_TIMING))
-        self._make(out, "event", self.card.create_event(timing=not flags))
+        self._make(out, "event", self.gpu.create_event(timing=not flags))
 
     @api(4000, WORD)
     def cuEventDestroy(self, event):
-        self.card.destroy_event(self._take(event, "event", of_any_card=True))
+        self.gpu.destroy_event(self._take(event, "event", of_any_gpu=True))
         self.handles[event] = None, None, None
 
     @api(2000, WORD, WORD)
     def cuEventRecord(self, event, stream):
-        self.card.record_event(self._take(event, "event"), self._take(stream, "stream"))
+        self.gpu.record_event(self._take(event, "event"), self._take(stream, "stream"))
 
     @api(2000, WORD)
     def cuEventQuery(self, event):
-        require(self.card.query_event(self._take(event, "event", of_any_card=True)), "NOT_READY")
+        require(self.gpu.query_event(self._take(event, "event", of_any_gpu=True)), "NOT_READY")
 
     @api(2000, WORD, fails_with="ILLEGAL_ADDRESS")
     def cuEventSynchronize(self, event):
-        self.card.synchronize_event(self._take(event, "event", of_any_card=True))
+        self.gpu.synchronize_event(self._take(event, "event", of_any_gpu=True))
 
     @api(2000, POINTER(c_float), WORD, WORD, fails_with="INVALID_HANDLE")
     def cuEventElapsedTime(self, out, start, end):
-        out[0] = self.card.elapsed_milliseconds(self._take(start, "event"), self._take(end, "event"))
+        out[0] = self.gpu.elapsed_milliseconds(self._take(start, "event"), self._take(end, "event"))
 
     # Kernels
 
@@ -440,7 +440,7 @@ class StandIn:
         (sections_start,) = struct.unpack("Q", ctypes.string_at(image + 40, 8))
         content = ctypes.string_at(image, sections_start)
         binary = next(binary for binary in self.binaries if binary.cubin.startswith(content))
-        self._make(out, "module", {"binary": binary, "loaded": self.card.load(binary, SHARED_WITHOUT_OPT_IN)})
+        self._make(out, "module", {"binary": binary, "loaded": self.gpu.load(binary, SHARED_WITHOUT_OPT_IN)})
 
     @api(2000, OUT, WORD, c_char_p)
     def cuModuleGetFunction(self, out, module, name):
@@ -452,13 +452,13 @@ class StandIn:
     def cuFuncSetAttribute(self, function, attribute, value):
         require(attribute == MAX_DYNAMIC_SHARED)
         kernel = self._take(function, "function")
-        kernel["loaded"] = self.card.load(kernel["binary"], value)
+        kernel["loaded"] = self.gpu.load(kernel["binary"], value)
 
     def _encode(self, out, dtype, rank, address, sizes, strides, box, walk, interleave, swizzle, promotion, fill):
         require(interleave == fill == 0 and swizzle in (0, SWIZZLE_128B) and 0 <= promotion <= 3)
         extents = tuple(sizes[:rank]), tuple(strides[: rank - 1])
         layout = TensorMap(UNSIGNED_ITEMSIZES[dtype], *extents, tuple(box), swizzle == SWIZZLE_128B, walk)
-        ctypes.memmove(out, self.card.encode_tensor_map(layout, address), 128)
+        ctypes.memmove(out, self.gpu.encode_tensor_map(layout, address), 128)
 
     @api(12000, WORD, c_int, c_uint, WORD, OUT, OUT, OUT_INT, OUT_INT, *[c_int] * 4)
     def cuTensorMapEncodeTiled(self, out, dtype, rank, address, sizes, strides, box, steps, *options):
@@ -474,7 +474,7 @@ class StandIn:
 
     @api(12000, WORD, WORD)
     def cuTensorMapReplaceAddress(self, tensor_map, address):
-        require(CFUNCTYPE(c_int, WORD, WORD)(self.card.entries.replace_address)(tensor_map, address) == 0)
+        require(CFUNCTYPE(c_int, WORD, WORD)(self.gpu.entries.replace_address)(tensor_map, address) == 0)
 
     @api(11060, WORD, WORD, WORD, WORD)
     def cuLaunchKernelEx(self, address, function, parameters, extra):
@@ -486,8 +486,8 @@ class StandIn:
             require(attribute.value.programmaticStreamSerializationAllowed == 1)
         sizes = (given.gridDimX, given.gridDimY, given.gridDimZ), (given.blockDimX, given.blockDimY, given.blockDimZ)
         config = LaunchConfig(*sizes, given.sharedMemBytes, None, None, given.numAttrs)
-        loaded, entries = self._take(function, "function")["loaded"], self.card.entries
-        lengths = self.card._functions[loaded].program.description.parameters[1::2]
+        loaded, entries = self._take(function, "function")["loaded"], self.gpu.entries
+        lengths = self.gpu._functions[loaded].program.description.parameters[1::2]
         require(parameters or not lengths)
         sources = (WORD * len(lengths)).from_address(parameters)
         values = [ctypes.create_string_buffer(data) for data in map(ctypes.string_at, sources, lengths)]
@@ -521,8 +521,8 @@ class StandIn:
     @api(11040, OUT, WORD, WORD)
     def cuGraphInstantiateWithFlags(self, out, graph, flags):
         require(flags == 0)
-        nodes, stream = self._take(graph, "graph"), self.card.create_stream()
-        self._make(out, "executable", self.card.capture(stream, lambda: [node(stream) for node in nodes]))
+        nodes, stream = self._take(graph, "graph"), self.gpu.create_stream()
+        self._make(out, "executable", self.gpu.capture(stream, lambda: [node(stream) for node in nodes]))
 
     @api(10000, WORD)
     def cuGraphDestroy(self, graph):
@@ -531,9 +531,9 @@ class StandIn:
 
     @api(10000, WORD, WORD)
     def cuGraphLaunch(self, executable, stream):
-        self.card.launch_graph(self._take(executable, "executable"), self._take(stream, "stream"))
+        self.gpu.launch_graph(self._take(executable, "executable"), self._take(stream, "stream"))
 
     @api(10000, WORD)
     def cuGraphExecDestroy(self, executable):
-        self.card.destroy_graph(self._take(executable, "executable"))
+        self.gpu.destroy_graph(self._take(executable, "executable"))
         self.handles[executable] = None, None, None

@@ -23,7 +23,7 @@ x = flow.tensor([[1.0, 2.0], [3.0, 4.0]], device="cuda", requires_grad=True)
 loss = (x @ x * 0.5).sum()
 loss.backward()
 print(loss.item(), x.grad.tolist(), (x.detach().to("cuda:1") + 0.25).tolist())
-print(all(card.launches for card in machine.cards))
+print(all(gpu.launches for gpu in machine.gpus))
 
 kept = flow.ones(3).pin_memory().to("cuda", non_blocking=True), flow.cuda.Event()
 kept[1].record()

@@ -1,4 +1,4 @@
-"""Runs PTX on an emulated card, through the driver's interface alone."""
+"""Runs PTX on an emulated GPU, through the driver's interface alone."""
 
 import ctypes
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from minitensor_kernels.cuda.driver import Binary
 from minitensor_kernels.cuda.emulator import EmulatedDriver
-from minitensor_kernels.cuda.emulator.card import LaunchConfig
+from minitensor_kernels.cuda.emulator.gpu import LaunchConfig
 
 SWITCH_CONTEXT = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
 LAUNCH = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 4)
@@ -38,44 +38,44 @@ def kernel(body, parameters="x", before="", attributes="", report="", target="sm
 
 
 class Rig:
-    def __init__(self, card=None, **options):
-        self.card = card or EmulatedDriver(**options).card(0)
-        self.stream = self.card.create_stream()
+    def __init__(self, gpu=None, **options):
+        self.gpu = gpu or EmulatedDriver(**options).gpu(0)
+        self.stream = self.gpu.create_stream()
 
     def pinned(self, array):
-        address = self.card.allocate_pinned(array.nbytes)
+        address = self.gpu.allocate_pinned(array.nbytes)
         view = np.frombuffer((ctypes.c_char * array.nbytes).from_address(address), array.dtype).reshape(array.shape)
         view[...] = array
         return view
 
     def upload(self, array):
-        address = self.card.allocate(array.nbytes)
-        self.card.copy(address, self.pinned(array).ctypes.data, array.nbytes, "to_device", self.stream)
+        address = self.gpu.allocate(array.nbytes)
+        self.gpu.copy(address, self.pinned(array).ctypes.data, array.nbytes, "to_device", self.stream)
         return address
 
     def download(self, address, shape, dtype):
         view = self.pinned(np.zeros(shape, dtype))
-        self.card.copy(view.ctypes.data, address, view.nbytes, "to_host", self.stream)
+        self.gpu.copy(view.ctypes.data, address, view.nbytes, "to_host", self.stream)
         self.synchronize()
         return view.copy()
 
     def synchronize(self):
-        self.card.synchronize_stream(self.stream)
+        self.gpu.synchronize_stream(self.stream)
 
     def launch(self, binary, *arguments, grid=1, block=32, shared=0, opt_in=None, context=None, early=False):
-        card = self.card
-        function = card.load(binary, shared if opt_in is None else opt_in)
+        gpu = self.gpu
+        function = gpu.load(binary, shared if opt_in is None else opt_in)
         values = [ctypes.create_string_buffer(x) if isinstance(x, bytes) else ctypes.c_int64(x) for x in arguments]
         pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         grid, block = ((size, 1, 1) if isinstance(size, int) else size for size in (grid, block))
-        assert SWITCH_CONTEXT(card.entries.push_context)(context or card.entries.context) == 0
+        assert SWITCH_CONTEXT(gpu.entries.push_context)(context or gpu.entries.context) == 0
         config = LaunchConfig(grid, block, shared, self.stream, None, early)
-        result = LAUNCH(card.entries.launch)(ctypes.addressof(config), function, pointers, None)
-        assert SWITCH_CONTEXT(card.entries.pop_context)(ctypes.byref(ctypes.c_void_p())) == 0
+        result = LAUNCH(gpu.entries.launch)(ctypes.addressof(config), function, pointers, None)
+        assert SWITCH_CONTEXT(gpu.entries.pop_context)(ctypes.byref(ctypes.c_void_p())) == 0
         for value in values:
             ctypes.memset(ctypes.addressof(value), 0, ctypes.sizeof(value))  # the launch has to have made its own copy
         if result:
-            raise card.explain(result)
+            raise gpu.explain(result)
 
     def run(self, binary, *arguments, **options):
         self.launch(binary, *arguments, **options)

@@ -221,7 +221,7 @@ def test_libdevice(dtype, architecture, monkeypatch):
     ptx, _ = cuda.compile_ptx(apply, types.void(pointer, pointer), cc=capability)
     values = [0, 1e-40, 1e-5, 0.3, -0.7, 1, -2, 3, 7.25, 40.5, -1e5, 123456789, 3e20, -1e38, np.inf, -np.inf, np.nan]
     pairs, rig = np.array(list(itertools.product(values, values)), dtype), Rig()
-    out = rig.card.allocate(11 * pairs.nbytes // 2)
+    out = rig.gpu.allocate(11 * pairs.nbytes // 2)
     rig.run(Binary(re.search(r"\.entry (\w+)", ptx)[1], ptx, b"", ""), out, rig.upload(pairs), block=len(pairs))
     (x, y), limits = pairs.astype(np.float64).T, np.finfo(dtype)
     for name, result in zip(names, rig.download(out, (len(pairs), 11), dtype).T, strict=True):

@@ -22,20 +22,20 @@ NUMBERS = np.arange(32, dtype=np.int32)
 
 
 def mark(rig):
-    event = rig.card.create_event(timing=True)
-    rig.card.record_event(event, rig.stream)
+    event = rig.gpu.create_event(timing=True)
+    rig.gpu.record_event(event, rig.stream)
     return event
 
 
 def pipeline(missing=None, **options):
     """Upload, compute and download, each on a stream of its own."""
-    card = EmulatedDriver(**options).card(0)
-    up, compute, down = Rig(card), Rig(card), Rig(card)
+    gpu = EmulatedDriver(**options).gpu(0)
+    up, compute, down = Rig(gpu), Rig(gpu), Rig(gpu)
     x = up.upload(NUMBERS)
     if missing != "upload":
-        card.wait_event(compute.stream, mark(up))
+        gpu.wait_event(compute.stream, mark(up))
     compute.launch(DOUBLE, x)
-    card.wait_event(down.stream, mark(up if missing == "kernel" else compute))
+    gpu.wait_event(down.stream, mark(up if missing == "kernel" else compute))
     return down.download(x, 32, np.int32).tolist()
 
 
@@ -48,12 +48,12 @@ def test_a_missing_event_shows_when_work_is_held_back():
 
 def test_host_memory_is_touched_only_when_the_copy_runs():
     rig = Rig()
-    source, target, x = rig.pinned(NUMBERS), rig.pinned(0 * NUMBERS), rig.card.allocate(128)
-    rig.card.copy(x, source.ctypes.data, 128, "to_device", rig.stream)
+    source, target, x = rig.pinned(NUMBERS), rig.pinned(0 * NUMBERS), rig.gpu.allocate(128)
+    rig.gpu.copy(x, source.ctypes.data, 128, "to_device", rig.stream)
     uploaded = mark(rig)
-    rig.card.copy(target.ctypes.data, x, 128, "to_host", rig.stream)
+    rig.gpu.copy(target.ctypes.data, x, 128, "to_host", rig.stream)
     source[:] = 7
-    rig.card.synchronize_event(uploaded)
+    rig.gpu.synchronize_event(uploaded)
     assert not target.any()
     rig.synchronize()
     assert (target == 7).all()
@@ -61,32 +61,32 @@ def test_host_memory_is_touched_only_when_the_copy_runs():
 
 def test_a_wait_is_for_the_record_that_came_before_it():
     first = Rig()
-    card, second, x = first.card, Rig(first.card), first.upload(NUMBERS)
-    card.wait_event(second.stream, event := mark(first))
-    card.clear(x, 128, first.stream)
-    card.record_event(event, first.stream)
-    card.destroy_event(event)
+    gpu, second, x = first.gpu, Rig(first.gpu), first.upload(NUMBERS)
+    gpu.wait_event(second.stream, event := mark(first))
+    gpu.clear(x, 128, first.stream)
+    gpu.record_event(event, first.stream)
+    gpu.destroy_event(event)
     assert second.download(x, 32, np.int32).tolist() == NUMBERS.tolist()
 
 
 def test_polling_ends_and_timing_needs_both_events():
     rig = Rig()
     start, end = mark(rig), mark(rig)
-    assert not rig.card.query_event(end)
+    assert not rig.gpu.query_event(end)
     with pytest.raises(CudaError, match="not happened"):
-        rig.card.elapsed_milliseconds(start, end)
-    assert any(rig.card.query_event(end) for _ in range(10))
-    assert rig.card.elapsed_milliseconds(start, end) >= 0
+        rig.gpu.elapsed_milliseconds(start, end)
+    assert any(rig.gpu.query_event(end) for _ in range(10))
+    assert rig.gpu.elapsed_milliseconds(start, end) >= 0
     with pytest.raises(CudaError, match="timing"):
-        rig.card.elapsed_milliseconds(start, rig.card.create_event())
+        rig.gpu.elapsed_milliseconds(start, rig.gpu.create_event())
 
 
 def test_memory_cannot_be_freed_under_queued_work():
     rig = Rig()
-    card, source, x, y = rig.card, rig.pinned(NUMBERS).ctypes.data, rig.card.allocate(128), rig.card.allocate(8)
-    card.copy(x, source, 128, "to_device", rig.stream)
+    gpu, source, x, y = rig.gpu, rig.pinned(NUMBERS).ctypes.data, rig.gpu.allocate(128), rig.gpu.allocate(8)
+    gpu.copy(x, source, 128, "to_device", rig.stream)
     rig.launch(NOTHING, y + 4)
-    releases = [(card.free, x), (card.free, y), (card.free_pinned, source)]
+    releases = [(gpu.free, x), (gpu.free, y), (gpu.free_pinned, source)]
     for free, address in releases:
         with pytest.raises(CudaError, match="still needs"):
             free(address)
@@ -99,7 +99,7 @@ def test_memory_cannot_be_freed_under_queued_work():
 
 def test_copies_are_checked():
     rig = Rig()
-    x, pinned = rig.card.allocate(256), rig.pinned(NUMBERS).ctypes.data
+    x, pinned = rig.gpu.allocate(256), rig.pinned(NUMBERS).ctypes.data
     for message, arguments in [
         ("not pinned", (x, NUMBERS.ctypes.data, 128, "to_device", rig.stream)),
         ("not pinned", (pinned + 1, x, 128, "to_host", rig.stream)),
@@ -108,7 +108,7 @@ def test_copies_are_checked():
         ("no stream", (x, pinned, 128, "to_device", 99)),
     ]:
         with pytest.raises(CudaError, match=message):
-            rig.card.copy(*arguments)
+            rig.gpu.copy(*arguments)
 
 
 def test_the_sides_of_a_copy_may_touch_but_not_overlap():
@@ -116,20 +116,20 @@ def test_the_sides_of_a_copy_may_touch_but_not_overlap():
     x = rig.upload(NUMBERS)
     for destination, source in [(x, x), (x + 63, x), (x, x + 63)]:
         with pytest.raises(CudaError, match="overlap"):
-            rig.card.copy(destination, source, 64, "within", rig.stream)
-    rig.card.copy(x + 64, x, 64, "within", rig.stream)
+            rig.gpu.copy(destination, source, 64, "within", rig.stream)
+    rig.gpu.copy(x + 64, x, 64, "within", rig.stream)
     assert rig.download(x, 32, np.int32).tolist() == 2 * [*range(16)]
 
 
 def test_memory_is_counted_and_may_be_huge():
     rig = Rig(total_memory=5 << 30)
-    x = rig.card.allocate(2**32 + 128)
+    x = rig.gpu.allocate(2**32 + 128)
     assert x % 256 == 0
-    assert rig.card.allocate(1 << 30) is None
+    assert rig.gpu.allocate(1 << 30) is None
     rig.run(kernel("st.global.u8 [%x+4294967300], 9;"), x)
     assert rig.download(x + 2**32 + 3, 2, np.uint8).tolist() == [255, 9]
-    rig.card.free(x)
-    assert rig.card.memory_info() == (5 << 30, 5 << 30)
+    rig.gpu.free(x)
+    assert rig.gpu.memory_info() == (5 << 30, 5 << 30)
 
 
 def test_region_numbers_wrap_round_the_live_ones(monkeypatch):
@@ -137,7 +137,7 @@ def test_region_numbers_wrap_round_the_live_ones(monkeypatch):
     rig = Rig()
     kept = rig.upload(NUMBERS)
     for _ in range(20):
-        rig.card.free(rig.card.allocate(8))
+        rig.gpu.free(rig.gpu.allocate(8))
     rig.launch(DOUBLE, kept)
     assert rig.download(kept, 32, np.int32).tolist() == (2 * NUMBERS).tolist()
 
@@ -161,32 +161,32 @@ def test_limits(binary, most, too_much):
     rig.launch(binary, 0, **most)
     with pytest.raises(CudaError, match=r"cannot (launch|load) probe"):
         rig.launch(binary, 0, **too_much)
-    assert rig.card.launches == 1
+    assert rig.gpu.launches == 1
 
 
-def test_code_for_a_newer_card_is_refused():
+def test_code_for_a_newer_gpu_is_refused():
     with pytest.raises(CudaError, match="compiled for sm_80"):
-        Rig(capability=(7, 5)).card.load(NOTHING, 0)
+        Rig(capability=(7, 5)).gpu.load(NOTHING, 0)
 
 
 def test_a_launch_needs_its_own_context():
     driver = EmulatedDriver(devices=2)
-    with pytest.raises(CudaError, match="context of card 1 is not current"):
-        Rig(driver.card(1)).launch(NOTHING, 0, context=driver.card(0).entries.context)
+    with pytest.raises(CudaError, match="context of GPU 1 is not current"):
+        Rig(driver.gpu(1)).launch(NOTHING, 0, context=driver.gpu(0).entries.context)
 
 
 def test_any_exception_in_a_launch_becomes_its_error(monkeypatch):
     rig = Rig()
-    monkeypatch.setattr(rig.card, "_enqueue", lambda *arguments, kernels: 1 / 0)
+    monkeypatch.setattr(rig.gpu, "_enqueue", lambda *arguments, kernels: 1 / 0)
     with pytest.raises(CudaError, match="ZeroDivisionError"):
         rig.launch(NOTHING, 0)
 
 
-def test_threads_share_a_card():
-    card, results = EmulatedDriver().card(0), []
+def test_threads_share_a_gpu():
+    gpu, results = EmulatedDriver().gpu(0), []
 
     def work():
-        rig = Rig(card)
+        rig = Rig(gpu)
         x = rig.upload(NUMBERS)
         for _ in range(20):
             rig.run(DOUBLE, x)
@@ -200,12 +200,12 @@ def test_threads_share_a_card():
     assert results == [(NUMBERS << 20).tolist()] * 4
 
 
-def test_the_idle_card_only_counts():
+def test_the_idle_gpu_only_counts():
     rig = Rig(run_kernels=False)
     for _ in range(3):
-        rig.run(kernel("trap;"), rig.card.allocate(1 << 30))
-    assert rig.card.launches == 3
-    assert ctypes.string_at(rig.card.allocate_pinned(4), 4) == bytes(4)
+        rig.run(kernel("trap;"), rig.gpu.allocate(1 << 30))
+    assert rig.gpu.launches == 3
+    assert ctypes.string_at(rig.gpu.allocate_pinned(4), 4) == bytes(4)
 
 
 def test_a_warm_cache_needs_no_compiler():
@@ -228,4 +228,4 @@ def test_every_architecture_that_ptxas_knows_is_emulated():
     assert known >= {75, 87, 103, 110, 121}
     for architecture in known:
         capability = divmod(architecture, 10)
-        assert EmulatedDriver(capability=capability, run_kernels=False).card(0).properties[1:3] == capability
+        assert EmulatedDriver(capability=capability, run_kernels=False).gpu(0).properties[1:3] == capability

@@ -62,7 +62,7 @@ def test_planted_bug(rig, fault, template, right, wrong):
 @pytest.mark.parametrize("lazy", [False, True])
 def test_the_first_fault_is_named_once_at_the_next_synchronisation(lazy):
     rig = Rig(lazy=lazy)
-    x = rig.card.allocate(4 * 69)
+    x = rig.gpu.allocate(4 * 69)
     fill = kernel("mad.wide.u32 %x, %i, 4, %x; st.global.u32 [%x], %i;")
     rig.launch(fill, x, grid=3)
     rig.launch(kernel("trap;"), x)
@@ -72,9 +72,9 @@ def test_the_first_fault_is_named_once_at_the_next_synchronisation(lazy):
 
 
 def test_unwritten_global_bytes_may_be_copied_but_not_computed_with(rig):
-    x, y, read = rig.card.allocate(8), rig.card.allocate(8), kernel("ld.global.u64 %d0, [%x];")
-    rig.card.clear(x, 7, rig.stream)
-    rig.card.copy(y, x, 8, "within", rig.stream)
+    x, y, read = rig.gpu.allocate(8), rig.gpu.allocate(8), kernel("ld.global.u64 %d0, [%x];")
+    rig.gpu.clear(x, 7, rig.stream)
+    rig.gpu.copy(y, x, 8, "within", rig.stream)
     assert rig.download(y, 8, np.uint8).tolist() == [0] * 7 + [255]
     with pytest.raises(CudaError, match="uninitialised"):
         rig.run(read, y)
@@ -83,17 +83,17 @@ def test_unwritten_global_bytes_may_be_copied_but_not_computed_with(rig):
 
 
 def test_use_after_free(rig):
-    x = rig.card.allocate(8)
-    rig.card.free(x)
-    rig.card.allocate(8)
+    x = rig.gpu.allocate(8)
+    rig.gpu.free(x)
+    rig.gpu.allocate(8)
     with pytest.raises(CudaError, match="use after free"):
         rig.run(kernel("st.global.u8 [%x], 1;"), x)
 
 
-def test_memory_of_another_card():
+def test_memory_of_another_gpu():
     driver = EmulatedDriver(devices=2)
-    with pytest.raises(CudaError, match="another card"):
-        Rig(driver.card(0)).run(kernel("st.global.u8 [%x], 1;"), driver.card(1).allocate(8))
+    with pytest.raises(CudaError, match="another GPU"):
+        Rig(driver.gpu(0)).run(kernel("st.global.u8 [%x], 1;"), driver.gpu(1).allocate(8))
 
 
 def test_tables_are_read_only(rig):
@@ -104,7 +104,7 @@ def test_tables_are_read_only(rig):
 def test_reverse_changes_who_wins_a_race_in_global_memory():
     winners = []
     for rig in Rig(), Rig(reverse=True):
-        rig.run(kernel("st.global.u32 [%x], %i;"), x := rig.card.allocate(4), grid=2, block=40)
+        rig.run(kernel("st.global.u32 [%x], %i;"), x := rig.gpu.allocate(4), grid=2, block=40)
         winners += rig.download(x, 1, np.int32).tolist()
     assert winners == [79, 0]
 
@@ -123,5 +123,5 @@ def test_reverse_changes_who_wins_a_race_in_global_memory():
 )
 def test_unknown_instructions_are_refused(text):
     with pytest.raises(CudaError, match="does not know") as refusal:
-        Rig().card.load(kernel(f"{text};"), 0)
+        Rig().gpu.load(kernel(f"{text};"), 0)
     assert text in str(refusal.value)

@@ -14,9 +14,9 @@ def add(rig, x, amount=1):
     rig.launch(ADD, x, amount, block=1)
 
 
-def captured(card, step):
-    private = Rig(card)
-    return card.capture(private.stream, lambda: step(private))
+def captured(gpu, step):
+    private = Rig(gpu)
+    return gpu.capture(private.stream, lambda: step(private))
 
 
 def read(rig, x):
@@ -26,54 +26,54 @@ def read(rig, x):
 @pytest.mark.parametrize("lazy", [True, False])
 def test_work_runs_in_order_at_each_replay_and_not_before(lazy):
     rig = Rig(lazy=lazy)
-    card, x = rig.card, rig.upload(ONES)
+    gpu, x = rig.gpu, rig.upload(ONES)
 
     def step():
         add(rig, x, 10)
-        card.copy(x + 8, x, 8, "within", rig.stream)
-        card.clear(x, 8, rig.stream)
+        gpu.copy(x + 8, x, 8, "within", rig.stream)
+        gpu.clear(x, 8, rig.stream)
         add(rig, x, 200)
 
-    graph = card.capture(rig.stream, step)
+    graph = gpu.capture(rig.stream, step)
     for expected in ([1, 1], [200, 11], [200, 210]):
         assert read(rig, x) == expected
-        card.launch_graph(graph, rig.stream)
+        gpu.launch_graph(graph, rig.stream)
 
 
 @pytest.mark.parametrize("run_kernels", [True, False])
 def test_kernels_count_when_they_are_replayed(run_kernels):
     rig = Rig(run_kernels=run_kernels)
-    card, x, private, default = rig.card, rig.upload(ONES), Rig(rig.card), Rig(rig.card)
+    gpu, x, private, default = rig.gpu, rig.upload(ONES), Rig(rig.gpu), Rig(rig.gpu)
     default.stream = 2
-    graph = card.capture(private.stream, lambda: [add(each, x) for each in (private, rig, default, private, private)])
+    graph = gpu.capture(private.stream, lambda: [add(each, x) for each in (private, rig, default, private, private)])
     with pytest.raises(ZeroDivisionError):
-        card.capture(private.stream, lambda: (add(private, x), 1 / 0))
-    assert (card.launches, card.graph_launches) == (2, 0)
+        gpu.capture(private.stream, lambda: (add(private, x), 1 / 0))
+    assert (gpu.launches, gpu.graph_launches) == (2, 0)
     for _ in range(2):
-        card.launch_graph(graph, rig.stream)
+        gpu.launch_graph(graph, rig.stream)
     add(private, x)
-    assert (card.launches, card.graph_launches) == (9, 2)
+    assert (gpu.launches, gpu.graph_launches) == (9, 2)
 
 
 def test_a_replay_is_profiled():
     rig = Rig()
     x = rig.upload(ONES)
-    graph = captured(rig.card, lambda private: add(private, x))
-    rig.card.profile = []
-    rig.card.launch_graph(graph, rig.stream)
+    graph = captured(rig.gpu, lambda private: add(private, x))
+    rig.gpu.profile = []
+    rig.gpu.launch_graph(graph, rig.stream)
     rig.synchronize()
-    assert [launch.bytes_read for launch in rig.card.profile] == [8]
+    assert [launch.bytes_read for launch in rig.gpu.profile] == [8]
 
 
 def test_a_launch_waits_for_the_one_before_and_outlives_the_graph():
     first = Rig()
-    card, second, x = first.card, Rig(first.card), first.upload(ONES)
-    graph = captured(card, lambda private: add(private, x))
-    card.launch_graph(graph, first.stream)
-    card.launch_graph(graph, second.stream)
-    card.destroy_graph(graph)
+    gpu, second, x = first.gpu, Rig(first.gpu), first.upload(ONES)
+    graph = captured(gpu, lambda private: add(private, x))
+    gpu.launch_graph(graph, first.stream)
+    gpu.launch_graph(graph, second.stream)
+    gpu.destroy_graph(graph)
     assert read(second, x) == [3, 1]
-    for use in (lambda: card.launch_graph(graph, first.stream), lambda: card.destroy_graph(graph)):
+    for use in (lambda: gpu.launch_graph(graph, first.stream), lambda: gpu.destroy_graph(graph)):
         with pytest.raises(CudaError, match="no graph"):
             use()
 
@@ -82,36 +82,36 @@ def test_a_launch_waits_for_the_one_before_and_outlives_the_graph():
     ("step", "message"),
     [
         (add, "use after free"),
-        (lambda rig, x: rig.card.clear(x, 8, rig.stream), "no device allocation"),
-        (lambda rig, x: rig.card.copy(x, x + 8, 8, "within", rig.stream), "no device allocation"),
+        (lambda rig, x: rig.gpu.clear(x, 8, rig.stream), "no device allocation"),
+        (lambda rig, x: rig.gpu.copy(x, x + 8, 8, "within", rig.stream), "no device allocation"),
     ],
 )
 def test_only_a_pending_replay_holds_memory(step, message):
     rig = Rig()
-    card, x = rig.card, rig.upload(ONES)
+    gpu, x = rig.gpu, rig.upload(ONES)
     rig.synchronize()
-    graph = captured(card, lambda private: step(private, x))
-    card.launch_graph(graph, rig.stream)
+    graph = captured(gpu, lambda private: step(private, x))
+    gpu.launch_graph(graph, rig.stream)
     with pytest.raises(CudaError, match="still needs"):
-        card.free(x)
+        gpu.free(x)
     rig.synchronize()
-    card.free(x)
+    gpu.free(x)
     with pytest.raises(CudaError, match=message):
-        card.launch_graph(graph, rig.stream) or rig.synchronize()
+        gpu.launch_graph(graph, rig.stream) or rig.synchronize()
 
 
 def test_a_replay_sees_what_is_committed_at_its_launch():
     rig = Rig()
-    card, reservation = rig.card, rig.card.reserve(1)
+    gpu, reservation = rig.gpu, rig.gpu.reserve(1)
     assert reservation.commit(1)
-    graph = captured(card, lambda private: add(private, reservation.address))
+    graph = captured(gpu, lambda private: add(private, reservation.address))
     reservation.trim(0)
-    card.launch_graph(graph, rig.stream)
+    gpu.launch_graph(graph, rig.stream)
     with pytest.raises(CudaError, match="out of bounds"):
         rig.synchronize()
     assert reservation.commit(1)
-    card.clear(reservation.address, 16, rig.stream)
-    card.launch_graph(graph, rig.stream)
+    gpu.clear(reservation.address, 16, rig.stream)
+    gpu.launch_graph(graph, rig.stream)
     assert read(rig, reservation.address) == [1, 0]
 
 
@@ -120,9 +120,9 @@ def test_a_replay_sees_what_is_committed_at_its_launch():
     [
         lambda rig: rig.synchronize(),
         lambda rig: rig.upload(ONES),
-        lambda rig: rig.card.record_event(rig.card.create_event(), rig.stream),
-        lambda rig: rig.card.wait_event(rig.stream, rig.card.create_event()),
-        lambda rig: rig.card.launch_graph(captured(rig.card, id), rig.stream),
+        lambda rig: rig.gpu.record_event(rig.gpu.create_event(), rig.stream),
+        lambda rig: rig.gpu.wait_event(rig.stream, rig.gpu.create_event()),
+        lambda rig: rig.gpu.launch_graph(captured(rig.gpu, id), rig.stream),
     ],
 )
 def test_a_forbidden_call_spoils_the_capture_but_not_the_stream(forbidden):
@@ -135,20 +135,20 @@ def test_a_forbidden_call_spoils_the_capture_but_not_the_stream(forbidden):
             forbidden(rig)
 
     with pytest.raises(CudaError, match="spoilt"):
-        rig.card.capture(rig.stream, step)
+        rig.gpu.capture(rig.stream, step)
     assert read(rig, x) == [1, 1]
 
 
 def test_a_capture_checks_its_stream_and_its_work():
     rig = Rig()
-    card, x = rig.card, rig.upload(ONES)
+    gpu, x = rig.gpu, rig.upload(ONES)
     for message, stream, step in [
         ("default stream", 1, list),
         ("no stream", 99, list),
-        ("capturing already", rig.stream, lambda: card.capture(rig.stream, list)),
-        ("out of bounds", rig.stream, lambda: card.clear(x, 17, rig.stream)),
+        ("capturing already", rig.stream, lambda: gpu.capture(rig.stream, list)),
+        ("out of bounds", rig.stream, lambda: gpu.clear(x, 17, rig.stream)),
         ("cannot launch", rig.stream, lambda: rig.launch(ADD, x, 1, block=1025)),
     ]:
         with pytest.raises(CudaError, match=message):
-            card.capture(stream, step)
+            gpu.capture(stream, step)
     assert read(rig, x) == [1, 1]

@@ -69,8 +69,8 @@ def run(body, x=None, blocks=1, start=BARRIER, layout=None, reverse=False, **opt
         maps="map",
     )
     rig = Rig(reverse=reverse)
-    x, out = rig.upload(np.zeros((128, 64), np.float16) if x is None else x), rig.card.allocate(160 * 32)
-    tensor_map = rig.card.encode_tensor_map(layout or TensorMap(2, (64, 128), (128,), (64, 64)), x)
+    x, out = rig.upload(np.zeros((128, 64), np.float16) if x is None else x), rig.gpu.allocate(160 * 32)
+    tensor_map = rig.gpu.encode_tensor_map(layout or TensorMap(2, (64, 128), (128,), (64, 64)), x)
     rig.run(binary, out, tensor_map, grid=2 * blocks, block=160, shared=SHARED, **options)
     return rig.download(out, (128, 8), np.float32)
 
@@ -284,4 +284,4 @@ def test_only_hopper_has_wgmma_and_earlier_gpus_have_no_tensor_maps():
     with pytest.raises(CudaError, match="compiled for sm_90a"):
         Rig(capability=(10, 0)).launch(kernel(FENCE, target="sm_90a"), 0)
     with pytest.raises(CudaError, match="sm_86 has no tensor maps"):
-        Rig(capability=(8, 6)).card.encode_tensor_map(TensorMap(2, (64, 8), (128,), (64, 8)), 256)
+        Rig(capability=(8, 6)).gpu.encode_tensor_map(TensorMap(2, (64, 8), (128,), (64, 8)), 256)

@@ -19,14 +19,14 @@ WRITE, READ = kernel("st.global.u32 [%x], 7;"), kernel("ld.global.u32 %r0, [%x];
 
 def reserved(granules, **options):
     rig = Rig(**options)
-    reservation = rig.card.reserve(rig.card.properties.total_memory)
+    reservation = rig.gpu.reserve(rig.gpu.properties.total_memory)
     assert reservation.commit(granules * GRANULE)
     return rig, reservation
 
 
 @pytest.mark.parametrize("run_kernels", [True, False])
 def test_sizes_are_rounded_up_and_move_one_way(run_kernels):
-    reservation = Rig(run_kernels=run_kernels).card.reserve(8 * GRANULE - 1)
+    reservation = Rig(run_kernels=run_kernels).gpu.reserve(8 * GRANULE - 1)
     assert (reservation.address % 512, reservation.size, reservation.committed) == (0, 8 * GRANULE, 0)
     commit, trim = reservation.commit, reservation.trim
     for change, size, granules in [(commit, 1, 1), (commit, 8 * GRANULE, 8), (commit, 0, 8), (trim, GRANULE + 1, 2)]:
@@ -39,22 +39,22 @@ def test_sizes_are_rounded_up_and_move_one_way(run_kernels):
         trim(-GRANULE)
 
 
-def test_commits_and_allocations_share_the_card():
+def test_commits_and_allocations_share_the_gpu():
     rig, reservation = reserved(2, total_memory=4 * GRANULE)
-    assert rig.card.allocate(2 * GRANULE + 1) is None
-    assert rig.card.allocate(GRANULE)
+    assert rig.gpu.allocate(2 * GRANULE + 1) is None
+    assert rig.gpu.allocate(GRANULE)
     assert not reservation.commit(3 * GRANULE + 1)
-    assert rig.card.memory_info()[0] == GRANULE
+    assert rig.gpu.memory_info()[0] == GRANULE
     assert reservation.commit(3 * GRANULE)
     reservation.trim(1)
-    assert rig.card.memory_info()[0] == 2 * GRANULE
+    assert rig.gpu.memory_info()[0] == 2 * GRANULE
 
 
-def test_the_far_end_of_a_large_card_works():
+def test_the_far_end_of_a_large_gpu_works():
     rig, reservation = reserved((80 << 30) // GRANULE, total_memory=80 << 30)
     start, last = reservation.address, reservation.address + (80 << 30) - 4
     rig.launch(WRITE, last)
-    rig.card.copy(start, last, 4, "within", rig.stream)
+    rig.gpu.copy(start, last, 4, "within", rig.stream)
     rig.launch(READ, start)
     assert rig.download(start, 1, np.int32).tolist() == [7]
 
@@ -68,7 +68,7 @@ def test_an_access_past_the_committed_part_is_out_of_bounds(granules):
     with pytest.raises(CudaError, match=f"out of bounds.*byte {GRANULE} of an allocation of {GRANULE}"):
         rig.run(WRITE, end)
     with pytest.raises(CudaError, match="out of bounds"):
-        rig.card.clear(end - 4, 5, rig.stream)
+        rig.gpu.clear(end - 4, 5, rig.stream)
     with pytest.raises(CudaError, match="out of bounds"):
         rig.download(end - 4, 5, np.uint8)
 
@@ -110,14 +110,14 @@ def test_queued_work_forbids_a_trim_but_not_a_commit(offset):
 
 def test_a_reservation_is_not_freed_or_shared_like_an_allocation():
     driver = EmulatedDriver(devices=2)
-    (rig, reservation), other = reserved(1, card=driver.card(0)), Rig(driver.card(1))
+    (rig, reservation), other = reserved(1, gpu=driver.gpu(0)), Rig(driver.gpu(1))
     with pytest.raises(CudaError, match="cannot free"):
-        rig.card.free(reservation.address)
-    with pytest.raises(CudaError, match="no access to a reservation of card 0"):
-        other.card.copy(other.card.allocate(4), reservation.address, 4, "within", other.stream)
+        rig.gpu.free(reservation.address)
+    with pytest.raises(CudaError, match="no access to a reservation of GPU 0"):
+        other.gpu.copy(other.gpu.allocate(4), reservation.address, 4, "within", other.stream)
     for size in (0, 1 << 50):
         with pytest.raises(CudaError, match="cannot reserve"):
-            rig.card.reserve(size)
+            rig.gpu.reserve(size)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -129,7 +129,7 @@ def test_only_touched_pages_cost_main_memory_and_a_trim_returns_them():
     before = resident_mib()
     rig, reservation = reserved((80 << 30) // GRANULE, total_memory=80 << 30)
     assert resident_mib() - before < 32
-    rig.card.clear(reservation.address, 64 << 20, rig.stream)
+    rig.gpu.clear(reservation.address, 64 << 20, rig.stream)
     rig.synchronize()
     touched = resident_mib()
     reservation.trim(0)
@@ -139,7 +139,7 @@ def test_only_touched_pages_cost_main_memory_and_a_trim_returns_them():
 def test_the_pages_go_with_the_driver():
     rig, reservation = reserved(1)
     rig.launch(WRITE, reservation.address)
-    (pages,) = map(weakref.ref, rig.card._machine.device_memory._reserved.values())
+    (pages,) = map(weakref.ref, rig.gpu._machine.device_memory._reserved.values())
     del rig, reservation
     gc.collect()
     assert pages() is None

@@ -14,7 +14,7 @@ MBARRIER = 32768  # its offset, past the largest box
 
 @pytest.fixture
 def rig(cuda):
-    gpu = runtime.cuda.executor(cuda).queue.card
+    gpu = runtime.cuda.executor(cuda).queue.gpu
     if gpu.properties.major < 9:
         pytest.skip("this GPU has no TMA")
     return Rig(gpu)
@@ -51,9 +51,9 @@ def run(rig, body, x, layout, out, blocks=1):
         target="sm_90",
         maps="map",
     )
-    binary = binary._replace(cubin=toolchain._assemble(binary.ptx, f"sm_{rig.card.properties.major}0")[0])
+    binary = binary._replace(cubin=toolchain._assemble(binary.ptx, f"sm_{rig.gpu.properties.major}0")[0])
     source, target = rig.upload(x), rig.upload(out)
-    tensor_map = rig.card.encode_tensor_map(layout, source)
+    tensor_map = rig.gpu.encode_tensor_map(layout, source)
     rig.run(binary, target, source, tensor_map, grid=blocks, block=1, shared=MBARRIER + 8)
     return rig.download(target, out.shape, out.dtype), rig.download(source, x.shape, x.dtype)
 
@@ -192,8 +192,8 @@ def walking(**changes):
     ],
 )
 def test_the_limits_of_a_tensor_map(rig, allowed, refused):
-    x = rig.card.allocate(4096)
-    rig.card.encode_tensor_map(allowed, x + 16)
+    x = rig.gpu.allocate(4096)
+    rig.gpu.encode_tensor_map(allowed, x + 16)
     for layout, address in (refused, x), (allowed, x + 8):
         with pytest.raises(CudaError):
-            rig.card.encode_tensor_map(layout, address)
+            rig.gpu.encode_tensor_map(layout, address)

@@ -43,7 +43,7 @@ def test_mma(kind):
         {STORE}""",
         "out a b c",
     )
-    out = rig.card.allocate(512)
+    out = rig.gpu.allocate(512)
     rig.run(product, out, *map(rig.upload, (encode(a)[of_a], encode(b)[of_b], c[of_c])))
     np.testing.assert_array_equal(rig.download(out, (32, 4), np.float32), (a @ b + c)[of_c])
 
@@ -61,7 +61,7 @@ def test_ldmatrix(count, transposed):
         {STORE}""",
         "out x",
     )
-    rig.run(load, out := rig.card.allocate(512), rig.upload(rows), shared=512)
+    rig.run(load, out := rig.gpu.allocate(512), rig.upload(rows), shared=512)
     loaded = rig.download(out, (32, 4, 2), np.uint16)
     for i, matrix in enumerate(rows[::-1].reshape(4, 8, 8)[:count]):
         np.testing.assert_array_equal(loaded[:, i], (matrix.T if transposed else matrix).reshape(32, 2))
@@ -78,7 +78,7 @@ def test_stmatrix(transposed):
         bar.warp.sync -1; ld.shared.v4.b32 {{%r0, %r1, %r2, %r3}}, [%r8]; {STORE}""",
         "out x",
     )
-    rig.run(store, out := rig.card.allocate(512), rig.upload(words), shared=512)
+    rig.run(store, out := rig.gpu.allocate(512), rig.upload(words), shared=512)
     for i, matrix in enumerate(rig.download(out, (32, 8), np.uint16)[::-1].reshape(4, 8, 8)):
         np.testing.assert_array_equal(words[:, i], (matrix.T if transposed else matrix).reshape(32, 2))
 
@@ -98,16 +98,16 @@ def test_stmatrix(transposed):
 )
 def test_exchanges(text, expected):
     rig = Rig()
-    rig.run(kernel(f"{text}; {STORE}", "out"), out := rig.card.allocate(512))
+    rig.run(kernel(f"{text}; {STORE}", "out"), out := rig.gpu.allocate(512))
     assert rig.download(out, (32, 4), np.int32)[:, 0].tolist() == [expected(t) for t in range(32)]
 
 
 def profile(body, **shape):
     """Of a kernel that may read whatever it likes."""
     rig = Rig()
-    rig.card.profile, rig.card.sample_blocks = [], 100
-    rig.run(kernel(body), rig.card.allocate(1 << 16), **shape)
-    (only,) = rig.card.profile
+    rig.gpu.profile, rig.gpu.sample_blocks = [], 100
+    rig.run(kernel(body), rig.gpu.allocate(1 << 16), **shape)
+    (only,) = rig.gpu.profile
     return only
 
 
@@ -146,9 +146,9 @@ def test_load_efficiency(stride, read, fetched):
 
 def test_sampling_runs_evenly_spaced_blocks_on_unwritten_memory():
     rig, mark = Rig(), kernel("mad.wide.u32 %x, %block, 1, %x; ld.global.u8 %r0, [%x]; st.global.u8 [%x], 1;")
-    rig.card.sample_blocks = 4
-    rig.launch(mark, x := rig.card.allocate(100), grid=100)
-    rig.card.sample_blocks = None
+    rig.gpu.sample_blocks = 4
+    rig.launch(mark, x := rig.gpu.allocate(100), grid=100)
+    rig.gpu.sample_blocks = None
     assert np.flatnonzero(rig.download(x, 100, np.uint8) == 1).tolist() == [0, 25, 50, 75]
     with pytest.raises(CudaError, match="uninitialised"):
         rig.run(mark, x, grid=100)

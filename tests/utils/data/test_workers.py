@@ -369,11 +369,11 @@ def test_workers_fork_under_a_remat_budget(no_budget):
 
 
 def test_workers_fork_after_cuda_and_their_batches_are_pinned(cuda):
-    on_card = flow.ones(2, device=cuda)
-    dataset = Computed(lambda index: on_card + 1 if index else row(5), 2)
+    on_gpu = flow.ones(2, device=cuda)
+    dataset = Computed(lambda index: on_gpu + 1 if index else row(5), 2)
     batches = iter(DataLoader(dataset, num_workers=1, pin_memory=True, timeout=60))
     batch = next(batches)
     assert batch.is_pinned() and batch.to(cuda, non_blocking=True).cpu()[0, -1] == 5
     with pytest.raises(RuntimeError, match="'spawn' start method"):
         next(batches)
-    assert on_card.tolist() == [1, 1] and not list(batches)
+    assert on_gpu.tolist() == [1, 1] and not list(batches)

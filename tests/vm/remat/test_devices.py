@@ -77,20 +77,20 @@ def test_copies_between_all_four_devices_carry_gradients(cuda):
             assert (x.grad.device, x.grad.tolist()) == (x.device, [[0, 2, 4], [6, 8, 10]])
 
 
-def test_each_of_two_cards_keeps_to_the_budget(emulate, no_budget):
+def test_each_of_two_gpus_keeps_to_the_budget(emulate, no_budget):
     emulate(devices=2)
 
-    def gradient(*cards):
-        x = weight = flow.full([4 * KIB], 0.5).to(cards[0]).requires_grad_()
-        for card in cards * 4:
-            x = x.to(card).tanh().tanh().tanh()
+    def gradient(*gpus):
+        x = weight = flow.full([4 * KIB], 0.5).to(gpus[0]).requires_grad_()
+        for gpu in gpus * 4:
+            x = x.to(gpu).tanh().tanh().tanh()
         x.sum().backward()
         return bits([weight.grad])
 
-    cards, expected = ("cuda:0+remat", "cuda:1+remat"), gradient("cuda:0", "cuda:1")
+    gpus, expected = ("cuda:0+remat", "cuda:1+remat"), gradient("cuda:0", "cuda:1")
     flow.remat.set_budget(128 * KIB)
-    assert gradient(*cards) == expected
-    for stats in map(flow.remat.stats, cards):
+    assert gradient(*gpus) == expected
+    for stats in map(flow.remat.stats, gpus):
         assert stats.peak <= 128 * KIB and stats.replays and not stats.live
 
 
@@ -210,7 +210,7 @@ def test_the_budget_may_change_at_any_time(remat):
     assert [y[-1].item() for y in results] == list(range(1, 9)) and all(map(flow.remat.is_in_memory, results))
 
 
-def test_a_card_that_has_less_than_the_budget_says_so(emulate, no_budget):
+def test_a_gpu_that_has_less_than_the_budget_says_so(emulate, no_budget):
     emulate(total_memory=8 << 20)
     flow.remat.set_budget("7MB")
     other = flow.empty(1 << 20, device="cuda")

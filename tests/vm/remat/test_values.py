@@ -173,7 +173,7 @@ def test_the_features_from_a_deep_frozen_network_do_not_keep_their_batches(remat
 
 def test_a_failed_op_leaks_nothing(remat):
     if remat.type == "cuda":
-        pytest.skip("a card reports a bad index later")
+        pytest.skip("a GPU reports a bad index later")
     x = flow.ones(N, device=remat)
     with pytest.raises(IndexError):
         x[flow.full([N], N, device=remat)]

@@ -40,7 +40,7 @@ def _choose_engine(queue: Queue, dtype: str) -> str | None:
 
 def _fitted(form: Form, queue: Queue) -> Form:
     """On sm_75, a block may have room for only half the warps."""
-    if ENGINES[form.engine].shared_bytes(form) <= queue.card.properties.shared_memory_per_block_optin:
+    if ENGINES[form.engine].shared_bytes(form) <= queue.gpu.properties.shared_memory_per_block_optin:
         return form
     return form._replace(tile=form.tile._replace(rows=form.tile.rows // 2, warps=form.tile.warps // 2))
 

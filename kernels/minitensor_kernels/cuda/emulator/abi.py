@@ -3,7 +3,7 @@
 import numpy as np
 
 # An address is `region << REGION_BITS | offset`, and each allocation is a region, so no overrun reaches another.
-REGION_BITS = 39  # enough to reserve the whole of any card
+REGION_BITS = 39  # enough to reserve the whole of any GPU
 OFFSET_MASK = (1 << REGION_BITS) - 1
 SHARED, LOCAL, CONSTANT, ARGUMENT = 1, 2, 3, 4
 # A region sits in row `region % REGION_ROWS` of a table. Rows are reused long before numbers are.
@@ -57,7 +57,7 @@ FAULTS = (
     "",
     "out of bounds",
     "use after free",
-    "access to another card's memory",
+    "access to another GPU's memory",
     "write to constant memory",
     "misaligned access",
     "uninitialised read",
@@ -117,7 +117,7 @@ LAUNCH = np.dtype(
     _integers(
         "step frame_bytes local_bytes constants constant_bytes arguments argument_bytes static_shared dynamic_shared "
         "grid_x grid_y grid_z block_x block_y block_z cluster block_warps registers starts_early "
-        "card reverse profiling sample_blocks frames"
+        "gpu reverse profiling sample_blocks frames"
     )
 )
 _THREADS, _SHARED = 32 * MAX_CLUSTER_WARPS, MAX_CLUSTER << BLOCK_BITS
@@ -130,7 +130,7 @@ STATE = np.dtype(
         ("status", "i8", _THREADS),  # resume point << 8 | why it stopped
         ("mail", "u4", (_THREADS, MAILBOX_WORDS)),
         *_integers("alive ready meeting polling", MAX_CLUSTER_WARPS),  # a bit for each lane
-        ("regions", "i8", (REGION_ROWS, 5)),  # number (negated once freed), host address, size, card, marks' address
+        ("regions", "i8", (REGION_ROWS, 5)),  # number (negated once freed), host address, size, GPU, marks' address
         ("shared", "u1", _SHARED),
         # See `ordering`. The times after the clock are when the cluster began, and when all its threads last met.
         *_integers("clock started synced agents"),

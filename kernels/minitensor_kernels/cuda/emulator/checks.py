@@ -65,7 +65,7 @@ def locate(s: State, line: int, address: int, size: int, alignment: int, kind: i
         base, limit = s.regions[row, 1], s.regions[row, 2]
         if region <= 0 or s.regions[row, 0] != region:
             fault = abi.FREED if region > 0 and s.regions[row, 0] == -region and offset < limit else abi.BOUNDS
-        elif s.regions[row, 3] != s.card:
+        elif s.regions[row, 3] != s.gpu:
             fault = abi.FOREIGN
         elif s.starts_early and s.seen[s.thread >> 5, 4 * s.warps] < s.started:
             fault = abi.BEFORE_KERNEL_AHEAD

@@ -1,18 +1,18 @@
 """The emulated driver and its options."""
 
 from minitensor_kernels.cuda.driver import CudaError, Driver
-from minitensor_kernels.cuda.emulator.card import EmulatedCard
-from minitensor_kernels.cuda.emulator.idle import IdleCard
+from minitensor_kernels.cuda.emulator.gpu import EmulatedGpu
+from minitensor_kernels.cuda.emulator.idle import IdleGpu
 from minitensor_kernels.cuda.emulator.limits import properties_of
 from minitensor_kernels.cuda.emulator.machine import Machine
 
 
 class EmulatedDriver(Driver):
-    """Cards that run PTX on the CPU.
+    """GPUs that run PTX on the CPU.
 
     `lazy` holds each stream's work back until something waits for it, so that a missing event shows. `pooling` is what
-    the cards answer to `wants_pooling`. `reverse` runs blocks, warps and lanes from last to first. Without
-    `run_kernels`, the cards only count launches.
+    the GPUs answer to `wants_pooling`. `reverse` runs blocks, warps and lanes from last to first. Without
+    `run_kernels`, the GPUs only count launches.
     """
 
     def __init__(
@@ -29,15 +29,15 @@ class EmulatedDriver(Driver):
         if devices < 0 or total_memory < 0:
             raise ValueError(f"cannot emulate {devices} devices of {total_memory} bytes")
         properties, machine = properties_of(capability, total_memory), Machine(reverse)
-        self._cards: list[EmulatedCard | IdleCard] = [
-            EmulatedCard(machine, index, properties, lazy, pooling) if run_kernels else IdleCard(properties, pooling)
+        self._gpus: list[EmulatedGpu | IdleGpu] = [
+            EmulatedGpu(machine, index, properties, lazy, pooling) if run_kernels else IdleGpu(properties, pooling)
             for index in range(devices)
         ]
 
     def device_count(self) -> int:
-        return len(self._cards)
+        return len(self._gpus)
 
-    def card(self, index: int) -> EmulatedCard | IdleCard:
-        if not 0 <= index < len(self._cards):
-            raise CudaError(f"there is no card {index}: the emulator has {len(self._cards)}")
-        return self._cards[index]
+    def gpu(self, index: int) -> EmulatedGpu | IdleGpu:
+        if not 0 <= index < len(self._gpus):
+            raise CudaError(f"there is no GPU {index}: the emulator has {len(self._gpus)}")
+        return self._gpus[index]

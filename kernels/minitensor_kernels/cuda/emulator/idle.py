@@ -1,4 +1,4 @@
-"""A card that accepts everything and does nothing, for timing the host's share of the work."""
+"""A GPU that accepts everything and does nothing, for timing the host's share of the work."""
 
 import ctypes
 import itertools
@@ -8,10 +8,10 @@ from minitensor_kernels.cache import Kernel
 from minitensor_kernels.cpu import compiler
 from minitensor_kernels.cuda.driver import (
     Binary,
-    Card,
     CudaError,
     Direction,
     Entries,
+    Gpu,
     Properties,
     Reservation,
     TensorMap,
@@ -58,7 +58,7 @@ class _IdleReservation(Reservation):
         self.committed = min(self.committed, whole_granules(size, GRANULARITY))
 
 
-class IdleCard(Card):
+class IdleGpu(Gpu):
     def __init__(self, properties: Properties, pooling: bool) -> None:
         self.properties, self.wants_pooling = properties, pooling
         builders = ("build_success", "build_success", "build_launch", "build_success")

@@ -1,4 +1,4 @@
-"""What a card of each compute capability allows a launch."""
+"""What a GPU of each compute capability allows a launch."""
 
 import math
 import re
@@ -8,8 +8,8 @@ from minitensor_kernels.cuda.driver import Binary, CudaError, Properties
 from minitensor_kernels.cuda.emulator import abi, program
 from minitensor_kernels.cuda.emulator.machine import Extent
 
-# capability: (kilobytes of shared memory that a block may opt in to, multiprocessors of a well-known card)
-_CARDS = {
+# capability: (kilobytes of shared memory that a block may opt in to, multiprocessors of a well-known GPU)
+_GPUS = {
     (7, 0): (96, 80),
     (7, 5): (64, 40),
     (8, 0): (163, 108),
@@ -29,9 +29,9 @@ _MAX_STATIC_SHARED, _MAX_PARAMETER_BYTES, _REGISTERS = 48 << 10, 32764, 1 << 16
 
 
 def properties_of(capability: tuple[int, int], total_memory: int) -> Properties:
-    if capability not in _CARDS:
-        raise ValueError(f"the emulator has no card of capability {capability}; choose from {list(_CARDS)}")
-    (major, minor), (kilobytes, multiprocessors) = capability, _CARDS[capability]
+    if capability not in _GPUS:
+        raise ValueError(f"the emulator has no GPU of capability {capability}; choose from {list(_GPUS)}")
+    (major, minor), (kilobytes, multiprocessors) = capability, _GPUS[capability]
     return Properties(f"Emulated sm_{major}{minor}", major, minor, total_memory, multiprocessors, kilobytes << 10)
 
 
@@ -66,15 +66,15 @@ class Function(NamedTuple):
             )
 
 
-def load(binary: Binary, shared_bytes: int, card: Properties) -> Function:
+def load(binary: Binary, shared_bytes: int, gpu: Properties) -> Function:
     loaded = program.load(binary.ptx, binary.name)
-    kernel, refusal = loaded.description, f"cannot load {binary.name} on {card.name}"
-    architecture, is_specific = 10 * card.major + card.minor, f".target sm_{kernel.target}a" in binary.ptx
+    kernel, refusal = loaded.description, f"cannot load {binary.name} on {gpu.name}"
+    architecture, is_specific = 10 * gpu.major + gpu.minor, f".target sm_{kernel.target}a" in binary.ptx
     if kernel.target > architecture or (is_specific and kernel.target != architecture):
         raise CudaError(f"{refusal}: it is compiled for sm_{kernel.target}{'a' * is_specific}")
     if kernel.argument_bytes > _MAX_PARAMETER_BYTES:
         raise CudaError(f"{refusal}: its {len(kernel.parameters) // 2} parameters exceed {_MAX_PARAMETER_BYTES} bytes")
-    room = card.shared_memory_per_block_optin
+    room = gpu.shared_memory_per_block_optin
     if kernel.static_shared > _MAX_STATIC_SHARED or not 0 <= shared_bytes <= room - kernel.static_shared:
         raise CudaError(
             f"{refusal}: it asks for {kernel.static_shared} static and {shared_bytes} dynamic bytes of shared memory, "

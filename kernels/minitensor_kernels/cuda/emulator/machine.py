@@ -30,7 +30,7 @@ class Launch(NamedTuple):
     arguments: "array[int]"
     registers: int  # of each thread, at the start
     starts_early: bool
-    card: int
+    gpu: int
     profiling: bool
     sample_blocks: int
 
@@ -57,7 +57,7 @@ class LaunchProfile(NamedTuple):
 
 
 class Machine:
-    """What the cards of one driver share. It runs one thing at a time, under `lock`."""
+    """What the GPUs of one driver share. It runs one thing at a time, under `lock`."""
 
     def __init__(self, reverse: bool) -> None:
         self.lock = threading.RLock()
@@ -85,7 +85,7 @@ class Machine:
             *(launch.arguments.buffer_info()[0], kernel.argument_bytes),
             *(kernel.static_shared, launch.shared_bytes, *launch.grid, *launch.block),
             *(kernel.cluster, launch.block_warps, launch.registers, launch.starts_early),
-            *(launch.card, self._reverse, launch.profiling, launch.sample_blocks, self._frames.buffer_info()[0]),
+            *(launch.gpu, self._reverse, launch.profiling, launch.sample_blocks, self._frames.buffer_info()[0]),
         )
         if _runtime().run_grid(self._state_address, packed):
             raise CudaError(self._describe_fault(launch))

@@ -48,14 +48,14 @@ def _check_size(size: int) -> None:
 class Allocation:
     address: int
     size: int  # of a reservation, the part that is committed
-    content: Bytes  # on a card, the second half has a mark for each byte that has been written
-    card: int = -1
+    content: Bytes  # on a GPU, the second half has a mark for each byte that has been written
+    gpu: int = -1
     users: int = 0
 
     def span(self, address: int, size: int) -> tuple[Bytes, Bytes]:
         """The bytes, and their marks if it has any."""
         start = address - self.address
-        marks = start + len(self.content) // (2 if self.card >= 0 else 1)
+        marks = start + len(self.content) // (2 if self.gpu >= 0 else 1)
         return self.content[start : start + size], self.content[marks : marks + size]
 
     def check_unused(self) -> None:
@@ -67,7 +67,7 @@ class Allocation:
 
 
 class DeviceMemory:
-    """The memory of all cards. An address does not come back until 10^7 allocations later."""
+    """The memory of all GPUs. An address does not come back until 10^7 allocations later."""
 
     def __init__(self, table: NDArray[np.int64]) -> None:
         self._table = table
@@ -75,13 +75,13 @@ class DeviceMemory:
         self._reserved: dict[Allocation, mmap.mmap] = {}
         self._region = abi.REGIONS.start
 
-    def allocate(self, size: int, card: int) -> Allocation | None:
+    def allocate(self, size: int, gpu: int) -> Allocation | None:
         _check_size(size)
         if size > abi.OFFSET_MASK or len(self._live) == abi.REGION_ROWS or (content := _try_zeros(2 * size)) is None:
             return None
-        return self._add(content, size, card)
+        return self._add(content, size, gpu)
 
-    def reserve(self, size: int, card: int) -> Allocation:
+    def reserve(self, size: int, gpu: int) -> Allocation:
         """An allocation of no bytes, which `resize` may grow to this size."""
         if not 0 < size <= abi.OFFSET_MASK or len(self._live) == abi.REGION_ROWS:
             raise CudaError(f"cannot reserve {size} bytes")
@@ -89,18 +89,18 @@ class DeviceMemory:
             pages = _pages(2 * size)
         except OSError as error:
             raise CudaError(f"cannot reserve {size} bytes: the system refuses the addresses ({error})") from None
-        allocation = self._add(np.frombuffer(pages, np.uint8), 0, card)
+        allocation = self._add(np.frombuffer(pages, np.uint8), 0, gpu)
         self._reserved[allocation] = pages
         return allocation
 
-    def _add(self, content: Bytes, size: int, card: int) -> Allocation:
+    def _add(self, content: Bytes, size: int, gpu: int) -> Allocation:
         while True:
             region = self._region = self._region + 1 if self._region + 1 in abi.REGIONS else abi.REGIONS.start
             if self._table[region % abi.REGION_ROWS, 0] <= 0:
                 break
         start = content.ctypes.data
-        self._table[region % abi.REGION_ROWS] = region, start, size, card, start + len(content) // 2
-        allocation = self._live[region] = Allocation(region << abi.REGION_BITS, size, content, card)
+        self._table[region % abi.REGION_ROWS] = region, start, size, gpu, start + len(content) // 2
+        allocation = self._live[region] = Allocation(region << abi.REGION_BITS, size, content, gpu)
         return allocation
 
     def is_reserved(self, allocation: Allocation) -> bool:
@@ -125,7 +125,7 @@ class DeviceMemory:
 
     @contextlib.contextmanager
     def limited_to(self, commitments: Mapping[Allocation, int]) -> Iterator[None]:
-        """Hide what was committed after a kernel was queued, as a card might have run it by then."""
+        """Hide what was committed after a kernel was queued, as a GPU might have run it by then."""
         try:
             for reserved in self._reserved:
                 self._limit(reserved, min(reserved.size, commitments.get(reserved, 0)))
@@ -134,15 +134,11 @@ class DeviceMemory:
             for reserved in self._reserved:
                 self._limit(reserved, reserved.size)
 
-    def free(self, address: int, card: int) -> Allocation:
+    def free(self, address: int, gpu: int) -> Allocation:
         region = address >> abi.REGION_BITS
         allocation = self._live.get(region)
-        if (
-            allocation is None
-            or (allocation.address, allocation.card) != (address, card)
-            or self.is_reserved(allocation)
-        ):
-            raise CudaError(f"cannot free {address:#x}: no allocation of card {card} starts there")
+        if allocation is None or (allocation.address, allocation.gpu) != (address, gpu) or self.is_reserved(allocation):
+            raise CudaError(f"cannot free {address:#x}: no allocation of GPU {gpu} starts there")
         allocation.check_unused()
         self._table[region % abi.REGION_ROWS, 0] = -region
         return self._live.pop(region)

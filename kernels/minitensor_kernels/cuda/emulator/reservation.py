@@ -5,16 +5,16 @@ from collections.abc import Callable
 from minitensor_kernels.cuda.driver import Reservation, whole_granules
 from minitensor_kernels.cuda.emulator.machine import Machine
 
-GRANULARITY = 2 << 20  # as on NVIDIA's cards
+GRANULARITY = 2 << 20  # as on NVIDIA's GPUs
 
 
 class EmulatedReservation(Reservation):
     granularity = GRANULARITY
 
-    def __init__(self, machine: Machine, card: int, size: int, free_bytes: Callable[[], int]) -> None:
+    def __init__(self, machine: Machine, gpu: int, size: int, free_bytes: Callable[[], int]) -> None:
         self._lock, self._memory, self._free_bytes = machine.lock, machine.device_memory, free_bytes
         self.size, self.committed = whole_granules(size, GRANULARITY), 0
-        self._allocation = self._memory.reserve(self.size, card)
+        self._allocation = self._memory.reserve(self.size, gpu)
         self.address = self._allocation.address
 
     def commit(self, size: int) -> bool:

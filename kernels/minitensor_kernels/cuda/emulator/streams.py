@@ -34,7 +34,7 @@ class Record:
 @dataclass(slots=True)
 class Event:
     timing: bool
-    card: int
+    gpu: int
     latest: Record | None = None
 
 

@@ -45,7 +45,7 @@ class HopperProduct(Product):
         plan, problem, tile, (left, right) = self._plan, self._problem, self._tile, self._sides
         down, tasks = ceil_div(problem.rows, tile.rows), problem.tile_count(tile) * self._splits
         band = next(size for size in range(_BAND, 0, -tile.cluster) if down % size == 0)
-        blocks = min(tasks, plan.queue.card.properties.multi_processor_count // tile.cluster * tile.cluster)
+        blocks = min(tasks, plan.queue.gpu.properties.multi_processor_count // tile.cluster * tile.cluster)
         common = {
             "fault_record": plan.queue.fault_record,
             "tasks": tasks,

@@ -1,4 +1,4 @@
-"""One emulated card."""
+"""One emulated GPU."""
 
 import ctypes
 import functools
@@ -10,10 +10,10 @@ from typing import TypeVar
 from minitensor_kernels.cuda.driver import (
     TENSOR_MAP_ALIGNMENT,
     Binary,
-    Card,
     CudaError,
     Direction,
     Entries,
+    Gpu,
     Properties,
     Reservation,
     TensorMap,
@@ -34,7 +34,7 @@ _DEFAULT_STREAMS = 0, 1, 2
 _GATHERING_STREAM = 3  # waits for all others, on behalf of `record_all_streams`
 _PATIENT_POLLS = 3  # how often a pending event says so before its work is run
 
-_handles = itertools.count(0x1000)  # of every kind and card, so that none passes for another
+_handles = itertools.count(0x1000)  # of every kind and GPU, so that none passes for another
 _results = itertools.count(1000)  # above the driver's own, and a new one for each refusal
 _contexts: dict[int, list[int | None]] = {}  # by thread: `threading.local` forgets a native thread between calls
 
@@ -75,8 +75,8 @@ def _replace_address(tensor_map: int, address: int) -> None:
     ctypes.c_int64.from_address(tensor_map).value = address
 
 
-class EmulatedCard(Card):
-    """A kernel's fault is raised by the next call that synchronises, and the card stays usable.
+class EmulatedGpu(Gpu):
+    """A kernel's fault is raised by the next call that synchronises, and the GPU stays usable.
 
     Four attributes are for measuring. `launches` counts kernels, those of a graph at each replay, and `graph_launches`
     counts the replays. While `profile` is a list, each launch appends a `LaunchProfile` to it when it runs. While
@@ -105,7 +105,7 @@ class EmulatedCard(Card):
 
     def _find(self, items: Mapping[int, Item], handle: int, kind: str) -> Item:
         if handle not in items:
-            raise CudaError(f"{handle:#x} is no {kind} of card {self._index}")
+            raise CudaError(f"{handle:#x} is no {kind} of GPU {self._index}")
         return items[handle]
 
     def _stream(self, handle: int) -> Stream:
@@ -162,8 +162,8 @@ class EmulatedCard(Card):
 
     def _check_reachable(self, *allocations: Allocation) -> None:
         for each in allocations:
-            if each.card != self._index and self._machine.device_memory.is_reserved(each):
-                raise CudaError(f"card {self._index} has no access to a reservation of card {each.card}")
+            if each.gpu != self._index and self._machine.device_memory.is_reserved(each):
+                raise CudaError(f"GPU {self._index} has no access to a reservation of GPU {each.gpu}")
 
     def copy(self, destination: int, source: int, size: int, direction: Direction, stream: int) -> None:
         with self._lock:
@@ -229,8 +229,8 @@ class EmulatedCard(Card):
     def record_event(self, event: int, stream: int) -> None:
         with self._lock:
             found = self._event(event)
-            if found.card != self._index:
-                raise CudaError(f"an event of card {found.card} cannot be recorded on card {self._index}")
+            if found.gpu != self._index:
+                raise CudaError(f"an event of GPU {found.gpu} cannot be recorded on GPU {self._index}")
             self._refuse_in_capture(stream, "recording an event")
             found.latest = self._stream(stream).record()
 
@@ -310,7 +310,7 @@ class EmulatedCard(Card):
         function = self._find(self._functions, handle or 0, "function")
         kernel, machine = function.program.description, self._machine
         if _context_stack()[-1:] != [self.entries.context]:
-            raise CudaError(f"cannot launch {kernel.name}: the context of card {self._index} is not current")
+            raise CudaError(f"cannot launch {kernel.name}: the context of GPU {self._index} is not current")
         function.check(grid, block, shared_bytes)
         if kernel.parameters and not pointers:
             raise CudaError(f"cannot launch {kernel.name} without its {len(kernel.parameters) // 2} arguments")
@@ -341,7 +341,7 @@ class EmulatedCard(Card):
     # Graphs
 
     def _refuse_in_capture(self, stream: int, what: str) -> None:
-        """As on a card, the capture fails even if this error is caught."""
+        """As on a GPU, the capture fails even if this error is caught."""
         if graph := self._captures.get(stream):
             graph.spoilt_by = graph.spoilt_by or what
             raise CudaError(f"{what} is not allowed while stream {stream:#x} is capturing")

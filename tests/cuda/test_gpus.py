@@ -49,7 +49,7 @@ def test_the_emulator_is_never_chosen_silently(monkeypatch, recwarn):
         assert flow.cuda.device_count() == 0
         assert not recwarn
         for use in (flow.cuda.init, flow.ones(1).cuda, flow.ones(1).pin_memory, flow.cuda.current_device):
-            with pytest.raises(RuntimeError, match=r"(?i)install|driver|card"):
+            with pytest.raises(RuntimeError, match=r"(?i)install|driver|GPU"):
                 use()
 
 
@@ -69,7 +69,7 @@ def test_a_forked_child_is_told_what_to_do(cuda):
     assert run_python(code) == "True False 1.0\n" * 2
 
 
-def test_each_thread_has_its_current_card(emulate):
+def test_each_thread_has_its_current_gpu(emulate):
     emulate(devices=2, capability=(7, 5))
     assert (flow.cuda.is_available(), flow.cuda.device_count(), flow.cuda.current_device()) == (True, 2, 0)
     with flow.cuda.device(1), ThreadPoolExecutor(1) as pool:
@@ -79,7 +79,7 @@ def test_each_thread_has_its_current_card(emulate):
     assert flow.cuda.current_device() == 0
     assert flow.cuda.get_device_capability(1) == (7, 5)
     assert flow.cuda.get_device_name() == flow.cuda.get_device_properties("cuda:0").name
-    with pytest.raises(RuntimeError, match="no device 'cuda:2': the driver sees 2 cards"):
+    with pytest.raises(RuntimeError, match="no device 'cuda:2': the driver sees 2 GPUs"):
         flow.cuda.set_device(2)
     with pytest.raises(ValueError, match="synchronize: expected a cuda device"):
         flow.cuda.synchronize("cpu")
