@@ -1,6 +1,6 @@
 """The CPU as a device: its memory and its threads. The counters cover workspace and remat tensors too."""
 
-from minitensor.vm.executor import cpu_executor as _executor
+from minitensor.vm.cpu import cpu_executor as _executor
 from minitensor.vm.executor import prepared as _prepared
 from minitensor_kernels.cpu import threads as _threads
 

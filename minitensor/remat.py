@@ -11,7 +11,7 @@ from minitensor.memory.sizes import format_bytes, parse_bytes
 from minitensor.vm import offloading, runtime
 from minitensor.vm.remat.exclusion import exclusively
 from minitensor.vm.remat.executor import RematExecutor, value_of
-from minitensor.vm.remat.residence import Counts
+from minitensor.vm.remat.resident_set import Counts
 
 __all__ = ["Stats", "evict", "get_budget", "is_in_memory", "reset_stats", "set_budget", "stats"]
 
@@ -76,18 +76,18 @@ def stats(device: DeviceLike | None = None) -> Stats:
     with exclusively:
         for executor in (executors := _executors(device)):
             executor.collect()
-        residences = [executor.residence for executor in executors]
-        counts = [residence.counts for residence in residences]
+        resident_sets = [executor.residents for executor in executors]
+        counts = [residents.counts for residents in resident_sets]
         extra, useful = sum(each.extra_seconds for each in counts), sum(each.useful_seconds for each in counts)
         return Stats(
-            live=max((residence.arena.used for residence in residences), default=0),
+            live=max((residents.arena.used for residents in resident_sets), default=0),
             peak=max((each.peak for each in counts), default=0),
             floor=max((each.floor for each in counts), default=0),
             evictions=sum(each.evictions for each in counts),
             replays=sum(each.replays for each in counts),
             moves=sum(each.moves for each in counts),
             spills=sum(each.spills for each in counts),
-            recipes=sum(residence.lineage.recipes for residence in residences),
+            recipes=sum(residents.lineage.recipes for residents in resident_sets),
             extra_seconds=float(extra),
             extra_time=extra / useful if useful else 0.0,
         )
@@ -98,7 +98,7 @@ def reset_stats(device: DeviceLike | None = None) -> None:
     with exclusively:
         for executor in _executors(device):
             executor.collect()
-            executor.residence.counts = Counts(peak=executor.residence.arena.used, floor=executor.residence.root_bytes)
+            executor.residents.counts = Counts(peak=executor.residents.arena.used, floor=executor.residents.root_bytes)
 
 
 def evict(tensor: Tensor) -> None:

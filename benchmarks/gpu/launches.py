@@ -10,8 +10,7 @@ from unittest import mock
 import minitensor as flow
 from benchmarks.gpu import timing
 from minitensor.vm import runtime
-from minitensor.vm.call import Call
-from minitensor.vm.executor import prepared
+from minitensor.vm.executor import Call, prepared
 from minitensor.vm.fusion import FUSED
 from minitensor_kernels.cuda import toolchain
 from minitensor_kernels.cuda.launcher import Grid, GridPlan

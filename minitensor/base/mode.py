@@ -50,7 +50,7 @@ class Tracer(Protocol):
     def admit(self, inputs: Sequence[Any]) -> None:
         """Look over a call's inputs, before anything is made of their layouts."""
 
-    def outline(self, key: tuple[Any, ...]) -> Any:
+    def infer(self, key: tuple[Any, ...]) -> Any:
         """A call with no launch."""
 
     def run(self, call: Any, inputs: Sequence[Any]) -> list[Any]: ...

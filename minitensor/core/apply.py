@@ -21,8 +21,9 @@ from minitensor.core.saved import Packed, Saved, save
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor, wrap
 from minitensor.core.views import check_recordable_write, edge_of, link_of, make_view, record_write
-from minitensor.vm.call import Call, prepare, prepared
 from minitensor.vm.copies import CONTIGUOUS, COPY_
+from minitensor.vm.executor import Call, prepared
+from minitensor.vm.preparing import prepare
 from minitensor.vm.storage import NoAddressError
 from minitensor.vm.transfer import TRANSFER
 
@@ -64,7 +65,7 @@ def apply(op: Op, inputs: Sequence[Any], attrs: tuple[Any, ...] = ()) -> Any:
         if call is None:
             if (gathered := _on_one_device(op, inputs, attrs)) is not None:
                 return apply(op, gathered, attrs)
-            call = (tracer.outline if tracer else prepare)(tuple(key))
+            call = (tracer.infer if tracer else prepare)(tuple(key))
         may_need_grad = may_need_grad and mode.grad_enabled
 
         if call.mutates:

@@ -15,7 +15,7 @@ from minitensor.base.op import Op
 from minitensor.base.spec import Spec, may_overlap_itself
 from minitensor.core.node import AccumulateGrad, Edge, Node, OpNode, set_history
 from minitensor.core.tensor import Tensor, require_tensor, wrap
-from minitensor.vm.call import named_after
+from minitensor.vm.preparing import named_after
 
 # The last step, as (the steps before it, op, attrs, input spec, output spec). No steps at all are ().
 Steps = tuple[Any, ...]

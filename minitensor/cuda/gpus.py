@@ -11,7 +11,7 @@ from minitensor.base.devices import DeviceLike
 from minitensor.vm import runtime
 
 if TYPE_CHECKING:
-    from minitensor.vm.cuda_executor import CudaExecutor
+    from minitensor.vm.cuda import CudaExecutor
     from minitensor_kernels.cuda.driver import Properties
 
 

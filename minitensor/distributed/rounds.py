@@ -23,7 +23,8 @@ from minitensor.distributed.progress import Request
 from minitensor.distributed.reduce_op import ReduceOp
 from minitensor.distributed.staging import GpuReaches
 from minitensor.vm import runtime
-from minitensor.vm.call import Call, kernelless, pollers
+from minitensor.vm.executor import Call
+from minitensor.vm.preparing import host_ops, pollers
 from minitensor.vm.storage import VmStorage
 from minitensor.vm.transfer import copy_bytes
 
@@ -56,7 +57,7 @@ class _Channel:
     def start(self, storage: VmStorage, spec: Spec, ticket: Ticket) -> None:
         if ticket.place == 0:
             self._open_round(ticket)
-        with storage.held_still() as bucket:
+        with storage.pin() as bucket:
             flight = self._take_off(bucket, spec, ticket.combination)
             if storage.device.rematable:  # where the next op may move it
                 self._wait_for(flight)
@@ -142,7 +143,7 @@ class _Runner:
         return []
 
 
-kernelless[START] = kernelless[FINISH] = _Runner()
+host_ops[START] = host_ops[FINISH] = _Runner()
 pollers[START] = progress.poll
 
 

@@ -13,9 +13,9 @@ from minitensor.graph.ir import Node, Program, Value
 from minitensor.graph.passes.memory_plan import MemoryPlan
 from minitensor.memory.allocator import ALIGNMENT
 from minitensor.vm import runtime
-from minitensor.vm.call import Call, kernelless, pollers
-from minitensor.vm.executor import Executor
+from minitensor.vm.executor import Call, Executor
 from minitensor.vm.fusion import Read, call_on
+from minitensor.vm.preparing import host_ops, pollers
 from minitensor.vm.storage import ForeignMemory, VmStorage
 from minitensor.vm.transfer import copy_bytes
 from minitensor_kernels.cpu.linking import Place
@@ -50,7 +50,7 @@ class Routine:
         """One native call for each run of nodes on a device, with the host's own work in between."""
         steps: list[Replay] = []
         polls, segment = self._polls(), list[tuple[Call, list[Any]]]()
-        homes = [None if node.op in kernelless else node.specs[0].device for node in self.nodes]
+        homes = [None if node.op in host_ops else node.specs[0].device for node in self.nodes]
         for place, (where, following) in enumerate(itertools.pairwise([*homes, None])):
             if where is None:
                 steps.append(self._on_the_host(place, slots))
@@ -66,7 +66,7 @@ class Routine:
         """For the profiler: a step for each node."""
         steps: list[Replay] = []
         for place, (node, call) in enumerate(zip(self.nodes, self.calls, strict=True)):
-            if node.op in kernelless:
+            if node.op in host_ops:
                 step = self._on_the_host(place, slots)
             else:
                 step = runtime.plain_executor(node.specs[0].device).join(

@@ -19,8 +19,8 @@ from minitensor.base.op import Op
 from minitensor.base.spec import Spec
 from minitensor.ops.bundle import ops_in
 from minitensor.vm import fusion
-from minitensor.vm.call import kernelless, outline
 from minitensor.vm.fusion import Read
+from minitensor.vm.preparing import host_ops, infer
 
 Phase = Literal["forward", "backward", "update"]
 
@@ -66,7 +66,7 @@ class Node:
     @property
     def is_host_call(self) -> bool:
         """Whether Python does its work, in place and with effects outside the program, as a sum across ranks has."""
-        return self.op in kernelless and bool(self.op.mutates)
+        return self.op in host_ops and bool(self.op.mutates)
 
     @property
     def is_on_gpu(self) -> bool:
@@ -94,7 +94,7 @@ class Node:
 
     def beside(self, op: Op, inputs: Sequence[Any], attrs: tuple[Any, ...] = ()) -> Node:
         """A new node with new results, in the same phase and scope."""
-        call = outline(fusion.key_of(op, attrs, inputs))
+        call = infer(fusion.key_of(op, attrs, inputs))
         outputs = tuple(Value(nbytes, call.outputs[0].device, tag) for nbytes, tag in call.allocations)
         return replace(self, op=op, attrs=attrs, inputs=tuple(inputs), outputs=outputs, specs=call.outputs)
 

@@ -23,9 +23,10 @@ from minitensor.nn.modules.hooks import call_with_hooks
 from minitensor.nn.modules.module import Module
 from minitensor.utils.checkpoint import checkpoint
 from minitensor.vm import offloading
-from minitensor.vm.call import Call, outline
 from minitensor.vm.copies import CONTIGUOUS, in_standard_order
+from minitensor.vm.executor import Call
 from minitensor.vm.fusion import Read, key_of
+from minitensor.vm.preparing import infer
 from minitensor.vm.storage import NoAddress, VmStorage
 from minitensor.vm.transfer import TRANSFER
 
@@ -76,7 +77,7 @@ class Tracer:
         self.on_grad_use: Callable[[], None] = lambda: None
         self._is_in_backward = False
         self._latest: dict[Storage, Value] = {}  # of variables
-        self._outlines: dict[tuple[Any, ...], Call] = {}
+        self._inferred: dict[tuple[Any, ...], Call] = {}
         self._first_draw, self._scope, self._token = first_draw, "", object()
         self._scopes_of_nodes, self._scope_in_backward = dict[int, str](), ""
 
@@ -138,8 +139,8 @@ class Tracer:
 
     # Calls
 
-    def outline(self, key: tuple[Any, ...]) -> Call:
-        return self._outlines.get(key) or self._outlines.setdefault(key, outline(key))
+    def infer(self, key: tuple[Any, ...]) -> Call:
+        return self._inferred.get(key) or self._inferred.setdefault(key, infer(key))
 
     def run(self, call: Call, inputs: Sequence[Any]) -> list[VmStorage]:
         self.check_device(where := call.outputs[0].device)
@@ -171,7 +172,7 @@ class Tracer:
         return node
 
     def _row_major(self, read: Read) -> Read:
-        return self._record(self.outline(key_of(CONTIGUOUS, (), [read])), [read]).result()
+        return self._record(self.infer(key_of(CONTIGUOUS, (), [read])), [read]).result()
 
     def in_standard_order(self, storage: VmStorage) -> VmStorage:
         if storage.is_traced and storage.tag:

@@ -7,8 +7,9 @@ from typing import Any
 
 from minitensor.base.spec import Spec
 from minitensor.graph.ir import Node, Program, Value
-from minitensor.vm.call import Call, outline
+from minitensor.vm.executor import Call
 from minitensor.vm.fusion import Read, key_of
+from minitensor.vm.preparing import infer
 from minitensor.vm.transfer import TRANSFER
 
 
@@ -77,7 +78,7 @@ class Verifier:
         for read in node.reads:
             _check_read(read, alive)
         key = key_of(node.op, node.attrs, node.inputs)
-        call = self._calls.get(key) or self._calls.setdefault(key, outline(key))
+        call = self._calls.get(key) or self._calls.setdefault(key, infer(key))
         _require(call.outputs == node.specs, "has outputs of other shapes or dtypes than its op gives")
         home = node.specs[0].device
         _require(node.op is TRANSFER or all(read.spec.device is home for read in node.reads), "mixes devices")

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from minitensor.base.op import Op, Order
 from minitensor.base.spec import Spec
 from minitensor.ops.merging import Merging
-from minitensor.vm.call import describe, outline
 from minitensor.vm.fusion import FUSED
+from minitensor.vm.preparing import describe, infer
 from minitensor_kernels.expression import Buffer
 from minitensor_kernels.plan import Plan
 
@@ -39,7 +39,7 @@ def _infer(operands: Sequence[Spec], parts: Sequence[Part], results: Any, scratc
     rooms = [*operands, *(spec for spec, _ in results), *scratch]
     for part in parts:
         key = part.op, part.attrs, *(x for spec in _specs(part.inputs) for x in (spec, None, True))
-        if [spec.like() for spec in outline(key).outputs] != [spec.like() for spec in _specs(part.outputs)]:
+        if [spec.like() for spec in infer(key).outputs] != [spec.like() for spec in _specs(part.outputs)]:
             raise RuntimeError(f"{part.op.name} has outputs of other shapes or dtypes than it gives")
         for slot, offset, spec in (*part.inputs, *part.outputs):
             if spec and not 0 <= offset <= rooms[slot].extent - spec.extent:

@@ -8,7 +8,7 @@ from minitensor.base.devices import device
 from minitensor.base.op import Op, elements_moved
 from minitensor.base.spec import Spec
 from minitensor.ops.bundle import BUNDLE, ops_in
-from minitensor.vm.call import Call
+from minitensor.vm.executor import Call
 
 
 @dataclass(frozen=True, slots=True)

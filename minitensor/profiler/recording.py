@@ -21,8 +21,7 @@ from minitensor.profiler.events import Event, chrome_events, flops_of, name_of
 from minitensor.profiler.scheduling import ProfilerAction
 from minitensor.serialization.atomic import replacing
 from minitensor.vm import runtime
-from minitensor.vm.call import Call
-from minitensor.vm.executor import Executor
+from minitensor.vm.executor import Call, Executor
 
 _RECORDING = ProfilerAction.RECORD, ProfilerAction.RECORD_AND_SAVE
 

@@ -35,7 +35,7 @@ class Entry(NamedTuple):
         """The values in row-major order. The storage is pinned for one chunk at a time, and is never copied whole."""
         spec = self.vm.tag or self.spec
         for part, offset in _parts(make_spec(spec.shape, spec.dtype, spec.device._plain, spec.strides), self.offset):
-            with self.vm.held_still() as pinned:
+            with self.vm.pin() as pinned:
                 vm = pinned.window(offset, part.extent)
                 if not part.is_contiguous:
                     vm = row_major_copy(part, vm)

@@ -24,7 +24,7 @@ from minitensor.vm import runtime
 from minitensor_kernels.layout import round_up
 
 if TYPE_CHECKING:
-    from minitensor.vm.call import Call
+    from minitensor.vm.executor import Call
 
 __all__ = ["Recorder", "Sample"]
 
@@ -99,7 +99,7 @@ class Recorder:
                 sample.parameters, sample.activations = sample.parameters + size, sample.activations - size
 
     def _count_evictions(self) -> int:
-        return self._remat.residence.counts.evictions + self._remat.residence.counts.spills if self._remat else 0
+        return self._remat.residents.counts.evictions + self._remat.residents.counts.spills if self._remat else 0
 
     def _observe(self, op: Any, inputs: Sequence[Any], attrs: Any, result: Any) -> None:
         made = self._here(result if isinstance(result, tuple) else [result])
@@ -114,7 +114,7 @@ class Recorder:
         if call.outputs[0].device is not self.device:
             return
         current, evictions = mode.current(), self._count_evictions()
-        total = self._remat.residence.arena.used if self._remat else self._executor.allocator.statistics().live
+        total = self._remat.residents.arena.used if self._remat else self._executor.allocator.statistics().live
         parameters, gradients = _resident_bytes(self._parameters), _resident_bytes(self._gradients)
         if current.inside == "backward" and not is_replay:
             gradients += sum(round_up(nbytes, ALIGNMENT) for nbytes, _ in call.allocations)

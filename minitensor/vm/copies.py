@@ -6,7 +6,8 @@ from minitensor.base import mode
 from minitensor.base.dtypes import dtype
 from minitensor.base.op import Op, Order
 from minitensor.base.spec import Spec, broadcast, make_spec
-from minitensor.vm.call import prepare, prepared
+from minitensor.vm.executor import prepared
+from minitensor.vm.preparing import prepare
 from minitensor.vm.storage import VmStorage
 from minitensor_kernels import layout
 

@@ -14,7 +14,7 @@ from minitensor_kernels.cpu.linking import Linker
 from minitensor_kernels.cuda.launcher import Queue, on_stream
 
 if TYPE_CHECKING:
-    from minitensor.vm.call import Call
+    from minitensor.vm.executor import Call
 
 
 class CudaGraph:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-import os
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
-from minitensor.base.devices import CPU, device
+from minitensor.base.devices import device
 from minitensor.base.op import Op
+from minitensor.base.spec import Spec
 from minitensor.memory import host
 from minitensor.memory.allocator import BinAllocator
 from minitensor.memory.arena import Reservation
@@ -19,16 +20,45 @@ from minitensor.vm.storage import VmStorage
 from minitensor_kernels.cpu import launcher, moving, threads
 from minitensor_kernels.cpu.linking import Linker
 from minitensor_kernels.cpu.plan import CpuPlan
-from minitensor_kernels.plan import Plan
+from minitensor_kernels.plan import Launch, Plan
 
 if TYPE_CHECKING:
-    from minitensor.vm.call import Call
     from minitensor.vm.remat.executor import RematExecutor
+
+
+class Runner(Protocol):
+    def run(self, call: Call, operands: list[Any]) -> list[VmStorage]: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    op: Op
+    attrs: tuple[Any, ...]
+    tags: tuple[Spec | None, ...]  # of the inputs
+    inputs: tuple[Spec | None, ...]
+    outputs: tuple[Spec, ...]
+    mutates: int
+    allocations: tuple[tuple[int, Spec | None], ...]  # the size and the tag of each new storage
+    workspace_size: int
+    launch: Launch
+    executor: Runner
+    operations: int = 0
+    traffic: int = 0  # bytes in its inputs and outputs
+    mixes_widths: bool = False  # it reads a wider float beside half precision, such as a 0-dim one, and rounds to half
+
 
 # A key is the op, its attributes, and for each input its spec, its order tag, and whether it is aligned to 16 bytes.
 prepared: dict[tuple[Any, ...], Call] = {}
+CACHE_SIZE = 8192
 # Whether a GPU may round float32 inputs to TF32. Prepared calls have this built in.
 tf32 = {"matmul": False, "convolution": True}
+
+
+def remember(key: tuple[Any, ...], call: Call) -> Call:
+    if len(prepared) >= CACHE_SIZE:
+        prepared.clear()  # keeping an order of use would tax every hit, and preparing again compiles nothing
+    prepared[key] = call
+    return call
 
 
 class Parked(Protocol):
@@ -163,7 +193,3 @@ class Executor:
 def overflow(call: Call, operands: list[Any]) -> OverflowError:
     numbers = [x for x in operands if isinstance(x, int) and not -(2**63) <= x < 2**63]
     return OverflowError(f"{call.op.name}: {numbers[0]} does not fit in 64 bits")
-
-
-cpu_executor = Executor(CPU, host.allocator)
-os.register_at_fork(after_in_child=partial(setattr, cpu_executor, "watcher", None))  # its samples would only pile up

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from minitensor.base.op import Op, Order
 from minitensor.base.spec import NUMBER_SPECS, Spec
-from minitensor.vm.call import Call, describe, prepare, prepared
+from minitensor.vm.executor import Call, prepared
+from minitensor.vm.preparing import describe, prepare
 from minitensor_kernels import expression
 from minitensor_kernels.expression import Buffer, Expr, Late
 from minitensor_kernels.operands import Assignments

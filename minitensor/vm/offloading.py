@@ -42,7 +42,7 @@ def loaded(storage: VmStorage) -> VmStorage:
     result = (runtime.cuda.allocate_pinned if was_pinned else runtime.executor_for(storage.device).allocate)(
         storage.nbytes
     )
-    with result.held_still() as still:
-        parked.restore(still.address)
+    with result.pin() as pinned:
+        parked.restore(pinned.address)
     result.tag = storage.tag
     return result

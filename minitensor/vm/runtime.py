@@ -13,12 +13,13 @@ from minitensor.base import devices
 from minitensor.base.devices import CPU, device
 from minitensor.base.forking import fork_safe
 from minitensor.memory.allocator import BinAllocator
-from minitensor.vm.executor import Executor, cpu_executor, prepared
+from minitensor.vm.cpu import cpu_executor
+from minitensor.vm.executor import Executor, prepared
 from minitensor.vm.remat.exclusion import exclusively
 from minitensor.vm.storage import VmStorage
 
 if TYPE_CHECKING:
-    from minitensor.vm.cuda_executor import CudaExecutor
+    from minitensor.vm.cuda import CudaExecutor
     from minitensor.vm.remat.executor import RematExecutor
     from minitensor_kernels.cuda.driver import Driver
 
@@ -77,7 +78,7 @@ class Cuda:
     def executor(self, gpu: device) -> CudaExecutor:
         if gpu not in self.executors or self.is_inherited:
             index = self.index_of(gpu)
-            from minitensor.vm.cuda_executor import CudaExecutor
+            from minitensor.vm.cuda import CudaExecutor
 
             with _starting:
                 if gpu not in self.executors:

@@ -75,7 +75,7 @@ class VmStorage(Finalized):
     def let_spill(self) -> None:
         """Until they are kept or written, a remat device may move these bytes off it to make room."""
 
-    def held_still(self) -> AbstractContextManager[VmStorage]:
+    def pin(self) -> AbstractContextManager[VmStorage]:
         """These bytes as a storage on a plain device, whose address holds until the block ends."""
         return nullcontext(self)
 

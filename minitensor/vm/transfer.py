@@ -11,13 +11,14 @@ from minitensor.base.devices import CPU, device
 from minitensor.base.op import Op, Order
 from minitensor.base.spec import Spec, make_spec
 from minitensor.vm import runtime
-from minitensor.vm.call import Call, kernelless
 from minitensor.vm.copies import row_major_copy
+from minitensor.vm.executor import Call
+from minitensor.vm.preparing import host_ops
 from minitensor.vm.storage import ForeignMemory, VmStorage
 from minitensor_kernels import layout
 
 if TYPE_CHECKING:
-    from minitensor.vm.cuda_executor import CudaExecutor
+    from minitensor.vm.cuda import CudaExecutor
 
 _STAGE_BYTES = 32 << 20  # a large tensor goes in parts, so that it pins little memory
 
@@ -46,7 +47,7 @@ def move_bytes(
         result = runtime.cuda.allocate_pinned(nbytes)
     else:
         result = runtime.executor_for(destination).allocate(nbytes)
-    with source.held_still() as read, result.held_still() as written:
+    with source.pin() as read, result.pin() as written:
         start = operator.index(read.address) + offset
         if nbytes:
             copy_bytes(written, read, start, non_blocking)
@@ -73,7 +74,7 @@ def copy_bytes(result: VmStorage, source: VmStorage, start: int, non_blocking: b
 def write_bytes(target: VmStorage, offset: int, data: memoryview) -> None:
     """Copy writable main memory into part of a storage on any device. The caller may reuse it at once."""
     start = ctypes.addressof(ctypes.c_char.from_buffer(data))
-    with target.held_still() as pinned:
+    with target.pin() as pinned:
         part = pinned.window(offset, len(data))
         copy_bytes(part, VmStorage(ForeignMemory(start, data, True), len(data), False), start, non_blocking=False)
 
@@ -111,4 +112,4 @@ class _Mover:
         return [move(call.inputs[0], operands[0], operands[1], *call.attrs)]
 
 
-kernelless[TRANSFER] = _Mover()
+host_ops[TRANSFER] = _Mover()

@@ -9,7 +9,7 @@ import minitensor as flow
 from minitensor.base.dtypes import finfo
 from minitensor.cuda import build
 from minitensor.nn.functional import scaled_dot_product_attention
-from minitensor.vm import call
+from minitensor.vm import executor
 from minitensor_kernels.cuda import inspection, toolchain
 from minitensor_kernels.cuda.attention import tiling
 from tests.support import assert_close, assert_same, bits, to_array
@@ -53,9 +53,9 @@ def engine(request, cuda, monkeypatch):
     if request.param == "wgmma" and flow.cuda.get_device_capability(cuda) != (9, 0):
         pytest.skip("only Hopper has wgmma")
     monkeypatch.setattr(tiling, "_choose_engine", lambda *_: request.param)
-    call.prepared.clear()
+    executor.prepared.clear()
     yield DTYPES[request.param]
-    call.prepared.clear()
+    executor.prepared.clear()
 
 
 def assert_agree(actual, expected, dtype):

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 import minitensor as flow
 from minitensor.core.apply import apply
 from minitensor.ops.fused_products import CONV2D_STATISTICS
-from minitensor.vm import call, runtime
+from minitensor.vm import executor, runtime
 from minitensor_kernels.cuda.hopper_gemm import products, tiling
 from minitensor_kernels.cuda.hopper_gemm.tiles import Tile
 from minitensor_kernels.cuda.launcher import GridPlan
@@ -39,9 +39,9 @@ def launched(cuda, monkeypatch):
 
     monkeypatch.setattr(GridPlan, "finish", noting)
     monkeypatch.setattr(products, "_LEAST_WORK", 1)
-    call.prepared.clear()
+    executor.prepared.clear()
     yield families
-    call.prepared.clear()
+    executor.prepared.clear()
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def force(monkeypatch):
         gpu = runtime.cuda.executor(flow.device("cuda", 0)).gpu
         monkeypatch.setattr(gpu, "properties", gpu.properties._replace(multi_processor_count=blocks))
         monkeypatch.setattr(tiling, "choose", forced)
-        call.prepared.clear()
+        executor.prepared.clear()
 
     return choose
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 
 import minitensor as flow
-from minitensor.vm import call, verdicts
+from minitensor.vm import executor, verdicts
 from minitensor_kernels.cuda import products
 from tests.kernels.exact_products import (
     assert_finishes_as_the_cpu_does,
@@ -37,7 +37,7 @@ def engine(monkeypatch):
         monkeypatch.setattr(flow.backends.cuda.matmul, "allow_tf32", tf32)
         if tile:
             monkeypatch.setattr(products, "_choose_tile", lambda *_: tile)
-        call.prepared.clear()
+        executor.prepared.clear()
         return dtype
 
     with verdicts.forcing("-wgmma_products"):

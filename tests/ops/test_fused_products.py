@@ -11,7 +11,7 @@ from minitensor.base import dtypes
 from minitensor.core.apply import apply
 from minitensor.ops.convolution import CONV2D_INPUT_GRAD
 from minitensor.ops.matmul import linear
-from minitensor.vm import call
+from minitensor.vm import executor
 from minitensor_kernels.cuda import products
 from tests.ops.checks import TOLERANCE, assert_same_bits, contiguous, gapped, transposed
 from tests.ops.table.fused_products import (
@@ -208,12 +208,12 @@ def test_the_statistics_do_not_depend_on_the_threads(threads):
 )
 def test_every_cuda_tile(device, dtype, tile, monkeypatch):
     monkeypatch.setattr(products, "_choose_tile", lambda *_: tile)
-    call.prepared.clear()
+    executor.prepared.clear()
     try:
         for check in (check_forward, check_input_grad, check_named_statistics):
             check("ragged", dtype)
     finally:
-        call.prepared.clear()
+        executor.prepared.clear()
 
 
 def test_avx2():

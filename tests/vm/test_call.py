@@ -1,14 +1,14 @@
 import minitensor as flow
-from minitensor.vm import call
+from minitensor.vm import executor
 from minitensor_kernels.cpu import compiler
 
 
 def test_a_new_number_prepares_nothing():
     x = flow.ones(5)
     x * 1.5
-    before = set(call.prepared)
+    before = set(executor.prepared)
     assert [(x * number)[0].item() for number in (2.5, -0.5)] == [2.5, -0.5]
-    assert set(call.prepared) == before
+    assert set(executor.prepared) == before
 
 
 def test_a_new_shape_compiles_nothing():
@@ -26,7 +26,7 @@ def test_a_new_shape_compiles_nothing():
 
 
 def test_the_cache_of_prepared_calls_is_bounded(monkeypatch):
-    monkeypatch.setattr(call, "CACHE_SIZE", 10)
+    monkeypatch.setattr(executor, "CACHE_SIZE", 10)
     for size in range(1, 40):
         assert flow.ones(size).sum().item() == size
-        assert len(call.prepared) <= 10 or size == 1
+        assert len(executor.prepared) <= 10 or size == 1

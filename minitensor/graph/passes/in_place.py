@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from minitensor.base.op import REGISTRY
 from minitensor.graph.ir import Node, Program, uses_in
-from minitensor.vm.call import outline
 from minitensor.vm.fusion import can_give, key_of
+from minitensor.vm.preparing import infer
 
 
 def _out_of_place(node: Node) -> Node:
     plain = REGISTRY[node.op.name.removesuffix("_")]
-    call = outline(key_of(plain, node.attrs, node.inputs))
+    call = infer(key_of(plain, node.attrs, node.inputs))
     if (call.outputs, call.allocations[0][1]) == (node.specs, node.outputs[0].tag):
         return replace(node, op=plain)
     return node.computing(node.term)  # which keeps the target's dtype and layout

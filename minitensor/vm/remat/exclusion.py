@@ -1,4 +1,4 @@
-"""Keeps everything else out while the books of a remat device are open."""
+"""Keeps everything else out during the bookkeeping of a remat device."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps these in enums, at ten times the cost
 import gc

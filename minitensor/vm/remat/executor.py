@@ -19,14 +19,14 @@ from minitensor.memory.sizes import format_bytes
 from minitensor.vm.executor import Executor, Parked
 from minitensor.vm.remat.chains import is_link
 from minitensor.vm.remat.exclusion import exclusively
-from minitensor.vm.remat.residence import Residence
+from minitensor.vm.remat.resident_set import ResidentSet
 from minitensor.vm.remat.values import Recipe, Value, dependants
 from minitensor.vm.storage import ForeignMemory, NoAddress, VmStorage
 from minitensor_kernels.layout import round_up
 from minitensor_kernels.plan import Plan
 
 if TYPE_CHECKING:
-    from minitensor.vm.call import Call
+    from minitensor.vm.executor import Call
 
 SMALL_RESULT = 4096  # bytes. Such results are roots, so that a kept loss holds no recipes
 _MOST_DEPTH = 1024  # of a chain of recipes, so that `x = f(x)` can go on for ever
@@ -36,7 +36,7 @@ _GLANCE, _BYTES_PER_LOOK = 32, 1024
 _MOVABLE = NoAddress("a tensor on a +remat device has no lasting address; copy it to a plain device with .to()")
 
 
-class _Tenancy:
+class _Handle:
     """A remat storage's `memory`. Letting go of it may happen on any thread at any time, so it only joins a queue."""
 
     __slots__ = ("executor", "release", "value")
@@ -61,7 +61,7 @@ class RematStorage(VmStorage):
         self.memory.executor.unmake_root(self.memory.value)
 
     @contextmanager
-    def held_still(self) -> Iterator[VmStorage]:
+    def pin(self) -> Iterator[VmStorage]:
         with self.memory.executor.resident("a copy", self.memory.value) as address:
             yield VmStorage(ForeignMemory(address, self, True), self.nbytes, False, self.tag, self.device._plain)
 
@@ -82,16 +82,16 @@ class RematExecutor:
 
     def __init__(self, plain: Executor) -> None:
         self.plain, self.device = plain, devices.with_remat(plain.device)
-        self.residence = Residence(plain)
-        self.released: deque[_Tenancy] = deque()
+        self.residents = ResidentSet(plain)
+        self.released: deque[_Handle] = deque()
         RematExecutor.has_been_used = True
         self.apply_budget()
 
     def new_plan(self, op: Op, arguments: tuple[Any, ...]) -> Plan:
         return self.plain.new_plan(op, arguments)
 
-    def __enter__(self) -> Residence:
-        """Open the books."""
+    def __enter__(self) -> ResidentSet:
+        """Begin the bookkeeping."""
         exclusively.__enter__()
         try:
             while self.released:
@@ -99,48 +99,48 @@ class RematExecutor:
         except BaseException:
             exclusively.__exit__()
             raise
-        return self.residence
+        return self.residents
 
     def __exit__(self, *exception: object) -> None:
-        self.residence.let_go()
+        self.residents.let_go()
         exclusively.__exit__()
 
     def collect(self) -> None:
         """Bring the counters up to date."""
-        with self as residence:
-            residence.report()
+        with self as residents:
+            residents.report()
 
     # Running
 
     def run(self, call: Call, operands: list[Any]) -> list[VmStorage]:
-        with self as residence:
+        with self as residents:
             values = [value_of(x) if isinstance(x, VmStorage) else x for x in operands]
             inputs = list({x: None for x in values if type(x) is Value})
-            policy, seconds, current = residence.policy, residence.rates.seconds(call), mode.current()
+            policy, seconds, current = residents.policy, residents.rates.seconds(call), mode.current()
             outputs = [Value(nbytes, policy.clock + seconds) for nbytes, _ in call.allocations]
             self._check_room(call.op.name, inputs, outputs, call.workspace_size)
             if current.makes_activations:
                 policy.advance(inputs, seconds)
             elif current.inside == "backward":
                 policy.retreat(inputs)
-            residence.counts.useful_seconds += seconds
+            residents.counts.useful_seconds += seconds
             # A write to several tensors is a side effect, such as an update, and is never done again.
             recipe = Recipe(call, values, inputs, seconds) if current.makes_activations and call.mutates < 2 else None
             if call.mutates:
                 self._write(call, values, inputs, list(dict.fromkeys(operands[: 2 * call.mutates : 2])), recipe)
                 return []
-            residence.fetch(inputs)
-            residence.launch(call, values, inputs, outputs, is_replay=False)
+            residents.fetch(inputs)
+            residents.launch(call, values, inputs, outputs, is_replay=False)
             for value in outputs:
                 self._hold(value, is_root=recipe is None or value.size <= SMALL_RESULT)
             self._record(recipe, outputs)
             pairs = zip(outputs, call.allocations, strict=True)
-            return [RematStorage(_Tenancy(x, self), nbytes, True, tag, self.device) for x, (nbytes, tag) in pairs]
+            return [RematStorage(_Handle(x, self), nbytes, True, tag, self.device) for x, (nbytes, tag) in pairs]
 
     def _write(
         self, call: Call, values: list[Any], inputs: list[Value], targets: list[VmStorage], recipe: Recipe | None
     ) -> None:
-        residence = self.residence
+        residents = self.residents
         # What has no recipe is lost once it is overwritten, so nothing may depend on it then. That goes for the other
         # targets too, as one that depends on it is about to lose its own recipe.
         used = [x for x in map(value_of, targets) if x.users]
@@ -148,20 +148,20 @@ class RematExecutor:
             for value in sorted((x for x in dependants(used) if x.is_held), key=lambda x: x.serial):
                 self._cut_loose(value)
         if recipe and is_link(recipe) and (earlier := values[0].recipe) and is_link(earlier):
-            recipe.seconds -= 2 * values[0].nbytes / residence.rates.bytes  # the two will be replayed in one pass
-        residence.fetch(inputs)
+            recipe.seconds -= 2 * values[0].nbytes / residents.rates.bytes  # the two will be replayed in one pass
+        residents.fetch(inputs)
         is_whole = False
         try:
-            residence.launch(call, values, inputs, [], is_replay=False)
+            residents.launch(call, values, inputs, [], is_replay=False)
             is_whole = True
         finally:  # a kernel that met a bad value may have written part of its target
             for storage in targets:
                 if (old := storage.memory.value).is_root:  # which nothing else refers to now
                     old.parked = None
                     continue
-                new = Value(storage.nbytes, residence.policy.clock)
-                residence.policy.unfile(old)
-                residence.arena.hand_over(old, new)
+                new = Value(storage.nbytes, residents.policy.clock)
+                residents.policy.dequeue(old)
+                residents.arena.hand_over(old, new)
                 storage.memory.value = new
                 self._hold(new, is_root=is_whole and recipe is None)
                 self._record(recipe if is_whole and old.recipe else None, [new])
@@ -170,34 +170,34 @@ class RematExecutor:
     def _record(self, recipe: Recipe | None, outputs: list[Value]) -> None:
         droppable = [None if value.is_root else value for value in outputs]
         if recipe and recipe.depth <= _MOST_DEPTH and any(droppable):
-            self.residence.lineage.record(recipe, droppable)
+            self.residents.lineage.record(recipe, droppable)
         for value in outputs:
-            self.residence.policy.file(value)
+            self.residents.policy.enqueue(value)
 
     def _check_room(
         self, what: str, inputs: Collection[Value], outputs: Sequence[Value] = (), workspace: int = 0
     ) -> None:
         read, written = sum([x.size for x in inputs if not x.is_root]), sum([x.size for x in outputs])
         workspace = round_up(workspace, ALIGNMENT)
-        needed, residence = self.residence.root_bytes + read + written + workspace, self.residence
-        if needed > residence.arena.limit:
-            can_rise = residence.arena.limit < residence.arena.space.size
+        needed, residents = self.residents.root_bytes + read + written + workspace, self.residents
+        if needed > residents.arena.limit:
+            can_rise = residents.arena.limit < residents.arena.space.size
             raise OutOfMemoryError(
                 f"{self.device} is out of memory: {what} needs a budget of at least {needed} bytes "
                 f"({format_bytes(needed)}), but {'it is' if can_rise else 'the device can give only'} "
-                f"{format_bytes(residence.arena.limit)}. It has "
+                f"{format_bytes(residents.arena.limit)}. It has "
                 f"{format_bytes(read)} of other inputs, {format_bytes(written)} of outputs and "
                 f"{format_bytes(workspace)} of workspace, and {self._describe_roots()}. "
                 f"{'Raise it with remat.set_budget, use' if can_rise else 'Use'} a smaller batch, or offload something."
             )
-        residence.counts.floor = max(residence.counts.floor, needed)
+        residents.counts.floor = max(residents.counts.floor, needed)
 
     def _describe_roots(self) -> str:
-        occupants: Any = self.residence.arena.occupants.values()
+        occupants: Any = self.residents.arena.occupants.values()
         sizes = [x.size for x in occupants if x.is_root]
         largest = ", ".join(map(format_bytes, heapq.nlargest(3, sizes)))
         return (
-            f"{format_bytes(self.residence.root_bytes)} is held by tensors that cannot be made again: "
+            f"{format_bytes(self.residents.root_bytes)} is held by tensors that cannot be made again: "
             "parameters, gradients, optimizer state, data copied in and results made under no_grad"
             + (f" ({len(sizes)} in all, the largest of {largest})" if sizes else "")
         )
@@ -206,22 +206,22 @@ class RematExecutor:
 
     def _hold(self, value: Value, is_root: bool) -> None:
         value.is_held, value.is_root = True, is_root
-        self.residence.root_bytes += value.size * is_root
+        self.residents.root_bytes += value.size * is_root
 
     def _let_go(self, value: Value) -> None:
-        residence = self.residence
-        self.residence.root_bytes -= value.size * value.is_root
+        residents = self.residents
+        self.residents.root_bytes -= value.size * value.is_root
         value.is_held = value.is_root = False
         if not value.users:
-            residence.drop(value)
+            residents.drop(value)
             value.parked = None
-            residence.forget_recipe(value)
+            residents.forget_recipe(value)
         elif value.recipe:
-            residence.drop(value)
+            residents.drop(value)
             if value.recipe.dead_bytes:
                 self._pass_on(value, value.recipe.dead_bytes)
         else:
-            (residence.drop if value.parked else residence.policy.file)(value)
+            (residents.drop if value.parked else residents.policy.enqueue)(value)
             self._pass_on(value, value.size)
 
     def _pass_on(self, value: Value, dead_bytes: int) -> None:
@@ -238,7 +238,7 @@ class RematExecutor:
         is_worth_it = sum(x.size for x in held) <= dead_bytes + sum(recipe.dead_bytes for recipe in recipes)
         if is_worth_it and not any(x.is_absent for x in held):
             for dependant in held:
-                self.residence.forget_recipe(dependant)
+                self.residents.forget_recipe(dependant)
         else:
             for recipe in recipes:
                 recipe.dead_bytes += dead_bytes // len(recipes)
@@ -246,9 +246,9 @@ class RematExecutor:
     def _cut_loose(self, value: Value) -> None:
         """Have its bytes, and no recipe."""
         if value.is_absent:
-            self.residence.fetch([value])
-            self.residence.let_go()
-        self.residence.forget_recipe(value)
+            self.residents.fetch([value])
+            self.residents.let_go()
+        self.residents.forget_recipe(value)
 
     def make_root(self, value: Value) -> None:
         if not value.is_root:
@@ -256,75 +256,75 @@ class RematExecutor:
                 self._check_room("a new parameter, buffer or gradient", [value])
                 self._cut_loose(value)
                 self._hold(value, is_root=True)
-                self.residence.policy.unfile(value)
+                self.residents.policy.dequeue(value)
 
     def unmake_root(self, value: Value) -> None:
-        with self as residence:
-            residence.root_bytes -= value.size * value.is_root
+        with self as residents:
+            residents.root_bytes -= value.size * value.is_root
             value.is_root = False
-            residence.policy.file(value)
+            residents.policy.enqueue(value)
 
     # Bytes in and out
 
     def allocate(self, nbytes: int) -> VmStorage:
-        with self as residence:
-            value = Value(nbytes, residence.policy.clock)
+        with self as residents:
+            value = Value(nbytes, residents.policy.clock)
             self._check_room("a copy", [], [value])
-            residence.place(value, ())
-            residence.report()
+            residents.place(value, ())
+            residents.report()
             self._hold(value, is_root=True)
-            return RematStorage(_Tenancy(value, self), nbytes, True, None, self.device)
+            return RematStorage(_Handle(value, self), nbytes, True, None, self.device)
 
     @contextmanager
     def resident(self, what: str, value: Value) -> Iterator[int]:
-        with self as residence:
+        with self as residents:
             self._check_room(what, [value])
-            residence.fetch([value])
+            residents.fetch([value])
             value.parked = None  # the caller may write
             assert value.piece
             yield value.piece.address
 
     def park(self, storage: VmStorage) -> Parked:
         """A copy for offloading. The value shares it, so the recipes that read it keep nothing in the arena."""
-        with self as residence:
+        with self as residents:
             if (value := value_of(storage)).is_absent:
                 self._check_room("offload", [value])
-                residence.fetch([value])
-            return residence.park(value)
+                residents.fetch([value])
+            return residents.park(value)
 
     def evict(self, value: Value) -> None:
-        with self as residence:
+        with self as residents:
             if value.piece is not None:
-                (residence.evict if value.recipe else residence.spill)(value)
+                (residents.evict if value.recipe else residents.spill)(value)
 
     # The budget
 
     def check_budget(self, budget: int | None) -> None:
         self.collect()
-        if self.residence.root_bytes > self.residence.arena.limit_for(budget):
+        if self.residents.root_bytes > self.residents.arena.limit_for(budget):
             raise OutOfMemoryError(
                 f"the budget cannot be lowered to {format_bytes(budget or 0)}: "
                 f"on {self.device}, {self._describe_roots()}"
             )
 
     def apply_budget(self) -> None:
-        with self as residence:
-            limit = residence.arena.limit_for(self.budget)
-            while residence.arena.used > limit:
-                residence.free_some()
-            residence.arena.resize(limit)
+        with self as residents:
+            limit = residents.arena.limit_for(self.budget)
+            while residents.arena.used > limit:
+                residents.free_some()
+            residents.arena.resize(limit)
             self._trim(limit)
 
     def empty_cache(self) -> None:
-        with self as residence:
-            residence.arena.pack_below(residence.arena.used)
-            self._trim(residence.arena.used)
+        with self as residents:
+            residents.arena.pack_below(residents.arena.used)
+            self._trim(residents.arena.used)
 
     def _trim(self, size: int) -> None:
-        if (space := self.residence.arena.space).committed > size:
+        if (space := self.residents.arena.space).committed > size:
             self.plain.wait()
             space.trim(size)
-        self.residence.report()
+        self.residents.report()
 
 
 def warn_of_idle_budget() -> None:

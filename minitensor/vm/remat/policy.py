@@ -4,7 +4,7 @@ The cost is the estimated time to make the value again, with the absent values t
 distance is how far off its next use is. Backward visits the forward ops in reverse, so that is the time on the tape
 from the value's last forward use to where the tape now stands.
 
-No choice looks at every value. Values are filed by cost for each byte, the oldest first in each class, and only the
+No choice looks at every value. Values are queued by cost for each byte, the oldest first in each class, and only the
 first of each class competes. A cost rises as neighbours go, so it is worked out afresh for each would-be winner.
 """
 
@@ -34,24 +34,24 @@ class Policy:
         self.position = self.clock = self.clock + seconds
         for value in inputs:
             if not value.is_root:
-                self.unfile(value)
+                self.dequeue(value)
                 value.stamp = self.clock
-                self.file(value)
+                self.enqueue(value)
 
     def retreat(self, inputs: list[Value]) -> None:
         """An op of backward reads these."""
         self.position = max((value.stamp for value in inputs if value.recipe), default=self.position)
 
-    def file(self, value: Value, cost: float | None = None) -> None:
-        """Make a resident value a candidate, or file it again after a change."""
-        self.unfile(value)
+    def enqueue(self, value: Value, cost: float | None = None) -> None:
+        """Make a resident value a candidate, or enqueue it again after a change."""
+        self.dequeue(value)
         if value.piece is not None and not value.is_root and value.size:
             if cost is None:
                 cost = value.recipe.seconds if value.recipe else math.inf
             value.entry = number = _class_of(cost, value)
             insort(self._classes[number], (value.stamp, value.serial, value))
 
-    def unfile(self, value: Value) -> None:
+    def dequeue(self, value: Value) -> None:
         if value.entry is not None:
             entries = self._classes[value.entry]
             del entries[bisect_left(entries, (value.stamp, value.serial))]
@@ -100,9 +100,9 @@ class Policy:
             cost = self.cost(best)
             if _class_of(cost, best) <= best.entry:
                 return best, cost
-            self.file(best, cost)
+            self.enqueue(best, cost)
 
-    def oldest_stuck(self, needed: Container[Value]) -> Value | None:
+    def oldest_spill_only(self, needed: Container[Value]) -> Value | None:
         """Of the values that could not be evicted when they were last looked at."""
         return self._first(_SPILL_ONLY, needed)
 

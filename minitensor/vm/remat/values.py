@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING, Any
 from minitensor.memory.allocator import ALIGNMENT, Piece
 
 if TYPE_CHECKING:
-    from minitensor.vm.call import Call
-    from minitensor.vm.executor import Parked
+    from minitensor.vm.executor import Call, Parked
 
 _serials = itertools.count()
 
@@ -51,7 +50,7 @@ class Value:
         self.users: dict[Recipe, None] = {}  # the recipes that read it
         self.is_held = self.is_root = False
         self.born = self.stamp = now  # on the tape's clock: when it was made, and when a forward op last read it
-        self.entry: Any = None  # where the policy has filed it
+        self.entry: Any = None  # the policy's queue that it is in
 
     @property
     def is_absent(self) -> bool:

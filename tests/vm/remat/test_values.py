@@ -8,7 +8,7 @@ import pytest
 
 import minitensor as flow
 from minitensor.remat import evict, is_in_memory, set_budget, stats
-from minitensor.vm.remat import residence
+from minitensor.vm.remat import resident_set
 from minitensor.vm.remat.executor import RematExecutor, value_of
 
 N = 4096  # elements, and so one unit of 16 KiB
@@ -119,7 +119,7 @@ def test_cheap_tensors_make_way_and_costly_ones_stay(remat):
 
 def test_temporaries_add_to_a_cost_only_if_an_absent_tensor_needs_them(remat):
     x = flow.ones(N, device=remat)
-    value, policy = value_of(x._storage.vm), x._storage.vm.memory.executor.residence.policy
+    value, policy = value_of(x._storage.vm), x._storage.vm.memory.executor.residents.policy
     alone = policy.cost(value)
     y = (x + 1 + 1).exp()
     assert policy.cost(value) == alone
@@ -213,9 +213,11 @@ def test_delete_hooks_run_at_destruction_and_not_at_eviction(remat):
 def test_a_signal_waits_until_the_books_are_closed(monkeypatch):
     x = flow.ones(N, device="cpu+remat") + 1
     evict(x)
-    place = residence.Residence.place
+    place = resident_set.ResidentSet.place
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(residence.Residence, "place", lambda *args: (signal.raise_signal(signal.SIGINT), place(*args)))
+        patch.setattr(
+            resident_set.ResidentSet, "place", lambda *args: (signal.raise_signal(signal.SIGINT), place(*args))
+        )
         x + 1
     assert is_in_memory(x) and read(x) == [2]
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

@@ -3,54 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from dataclasses import replace
+from typing import Any
 
 from minitensor.base.op import Op, Order
 from minitensor.base.spec import Spec, may_overlap_itself
-from minitensor.vm.executor import prepared
+from minitensor.vm.executor import Call, Runner, remember
 from minitensor.vm.runtime import executor_for
-from minitensor.vm.storage import VmStorage
 from minitensor_kernels import layout
 from minitensor_kernels.dtypes import is_half, widened
 from minitensor_kernels.expression import Buffer, Expr
-from minitensor_kernels.plan import Launch, Plan
-
-CACHE_SIZE = 8192
-
-
-class Runner(Protocol):
-    def run(self, call: Call, operands: list[Any]) -> list[VmStorage]: ...
-
-
-@dataclass(frozen=True, slots=True)
-class Call:
-    op: Op
-    attrs: tuple[Any, ...]
-    tags: tuple[Spec | None, ...]  # of the inputs
-    inputs: tuple[Spec | None, ...]
-    outputs: tuple[Spec, ...]
-    mutates: int
-    allocations: tuple[tuple[int, Spec | None], ...]  # the size and the tag of each new storage
-    workspace_size: int
-    launch: Launch
-    executor: Runner
-    operations: int = 0
-    traffic: int = 0  # bytes in its inputs and outputs
-    mixes_widths: bool = False  # it reads a wider float beside half precision, such as a 0-dim one, and rounds to half
-
+from minitensor_kernels.plan import Plan
 
 # The ops that belong to no one device, and what runs each in place of an executor.
-kernelless: dict[Op, Runner] = {}
+host_ops: dict[Op, Runner] = {}
 # Those of them that leave work under way on their target until its next write, and what to call often meanwhile.
 pollers: dict[Op, Callable[[], None]] = {}
 
 
-def outline(key: tuple[Any, ...]) -> Call:
+def infer(key: tuple[Any, ...]) -> Call:
     """Check a call, and find its outputs. That is all that a trace needs, so this one has no launch."""
     op, attrs, specs, tags = key[0], key[1], key[2::3], key[3::3]
     mutates = op.mutates(*attrs) if callable(op.mutates) else op.mutates
-    outputs = _infer(op, specs, attrs, mutates)
+    outputs = _outputs_of(op, specs, attrs, mutates)
     sizes = [spec.extent for spec in outputs]
     allocations = () if mutates else tuple(zip(sizes, _output_tags(op, attrs, tags, outputs), strict=True))
     work = op.cost(outputs, specs, *attrs), sum(sizes) + sum(spec.extent for spec in specs if spec)
@@ -64,17 +39,17 @@ def _is_wide_float(spec: Spec | None) -> bool:
 
 
 def prepare(key: tuple[Any, ...]) -> Call:
-    call = outline(key)
+    call = infer(key)
     op, attrs, specs, outputs = call.op, call.attrs, call.inputs, call.outputs
-    if op in kernelless:
-        return _remembered(key, replace(call, executor=kernelless[op]))
+    if op in host_ops:
+        return remember(key, replace(call, executor=host_ops[op]))
     executor = executor_for(outputs[0].device)
     plan = executor.new_plan(op, (*specs, *attrs))
     inputs = [_declare(plan, op, *key[at : at + 3]) for at in range(2, len(key), 3)]
     layouts = [tag or spec for spec, (_, tag) in zip(outputs, call.allocations, strict=False)]
     results = inputs[: call.mutates] + [plan.output(spec.dtype.name, spec.shape, spec.strides) for spec in layouts]
     describe(plan, op, results, inputs, specs, attrs)
-    return _remembered(key, replace(call, workspace_size=plan.workspace_size, launch=plan.finish(), executor=executor))
+    return remember(key, replace(call, workspace_size=plan.workspace_size, launch=plan.finish(), executor=executor))
 
 
 def describe(
@@ -102,18 +77,11 @@ def _output_tags(
     return tuple(_channels_last(spec) if tagged else None for spec in outputs)
 
 
-def _remembered(key: tuple[Any, ...], call: Call) -> Call:
-    if len(prepared) >= CACHE_SIZE:
-        prepared.clear()  # keeping an order of use would tax every hit, and preparing again compiles nothing
-    prepared[key] = call
-    return call
-
-
 def named_after(op: Op, error: Exception) -> Exception:
     return type(error)(f"{op.name}: {error}")
 
 
-def _infer(op: Op, specs: tuple[Spec | None, ...], attrs: tuple[Any, ...], mutates: int) -> tuple[Spec, ...]:
+def _outputs_of(op: Op, specs: tuple[Spec | None, ...], attrs: tuple[Any, ...], mutates: int) -> tuple[Spec, ...]:
     names = [op.inputs[1:]] * len(specs) if op.is_variadic else op.inputs.split()
     try:
         for name, spec in zip(names, specs, strict=True):

@@ -23,7 +23,7 @@ from minitensor_kernels.cuda.launcher import Queue
 from minitensor_kernels.cuda.plan import CudaPlan
 
 if TYPE_CHECKING:
-    from minitensor.vm.call import Call
+    from minitensor.vm.executor import Call
 
 _FaultRecord = ctypes.c_int64 * 2  # the tag of a call, and the bad value that it met
 _RECORD_BYTES = ctypes.sizeof(_FaultRecord)

@@ -18,7 +18,7 @@ from minitensor.vm.remat.policy import Policy
 from minitensor.vm.remat.values import Lineage, Recipe, Value, recipes_for
 
 if TYPE_CHECKING:
-    from minitensor.vm.call import Call
+    from minitensor.vm.executor import Call
 
 _SLACK = 0.05  # of the budget, which cheap evictions may free beyond a request, so that moves stay rare
 
@@ -35,7 +35,7 @@ class Counts:
     extra_seconds: float = 0.0
 
 
-class Residence:
+class ResidentSet:
     def __init__(self, plain: Executor) -> None:
         self.plain, self.rates = plain, plain.rates()
         # What the plain side has cached is no use to a program that has moved here.
@@ -48,7 +48,7 @@ class Residence:
     # Leaving
 
     def drop(self, value: Value) -> None:
-        self.policy.unfile(value)
+        self.policy.dequeue(value)
         self.arena.remove(value)
 
     def evict(self, value: Value) -> None:
@@ -74,14 +74,14 @@ class Residence:
         for ancestor in self.lineage.forget_recipe(value):
             self.drop(ancestor)
             ancestor.parked = None
-        self.policy.file(value)
+        self.policy.enqueue(value)
 
     def free_some(self, pinned: Collection[Value] = ()) -> None:
         """Take one value out of the arena, by the cheapest means that there is."""
         if choice := self.policy.victim(self._needed):
             return self.evict(choice[0])
-        if stuck := self.policy.oldest_stuck(self._needed):
-            return self.spill(stuck) if self.policy.cost(stuck) == math.inf else self.evict(stuck)
+        if oldest := self.policy.oldest_spill_only(self._needed):
+            return self.spill(oldest) if self.policy.cost(oldest) == math.inf else self.evict(oldest)
         # Only replays come this far, which may need more room than the op that asked for them.
         others: Iterable[Any] = (x for x in self.arena.occupants.values() if x not in pinned)
         if (largest := max(others, key=lambda x: (not x.is_root, x.size, x.serial), default=None)) is None:
@@ -127,7 +127,7 @@ class Residence:
                 except BaseException:
                     self.arena.remove(value)
                     raise
-                self.policy.file(value)
+                self.policy.enqueue(value)
                 self.counts.extra_seconds += value.size / self.rates.parked_bytes
 
     def fetch(self, values: Collection[Value]) -> None:
@@ -173,7 +173,7 @@ class Residence:
             return False
         self._bring_back(inputs)
         self.launch(call, operands, inputs, [made])
-        self.policy.file(made)
+        self.policy.enqueue(made)
         self.counts.replays += len(group)
         self.counts.extra_seconds += self.rates.seconds(call)
         return True
@@ -197,7 +197,7 @@ class Residence:
             made = [value if value and value.piece is None else Value(nbytes) for value, (nbytes, _) in pairs]
             self.launch(call, operands, inputs, made)
         for value in made:
-            (self.policy.file if value.recipe else self.arena.remove)(value)
+            (self.policy.enqueue if value.recipe else self.arena.remove)(value)
         self.counts.replays += 1
         self.counts.extra_seconds += recipe.seconds
 
@@ -211,7 +211,7 @@ class Residence:
                 return
             self.park(old)
             self.counts.spills += 1
-        self.policy.unfile(old)
+        self.policy.dequeue(old)
         self.arena.hand_over(old, new)
 
     def launch(
