@@ -12,6 +12,7 @@ MAX_DEPTH = 64  # containers within containers
 # These apply only to PyTorch's files.
 MAX_PICKLE_BYTES = 256 << 20  # NumPy arrays are inside the pickle, and tensors' bytes are not
 MAX_INSTRUCTIONS = 4_000_000
+MAX_DECIMAL_LENGTH = 1000  # in characters: one text can be made into any number of them
 MAX_INFLATION = 100  # of a zip archive that someone has compressed
 
 _MAX_JSON_DEPTH = 3 * MAX_DEPTH + 8  # a dict takes three levels of JSON, and the manifest and a leaf a few more

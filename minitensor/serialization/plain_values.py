@@ -6,12 +6,15 @@ import math
 import pathlib
 import re
 from collections import Counter, OrderedDict, defaultdict, deque
+from decimal import Decimal
+from fractions import Fraction
 from types import SimpleNamespace
 from typing import Any
+from uuid import UUID, SafeUUID
 
 import numpy as np
 
-from minitensor.serialization.limits import naturals, of_type
+from minitensor.serialization.limits import MAX_DECIMAL_LENGTH, naturals, of_type
 from minitensor.serialization.structure import numpy_dtype, with_metadata
 from minitensor.serialization.unpickling import Maker
 
@@ -73,6 +76,16 @@ def _moment(kind: type) -> Maker:
     return Maker(lambda packed, *zone: kind(_bytes(packed), *zone))
 
 
+def _decimal(text: Any) -> Decimal:
+    if len(of_type(str, text)) > MAX_DECIMAL_LENGTH:
+        raise ValueError(f"a Decimal has more than {MAX_DECIMAL_LENGTH} characters")
+    return Decimal(text)
+
+
+def _uuid(blank: None, state: Any) -> UUID:
+    return UUID(int=of_type(int, of_type(dict, state)["int"]), is_safe=SafeUUID(state.get("is_safe")))
+
+
 def _defaultdict(factory: Any = None) -> defaultdict[Any, Any]:
     if factory is not None and factory not in _FACTORIES:
         raise ValueError("a defaultdict's factory must be dict, list, int or float")
@@ -101,8 +114,11 @@ NAMES: dict[str, Any] = {
     **{f"datetime.{kind.__name__}": _moment(kind) for kind in (datetime.date, datetime.datetime, datetime.time)},
     "datetime.timedelta": Maker(datetime.timedelta),
     "datetime.timezone": Maker(datetime.timezone),
+    "decimal.Decimal": Maker(_decimal),
+    "fractions.Fraction": Maker(lambda above, below: Fraction(of_type(int, above), of_type(int, below))),
     **{f"{module}.{name}": _path(kind) for module in ("pathlib", "pathlib._local") for name, kind in _PATHS.items()},
     "types.SimpleNamespace": Maker(lambda: SimpleNamespace(), _with_attributes),
+    "uuid.UUID": Maker(lambda: None, _uuid),
     "numpy.dtype": Maker(lambda code, *flags: of_type(str, code), _dtype),
     "numpy.ndarray": None,  # only ever an argument of `_reconstruct`
 }

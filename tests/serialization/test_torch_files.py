@@ -7,8 +7,11 @@ import io
 import pickle
 import struct
 import zipfile
+from decimal import Decimal
+from fractions import Fraction
 from pathlib import Path, PureWindowsPath
 from types import SimpleNamespace
+from uuid import UUID, SafeUUID
 
 import numpy as np
 import pytest
@@ -118,6 +121,8 @@ EXTRAS = [
     collections.defaultdict(int),
     collections.deque([1, 2], maxlen=5),
     [datetime.datetime(2020, 1, 2, 3, tzinfo=datetime.UTC), datetime.date(2020, 1, 2), datetime.timedelta(1.5)],
+    {Decimal("0.10"): Decimal("-1E+999"), Fraction(1, 3): Decimal("NaN")},
+    (UUID(int=2**128 - 1), UUID(int=7, is_safe=SafeUUID.safe)),
 ]
 
 
@@ -126,6 +131,20 @@ EXTRAS = [
 def test_weights_load_beside_what_training_scripts_keep_with_them(extra, protocol):
     loaded, weight = load(zipped(pickle.dumps(extra, protocol)[2:-1] + vector() + b"\x86"))
     assert (repr(loaded), weight.tolist()) == (repr(extra), [0, 0])
+
+
+@pytest.mark.parametrize(
+    "instructions",
+    [
+        *(b"cdecimal\nDecimal\n" + value((text,)) + b"R" for text in ("one", 1, "1" * 1001)),
+        *(b"cfractions\nFraction\n" + value(parts) + b"R" for parts in [(1, 0), ("1e999999999",)]),
+        *(b"cuuid\nUUID\n)\x81" + value(state) + b"b" for state in (None, {}, {"int": -1}, {"int": 0.5})),
+    ],
+    ids=range(9),
+)
+def test_a_malformed_number_or_uuid_is_a_load_error(instructions):
+    with pytest.raises(LoadError, match="its pickle is malformed"):
+        load(zipped(instructions))
 
 
 @pytest.mark.parametrize(("instruction", "cause"), [(b"}", "more than 50 values"), (b"(", "nested more than")])
