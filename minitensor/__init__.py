@@ -1,7 +1,6 @@
 """Tensors and autograd with PyTorch's API: `import minitensor as flow`."""
 
 import builtins as _builtins
-import sys as _sys
 import typing as _typing
 
 from minitensor import (
@@ -22,11 +21,11 @@ from minitensor import (
     remat,
     utils,
 )
-from minitensor import graph as _graph
-from minitensor import methods as _methods  # noqa: F401 (gives Tensor its methods)
+from minitensor import methods as _methods
+from minitensor import old_pickles as _old_pickles
 from minitensor.amp import GradScaler, autocast, get_autocast_dtype, is_autocast_enabled
-from minitensor.autograd.grad_mode import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from minitensor.backends.precision import get_float32_matmul_precision, set_float32_matmul_precision
+from minitensor.base import interrupts as _interrupts
 from minitensor.base.devices import device
 from minitensor.base.dtypes import (
     bfloat16,
@@ -61,11 +60,11 @@ from minitensor.core.generator import (
     seed,
     set_rng_state,
 )
+from minitensor.core.grad_mode import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from minitensor.core.history import detach
 from minitensor.core.sharing import from_dlpack
 from minitensor.core.tensor import Tensor
 from minitensor.cpu import get_num_threads, set_num_threads
-from minitensor.distributed import parallel as _parallel
 from minitensor.ops.activation import log_softmax, relu, relu_, softmax
 from minitensor.ops.arithmetic import (
     add,
@@ -242,6 +241,10 @@ from minitensor.serialization import load, save
 
 __version__ = "0.1.0"
 
+_methods.install()
+_interrupts.install()
+_old_pickles.install()
+
 short, int, long, half, float, double = int16, int32, int64, float16, float32, float64
 numel, is_floating_point = Tensor.numel, Tensor.is_floating_point
 BoolTensor, ByteTensor, CharTensor, ShortTensor, IntTensor, LongTensor, *_floating = _ON_CPU.values()
@@ -257,11 +260,6 @@ def is_tensor(obj: object) -> _builtins.bool:
     """Whether this is a `Tensor`, or an instance of a subclass such as `nn.Parameter`."""
     return isinstance(obj, Tensor)
 
-
-# These stand on nn, and yet are found there, as in OneFlow.
-nn.graph = _sys.modules["minitensor.nn.graph"] = _graph
-nn.Graph = _graph.Graph  # type: ignore[misc]
-nn.parallel = _sys.modules["minitensor.nn.parallel"] = _parallel
 
 if not _typing.TYPE_CHECKING:
 

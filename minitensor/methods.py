@@ -464,6 +464,7 @@ class TensorMethods(MathsMethods):
     view_as = views.view_as
 
 
-for _methods in TensorMethods.__mro__[:-1]:
-    for _name in vars(_methods).keys() - vars(Tensor).keys():
-        setattr(Tensor, _name, vars(_methods)[_name])
+def install() -> None:
+    for methods in TensorMethods.__mro__[:-1]:
+        for name in vars(methods).keys() - vars(Tensor).keys():
+            setattr(Tensor, name, vars(methods)[name])

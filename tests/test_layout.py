@@ -8,9 +8,9 @@ import pytest
 from tests.support import ROOT
 
 # Each may import only itself and those before it.
-LAYERS = ["base", "env", "memory", "vm", "core", "ops", "linalg", "autograd", "methods", "nn", "optim", "amp"]
-LAYERS += ["serialization", "distributed", "multiprocessing", "utils", "vision", "cpu", "cuda", "remat", "backends"]
-LAYERS += ["accelerator", "compiler", "profiler", "random", "graph", "__init__"]
+LAYERS = ["base", "env", "memory", "vm", "core", "ops", "serialization", "linalg", "autograd", "optim", "methods"]
+LAYERS += ["module", "amp", "distributed", "multiprocessing", "utils", "cpu", "cuda", "remat", "backends", "profiler"]
+LAYERS += ["accelerator", "random", "graph", "nn", "compiler", "vision", "old_pickles", "__init__"]
 LIBRARY = sorted((ROOT / "minitensor").rglob("*.py"))
 KERNELS = sorted((ROOT / "kernels" / "minitensor_kernels").rglob("*.py"))
 

@@ -9,9 +9,9 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, overload
 
-from minitensor.autograd.grad_mode import no_grad
 from minitensor.base import devices, dtypes, mode
 from minitensor.base.spec import integer
+from minitensor.core.grad_mode import no_grad
 from minitensor.core.tensor import Tensor
 from minitensor.ops.creation import full, zeros
 from minitensor.ops.pointwise import as_number, widen

@@ -1,10 +1,11 @@
 """Automatic differentiation."""
 
+from minitensor.autograd import grad_mode as grad_mode
 from minitensor.autograd import graph
 from minitensor.autograd.engine import backward, grad
 from minitensor.autograd.function import Function
-from minitensor.autograd.grad_mode import enable_grad, no_grad, set_grad_enabled
 from minitensor.autograd.gradcheck import GradcheckError, gradcheck, gradgradcheck
+from minitensor.core.grad_mode import enable_grad, no_grad, set_grad_enabled
 
 __all__ = [
     "Function",

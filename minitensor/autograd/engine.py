@@ -14,7 +14,8 @@ from minitensor.base.forking import fork_safe
 from minitensor.base.spec import Spec
 from minitensor.core import history
 from minitensor.core.apply import apply
-from minitensor.core.node import Edge, Node, OpNode
+from minitensor.core.node import Edge, Node
+from minitensor.core.op_node import OpNode
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor, require_tensor, wrap
 from minitensor.core.views import CopySlices, edge_of

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from minitensor.autograd.engine import grad
-from minitensor.autograd.grad_mode import enable_grad
 from minitensor.base import dtypes
 from minitensor.core.generator import Generator
+from minitensor.core.grad_mode import enable_grad
 from minitensor.core.tensor import Tensor
 from minitensor.ops import comparison, creation, joining, random
 

@@ -65,4 +65,6 @@ def _on_unraisable(report: Callable[[Any], object], unraisable: Any) -> None:
         report(unraisable)
 
 
-sys.unraisablehook = partial(_on_unraisable, sys.unraisablehook)
+def install() -> None:
+    """A finalizer cannot do this for itself, as the handler may run before its first `try`. Other errors pass on."""
+    sys.unraisablehook = partial(_on_unraisable, sys.unraisablehook)

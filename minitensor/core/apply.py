@@ -16,7 +16,8 @@ from minitensor.base.op import Op
 from minitensor.base.spec import NUMBER_SPECS, Spec
 from minitensor.core import exchange
 from minitensor.core.generator import Generator
-from minitensor.core.node import Edge, Names, OpNode, wanted_by_rules
+from minitensor.core.node import Edge
+from minitensor.core.op_node import Names, OpNode, wanted_by_rules
 from minitensor.core.saved import Packed, Saved, save
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor, wrap

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minitensor.base import mode
 from minitensor.base.mode import SavedTensorHooks
+from minitensor.core.node import Edge, Node
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor, wrap
-
-if TYPE_CHECKING:
-    from minitensor.core.node import Edge, Node
 
 _IN_A_HOOK = {"grad_enabled": False, "autocast": None, "saved_hooks": None, "region": None}
 

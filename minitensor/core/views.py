@@ -13,7 +13,8 @@ from typing import Any
 from minitensor.base import mode
 from minitensor.base.op import Op
 from minitensor.base.spec import Spec, may_overlap_itself
-from minitensor.core.node import AccumulateGrad, Edge, Node, OpNode, set_history
+from minitensor.core.node import AccumulateGrad, Edge, Node, set_history
+from minitensor.core.op_node import OpNode
 from minitensor.core.tensor import Tensor, require_tensor, wrap
 from minitensor.vm.preparing import named_after
 

@@ -18,9 +18,9 @@ from minitensor.base import dtypes
 from minitensor.base.devices import device
 from minitensor.core.tensor import Tensor
 from minitensor.cuda import self_check
-from minitensor.graph import Graph
+from minitensor.graph.graph import Graph
+from minitensor.module.module import Module
 from minitensor.nn.functional import cross_entropy
-from minitensor.nn.modules.module import Module
 from minitensor.ops.creation import empty, zeros
 from minitensor.optim import SGD
 from minitensor.vision.models import resnet50

@@ -17,13 +17,18 @@ from minitensor.core.apply import apply
 from minitensor.core.generator import default_generator
 from minitensor.core.tensor import Tensor
 from minitensor.cuda import gpus
-from minitensor.nn import functional as F
+from minitensor.ops import matmul
 from minitensor.ops.arithmetic import MUL
+from minitensor.ops.attention import scaled_dot_product_attention
 from minitensor.ops.bundle import BUNDLE, Part, View
+from minitensor.ops.convolution import conv2d
 from minitensor.ops.fused_products import CONV2D_FUSED, CONV2D_STATISTICS
-from minitensor.ops.matmul import MM
+from minitensor.ops.layer_norm import layer_norm
+from minitensor.ops.loss import cross_entropy
 from minitensor.ops.random import randint, randn
 from minitensor.ops.reduction import SUM
+from minitensor.ops.smooth_activations import gelu
+from minitensor.ops.unary import sigmoid, tanh
 from minitensor.vm import verdicts
 from minitensor.vm.executor import Executor
 from minitensor_kernels.cuda.driver import CudaUnavailableError
@@ -63,7 +68,7 @@ def _both_ways(function: Callable[..., Tensor], inputs: Sequence[Tensor], dy: Te
 
 def linear(dtype: dtypes.dtype, rows: int, inputs: int, outputs: int) -> Check:
     *operands, dy = (_small_integers(dtype, *x) for x in [(rows, inputs), (outputs, inputs), (rows, outputs)])
-    return Check(f"linear, {dtype.name}, {rows} rows, {inputs} to {outputs}", _both_ways(F.linear, operands, dy))
+    return Check(f"linear, {dtype.name}, {rows} rows, {inputs} to {outputs}", _both_ways(matmul.linear, operands, dy))
 
 
 def convolution(
@@ -72,7 +77,7 @@ def convolution(
     out = (side - 1) // stride + 1
     shapes = (batch, channels, side, side), (filters, channels, size, size), (batch, filters, out, out)
     *operands, dy = (_small_integers(dtype, *shape) for shape in shapes)
-    work = _both_ways(lambda x, weight: F.conv2d(x, weight, None, stride, size // 2), operands, dy)
+    work = _both_ways(lambda x, weight: conv2d(x, weight, None, stride, size // 2), operands, dy)
     return Check(f"conv2d, {dtype.name}, {list(shapes[0])} by {list(shapes[1])}, stride {stride}", work)
 
 
@@ -95,7 +100,7 @@ def finished_product(dtype: dtypes.dtype, rows: int, depth: int, columns: int) -
     specs = *(x._spec for x in operands), whole, row, whole
     a, b, c, result, sums, product = (View(slot, 0, spec) for slot, spec in enumerate(specs))
     parts = (
-        Part(MM, (), (a, b), (product,)),
+        Part(matmul.MM, (), (a, b), (product,)),
         Part(MUL, (), (product, c), (result,)),
         Part(SUM, ((0,), False), (result,), (sums,)),
     )
@@ -107,7 +112,7 @@ def attention(dtype: dtypes.dtype, batch: int, heads: int, queries: int, keys: i
     """Large queries give each row to a few keys. An average over them all would be too small for an error to show."""
     lengths_and_sizes = (queries, 3), (keys, 1), (keys, 1), (queries, 1)
     *qkv, dy = ((randn(batch, heads, length, width) * size).to(dtype).to("cuda") for length, size in lengths_and_sizes)
-    work = _both_ways(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=causal), qkv, dy)
+    work = _both_ways(lambda q, k, v: scaled_dot_product_attention(q, k, v, is_causal=causal), qkv, dy)
     title = f"attention, {dtype.name}, {list(dy.shape)}, {keys} keys{', causal' * causal}"
     return Check(title, work, _TOLERANCES[dtype])
 
@@ -117,14 +122,14 @@ def masked_attention(dtype: dtypes.dtype, heads: int, queries: int, keys: int, w
     shapes_and_sizes = ((heads, queries), 3), ((1, keys), 1), ((1, keys), 1), ((heads, queries), 1)
     *qkv, dy = ((randn(1, *shape, width) * size).to(dtype).to("cuda") for shape, size in shapes_and_sizes)
     mask = (randn(queries, keys) < 0.5).to("cuda")
-    work = _both_ways(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True), qkv, dy)
+    work = _both_ways(lambda q, k, v: scaled_dot_product_attention(q, k, v, mask, enable_gqa=True), qkv, dy)
     return Check(f"masked attention, {dtype.name}, {list(dy.shape)}, {keys} keys", work, _TOLERANCES[dtype])
 
 
 def functions(dtype: dtypes.dtype, count: int) -> Check:
     """Each that has a form of its own on a GPU, and its gradient."""
     x, dy = ((randn(count) * 3).to(dtype).to("cuda") for _ in range(2))
-    forms: list[Callable[[Tensor], Tensor]] = [F.gelu, lambda x: F.gelu(x, approximate="tanh"), F.sigmoid, F.tanh]
+    forms: list[Callable[[Tensor], Tensor]] = [gelu, lambda x: gelu(x, approximate="tanh"), sigmoid, tanh]
     forms += [lambda x: x.erf(), lambda x: x.clamp(max=2).exp(), lambda x: (x * x + 1).log()]
     works = [_both_ways(form, [x], dy) for form in forms]
     return Check(f"functions, {dtype.name}", lambda: [y for work in works for y in work()], _TOLERANCES[dtype])
@@ -134,9 +139,9 @@ def row_ops(dtype: dtypes.dtype, rows: int, length: int) -> Check:
     x, dy, weight = (randn(shape).to(dtype).to("cuda") for shape in [(rows, length), (rows, length), (length,)])
     labels = randint(0, length, (rows,)).to("cuda")
     works = (
-        _both_ways(lambda x, weight: F.layer_norm(x, length, weight), [x, weight], dy),
+        _both_ways(lambda x, weight: layer_norm(x, length, weight), [x, weight], dy),
         _both_ways(lambda x: x.softmax(1), [x], dy),
-        _both_ways(lambda x: F.cross_entropy(x, labels, reduction="none"), [x], dy[:, 0]),
+        _both_ways(lambda x: cross_entropy(x, labels, reduction="none"), [x], dy[:, 0]),
     )
     title = f"norms and softmax, {dtype.name}, {[rows, length]}"
     return Check(title, lambda: [y for work in works for y in work()], _TOLERANCES[dtype])

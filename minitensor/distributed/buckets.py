@@ -10,10 +10,10 @@ from minitensor.base.devices import device
 from minitensor.base.dtypes import dtype
 from minitensor.core.exchange import peek
 from minitensor.core.history import detach
+from minitensor.core.parameter import Parameter
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor
 from minitensor.distributed.rounds import Combination
-from minitensor.nn.parameter import Parameter
 from minitensor.ops.creation import tensor
 from minitensor.ops.packing import MOST_PARTS, edges_in_pack, pack, unpack_
 

@@ -1,4 +1,4 @@
-"""Data parallelism: each rank trains its own copy of a model on its own samples. Published as `nn.parallel`."""
+"""Data parallelism: each rank trains its own copy of a model on its own samples."""
 
 from __future__ import annotations
 
@@ -15,10 +15,7 @@ from minitensor.distributed import communicator, reducer
 from minitensor.distributed import process_group as groups
 from minitensor.distributed.buckets import Bucket, GradientBucket, ValueBucket
 from minitensor.env import get_world_size
-from minitensor.nn.modules.data_parallel import DataParallel
-from minitensor.nn.modules.module import Module
-
-__all__ = ["DataParallel", "DistributedDataParallel"]
+from minitensor.module.module import Module
 
 _NAME = "DistributedDataParallel"
 _DEFAULT_BUCKET_MB = 25

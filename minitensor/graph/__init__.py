@@ -11,9 +11,3 @@ effects, guard      what the trace did to that state, and whether it is still th
 training            optimizers, schedules and the loss scale
 state, runtime_state, encoding      saving
 """
-
-from minitensor.graph.config import GraphConfig, GraphModule
-from minitensor.graph.graph import Graph
-from minitensor.graph.tracer import TraceError
-
-__all__ = ["Graph", "GraphConfig", "GraphModule", "TraceError"]

@@ -8,7 +8,7 @@ from minitensor.base import dtypes
 from minitensor.base.scope import missing
 from minitensor.base.spec import integer
 from minitensor.memory.sizes import parse_bytes
-from minitensor.nn.modules.module import Module
+from minitensor.module.module import Module
 
 
 class GraphConfig:

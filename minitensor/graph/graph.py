@@ -21,8 +21,8 @@ from minitensor.graph.passes import pipeline
 from minitensor.graph.plan import Plan
 from minitensor.graph.signature import Signature, signature_of
 from minitensor.graph.verify import Verifier
-from minitensor.nn.modules.loading import IncompatibleKeys
-from minitensor.nn.modules.module import Module
+from minitensor.module.loading import IncompatibleKeys
+from minitensor.module.module import Module
 from minitensor.optim.lr_scheduler import LRScheduler
 from minitensor.optim.optimizer import Optimizer
 

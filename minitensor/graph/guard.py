@@ -16,7 +16,7 @@ import numpy as np
 from minitensor.graph.effects import Effects
 from minitensor.graph.snapshots import Contents, Table, bits_of, is_same, views_of
 from minitensor.graph.watch import Watch, attributes_of
-from minitensor.nn.modules.module import Module
+from minitensor.module.module import Module
 
 _FACTS = operator.attrgetter("_storage", "_spec", "_offset", "_edge")
 _BYTES_PER_ITEM = 64  # of an array, that take as long to compare as one item

@@ -14,7 +14,7 @@ from minitensor.graph.plan import Trace
 from minitensor.graph.sharing import Shared
 from minitensor.graph.training import Training
 from minitensor.graph.watch import Watch
-from minitensor.nn.modules.module import Module
+from minitensor.module.module import Module
 
 STEP_KEY = "System-Train-TrainStep"
 SCALE_PREFIX, SCALE_ROLES = "System-Train-DynamicLossScale-", ("LossScale", "GoodStepCounter")

@@ -30,8 +30,8 @@ from minitensor.graph.signature import Signature
 from minitensor.graph.tracer import NUMBER_BYTES
 from minitensor.graph.verify import Verifier
 from minitensor.graph.watch import Watch
-from minitensor.nn.modules.loading import copy_all
-from minitensor.nn.modules.module import Module
+from minitensor.module.loading import copy_all
+from minitensor.module.module import Module
 from minitensor.ops.comparison import equal
 from minitensor.serialization.limits import parse_json
 from minitensor.vm import runtime

@@ -16,7 +16,7 @@ from minitensor.base.nesting import children
 from minitensor.base.spec import Spec
 from minitensor.core.tensor import Tensor
 from minitensor.core.views import edge_of
-from minitensor.nn.modules.module import Module
+from minitensor.module.module import Module
 
 # What cannot change without becoming another object, or is watched by the guard.
 PLAIN = (

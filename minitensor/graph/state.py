@@ -10,8 +10,8 @@ from typing import Any
 
 from minitensor.graph.members import CAPTURED_PREFIX, SCALE_PREFIX, Members
 from minitensor.graph.training import Trainer
-from minitensor.nn.modules import stepwise_loading
-from minitensor.nn.modules.loading import IncompatibleKeys, copy_all, listed_keys, misfit
+from minitensor.module import stepwise_loading
+from minitensor.module.loading import IncompatibleKeys, copy_all, listed_keys, misfit
 
 _SCHEDULE_PREFIX, _RATES_PREFIX = "System-Train-Schedule-", "System-Train-Rates-"
 

@@ -7,21 +7,22 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
+from minitensor.autograd.checkpoint import checkpoint
 from minitensor.base import dtypes, mode
 from minitensor.base.devices import device
 from minitensor.base.spec import Drawn, make_spec
 from minitensor.core import node as autograd
 from minitensor.core.apply import apply
 from minitensor.core.generator import Generator
+from minitensor.core.op_node import OpNode
 from minitensor.core.saved import Saved
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor, wrap
 from minitensor.core.views import CopySlices, link_of
 from minitensor.graph.ir import Node, Phase, Value
 from minitensor.graph.sources import users_line
-from minitensor.nn.modules.hooks import call_with_hooks
-from minitensor.nn.modules.module import Module
-from minitensor.utils.checkpoint import checkpoint
+from minitensor.module.hooks import call_with_hooks
+from minitensor.module.module import Module
 from minitensor.vm import offloading
 from minitensor.vm.copies import CONTIGUOUS, in_standard_order
 from minitensor.vm.executor import Call
@@ -237,7 +238,7 @@ class Tracer:
 
 
 def _has_saved_tensors(node: autograd.Node) -> bool:
-    if isinstance(node, autograd.OpNode):
+    if isinstance(node, OpNode):
         return node.saved is None or any(isinstance(value, Saved) for value in node.saved.values())
     return not isinstance(node, CopySlices)
 

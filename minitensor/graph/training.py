@@ -7,16 +7,16 @@ from collections.abc import Container, Iterator
 from functools import reduce
 from typing import NamedTuple
 
-from minitensor.autograd.grad_mode import no_grad
 from minitensor.base import dtypes, mode
 from minitensor.base.devices import CPU, device
+from minitensor.core.grad_mode import no_grad
 from minitensor.core.tensor import Tensor
 from minitensor.graph.passes.loss_scaling import LossScaling, ScaledGradients
 from minitensor.graph.tracer import TraceError, Tracer
 from minitensor.graph.watch import Watch
-from minitensor.nn.utils.clip_grad import clip_gradients_
 from minitensor.ops.creation import zeros
 from minitensor.ops.many import by_device_and_dtype
+from minitensor.ops.optim.clipping import clip_gradients_
 from minitensor.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from minitensor.optim.optimizer import Group, Optimizer
 

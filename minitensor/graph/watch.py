@@ -30,8 +30,7 @@ from minitensor.graph import streams
 from minitensor.graph.mentions import Depth, Mention, Use, mentions_in
 from minitensor.graph.snapshots import CONTAINERS, Array, Contents, ContextValue, Fields, Snapshot, Table, is_plain
 from minitensor.graph.sources import Frame, is_ours, is_users, is_users_class
-from minitensor.nn import functional
-from minitensor.nn.modules.module import Module
+from minitensor.module.module import Module
 from minitensor.optim.lr_scheduler import LRScheduler
 
 _MOST_HELD_ITEMS = 256  # a longer container that no user's code names is data, such as a vocabulary
@@ -266,10 +265,15 @@ class Watch:
                 self._add_keys(table, methods, Depth.HELD)
                 self._add_attribute_table(table, is_librarys=is_ours(base))
                 if is_ours(base) and isinstance(forward := table.before.get("forward"), types.FunctionType):
-                    functions = self._table(vars(functional), functional.__name__)  # which programs patch
-                    functions.keys.update(functions.before.keys() & forward.__code__.co_names)
+                    self._add_functional(forward)
             if use is Depth.ATTRIBUTES and is_users_class(base):
                 self._add_attribute_table(self.tables[id(base)], Depth.CONTENTS)
+
+    def _add_functional(self, forward: types.FunctionType) -> None:
+        """Programs patch the functions of `nn.functional`, which a layer's `forward` calls."""
+        if (functional := forward.__globals__.get("functional")) is not None:
+            functions = self._table(vars(functional), functional.__name__)
+            functions.keys.update(functions.before.keys() & forward.__code__.co_names)
 
     def _follow_function(self, function: types.FunctionType, use: Use) -> None:
         code = function.__code__

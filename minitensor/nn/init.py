@@ -2,9 +2,9 @@
 
 import math
 
-from minitensor.autograd.grad_mode import no_grad
 from minitensor.base import dtypes
 from minitensor.core.generator import Generator
+from minitensor.core.grad_mode import no_grad
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.comparison import where
 from minitensor.ops.creation import eye

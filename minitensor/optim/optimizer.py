@@ -10,18 +10,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from minitensor.autograd.grad_mode import no_grad
 from minitensor.base import dtypes, mode
 from minitensor.base.devices import device
 from minitensor.base.nesting import leaves, map_leaves
 from minitensor.base.spec import Spec, make_spec
 from minitensor.core.apply import apply
+from minitensor.core.grad_mode import no_grad
 from minitensor.core.offload import Offloadable
+from minitensor.core.parameter import clear_gradients
 from minitensor.core.tensor import Tensor, require_tensor
-from minitensor.nn.parameter import clear_gradients
-from minitensor.nn.utils.clip_grad import checked_limit, checked_order, clip_gradients_
 from minitensor.ops.creation import zeros, zeros_like
 from minitensor.ops.many import by_device_and_dtype
+from minitensor.ops.optim.clipping import checked_limit, checked_order, clip_gradients_
 from minitensor.ops.updates import PendingCall, Rates, Update
 from minitensor.optim.hooks import StepHooks
 

@@ -7,9 +7,9 @@ from types import FrameType
 from typing import Any
 
 from minitensor.base.op import Op
-from minitensor.core.node import OpNode
+from minitensor.core.op_node import OpNode
 from minitensor.core.tensor import Tensor
-from minitensor.nn.modules.module import Module
+from minitensor.module.module import Module
 
 _FORWARD, _BACKWARD = Module.__call__.__code__, OpNode.backward.__code__
 

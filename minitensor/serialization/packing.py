@@ -12,10 +12,10 @@ from minitensor.base import dtypes
 from minitensor.base.devices import CPU, device
 from minitensor.base.spec import Spec, make_spec
 from minitensor.core import history
+from minitensor.core.parameter import Parameter
 from minitensor.core.pickling import rebuild
 from minitensor.core.storage import Storage, memory_of
 from minitensor.core.tensor import Tensor
-from minitensor.nn.parameter import Parameter
 from minitensor.serialization.header import CHUNK_BYTES, CODES, DTYPES, METADATA, spec_from
 from minitensor.serialization.limits import natural, naturals, of_type
 from minitensor.serialization.structure import Found, Path, is_unicode

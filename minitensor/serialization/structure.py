@@ -17,8 +17,8 @@ from minitensor.base import dtypes
 from minitensor.base.devices import CPU, device
 from minitensor.base.spec import Size
 from minitensor.core.exchange import carrier, from_numpy, to_numpy
+from minitensor.core.parameter import Parameter
 from minitensor.core.tensor import Tensor
-from minitensor.nn.parameter import Parameter
 from minitensor.serialization import limits
 from minitensor.serialization.limits import natural, naturals, of_type
 

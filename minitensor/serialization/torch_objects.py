@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 from minitensor.base import dtypes
 from minitensor.base.devices import device
 from minitensor.base.spec import Size
+from minitensor.core.parameter import Parameter
 from minitensor.core.pickling import rebuild
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor
-from minitensor.nn.parameter import Parameter
 from minitensor.serialization import plain_values
 from minitensor.serialization.header import spec_from
 from minitensor.serialization.limits import natural, naturals, of_type

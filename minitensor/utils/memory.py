@@ -16,7 +16,7 @@ from minitensor.base import devices, mode
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor
 from minitensor.memory.allocator import ALIGNMENT
-from minitensor.nn.modules.module import Module
+from minitensor.module.module import Module
 from minitensor.optim.optimizer import Optimizer
 from minitensor.serialization.atomic import replacing
 from minitensor.utils.figures import StrPath, drawing

@@ -14,9 +14,8 @@ from typing import Any, NamedTuple
 from minitensor.amp.grad_scaler import GradScaler, StaticGradScaler
 from minitensor.base.devices import CPU, device
 from minitensor.core.tensor import Tensor
-from minitensor.cuda import gpus
-from minitensor.cuda.events import Event
 from minitensor.ops.joining import stack
+from minitensor.vm.events import Event
 
 
 class _Report(NamedTuple):
@@ -126,6 +125,5 @@ class ScaledGradients:
 def _event_after(tensor: Tensor) -> Event | None:
     if tensor.is_cpu:
         return None
-    with gpus.device(tensor.device):
-        (event := Event()).record()
+    (event := Event(tensor.device)).record()
     return event

@@ -1,11 +1,11 @@
 """Activations as layers."""
 
 from minitensor.base import devices, dtypes
+from minitensor.core.parameter import Parameter
 from minitensor.core.tensor import Tensor
+from minitensor.module.module import Module
 from minitensor.nn import functional
 from minitensor.nn.init import constant_
-from minitensor.nn.modules.module import Module
-from minitensor.nn.parameter import Parameter
 from minitensor.ops.creation import empty
 
 

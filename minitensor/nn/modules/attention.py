@@ -4,11 +4,11 @@ import math
 from typing import Any
 
 from minitensor.base import devices, dtypes
+from minitensor.core.parameter import Parameter
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.module.module import Module
 from minitensor.nn import functional, init
 from minitensor.nn.modules.linear import Linear
-from minitensor.nn.modules.module import Module
-from minitensor.nn.parameter import Parameter
 from minitensor.ops.attention import attention_weights
 from minitensor.ops.creation import empty
 from minitensor.ops.joining import cat

@@ -3,10 +3,10 @@
 from typing import Any, ClassVar
 
 from minitensor.base import devices, dtypes
+from minitensor.core.parameter import Parameter
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.module.module import Module
 from minitensor.nn import functional, init
-from minitensor.nn.modules.module import Module
-from minitensor.nn.parameter import Parameter
 from minitensor.ops.creation import empty
 
 

@@ -7,9 +7,9 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
+from minitensor.core.parameter import Parameter
 from minitensor.core.tensor import Tensor
-from minitensor.nn.modules.module import Module
-from minitensor.nn.parameter import Parameter
+from minitensor.module.module import Module
 
 Entries = Mapping[str, Any] | Iterable[tuple[str, Any]]
 

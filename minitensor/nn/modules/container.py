@@ -7,7 +7,7 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from minitensor.nn.modules.module import Module
+from minitensor.module.module import Module
 
 
 class _Listing(Module):

@@ -3,10 +3,10 @@
 from typing import Self
 
 from minitensor.base import devices, dtypes
+from minitensor.core.parameter import Parameter
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.module.module import Module
 from minitensor.nn import init
-from minitensor.nn.modules.module import Module
-from minitensor.nn.parameter import Parameter
 from minitensor.ops.creation import empty
 from minitensor.ops.embedding import embedding, padding_row
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from minitensor.core.tensor import Tensor
-from minitensor.nn.modules.module import Module
+from minitensor.module.module import Module
 from minitensor.ops.views import flatten
 
 

@@ -1,8 +1,8 @@
 """Losses as layers. `reduction` is "mean", "sum" or "none"."""
 
 from minitensor.core.tensor import Tensor
+from minitensor.module.module import Module
 from minitensor.nn import functional
-from minitensor.nn.modules.module import Module
 
 
 class _Loss(Module):

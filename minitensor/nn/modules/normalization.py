@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from minitensor.base import devices, dtypes
 from minitensor.base.spec import integers
+from minitensor.core.parameter import Parameter
 from minitensor.core.tensor import Tensor
+from minitensor.module.module import Module
 from minitensor.nn import functional, init
-from minitensor.nn.modules.module import Module
-from minitensor.nn.parameter import Parameter
 from minitensor.ops.creation import empty
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from minitensor.base.spec import integers
 from minitensor.core.tensor import Tensor
+from minitensor.module.module import Module
 from minitensor.nn.functional import pad
-from minitensor.nn.modules.module import Module
 
 
 class _Pad(Module):

@@ -4,8 +4,8 @@ from typing import Any
 
 from minitensor.base.spec import integers
 from minitensor.core.tensor import Tensor
+from minitensor.module.module import Module
 from minitensor.nn import functional
-from minitensor.nn.modules.module import Module
 from minitensor.ops.images import Pair
 from minitensor.ops.pooling import OutputSize
 

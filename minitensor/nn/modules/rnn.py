@@ -4,9 +4,9 @@ import warnings
 from typing import Any, ClassVar
 
 from minitensor.base import devices, dtypes
+from minitensor.core.parameter import Parameter
 from minitensor.core.tensor import Tensor
 from minitensor.nn.modules.rnn_cells import MODES, Recurrent, State, plain_mode
-from minitensor.nn.parameter import Parameter
 from minitensor.ops.creation import empty
 from minitensor.ops.joining import cat, stack
 from minitensor.ops.matmul import linear

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from minitensor.base import devices, dtypes
+from minitensor.core.parameter import Parameter
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.module.module import Module
 from minitensor.nn import init
-from minitensor.nn.modules.module import Module
-from minitensor.nn.parameter import Parameter
 from minitensor.ops.creation import empty
 from minitensor.ops.matmul import linear
 

@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 
 from minitensor.base import devices, dtypes
 from minitensor.core.tensor import Tensor
+from minitensor.module.module import Module
 from minitensor.nn import functional, init
 from minitensor.nn.modules.attention import MultiheadAttention
 from minitensor.nn.modules.container import ModuleList
 from minitensor.nn.modules.dropout import Dropout
 from minitensor.nn.modules.linear import Linear
-from minitensor.nn.modules.module import Module
 from minitensor.nn.modules.normalization import LayerNorm
 from minitensor.ops.creation import arange, zeros
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from minitensor.core.tensor import Tensor
+from minitensor.module.module import Module
 from minitensor.nn import functional
-from minitensor.nn.modules.module import Module
 
 
 class Upsample(Module):

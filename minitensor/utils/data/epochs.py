@@ -4,25 +4,36 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from minitensor import env
 from minitensor.base import mode
+from minitensor.utils.data.fetching import Fetcher
 from minitensor.utils.data.pinning import pinned
-from minitensor.utils.data.pool import Received
+from minitensor.utils.data.pool import Pool, Received
 from minitensor.utils.data.progress import Progress, Requests
 from minitensor.utils.data.randomness import derived_seed
 from minitensor.utils.data.worker import Failure, Start
 from minitensor.vm import runtime
 
-if TYPE_CHECKING:
-    from minitensor.utils.data.dataloader import DataLoader
-
 IN_A_TRACE = "a DataLoader cannot be drawn from; pass each batch as an argument"
 
 
+class Loader(Protocol):
+    """The settings that an epoch reads, and where it gets its fetcher and its workers."""
+
+    num_workers: int
+    pin_memory: bool
+    persistent_workers: bool
+    in_order: bool
+
+    def __len__(self) -> int: ...
+    def _fetcher(self) -> Fetcher: ...
+    def _workers(self, seed: int) -> Pool: ...
+
+
 class _Epoch(Iterator[Any]):
-    def __init__(self, loader: DataLoader[Any], progress: Progress) -> None:
+    def __init__(self, loader: Loader, progress: Progress) -> None:
         self._loader, self._progress, self._requests = loader, progress, Requests(progress)
         self._is_over = False
         self._pins = loader.pin_memory and runtime.cuda.device_count() > 0
@@ -65,7 +76,7 @@ class LocalEpoch(_Epoch):
 class _WorkerEpoch(_Epoch):
     """Keeps `prefetch_factor` batches on order for each worker, by asking for one whenever it hands one out."""
 
-    def __init__(self, loader: DataLoader[Any], progress: Progress, prefetch_factor: int) -> None:
+    def __init__(self, loader: Loader, progress: Progress, prefetch_factor: int) -> None:
         super().__init__(loader, progress)
         self._position, self._depth, self._in_order = progress.begin(), prefetch_factor, loader.in_order
         seed = derived_seed(self._position.seed, env.get_rank())

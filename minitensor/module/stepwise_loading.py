@@ -9,24 +9,22 @@ import copy
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minitensor.base import devices
-from minitensor.nn.modules import loading
-from minitensor.nn.modules.hooks import hooks_for
-from minitensor.nn.modules.loading import IncompatibleKeys
-
-if TYPE_CHECKING:
-    from minitensor.nn.modules.module import Module
+from minitensor.module import loading
+from minitensor.module.hooks import hooks_for
+from minitensor.module.loading import IncompatibleKeys
+from minitensor.module.protocol import ModuleLike
 
 ASSIGNS = "assign_to_params_buffers"  # PyTorch's key in a module's metadata
 
 
-def is_needed(root: Module) -> bool:
+def is_needed(root: ModuleLike) -> bool:
     return any(module._loads_its_own_way() for module in root.modules())
 
 
-def _undoing(root: Module) -> Callable[[], None]:
+def _undoing(root: ModuleLike) -> Callable[[], None]:
     """What puts back every module's attributes, members and values. It holds a spare copy in main memory."""
     tables: list[Any] = [table for x in root.modules() for table in (vars(x), x._parameters, x._buffers, x._modules)]
     contents = list(map(copy.copy, tables))
@@ -46,11 +44,11 @@ def _undoing(root: Module) -> Callable[[], None]:
     return undo
 
 
-def _walk(root: Module, state: Mapping[str, Any], strict: bool, assign: bool) -> IncompatibleKeys:
+def _walk(root: ModuleLike, state: Mapping[str, Any], strict: bool, assign: bool) -> IncompatibleKeys:
     loading.require_mapping(state)
     keys, problems, saved = IncompatibleKeys([], []), list[str](), getattr(state, "_metadata", {})
 
-    def visit(module: Module, entries: dict[str, Any], prefix: str) -> None:
+    def visit(module: ModuleLike, entries: dict[str, Any], prefix: str) -> None:
         metadata = dict(saved.get(prefix.removesuffix("."), {})) | ({ASSIGNS: True} if assign else {})
         module._load_from_state_dict(entries, prefix, metadata, True, *keys, problems)
         by_child = defaultdict[str, dict[str, Any]](OrderedDict)
@@ -72,7 +70,7 @@ def _walk(root: Module, state: Mapping[str, Any], strict: bool, assign: bool) ->
     return keys
 
 
-def load_state_dict(root: Module, state: Mapping[str, Any], strict: bool, assign: bool) -> IncompatibleKeys:
+def load_state_dict(root: ModuleLike, state: Mapping[str, Any], strict: bool, assign: bool) -> IncompatibleKeys:
     undo = _undoing(root)
     try:
         return _walk(root, state, strict, assign)
@@ -82,7 +80,7 @@ def load_state_dict(root: Module, state: Mapping[str, Any], strict: bool, assign
 
 
 def checked(
-    root: Module, state: Mapping[str, Any], strict: bool, assign: bool
+    root: ModuleLike, state: Mapping[str, Any], strict: bool, assign: bool
 ) -> tuple[IncompatibleKeys, Callable[[], object]]:
     """As `loading.checked`, for any module. Only a trial can tell what a module's own code will accept."""
     if not is_needed(root):

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 from minitensor.core.history import RemovableHandle
 from minitensor.core.tensor import Tensor
-from minitensor.nn.modules import loading, stepwise_loading
-from minitensor.nn.modules.hooks import Hook, add_hook, hooks_for
+from minitensor.module import loading, stepwise_loading
+from minitensor.module.hooks import Hook, add_hook, hooks_for
 
 _EXTRA = "_extra_state"
 

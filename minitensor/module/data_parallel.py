@@ -7,7 +7,7 @@ from minitensor.base import devices
 from minitensor.base.nesting import map_leaves
 from minitensor.base.notices import warn_once
 from minitensor.core.tensor import Tensor
-from minitensor.nn.modules.module import Module
+from minitensor.module.module import Module
 from minitensor.vm import runtime
 
 

@@ -6,14 +6,12 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from minitensor.autograd.grad_mode import no_grad
+from minitensor.core.grad_mode import no_grad
+from minitensor.core.parameter import Parameter
 from minitensor.core.tensor import Tensor
-from minitensor.nn.parameter import Parameter
-
-if TYPE_CHECKING:
-    from minitensor.nn.modules.module import Module
+from minitensor.module.protocol import ModuleLike
 
 _MOST_KEYS_SHOWN = 10
 
@@ -29,25 +27,25 @@ class IncompatibleKeys(NamedTuple):
 
 
 class _Slot(NamedTuple):
-    module: Module
+    module: ModuleLike
     name: str
     tensor: Tensor
 
 
-def slots_of(root: Module) -> Iterator[tuple[str, _Slot]]:
+def slots_of(root: ModuleLike) -> Iterator[tuple[str, _Slot]]:
     for path, module in root.named_modules(remove_duplicate=False):
         for name, tensor in module._own_state():
             yield f"{path}.{name}" if path else name, _Slot(module, name, tensor)
 
 
-def load_state_dict(root: Module, state: Mapping[str, Any], strict: bool, assign: bool) -> IncompatibleKeys:
+def load_state_dict(root: ModuleLike, state: Mapping[str, Any], strict: bool, assign: bool) -> IncompatibleKeys:
     keys, load = checked(root, state, strict, assign)
     load()
     return keys
 
 
 def checked(
-    root: Module, state: Mapping[str, Any], strict: bool, assign: bool
+    root: ModuleLike, state: Mapping[str, Any], strict: bool, assign: bool
 ) -> tuple[IncompatibleKeys, Callable[[], None]]:
     """Raises if the state does not fit. The function that it returns does the loading."""
     require_mapping(state)
@@ -59,7 +57,7 @@ def checked(
     return keys, load
 
 
-def load_own(module: Module, state: Mapping[str, Any], prefix: str, assign: bool) -> list[str]:
+def load_own(module: ModuleLike, state: Mapping[str, Any], prefix: str, assign: bool) -> list[str]:
     """Load a module's tensors but not its children's, or else return what is wrong with them."""
     problems, load = _matched({prefix + name: _Slot(module, name, x) for name, x in module._own_state()}, state, assign)
     if not problems:
@@ -79,7 +77,7 @@ def _matched(slots: dict[str, _Slot], state: Mapping[str, Any], assign: bool) ->
     return problems, partial(_assign, sources, slots.values()) if assign else partial(copy_all, sources)
 
 
-def judge(root: Module, keys: IncompatibleKeys, problems: list[str], strict: bool) -> None:
+def judge(root: ModuleLike, keys: IncompatibleKeys, problems: list[str], strict: bool) -> None:
     (missing, unexpected), hint = keys, _prefix_hint(*keys)
     if strict:
         problems = [*hint, *listed_keys("Missing", missing), *listed_keys("Unexpected", unexpected), *problems]

@@ -5,16 +5,13 @@ from __future__ import annotations
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from minitensor.autograd.function import Function
-from minitensor.autograd.grad_mode import is_grad_enabled
+from minitensor.core.grad_mode import is_grad_enabled
 from minitensor.core.history import RemovableHandle
 from minitensor.core.tensor import Tensor
-
-if TYPE_CHECKING:
-    from minitensor.nn.modules.module import Module
-    from minitensor.nn.modules.state import ModuleState
+from minitensor.module.protocol import ModuleLike
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -36,12 +33,12 @@ def add_hook(hooks: OrderedDict[object, Hook], hook: Hook, prepend: bool) -> Rem
     return RemovableHandle(hooks, key)
 
 
-def hooks_for(module: ModuleState, event: str) -> list[Hook]:
+def hooks_for(module: Any, event: str) -> list[Hook]:
     """A list of its own, as a hook may remove itself."""
     return [hook for hook in module._hooks.values() if hook.event == event]
 
 
-def call_with_hooks(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_with_hooks(module: ModuleLike, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     output, pending = None, hooks_for(module, "forward")
     try:
         for hook in hooks_for(module, "forward_pre"):
@@ -63,7 +60,7 @@ def call_with_hooks(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any
     return backward.watch_output(output)
 
 
-def _run_pre_hook(hook: Hook, module: Module, args: Any, kwargs: Any) -> tuple[Any, ...]:
+def _run_pre_hook(hook: Hook, module: ModuleLike, args: Any, kwargs: Any) -> tuple[Any, ...]:
     result = hook.function(module, args, kwargs) if hook.with_kwargs else hook.function(module, args)
     if result is None:
         return args, kwargs
@@ -74,7 +71,7 @@ def _run_pre_hook(hook: Hook, module: Module, args: Any, kwargs: Any) -> tuple[A
     return result
 
 
-def _run_forward_hook(hook: Hook, module: Module, args: Any, kwargs: Any, output: Any) -> Any:
+def _run_forward_hook(hook: Hook, module: ModuleLike, args: Any, kwargs: Any, output: Any) -> Any:
     result = hook.function(module, args, kwargs, output) if hook.with_kwargs else hook.function(module, args, output)
     return output if result is None else result
 
@@ -115,7 +112,7 @@ def _replaced(grads: Gradients, result: Any) -> Gradients:
 class _BackwardHooks:
     """The backward hooks of one call. The graph holds this object, so it holds nothing of the graph between passes."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: ModuleLike) -> None:
         self._module = module
         self._pre_hooks, self._hooks = hooks_for(module, "backward_pre"), hooks_for(module, "backward")
         self._active = bool(self._pre_hooks or self._hooks) and is_grad_enabled()

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
 
-from minitensor.autograd.grad_mode import no_grad
 from minitensor.base.devices import device
 from minitensor.base.dtypes import dtype
+from minitensor.core.grad_mode import no_grad
 from minitensor.core.tensor import Tensor, wrap
-
-if TYPE_CHECKING:
-    from minitensor.nn.modules.module import Module
+from minitensor.module.protocol import ModuleLike
 
 Placement = Callable[[device], device]  # from where a tensor is, where it is to go
 Conversion = Callable[[Tensor], Tensor]
@@ -23,7 +20,7 @@ def conversion(place: Placement, dtype: dtype | None, non_blocking: bool) -> Con
 
 
 @no_grad()
-def apply_to_own(module: Module, convert: Conversion) -> None:
+def apply_to_own(module: ModuleLike, convert: Conversion) -> None:
     """As in PyTorch a buffer is replaced, so that an `_apply` that has kept the old one still has its values."""
     for parameter in module.parameters(recurse=False):
         grad = None if parameter.grad is None else convert(parameter.grad)

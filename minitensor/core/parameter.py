@@ -1,0 +1,35 @@
+"""The tensors that a module learns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Self, cast
+
+from minitensor.core import history
+from minitensor.core.tensor import Tensor, require_tensor, wrap
+
+
+class Parameter(Tensor):
+    """A leaf tensor on the memory of `data`. Assigned to an attribute of a module, it joins its `parameters()`."""
+
+    __module__ = "minitensor.nn.parameter"  # as pickles name it
+
+    def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Self:
+        data = Tensor() if data is None else data
+        spec = require_tensor("Parameter", data, "data")
+        data._storage.keep()
+        return cast(Self, history.requires_grad_(wrap(spec, data._storage, data._offset, cls), requires_grad))
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        """Stands in for Tensor's constructor, which would replace the memory."""
+
+    def __repr__(self) -> str:
+        return f"Parameter containing:\n{super().__repr__()}"
+
+
+def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:
+    for parameter in parameters:
+        if set_to_none or parameter._grad is None:
+            parameter._grad = None
+        else:
+            parameter._grad.detach_().zero_()

@@ -1,0 +1,26 @@
+"""What `Module`'s helpers ask of it. It imports them, so they cannot name it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Protocol
+
+from minitensor.core.tensor import Tensor
+
+
+class ModuleLike(Protocol):
+    forward: Callable[..., Any]
+    _parameters: dict[str, Any]
+    _buffers: dict[str, Tensor | None]
+    _modules: dict[str, Any]
+    _optional_state: ClassVar[tuple[str, ...]]
+
+    def modules(self) -> Iterator[ModuleLike]: ...
+    def named_modules(self, *, remove_duplicate: bool) -> Iterator[tuple[str, ModuleLike]]: ...
+    def parameters(self, recurse: bool = True) -> Iterator[Tensor]: ...
+    def buffers(self) -> Iterator[Tensor]: ...
+    def named_buffers(self, *, recurse: bool, remove_duplicate: bool) -> Iterator[tuple[str, Tensor]]: ...
+    def _own_state(self) -> Iterator[tuple[str, Tensor]]: ...
+    def _loads_its_own_way(self) -> bool: ...
+    @property
+    def _load_from_state_dict(self) -> Callable[..., None]: ...

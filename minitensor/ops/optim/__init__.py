@@ -1,0 +1,1 @@
+"""Ops over many tensors at once, for optimizers, clipping and loss scaling."""
