@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-from minitensor.autograd.stashing import Stasher
+from minitensor.autograd.offloading import Offloader
 from minitensor.base import mode
 from minitensor.base.mode import SavedTensorHooks
 from minitensor.core.tensor import Tensor
@@ -47,9 +47,9 @@ class save_on_cpu(saved_tensors_hooks):
     """
 
     def __init__(self, pin_memory: bool = False, device_type: str = "cuda") -> None:
-        self._stasher = Stasher()
-        super().__init__(self._stasher.pack, self._stasher.unpack)
+        self._offloader = Offloader()
+        super().__init__(self._offloader.pack, self._offloader.unpack)
 
     def __exit__(self, *exception: object) -> None:
         super().__exit__()
-        self._stasher.finish()
+        self._offloader.finish()

@@ -1,4 +1,4 @@
-"""Parks bytes of main memory in a temporary file.
+"""Room in a temporary file, for bytes that leave main memory.
 
 One file serves the whole process, so a thousand tensors need no thousand descriptors. It has no name, so the system
 removes it however the process ends. Free space in it goes back to the disk at once, and is used again.
@@ -20,12 +20,10 @@ from functools import partial
 
 from minitensor.base.forking import before_fork, fork_safe
 from minitensor.memory.allocator import Piece, Pool
-from minitensor.memory.sizes import format_bytes
 from minitensor_kernels.layout import round_up
 
 _MOST_BYTES = 1 << 60
 _PAGE = 4096
-_CHUNK = 1 << 30  # one call moves less than 2 GiB
 _PUNCH_HOLE = 3  # with KEEP_SIZE
 
 _fallocate = getattr(ctypes.CDLL(None), "fallocate", None)  # only Linux has it
@@ -136,42 +134,19 @@ def _expect_readers() -> None:
 before_fork.append(_expect_readers)
 
 
-def _view(address: int, nbytes: int) -> memoryview:
-    return memoryview((ctypes.c_ubyte * nbytes).from_address(address)).cast("B")
-
-
 class Extent:
-    """A copy of some bytes, for as long as this object lives."""
+    """The bytes of the file from `position` on, for as long as this object lives."""
 
-    def __init__(self, address: int, nbytes: int) -> None:
+    def __init__(self, nbytes: int) -> None:
         global _current
-        self.nbytes, done = nbytes, 0
-        try:
-            with _lock:
-                if (file := _current()) is None or not file.is_usable:
-                    _current = weakref.ref(file := _File())
-                file.collect()
-                self._file, self._piece = file, file.take(nbytes)
-            while done < nbytes:
-                part = _view(address + done, min(nbytes - done, _CHUNK))
-                done += os.pwrite(file.stream.fileno(), part, self._piece.address + done)
-        except OSError as error:
-            self.__del__()  # the traceback would keep the space
-            raise OSError(
-                error.errno,
-                f"cannot move {format_bytes(nbytes)} to a temporary file: {error.strerror}; "
-                "free some disk space, or point TMPDIR at another disk",
-            ) from None
+        with _lock:
+            if (file := _current()) is None or not file.is_usable:
+                _current = weakref.ref(file := _File())
+            file.collect()
+            self._file, self._piece = file, file.take(nbytes)
+        self.descriptor, self.position = file.stream.fileno(), self._piece.address
 
-    def restore(self, address: int) -> None:
-        done = 0
-        while done < self.nbytes:
-            part = _view(address + done, min(self.nbytes - done, _CHUNK))
-            if not (count := os.preadv(self._file.stream.fileno(), [part], self._piece.address + done)):
-                raise OSError("the temporary file that holds offloaded tensors has been cut short")
-            done += count
-
-    def __del__(self) -> None:
+    def release(self) -> None:
         if (piece := vars(self).pop("_piece", None)) is not None:
             piece.release(piece)
             if _lock.acquire(blocking=False):
@@ -179,3 +154,5 @@ class Extent:
                     self._file.collect()
                 finally:
                     _lock.release()
+
+    __del__ = release

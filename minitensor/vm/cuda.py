@@ -6,7 +6,7 @@ import ctypes
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from minitensor.base.devices import device
 from minitensor.base.errors import OutOfMemoryError
@@ -14,8 +14,9 @@ from minitensor.base.op import Op
 from minitensor.memory.arena import Reservation
 from minitensor.memory.cuda import GpuMemory
 from minitensor.vm import verdicts
+from minitensor.vm.backing import HostBacking
 from minitensor.vm.cuda_graph import CudaGraph
-from minitensor.vm.executor import Executor, Parked, Rates, tf32
+from minitensor.vm.executor import Executor, Rates, tf32
 from minitensor.vm.storage import VmStorage
 from minitensor.vm.streams import Streams
 from minitensor_kernels.cuda.driver import STUCK_TAG, CudaError, Gpu
@@ -31,17 +32,10 @@ _NO_TAG = -1
 _MOST_STEPS = 256  # of an overlapping move; past this it is quicker to go by way of the host
 
 
-class _Pinned(NamedTuple):
-    storage: VmStorage
-    streams: Streams
-
-    def restore(self, address: int) -> None:
-        self.streams.copy(address, self.storage.address, self.storage.nbytes, "to_device", self.storage)
-
-
 class CudaExecutor(Executor):
     def __init__(self, device: device, gpu: Gpu, allocate_pinned: Callable[[int], VmStorage]) -> None:
-        self.gpu, self.streams, self._allocate_pinned = gpu, Streams(gpu), allocate_pinned
+        self.gpu, self.streams, self._allocate_pinned = gpu, Streams(gpu, allocate_pinned), allocate_pinned
+        self.link = self.streams
         self.memory = GpuMemory(str(device), gpu, self.streams.compute)
         super().__init__(device, self.memory.allocator)
         record, report = gpu.allocate(_RECORD_BYTES), gpu.allocate_pinned(_RECORD_BYTES)
@@ -101,7 +95,7 @@ class CudaExecutor(Executor):
 
     def rates(self) -> Rates:
         units = self.gpu.properties.multi_processor_count
-        return Rates(launches=1e5, operations=1.5e12 * units, bytes=18e9 * units, parked_bytes=20e9)
+        return Rates(launches=1e5, operations=1.5e12 * units, bytes=18e9 * units, stored_bytes=20e9)
 
     def reserve(self) -> Reservation:
         return self.gpu.reserve(self.gpu.properties.total_memory)
@@ -110,22 +104,22 @@ class CudaExecutor(Executor):
         step = abs(source - destination)  # a copy on a GPU must not overlap itself
         if nbytes > _MOST_STEPS * step:
             try:
-                return self.park(source, nbytes).restore(destination)
+                return self.write_out(self.span(source, nbytes)).read(self.span(destination, nbytes)).wait()
             except OutOfMemoryError:
                 pass
         for done in range(0, nbytes, step):
             self.gpu.copy(destination + done, source + done, min(step, nbytes - done), "within", self.streams.compute)
         return None
 
-    def park(self, address: int, nbytes: int) -> Parked:
-        pinned = self._allocate_pinned(nbytes)
-        self.streams.copy(pinned.address, address, nbytes, "to_host", pinned)
-        return _Pinned(pinned, self.streams)
+    def host_backing(self, nbytes: int) -> HostBacking:
+        return HostBacking(self._allocate_pinned(nbytes))
+
+    new_backing = host_backing
 
     def write(self, address: int, data: bytes) -> None:
-        pinned = self._allocate_pinned(len(data))
-        ctypes.memmove(pinned.address, data, len(data))
-        _Pinned(pinned, self.streams).restore(address)
+        stage = self.streams.stage(len(data))
+        ctypes.memmove(stage.address, data, len(data))
+        self.streams.transfer(self.span(address, len(data)), stage).wait()
 
     def wait(self) -> None:
         self.streams.drain()

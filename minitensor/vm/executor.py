@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,8 +15,9 @@ from minitensor.base.spec import Spec
 from minitensor.memory import host
 from minitensor.memory.allocator import BinAllocator
 from minitensor.memory.arena import Reservation
-from minitensor.memory.spill_file import Extent
 from minitensor.memory.statistics import Statistics
+from minitensor.vm.backing import Backing, HostBacking, SpillBacking
+from minitensor.vm.io import Link, Span
 from minitensor.vm.storage import VmStorage
 from minitensor_kernels.cpu import launcher, moving, threads
 from minitensor_kernels.cpu.linking import Linker
@@ -61,12 +63,6 @@ def remember(key: tuple[Any, ...], call: Call) -> Call:
     return call
 
 
-class Parked(Protocol):
-    """A copy of some of a device's bytes, kept off the device."""
-
-    def restore(self, address: int) -> None: ...
-
-
 class Timer(Protocol):
     def __call__(self, call: Call, launch: Callable[[], Any], kind: str | None, module: str | None) -> Any:
         """Launch the call, and return what that does. It works out a `kind` or a `module` that is None."""
@@ -78,7 +74,7 @@ class Rates(NamedTuple):
     launches: float
     operations: float
     bytes: float  # read and written by kernels
-    parked_bytes: float
+    stored_bytes: float  # written to a backing, or read from one
 
     def seconds(self, call: Call) -> float:
         return 1 / self.launches + call.operations / self.operations + call.traffic / self.bytes
@@ -88,6 +84,8 @@ class Executor:
     """A device's memory and kernels. No op knows more of its device than the plan that it is handed."""
 
     timer: ClassVar[Timer | None] = None  # the profiler's, for every device
+    can_spill = False  # whether a value may move, or be off the device until it is read
+    link: Link | None = None
 
     def __init__(self, device: device, allocator: BinAllocator) -> None:
         self.device, self.allocator = device, allocator
@@ -170,7 +168,7 @@ class Executor:
 
     def rates(self) -> Rates:
         cores = threads.pool().count
-        return Rates(launches=2e5, operations=150e9 * cores, bytes=18e9 * cores, parked_bytes=1.5e9)
+        return Rates(launches=2e5, operations=150e9 * cores, bytes=18e9 * cores, stored_bytes=1.5e9)
 
     def reserve(self) -> Reservation:
         moving.copier(1)  # compiled now, since nothing may fail while an arena is moving its occupants
@@ -180,8 +178,29 @@ class Executor:
         """The two may overlap if the destination is the lower."""
         moving.move(destination, source, nbytes)
 
-    def park(self, address: int, nbytes: int) -> Parked:
-        return Extent(address, nbytes)
+    def span(self, address: int, nbytes: int, owner: object = None) -> Span:
+        return Span(operator.index(address), nbytes, owner, self.link)
+
+    def host_backing(self, nbytes: int) -> HostBacking:
+        return HostBacking(self.allocate(nbytes))
+
+    def new_backing(self, nbytes: int) -> HostBacking | SpillBacking:
+        return SpillBacking(nbytes)
+
+    def write_out(self, source: Span) -> Backing:
+        backing = self.new_backing(source.nbytes)
+        backing.write(source).wait()
+        return backing
+
+    def store(self, storage: VmStorage) -> Backing:
+        """A copy off the device."""
+        return self.write_out(self.span(storage.address, storage.nbytes, storage))
+
+    def adopt(self, backing: Backing) -> VmStorage:
+        """A storage with the backing's bytes. An executor that can spill reads them only when they are used."""
+        storage = self.allocate(backing.nbytes)
+        backing.read(self.span(storage.address, storage.nbytes, storage)).wait()
+        return storage
 
     def write(self, address: int, data: bytes) -> None:
         ctypes.memmove(address, data, len(data))

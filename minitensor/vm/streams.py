@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import operator
 import os
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
-from minitensor.base.devices import CPU
+from minitensor.vm.io import Span, Transfer
 from minitensor.vm.storage import VmStorage
 from minitensor_kernels.cuda.driver import Direction, Gpu
 
 _MOST_HELD_BYTES = 256 << 20  # past this the host waits, rather than pin ever more memory ahead of the GPU
-_MOST_FLIGHTS = 2
+_MOST_STARTED = 2  # transfers, each of which holds memory on the GPU
 
 
 class _Held(NamedTuple):
@@ -23,29 +23,39 @@ class _Held(NamedTuple):
     nbytes: int
 
 
-class Flight:
-    """A copy that kernels do not wait for. Until it has landed, `cargo` keeps its device memory from being reused."""
+class _GpuTransfer(Transfer):
+    def __init__(self, streams: Streams, to: Span, source: Span) -> None:
+        direction: Direction = "to_device" if to.link else "to_host"
+        pinned, buffer = (source, to) if to.link else (to, source)
+        self._streams, self._buffer = streams, buffer.owner
+        self._copy: tuple[Any, ...] = to.address, source.address, to.nbytes, direction, pinned.owner
+        super().__init__(partial(streams.copy, *self._copy))
 
-    def __init__(self, event: int, cargo: object, on_landing: Callable[[], None] | None) -> None:
-        self.event, self.cargo, self.on_landing = event, cargo, on_landing
+    def _begin(self) -> None:
+        self._streams.start(self, self._copy)
+        self._work = partial(self._streams.wait, self)
+
+    def finish(self) -> None:
+        self._buffer, self._copy = None, ()
+        super().finish()
 
 
 class Streams:
     """Kernels go on `compute`. A copy goes on `copying`, after the kernels before it.
 
     Later kernels wait for it, so device memory needs no more care than kernels give it. The exceptions are the few
-    copies in flight, which run beside later kernels.
+    transfers that have been started, which run beside later kernels.
     """
 
-    def __init__(self, gpu: Gpu) -> None:
-        self.gpu = gpu
+    def __init__(self, gpu: Gpu, allocate_pinned: Callable[[int], VmStorage]) -> None:
+        self.gpu, self._allocate_pinned = gpu, allocate_pinned
         self.compute, self.copying = gpu.create_stream(), gpu.create_stream()
         self.capturing = gpu.create_stream()  # on which nothing runs: kernels go there to be made into a graph
         self._lock = threading.RLock()
         self._all_work, self._process = gpu.create_event(), os.getpid()
         self._held: deque[_Held] = deque()
         self._held_bytes = 0
-        self._flights: deque[Flight] = deque()
+        self._started: dict[Transfer, int] = {}  # in order, each with the event of its end
         # Owners of foreign memory that no tensor uses any more, though a kernel may. A finalizer may append to it.
         self.orphans: deque[object] = deque()
 
@@ -85,30 +95,30 @@ class Streams:
             self.gpu.copy(destination, source, nbytes, direction, self.copying)
         self._hold(self.copying, pinned, nbytes)
 
-    def fly(
-        self, to: VmStorage, source: VmStorage, offset: int, on_landing: Callable[[], None] | None = None
-    ) -> Flight:
-        """Queue a copy between pinned and device memory, beside the kernels that follow."""
-        pinned, cargo = (to, source) if to.device is CPU else (source, to)
-        with self._lock:
-            if len(self._flights) >= _MOST_FLIGHTS:
-                self.land(self._flights[0])
-            direction: Direction = "to_host" if pinned is to else "to_device"
-            self._queue_copy(to.address, operator.index(source.address) + offset, to.nbytes, direction, pinned)
-            self._flights.append(flight := Flight(self._mark(self.copying), cargo, on_landing))
-        return flight
+    def stage(self, nbytes: int) -> Span:
+        pinned = self._allocate_pinned(nbytes)
+        return Span(pinned.address, nbytes, pinned)
 
-    def land(self, last: Flight | None = None) -> None:
-        """Make later kernels wait for a flight and those before it, or for all. The host does not wait."""
+    def transfer(self, to: Span, source: Span) -> Transfer:
+        return _GpuTransfer(self, to, source)
+
+    def start(self, transfer: Transfer, copy: tuple[Any, ...]) -> None:
+        """Queue a copy beside the kernels that follow."""
         with self._lock:
-            while self._flights and (last is None or last in self._flights):
-                flight = self._flights[0]
-                self.gpu.wait_event(self.compute, flight.event)
-                self._flights.popleft()
-                self.gpu.destroy_event(flight.event)
-                if flight.on_landing:
-                    flight.on_landing()
-                flight.cargo = flight.on_landing = None
+            if len(self._started) >= _MOST_STARTED:
+                self.wait(next(iter(self._started)))
+            self._queue_copy(*copy)
+            self._started[transfer] = self._mark(self.copying)
+
+    def wait(self, last: Transfer | None = None) -> None:
+        """Make later kernels wait for a started transfer and those before it, or for all. The host does not wait."""
+        with self._lock:
+            while self._started and (last is None or last in self._started):
+                transfer, event = next(iter(self._started.items()))
+                self.gpu.wait_event(self.compute, event)
+                del self._started[transfer]
+                self.gpu.destroy_event(event)
+                transfer.finish()
 
     def _hold(self, stream: int, owner: object, nbytes: int) -> None:
         self._held.append(_Held(self._mark(stream), owner, nbytes))
@@ -126,7 +136,7 @@ class Streams:
                 self.gpu.destroy_event(done.event)
 
     def drain(self) -> None:
-        self.land()
+        self.wait()
         self.let_go()
         self.gpu.synchronize_stream(self.compute)
         self.let_go()

@@ -10,7 +10,7 @@ from minitensor.base import mode
 from minitensor.base.devices import CPU, device
 from minitensor.base.op import Op, Order
 from minitensor.base.spec import Spec, make_spec
-from minitensor.vm import runtime
+from minitensor.vm import io, runtime
 from minitensor.vm.copies import row_major_copy
 from minitensor.vm.executor import Call
 from minitensor.vm.preparing import host_ops
@@ -19,8 +19,6 @@ from minitensor_kernels import layout
 
 if TYPE_CHECKING:
     from minitensor.vm.cuda import CudaExecutor
-
-_STAGE_BYTES = 32 << 20  # a large tensor goes in parts, so that it pins little memory
 
 
 def arriving(x: Spec, destination: device, non_blocking: bool = False) -> Spec:
@@ -67,8 +65,8 @@ def copy_bytes(result: VmStorage, source: VmStorage, start: int, non_blocking: b
         if not non_blocking:
             receiver.streams.drain()
     else:
-        for done in range(0, nbytes, _STAGE_BYTES):
-            _copy_staged(result.address + done, start + done, min(nbytes - done, _STAGE_BYTES), sender, receiver)
+        for done in range(0, nbytes, io.STAGE_BYTES):
+            _copy_staged(result.address + done, start + done, min(nbytes - done, io.STAGE_BYTES), sender, receiver)
 
 
 def write_bytes(target: VmStorage, offset: int, data: memoryview) -> None:

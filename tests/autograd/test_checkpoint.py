@@ -52,13 +52,13 @@ def test_a_segment_may_start_by_overwriting_its_input():
 
 
 def test_it_combines_with_a_budget_and_with_save_on_cpu(plain, remat):
-    def stashing(model, x):
+    def on_cpu(model, x):
         with flow.autograd.graph.save_on_cpu():
             return by_block(checkpoint)(model, x)
 
-    nets.train(remat, forward=stashing)
+    nets.train(remat, forward=on_cpu)
     flow.remat.set_budget(flow.remat.stats().floor)
-    assert nets.train(remat, forward=stashing) == nets.train(plain)
+    assert nets.train(remat, forward=on_cpu) == nets.train(plain)
 
 
 def test_the_users_own_generator_is_repeated_and_left_alone(plain):

@@ -121,19 +121,19 @@ def in_use(device):
 
 
 def test_save_on_cpu_gives_the_same_bits(away):
-    def stashing(model, x):
+    def on_cpu(model, x):
         with save_on_cpu(pin_memory=True):
             return model(x)
 
-    assert nets.train(away, forward=stashing) == nets.train(away)
+    assert nets.train(away, forward=on_cpu) == nets.train(away)
 
 
 def test_save_on_cpu_moves_one_storage_for_three_views_and_no_weight(away, without_gc, monkeypatch):
-    from minitensor.autograd import stashing
+    from minitensor.autograd import offloading
 
-    made, make = [], stashing._Stash
+    made, make = [], offloading._HostCopy
     monkeypatch.setattr(
-        stashing, "_Stash", lambda storage, *rest: made.append(storage.nbytes()) or make(storage, *rest)
+        offloading, "_HostCopy", lambda storage, *rest: made.append(storage.nbytes()) or make(storage, *rest)
     )
     weight = flow.nn.Parameter(flow.rand(3, 2048).to(away))
     before = in_use(away)
@@ -144,10 +144,10 @@ def test_save_on_cpu_moves_one_storage_for_three_views_and_no_weight(away, witho
     assert made == [weight.nbytes]
     assert in_use(away) - before < 4096
     loss.backward()
-    stashed, weight.grad = weight.grad, None
+    offloaded, weight.grad = weight.grad, None
     a, b, c = weight + 1
     ((a * b).sum() + c.log().sum() + weight.t().log().sum()).backward()
-    assert bits([stashed]) == bits([weight.grad])
+    assert bits([offloaded]) == bits([weight.grad])
 
 
 def test_save_on_cpu_moves_only_the_batch_out_of_a_data_set(cuda, without_gc):
@@ -188,12 +188,12 @@ def test_a_write_that_races_the_copy_is_an_error(cuda):
 
 def test_one_save_on_cpu_for_many_steps_remembers_none_of_them(without_gc):
     data, weight = flow.rand(5, 4, device="cpu+remat"), flow.ones(4, device="cpu+remat", requires_grad=True)
-    stashing = save_on_cpu()
+    on_cpu = save_on_cpu()
     for row in data:
-        with stashing:
+        with on_cpu:
             loss = (row * weight).sum()
         loss.backward()
-    assert not any(stashing._stasher._stashes.values())
+    assert not any(on_cpu._offloader._copies.values())
 
 
 def test_save_on_cpu_leaves_cpu_tensors_where_they_are():

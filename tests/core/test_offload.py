@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -216,12 +217,20 @@ def test_many_tensors_share_one_file_which_shrinks_and_closes():
 
     before, tensors = len(open_files()), [flow.full([1000], float(n)).offload() for n in range(2000)]
     assert len(open_files()) <= before + 1
-    stream = tensors[0]._storage.vm.memory.parked._file.stream
+    stream = tensors[0]._storage.vm.memory.backing._extent._file.stream
     size = os.fstat(stream.fileno()).st_size
     assert [x.load()[-1].item() for x in tensors[1000:]] == list(range(1000, 2000))
     assert os.fstat(stream.fileno()).st_size <= size - 999 * 4096
     del tensors, stream
     assert len(open_files()) <= before
+
+
+def test_a_remat_tensor_comes_back_at_once_as_a_root_and_gives_up_its_copy(remat, without_gc):
+    x = flow.ones(2048, device=remat).offload()
+    backing = weakref.ref(x._storage.vm.memory.backing)
+    x.load()
+    flow.remat.reset_stats()
+    assert (backing(), flow.remat.is_in_memory(x), flow.remat.stats().floor) == (None, True, x.nbytes)
 
 
 def test_a_killed_process_leaves_no_file(tmp_path):
@@ -251,7 +260,7 @@ def test_a_forked_child_and_its_parent_do_not_overwrite_each_other():
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux makes holes in a file")
 def test_disk_space_returns_from_the_middle_of_the_file_and_once_a_forked_child_has_ended():
     def blocks():
-        return os.fstat(kept._storage.vm.memory.parked._file.stream.fileno()).st_blocks * 512
+        return os.fstat(kept._storage.vm.memory.backing._extent._file.stream.fileno()).st_blocks * 512
 
     read, write = os.pipe()
     inherited, kept = flow.ones(MIB // 4).offload(), flow.ones(1).offload()

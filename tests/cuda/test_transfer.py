@@ -6,7 +6,8 @@ import pytest
 
 import minitensor as flow
 from minitensor.utils.data import DataLoader
-from minitensor.vm import runtime, streams, transfer
+from minitensor.vm import io as vm_io
+from minitensor.vm import runtime, streams
 from minitensor.vm.streams import Streams
 from tests.support import assert_same
 
@@ -45,7 +46,7 @@ def test_a_channels_last_source(cuda):
 
 def test_a_large_tensor_goes_in_parts_and_pins_little(emulate, monkeypatch):
     emulate(devices=2)
-    monkeypatch.setattr(transfer, "_STAGE_BYTES", 512)
+    monkeypatch.setattr(vm_io, "STAGE_BYTES", 512)
     monkeypatch.setattr(streams, "_MOST_HELD_BYTES", 512)
     x = flow.arange(3000.0)
     assert_same(x.cuda().cuda(1).cpu(), x)

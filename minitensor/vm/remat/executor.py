@@ -16,7 +16,8 @@ from minitensor.base.notices import warn_once
 from minitensor.base.op import Op
 from minitensor.memory.allocator import ALIGNMENT
 from minitensor.memory.sizes import format_bytes
-from minitensor.vm.executor import Executor, Parked
+from minitensor.vm.backing import Backing
+from minitensor.vm.executor import Executor
 from minitensor.vm.remat.chains import is_link
 from minitensor.vm.remat.exclusion import exclusively
 from minitensor.vm.remat.resident_set import ResidentSet
@@ -79,6 +80,7 @@ class RematExecutor:
 
     budget: ClassVar[int | None] = None  # of each device
     has_been_used: ClassVar[bool] = False
+    can_spill = True
 
     def __init__(self, plain: Executor) -> None:
         self.plain, self.device = plain, devices.with_remat(plain.device)
@@ -157,7 +159,7 @@ class RematExecutor:
         finally:  # a kernel that met a bad value may have written part of its target
             for storage in targets:
                 if (old := storage.memory.value).is_root:  # which nothing else refers to now
-                    old.parked = None
+                    old.backing = None
                     continue
                 new = Value(storage.nbytes, residents.policy.clock)
                 residents.policy.dequeue(old)
@@ -214,14 +216,14 @@ class RematExecutor:
         value.is_held = value.is_root = False
         if not value.users:
             residents.drop(value)
-            value.parked = None
+            value.backing = None
             residents.forget_recipe(value)
         elif value.recipe:
             residents.drop(value)
             if value.recipe.dead_bytes:
                 self._pass_on(value, value.recipe.dead_bytes)
         else:
-            (residents.drop if value.parked else residents.policy.enqueue)(value)
+            (residents.drop if value.backing else residents.policy.enqueue)(value)
             self._pass_on(value, value.size)
 
     def _pass_on(self, value: Value, dead_bytes: int) -> None:
@@ -280,17 +282,25 @@ class RematExecutor:
         with self as residents:
             self._check_room(what, [value])
             residents.fetch([value])
-            value.parked = None  # the caller may write
+            value.backing = None  # the caller may write
             assert value.piece
             yield value.piece.address
 
-    def park(self, storage: VmStorage) -> Parked:
+    def store(self, storage: VmStorage) -> Backing:
         """A copy for offloading. The value shares it, so the recipes that read it keep nothing in the arena."""
         with self as residents:
             if (value := value_of(storage)).is_absent:
                 self._check_room("offload", [value])
                 residents.fetch([value])
-            return residents.park(value)
+            return residents.store(value)
+
+    def adopt(self, backing: Backing) -> VmStorage:
+        """It takes no room until it is read, and is no root until it is kept."""
+        with self as residents:
+            value = Value(backing.nbytes, residents.policy.clock)
+            value.backing = backing
+            self._hold(value, is_root=False)
+            return RematStorage(_Handle(value, self), value.nbytes, True, None, self.device)
 
     def evict(self, value: Value) -> None:
         with self as residents:

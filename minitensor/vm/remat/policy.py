@@ -62,7 +62,7 @@ class Policy:
     def cost(self, value: Value) -> float:
         if value.recipe is None:
             return math.inf
-        if value.parked is not None:
+        if value.backing is not None:
             return value.recipe.seconds
         seen, ancestors, descendants, steps = {value.recipe}, [value.recipe], [value], MOST_NEIGHBOURS
         while ancestors:

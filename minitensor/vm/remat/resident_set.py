@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 from minitensor.base.errors import OutOfMemoryError
 from minitensor.memory.arena import Arena
 from minitensor.memory.sizes import format_bytes
-from minitensor.vm.executor import Executor, Parked, overflow
+from minitensor.vm.backing import Backing
+from minitensor.vm.executor import Executor, overflow
+from minitensor.vm.io import Span
 from minitensor.vm.remat.chains import as_one, chains
 from minitensor.vm.remat.policy import Policy
 from minitensor.vm.remat.values import Lineage, Recipe, Value, recipes_for
@@ -45,6 +47,10 @@ class ResidentSet:
         self._needed: Counter[Value] = Counter()  # by the op at hand, and by the replays still to come for it
         self._blank: Collection[Value] = ()  # outputs that have room but no contents yet
 
+    def _span(self, value: Value) -> Span:
+        assert value.piece
+        return self.plain.span(value.piece.address, value.nbytes)
+
     # Leaving
 
     def drop(self, value: Value) -> None:
@@ -55,17 +61,16 @@ class ResidentSet:
         self.drop(value)
         self.counts.evictions += 1
 
-    def park(self, value: Value) -> Parked:
+    def store(self, value: Value) -> Backing:
         """Have a copy off the device, of a value that is not absent."""
-        if value.parked is None:
-            assert value.piece
-            value.parked = self.plain.park(value.piece.address, value.size)
-        return value.parked
+        if value.backing is None:
+            value.backing = self.plain.write_out(self._span(value))
+        return value.backing
 
     def spill(self, value: Value) -> None:
-        if value.parked is None:
-            self.park(value)
-            self.counts.extra_seconds += value.size / self.rates.parked_bytes
+        if value.backing is None:
+            self.store(value)
+            self.counts.extra_seconds += value.size / self.rates.stored_bytes
         self.drop(value)
         self.counts.spills += 1
 
@@ -73,7 +78,7 @@ class ResidentSet:
         """The value has its bytes, or is done with. Whatever was kept only for its sake goes."""
         for ancestor in self.lineage.forget_recipe(value):
             self.drop(ancestor)
-            ancestor.parked = None
+            ancestor.backing = None
         self.policy.enqueue(value)
 
     def free_some(self, pinned: Collection[Value] = ()) -> None:
@@ -117,18 +122,18 @@ class ResidentSet:
         self.counts.peak = max(self.counts.peak, arena.used)
 
     def _bring_back(self, values: Collection[Value]) -> None:
-        """The values are resident or parked."""
+        """The values are resident, or have backings."""
         for value in values:
             if value.piece is None:
-                assert value.parked
+                assert value.backing
                 self.place(value, values)
                 try:
-                    value.parked.restore(value.piece.address)  # type: ignore[attr-defined]
+                    value.backing.read(self._span(value)).wait()
                 except BaseException:
                     self.arena.remove(value)
                     raise
                 self.policy.enqueue(value)
-                self.counts.extra_seconds += value.size / self.rates.parked_bytes
+                self.counts.extra_seconds += value.size / self.rates.stored_bytes
 
     def fetch(self, values: Collection[Value]) -> None:
         """Make values resident, and keep them so until `let_go`.
@@ -209,7 +214,7 @@ class ResidentSet:
                 assert new.piece and old.piece
                 self.plain.move(new.piece.address, old.piece.address, old.size)
                 return
-            self.park(old)
+            self.store(old)
             self.counts.spills += 1
         self.policy.dequeue(old)
         self.arena.hand_over(old, new)

@@ -14,25 +14,26 @@ from typing import TYPE_CHECKING, Any
 from minitensor.memory.allocator import ALIGNMENT, Piece
 
 if TYPE_CHECKING:
-    from minitensor.vm.executor import Call, Parked
+    from minitensor.vm.backing import Backing
+    from minitensor.vm.executor import Call
 
 _serials = itertools.count()
 
 
 class Value:
-    """Its bytes are in the arena if it has a `piece`, and a copy is off the device if it is `parked`.
+    """Its bytes are in the arena if it has a `piece`, and a copy is off the device if it has a `backing`.
 
     A *root* counts towards the least budget that works, and has no recipe. Another value may lack a recipe too, and can
     then only be spilled.
     """
 
     __slots__ = (
+        "backing",
         "born",
         "entry",
         "is_held",
         "is_root",
         "nbytes",
-        "parked",
         "piece",
         "recipe",
         "serial",
@@ -45,7 +46,7 @@ class Value:
         self.nbytes = nbytes
         self.size, self.serial = (nbytes + (ALIGNMENT - 1)) & -ALIGNMENT, next(_serials)
         self.piece: Piece | None = None
-        self.parked: Parked | None = None
+        self.backing: Backing | None = None
         self.recipe: Recipe | None = None
         self.users: dict[Recipe, None] = {}  # the recipes that read it
         self.is_held = self.is_root = False
@@ -55,7 +56,7 @@ class Value:
     @property
     def is_absent(self) -> bool:
         """Whether only a replay can give its bytes."""
-        return self.piece is None and self.parked is None
+        return self.piece is None and self.backing is None
 
 
 class Recipe:

@@ -1,0 +1,175 @@
+"""Transfers of bytes between a device, main memory and files, which may run beside the caller.
+
+A GPU's run on its copy stream. Those of files run on one thread, which is made when the first of them is started.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import queue
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple, Protocol, Self
+
+from minitensor.base.forking import fork_safe
+from minitensor_kernels.cpu import moving
+
+STAGE_BYTES = 32 << 20  # what passes through pinned memory goes in parts, so that it pins little
+_MOST_PER_CALL = 64 << 20  # Ctrl-C waits for a call on a file to end
+
+_WRITABLE = 0x200
+_view_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+
+
+class Link(Protocol):
+    """A GPU's way to and from pinned memory."""
+
+    def stage(self, nbytes: int) -> Span:
+        """Fresh pinned memory."""
+
+    def transfer(self, to: Span, source: Span) -> Transfer: ...
+
+
+class Span(NamedTuple):
+    """Bytes at an address, on the GPU that has this `link` or else in main memory. A transfer keeps `owner` alive."""
+
+    address: int
+    nbytes: int
+    owner: object = None
+    link: Link | None = None
+
+    def part(self, start: int, nbytes: int) -> Span:
+        return Span(self.address + start, nbytes, self.owner, self.link)
+
+
+class Transfer:
+    """A copy to be made. `wait` makes it, or finishes it if `start` has set it going, and raises its errors.
+
+    Until then its bytes must not be moved or written. For a GPU it is later kernels that wait, and not the host.
+    """
+
+    def __init__(self, work: Callable[[], object]) -> None:
+        self._work: Callable[[], object] | None = work  # what `wait` has yet to do
+        self._on_done: Callable[[], None] | None = None
+
+    def start(self, on_done: Callable[[], None] | None = None) -> Self:
+        """Let it run beside the caller, if it is of a kind that can. The wait that ends it calls `on_done`."""
+        self._on_done = on_done
+        self._begin()
+        return self
+
+    def _begin(self) -> None:
+        pass
+
+    def wait(self) -> None:
+        if work := self._work:
+            work()
+            self.finish()
+
+    def finish(self) -> None:
+        on_done, self._work, self._on_done = self._on_done, None, None
+        if on_done:
+            on_done()
+
+
+def copy(to: Span, source: Span) -> Transfer:
+    """Within main memory, or between pinned memory and a GPU."""
+    if link := to.link or source.link:
+        return link.transfer(to, source)
+    return Transfer(lambda: moving.move(to.address, source.address, to.nbytes))
+
+
+# Files
+
+
+class FileTransfer(Transfer):
+    """Its work must be safe to repeat. What the thread has not begun, or has failed at, `wait` does for itself.
+
+    So an error is raised where it is waited for, and a forked child, which has no such thread, misses nothing.
+    """
+
+    def __init__(self, work: Callable[[], object]) -> None:
+        super().__init__(work)
+        self._lock, self._is_queued = threading.RLock(), False
+
+    def _begin(self) -> None:
+        self._is_queued = True
+        _thread.submit(self._attempt)
+
+    def _attempt(self) -> None:
+        if self._lock.acquire(blocking=False):
+            with suppress(Exception):
+                if self._is_queued and self._work:
+                    self._work()
+                    self._work = lambda: None
+            self._lock.release()
+
+    def wait(self) -> None:
+        self._is_queued = False
+        with self._lock:
+            super().wait()
+
+
+class _Thread:
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[Callable[[], None]] | None = None
+        self._busy = fork_safe(threading.RLock())  # so that no fork finds a transfer half done
+        os.register_at_fork(after_in_child=partial(setattr, self, "_jobs", None))
+
+    def submit(self, job: Callable[[], None]) -> None:
+        if self._jobs is None and not sys.is_finalizing():
+            jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+            with suppress(RuntimeError):  # the system has no thread to give
+                threading.Thread(target=self._serve, args=[jobs], name="minitensor-io", daemon=True).start()
+                self._jobs = jobs
+        if self._jobs is not None:
+            self._jobs.put(job)
+
+    def _serve(self, jobs: queue.SimpleQueue[Callable[[], None]]) -> None:
+        while True:
+            self._run(jobs.get())
+
+    def _run(self, job: Callable[[], None]) -> None:
+        with self._busy:
+            job()
+
+
+_thread = _Thread()
+
+
+def from_file(read: Callable[[Span, int], None], into: Span, start: int) -> Transfer:
+    """`read(span, start)` fills main memory. A GPU is filled through pinned memory, one part as the next is read."""
+    if (link := into.link) is None:
+        return FileTransfer(partial(read, into, start))
+
+    def staged() -> None:
+        for done in range(0, into.nbytes, STAGE_BYTES):
+            read(stage := link.stage(min(into.nbytes - done, STAGE_BYTES)), start + done)
+            link.transfer(into.part(done, stage.nbytes), stage).wait()
+
+    return Transfer(staged)
+
+
+def _rest_of(span: Span, done: int) -> memoryview:
+    view: memoryview = _view_at(span.address + done, min(span.nbytes - done, _MOST_PER_CALL), _WRITABLE)
+    return view
+
+
+def read_at(descriptor: int, position: int, into: Span) -> bool:
+    """False if the file ends too soon."""
+    done = 0
+    while done < into.nbytes and (count := os.preadv(descriptor, [_rest_of(into, done)], position + done)):
+        done += count
+    return done == into.nbytes
+
+
+def write_at(descriptor: int, position: int, source: Span) -> None:
+    done = 0
+    while done < source.nbytes:
+        done += os.pwrite(descriptor, _rest_of(source, done), position + done)
