@@ -12,7 +12,7 @@ import minitensor as flow
 from benchmarks.gpu import launches, models
 from benchmarks.gpu.runner import Mode, Trial
 from minitensor.vm import runtime
-from minitensor.vm.executor import Executor
+from minitensor.vm.device import DeviceExecutor
 from minitensor_kernels.cuda import toolchain
 from minitensor_kernels.cuda.emulator import EmulatedDriver
 
@@ -46,7 +46,7 @@ def profiles_of(step, architecture):
                 chosen.remove(call.launch)
                 launch()
 
-        with mock.patch.object(Executor, "timer", staticmethod(run_once)):
+        with mock.patch.object(DeviceExecutor, "timer", staticmethod(run_once)):
             graph(*training.inputs)
         # The executor's own wait would raise: most values were never written, so many an index is out of range.
         gpu.synchronize_stream(runtime.cuda.executor(flow.device("cuda", 0)).streams.compute)

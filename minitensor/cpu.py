@@ -1,6 +1,7 @@
 """The CPU as a device: its memory and its threads. The counters cover workspace and remat tensors too."""
 
-from minitensor.vm.cpu import cpu_executor as _executor
+from minitensor.base.devices import CPU as _CPU
+from minitensor.vm import runtime as _runtime
 from minitensor.vm.executor import prepared as _prepared
 from minitensor_kernels.cpu import threads as _threads
 
@@ -20,42 +21,42 @@ __all__ = [
 
 def memory_allocated() -> int:
     """Bytes in use, with each allocation rounded up to 512."""
-    return _executor.statistics().live
+    return _runtime.statistics(_CPU).live
 
 
 def max_memory_allocated() -> int:
     """The peak of `memory_allocated` since the start, or since `reset_peak_memory_stats`."""
-    return _executor.statistics().peak_live
+    return _runtime.statistics(_CPU).peak_live
 
 
 def memory_reserved() -> int:
     """Bytes held from the system: those in use, and those cached for reuse."""
-    return _executor.statistics().reserved
+    return _runtime.statistics(_CPU).reserved
 
 
 def max_memory_reserved() -> int:
     """The peak of `memory_reserved` since the start, or since `reset_peak_memory_stats`."""
-    return _executor.statistics().peak_reserved
+    return _runtime.statistics(_CPU).peak_reserved
 
 
 def reset_peak_memory_stats() -> None:
     """Start the peaks again from what is held now."""
-    _executor.reset_peaks()
+    _runtime.reset_peaks(_CPU)
 
 
 def memory_stats() -> dict[str, int]:
     """Every counter, under the keys that PyTorch uses for a CUDA device."""
-    return _executor.statistics().as_dict()
+    return _runtime.statistics(_CPU).as_dict()
 
 
 def memory_summary() -> str:
     """The counters as a table."""
-    return _executor.statistics().summary("cpu")
+    return _runtime.statistics(_CPU).summary("cpu")
 
 
 def empty_cache() -> None:
     """Return the blocks that hold no tensor to the system."""
-    _executor.empty_cache()
+    _runtime.empty_cache(_CPU)
 
 
 def get_num_threads() -> int:

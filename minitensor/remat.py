@@ -39,8 +39,7 @@ class Stats:
 
 
 def _executors(device: DeviceLike | None = None) -> list[RematExecutor]:
-    chosen = None if device is None else devices.resolve(device)._plain
-    return [plain.remat for plain in runtime.executors_in_use() if plain.remat and chosen in (None, plain.device)]
+    return runtime.remat_executors(None if device is None else devices.resolve(device))
 
 
 def set_budget(budget: int | str | None) -> None:

@@ -8,7 +8,7 @@ from minitensor.profiler import ProfilerActivity, profile, record_function, sche
 from minitensor.utils.checkpoint import checkpoint
 from minitensor.utils.data import DataLoader
 from minitensor.utils.memory import Recorder
-from minitensor.vm.executor import Executor
+from minitensor.vm.device import DeviceExecutor
 from tests.support import bits
 
 
@@ -135,7 +135,7 @@ def test_steps_record_only_between_start_and_stop():
 
 def test_a_forked_worker_records_nothing():
     def is_timed(samples):
-        return Executor.timer is not None
+        return DeviceExecutor.timer is not None
 
     with profile():
         assert list(DataLoader([0], num_workers=1, collate_fn=is_timed, multiprocessing_context="fork")) == [False]

@@ -12,7 +12,7 @@ import minitensor as flow
 from benchmarks.gpu import models, timing
 from benchmarks.gpu.runner import Case
 from minitensor.vm import runtime, verdicts
-from minitensor.vm.preparing import prepare
+from minitensor.vm.runtime import prepare
 from minitensor_kernels.cpu.linking import Place
 from minitensor_kernels.cuda.hopper_gemm import tiling
 from minitensor_kernels.cuda.launcher import GridPlan

@@ -1,6 +1,7 @@
 """The attribute behind both `allow_tf32` switches."""
 
-from minitensor.vm.executor import prepared, tf32
+from minitensor.vm.device import tf32
+from minitensor.vm.executor import prepared
 
 
 def tf32_switch(kind: str) -> property:

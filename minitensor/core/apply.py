@@ -24,7 +24,7 @@ from minitensor.core.tensor import Tensor, wrap
 from minitensor.core.views import check_recordable_write, edge_of, link_of, make_view, record_write
 from minitensor.vm.copies import CONTIGUOUS, COPY_
 from minitensor.vm.executor import Call, prepared
-from minitensor.vm.preparing import prepare
+from minitensor.vm.runtime import prepare
 from minitensor.vm.storage import NoAddressError
 from minitensor.vm.transfer import TRANSFER
 
@@ -78,7 +78,7 @@ def apply(op: Op, inputs: Sequence[Any], attrs: tuple[Any, ...] = ()) -> Any:
             if may_need_grad and op.rules and call.outputs[0].dtype.is_floating_point and any(edges := _edges(inputs)):
                 # Before the op runs, so that a checkpoint's rerun can stop here if it wants only the inputs.
                 node, wanted_outputs = _new_node(call, inputs, edges, mode)
-            storages = call.executor.run(call, operands) if tracer is None else tracer.run(call, inputs)
+            storages = call.run(call, operands) if tracer is None else tracer.run(call, inputs)
             if len(storages) == 1:  # `wrap(spec, Storage(vm))`, without the cost of two calls
                 result = _new(Tensor)
                 result._storage = storage = _new(Storage)
@@ -227,7 +227,7 @@ def _write(call: Call, inputs: Sequence[Any], operands: list[Any], may_need_grad
         for x in targets:
             x._storage.version += 1
         try:
-            call.executor.run(call, operands) if mode.tracer is None else mode.tracer.run(call, inputs)
+            call.run(call, operands) if mode.tracer is None else mode.tracer.run(call, inputs)
         except _REFUSALS:
             for x in targets:
                 x._storage.version -= 1

@@ -1,13 +1,13 @@
 """The memory functions of `minitensor.cpu`, for the current GPU or a given one."""
 
-from minitensor.base.devices import DeviceLike
+from minitensor.base.devices import DeviceLike, resolve_gpu
 from minitensor.cuda.gpus import executor_of, is_initialized
 from minitensor.memory.statistics import Statistics
 from minitensor.vm import runtime
 
 
 def _statistics(op: str, device: DeviceLike | None) -> Statistics:
-    return executor_of(op, device).statistics()
+    return runtime.statistics(resolve_gpu(op, device))
 
 
 def memory_allocated(device: DeviceLike | None = None) -> int:
@@ -32,7 +32,7 @@ def max_memory_reserved(device: DeviceLike | None = None) -> int:
 
 def reset_peak_memory_stats(device: DeviceLike | None = None) -> None:
     """Start a GPU's peaks again from what it holds now."""
-    executor_of("reset_peak_memory_stats", device).reset_peaks()
+    runtime.reset_peaks(resolve_gpu("reset_peak_memory_stats", device))
 
 
 def memory_stats(device: DeviceLike | None = None) -> dict[str, int]:
@@ -42,8 +42,8 @@ def memory_stats(device: DeviceLike | None = None) -> dict[str, int]:
 
 def memory_summary(device: DeviceLike | None = None) -> str:
     """The counters as a table."""
-    executor = executor_of("memory_summary", device)
-    return executor.statistics().summary(str(executor.device))
+    gpu = resolve_gpu("memory_summary", device)
+    return runtime.statistics(gpu).summary(str(gpu))
 
 
 def mem_get_info(device: DeviceLike | None = None) -> tuple[int, int]:
@@ -54,7 +54,7 @@ def mem_get_info(device: DeviceLike | None = None) -> tuple[int, int]:
 def empty_cache() -> None:
     """Wait for every GPU in use, and return the blocks that hold no tensor, pinned ones too, to the driver."""
     if is_initialized():
-        for executor in list(runtime.cuda.executors.values()):
-            executor.empty_cache()
+        for gpu in list(runtime.cuda.executors):
+            runtime.empty_cache(gpu)
         if runtime.cuda.pinned:
             runtime.cuda.pinned.empty_cache()

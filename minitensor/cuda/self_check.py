@@ -30,7 +30,7 @@ from minitensor.ops.reduction import SUM
 from minitensor.ops.smooth_activations import gelu
 from minitensor.ops.unary import sigmoid, tanh
 from minitensor.vm import verdicts
-from minitensor.vm.executor import Executor
+from minitensor.vm.device import DeviceExecutor
 from minitensor_kernels.cuda.driver import CudaUnavailableError
 from minitensor_kernels.window import Axis
 
@@ -189,11 +189,11 @@ def trying(family: str) -> contextlib.AbstractContextManager[None]:
 
 def _prepare(work: Callable[[], object]) -> None:
     """Compile and load its kernels, and launch none."""
-    Executor.timer = lambda *_, **__: None
+    DeviceExecutor.timer = lambda *_, **__: None
     try:
         work()
     finally:
-        Executor.timer = None
+        DeviceExecutor.timer = None
 
 
 @contextlib.contextmanager

@@ -24,7 +24,6 @@ from minitensor.distributed.reduce_op import ReduceOp
 from minitensor.distributed.staging import GpuReaches
 from minitensor.vm import runtime
 from minitensor.vm.executor import Call
-from minitensor.vm.preparing import host_ops, pollers
 from minitensor.vm.storage import VmStorage
 from minitensor.vm.transfer import copy_bytes
 
@@ -130,21 +129,17 @@ def _infer(bucket: Spec, *ticket: Any) -> Spec:
     return bucket
 
 
-START = Op("start_across_ranks_", "bucket", _infer, lambda *nothing: None, attrs=" ".join(Ticket._fields), mutates=1)
-FINISH = Op("finish_across_ranks_", "bucket", _infer, lambda *nothing: None, mutates=1)
+def _start(call: Call, operands: list[Any]) -> None:
+    _channel.start(operands[0], call.outputs[0], Ticket(*call.attrs))
 
 
-class _Runner:
-    def run(self, call: Call, operands: list[Any]) -> list[VmStorage]:
-        if call.op is START:
-            _channel.start(operands[0], call.outputs[0], Ticket(*call.attrs))
-        else:
-            _channel.finish()
-        return []
-
-
-host_ops[START] = host_ops[FINISH] = _Runner()
-pollers[START] = progress.poll
+START = Op(
+    "start_across_ranks_", "bucket", _infer, lambda *nothing: None,
+    attrs=" ".join(Ticket._fields), mutates=1, host=_start, poll=progress.poll,
+)  # fmt: skip
+FINISH = Op(
+    "finish_across_ranks_", "bucket", _infer, lambda *nothing: None, mutates=1, host=lambda *_: _channel.finish()
+)
 
 
 def start_(bucket: Tensor, ticket: Ticket) -> None:

@@ -11,13 +11,12 @@ from minitensor.base.spec import NUMBER_SPECS
 from minitensor.graph.ir import Node, Program, Value, identity_of, uses_in
 from minitensor.ops.bundle import BUNDLE, Part, View
 from minitensor.vm.fusion import Read
-from minitensor.vm.preparing import host_ops
 
 
 def can_bundle(node: Node) -> bool:
     """A bundle hands its parts their inputs as they lie, and an empty tensor has no place in another."""
     is_reordered = node.op.order is Order.STANDARD and any(read.tag for read in node.reads)
-    return node.is_on_gpu and node.op not in host_ops and not is_reordered and node.specs[0].numel > 0
+    return node.is_on_gpu and node.op.host is None and not is_reordered and node.specs[0].numel > 0
 
 
 def bundled(nodes: Sequence[Node], results: Sequence[Read] = (), homes: Mapping[Value, Read] | None = None) -> Node:

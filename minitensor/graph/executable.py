@@ -13,15 +13,14 @@ from minitensor.graph.ir import Node, Program, Value
 from minitensor.graph.passes.memory_plan import MemoryPlan
 from minitensor.memory.allocator import ALIGNMENT
 from minitensor.vm import runtime
-from minitensor.vm.executor import Call, Executor
-from minitensor.vm.fusion import Read, call_on
-from minitensor.vm.preparing import host_ops, pollers
+from minitensor.vm.device import DeviceExecutor, Replay
+from minitensor.vm.executor import Call
+from minitensor.vm.fusion import Read
+from minitensor.vm.runtime import call_on
 from minitensor.vm.storage import ForeignMemory, VmStorage
 from minitensor.vm.transfer import copy_bytes
 from minitensor_kernels.cpu.linking import Place
 from minitensor_kernels.layout import round_up
-
-Replay = Callable[[list[VmStorage]], None]
 
 _POLL_SECONDS = 1e-3  # of kernels, as their device's rates have it
 
@@ -50,7 +49,7 @@ class Routine:
         """One native call for each run of nodes on a device, with the host's own work in between."""
         steps: list[Replay] = []
         polls, segment = self._polls(), list[tuple[Call, list[Any]]]()
-        homes = [None if node.op in host_ops else node.specs[0].device for node in self.nodes]
+        homes = [None if node.op.host else node.specs[0].device for node in self.nodes]
         for place, (where, following) in enumerate(itertools.pairwise([*homes, None])):
             if where is None:
                 steps.append(self._on_the_host(place, slots))
@@ -66,7 +65,7 @@ class Routine:
         """For the profiler: a step for each node."""
         steps: list[Replay] = []
         for place, (node, call) in enumerate(zip(self.nodes, self.calls, strict=True)):
-            if node.op in host_ops:
+            if node.op.host:
                 step = self._on_the_host(place, slots)
             else:
                 step = runtime.plain_executor(node.specs[0].device).join(
@@ -85,7 +84,7 @@ class Routine:
         """
         polls, ends, seconds = {}, dict[Callable[[], None], int](), 0.0
         for place, (node, call) in enumerate(zip(self.nodes, self.calls, strict=True)):
-            if poll := pollers.get(node.op):
+            if poll := node.op.poll:
                 ends[poll] = max(ends.get(poll, 0), self.memory.uses.overwriter.get(node.outputs[0], 0))
             elif (due := [poll for poll, end in ends.items() if end > place]) and node.specs[0].device is CPU:
                 seconds += runtime.plain_executor(CPU).rates().seconds(call)
@@ -105,7 +104,7 @@ class Routine:
         places = {x: self.place_of(x, slots) for x in self.nodes[place].sources}
 
         def replay(storages: list[VmStorage]) -> None:
-            call.executor.run(call, [_window(places[x], x, storages) if type(x) is Value else x for x in operands])
+            call.run(call, [_window(places[x], x, storages) if type(x) is Value else x for x in operands])
 
         return replay
 
@@ -118,7 +117,7 @@ class Routine:
 
 
 def _timed(node: Node, call: Call, replay: Replay, storages: list[VmStorage]) -> None:
-    if (timer := Executor.timer) is None:
+    if (timer := DeviceExecutor.timer) is None:
         return replay(storages)
     return timer(call, partial(replay, storages), "recomputed" if node.is_recomputed else node.phase, node.scope)
 

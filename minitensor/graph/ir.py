@@ -20,7 +20,7 @@ from minitensor.base.spec import Spec
 from minitensor.ops.bundle import ops_in
 from minitensor.vm import fusion
 from minitensor.vm.fusion import Read
-from minitensor.vm.preparing import host_ops, infer
+from minitensor.vm.preparing import infer
 
 Phase = Literal["forward", "backward", "update"]
 
@@ -66,7 +66,7 @@ class Node:
     @property
     def is_host_call(self) -> bool:
         """Whether Python does its work, in place and with effects outside the program, as a sum across ranks has."""
-        return self.op in host_ops and bool(self.op.mutates)
+        return bool(self.op.host and self.op.mutates)
 
     @property
     def is_on_gpu(self) -> bool:

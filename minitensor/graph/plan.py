@@ -23,8 +23,9 @@ from minitensor.graph.signature import Signature
 from minitensor.graph.tracer import NUMBER_BYTES
 from minitensor.vm import runtime
 from minitensor.vm.copies import CONTIGUOUS, COPY_
-from minitensor.vm.executor import Executor, tf32
-from minitensor.vm.fusion import Read, call_on
+from minitensor.vm.device import DeviceExecutor, tf32
+from minitensor.vm.fusion import Read
+from minitensor.vm.runtime import call_on
 from minitensor.vm.storage import VmStorage
 from minitensor_kernels.cpu import threads
 
@@ -154,7 +155,7 @@ class Plan:
             runtime.plain_executor(table.device).write(storages[slot].address + offset, numbers[: table.nbytes])
         for storage in self._written:
             storage.version += 1
-        for step in self._steps if Executor.timer is None else self._timed_steps():
+        for step in self._steps if DeviceExecutor.timer is None else self._timed_steps():
             step(storages)
 
         results = [self._located(read, storages) for read in program.results]
@@ -201,9 +202,9 @@ def _read_of(x: Tensor) -> Read:
 
 def _copy(target: Read, source: Read) -> None:
     call, operands = call_on(COPY_, (), (target, source))
-    call.executor.run(call, operands)
+    call.run(call, operands)
 
 
 def _fresh_copy(read: Read) -> Tensor:
     call, operands = call_on(CONTIGUOUS, (), (read,))
-    return wrap(call.outputs[0], Storage(call.executor.run(call, operands)[0]))
+    return wrap(call.outputs[0], Storage(call.run(call, operands)[0]))

@@ -21,7 +21,8 @@ from minitensor.profiler.events import Event, chrome_events, flops_of, name_of
 from minitensor.profiler.scheduling import ProfilerAction
 from minitensor.serialization.atomic import replacing
 from minitensor.vm import runtime
-from minitensor.vm.executor import Call, Executor
+from minitensor.vm.device import DeviceExecutor
+from minitensor.vm.executor import Call
 
 _RECORDING = ProfilerAction.RECORD, ProfilerAction.RECORD_AND_SAVE
 
@@ -45,13 +46,13 @@ class _Recording:
         return time.perf_counter() - self._start
 
     def open(self) -> None:
-        if Executor.timer is not None:
+        if DeviceExecutor.timer is not None:
             raise RuntimeError("profile: another is already recording")
-        Executor.timer = self
+        DeviceExecutor.timer = self
         mode.change(observer=self._observe)
 
     def close(self) -> None:
-        Executor.timer, self.seconds = None, self.now()
+        DeviceExecutor.timer, self.seconds = None, self.now()
         mode.change(observer=self._outer_observer)
 
     def _observe(self, *call: Any) -> None:
@@ -88,13 +89,13 @@ class _Recording:
 
 
 # A loader's worker would time its ops, and keep their events, for as long as it lives.
-os.register_at_fork(after_in_child=lambda: setattr(Executor, "timer", None))
+os.register_at_fork(after_in_child=lambda: setattr(DeviceExecutor, "timer", None))
 
 
 @contextmanager
 def record_function(name: str) -> Iterator[None]:
     """Give a block, or a function, a row and a span of its own."""
-    if not isinstance(recording := Executor.timer, _Recording):
+    if not isinstance(recording := DeviceExecutor.timer, _Recording):
         yield
         return
     first, start, thread = len(recording.events), recording.now(), threading.get_native_id()
@@ -129,7 +130,7 @@ class profile:
         self._is_started, self.step_num = False, 0
 
     def _is_recording(self) -> bool:
-        return self._recording is not None and Executor.timer is self._recording
+        return self._recording is not None and DeviceExecutor.timer is self._recording
 
     def _begin_if_due(self) -> None:
         if self._schedule(self.step_num) in _RECORDING and not self._is_recording():

@@ -7,7 +7,7 @@ from minitensor.base.dtypes import dtype
 from minitensor.base.op import Op, Order
 from minitensor.base.spec import Spec, broadcast, make_spec
 from minitensor.vm.executor import prepared
-from minitensor.vm.preparing import prepare
+from minitensor.vm.runtime import prepare
 from minitensor.vm.storage import VmStorage
 from minitensor_kernels import layout
 
@@ -40,7 +40,7 @@ def _run(op: Op, attrs: tuple[Any, ...], spec: Spec, storage: VmStorage, offset:
     mode.refuse_in_trace()
     key = op, attrs, spec, storage.tag, not offset & 15
     call = prepared.get(key) or prepare(key)
-    return call.executor.run(call, [storage, offset])[0]
+    return call.run(call, [storage, offset])[0]
 
 
 def row_major_copy(spec: Spec, storage: VmStorage, offset: int = 0) -> VmStorage:

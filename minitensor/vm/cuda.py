@@ -6,7 +6,7 @@ import ctypes
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minitensor.base.devices import device
 from minitensor.base.errors import OutOfMemoryError
@@ -16,15 +16,13 @@ from minitensor.memory.cuda import GpuMemory
 from minitensor.vm import verdicts
 from minitensor.vm.backing import HostBacking
 from minitensor.vm.cuda_graph import CudaGraph
-from minitensor.vm.executor import Executor, Rates, tf32
+from minitensor.vm.device import DeviceExecutor, Rates, Replay, tf32
+from minitensor.vm.executor import Call
 from minitensor.vm.storage import VmStorage
 from minitensor.vm.streams import Streams
 from minitensor_kernels.cuda.driver import STUCK_TAG, CudaError, Gpu
 from minitensor_kernels.cuda.launcher import Queue
 from minitensor_kernels.cuda.plan import CudaPlan
-
-if TYPE_CHECKING:
-    from minitensor.vm.executor import Call
 
 _FaultRecord = ctypes.c_int64 * 2  # the tag of a call, and the bad value that it met
 _RECORD_BYTES = ctypes.sizeof(_FaultRecord)
@@ -32,7 +30,7 @@ _NO_TAG = -1
 _MOST_STEPS = 256  # of an overlapping move; past this it is quicker to go by way of the host
 
 
-class CudaExecutor(Executor):
+class CudaExecutor(DeviceExecutor):
     def __init__(self, device: device, gpu: Gpu, allocate_pinned: Callable[[int], VmStorage]) -> None:
         self.gpu, self.streams, self._allocate_pinned = gpu, Streams(gpu, allocate_pinned), allocate_pinned
         self.link = self.streams
@@ -44,12 +42,13 @@ class CudaExecutor(Executor):
         gpu.clear(record, _RECORD_BYTES, self.streams.compute)
         self.queue, self._report = Queue(gpu, self.streams.compute, record), report
         self.queue.allows = partial(verdicts.allows, gpu, device.index or 0)
-        self.queue.make_room = self.return_free_blocks
+        self.queue.make_room = self.empty_cache
         self._aside = gpu.create_stream()  # for looking at the record without waiting for other work
         self._tags: dict[tuple[Op, tuple[Any, ...]], int] = {}  # from 1, in order, for the calls that can fault
         self._tagging, self._checking = threading.RLock(), threading.RLock()
 
-    def new_plan(self, op: Op, arguments: tuple[Any, ...]) -> CudaPlan:
+    def new_plan(self, call: Call) -> CudaPlan:
+        op, arguments = call.op, (*call.inputs, *call.attrs)
         with self._tagging:
             tag = self._tags.setdefault((op, arguments), len(self._tags) + 1) if op.fault else _NO_TAG
         return CudaPlan(self.queue, tag, tf32_matmul=tf32["matmul"], tf32_convolution=tf32["convolution"])
@@ -58,7 +57,7 @@ class CudaExecutor(Executor):
         error = self.gpu.explain(code)
         return type(error)(f"{call.op.name}: {error}")
 
-    def join(self, calls: Sequence[tuple[Call, list[Any]]], count: int) -> Callable[[list[VmStorage]], None]:
+    def join(self, calls: Sequence[tuple[Call, list[Any]]], count: int) -> Replay:
         return CudaGraph(self.queue, self.streams, calls, count)
 
     def synchronize(self) -> None:
@@ -89,7 +88,7 @@ class CudaExecutor(Executor):
             if _FaultRecord.from_address(self._report)[0]:
                 self.synchronize()
 
-    def return_free_blocks(self) -> None:
+    def empty_cache(self) -> None:
         self.wait()
         self.memory.empty_cache()
 

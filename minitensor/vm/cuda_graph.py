@@ -5,16 +5,14 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from minitensor.vm.executor import Call
 from minitensor.vm.storage import VmStorage
 from minitensor.vm.streams import Streams
 from minitensor_kernels.cpu import launcher
 from minitensor_kernels.cpu.linking import Linker
 from minitensor_kernels.cuda.launcher import Queue, on_stream
-
-if TYPE_CHECKING:
-    from minitensor.vm.executor import Call
 
 
 class CudaGraph:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from minitensor.base.op import Op, Order
 from minitensor.base.spec import NUMBER_SPECS, Spec
-from minitensor.vm.executor import Call, prepared
-from minitensor.vm.preparing import describe, prepare
+from minitensor.vm.executor import Call, Key
+from minitensor.vm.preparing import describe
 from minitensor_kernels import expression
 from minitensor_kernels.expression import Buffer, Expr, Late
 from minitensor_kernels.operands import Assignments
@@ -72,19 +72,19 @@ def reads_of(call: Call, operands: Sequence[Any]) -> list[Any]:
     ]
 
 
-def key_of(op: Op, attrs: tuple[Any, ...], inputs: Sequence[Any]) -> tuple[Any, ...]:
+def key_of(op: Op, attrs: tuple[Any, ...], inputs: Sequence[Any]) -> Key:
     key = [op, attrs]
     for x in inputs:
         key += (x.spec, x.tag, not x.offset & 15) if type(x) is Read else (NUMBER_SPECS[type(x)], None, True)
     return tuple(key)
 
 
-def call_on(op: Op, attrs: tuple[Any, ...], inputs: Sequence[Any]) -> tuple[Call, list[Any]]:
-    """The reverse of `reads_of`: from Reads and numbers, the call and its flat operands."""
-    key, operands = key_of(op, attrs, inputs), list[Any]()
+def operands_of(inputs: Sequence[Any]) -> list[Any]:
+    """The reverse of `reads_of`: from Reads and numbers, a call's flat operands."""
+    operands: list[Any] = []
     for x in inputs:
         operands += (x.memory, x.offset) if type(x) is Read else (x,)
-    return prepared.get(key) or prepare(key), operands
+    return operands
 
 
 def term_of(op: Op, attrs: tuple[Any, ...], inputs: Sequence[Any], spec: Spec) -> Term:

@@ -1,28 +1,21 @@
-"""Prepare once, launch often: from an op and the specs of its inputs to a call that needs only addresses."""
+"""The parts of preparing a call that are the same for every executor: checking it, and describing its work."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any
 
 from minitensor.base.op import Op, Order
 from minitensor.base.spec import Spec, may_overlap_itself
-from minitensor.vm.executor import Call, Runner, remember
-from minitensor.vm.runtime import executor_for
+from minitensor.vm.executor import Call, Key
 from minitensor_kernels import layout
 from minitensor_kernels.dtypes import is_half, widened
 from minitensor_kernels.expression import Buffer, Expr
 from minitensor_kernels.plan import Plan
 
-# The ops that belong to no one device, and what runs each in place of an executor.
-host_ops: dict[Op, Runner] = {}
-# Those of them that leave work under way on their target until its next write, and what to call often meanwhile.
-pollers: dict[Op, Callable[[], None]] = {}
 
-
-def infer(key: tuple[Any, ...]) -> Call:
-    """Check a call, and find its outputs. That is all that a trace needs, so this one has no launch."""
+def infer(key: Key) -> Call:
+    """Check a call, and find its outputs."""
     op, attrs, specs, tags = key[0], key[1], key[2::3], key[3::3]
     mutates = op.mutates(*attrs) if callable(op.mutates) else op.mutates
     outputs = _outputs_of(op, specs, attrs, mutates)
@@ -30,26 +23,19 @@ def infer(key: tuple[Any, ...]) -> Call:
     allocations = () if mutates else tuple(zip(sizes, _output_tags(op, attrs, tags, outputs), strict=True))
     work = op.cost(outputs, specs, *attrs), sum(sizes) + sum(spec.extent for spec in specs if spec)
     mixes = op.compute is not None and is_half(outputs[0].dtype.name) and any(map(_is_wide_float, specs))
-    nothing: Any = None
-    return Call(op, attrs, tags, specs, outputs, mutates, allocations, 0, nothing, nothing, *work, mixes)
+    return Call(op, attrs, specs, tags, key[4::3], outputs, mutates, allocations, *work, mixes)
 
 
 def _is_wide_float(spec: Spec | None) -> bool:
     return spec is not None and not spec.is_number and spec.dtype.is_floating_point and not is_half(spec.dtype.name)
 
 
-def prepare(key: tuple[Any, ...]) -> Call:
-    call = infer(key)
-    op, attrs, specs, outputs = call.op, call.attrs, call.inputs, call.outputs
-    if op in host_ops:
-        return remember(key, replace(call, executor=host_ops[op]))
-    executor = executor_for(outputs[0].device)
-    plan = executor.new_plan(op, (*specs, *attrs))
-    inputs = [_declare(plan, op, *key[at : at + 3]) for at in range(2, len(key), 3)]
-    layouts = [tag or spec for spec, (_, tag) in zip(outputs, call.allocations, strict=False)]
+def describe_call(plan: Plan, call: Call) -> None:
+    """Declare a call's operands to a plan, in the order in which its launch will get them, and then its work."""
+    inputs = [_declare(plan, call.op, *each) for each in zip(call.inputs, call.tags, call.aligned, strict=True)]
+    layouts = [tag or spec for spec, (_, tag) in zip(call.outputs, call.allocations, strict=False)]
     results = inputs[: call.mutates] + [plan.output(spec.dtype.name, spec.shape, spec.strides) for spec in layouts]
-    describe(plan, op, results, inputs, specs, attrs)
-    return remember(key, replace(call, workspace_size=plan.workspace_size, launch=plan.finish(), executor=executor))
+    describe(plan, call.op, results, inputs, call.inputs, call.attrs)
 
 
 def describe(

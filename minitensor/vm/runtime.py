@@ -1,26 +1,31 @@
-"""Finds each device's executor. The CUDA driver, and all the code that needs it, is loaded on first use."""
+"""Finds the executor of a device, or of a call. CUDA, and all the code that needs it, is loaded on first use."""
 
 from __future__ import annotations
 
 import importlib.util
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from minitensor.base import devices
 from minitensor.base.devices import CPU, device
 from minitensor.base.forking import fork_safe
+from minitensor.base.op import Op
 from minitensor.memory.allocator import BinAllocator
+from minitensor.memory.statistics import Statistics
+from minitensor.vm import fusion
 from minitensor.vm.cpu import cpu_executor
-from minitensor.vm.executor import Executor, prepared
+from minitensor.vm.device import DeviceExecutor
+from minitensor.vm.executor import Call, Executor, Key, prepared, remember
+from minitensor.vm.preparing import infer
 from minitensor.vm.remat.exclusion import exclusively
+from minitensor.vm.remat.executor import RematExecutor
 from minitensor.vm.storage import VmStorage
 
 if TYPE_CHECKING:
     from minitensor.vm.cuda import CudaExecutor
-    from minitensor.vm.remat.executor import RematExecutor
     from minitensor_kernels.cuda.driver import Driver
 
 _starting = fork_safe(threading.RLock())
@@ -46,6 +51,7 @@ class Cuda:
     def __init__(self, driver: Driver | None = None) -> None:
         self._driver, self._process = driver, os.getpid()
         self.executors: dict[device, CudaExecutor] = {}
+        self.remat_executors: dict[device, RematExecutor] = {}
         self.pinned: BinAllocator | None = None
 
     @property
@@ -98,28 +104,67 @@ class Cuda:
 
 
 cuda = Cuda()
+_remat_executors: dict[device, RematExecutor] = {}  # by their plain devices. Those of GPUs belong to `cuda`
 
 
-def plain_executor(where: device) -> Executor:
+def plain_executor(where: device) -> DeviceExecutor:
+    """That of the device itself, with no budget."""
     return cpu_executor if where._plain is CPU else cuda.executor(where._plain)
 
 
 def remat_executor(where: device) -> RematExecutor:
     plain = plain_executor(where)
-    if plain.remat is None:
-        from minitensor.vm.remat.executor import RematExecutor  # which prepares calls, and so imports this module
-
+    table = cuda.remat_executors if where.type == "cuda" else _remat_executors
+    if plain.device not in table:
         with exclusively:
-            plain.remat = plain.remat or RematExecutor(plain)
-    return plain.remat
+            if plain.device not in table:
+                table[plain.device] = RematExecutor(plain)
+    return table[plain.device]
 
 
-def executor_for(where: device) -> Executor | RematExecutor:
+def remat_executors(where: device | None = None) -> list[RematExecutor]:
+    """Those in use, on one device or on all."""
+    in_use = [*_remat_executors.values(), *(() if cuda.is_inherited else cuda.remat_executors.values())]
+    return [executor for executor in in_use if where is None or executor.plain.device is where._plain]
+
+
+def executor_for(where: device) -> Executor:
     return remat_executor(where) if where.rematable else plain_executor(where)
 
 
-def executors_in_use() -> list[Executor]:
-    return [cpu_executor, *(() if cuda.is_inherited else cuda.executors.values())]
+# Calls
+
+
+def prepare(key: Key) -> Call:
+    """A call runs where its outputs are."""
+    call = infer(key)
+    return remember(key, executor_for(call.outputs[0].device).prepare(call))
+
+
+def call_on(op: Op, attrs: tuple[Any, ...], inputs: Sequence[Any]) -> tuple[Call, list[Any]]:
+    """From Reads and numbers, the prepared call and its operands."""
+    key = fusion.key_of(op, attrs, inputs)
+    return prepared.get(key) or prepare(key), fusion.operands_of(inputs)
+
+
+# A device's counters, which cover its "+remat" side too
+
+
+def statistics(where: device) -> Statistics:
+    for executor in remat_executors(where):
+        executor.collect()
+    return plain_executor(where).allocator.statistics()
+
+
+def reset_peaks(where: device) -> None:
+    statistics(where)
+    plain_executor(where).allocator.reset_peaks()
+
+
+def empty_cache(where: device) -> None:
+    for executor in remat_executors(where):
+        executor.empty_cache()
+    plain_executor(where).empty_cache()
 
 
 @contextmanager

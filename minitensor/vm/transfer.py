@@ -13,7 +13,6 @@ from minitensor.base.spec import Spec, make_spec
 from minitensor.vm import io, runtime
 from minitensor.vm.copies import row_major_copy
 from minitensor.vm.executor import Call
-from minitensor.vm.preparing import host_ops
 from minitensor.vm.storage import ForeignMemory, VmStorage
 from minitensor_kernels import layout
 
@@ -24,12 +23,6 @@ if TYPE_CHECKING:
 def arriving(x: Spec, destination: device, non_blocking: bool = False) -> Spec:
     """What a tensor is on the other side: without gaps, and in the same order if it had none."""
     return make_spec(x.shape, x.dtype, destination, layout.dense_strides(x.shape, x.dense_order()))
-
-
-TRANSFER = Op(
-    "transfer", "x", arriving, lambda *nothing: None, {"x": lambda g, specs: g.to(specs[0].device)},
-    attrs="destination non_blocking", order=Order.ANY,
-)  # fmt: skip
 
 
 def move_bytes(
@@ -104,10 +97,12 @@ def move(spec: Spec, storage: VmStorage, offset: int, destination: device, non_b
     return move_bytes(storage, offset, nbytes, destination, non_blocking)
 
 
-class _Mover:
-    def run(self, call: Call, operands: list[Any]) -> list[VmStorage]:
-        assert call.inputs[0]
-        return [move(call.inputs[0], operands[0], operands[1], *call.attrs)]
+def _run(call: Call, operands: list[Any]) -> list[VmStorage]:
+    assert call.inputs[0]
+    return [move(call.inputs[0], operands[0], operands[1], *call.attrs)]
 
 
-host_ops[TRANSFER] = _Mover()
+TRANSFER = Op(
+    "transfer", "x", arriving, lambda *nothing: None, {"x": lambda g, specs: g.to(specs[0].device)},
+    attrs="destination non_blocking", order=Order.ANY, host=_run,
+)  # fmt: skip

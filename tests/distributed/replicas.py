@@ -487,7 +487,7 @@ def one_rank_alone_may_trace_again():
 def a_graph_sends_and_polls_while_backward_runs():
     flow.manual_seed(0)
     model = DDP(nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(4))), bucket_cap_mb=1)
-    with mock.patch.dict(rounds.pollers, {rounds.START: (poll := mock.Mock(wraps=rounds.pollers[rounds.START]))}):
+    with mock.patch.object(rounds.START, "poll", wraps=rounds.START.poll) as poll:
         (graph := Training(model))(flow.randn(512, 512), flow.randint(512, (512,)))
     ops = ops_of(graph)
     last_product = len(ops) - ops[::-1].index("matmul")

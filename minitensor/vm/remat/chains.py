@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from minitensor.vm import fusion
+from minitensor.vm.executor import Call, prepared, remember
 from minitensor.vm.fusion import Read, Term
+from minitensor.vm.preparing import infer
 from minitensor.vm.remat.values import Recipe, Value
 
 
@@ -41,7 +43,7 @@ def chains(recipes: list[Recipe], needed: Counter[Value]) -> list[list[Recipe]]:
     return list(groups.values())
 
 
-def as_one(group: list[Recipe]) -> tuple[Any, list[Any]]:
+def as_one(group: list[Recipe], prepare: Callable[[Call], Call]) -> tuple[Call, list[Any]]:
     """A call, and its operands, that gives the last result of a group."""
     terms: dict[Any, Term] = {}
     for recipe in group:
@@ -49,7 +51,9 @@ def as_one(group: list[Recipe]) -> tuple[Any, list[Any]]:
         inputs = tuple(_substituted(x, terms) for x in fusion.reads_of(call, recipe.operands))
         terms[recipe.outputs[0]] = term = Term(call.op, call.attrs, inputs, call.outputs[0])
     tag = call.tags[0] if call.mutates else call.allocations[0][1]
-    return fusion.call_on(fusion.FUSED, *fusion.fuse(term, [(term.spec, tag)]))
+    attrs, reads = fusion.fuse(term, [(term.spec, tag)])
+    key = fusion.key_of(fusion.FUSED, attrs, reads)
+    return prepared.get(key) or remember(key, prepare(infer(key))), fusion.operands_of(reads)
 
 
 def _substituted(x: Any, terms: Mapping[Any, Term]) -> Any:

@@ -7,27 +7,24 @@ import operator
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from minitensor.base import devices, mode
 from minitensor.base.errors import OutOfMemoryError
 from minitensor.base.notices import warn_once
-from minitensor.base.op import Op
 from minitensor.memory.allocator import ALIGNMENT
 from minitensor.memory.sizes import format_bytes
 from minitensor.vm.backing import Backing
-from minitensor.vm.executor import Executor
+from minitensor.vm.device import DeviceExecutor
+from minitensor.vm.executor import Call, Executor
 from minitensor.vm.remat.chains import is_link
 from minitensor.vm.remat.exclusion import exclusively
 from minitensor.vm.remat.resident_set import ResidentSet
 from minitensor.vm.remat.values import Recipe, Value, dependants
 from minitensor.vm.storage import ForeignMemory, NoAddress, VmStorage
 from minitensor_kernels.layout import round_up
-from minitensor_kernels.plan import Plan
-
-if TYPE_CHECKING:
-    from minitensor.vm.executor import Call
 
 SMALL_RESULT = 4096  # bytes. Such results are roots, so that a kept loss holds no recipes
 _MOST_DEPTH = 1024  # of a chain of recipes, so that `x = f(x)` can go on for ever
@@ -74,23 +71,23 @@ def value_of(storage: VmStorage) -> Value:
     return value
 
 
-class RematExecutor:
-    """Whether a call fits depends only on the program, never on what was evicted: it does if the roots and its own
-    operands do. So a program that works under some budget works under every larger one."""
+class RematExecutor(Executor):
+    """Keeps any device to a budget.
 
-    budget: ClassVar[int | None] = None  # of each device
-    has_been_used: ClassVar[bool] = False
+    Whether a call fits depends only on the program, never on what was evicted: it does if the roots and its own
+    operands do. So a program that works under some budget works under every larger one.
+    """
+
     can_spill = True
+    budget: int | None = None  # set on the class, for each device
+    has_been_used: ClassVar[bool] = False
 
-    def __init__(self, plain: Executor) -> None:
+    def __init__(self, plain: DeviceExecutor) -> None:
         self.plain, self.device = plain, devices.with_remat(plain.device)
-        self.residents = ResidentSet(plain)
+        self.residents = ResidentSet(plain, self.prepare)
         self.released: deque[_Handle] = deque()
         RematExecutor.has_been_used = True
         self.apply_budget()
-
-    def new_plan(self, op: Op, arguments: tuple[Any, ...]) -> Plan:
-        return self.plain.new_plan(op, arguments)
 
     def __enter__(self) -> ResidentSet:
         """Begin the bookkeeping."""
@@ -113,6 +110,10 @@ class RematExecutor:
             residents.report()
 
     # Running
+
+    def prepare(self, call: Call) -> Call:
+        call = self.plain.prepare(call)
+        return call if call.op.host else replace(call, run=self.run)
 
     def run(self, call: Call, operands: list[Any]) -> list[VmStorage]:
         with self as residents:

@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minitensor.base.errors import OutOfMemoryError
 from minitensor.memory.arena import Arena
 from minitensor.memory.sizes import format_bytes
 from minitensor.vm.backing import Backing
-from minitensor.vm.executor import Executor, overflow
+from minitensor.vm.device import DeviceExecutor
+from minitensor.vm.executor import Call
 from minitensor.vm.io import Span
 from minitensor.vm.remat.chains import as_one, chains
 from minitensor.vm.remat.policy import Policy
 from minitensor.vm.remat.values import Lineage, Recipe, Value, recipes_for
-
-if TYPE_CHECKING:
-    from minitensor.vm.executor import Call
 
 _SLACK = 0.05  # of the budget, which cheap evictions may free beyond a request, so that moves stay rare
 
@@ -38,10 +36,10 @@ class Counts:
 
 
 class ResidentSet:
-    def __init__(self, plain: Executor) -> None:
-        self.plain, self.rates = plain, plain.rates()
+    def __init__(self, plain: DeviceExecutor, prepare: Callable[[Call], Call]) -> None:
+        self.plain, self.rates, self._prepare = plain, plain.rates(), prepare
         # What the plain side has cached is no use to a program that has moved here.
-        self.arena = Arena(plain.reserve(), self._move, plain.return_free_blocks)
+        self.arena = Arena(plain.reserve(), self._move, plain.empty_cache)
         self.policy, self.lineage, self.counts = Policy(), Lineage(), Counts()
         self.root_bytes = 0
         self._needed: Counter[Value] = Counter()  # by the op at hand, and by the replays still to come for it
@@ -171,7 +169,7 @@ class ResidentSet:
 
     def _replay_fused(self, group: list[Recipe]) -> bool:
         """False if all of its inputs at once would take too much of the arena."""
-        call, operands = as_one(group)
+        call, operands = as_one(group, self._prepare)
         inputs, made = list(dict.fromkeys(x for x in operands if type(x) is Value)), group[-1].outputs[0]
         assert made
         if self.root_bytes + sum(x.size for x in (*inputs, made, Value(call.workspace_size))) > self.arena.limit:
@@ -235,18 +233,7 @@ class ResidentSet:
             for value in sorted(fresh, key=attrgetter("size"), reverse=True):
                 self.place(value, pinned)
             self.report()
-            pieces, timer = [x.piece if type(x) is Value else x for x in (*operands, *fresh)], self.plain.timer
-            try:
-                if timer is None:
-                    fault = call.launch(pieces)
-                else:
-                    fault = timer(call, lambda: call.launch(pieces), "recomputed" if is_replay else None, None)
-            except OverflowError:
-                raise overflow(call, operands) from None
-            if fault is not None:
-                raise self.plain.failure(call, fault)
-            if self.plain.watcher is not None:
-                self.plain.watcher(call, is_replay)
+            self.plain.launch(call, [x.piece if type(x) is Value else x for x in (*operands, *fresh)], is_replay)
         except BaseException:
             for value in outputs:
                 self.arena.remove(value)

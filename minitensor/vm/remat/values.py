@@ -9,13 +9,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minitensor.memory.allocator import ALIGNMENT, Piece
-
-if TYPE_CHECKING:
-    from minitensor.vm.backing import Backing
-    from minitensor.vm.executor import Call
+from minitensor.vm.backing import Backing
+from minitensor.vm.executor import Call
 
 _serials = itertools.count()
 

@@ -1,0 +1,154 @@
+"""What the executors of devices have in common. A new device fills in the abstract methods."""
+
+from __future__ import annotations
+
+import operator
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+from minitensor.base.devices import device
+from minitensor.memory.allocator import BinAllocator
+from minitensor.memory.arena import Reservation
+from minitensor.vm.backing import Backing, HostBacking, SpillBacking
+from minitensor.vm.executor import Call, Executor
+from minitensor.vm.io import Link, Span
+from minitensor.vm.preparing import describe_call
+from minitensor.vm.storage import VmStorage
+from minitensor_kernels.plan import Plan
+
+Replay = Callable[[list[VmStorage]], None]
+
+# Whether a GPU may round float32 inputs to TF32. Prepared calls have this built in.
+tf32 = {"matmul": False, "convolution": True}
+
+
+class Timer(Protocol):
+    def __call__(self, call: Call, launch: Callable[[], Any], kind: str | None, module: str | None) -> Any:
+        """Launch the call, and return what that does. It works out a `kind` or a `module` that is None."""
+
+
+class Rates(NamedTuple):
+    """A device's rough speeds, a second, for choosing what to recompute. They are not measured, so choices repeat."""
+
+    launches: float
+    operations: float
+    bytes: float  # read and written by kernels
+    stored_bytes: float  # written to a backing, or read from one
+
+    def seconds(self, call: Call) -> float:
+        return 1 / self.launches + call.operations / self.operations + call.traffic / self.bytes
+
+
+class DeviceExecutor(Executor):
+    """A device's memory and kernels. No op knows more of its device than the plan that it is handed."""
+
+    timer: ClassVar[Timer | None] = None  # the profiler's, for every device
+    link: Link | None = None  # its way to main memory, unless it works there
+
+    def __init__(self, device: device, allocator: BinAllocator) -> None:
+        self.device, self.allocator = device, allocator
+        # Told of each launch, and whether it is a replay, while it still has its workspace.
+        self.watcher: Callable[[Call, bool], None] | None = None
+
+    # Calls
+
+    def prepare(self, call: Call) -> Call:
+        if call.op.host:
+            return replace(call, run=call.op.host)
+        plan = self.new_plan(call)
+        describe_call(plan, call)
+        return replace(call, run=self.run, workspace_size=plan.workspace_size, launch=plan.finish())
+
+    def allocate(self, nbytes: int) -> VmStorage:
+        return VmStorage(self.allocator.allocate(nbytes), nbytes, True, None, self.device)
+
+    def run(self, call: Call, operands: list[Any]) -> list[VmStorage]:
+        results = []
+        for nbytes, tag in call.allocations:
+            results.append(VmStorage(self.allocator.allocate(nbytes), nbytes, True, tag, self.device))
+        operands += results
+        if not call.workspace_size:
+            self.launch(call, operands)
+            return results
+        # Nothing else ever sees the workspace, so it needs no storage.
+        operands.append(workspace := self.allocator.allocate(call.workspace_size))
+        try:
+            self.launch(call, operands)
+        finally:
+            workspace.release(workspace)
+        return results
+
+    def launch(self, call: Call, operands: list[Any], is_replay: bool = False) -> None:
+        """`operands` go on with the outputs and the workspace. Anything with an address will do for a storage."""
+        try:
+            if self.timer is None:
+                fault = call.launch(operands)
+            else:
+                fault = self.timer(call, partial(call.launch, operands), "recomputed" if is_replay else None, None)
+        except OverflowError:
+            number = next(x for x in operands if isinstance(x, int) and not -(2**63) <= x < 2**63)
+            raise OverflowError(f"{call.op.name}: {number} does not fit in 64 bits") from None
+        if fault is not None:
+            raise self.failure(call, fault)
+        if self.watcher is not None:
+            self.watcher(call, is_replay)
+
+    def failure(self, call: Call, value: int) -> Exception:
+        """The error for a launch that returned this value."""
+        assert call.op.fault, f"{call.op.name} reported a fault but has no message for it"
+        return call.op.fault(value, *call.inputs, *call.attrs)
+
+    @abstractmethod
+    def new_plan(self, call: Call) -> Plan: ...
+
+    @abstractmethod
+    def join(self, calls: Sequence[tuple[Call, list[Any]]], count: int) -> Replay:
+        """Many calls as one function of `count` storages. Their operands are numbers, and Places in those storages."""
+
+    @abstractmethod
+    def rates(self) -> Rates: ...
+
+    def wait(self) -> None:
+        """For all queued work."""
+
+    # Raw bytes, for an arena. On a GPU these are queued in order with the kernels.
+
+    def empty_cache(self) -> None:
+        self.allocator.empty_cache()
+
+    @abstractmethod
+    def reserve(self) -> Reservation: ...
+
+    @abstractmethod
+    def move(self, destination: int, source: int, nbytes: int) -> None:
+        """The two may overlap if the destination is the lower."""
+
+    @abstractmethod
+    def write(self, address: int, data: bytes) -> None: ...
+
+    # Backings
+
+    def span(self, address: int, nbytes: int, owner: object = None) -> Span:
+        return Span(operator.index(address), nbytes, owner, self.link)
+
+    def host_backing(self, nbytes: int) -> HostBacking:
+        return HostBacking(self.allocate(nbytes))
+
+    def new_backing(self, nbytes: int) -> HostBacking | SpillBacking:
+        return SpillBacking(nbytes)
+
+    def write_out(self, source: Span) -> Backing:
+        backing = self.new_backing(source.nbytes)
+        backing.write(source).wait()
+        return backing
+
+    def store(self, storage: VmStorage) -> Backing:
+        return self.write_out(self.span(storage.address, storage.nbytes, storage))
+
+    def adopt(self, backing: Backing) -> VmStorage:
+        storage = self.allocate(backing.nbytes)
+        backing.read(self.span(storage.address, storage.nbytes, storage)).wait()
+        return storage
