@@ -65,36 +65,50 @@ from minitensor.core.history import detach
 from minitensor.core.sharing import from_dlpack
 from minitensor.core.tensor import Tensor
 from minitensor.cpu import get_num_threads, set_num_threads
-from minitensor.ops.activation import log_softmax, relu, relu_, softmax
-from minitensor.ops.arithmetic import (
+from minitensor.ops.math.arithmetic import (
     add,
+    addcdiv,
+    addcmul,
     clamp,
+    clamp_max,
+    clamp_min,
+    copysign,
     div,
+    float_power,
     floor_divide,
+    fmax,
+    fmin,
     fmod,
+    lerp,
     maximum,
     minimum,
     mul,
     pow,
     remainder,
+    rsub,
     square,
     sub,
+    true_divide,
 )
-from minitensor.ops.brackets import index_put, index_put_
-from minitensor.ops.comparison import (
+from minitensor.ops.math.comparison import (
     allclose,
     bitwise_and,
+    bitwise_left_shift,
     bitwise_not,
     bitwise_or,
+    bitwise_right_shift,
     bitwise_xor,
     eq,
     equal,
     ge,
     gt,
+    heaviside,
     isclose,
     isfinite,
     isinf,
     isnan,
+    isneginf,
+    isposinf,
     le,
     logical_and,
     logical_not,
@@ -105,11 +119,89 @@ from minitensor.ops.comparison import (
     ne,
     where,
 )
-from minitensor.ops.contractions import addbmm, addmm, addmv, addr, baddbmm, cross, inner, mv, outer, tensordot
-from minitensor.ops.convolution import conv2d
-from minitensor.ops.copies import clone
-from minitensor.ops.counting import bincount, bucketize, searchsorted, unique, unique_consecutive
-from minitensor.ops.creation import (
+from minitensor.ops.math.contractions import addbmm, addmm, addmv, addr, baddbmm, cross, inner, mv, outer, tensordot
+from minitensor.ops.math.einsum import einsum
+from minitensor.ops.math.matmul import bmm, dot, matmul, mm
+from minitensor.ops.math.norms import dist, norm
+from minitensor.ops.math.reduction import all, amax, amin, any, mean, prod, std, sum, var
+from minitensor.ops.math.scans import cummax, cummin, cumprod, cumsum
+from minitensor.ops.math.sorting import argmax, argmin, argsort, max, min, sort, topk
+from minitensor.ops.math.special import erf, erfc, erfinv, exp2, log2, log10, logaddexp, logaddexp2, logit, xlogy
+from minitensor.ops.math.statistics import (
+    aminmax,
+    count_nonzero,
+    kthvalue,
+    logsumexp,
+    median,
+    msort,
+    nanmean,
+    nanmedian,
+    nansum,
+    std_mean,
+    var_mean,
+)
+from minitensor.ops.math.trigonometry import (
+    acos,
+    acosh,
+    asin,
+    asinh,
+    atan,
+    atan2,
+    atanh,
+    cosh,
+    deg2rad,
+    hypot,
+    rad2deg,
+    sinc,
+    sinh,
+    tan,
+)
+from minitensor.ops.math.unary import (
+    abs,
+    ceil,
+    cos,
+    exp,
+    expm1,
+    floor,
+    frac,
+    log,
+    log1p,
+    nan_to_num,
+    neg,
+    positive,
+    reciprocal,
+    round,
+    rsqrt,
+    sigmoid,
+    sign,
+    signbit,
+    sin,
+    sqrt,
+    tanh,
+    trunc,
+)
+from minitensor.ops.nn.activation import relu, relu_
+from minitensor.ops.nn.convolution import conv2d
+from minitensor.ops.nn.softmax import log_softmax, softmax
+from minitensor.ops.random import (
+    bernoulli,
+    multinomial,
+    normal,
+    rand,
+    rand_like,
+    randint,
+    randint_like,
+    randn,
+    randn_like,
+    randperm,
+)
+from minitensor.ops.selection.diagonals import diag, diag_embed, diagonal, trace, tril, triu
+from minitensor.ops.selection.masking import argwhere, masked_scatter, masked_select, nonzero
+from minitensor.ops.selection.rearranging import diff, flip, fliplr, flipud, repeat_interleave, roll, rot90, tile
+from minitensor.ops.selection.subscript import index_put, index_put_
+from minitensor.ops.selection.unique import bincount, bucketize, searchsorted, unique, unique_consecutive
+from minitensor.ops.tensor.copies import clone
+from minitensor.ops.tensor.creation import (
     arange,
     as_tensor,
     empty,
@@ -126,44 +218,11 @@ from minitensor.ops.creation import (
     zeros,
     zeros_like,
 )
-from minitensor.ops.diagonals import diag, diag_embed, diagonal, trace, tril, triu
-from minitensor.ops.einsum import einsum
-from minitensor.ops.elementwise import (
-    addcdiv,
-    addcmul,
-    bitwise_left_shift,
-    bitwise_right_shift,
-    clamp_max,
-    clamp_min,
-    copysign,
-    float_power,
-    fmax,
-    fmin,
-    frac,
-    heaviside,
-    isneginf,
-    isposinf,
-    lerp,
-    nan_to_num,
-    positive,
-    rsub,
-    signbit,
-    true_divide,
-)
-from minitensor.ops.indexing import gather, index_select, narrow, select, unbind
-from minitensor.ops.joining import cat, stack
-from minitensor.ops.lookup import index_add, index_copy, index_fill, take, take_along_dim
-from minitensor.ops.masking import argwhere, masked_scatter, masked_select, nonzero
-from minitensor.ops.matmul import bmm, dot, matmul, mm
-from minitensor.ops.norms import dist, norm
-from minitensor.ops.random import bernoulli, rand, rand_like, randint, randn, randn_like, randperm
-from minitensor.ops.ranking import argmax, argmin, argsort, max, min, sort, topk
-from minitensor.ops.rearranging import diff, flip, fliplr, flipud, repeat_interleave, roll, rot90, tile
-from minitensor.ops.reduction import all, amax, amin, any, mean, prod, std, sum, var
-from minitensor.ops.sampling import multinomial, normal, randint_like
-from minitensor.ops.scans import cummax, cummin, cumprod, cumsum
-from minitensor.ops.scattering import scatter, scatter_add
-from minitensor.ops.shaping import (
+from minitensor.ops.tensor.indexing import gather, index_select, narrow, select, unbind
+from minitensor.ops.tensor.joining import cat, stack
+from minitensor.ops.tensor.lookup import index_add, index_copy, index_fill, take, take_along_dim
+from minitensor.ops.tensor.scatter import scatter, scatter_add
+from minitensor.ops.tensor.shaping import (
     atleast_1d,
     atleast_2d,
     atleast_3d,
@@ -183,60 +242,19 @@ from minitensor.ops.shaping import (
     unflatten,
     vstack,
 )
-from minitensor.ops.special import erf, erfc, erfinv, exp2, log2, log10, logaddexp, logaddexp2, logit, xlogy
-from minitensor.ops.statistics import (
-    aminmax,
-    count_nonzero,
-    kthvalue,
-    logsumexp,
-    median,
-    msort,
-    nanmean,
-    nanmedian,
-    nansum,
-    std_mean,
-    var_mean,
+from minitensor.ops.tensor.tensor_types import ON_CPU as _ON_CPU
+from minitensor.ops.tensor.tensor_types import set_default_tensor_type
+from minitensor.ops.tensor.views import (
+    as_strided,
+    broadcast_to,
+    flatten,
+    permute,
+    reshape,
+    squeeze,
+    t,
+    transpose,
+    unsqueeze,
 )
-from minitensor.ops.tensor_types import ON_CPU as _ON_CPU
-from minitensor.ops.tensor_types import set_default_tensor_type
-from minitensor.ops.trigonometry import (
-    acos,
-    acosh,
-    asin,
-    asinh,
-    atan,
-    atan2,
-    atanh,
-    cosh,
-    deg2rad,
-    hypot,
-    rad2deg,
-    sinc,
-    sinh,
-    tan,
-)
-from minitensor.ops.unary import (
-    abs,
-    ceil,
-    cos,
-    exp,
-    expm1,
-    floor,
-    log,
-    log1p,
-    neg,
-    reciprocal,
-    round,
-    rsqrt,
-    sigmoid,
-    sign,
-    sin,
-    sqrt,
-    tanh,
-    trunc,
-)
-from minitensor.ops.views import broadcast_to, flatten, permute, reshape, squeeze, t, transpose, unsqueeze
-from minitensor.ops.windows import as_strided
 from minitensor.serialization import load, save
 
 __version__ = "0.1.0"

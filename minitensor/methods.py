@@ -23,33 +23,29 @@ from minitensor.core.apply import apply
 from minitensor.core.node import Node
 from minitensor.core.tensor import Tensor
 from minitensor.core.views import link_of
-from minitensor.ops import (
-    activation,
+from minitensor.ops import random
+from minitensor.ops.common.forms import cast_as_for
+from minitensor.ops.common.pointwise import Operand
+from minitensor.ops.math import (
     arithmetic,
-    brackets,
     comparison,
-    copies,
-    counting,
-    creation,
-    diagonals,
-    indexing,
-    lookup,
-    masking,
-    random,
-    ranking,
-    rearranging,
+    contractions,
+    norms,
     reduction,
-    scattering,
-    shaping,
-    tensor_types,
+    scans,
+    sorting,
+    special,
+    statistics,
+    trigonometry,
     unary,
-    views,
-    windows,
 )
-from minitensor.ops import matmul as products
-from minitensor.ops.forms import cast_as_for
-from minitensor.ops.maths_methods import MathsMethods
-from minitensor.ops.pointwise import Operand
+from minitensor.ops.math import matmul as products
+from minitensor.ops.nn import activation
+from minitensor.ops.nn import softmax as softmax_ops
+from minitensor.ops.selection import diagonals, masking, rearranging, subscript
+from minitensor.ops.selection import unique as unique_ops
+from minitensor.ops.tensor import copies, creation, indexing, lookup, shaping, tensor_types, views
+from minitensor.ops.tensor import scatter as scatter_ops
 
 _OPERANDS = Tensor, float, int, np.number, np.bool_, np.ndarray
 
@@ -88,7 +84,7 @@ def _cast(dtype: dtypes.dtype) -> Callable[..., Tensor]:
     return lambda self, *, memory_format=None: copies.to(self, dtype, memory_format=memory_format)
 
 
-class TensorMethods(MathsMethods):
+class TensorMethods:
     def __init__(self: Any, *args: Any, device: DeviceLike | None = None) -> None:
         """The old way to make float tensors: `Tensor(2, 3)` is uninitialised, and `Tensor([2, 3])` holds data."""
         made = tensor_types.from_sizes_or_data(args, dtypes.default, device)
@@ -212,6 +208,14 @@ class TensorMethods(MathsMethods):
         """A reciprocal overflows half precision easily, so autocast treats this as one."""
         return _divide_other(self if mode.current().autocast is None else cast_as_for(unary.RECIPROCAL, self)[0], other)
 
+    def __rlshift__(self: Any, other: builtins.int) -> Tensor:
+        return comparison.bitwise_left_shift(other, self)
+
+    def __rrshift__(self: Any, other: builtins.int) -> Tensor:
+        return comparison.bitwise_right_shift(other, self)
+
+    __lshift__, __ilshift__ = comparison.bitwise_left_shift, comparison.bitwise_left_shift_
+    __rshift__, __irshift__ = comparison.bitwise_right_shift, comparison.bitwise_right_shift_
     __rpow__ = _reflected(arithmetic.POW)
     __add__, __radd__, __iadd__ = _operators(arithmetic.ADD, arithmetic.ADD_)
     __sub__, __rsub__, __isub__ = _operators(arithmetic.SUB, arithmetic.SUB_)
@@ -229,9 +233,9 @@ class TensorMethods(MathsMethods):
     __neg__ = unary.neg
     __abs__ = unary.abs
     __invert__ = comparison.bitwise_not
-    __getitem__ = brackets.getitem
-    __setitem__ = brackets.setitem
-    __iter__ = brackets.iterate
+    __getitem__ = subscript.getitem
+    __setitem__ = subscript.setitem
+    __iter__ = subscript.iterate
     __repr__ = printing.describe
     __format__ = printing.format_tensor
     __reduce__ = pickling.reduce
@@ -264,10 +268,10 @@ class TensorMethods(MathsMethods):
     float = _cast(dtypes.float32)
     double = _cast(dtypes.float64)
 
-    log_softmax = activation.log_softmax
+    log_softmax = softmax_ops.log_softmax
     relu = activation.relu
     relu_ = activation.relu_
-    softmax = activation.softmax
+    softmax = softmax_ops.softmax
 
     add = arithmetic.add
     add_ = arithmetic.add_
@@ -337,12 +341,12 @@ class TensorMethods(MathsMethods):
     select = indexing.select
     unbind = indexing.unbind
 
-    index_put = brackets.index_put
-    index_put_ = brackets.index_put_
+    index_put = subscript.index_put
+    index_put_ = subscript.index_put_
 
-    bincount = counting.bincount
-    unique = counting.unique
-    unique_consecutive = counting.unique_consecutive
+    bincount = unique_ops.bincount
+    unique = unique_ops.unique
+    unique_consecutive = unique_ops.unique_consecutive
 
     diag = diagonals.diag
     diag_embed = diagonals.diag_embed
@@ -378,10 +382,10 @@ class TensorMethods(MathsMethods):
     rot90 = rearranging.rot90
     tile = rearranging.tile
 
-    scatter = scattering.scatter
-    scatter_ = scattering.scatter_
-    scatter_add = scattering.scatter_add
-    scatter_add_ = scattering.scatter_add_
+    scatter = scatter_ops.scatter
+    scatter_ = scatter_ops.scatter_
+    scatter_add = scatter_ops.scatter_add
+    scatter_add_ = scatter_ops.scatter_add_
 
     chunk = shaping.chunk
     moveaxis = shaping.moveaxis
@@ -392,8 +396,8 @@ class TensorMethods(MathsMethods):
     tensor_split = shaping.tensor_split
     unflatten = shaping.unflatten
 
-    as_strided = windows.as_strided
-    unfold = windows.unfold
+    as_strided = views.as_strided
+    unfold = views.unfold
 
     bmm = products.bmm
     dot = products.dot
@@ -405,13 +409,13 @@ class TensorMethods(MathsMethods):
     normal_ = random.normal_
     uniform_ = random.uniform_
 
-    argmax = ranking.argmax
-    argmin = ranking.argmin
-    argsort = ranking.argsort
-    max = ranking.max
-    min = ranking.min
-    sort = ranking.sort
-    topk = ranking.topk
+    argmax = sorting.argmax
+    argmin = sorting.argmin
+    argsort = sorting.argsort
+    max = sorting.max
+    min = sorting.min
+    sort = sorting.sort
+    topk = sorting.topk
 
     all = reduction.all
     amax = reduction.amax
@@ -463,8 +467,184 @@ class TensorMethods(MathsMethods):
     view = views.view
     view_as = views.view_as
 
+    acos = trigonometry.acos
+    acos_ = trigonometry.acos_
+    acosh = trigonometry.acosh
+    acosh_ = trigonometry.acosh_
+    asin = trigonometry.asin
+    asin_ = trigonometry.asin_
+    asinh = trigonometry.asinh
+    asinh_ = trigonometry.asinh_
+    atan = trigonometry.atan
+    atan2 = trigonometry.atan2
+    atan2_ = trigonometry.atan2_
+    atan_ = trigonometry.atan_
+    atanh = trigonometry.atanh
+    atanh_ = trigonometry.atanh_
+    cosh = trigonometry.cosh
+    cosh_ = trigonometry.cosh_
+    deg2rad = trigonometry.deg2rad
+    deg2rad_ = trigonometry.deg2rad_
+    hypot = trigonometry.hypot
+    hypot_ = trigonometry.hypot_
+    rad2deg = trigonometry.rad2deg
+    rad2deg_ = trigonometry.rad2deg_
+    sinc = trigonometry.sinc
+    sinc_ = trigonometry.sinc_
+    sinh = trigonometry.sinh
+    sinh_ = trigonometry.sinh_
+    tan = trigonometry.tan
+    tan_ = trigonometry.tan_
+
+    erf = special.erf
+    erf_ = special.erf_
+    erfc = special.erfc
+    erfc_ = special.erfc_
+    erfinv = special.erfinv
+    erfinv_ = special.erfinv_
+    exp2 = special.exp2
+    exp2_ = special.exp2_
+    log10 = special.log10
+    log10_ = special.log10_
+    log2 = special.log2
+    log2_ = special.log2_
+    logaddexp = special.logaddexp
+    logaddexp2 = special.logaddexp2
+    logit = special.logit
+    logit_ = special.logit_
+    xlogy = special.xlogy
+    xlogy_ = special.xlogy_
+
+    addcdiv = arithmetic.addcdiv
+    addcdiv_ = arithmetic.addcdiv_
+    addcmul = arithmetic.addcmul
+    addcmul_ = arithmetic.addcmul_
+    bitwise_and_ = comparison.bitwise_and_
+    bitwise_left_shift = comparison.bitwise_left_shift
+    bitwise_left_shift_ = comparison.bitwise_left_shift_
+    bitwise_not_ = comparison.bitwise_not_
+    bitwise_or_ = comparison.bitwise_or_
+    bitwise_right_shift = comparison.bitwise_right_shift
+    bitwise_right_shift_ = comparison.bitwise_right_shift_
+    bitwise_xor_ = comparison.bitwise_xor_
+    ceil_ = unary.ceil_
+    clamp_max = arithmetic.clamp_max
+    clamp_max_ = arithmetic.clamp_max_
+    clamp_min = arithmetic.clamp_min
+    clamp_min_ = arithmetic.clamp_min_
+    copysign = arithmetic.copysign
+    copysign_ = arithmetic.copysign_
+    cos_ = unary.cos_
+    eq_ = comparison.eq_
+    expm1_ = unary.expm1_
+    float_power = arithmetic.float_power
+    floor_ = unary.floor_
+    floor_divide_ = arithmetic.floor_divide_
+    fmax = arithmetic.fmax
+    fmin = arithmetic.fmin
+    fmod_ = arithmetic.fmod_
+    frac = unary.frac
+    frac_ = unary.frac_
+    ge_ = comparison.ge_
+    gt_ = comparison.gt_
+    heaviside = comparison.heaviside
+    heaviside_ = comparison.heaviside_
+    isneginf = comparison.isneginf
+    isposinf = comparison.isposinf
+    le_ = comparison.le_
+    lerp = arithmetic.lerp
+    lerp_ = arithmetic.lerp_
+    log1p_ = unary.log1p_
+    logical_and_ = comparison.logical_and_
+    logical_not_ = comparison.logical_not_
+    logical_or_ = comparison.logical_or_
+    logical_xor_ = comparison.logical_xor_
+    lt_ = comparison.lt_
+    nan_to_num = unary.nan_to_num
+    nan_to_num_ = unary.nan_to_num_
+    ne_ = comparison.ne_
+    positive = unary.positive
+    reciprocal_ = unary.reciprocal_
+    remainder_ = arithmetic.remainder_
+    round_ = unary.round_
+    rsqrt_ = unary.rsqrt_
+    sign_ = unary.sign_
+    signbit = unary.signbit
+    sin_ = unary.sin_
+    square_ = arithmetic.square_
+    true_divide = arithmetic.true_divide
+    true_divide_ = arithmetic.true_divide_
+    trunc_ = unary.trunc_
+
+    cummax = scans.cummax
+    cummin = scans.cummin
+    cumprod = scans.cumprod
+    cumprod_ = scans.cumprod_
+    cumsum = scans.cumsum
+    cumsum_ = scans.cumsum_
+
+    dist = norms.dist
+    norm = norms.norm
+
+    aminmax = statistics.aminmax
+    count_nonzero = statistics.count_nonzero
+    kthvalue = statistics.kthvalue
+    logsumexp = statistics.logsumexp
+    median = statistics.median
+    msort = statistics.msort
+    nanmean = statistics.nanmean
+    nanmedian = statistics.nanmedian
+    nansum = statistics.nansum
+
+    addbmm = contractions.addbmm
+    addbmm_ = contractions.addbmm_
+    addmm = contractions.addmm
+    addmm_ = contractions.addmm_
+    addmv = contractions.addmv
+    addmv_ = contractions.addmv_
+    addr = contractions.addr
+    addr_ = contractions.addr_
+    baddbmm = contractions.baddbmm
+    baddbmm_ = contractions.baddbmm_
+    cross = contractions.cross
+    inner = contractions.inner
+    mv = contractions.mv
+    outer = contractions.outer
+
+    exponential_ = random.exponential_
+    geometric_ = random.geometric_
+    log_normal_ = random.log_normal_
+    multinomial = random.multinomial
+    random_ = random.random_
+
+    # Other names for the same functions
+    absolute = unary.abs
+    arccos = trigonometry.acos
+    arccosh = trigonometry.acosh
+    arcsin = trigonometry.asin
+    arcsinh = trigonometry.asinh
+    arctan = trigonometry.atan
+    arctan2 = trigonometry.atan2
+    arctanh = trigonometry.atanh
+    clip = arithmetic.clamp
+    clip_ = arithmetic.clamp_
+    divide = arithmetic.div
+    divide_ = arithmetic.div_
+    fix = unary.trunc
+    ger = contractions.outer
+    greater = comparison.gt
+    greater_equal = comparison.ge
+    less = comparison.lt
+    less_equal = comparison.le
+    multiply = arithmetic.mul
+    multiply_ = arithmetic.mul_
+    negative = unary.neg
+    not_equal = comparison.ne
+    sgn = unary.sign
+    subtract = arithmetic.sub
+    subtract_ = arithmetic.sub_
+
 
 def install() -> None:
-    for methods in TensorMethods.__mro__[:-1]:
-        for name in vars(methods).keys() - vars(Tensor).keys():
-            setattr(Tensor, name, vars(methods)[name])
+    for name in vars(TensorMethods).keys() - vars(Tensor).keys():
+        setattr(Tensor, name, vars(TensorMethods)[name])

@@ -6,26 +6,35 @@ serves stored data alone: a new release adds the files that it moves, and no cod
 
 from __future__ import annotations
 
-import importlib
+import pkgutil
 import sys
 from functools import partial
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-# For each old file, where its public names are now.
+_OPS = """
+activation arithmetic attention brackets comparison contractions convolution copies counting creation diagonals
+distances einsum elementwise elementwise_losses embedding indexing interpolation joining layer_norm lookup loss
+masking matmul normalization norms piecewise_activations pooling ranking rearranging reduction sampling scans
+scattering sequences shaping smooth_activations special statistics tensor_types transposed_convolution trigonometry
+unary views windows
+"""
+# For each old file, where its members are now. Those of `ops` go by their public names, which will not move again.
 _MOVED = {
-    "minitensor.cuda.cards": ["minitensor.cuda"],
-    "minitensor.nn.modules.data_parallel": ["minitensor.nn"],
-    "minitensor.nn.modules.hooks": ["minitensor.module.hooks"],
-    "minitensor.nn.modules.loading": ["minitensor.module.loading"],
+    **{f"minitensor.ops.{name}": ["", "nn.functional", "linalg", "Tensor"] for name in _OPS.split()},
+    "minitensor.cuda.cards": ["cuda"],
+    "minitensor.nn.modules.data_parallel": ["nn"],
+    "minitensor.nn.modules.hooks": ["module.hooks"],
+    "minitensor.nn.modules.loading": ["module.loading"],
 }
 
 
 def _find(old: str, name: str) -> object:
     for home in _MOVED[old]:
-        if name in (members := vars(importlib.import_module(home))) and not name.startswith("__"):
-            return members[name]
+        for member in vars(pkgutil.resolve_name(f"minitensor:{home}")).values():
+            if callable(member) and getattr(member, "__name__", None) == name:
+                return member
     raise AttributeError(f"module {old!r} has no attribute {name!r}")
 
 

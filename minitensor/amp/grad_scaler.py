@@ -13,9 +13,9 @@ from minitensor.base import devices, dtypes, mode
 from minitensor.base.spec import integer
 from minitensor.core.grad_mode import no_grad
 from minitensor.core.tensor import Tensor
-from minitensor.ops.creation import full, zeros
-from minitensor.ops.pointwise import as_number, widen
-from minitensor.ops.rescaling import advance_loss_scale_, scale_each_, total_norm
+from minitensor.ops.common.pointwise import as_number, widen
+from minitensor.ops.optim.grad_scaling import advance_loss_scale_, scale_each_, total_norm
+from minitensor.ops.tensor.creation import full, zeros
 from minitensor.optim.optimizer import Optimizer
 
 __all__ = ["GradScaler", "StaticGradScaler"]

@@ -19,8 +19,8 @@ from minitensor.core.op_node import OpNode
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor, require_tensor, wrap
 from minitensor.core.views import CopySlices, edge_of
-from minitensor.ops.indexing import SLICE
-from minitensor.ops.views import PERMUTE, VIEW
+from minitensor.ops.tensor.indexing import SLICE
+from minitensor.ops.tensor.views import PERMUTE, VIEW
 from minitensor.vm.copies import CLONE, CONTIGUOUS
 from minitensor.vm.remat.executor import warn_of_idle_budget
 

@@ -10,7 +10,9 @@ from minitensor.base import dtypes
 from minitensor.core.generator import Generator
 from minitensor.core.grad_mode import enable_grad
 from minitensor.core.tensor import Tensor
-from minitensor.ops import comparison, creation, joining, random
+from minitensor.ops import random
+from minitensor.ops.math import comparison
+from minitensor.ops.tensor import creation, joining
 
 
 class GradcheckError(RuntimeError):

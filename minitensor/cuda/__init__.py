@@ -30,7 +30,7 @@ from minitensor.cuda.memory import (
     reset_peak_memory_stats,
 )
 from minitensor.cuda.random import get_rng_state, initial_seed, manual_seed, manual_seed_all, set_rng_state
-from minitensor.ops.tensor_types import ON_CUDA as _ON_CUDA
+from minitensor.ops.tensor.tensor_types import ON_CUDA as _ON_CUDA
 
 BoolTensor, ByteTensor, CharTensor, ShortTensor, IntTensor, LongTensor, *_floating = _ON_CUDA.values()
 HalfTensor, BFloat16Tensor, FloatTensor, DoubleTensor = _floating

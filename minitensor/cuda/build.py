@@ -21,7 +21,7 @@ from minitensor.cuda import self_check
 from minitensor.graph.graph import Graph
 from minitensor.module.module import Module
 from minitensor.nn.functional import cross_entropy
-from minitensor.ops.creation import empty, zeros
+from minitensor.ops.tensor.creation import empty, zeros
 from minitensor.optim import SGD
 from minitensor.vision.models import resnet50
 from minitensor.vm import runtime, verdicts

@@ -17,18 +17,18 @@ from minitensor.core.apply import apply
 from minitensor.core.generator import default_generator
 from minitensor.core.tensor import Tensor
 from minitensor.cuda import gpus
-from minitensor.ops import matmul
-from minitensor.ops.arithmetic import MUL
-from minitensor.ops.attention import scaled_dot_product_attention
-from minitensor.ops.bundle import BUNDLE, Part, View
-from minitensor.ops.convolution import conv2d
-from minitensor.ops.fused_products import CONV2D_FUSED, CONV2D_STATISTICS
-from minitensor.ops.layer_norm import layer_norm
-from minitensor.ops.loss import cross_entropy
+from minitensor.ops.fusion.bundle import BUNDLE, Part, View
+from minitensor.ops.fusion.products import CONV2D_FUSED, CONV2D_STATISTICS
+from minitensor.ops.math import matmul
+from minitensor.ops.math.arithmetic import MUL
+from minitensor.ops.math.reduction import SUM
+from minitensor.ops.math.unary import sigmoid, tanh
+from minitensor.ops.nn.activation import gelu
+from minitensor.ops.nn.attention import scaled_dot_product_attention
+from minitensor.ops.nn.convolution import conv2d
+from minitensor.ops.nn.layer_norm import layer_norm
+from minitensor.ops.nn.loss import cross_entropy
 from minitensor.ops.random import randint, randn
-from minitensor.ops.reduction import SUM
-from minitensor.ops.smooth_activations import gelu
-from minitensor.ops.unary import sigmoid, tanh
 from minitensor.vm import verdicts
 from minitensor.vm.device import DeviceExecutor
 from minitensor_kernels.cuda.driver import CudaUnavailableError

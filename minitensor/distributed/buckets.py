@@ -14,8 +14,8 @@ from minitensor.core.parameter import Parameter
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor
 from minitensor.distributed.rounds import Combination
-from minitensor.ops.creation import tensor
-from minitensor.ops.packing import MOST_PARTS, edges_in_pack, pack, unpack_
+from minitensor.ops.optim.packing import MOST_PARTS, edges_in_pack, pack, unpack_
+from minitensor.ops.tensor.creation import tensor
 
 
 def grouped(tensors: Sequence[Tensor], most_bytes: int, sent_as: Callable[[dtype], dtype]) -> list[list[Tensor]]:

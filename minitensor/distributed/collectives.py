@@ -11,8 +11,8 @@ from minitensor.distributed import process_group, staging
 from minitensor.distributed.process_group import ProcessGroup
 from minitensor.distributed.reduce_op import ReduceOp, check_op
 from minitensor.distributed.staging import Work
-from minitensor.ops.creation import empty
-from minitensor.ops.joining import stack
+from minitensor.ops.tensor.creation import empty
+from minitensor.ops.tensor.joining import stack
 
 
 def _enter(name: str, group: ProcessGroup | None) -> ProcessGroup:

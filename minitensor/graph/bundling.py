@@ -9,7 +9,7 @@ from typing import Any
 from minitensor.base.op import Order
 from minitensor.base.spec import NUMBER_SPECS
 from minitensor.graph.ir import Node, Program, Value, identity_of, uses_in
-from minitensor.ops.bundle import BUNDLE, Part, View
+from minitensor.ops.fusion.bundle import BUNDLE, Part, View
 from minitensor.vm.fusion import Read
 
 

@@ -23,7 +23,7 @@ from minitensor.graph.plan import OUTPUT, Trace
 from minitensor.graph.signature import PLAIN, Signature
 from minitensor.graph.tracer import TraceError, Tracer
 from minitensor.graph.watch import Watch
-from minitensor.ops.joining import cat, stack
+from minitensor.ops.tensor.joining import cat, stack
 
 
 def capture(members: Members, build: Callable[..., Any], arguments: Any, signature: Signature) -> tuple[Trace, Guard]:

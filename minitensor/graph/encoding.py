@@ -13,8 +13,8 @@ from minitensor.base.op import REGISTRY, Op
 from minitensor.base.spec import NUMBER_SPECS, Size, Spec, make_spec
 from minitensor.graph.ir import Node, Program, Value
 from minitensor.graph.plan import OUTPUT
-from minitensor.ops.bundle import Part, View
-from minitensor.ops.ranking import ValuesAndIndices
+from minitensor.ops.fusion.bundle import Part, View
+from minitensor.ops.math.sorting import ValuesAndIndices
 from minitensor.serialization.limits import natural, naturals, of_type
 from minitensor.vm.fusion import Read, Step
 from minitensor_kernels.window import Axis

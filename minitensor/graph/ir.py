@@ -17,7 +17,7 @@ from typing import Any, Literal
 from minitensor.base.devices import device
 from minitensor.base.op import Op
 from minitensor.base.spec import Spec
-from minitensor.ops.bundle import ops_in
+from minitensor.ops.fusion.bundle import ops_in
 from minitensor.vm import fusion
 from minitensor.vm.fusion import Read
 from minitensor.vm.preparing import infer

@@ -32,7 +32,7 @@ from minitensor.graph.verify import Verifier
 from minitensor.graph.watch import Watch
 from minitensor.module.loading import copy_all
 from minitensor.module.module import Module
-from minitensor.ops.comparison import equal
+from minitensor.ops.math.comparison import equal
 from minitensor.serialization.limits import parse_json
 from minitensor.vm import runtime
 from minitensor.vm.copies import row_major_copy

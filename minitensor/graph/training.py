@@ -14,9 +14,9 @@ from minitensor.core.tensor import Tensor
 from minitensor.graph.passes.loss_scaling import LossScaling, ScaledGradients
 from minitensor.graph.tracer import TraceError, Tracer
 from minitensor.graph.watch import Watch
-from minitensor.ops.creation import zeros
-from minitensor.ops.many import by_device_and_dtype
 from minitensor.ops.optim.clipping import clip_gradients_
+from minitensor.ops.optim.foreach import by_device_and_dtype
+from minitensor.ops.tensor.creation import zeros
 from minitensor.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from minitensor.optim.optimizer import Group, Optimizer
 

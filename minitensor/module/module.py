@@ -19,7 +19,7 @@ from minitensor.core.tensor import Tensor
 from minitensor.module.casting import Placement, apply_to_own, conversion, convert_in_place
 from minitensor.module.hooks import Hook, add_hook, call_with_hooks
 from minitensor.module.state import ModuleState
-from minitensor.ops.copies import parse_destination
+from minitensor.ops.tensor.copies import parse_destination
 
 _REGISTRIES = "_parameters", "_buffers", "_modules"
 

@@ -6,69 +6,70 @@ from collections.abc import Sequence
 from minitensor.base import dtypes
 from minitensor.base.spec import integers
 from minitensor.core.tensor import Tensor, require_tensor
-from minitensor.ops import activation
-from minitensor.ops.activation import relu_
-from minitensor.ops.attention import scaled_dot_product_attention
-from minitensor.ops.convolution import conv2d
-from minitensor.ops.creation import arange
-from minitensor.ops.distances import cosine_similarity, normalize, pairwise_distance
-from minitensor.ops.elementwise_losses import (
-    binary_cross_entropy,
-    binary_cross_entropy_with_logits,
-    cosine_embedding_loss,
-    hinge_embedding_loss,
-    huber_loss,
-    kl_div,
-    l1_loss,
-    margin_ranking_loss,
-    poisson_nll_loss,
-    smooth_l1_loss,
-    soft_margin_loss,
-    triplet_margin_loss,
-)
-from minitensor.ops.embedding import embedding, one_hot
-from minitensor.ops.interpolation import interpolate, pixel_shuffle, pixel_unshuffle
-from minitensor.ops.joining import cat
-from minitensor.ops.layer_norm import group_norm, layer_norm, rms_norm
-from minitensor.ops.loss import cross_entropy, mse_loss, nll_loss
-from minitensor.ops.matmul import linear
-from minitensor.ops.normalization import batch_norm, instance_norm
-from minitensor.ops.piecewise_activations import (
+from minitensor.ops.math.matmul import linear
+from minitensor.ops.math.norms import cosine_similarity, normalize, pairwise_distance
+from minitensor.ops.math.unary import sigmoid, tanh
+from minitensor.ops.nn import activation
+from minitensor.ops.nn import softmax as softmax_ops
+from minitensor.ops.nn.activation import (
+    celu,
+    elu,
+    gelu,
+    glu,
     hardshrink,
     hardsigmoid,
     hardswish,
     hardtanh,
     leaky_relu,
-    prelu,
-    relu6,
-    softshrink,
-    threshold,
-)
-from minitensor.ops.pooling import adaptive_avg_pool2d, adaptive_max_pool2d, avg_pool2d, max_pool2d
-from minitensor.ops.random import dropout, dropout1d, dropout2d
-from minitensor.ops.sequences import (
-    adaptive_avg_pool1d,
-    adaptive_max_pool1d,
-    avg_pool1d,
-    conv1d,
-    conv_transpose1d,
-    max_pool1d,
-)
-from minitensor.ops.smooth_activations import (
-    celu,
-    elu,
-    gelu,
-    glu,
     logsigmoid,
     mish,
+    prelu,
+    relu6,
+    relu_,
     selu,
     silu,
     softplus,
+    softshrink,
     softsign,
     tanhshrink,
+    threshold,
 )
-from minitensor.ops.transposed_convolution import conv_transpose2d
-from minitensor.ops.unary import sigmoid, tanh
+from minitensor.ops.nn.attention import scaled_dot_product_attention
+from minitensor.ops.nn.batch_norm import batch_norm, instance_norm
+from minitensor.ops.nn.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
+from minitensor.ops.nn.embedding import embedding, one_hot
+from minitensor.ops.nn.interpolation import interpolate, pixel_shuffle, pixel_unshuffle
+from minitensor.ops.nn.layer_norm import group_norm, layer_norm, rms_norm
+from minitensor.ops.nn.loss import (
+    binary_cross_entropy,
+    binary_cross_entropy_with_logits,
+    cosine_embedding_loss,
+    cross_entropy,
+    hinge_embedding_loss,
+    huber_loss,
+    kl_div,
+    l1_loss,
+    margin_ranking_loss,
+    mse_loss,
+    nll_loss,
+    poisson_nll_loss,
+    smooth_l1_loss,
+    soft_margin_loss,
+    triplet_margin_loss,
+)
+from minitensor.ops.nn.pooling import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    avg_pool1d,
+    avg_pool2d,
+    max_pool1d,
+    max_pool2d,
+)
+from minitensor.ops.random import dropout, dropout1d, dropout2d
+from minitensor.ops.tensor.creation import arange
+from minitensor.ops.tensor.joining import cat
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -161,18 +162,18 @@ def _softmax_dim(op: str, input: Tensor, dim: int | None) -> int:
 
 def softmax(input: Tensor, dim: int | None = None, *, dtype: dtypes.dtype | None = None) -> Tensor:
     """Exponentials, scaled to sum to 1 along `dim`."""
-    return activation.softmax(input, _softmax_dim("softmax", input, dim), dtype)
+    return softmax_ops.softmax(input, _softmax_dim("softmax", input, dim), dtype)
 
 
 def log_softmax(input: Tensor, dim: int | None = None, *, dtype: dtypes.dtype | None = None) -> Tensor:
     """The logarithm of `softmax`, without its underflow."""
-    return activation.log_softmax(input, _softmax_dim("log_softmax", input, dim), dtype)
+    return softmax_ops.log_softmax(input, _softmax_dim("log_softmax", input, dim), dtype)
 
 
 def softmin(input: Tensor, dim: int | None = None, *, dtype: dtypes.dtype | None = None) -> Tensor:
     """The `softmax` of the negated input."""
     require_tensor("softmin", input)
-    return activation.softmax(-input, _softmax_dim("softmin", input, dim), dtype)
+    return softmax_ops.softmax(-input, _softmax_dim("softmin", input, dim), dtype)
 
 
 def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:

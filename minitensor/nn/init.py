@@ -6,9 +6,9 @@ from minitensor.base import dtypes
 from minitensor.core.generator import Generator
 from minitensor.core.grad_mode import no_grad
 from minitensor.core.tensor import Tensor, require_tensor
-from minitensor.ops.comparison import where
-from minitensor.ops.creation import eye
+from minitensor.ops.math.comparison import where
 from minitensor.ops.random import rand_like, randn_like
+from minitensor.ops.tensor.creation import eye
 
 __all__ = [
     "calculate_gain",

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from minitensor.ops import update_rules
+from minitensor.ops.optim import update_rules
 from minitensor.optim.optimizer import Group, Optimizer, Params
 
 __all__ = ["Adadelta"]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sized
 from typing import Any, ClassVar
 
-from minitensor.ops import update_rules
+from minitensor.ops.optim import update_rules
 from minitensor.optim.optimizer import Group, Optimizer, Params
 
 __all__ = ["Adam", "AdamW"]

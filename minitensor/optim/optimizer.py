@@ -19,10 +19,10 @@ from minitensor.core.grad_mode import no_grad
 from minitensor.core.offload import Offloadable
 from minitensor.core.parameter import clear_gradients
 from minitensor.core.tensor import Tensor, require_tensor
-from minitensor.ops.creation import zeros, zeros_like
-from minitensor.ops.many import by_device_and_dtype
 from minitensor.ops.optim.clipping import checked_limit, checked_order, clip_gradients_
-from minitensor.ops.updates import PendingCall, Rates, Update
+from minitensor.ops.optim.foreach import by_device_and_dtype
+from minitensor.ops.optim.updates import PendingCall, Rates, Update
+from minitensor.ops.tensor.creation import zeros, zeros_like
 from minitensor.optim.hooks import StepHooks
 
 __all__ = ["Optimizer"]

@@ -7,7 +7,7 @@ from typing import Any
 from minitensor.base.devices import device
 from minitensor.base.op import Op, elements_moved
 from minitensor.base.spec import Spec
-from minitensor.ops.bundle import BUNDLE, ops_in
+from minitensor.ops.fusion.bundle import BUNDLE, ops_in
 from minitensor.vm.executor import Call
 
 

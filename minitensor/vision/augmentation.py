@@ -8,8 +8,8 @@ from minitensor.base import dtypes
 from minitensor.base.extras import require
 from minitensor.base.spec import integers
 from minitensor.core.tensor import Tensor, require_tensor
-from minitensor.ops.joining import stack
 from minitensor.ops.random import randn, randperm
+from minitensor.ops.tensor.joining import stack
 from minitensor.vision import colours, image_ops
 from minitensor.vision.image_ops import Fill, Image, InterpolationMode
 from minitensor.vision.transform_base import Range, Transform, random_offset, random_sides, uniform

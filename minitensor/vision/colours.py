@@ -3,7 +3,7 @@
 from minitensor.base import dtypes
 from minitensor.base.extras import require
 from minitensor.core.tensor import Tensor
-from minitensor.ops.joining import cat
+from minitensor.ops.tensor.joining import cat
 from minitensor.vision import image_ops
 from minitensor.vision.image_ops import Image
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from minitensor.base import dtypes
 from minitensor.core.tensor import Tensor
-from minitensor.ops.creation import empty
+from minitensor.ops.tensor.creation import empty
 from minitensor.vision.image_files import StrPath
 
 _TYPES = {

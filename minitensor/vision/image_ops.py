@@ -11,8 +11,8 @@ from minitensor.base import dtypes
 from minitensor.base.extras import require
 from minitensor.core.exchange import from_numpy
 from minitensor.core.tensor import Tensor
-from minitensor.ops.creation import arange, tensor
-from minitensor.ops.interpolation import interpolate
+from minitensor.ops.nn.interpolation import interpolate
+from minitensor.ops.tensor.creation import arange, tensor
 
 Image = Any  # a Tensor, or a PIL.Image.Image where Pillow is installed
 Fill = float | Sequence[float]

@@ -9,7 +9,7 @@ from typing import Any
 from minitensor.base import dtypes
 from minitensor.base.spec import integers
 from minitensor.core.tensor import Tensor, require_tensor
-from minitensor.ops.images import Pair, pair
+from minitensor.ops.nn.images import Pair, pair
 from minitensor.vision import image_ops
 from minitensor.vision.augmentation import ColorJitter, RandAugment, RandomApply, RandomErasing
 from minitensor.vision.image_ops import Fill, Image, InterpolationMode

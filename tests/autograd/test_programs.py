@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 
 import minitensor as flow
-from minitensor.ops.pooling import max_pool2d
+from minitensor.ops.nn.pooling import max_pool2d
 from tests.autograd.programs import INPUTS, programs, run_on_arrays, run_on_tensors
 from tests.support import assert_close
 

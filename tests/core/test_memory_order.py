@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import minitensor as flow
-from minitensor.ops.pooling import max_pool2d
+from minitensor.ops.nn.pooling import max_pool2d
 from tests.support import assert_same
 
 VALUES = np.arange(120, dtype="float32").reshape(2, 3, 4, 5)

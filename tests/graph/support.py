@@ -4,7 +4,7 @@ import pytest
 
 import minitensor as flow
 from minitensor import nn
-from minitensor.ops.bundle import ops_in
+from minitensor.ops.fusion.bundle import ops_in
 from tests.support import bits
 
 

@@ -9,7 +9,7 @@ from minitensor.graph.ir import Node
 from minitensor.graph.passes import cheap_recomputation, merging, strides
 from minitensor.graph.verify import InvalidProgram, Verifier
 from minitensor.nn import functional as F
-from minitensor.ops.bundle import BUNDLE
+from minitensor.ops.fusion.bundle import BUNDLE
 from minitensor.vision.models import Bottleneck
 from tests import nets
 from tests.graph.support import Training, least_budget, ops_of, program_of, steps_of, weights

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 
 import minitensor as flow
 from minitensor.core.apply import apply
-from minitensor.ops.fused_products import CONV2D_STATISTICS
+from minitensor.ops.fusion.products import CONV2D_STATISTICS
 from minitensor.vm import executor, runtime
 from minitensor_kernels.cuda.hopper_gemm import products, tiling
 from minitensor_kernels.cuda.hopper_gemm.tiles import Tile

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import minitensor as flow
 from minitensor.core.apply import apply
-from minitensor.ops.fused_products import CONV2D_FUSED, CONV2D_INPUT_GRAD_FUSED
+from minitensor.ops.fusion.products import CONV2D_FUSED, CONV2D_INPUT_GRAD_FUSED
 from minitensor.vm.executor import prepared
 from minitensor_kernels.cpu import target, winograd
 from minitensor_kernels.window import Axis

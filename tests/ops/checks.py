@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import minitensor as flow
-from minitensor.ops.pooling import max_pool2d
+from minitensor.ops.nn.pooling import max_pool2d
 from tests.ops.table.row import ALL, OURS, listed, tensor
 from tests.support import assert_close, assert_same, to_array
 

@@ -9,8 +9,8 @@ import pytest
 import minitensor as flow
 from minitensor.base import dtypes
 from minitensor.core.apply import apply
-from minitensor.ops.convolution import CONV2D_INPUT_GRAD
-from minitensor.ops.matmul import linear
+from minitensor.ops.math.matmul import linear
+from minitensor.ops.nn.convolution import CONV2D_INPUT_GRAD
 from minitensor.vm import executor
 from minitensor_kernels.cuda import products
 from tests.ops.checks import TOLERANCE, assert_same_bits, contiguous, gapped, transposed

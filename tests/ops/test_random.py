@@ -3,8 +3,8 @@ import pytest
 
 import minitensor as flow
 from minitensor.core.apply import apply
-from minitensor.ops.creation import factory
 from minitensor.ops.random import dropout
+from minitensor.ops.tensor.creation import factory
 from minitensor_kernels.expression import call
 from tests.ops import references
 from tests.ops.table.row import FLOATS, ones

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 
 import minitensor as flow
-from minitensor.ops.pooling import max_pool2d
+from minitensor.ops.nn.pooling import max_pool2d
 from minitensor.utils.dlpack import to_dlpack
 from tests.autograd.programs import first_and_second_gradients, programs, run_on_tensors
 from tests.support import assert_close, assert_same

@@ -9,9 +9,9 @@ from minitensor.base import dtypes, mode
 from minitensor.core.tensor import Tensor
 from minitensor.graph.ir import Node, Program, Value, uses_in
 from minitensor.graph.tracer import Tracer
-from minitensor.ops.convolution import CONV2D
-from minitensor.ops.fused_products import CONV2D_PACKED
-from minitensor.ops.normalization import BATCH_NORM
+from minitensor.ops.fusion.products import CONV2D_PACKED
+from minitensor.ops.nn.batch_norm import BATCH_NORM
+from minitensor.ops.nn.convolution import CONV2D
 from minitensor.vm.copies import CLONE
 from minitensor.vm.fusion import Read
 from minitensor_kernels.cpu.convolution import panels_shape

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from minitensor.graph.ir import Node, Program, Value, identity_of
-from minitensor.ops.bundle import ops_in
-from minitensor.ops.normalization import (
+from minitensor.ops.fusion.bundle import ops_in
+from minitensor.ops.nn.batch_norm import (
     BATCH_NORM,
     BATCH_NORM_BY_SCALE,
     BATCH_NORM_GRAD,

@@ -8,9 +8,9 @@ from typing import Any
 
 from minitensor.graph.bundling import Schedule, bundled, can_bundle
 from minitensor.graph.ir import Node, Program, identity_of
-from minitensor.ops.bundle import ops_in
-from minitensor.ops.many import MOST_TENSORS
-from minitensor.ops.normalization import UPDATE_RUNNING_STATISTICS
+from minitensor.ops.fusion.bundle import ops_in
+from minitensor.ops.nn.batch_norm import UPDATE_RUNNING_STATISTICS
+from minitensor.ops.optim.foreach import MOST_TENSORS
 from minitensor.vm.copies import COPY_
 from minitensor.vm.fusion import Read, can_give
 

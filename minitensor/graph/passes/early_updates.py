@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from minitensor.graph.ir import Node, Program, Value, uses_in
-from minitensor.ops.bundle import BUNDLE
+from minitensor.ops.fusion.bundle import BUNDLE
 
 
 def update_early(program: Program) -> Program:

@@ -8,18 +8,18 @@ from dataclasses import replace
 from typing import Any
 
 from minitensor.graph.ir import Node, Program, Uses, Value, uses_in
-from minitensor.ops.activation import RELU
-from minitensor.ops.arithmetic import ADD
-from minitensor.ops.convolution import CONV2D, CONV2D_INPUT_GRAD
-from minitensor.ops.fused_products import (
+from minitensor.ops.fusion.products import (
     CONV2D_FUSED,
     CONV2D_INPUT_GRAD_FUSED,
     CONV2D_PACKED,
     CONV2D_STATISTICS,
     LINEAR_FUSED,
 )
-from minitensor.ops.matmul import LINEAR, MATMUL, MM
-from minitensor.ops.normalization import BATCH_STATISTICS
+from minitensor.ops.math.arithmetic import ADD
+from minitensor.ops.math.matmul import LINEAR, MATMUL, MM
+from minitensor.ops.nn.activation import RELU
+from minitensor.ops.nn.batch_norm import BATCH_STATISTICS
+from minitensor.ops.nn.convolution import CONV2D, CONV2D_INPUT_GRAD
 from minitensor.vm.fusion import Read
 
 _WITH_EPILOGUE = {

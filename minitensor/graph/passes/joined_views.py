@@ -13,8 +13,8 @@ from minitensor.graph.bundling import bundled, can_bundle
 from minitensor.graph.ir import Node, Program, Uses, Value, identity_of, uses_in
 from minitensor.graph.passes.strides import takes_any_strides
 from minitensor.graph.regions import Region, moved, region_of
-from minitensor.ops.arithmetic import ADD
-from minitensor.ops.creation import FULL
+from minitensor.ops.math.arithmetic import ADD
+from minitensor.ops.tensor.creation import FULL
 from minitensor.vm.copies import CLONE, CONTIGUOUS, COPY_
 from minitensor.vm.fusion import Read
 

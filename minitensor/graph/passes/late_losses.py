@@ -6,9 +6,9 @@ is taken in parts, only one part's logits are ever alive.
 
 from minitensor.graph.bundling import bundled, can_bundle
 from minitensor.graph.ir import Node, Program, Uses, uses_in
-from minitensor.ops.bundle import ops_in
-from minitensor.ops.cross_entropy import CROSS_ENTROPY, CROSS_ENTROPY_GRAD
-from minitensor.ops.matmul import LINEAR, MATMUL, MM
+from minitensor.ops.fusion.bundle import ops_in
+from minitensor.ops.math.matmul import LINEAR, MATMUL, MM
+from minitensor.ops.nn.cross_entropy import CROSS_ENTROPY, CROSS_ENTROPY_GRAD
 
 
 def _first_to_wait(loss: Node, uses: Uses) -> Node:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from minitensor.amp.grad_scaler import GradScaler, StaticGradScaler
 from minitensor.base.devices import CPU, device
 from minitensor.core.tensor import Tensor
-from minitensor.ops.joining import stack
+from minitensor.ops.tensor.joining import stack
 from minitensor.vm.events import Event
 
 

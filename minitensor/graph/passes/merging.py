@@ -10,13 +10,13 @@ import heapq
 from minitensor.graph.bundling import Schedule, bundled, can_bundle
 from minitensor.graph.ir import Node, Program, Value
 from minitensor.graph.passes.memory_plan import overwritable
-from minitensor.ops.bundle import ops_in
-from minitensor.ops.convolution import CONV2D, CONV2D_INPUT_GRAD
-from minitensor.ops.fused_products import CONV2D_FUSED, CONV2D_INPUT_GRAD_FUSED, CONV2D_STATISTICS, LINEAR_FUSED
-from minitensor.ops.layer_norm import LAYER_NORM, LAYER_NORM_AFFINE_GRAD, LAYER_NORM_GRAD, LAYER_STATISTICS
-from minitensor.ops.matmul import LINEAR, MATMUL, MM
-from minitensor.ops.normalization import BATCH_NORM_GRAD_SUMS, BATCH_STATISTICS, CHANNEL_SUM
-from minitensor.ops.reduction import SUM
+from minitensor.ops.fusion.bundle import ops_in
+from minitensor.ops.fusion.products import CONV2D_FUSED, CONV2D_INPUT_GRAD_FUSED, CONV2D_STATISTICS, LINEAR_FUSED
+from minitensor.ops.math.matmul import LINEAR, MATMUL, MM
+from minitensor.ops.math.reduction import SUM
+from minitensor.ops.nn.batch_norm import BATCH_NORM_GRAD_SUMS, BATCH_STATISTICS, CHANNEL_SUM
+from minitensor.ops.nn.convolution import CONV2D, CONV2D_INPUT_GRAD
+from minitensor.ops.nn.layer_norm import LAYER_NORM, LAYER_NORM_AFFINE_GRAD, LAYER_NORM_GRAD, LAYER_STATISTICS
 from minitensor.vm.fusion import Read, can_give
 from minitensor_kernels.dtypes import is_half
 

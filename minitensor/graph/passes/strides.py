@@ -8,11 +8,11 @@ from minitensor.base.spec import Spec
 from minitensor.graph.bundling import bundled, can_bundle
 from minitensor.graph.ir import Node, Program, Uses, Value, uses_in
 from minitensor.graph.regions import moved
-from minitensor.ops.attention import ATTENTION_GRAD
-from minitensor.ops.convolution import CONV2D, CONV2D_INPUT_GRAD, CONV2D_WEIGHT_GRAD
-from minitensor.ops.cross_entropy import CROSS_ENTROPY, CROSS_ENTROPY_GRAD
-from minitensor.ops.fused_products import CONV2D_FUSED, CONV2D_INPUT_GRAD_FUSED, CONV2D_STATISTICS, LINEAR_FUSED
-from minitensor.ops.matmul import LINEAR, MATMUL, MM
+from minitensor.ops.fusion.products import CONV2D_FUSED, CONV2D_INPUT_GRAD_FUSED, CONV2D_STATISTICS, LINEAR_FUSED
+from minitensor.ops.math.matmul import LINEAR, MATMUL, MM
+from minitensor.ops.nn.attention import ATTENTION_GRAD
+from minitensor.ops.nn.convolution import CONV2D, CONV2D_INPUT_GRAD, CONV2D_WEIGHT_GRAD
+from minitensor.ops.nn.cross_entropy import CROSS_ENTROPY, CROSS_ENTROPY_GRAD
 from minitensor.vm.copies import CLONE
 from minitensor.vm.fusion import Read, can_give
 from minitensor_kernels import layout

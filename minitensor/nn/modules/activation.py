@@ -6,7 +6,7 @@ from minitensor.core.tensor import Tensor
 from minitensor.module.module import Module
 from minitensor.nn import functional
 from minitensor.nn.init import constant_
-from minitensor.ops.creation import empty
+from minitensor.ops.tensor.creation import empty
 
 
 class _InPlace(Module):

@@ -9,9 +9,9 @@ from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.module.module import Module
 from minitensor.nn import functional, init
 from minitensor.nn.modules.linear import Linear
-from minitensor.ops.attention import attention_weights
-from minitensor.ops.creation import empty
-from minitensor.ops.joining import cat
+from minitensor.ops.nn.attention import attention_weights
+from minitensor.ops.tensor.creation import empty
+from minitensor.ops.tensor.joining import cat
 
 
 def _additive(name: str, mask: Tensor, shapes: list[tuple[int, ...]], like: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from minitensor.core.parameter import Parameter
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.module.module import Module
 from minitensor.nn import functional, init
-from minitensor.ops.creation import empty
+from minitensor.ops.tensor.creation import empty
 
 
 class _Tracking(Module):

@@ -8,9 +8,8 @@ from minitensor.base.spec import integers
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.nn import functional
 from minitensor.nn.modules.linear import _Affine
-from minitensor.ops.images import Pair, pair
-from minitensor.ops.sequences import single
-from minitensor.ops.transposed_convolution import transposed_size
+from minitensor.ops.nn.convolution import transposed_size
+from minitensor.ops.nn.images import Pair, pair, single
 from minitensor_kernels.window import Axis
 
 _PADDING_MODES = "zeros", "reflect", "replicate", "circular"

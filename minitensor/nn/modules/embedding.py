@@ -7,8 +7,8 @@ from minitensor.core.parameter import Parameter
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.module.module import Module
 from minitensor.nn import init
-from minitensor.ops.creation import empty
-from minitensor.ops.embedding import embedding, padding_row
+from minitensor.ops.nn.embedding import embedding, padding_row
+from minitensor.ops.tensor.creation import empty
 
 _DEFAULTS = {"padding_idx": None, "max_norm": None, "norm_type": 2, "scale_grad_by_freq": False}
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from minitensor.core.tensor import Tensor
 from minitensor.module.module import Module
-from minitensor.ops.views import flatten
+from minitensor.ops.tensor.views import flatten
 
 
 class Flatten(Module):

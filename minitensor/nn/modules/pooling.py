@@ -6,8 +6,8 @@ from minitensor.base.spec import integers
 from minitensor.core.tensor import Tensor
 from minitensor.module.module import Module
 from minitensor.nn import functional
-from minitensor.ops.images import Pair
-from minitensor.ops.pooling import OutputSize
+from minitensor.ops.nn.images import Pair
+from minitensor.ops.nn.pooling import OutputSize
 
 
 class _Pool(Module):

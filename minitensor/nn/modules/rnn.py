@@ -7,10 +7,10 @@ from minitensor.base import devices, dtypes
 from minitensor.core.parameter import Parameter
 from minitensor.core.tensor import Tensor
 from minitensor.nn.modules.rnn_cells import MODES, Recurrent, State, plain_mode
-from minitensor.ops.creation import empty
-from minitensor.ops.joining import cat, stack
-from minitensor.ops.matmul import linear
+from minitensor.ops.math.matmul import linear
 from minitensor.ops.random import dropout
+from minitensor.ops.tensor.creation import empty
+from minitensor.ops.tensor.joining import cat, stack
 
 
 def _steps(x: Tensor) -> tuple[Tensor, ...]:

@@ -9,8 +9,8 @@ from minitensor.core.parameter import Parameter
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.module.module import Module
 from minitensor.nn import init
-from minitensor.ops.creation import empty
-from minitensor.ops.matmul import linear
+from minitensor.ops.math.matmul import linear
+from minitensor.ops.tensor.creation import empty
 
 State = tuple[Tensor, ...]  # (h,), or for an LSTM (h, c)
 Step = Callable[[Tensor, Tensor, State], State]  # from the input's and the hidden state's shares of the gates

@@ -14,7 +14,7 @@ from minitensor.nn.modules.container import ModuleList
 from minitensor.nn.modules.dropout import Dropout
 from minitensor.nn.modules.linear import Linear
 from minitensor.nn.modules.normalization import LayerNorm
-from minitensor.ops.creation import arange, zeros
+from minitensor.ops.tensor.creation import arange, zeros
 
 Activation = Callable[[Tensor], Tensor]
 

@@ -9,9 +9,9 @@ from typing import Any
 from minitensor.base import dtypes, mode
 from minitensor.core.grad_mode import no_grad
 from minitensor.core.tensor import Tensor, require_tensor
-from minitensor.ops import rescaling
-from minitensor.ops.creation import zeros
-from minitensor.ops.many import Scalar
+from minitensor.ops.optim import grad_scaling
+from minitensor.ops.optim.foreach import Scalar
+from minitensor.ops.tensor.creation import zeros
 
 Tensors = Tensor | Iterable[Tensor]
 
@@ -61,7 +61,7 @@ def _measure(tensors: Sequence[Tensor], order: float, error_if_nonfinite: bool) 
     """The norm in float64, and in the tensors' dtype, where half precision may overflow."""
     if not tensors:
         return zeros((), dtype=dtypes.float64), zeros(())
-    norm = rescaling.total_norm(tensors, order)
+    norm = grad_scaling.total_norm(tensors, order)
     if error_if_nonfinite and not math.isfinite(value := norm.item()):
         raise RuntimeError(
             f"the total norm of order {order} is non-finite ({value}), so the gradients cannot be clipped; "
@@ -72,7 +72,7 @@ def _measure(tensors: Sequence[Tensor], order: float, error_if_nonfinite: bool) 
 
 @no_grad()
 def _shrink(gradients: Sequence[Tensor], max_norm: Scalar, norm: Tensor) -> None:
-    rescaling.scale_each_(gradients, (max_norm / (norm + _EPSILON)).clamp(max=1.0))
+    grad_scaling.scale_each_(gradients, (max_norm / (norm + _EPSILON)).clamp(max=1.0))
 
 
 def clip_gradients_(
@@ -119,4 +119,4 @@ def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | Non
     """Hold each element of the gradients between `-clip_value` and `clip_value`."""
     owner = "clip_grad_value_"
     gradients, limit = _gradients(owner, parameters), checked_limit(owner, "clip_value", clip_value)
-    mode.call_using(lambda: rescaling.clamp_each_(gradients, limit), grad_enabled=False)
+    mode.call_using(lambda: grad_scaling.clamp_each_(gradients, limit), grad_enabled=False)

@@ -13,8 +13,8 @@ from minitensor.base.devices import CPU
 from minitensor.base.spec import Spec
 from minitensor.core.storage import empty_storage
 from minitensor.core.tensor import Tensor, wrap
-from minitensor.ops.creation import as_tensor, tensor
-from minitensor.ops.joining import stack
+from minitensor.ops.tensor.creation import as_tensor, tensor
+from minitensor.ops.tensor.joining import stack
 
 MAX_DEPTH = 32
 

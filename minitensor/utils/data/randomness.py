@@ -15,7 +15,7 @@ from minitensor.base.nesting import children, map_leaves
 from minitensor.core.exchange import peek
 from minitensor.core.generator import Generator, default_generator
 from minitensor.core.tensor import Tensor
-from minitensor.ops.creation import tensor
+from minitensor.ops.tensor.creation import tensor
 
 States = dict[str, Any]
 Mark = list[Any]

@@ -8,9 +8,8 @@ from minitensor.base import dtypes
 from minitensor.base.spec import integer
 from minitensor.core.generator import Generator, generator_or_default
 from minitensor.core.tensor import Tensor
-from minitensor.ops.creation import as_tensor
-from minitensor.ops.random import randint, randperm
-from minitensor.ops.sampling import multinomial
+from minitensor.ops.random import multinomial, randint, randperm
+from minitensor.ops.tensor.creation import as_tensor
 
 Index = TypeVar("Index", covariant=True)
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from minitensor.core.apply import apply
-from minitensor.ops.fused_products import (
+from minitensor.ops.fusion.products import (
     CONV2D_FUSED,
     CONV2D_INPUT_GRAD_FUSED,
     CONV2D_PACKED,

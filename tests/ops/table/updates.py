@@ -3,7 +3,7 @@
 import numpy as np
 
 import minitensor as flow
-from minitensor.ops import packing, rescaling
+from minitensor.ops.optim import grad_scaling, packing
 from tests.ops.table.row import FLOATS, NONZERO, POSITIVE, Input, Refusal, Row, X, always, ones, same, tensor
 
 LR, EPS, STEPS_TAKEN = 0.1, 0.01, 2
@@ -68,7 +68,7 @@ def adadelta(p, g, v, u):
 def each(name, value, formula):
     def call(_, *tensors):
         copies = [x.clone() for x in tensors]
-        getattr(rescaling, name)(copies, value)
+        getattr(grad_scaling, name)(copies, value)
         return copies
 
     return row(name, call, lambda *arrays: [*map(formula, arrays)], (X, Input((7,))), lambda t: (t, t), zero_dim=True)
@@ -86,7 +86,7 @@ def norm(order):
 
 def advance(_, overflowed):
     scale, counter = tensor([8.0]), tensor([2])
-    rescaling.advance_loss_scale_(scale, counter, overflowed, 2, 0.25, 3)
+    grad_scaling.advance_loss_scale_(scale, counter, overflowed, 2, 0.25, 3)
     return scale.long(), counter
 
 
@@ -149,5 +149,5 @@ ROWS = [
 ]
 
 REFUSALS = [
-    Refusal(lambda f: rescaling.scale_each_([ones(3)], ones(3)), RuntimeError, r"scale_each_: .*0-dim.*\[3\]"),
+    Refusal(lambda f: grad_scaling.scale_each_([ones(3)], ones(3)), RuntimeError, r"scale_each_: .*0-dim.*\[3\]"),
 ]

@@ -1,0 +1,1 @@
+"""What the ops of every family are built from."""

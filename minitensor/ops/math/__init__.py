@@ -1,0 +1,1 @@
+"""Arithmetic, functions of elements, reductions and products."""

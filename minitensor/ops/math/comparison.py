@@ -1,0 +1,268 @@
+"""Comparisons, logic, and choosing between values."""
+
+import math
+from functools import partial
+from typing import overload
+
+from minitensor.base import dtypes
+from minitensor.base.dtypes import dtype
+from minitensor.base.op import Op, Order
+from minitensor.base.spec import Spec, broadcast, result_dtype
+from minitensor.core.apply import apply
+from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.forms import binary, binary_forms, overwriting, unary
+from minitensor.ops.common.pointwise import Operand, floating, integral, numeric, pointwise, result_spec
+from minitensor.ops.tensor.copies import check_fits
+from minitensor_kernels import expression
+from minitensor_kernels.dtypes import is_half
+from minitensor_kernels.expression import Buffer, Expr, call
+from minitensor_kernels.plan import Plan
+
+
+def _compared(*specs: Spec) -> dtype:
+    """A Python integer is compared as it stands, where promotion would wrap 300 into a uint8."""
+    promoted = result_dtype(*specs)
+    return dtypes.int64 if not promoted.is_floating_point and any(spec.is_number for spec in specs) else promoted
+
+
+def _compare(name: str, x: Expr, y: Expr) -> Expr:
+    """A number is rounded like the half-precision tensor beside it, so that a tensor made from 0.1 equals 0.1."""
+    kind = x.dtype if is_half(x.dtype) else y.dtype
+    return call(name, x.to(kind), y.to(kind))
+
+
+EQ, NE, LT, LE, GT, GE = (
+    pointwise(name, "x y", formula=partial(_compare, name), compute=_compared, result=dtypes.bool_)
+    for name in ("eq", "ne", "lt", "le", "gt", "ge")
+)
+BITWISE_AND, BITWISE_OR, BITWISE_XOR = (
+    pointwise(f"bitwise_{name}", "x y", compute=integral) for name in ("and", "or", "xor")
+)
+BITWISE_AND_, BITWISE_OR_, BITWISE_XOR_ = (op.in_place() for op in (BITWISE_AND, BITWISE_OR, BITWISE_XOR))
+BITWISE_NOT = pointwise("bitwise_not", "x", compute=integral)
+LOGICAL_AND, LOGICAL_OR, LOGICAL_XOR = (
+    pointwise(f"logical_{name}", "x y", formula=partial(call, f"bitwise_{name}"), compute=lambda *_: dtypes.bool_)
+    for name in ("and", "or", "xor")
+)
+
+
+def _close(x: Expr, y: Expr, rtol: Expr, atol: Expr) -> Expr:
+    distance = call("abs", x - y)
+    return x.eq(y) | ((distance <= atol + rtol * call("abs", y)) & (distance < float("inf")))
+
+
+ISCLOSE = pointwise("isclose", "x y rtol atol", formula=_close, compute=floating, result=dtypes.bool_)
+
+
+def _infer_where(condition: Spec, x: Spec, y: Spec) -> Spec:
+    if condition.dtype is not dtypes.bool_:
+        raise RuntimeError(f"the condition must be a bool tensor, not {condition.dtype.name}")
+    return result_spec(result_dtype(x, y), condition, x, y)
+
+
+def _choose(plan: Plan, out: Buffer, condition: Expr, x: Expr, y: Expr) -> None:
+    plan.map({out: expression.where(condition, x.to(out.dtype), y.to(out.dtype))})
+
+
+WHERE = Op(
+    "where",
+    "condition x y",
+    _infer_where,
+    _choose,
+    {"x": lambda g, condition: where(condition, g, 0), "y": lambda g, condition: where(condition, 0, g)},
+    numbers="x y",
+    order=Order.KEEP,
+    ends_in_map=True,
+    takes_expressions="condition x y",
+)
+
+
+def _infer_masked_fill(x: Spec, mask: Spec, value: Spec) -> Spec:
+    if mask.dtype is not dtypes.bool_ or value.ndim:
+        raise RuntimeError(f"expected a bool mask and a single value, got a {mask} mask and a {value} value")
+    return x.like(broadcast(x, mask))
+
+
+MASKED_FILL = Op(
+    "masked_fill",
+    "x mask value",
+    _infer_masked_fill,
+    lambda plan, out, x, mask, value: _choose(plan, out, mask, value, x),
+    {"x": lambda g, mask: where(mask, 0, g), "value": lambda g, mask: where(mask, g, 0)},
+    numbers="value",
+    order=Order.KEEP,
+)
+MASKED_FILL_ = MASKED_FILL.in_place()
+
+
+def eq(input: Tensor, other: Operand) -> Tensor:
+    """`input == other`, as a bool for each element."""
+    return apply(EQ, (input, other))
+
+
+def ne(input: Tensor, other: Operand) -> Tensor:
+    """`input != other`, as a bool for each element."""
+    return apply(NE, (input, other))
+
+
+def lt(input: Tensor, other: Operand) -> Tensor:
+    """`input < other`, as a bool for each element."""
+    return apply(LT, (input, other))
+
+
+def le(input: Tensor, other: Operand) -> Tensor:
+    """`input <= other`, as a bool for each element."""
+    return apply(LE, (input, other))
+
+
+def gt(input: Tensor, other: Operand) -> Tensor:
+    """`input > other`, as a bool for each element."""
+    return apply(GT, (input, other))
+
+
+def ge(input: Tensor, other: Operand) -> Tensor:
+    """`input >= other`, as a bool for each element."""
+    return apply(GE, (input, other))
+
+
+def isnan(input: Tensor) -> Tensor:
+    """True where an element is NaN."""
+    return ne(input, input)
+
+
+def isinf(input: Tensor) -> Tensor:
+    """True where an element is an infinity of either sign."""
+    return eq(input, float("inf")) | eq(input, float("-inf"))
+
+
+def isfinite(input: Tensor) -> Tensor:
+    """True where an element is neither NaN nor an infinity."""
+    return gt(input, float("-inf")) & lt(input, float("inf"))
+
+
+def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
+    """Where `|input - other| <= atol + rtol * |other|`."""
+    specs = require_tensor("isclose", input), require_tensor("isclose", other, "other")
+    if not (rtol >= 0 and atol >= 0):
+        raise RuntimeError(f"isclose: rtol and atol must not be negative, got {rtol} and {atol}")
+    if not result_dtype(*specs).is_floating_point:
+        input, other = input.double(), other.double()
+    close: Tensor = apply(ISCLOSE, (input, other, rtol, atol))
+    return close | (isnan(input) & isnan(other)) if equal_nan else close
+
+
+def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
+    """Whether `isclose` holds everywhere, as a Python bool."""
+    return bool(isclose(input, other, rtol, atol, equal_nan).all())
+
+
+def equal(input: Tensor, other: Tensor) -> bool:
+    """Whether two tensors have the same shape and values."""
+    same_shape = require_tensor("equal", input).shape == require_tensor("equal", other, "other").shape
+    return same_shape and bool(eq(input, other).all())
+
+
+def bitwise_and(input: Tensor, other: Operand) -> Tensor:
+    """`input & other`, for integers and bools."""
+    return apply(BITWISE_AND, (input, other))
+
+
+def bitwise_or(input: Tensor, other: Operand) -> Tensor:
+    """`input | other`, for integers and bools."""
+    return apply(BITWISE_OR, (input, other))
+
+
+def bitwise_xor(input: Tensor, other: Operand) -> Tensor:
+    """`input ^ other`, for integers and bools."""
+    return apply(BITWISE_XOR, (input, other))
+
+
+def bitwise_not(input: Tensor) -> Tensor:
+    """`~input`: every bit of an integer flipped, or a bool negated."""
+    return apply(BITWISE_NOT, (input,))
+
+
+def logical_and(input: Tensor, other: Tensor) -> Tensor:
+    """True where both are nonzero."""
+    return apply(LOGICAL_AND, (input, other))
+
+
+def logical_or(input: Tensor, other: Tensor) -> Tensor:
+    """True where at least one is nonzero."""
+    return apply(LOGICAL_OR, (input, other))
+
+
+def logical_xor(input: Tensor, other: Tensor) -> Tensor:
+    """True where just one of the two is nonzero."""
+    return apply(LOGICAL_XOR, (input, other))
+
+
+def logical_not(input: Tensor) -> Tensor:
+    """True where an element is zero."""
+    return eq(input, 0)
+
+
+@overload
+def where(condition: Tensor) -> tuple[Tensor, ...]: ...
+@overload
+def where(condition: Tensor, input: Operand, other: Operand) -> Tensor: ...
+def where(condition: Tensor, input: Operand | None = None, other: Operand | None = None) -> Tensor | tuple[Tensor, ...]:
+    """`input` where the condition holds, and `other` elsewhere. With the condition alone, the indices where it does."""
+    if input is None and other is None:
+        require_tensor("where", condition, "condition")
+        return condition.nonzero(as_tuple=True)
+    for x, value in ((input, other), (other, input)):
+        if isinstance(x, Tensor) and isinstance(value, int):
+            check_fits("where", value, x.dtype)
+    return apply(WHERE, (condition, input, other))
+
+
+def _masked_fill(op: Op, input: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    check_fits(op.name, value, require_tensor(op.name, input).dtype)
+    return apply(op, (input, mask, value))
+
+
+def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    """`value` where the mask holds, and `input` elsewhere."""
+    return _masked_fill(MASKED_FILL, input, mask, value)
+
+
+def masked_fill_(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    return _masked_fill(MASKED_FILL_, input, mask, value)
+
+
+def isposinf(input: Tensor) -> Tensor:
+    """Where an element is positive infinity."""
+    return eq(input, math.inf)
+
+
+def isneginf(input: Tensor) -> Tensor:
+    """Where an element is negative infinity."""
+    return eq(input, -math.inf)
+
+
+def heaviside(input: Tensor, values: Tensor) -> Tensor:
+    """0 where `input` is negative, 1 where it is positive, and `values` where it is zero."""
+    specs = require_tensor("heaviside", input), require_tensor("heaviside", values, "values")
+    if specs[0].dtype is not specs[1].dtype:
+        raise RuntimeError(f"heaviside: the dtypes must be the same, got {specs[0]} and {specs[1]}")
+    return where(input == 0, values, input > 0)
+
+
+def _shifted(*specs: Spec) -> dtype:
+    integral(*specs)
+    return numeric(*specs)
+
+
+LEFT_SHIFT, RIGHT_SHIFT = (pointwise(f"bitwise_{side}_shift", "x y", compute=_shifted) for side in ("left", "right"))
+bitwise_left_shift, bitwise_left_shift_ = binary_forms(LEFT_SHIFT, "`input << other`.")
+bitwise_right_shift, bitwise_right_shift_ = binary_forms(RIGHT_SHIFT, "`input >> other`, which keeps the sign.")
+
+
+bitwise_not_ = unary(BITWISE_NOT.in_place())
+bitwise_and_, bitwise_or_ = binary(BITWISE_AND_), binary(BITWISE_OR_)
+bitwise_xor_, heaviside_ = binary(BITWISE_XOR_), overwriting(heaviside)
+eq_, ne_, lt_ = overwriting(eq), overwriting(ne), overwriting(lt)
+le_, gt_, ge_ = overwriting(le), overwriting(gt), overwriting(ge)
+logical_and_, logical_or_ = overwriting(logical_and), overwriting(logical_or)
+logical_xor_, logical_not_ = overwriting(logical_xor), overwriting(logical_not)

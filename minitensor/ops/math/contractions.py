@@ -1,0 +1,176 @@
+"""Products that are composed from `matmul`."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from minitensor.base import mode
+from minitensor.base.dtypes import dtype, promote_types, widened
+from minitensor.base.spec import Spec, dimension, dimensions, integer
+from minitensor.core.apply import apply
+from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.forms import cast_as_for, overwriting
+from minitensor.ops.common.pointwise import Number, as_number, pointwise, widen
+from minitensor.ops.math.matmul import MATMUL, MM, UNROUNDED_MATMUL, linear, mm
+from minitensor.ops.tensor.joining import stack
+from minitensor_kernels import expression
+from minitensor_kernels.expression import Expr
+
+
+def _weighted_sum(x: Expr, product: Expr, beta: Expr, alpha: Expr) -> Expr:
+    return expression.where(beta.eq(0), alpha * product, beta * x + alpha * product)
+
+
+ADD_PRODUCT = pointwise(
+    "add_product",
+    "x product beta alpha",
+    {"x": lambda g, beta: g * beta, "product": lambda g, alpha: g * alpha},
+    formula=_weighted_sum,
+    compute=lambda x, *_: x.dtype,
+)
+MV = replace(MATMUL, name="mv", amp="keep")  # autocast lowers it on CUDA alone
+
+
+def _check_ranks(op: str, **operands: tuple[Tensor, int]) -> None:
+    for name, (x, ndim) in operands.items():
+        if require_tensor(op, x, name).ndim != ndim:
+            raise RuntimeError(f"{op}: {name} must be {ndim}-d, not of shape {list(x.shape)}")
+
+
+def _lowered_on_cuda(op: str, *operands: Tensor) -> list[Tensor]:
+    on_cuda = [require_tensor(op, x).device.type == "cuda" for x in operands]
+    return cast_as_for(MM, *operands) if any(on_cuda) else list(operands)
+
+
+def _unrounded(a: Tensor, b: Tensor) -> Tensor:
+    """In float32 for half precision, where a product may overflow that `alpha` would have brought into range."""
+    with mode.using(autocast=None):  # the caller has chosen the dtypes
+        return apply(MATMUL if widened(a.dtype) is a.dtype else UNROUNDED_MATMUL, (a, b))
+
+
+def _added(op: str, input: Tensor, product: Tensor, kind: dtype, beta: Number, alpha: Number) -> Tensor:
+    """`kind` is the dtype of the product's factors."""
+    sizes = zip(reversed(input.shape), reversed(product.shape), strict=False)
+    if input.dtype is not kind or input.ndim > product.ndim or any(a not in (1, b) for a, b in sizes):
+        rounded = product._spec.like(dtype=kind)
+        raise RuntimeError(f"{op}: an input of {input._spec} does not fit a product of {rounded}")
+    return apply(ADD_PRODUCT, (input, product, as_number(op, beta), as_number(op, alpha)))
+
+
+def _check_product(op: str, a: Tensor, b: Tensor) -> None:
+    if a.shape[:-2] + a.shape[-1:] != b.shape[: a.ndim - 1] or a.dtype.name == "bool":
+        raise RuntimeError(f"{op}: {a._spec} and {b._spec} cannot be multiplied")
+
+
+def _factors(op: str, input: Tensor, a: Tensor, b: Tensor, ndim: int) -> list[Tensor]:
+    require_tensor(op, input)
+    _check_ranks(op, first=(a, ndim), second=(b, ndim))
+    _check_product(op, a, b)
+    return cast_as_for(MM, input, a, b)
+
+
+def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
+    """`beta * input + alpha * mm(mat1, mat2)`. If `beta` is zero, NaN in `input` does not spread."""
+    bias, mat1, mat2 = _factors("addmm", input, mat1, mat2, 2)
+    if beta == alpha == 1 and bias.shape == mat2.shape[1:]:
+        return linear(mat1, mat2.t(), bias)
+    return _added("addmm", bias, _unrounded(mat1, mat2), mat1.dtype, beta, alpha)
+
+
+def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
+    """`addmm` for batches of matrices."""
+    input, batch1, batch2 = _factors("baddbmm", input, batch1, batch2, 3)
+    return _added("baddbmm", input, _unrounded(batch1, batch2), batch1.dtype, beta, alpha)
+
+
+def addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
+    """`addmm` with the sum of a batch of products."""
+    input, batch1, batch2 = _factors("addbmm", input, batch1, batch2, 3)
+    product = _unrounded(batch1.transpose(0, 1).flatten(1), batch2.flatten(0, 1))
+    return _added("addbmm", input, product, batch1.dtype, beta, alpha)
+
+
+def mv(input: Tensor, vec: Tensor) -> Tensor:
+    """`matmul` for a matrix and a vector."""
+    _check_ranks("mv", input=(input, 2), vec=(vec, 1))
+    return apply(MV, _lowered_on_cuda("mv", input, vec))
+
+
+def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
+    """`beta * input + alpha * mv(mat, vec)`."""
+    input, mat, vec = _lowered_on_cuda("addmv", input, mat, vec)
+    _check_ranks("addmv", mat=(mat, 2), vec=(vec, 1))
+    _check_product("addmv", mat, vec)
+    return _added("addmv", input, _unrounded(mat, vec.unsqueeze(1)).squeeze(1), mat.dtype, beta, alpha)
+
+
+def outer(input: Tensor, vec2: Tensor) -> Tensor:
+    """The product of each element of one vector with each of another."""
+    _check_ranks("outer", input=(input, 1), vec2=(vec2, 1))
+    return input.unsqueeze(1) * vec2
+
+
+def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
+    """`beta * input + alpha * outer(vec1, vec2)`."""
+    input, vec1, vec2 = _lowered_on_cuda("addr", input, vec1, vec2)
+    kind = promote_types(vec1.dtype, vec2.dtype)
+    return _added("addr", input, outer(widen(vec1), widen(vec2)), kind, beta, alpha)
+
+
+addmm_, baddbmm_, addbmm_ = overwriting(addmm), overwriting(baddbmm), overwriting(addbmm)
+addmv_, addr_ = overwriting(addmv), overwriting(addr)
+
+
+def _paired_dims(dims: int | Sequence[Sequence[int]] | Tensor, a: Spec, b: Spec) -> list[tuple[int, ...]]:
+    listed = (dims.item() if dims.numel() == 1 else dims.tolist()) if isinstance(dims, Tensor) else dims
+    if not isinstance(listed, Sequence):
+        if not 0 <= (count := integer("tensordot", "dims", listed)) <= min(a.ndim, b.ndim):
+            raise RuntimeError(f"tensordot: cannot sum over {count} dimensions of {a} and {b}")
+        listed = range(-count, 0), range(count)
+    pairs = [dimensions("tensordot", side, x.ndim) for side, x in zip(listed, (a, b), strict=False)]
+    if len(listed) != 2 or len(pairs[0]) != len(pairs[1]) or (pairs[0] and not (a.ndim and b.ndim)):
+        raise RuntimeError(f"tensordot: {dims} does not pair dimensions of {a} and {b}")
+    return pairs
+
+
+def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] | Tensor = 2) -> Tensor:
+    """Sum products over the last `dims` dimensions of `a` and the first of `b`, or over two lists of dimensions."""
+    left, right = _paired_dims(dims, require_tensor("tensordot", a, "a"), require_tensor("tensordot", b, "b"))
+    for i, j in zip(left, right, strict=True):
+        if 1 in (a.shape[i], b.shape[j]):
+            a, b = a.sum(i, keepdim=True, dtype=a.dtype), b.sum(j, keepdim=True, dtype=b.dtype)
+        if a.shape[i] != b.shape[j] or a.dtype.name == "bool":
+            raise RuntimeError(f"tensordot: dimension {i} of {a._spec} cannot be multiplied by {j} of {b._spec}")
+    rows, columns = ([dim for dim in range(x.ndim) if dim not in summed] for x, summed in ((a, left), (b, right)))
+    height, width = [a.shape[dim] for dim in rows], [b.shape[dim] for dim in columns]
+    depth = math.prod(a.shape[dim] for dim in left)
+    a, b = a.permute([*rows, *left]), b.permute([*right, *columns])
+    return mm(a.reshape(math.prod(height), depth), b.reshape(depth, math.prod(width))).view([*height, *width])
+
+
+def inner(input: Tensor, other: Tensor) -> Tensor:
+    """Sum products over the last dimension of each. A 0-dim tensor only multiplies."""
+    a, b = require_tensor("inner", input), require_tensor("inner", other, "other")
+    if not (a.ndim and b.ndim):
+        return input * other
+    if a.shape[-1] != b.shape[-1]:
+        raise RuntimeError(f"inner: the last sizes of {a} and {b} differ")
+    return tensordot(input, other, ([-1], [-1]))
+
+
+def linalg_cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor:
+    """The cross product of the vectors of three elements along `dim`."""
+    specs = require_tensor("cross", input), require_tensor("cross", other, "other")
+    if input.dtype.name == "bool":
+        raise RuntimeError("cross: not defined for bool")
+    dim = dimension("cross", dim, input.ndim)
+    if any((x.ndim, x.dtype, x.shape[dim : dim + 1]) != (input.ndim, input.dtype, (3,)) for x in specs):
+        raise RuntimeError(f"cross: expected one dtype and size 3 at dimension {dim}, got {specs[0]} and {specs[1]}")
+    a, b = widen(input).unbind(dim), widen(other).unbind(dim)
+    return stack([a[i - 2] * b[i - 1] - a[i - 1] * b[i - 2] for i in range(3)], dim).to(input.dtype)
+
+
+def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
+    """`linalg.cross`, by default along the first dimension of size 3."""
+    shape = require_tensor("cross", input).shape
+    return linalg_cross(input, other, dim=(shape.index(3) if 3 in shape else -1) if dim is None else dim)

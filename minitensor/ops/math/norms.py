@@ -1,0 +1,155 @@
+"""Norms of vectors and matrices, and the distances and angles between vectors."""
+
+import math
+from collections.abc import Sequence
+
+from minitensor.base import dtypes, mode
+from minitensor.base.dtypes import dtype
+from minitensor.base.spec import broadcast, dimensions
+from minitensor.core.apply import apply
+from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.arguments import numpy_keywords
+from minitensor.ops.common.forms import cast_as_for
+from minitensor.ops.common.pointwise import floating_input, floats_only, widen
+from minitensor.ops.math.comparison import where
+from minitensor.ops.math.reduction import Dims, folded_dims, reduction, with_kept_dims
+from minitensor_kernels.expression import Buffer, Expr, call
+from minitensor_kernels.plan import Plan
+
+
+def _length(plan: Plan, x: Buffer, dims: tuple[int, ...]) -> Expr:
+    wide = x.to(plan.accumulator(x.dtype))
+    return call("sqrt", plan.reduce("add", [wide * wide], dims)[0])
+
+
+def _length_grad(g: Tensor, x: Tensor, out: Tensor, dims: tuple[int, ...]) -> Tensor:
+    return x * with_kept_dims(widen(g) / where(out == 0, math.inf, out), x, dims)
+
+
+NORM = reduction("norm", _length, floats_only, _length_grad, amp="float32_on_cuda")
+
+
+def _of_order(x: Tensor, order: float, dims: tuple[int, ...], keepdim: bool) -> Tensor:
+    size = x.abs()
+    if math.isinf(order):
+        return size.amax(dims, keepdim) if order > 0 else size.amin(dims, keepdim)
+    if order in (0, 1):
+        return (size if order else where(size != size, 1, size.sign())).sum(dims, keepdim)
+    return _power(_power(size, order).sum(dims, keepdim), 1 / order)
+
+
+def _power(size: Tensor, exponent: float) -> Tensor:
+    """A power whose gradient at zero is zero."""
+    is_zero = size == 0
+    return where(is_zero, 0.0 if exponent > 0 else math.inf, where(is_zero, 1, size) ** exponent)
+
+
+def _measured(op: str, x: Tensor, kind: dtype | None) -> Tensor:
+    if not require_tensor(op, x).dtype.is_floating_point:
+        raise RuntimeError(f"{op}: needs a floating-point tensor, not {x.dtype.name}")
+    if kind is None:
+        return cast_as_for(NORM, x)[0]
+    if dtypes.promote_types(x.dtype, dtypes.checked(op, kind, kind)) is not kind:
+        raise RuntimeError(f"{op}: {x.dtype.name} does not fit in {kind.name}")
+    return x.to(kind)
+
+
+def _vector_norm(op: str, x: Tensor, order: float | str, dim: Dims, keepdim: bool, kind: dtype | None) -> Tensor:
+    x, dims = _measured(op, x, kind), folded_dims(op, x, dim)
+    if not isinstance(order, int | float):
+        raise RuntimeError(f"{op}: the order of a vector norm must be a number, not {order!r}")
+    if (order < 0 or order == math.inf) and any(x.shape[dim] == 0 for dim in dims):
+        raise RuntimeError(f"{op}: no norm of order {order} along dimensions {list(dims)} of shape {list(x.shape)}")
+    result = apply(NORM, (x,), (dims, bool(keepdim))) if order == 2 else _of_order(widen(x), order, dims, keepdim)
+    return result.to(x.dtype)
+
+
+@numpy_keywords
+def vector_norm(
+    x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: dtype | None = None
+) -> Tensor:
+    """`sum(abs(x) ** ord) ** (1 / ord)` over `dim`. Order 0 counts what is not zero, and `inf` takes the largest."""
+    return _vector_norm("vector_norm", x, ord, dim, keepdim, dtype)
+
+
+def matrix_norm(
+    A: Tensor,
+    ord: float | str = "fro",
+    dim: Sequence[int] = (-2, -1),
+    keepdim: bool = False,
+    *,
+    dtype: dtype | None = None,
+) -> Tensor:
+    """The norm of order "fro", 1, -1, `inf` or `-inf`. Those that need singular values are refused."""
+    x = _measured("matrix_norm", A, dtype)
+    if len(dims := dimensions("matrix_norm", dim, x.ndim)) != 2:
+        raise RuntimeError(f"matrix_norm: expected two dimensions, got {dim}")
+    if ord == "fro":
+        return vector_norm(x, 2, dims, keepdim, dtype=dtype)
+    if isinstance(ord, str) or abs(ord) not in (1, math.inf):
+        raise NotImplementedError(f"matrix_norm: the order must be 'fro', 1, -1, inf or -inf, not {ord!r}")
+    summed, compared = dims if abs(ord) == 1 else dims[::-1]
+    sums = widen(x).abs().sum(summed, keepdim=True)
+    extreme = math.copysign(math.inf, ord) if x.shape[compared] or ord < 0 else 1  # the largest of no sums is zero
+    return vector_norm(sums, extreme, dims, keepdim).to(x.dtype)
+
+
+@numpy_keywords
+def linalg_norm(
+    A: Tensor, ord: float | str | None = None, dim: Dims = None, keepdim: bool = False, *, dtype: dtype | None = None
+) -> Tensor:
+    """`vector_norm` over one dimension, or `matrix_norm` over two. With no `ord`, the 2-norm of all the elements."""
+    ndim = require_tensor("norm", A, "A").ndim
+    dims = tuple(range(ndim)) if dim is None else dimensions("norm", dim, ndim)
+    if len(dims) not in (1, 2) and (dim is not None or ord is not None):
+        raise RuntimeError(f"norm: expected one or two dimensions of shape {list(A.shape)}, got {list(dims)}")
+    if ord is not None and len(dims) == 2:
+        return matrix_norm(A, ord, dims, keepdim, dtype=dtype)
+    return _vector_norm("norm", A, 2 if ord is None else ord, dims, keepdim, dtype)
+
+
+def norm(
+    input: Tensor, p: float | str | None = "fro", dim: Dims = None, keepdim: bool = False, *, dtype: dtype | None = None
+) -> Tensor:
+    """The `p`-norm of the elements along `dim`, taken as one vector."""
+    return _vector_norm("norm", input, 2 if p is None or p == "fro" else p, dim, keepdim, dtype)
+
+
+def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
+    """The `p`-norm of `input - other`."""
+    require_tensor("dist", input)
+    return _vector_norm("dist", input - other, p, None, False, None)
+
+
+def kept_wide_on_cuda(kind: dtypes.dtype, x: Tensor) -> dtypes.dtype:
+    """The dtype of the result of a composite op whose autocast class is "float32_on_cuda"."""
+    return dtypes.widened(kind) if x.device.type == "cuda" and mode.is_autocasting("cuda") else kind
+
+
+def _paired(op: str, x1: Tensor, x2: Tensor) -> tuple[dtypes.dtype, Tensor, Tensor]:
+    specs = require_tensor(op, x1, "x1"), require_tensor(op, x2, "x2")
+    try:
+        kind, shape = floats_only(*specs), broadcast(*specs)
+    except RuntimeError as error:
+        raise RuntimeError(f"{op}: {error}") from None
+    return kind, x1.to(dtypes.widened(kind)).expand(shape), x2.to(dtypes.widened(kind)).expand(shape)
+
+
+def normalize(input: Tensor, p: float = 2.0, dim: int | Sequence[int] = 1, eps: float = 1e-12) -> Tensor:
+    """Divide by the p-norm along `dim`, or by `eps` if that is greater."""
+    kind, x = kept_wide_on_cuda(floating_input("normalize", input).dtype, input), widen(input)
+    return (x / vector_norm(x, p, dim, True).clamp(min=eps)).to(kind)
+
+
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """The cosine of the angle between vectors along `dim`. Each counts as at least `eps` long."""
+    op = "cosine_similarity"
+    kind, *vectors = _paired(op, x1, x2)
+    first, second = (x / vector_norm(x, 2, dim, True).clamp(min=eps) for x in vectors)
+    return (first * second).sum(dim).to(kept_wide_on_cuda(kind, x1))
+
+
+def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
+    """The p-norm of `x1 - x2 + eps` along the last dimension."""
+    kind, first, second = _paired("pairwise_distance", x1, x2)
+    return vector_norm(first - second + eps, p, -1, keepdim).to(kept_wide_on_cuda(kind, x1))

@@ -1,0 +1,222 @@
+"""Ops that fold dimensions away. Sums are kept in the device's accumulator, which is at least float32."""
+
+import builtins
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from minitensor.base import dtypes
+from minitensor.base.dtypes import dtype
+from minitensor.base.op import Op
+from minitensor.base.spec import Spec, dimensions
+from minitensor.core.apply import apply
+from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.arguments import numpy_keywords
+from minitensor.ops.common.pointwise import floats_only, widen
+from minitensor.ops.math.comparison import where
+from minitensor_kernels.expression import Buffer, Expr
+from minitensor_kernels.plan import Plan
+
+Dims = int | Sequence[int] | None
+
+
+def _record(
+    name: str,
+    fill: Callable[[Plan, Buffer, Buffer, tuple[int, ...]], None],
+    result: Callable[[Spec], dtype],
+    grad: Callable[..., Tensor] | None = None,
+    *,
+    needs_elements: bool = False,
+    **fields: Any,
+) -> Op:
+    """`fill(plan, out, x, dims)` writes the result, which it gets with the folded dimensions kept."""
+
+    def infer(x: Spec, dims: tuple[int, ...], keepdim: bool) -> Spec:
+        if needs_elements and builtins.any(x.shape[dim] == 0 for dim in dims):
+            raise IndexError(f"there is nothing to choose from along dimensions {list(dims)} of shape {list(x.shape)}")
+        return x.like(
+            [1 if d in dims else size for d, size in enumerate(x.shape) if keepdim or d not in dims], result(x)
+        )
+
+    def kernel(plan: Plan, out: Buffer, x: Buffer, dims: tuple[int, ...], keepdim: bool) -> None:
+        fill(plan, out if keepdim else out.unsqueeze(*dims), x, dims)
+
+    return Op(name, "x", infer, kernel, {"x": grad} if grad else {}, attrs="dims keepdim", **fields)
+
+
+def reduction(name: str, fold: Callable[[Plan, Buffer, tuple[int, ...]], Expr], *rest: Any, **fields: Any) -> Op:
+    """The record of a reduction. `fold(plan, x, dims)` gives the result, with the folded dimensions kept."""
+    return _record(name, lambda plan, out, x, dims: plan.map({out: fold(plan, x, dims)}), *rest, **fields)
+
+
+def with_kept_dims(result: Tensor, x: Spec | Tensor, dims: tuple[int, ...]) -> Tensor:
+    """A result, or its gradient, with the folded dimensions as 1."""
+    return result.reshape([1 if dim in dims else size for dim, size in enumerate(x.shape)])
+
+
+def _count(x: Spec | Buffer | Tensor, dims: tuple[int, ...]) -> int:
+    return math.prod(x.shape[dim] for dim in dims)
+
+
+def _wide(combine: str, averages: bool = False) -> Callable[[Plan, Buffer, Buffer, tuple[int, ...]], None]:
+    def fill(plan: Plan, out: Buffer, x: Buffer, dims: tuple[int, ...]) -> None:
+        terms = [x.to(plan.accumulator(x.dtype))]
+        plan.reduce_and_map(combine, terms, dims, lambda total: {out: total / _count(x, dims) if averages else total})
+
+    return fill
+
+
+def total_dtype(x: Spec) -> dtype:
+    return x.dtype if x.dtype.is_floating_point else dtypes.int64
+
+
+def _sum_grad(g: Tensor, specs: Sequence[Spec], dims: tuple[int, ...]) -> Tensor:
+    return with_kept_dims(g, specs[0], dims).expand(specs[0].shape)
+
+
+def _prod_grad(g: Tensor, x: Tensor, dims: tuple[int, ...]) -> Tensor:
+    """The product of the others, without dividing by zero. The zeros stay in as factors, for the second derivative."""
+    x, is_zero = widen(x), x == 0
+    nonzero, zeros = where(is_zero, 1, x), where(is_zero, x, 0)
+    other_zeros = sum(is_zero, dims, keepdim=True) - is_zero.long()
+    other_zero = sum(zeros, dims, keepdim=True) - zeros
+    factor = where(other_zeros == 0, 1, where(other_zeros == 1, other_zero, 0))
+    return with_kept_dims(g, x, dims) * (prod(nonzero, dims, keepdim=True) / nonzero * factor)
+
+
+def _extreme_grad(g: Tensor, x: Tensor, out: Tensor, dims: tuple[int, ...]) -> Tensor:
+    """Ties share the gradient evenly."""
+    chosen = (x == with_kept_dims(out, x, dims)) | (x != x)
+    return where(chosen, with_kept_dims(widen(g), x, dims) / sum(chosen, dims, keepdim=True), 0)
+
+
+def _extreme(name: str, combine: str) -> Op:
+    def fold(plan: Plan, x: Buffer, dims: tuple[int, ...]) -> Expr:
+        return plan.reduce(combine, [x], dims)[0]
+
+    return reduction(name, fold, lambda x: x.dtype, _extreme_grad, needs_elements=True)
+
+
+def _logical(name: str, combine: str) -> Op:
+    def result(x: Spec) -> dtype:
+        return dtypes.uint8 if x.dtype is dtypes.uint8 else dtypes.bool_  # as in PyTorch, whose masks were once uint8
+
+    return reduction(name, lambda plan, x, dims: plan.reduce(combine, [x.to("bool")], dims)[0], result)
+
+
+SUM = _record("sum", _wide("add"), total_dtype, _sum_grad, amp="float32_on_cuda")
+PROD = _record("prod", _wide("mul"), total_dtype, _prod_grad, amp="float32")
+MEAN = _record(
+    "mean",
+    _wide("add", averages=True),
+    floats_only,
+    lambda g, specs, dims: _sum_grad(g / _count(specs[0], dims), specs, dims),
+)
+AMAX, AMIN = _extreme("amax", "maximum"), _extreme("amin", "minimum")
+ANY, ALL = _logical("any", "maximum"), _logical("all", "minimum")
+
+
+def folded_dims(op: str, input: Tensor, dim: Dims) -> tuple[int, ...]:
+    """None, or no dimensions at all, stands for every dimension."""
+    ndim = require_tensor(op, input).ndim
+    chosen = () if dim is None else dimensions(op, dim, ndim)
+    return tuple(sorted(chosen)) if chosen and ndim else tuple(range(ndim))
+
+
+def reduce(op: Op, input: Tensor, dim: Dims, keepdim: bool, dtype: dtype | None = None) -> Tensor:
+    dims = folded_dims(op.name, input, dim)
+    if op in (ANY, ALL) and dim in ((), []):  # PyTorch takes these two at their word
+        dims = ()
+    attrs = dims, bool(keepdim)
+    if dtype is None:
+        return apply(op, (input,), attrs)
+    return apply(op, (input.to(dtypes.checked(op.name, dtype, dtype)),), attrs).to(dtype)
+
+
+@numpy_keywords
+def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtype | None = None) -> Tensor:
+    """The sum over `dim`, or over everything. Integers and bools sum to int64."""
+    return reduce(SUM, input, dim, keepdim, dtype)
+
+
+@numpy_keywords
+def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtype | None = None) -> Tensor:
+    """The product over `dim`, or of all the elements."""
+    return reduce(PROD, input, dim, keepdim, dtype)
+
+
+@numpy_keywords
+def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtype | None = None) -> Tensor:
+    """The average over `dim`, or of all the elements."""
+    return reduce(MEAN, input, dim, keepdim, dtype)
+
+
+@numpy_keywords
+def amax(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """The largest values, without their indices. NaN wins."""
+    return reduce(AMAX, input, dim, keepdim)
+
+
+@numpy_keywords
+def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """The smallest values, without their indices. NaN wins."""
+    return reduce(AMIN, input, dim, keepdim)
+
+
+@numpy_keywords
+def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """Whether some element is nonzero, over `dim` or in the whole tensor."""
+    return reduce(ANY, input, dim, keepdim)
+
+
+@numpy_keywords
+def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """Whether every element is nonzero, over `dim` or in the whole tensor."""
+    return reduce(ALL, input, dim, keepdim)
+
+
+def variance(op: str, x: Tensor, dim: Dims, unbiased: bool | None, keepdim: bool, correction: float | None) -> Tensor:
+    if isinstance(dim, bool):  # PyTorch's `var(x, False)`
+        dim, unbiased = None, dim
+    dims = folded_dims(op, x, dim)
+    if not x.is_floating_point():
+        raise RuntimeError(f"{op}: needs a floating-point tensor, not {x.dtype.name}")
+    if correction is None:
+        correction = 1 if unbiased is None or unbiased else 0
+    elif unbiased is not None:
+        raise TypeError(f"{op}: give unbiased or correction, not both")
+    x = widen(x)
+    deviation = x - mean(x, dims, keepdim=True)
+    deviation = deviation - mean(deviation, dims, keepdim=True)  # what rounding took from a large mean
+    return sum(deviation * deviation, dims, keepdim) / max(_count(x, dims) - correction, 0)
+
+
+@numpy_keywords
+def var(
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Tensor:
+    """The sum of squared deviations over `count - correction`, where the correction is 1 unless given."""
+    return variance("var", input, dim, unbiased, keepdim, correction).to(input.dtype)
+
+
+@numpy_keywords
+def std(
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Tensor:
+    """The square root of `var`."""
+    return root_of(variance("std", input, dim, unbiased, keepdim, correction)).to(input.dtype)
+
+
+def root_of(square: Tensor) -> Tensor:
+    flat = square == 0  # where the root has no slope, PyTorch takes the gradient to be zero
+    return where(flat, 0, where(flat, 1, square).sqrt())

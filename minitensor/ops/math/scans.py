@@ -1,0 +1,149 @@
+"""Running totals along a dimension."""
+
+import math
+from collections.abc import Callable
+
+from minitensor.base import dtypes, mode
+from minitensor.base.dtypes import dtype
+from minitensor.base.op import Op
+from minitensor.base.spec import Spec, dimension
+from minitensor.core.apply import apply
+from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.arguments import numpy_keywords
+from minitensor.ops.common.forms import overwriting
+from minitensor.ops.common.pointwise import widen
+from minitensor.ops.math.comparison import where
+from minitensor.ops.math.reduction import total_dtype
+from minitensor.ops.math.sorting import ValuesAndIndices
+from minitensor.ops.math.weighting import weighted
+from minitensor_kernels import expression
+from minitensor_kernels.dtypes import is_float
+from minitensor_kernels.expression import Buffer, Expr, call
+from minitensor_kernels.plan import Plan
+
+_MANY_LINES = 8
+
+
+def _scan(plan: Plan, combine: str, value: Expr, shape: tuple[int, ...], dim: int, reverse: bool = False) -> Buffer:
+    """Brent and Kung's scan: totals of blocks that double in length, and then the places between them.
+
+    It combines each element about twice, in an order that depends on the length alone.
+    """
+    length = shape[dim] if shape else 1
+    across = math.prod(shape) >= _MANY_LINES * length  # then vectors run across the lines, and read no gaps
+    totals = plan.compute(value, shape, sorted(range(len(shape)), key=lambda other: other != dim) if across else None)
+    gaps = [1 << level for level in range(length.bit_length() - 1)]
+    for first, gap in [*((2 * gap - 1, gap) for gap in gaps), *((3 * gap - 1, gap) for gap in reversed(gaps))]:
+        if places := range(first, length, 2 * gap):
+            start, back = (length - 1 - places[-1], gap) if reverse else (first, -gap)
+            later, earlier = (totals.slice(dim, at, len(places), 2 * gap) for at in (start, start + back))
+            plan.map({later: call(combine, earlier, later)})
+    return totals
+
+
+def _sums(plan: Plan, x: Buffer, dim: int, reverse: bool) -> Expr:
+    return _scan(plan, "add", x.to(plan.accumulator(x.dtype)), x.shape, dim, reverse)
+
+
+def _times_power_of_two(value: Expr, exponent: Expr) -> Expr:
+    """In three steps, as one power of two does not reach from the least float64 to the greatest."""
+    exponent = call("minimum", call("maximum", exponent, -3000.0), 3000.0)
+    third = call("round", exponent / 3)
+    step = call("exp2", third)
+    return value * step * step * call("exp2", exponent - 2 * third)
+
+
+def _products(plan: Plan, x: Buffer, dim: int, reverse: bool) -> Expr:
+    """A block's product may overflow though no running product does, and would turn a zero before it into NaN.
+
+    So each factor is scaled by a power of two, which rounds nothing, such that all running products stay near 1.
+    """
+    if not is_float(x.dtype) or not x.shape or x.shape[dim] < 2:
+        return _scan(plan, "mul", x.to(plan.accumulator(x.dtype)), x.shape, dim, reverse)
+    wide, later = x.to("float64"), x.shape[dim] - 1
+    size = call("abs", wide)
+    logarithms = _scan(
+        plan, "add", expression.where((size > 0) & (size < math.inf), call("log2", size), 0), x.shape, dim
+    )
+    exponents = plan.compute(call("round", logarithms), x.shape)
+    drops = logarithms  # whose room it takes
+    plan.map({drops.slice(dim, 0, 1): -exponents.slice(dim, 0, 1)})
+    plan.map({drops.slice(dim, 1, later): exponents.slice(dim, 0, later) - exponents.slice(dim, 1, later)})
+    return _times_power_of_two(_scan(plan, "mul", _times_power_of_two(wide, drops), x.shape, dim), exponents)
+
+
+def _running(name: str, totals: Callable[[Plan, Buffer, int, bool], Expr], grad: Callable[..., Tensor]) -> Op:
+    def kernel(plan: Plan, out: Buffer, x: Buffer, dim: int, reverse: bool) -> None:
+        plan.map({out: totals(plan, x, dim, reverse)})
+
+    def infer(x: Spec, dim: int, reverse: bool) -> Spec:
+        return x.like(dtype=total_dtype(x))
+
+    return Op(name, "x", infer, kernel, {"x": grad}, attrs="dim reverse", amp="float32_on_cuda", ends_in_map=True)
+
+
+def _product_slopes(g: Tensor, x: Tensor, dim: int, differentiable: bool) -> Tensor:
+    """The first zero is taken out as a factor, so that nothing is divided by it."""
+    is_zero = x == 0
+    zeros = cumsum(is_zero, dim)
+    before, first = zeros == 0, is_zero & (zeros == 1)
+    rest, factor = where(first, 1, x), where(first, x, 0).sum(dim, keepdim=True)
+    early, late = (apply(CUMSUM, (weighted(g, cumprod(factors, dim)),), (dim, True)) for factors in (x, rest))
+    # Past the first zero the gradient is zero, but its own slope is not.
+    beyond = weighted(factor, _product_slopes(g, rest, dim, False)) if differentiable else 0
+    return where(before, early / where(before, x, 1), where(first, late, beyond))
+
+
+CUMSUM: Op = _running("cumsum", _sums, lambda g, dim, reverse: apply(CUMSUM, (g,), (dim, not reverse)))
+CUMPROD = _running(
+    "cumprod", _products, lambda g, x, dim: _product_slopes(g, widen(x), dim, mode.current().grad_enabled)
+)
+
+
+def _total(op: Op, input: Tensor, dim: int, kind: dtype | None) -> Tensor:
+    attrs = dimension(op.name, dim, require_tensor(op.name, input).ndim), False
+    if kind is None:
+        return apply(op, (input,), attrs)
+    return apply(op, (input.to(dtypes.checked(op.name, kind, kind)),), attrs).to(kind)
+
+
+@numpy_keywords
+def cumsum(input: Tensor, dim: int, *, dtype: dtype | None = None) -> Tensor:
+    """The running sum along `dim`. Integers and bools sum to int64."""
+    return _total(CUMSUM, input, dim, dtype)
+
+
+@numpy_keywords
+def cumprod(input: Tensor, dim: int, *, dtype: dtype | None = None) -> Tensor:
+    """The running product along `dim`."""
+    return _total(CUMPROD, input, dim, dtype)
+
+
+cumsum_, cumprod_ = overwriting(cumsum), overwriting(cumprod)
+
+
+def _leader(name: str, combine: str) -> Op:
+    def kernel(plan: Plan, out: Buffer, x: Buffer, dim: int) -> None:
+        leads = x.eq(_scan(plan, combine, x.widen(), x.shape, dim)) | x.ne(x)
+        places = expression.where(leads, expression.position(x.shape, dim), 0)
+        plan.map({out: _scan(plan, "maximum", places, x.shape, dim)})
+
+    return Op(name, "x", lambda x, dim: x.like(dtype=dtypes.int64), kernel, attrs="dim")
+
+
+CUMMAX, CUMMIN = _leader("cummax", "maximum"), _leader("cummin", "minimum")
+
+
+def _leaders(op: Op, input: Tensor, dim: int) -> ValuesAndIndices:
+    indices = apply(op, (input,), (dimension(op.name, dim, require_tensor(op.name, input).ndim),))
+    return ValuesAndIndices(input.gather(dim, indices), indices)
+
+
+def cummax(input: Tensor, dim: int) -> ValuesAndIndices:
+    """The largest element so far along `dim`, and its index. NaN wins, and so does the last of equals."""
+    return _leaders(CUMMAX, input, dim)
+
+
+def cummin(input: Tensor, dim: int) -> ValuesAndIndices:
+    """The smallest element so far along `dim`, and its index. NaN wins, and so does the last of equals."""
+    return _leaders(CUMMIN, input, dim)

@@ -1,0 +1,209 @@
+"""Functions of one element. A name that ends in `_` writes its result into its argument."""
+
+import math
+
+from minitensor.base import dtypes
+from minitensor.core.apply import apply
+from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.forms import overwriting, unary, unary_forms
+from minitensor.ops.common.pointwise import as_number, floating, floats_only, numeric, pointwise, widen
+from minitensor.ops.math.arithmetic import flat
+from minitensor_kernels import expression
+from minitensor_kernels.expression import Expr, call
+
+NEG = pointwise("neg", "x", {"x": lambda g: -g}, compute=numeric)
+ABS = pointwise("abs", "x", {"x": lambda g, x: g * sign(x)}, compute=numeric)
+SIGN = pointwise("sign", "x", {"x": flat})
+FLOOR, CEIL, ROUND, TRUNC = (
+    pointwise(name, "x", {"x": flat}, compute=numeric) for name in ("floor", "ceil", "round", "trunc")
+)
+RECIPROCAL = pointwise(
+    "reciprocal",
+    "x",
+    {"x": lambda g, out: -g * out * out},
+    formula=lambda x: 1 / x,
+    compute=floating,
+    amp="float32_on_cuda",
+)
+SQRT = pointwise("sqrt", "x", {"x": lambda g, out: g / (2 * out)}, compute=floating)
+RSQRT = pointwise(
+    "rsqrt",
+    "x",
+    {"x": lambda g, out: -0.5 * g * out**3},
+    formula=lambda x: 1 / call("sqrt", x),
+    compute=floating,
+    amp="float32_on_cuda",
+)
+EXP = pointwise("exp", "x", {"x": lambda g, out: g * out}, compute=floating, amp="float32_on_cuda")
+EXPM1 = pointwise("expm1", "x", {"x": lambda g, out: g * (out + 1)}, compute=floating, amp="float32_on_cuda")
+LOG = pointwise("log", "x", {"x": lambda g, x: g / x}, compute=floating, amp="float32_on_cuda")
+LOG1P = pointwise("log1p", "x", {"x": lambda g, x: g / (x + 1)}, compute=floating, amp="float32_on_cuda")
+SIN = pointwise("sin", "x", {"x": lambda g, x: g * cos(x)}, compute=floating)
+COS = pointwise("cos", "x", {"x": lambda g, x: -g * sin(x)}, compute=floating)
+TANH = pointwise("tanh", "x", {"x": lambda g, out: g * (1 - out * out)}, compute=floating)
+SIGMOID = pointwise("sigmoid", "x", {"x": lambda g, out: g * (1 - out) * out}, compute=floating)
+
+NEG_, ABS_, SQRT_, EXP_, LOG_, TANH_, SIGMOID_ = (op.in_place() for op in (NEG, ABS, SQRT, EXP, LOG, TANH, SIGMOID))
+
+
+def neg(input: Tensor) -> Tensor:
+    """`-input`: each element with the other sign."""
+    return apply(NEG, (input,))
+
+
+def neg_(input: Tensor) -> Tensor:
+    return apply(NEG_, (input,))
+
+
+def abs(input: Tensor) -> Tensor:
+    """The magnitude of each element."""
+    return apply(ABS, (input,))
+
+
+def abs_(input: Tensor) -> Tensor:
+    return apply(ABS_, (input,))
+
+
+def sign(input: Tensor) -> Tensor:
+    """-1, 0 or 1, as each element is negative, zero or positive."""
+    return apply(SIGN, (input,))
+
+
+def floor(input: Tensor) -> Tensor:
+    """Each element rounded down to a whole number."""
+    return apply(FLOOR, (input,))
+
+
+def ceil(input: Tensor) -> Tensor:
+    """Each element rounded up to a whole number."""
+    return apply(CEIL, (input,))
+
+
+def round(input: Tensor, *, decimals: int = 0) -> Tensor:
+    """The nearest number with so many decimal places, and the even one on ties."""
+    if not decimals:
+        return apply(ROUND, (input,))
+    if not require_tensor("round", input).dtype.is_floating_point:
+        raise RuntimeError(f"round: decimals={decimals} needs a floating-point tensor, not {input.dtype.name}")
+    x, scale = widen(input), 10.0 ** max(decimals, -decimals)
+    return (round(x * scale) / scale if decimals > 0 else round(x / scale) * scale).to(input.dtype)
+
+
+def trunc(input: Tensor) -> Tensor:
+    """Each element without its fraction, which rounds it towards zero."""
+    return apply(TRUNC, (input,))
+
+
+def reciprocal(input: Tensor) -> Tensor:
+    """`1 / input`. Integers give floats."""
+    return apply(RECIPROCAL, (input,))
+
+
+def sqrt(input: Tensor) -> Tensor:
+    """The square root of each element, which is NaN for a negative one."""
+    return apply(SQRT, (input,))
+
+
+def sqrt_(input: Tensor) -> Tensor:
+    return apply(SQRT_, (input,))
+
+
+def rsqrt(input: Tensor) -> Tensor:
+    """`1 / sqrt(input)`."""
+    return apply(RSQRT, (input,))
+
+
+def exp(input: Tensor) -> Tensor:
+    """e to the power of each element."""
+    return apply(EXP, (input,))
+
+
+def exp_(input: Tensor) -> Tensor:
+    return apply(EXP_, (input,))
+
+
+def expm1(input: Tensor) -> Tensor:
+    """`exp(input) - 1`, accurate near zero."""
+    return apply(EXPM1, (input,))
+
+
+def log(input: Tensor) -> Tensor:
+    """The natural logarithm."""
+    return apply(LOG, (input,))
+
+
+def log_(input: Tensor) -> Tensor:
+    return apply(LOG_, (input,))
+
+
+def log1p(input: Tensor) -> Tensor:
+    """`log(1 + input)`, accurate near zero."""
+    return apply(LOG1P, (input,))
+
+
+def sin(input: Tensor) -> Tensor:
+    """The sine of each angle, in radians."""
+    return apply(SIN, (input,))
+
+
+def cos(input: Tensor) -> Tensor:
+    """The cosine of each angle, in radians."""
+    return apply(COS, (input,))
+
+
+def tanh(input: Tensor) -> Tensor:
+    """The hyperbolic tangent, which squeezes each element to between -1 and 1."""
+    return apply(TANH, (input,))
+
+
+def tanh_(input: Tensor) -> Tensor:
+    return apply(TANH_, (input,))
+
+
+def sigmoid(input: Tensor) -> Tensor:
+    """`1 / (1 + exp(-input))`, which squeezes each element to between 0 and 1."""
+    return apply(SIGMOID, (input,))
+
+
+def sigmoid_(input: Tensor) -> Tensor:
+    return apply(SIGMOID_, (input,))
+
+
+FRAC = pointwise("frac", "x", {"x": lambda g: g}, formula=lambda x: x - call("trunc", x), compute=floats_only)
+SIGNBIT = pointwise("signbit", "x", formula=lambda x: call("copysign", 1, x) < 0, compute=floating, result=dtypes.bool_)
+
+frac, frac_ = unary_forms(FRAC, "`input - trunc(input)`.")
+signbit = unary(SIGNBIT, "Where the sign is negative, as it is for -0.0 too.")
+
+
+def positive(input: Tensor) -> Tensor:
+    """The tensor itself."""
+    if require_tensor("positive", input).dtype is dtypes.bool_:
+        raise RuntimeError("positive: not defined for bool")
+    return input
+
+
+def _finite(x: Expr, nan: Expr, posinf: Expr, neginf: Expr) -> Expr:
+    bounded = expression.where(x.eq(math.inf), posinf, expression.where(x.eq(-math.inf), neginf, x))
+    return expression.where(x.ne(x), nan, bounded)
+
+
+NAN_TO_NUM = pointwise("nan_to_num", "x nan posinf neginf", {"x": lambda g, x: g * x.isfinite()}, formula=_finite)
+
+
+def nan_to_num(
+    input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Tensor:
+    """Replace NaN and the infinities, by default with zero and the ends of the dtype's range."""
+    if not require_tensor("nan_to_num", input).dtype.is_floating_point:
+        return input.clone()
+    largest = dtypes.finfo(input.dtype).max
+    choices = zip((nan, posinf, neginf), (0.0, largest, -largest), strict=True)
+    return apply(NAN_TO_NUM, (input, *(usual if x is None else as_number("nan_to_num", x) for x, usual in choices)))
+
+
+ceil_, floor_, trunc_ = (unary(op.in_place()) for op in (CEIL, FLOOR, TRUNC))
+sin_, cos_, sign_ = (unary(op.in_place()) for op in (SIN, COS, SIGN))
+expm1_, log1p_ = unary(EXPM1.in_place()), unary(LOG1P.in_place())
+reciprocal_, rsqrt_ = unary(RECIPROCAL.in_place()), unary(RSQRT.in_place())
+round_, nan_to_num_ = overwriting(round), overwriting(nan_to_num)

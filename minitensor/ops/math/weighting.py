@@ -1,0 +1,21 @@
+"""A product in which a weight of zero leaves a term out, even one that is infinite or NaN."""
+
+from minitensor.core.apply import apply
+from minitensor.core.tensor import Tensor
+from minitensor.ops.common.pointwise import pointwise
+from minitensor.ops.math.comparison import where
+from minitensor_kernels import expression
+
+WEIGHTED = pointwise(
+    "weighted",
+    "weight term",
+    {
+        "weight": lambda g, weight, term: g * where((weight == 0) & ~term.isfinite(), 0, term),
+        "term": lambda g, weight: weighted(weight, g),
+    },
+    formula=lambda weight, term: expression.where(weight.eq(0), 0, weight * term),
+)
+
+
+def weighted(weight: Tensor, term: Tensor) -> Tensor:
+    return apply(WEIGHTED, (weight, term))

@@ -1,0 +1,211 @@
+"""Scaled dot-product attention, which never holds the whole matrix of weights."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from minitensor.base import dtypes, mode
+from minitensor.base.op import Op
+from minitensor.base.spec import Spec, make_spec
+from minitensor.core.apply import apply
+from minitensor.core.generator import default_generator
+from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.pointwise import as_number, floats_only, same_dtype, widen
+from minitensor.ops.random import DROPOUT
+from minitensor.ops.tensor.creation import arange
+from minitensor_kernels import layout
+from minitensor_kernels.attention import Dropout, Problem
+from minitensor_kernels.expression import Buffer
+from minitensor_kernels.plan import Plan
+
+_NAME = "scaled_dot_product_attention"
+_DROPOUT = "p dropout_scale seed offset"  # all None without dropout
+
+
+def _lying_like(x: Spec, width: int) -> Spec:
+    """Heads that were split from a wider vector stay side by side, so that joining them again copies nothing."""
+    shape = *x.shape[:-1], width
+    order = None if x.is_contiguous or 0 in x.strides else (*layout.memory_order(x.strides[:-1]), x.ndim - 1)
+    return make_spec(shape, x.dtype, x.device, layout.dense_strides(shape, order))
+
+
+def _one_for_each_group(batch: tuple[int, ...]) -> tuple[int, ...]:
+    """The batch of keys and values that are shared along the queries' last dimension of heads."""
+    return batch and (*batch[:-1], 1)
+
+
+def _infer(q: Spec, k: Spec, v: Spec, mask: Spec | None, *_: Any) -> tuple[Spec, Spec]:
+    same_dtype(query=q, key=k, value=v)
+    kind, scores = floats_only(q), (*q.shape[:-1], k.shape[-2])
+    batches = q.shape[:-2], _one_for_each_group(q.shape[:-2])
+    if k.shape[:-2] not in batches or k.shape[-1] != q.shape[-1] or k.shape[:-1] != v.shape[:-1]:
+        raise RuntimeError(
+            "expected a query [..., L, E], a key [..., S, E] and a value [..., S, V], "
+            f"got {list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
+        )
+    if mask and mask.dtype not in (dtypes.bool_, dtypes.float32, kind):
+        raise RuntimeError(f"attn_mask must be bool, float32 or the query's {kind.name}, not {mask.dtype.name}")
+    if mask and (mask.ndim != q.ndim or any(m not in (1, s) for m, s in zip(mask.shape, scores, strict=True))):
+        raise RuntimeError(f"attn_mask of shape {list(mask.shape)} does not broadcast to the weights' {list(scores)}")
+    return _lying_like(q, v.shape[-1]), q.like((*q.shape[:-1], 2), dtypes.widened(kind))
+
+
+def _infer_grad(dy: Spec, out: Spec, log_sums: Spec, q: Spec, k: Spec, v: Spec, *rest: Any) -> tuple[Spec, ...]:
+    mask, wants_mask = rest[0], rest[-1]
+    return *(_lying_like(x, x.shape[-1]) for x in (q, k, v)), mask.like() if wants_mask else q.like((0,))
+
+
+def _problem(arguments: Sequence[Any]) -> Problem:
+    q, k, v, mask, scale, *dropout, is_causal = arguments
+    return Problem(q, k, v, mask, scale, Dropout(*dropout) if dropout[0] else None, is_causal)
+
+
+def _backward(plan: Plan, dq: Buffer, dk: Buffer, dv: Buffer, dmask: Buffer, *rest: Any) -> None:
+    dy, out, log_sums, *arguments, wants_mask = rest
+    plan.attention_grad(dq, dk, dv, dy, out, log_sums, _problem(arguments), dmask if wants_mask else None)
+
+
+def _cost(q: Spec, k: Spec, v: Spec, is_causal: bool) -> int:
+    return math.prod(q.shape[:-1]) * k.shape[-2] * (q.shape[-1] + v.shape[-1]) * (1 if is_causal else 2)
+
+
+ATTENTION_GRAD = Op(
+    f"{_NAME}_grad",
+    f"dy out log_sums q k v mask scale {_DROPOUT}",
+    _infer_grad,
+    _backward,
+    attrs="is_causal wants_mask",
+    outputs="dq dk dv dmask",
+    numbers=f"scale {_DROPOUT}",
+    optional=f"mask {_DROPOUT}",
+    cost=lambda outputs, inputs, is_causal, _: _cost(inputs[3], inputs[4], inputs[5], is_causal) * 5 // 2,
+)
+
+
+def attention_weights(q: Tensor, k: Tensor, mask: Tensor | None, scale: float, is_causal: bool) -> Tensor:
+    """The whole matrix of weights, from ops that have gradients. A row that is all masked gets zeros."""
+    scores = (q * scale) @ k.mT
+    if mask is not None:
+        scores = scores + mask.to(scores.dtype) if mask.is_floating_point() else scores.masked_fill(~mask, -math.inf)
+    if is_causal:
+        rows, columns = (arange(size, device=q.device) for size in scores.shape[-2:])
+        scores = scores.masked_fill(columns > rows.unsqueeze(1), -math.inf)
+    is_blind = (scores == -math.inf).all(-1, keepdim=True)
+    return scores.masked_fill(is_blind, 0).softmax(-1).masked_fill(is_blind, 0)
+
+
+def _grads(
+    g: Tensor,
+    out: Tensor,
+    log_sums: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    p: float | None,
+    dropout_scale: float | None,
+    seed: int | None,
+    offset: int | None,
+    is_causal: bool,
+    needs: Sequence[bool],
+) -> Sequence[Tensor | None]:
+    dropout, wants_mask = (p, dropout_scale, seed, offset), bool(needs[3])
+    if not mode.current().grad_enabled:
+        *grads, dmask = apply(
+            ATTENTION_GRAD, (g, out, log_sums, q, k, v, mask, scale, *dropout), (is_causal, wants_mask)
+        )
+        return *grads, dmask if wants_mask else None
+
+    # The gradient is itself to be differentiated, so spell it out in ops that have gradients.
+    def dropped(x: Tensor) -> Tensor:
+        return x if p is None else apply(DROPOUT, (x, *dropout))
+
+    g, q, k, v = map(widen, (g, q, k, v))
+    weights = attention_weights(q, k, mask, scale, is_causal)
+    dweights = dropped(g @ v.mT)
+    dscores = weights * (dweights - (dweights * weights).sum(-1, keepdim=True))
+    return dscores @ k * scale, dscores.mT @ q * scale, dropped(weights).mT @ g, dscores if wants_mask else None
+
+
+ATTENTION = Op(
+    _NAME,
+    f"q k v mask scale {_DROPOUT}",
+    _infer,
+    lambda plan, out, log_sums, *arguments: plan.attention(out, log_sums, _problem(arguments)),
+    {"q k v mask": _grads},
+    attrs="is_causal",
+    outputs="out log_sums",
+    numbers=f"scale {_DROPOUT}",
+    optional=f"mask {_DROPOUT}",
+    cost=lambda outputs, inputs, is_causal: _cost(inputs[0], inputs[1], inputs[2], is_causal),
+    amp="lower",
+)
+
+
+def _in_groups(x: Tensor, groups: int) -> Tensor:
+    """[..., heads, L, E] as [..., groups, heads / groups, L, E]. Fewer heads than groups are repeated."""
+    *batch, heads, length, width = x.shape
+    if 1 < heads < groups:
+        repeated = x.unsqueeze(-3).expand(*batch, heads, groups // heads, length, width)
+        return repeated.reshape(*batch, groups, 1, length, width)
+    return x.unsqueeze(-3) if heads == 1 else x.view(*batch, groups, heads // groups, length, width)
+
+
+def _group_count(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> int:
+    shapes = [list(x.shape) for x in (query, key, value)]
+    if min(map(len, shapes)) < 3 or any(not shape[-3] or shapes[0][-3] % shape[-3] for shape in shapes):
+        raise RuntimeError(f"{_NAME}: with enable_gqa, the key's and value's heads must divide the query's: {shapes}")
+    if mask is not None and mask.ndim > 2 and mask.shape[-3] not in (1, query.shape[-3]):
+        raise RuntimeError(f"{_NAME}: attn_mask of shape {list(mask.shape)} does not fit {query.shape[-3]} heads")
+    return math.lcm(key.shape[-3], value.shape[-3])
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`dropout(softmax(query @ key.mT * scale + attn_mask)) @ value`, in memory that grows linearly with the sequence.
+
+    A bool mask is True where a query may see a key. With `is_causal`, query i also sees no key after the i-th. A query
+    that sees none gives zeros. `scale` defaults to 1 / sqrt(E). With `enable_gqa`, neighbouring heads of the query
+    share a head of the key and the value.
+    """
+    named = {"query": query, "key": key, "value": value}
+    shapes = [list(require_tensor(_NAME, x, name).shape) for name, x in named.items()]
+    if attn_mask is not None:
+        require_tensor(_NAME, attn_mask, "attn_mask")
+    if min(map(len, shapes)) < 2:
+        raise RuntimeError(f"{_NAME}: query, key and value need at least 2 dimensions, got shapes {shapes}")
+    p = float(as_number(_NAME, dropout_p))
+    if not 0 <= p <= 1:
+        raise ValueError(f"{_NAME}: dropout_p must be between 0 and 1, got {dropout_p}")
+    scale = 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else float(as_number(_NAME, scale))
+    tensors, mask = [query, key, value], attn_mask
+    is_grouped = enable_gqa and not shapes[0][-3:-2] == shapes[1][-3:-2] == shapes[2][-3:-2]
+    if is_grouped:
+        groups = _group_count(query, key, value, mask)
+        tensors = [_in_groups(x, groups) for x in tensors]
+        mask = mask if mask is None or mask.ndim < 3 else _in_groups(mask, groups)
+    try:
+        batch = layout.broadcast_shapes(*(x.shape[:-2] for x in tensors))
+    except ValueError:
+        raise RuntimeError(f"{_NAME}: the batches and heads of shapes {shapes} do not broadcast") from None
+    is_shared = all(x.shape[-3:-2] in ((), (1,)) for x in tensors[1:])
+    batches = [batch, *[_one_for_each_group(batch) if is_shared else batch] * 2]
+    tensors = [
+        x if x.shape[:-2] == sizes else x.expand(*sizes, *x.shape[-2:])
+        for x, sizes in zip(tensors, batches, strict=True)
+    ]
+    while mask is not None and mask.ndim < len(batch) + 2:
+        mask = mask.unsqueeze(0)
+    dropout = (p, 1 / (1 - p) if p < 1 else 0.0, *default_generator._draw()) if p else (None,) * 4
+    out: Tensor = apply(ATTENTION, (*tensors, mask, scale, *dropout), (bool(is_causal),))[0]
+    return out.flatten(-4, -3) if is_grouped else out

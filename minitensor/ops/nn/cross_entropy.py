@@ -1,0 +1,116 @@
+"""The cross-entropy of logits against class labels, as one op forward and one backward.
+
+A language model's logits are its largest tensor, so their gradient is the only other one of that size. Each row's
+log-sum-exp is saved as two terms, `peak` and `excess`, since their sum would round the excess away beside large logits.
+"""
+
+from typing import Any
+
+from minitensor.base import dtypes, mode
+from minitensor.base.op import Op
+from minitensor.base.spec import Spec
+from minitensor.core.apply import apply
+from minitensor.core.tensor import Tensor
+from minitensor.ops.common.pointwise import widen
+from minitensor.ops.math.weighting import weighted
+from minitensor.ops.nn.softmax import log_sum_exp
+from minitensor.ops.tensor.creation import arange
+from minitensor_kernels.expression import Buffer, Expr, call, position, where
+from minitensor_kernels.plan import Plan
+
+
+def bad_label(label: int, scores: Spec, *rest: Any) -> Exception:
+    classes = scores.shape[rest[-1]]
+    return IndexError(
+        f"cross_entropy or nll_loss: target {label} is out of bounds for {classes} classes (0 to {classes - 1})"
+    )
+
+
+def _at_labels(plan: Plan, x: Buffer, labels: Buffer, dim: int) -> Buffer:
+    picked = plan.temporary(x.dtype, labels.shape)
+    plan.gather(picked, x, labels, dim)
+    return picked
+
+
+def _mean(plan: Plan, terms: Expr, x: Buffer, dim: int) -> Expr:
+    (total,) = plan.reduce_rows("add", [terms.to(plan.accumulator(x.dtype))], x, [dim])
+    return (total / x.shape[dim]).to(terms.dtype)
+
+
+def _losses(plan: Plan, out: Buffer, peaks: Buffer, excesses: Buffer, x: Buffer, labels: Buffer, *rest: Any) -> None:
+    weight, smoothing, dim = rest
+    peak, excess = log_sum_exp(plan, x, (dim,))
+    loss = excess - (_at_labels(plan, x, labels, dim) - peak)
+    if weight:
+        loss *= _at_labels(plan, weight.expand(x.shape), labels, dim)
+    if smoothing:
+        surprise = excess - (x - peak)
+        loss = (1 - smoothing.to(out.dtype)) * loss + smoothing * _mean(
+            plan, where(weight.eq(0), 0, surprise * weight) if weight else surprise, x, dim
+        )
+    plan.map({out: loss, peaks: peak, excesses: excess})
+
+
+def _logits_grad(plan: Plan, dx: Buffer, dy: Buffer, x: Buffer, peak: Buffer, excess: Buffer, *rest: Any) -> None:
+    """The probabilities times the sum of the targets, less the targets, which have `dy` and the weights in them."""
+    labels, weight, smoothing, dim = rest
+    at_label: Expr = dy * _at_labels(plan, weight.expand(x.shape), labels, dim) if weight else dy
+    total, elsewhere = at_label, None
+    if smoothing:
+        at_label, spread = at_label * (1 - smoothing.to(dy.dtype)), dy * smoothing
+        weight = weight and weight.unsqueeze(*range(dim))
+        mean_weight = weight and _mean(plan, weight, weight, dim)
+        total = plan.compute(at_label + (spread * mean_weight if weight else spread), dy.shape)
+        elsewhere = (spread * weight if weight else spread) / x.shape[dim]
+    index = "int32" if x.shape[dim] < 2**31 else "int64"
+    is_label = position(x.shape, dim).to(index).eq(labels.to(index))
+    value = call("multiply_add", call("decay", x - peak - excess), total, where(is_label, -at_label, -0.0))
+    # An ignored row may be masked throughout, and then its probabilities are NaN.
+    plan.map({dx: where(total.eq(0), 0, value - elsewhere if elsewhere else value)})
+
+
+CROSS_ENTROPY_GRAD = Op(
+    "cross_entropy_grad",
+    "dy x peak excess labels weight smoothing",
+    lambda dy, x, *_: x.like(),
+    _logits_grad,
+    attrs="dim",
+    numbers="smoothing",
+    optional="weight smoothing",
+    fault=lambda label, dy, *rest: bad_label(label, *rest),
+)
+
+
+def _grad(
+    g: Tensor,
+    x: Tensor,
+    peak: Tensor,
+    excess: Tensor,
+    labels: Tensor,
+    weight: Tensor | None,
+    smoothing: float | None,
+    dim: int,
+) -> Tensor:
+    if not mode.current().grad_enabled:
+        return apply(CROSS_ENTROPY_GRAD, (g, x, peak, excess, labels, weight, smoothing), (dim,))
+    # The gradient is itself to be differentiated, so spell it out in ops that have gradients.
+    classes = arange(x.shape[dim], device=x.device).view(x.shape[dim], *[1] * (x.ndim - dim - 1))
+    targets = (labels == classes).to(g.dtype)
+    targets = targets * (1 - smoothing) + smoothing / len(classes) if smoothing else targets
+    targets = g * (targets if weight is None else targets * weight)
+    return weighted(targets.sum(dim, keepdim=True), widen(x).softmax(dim)) - targets
+
+
+# The labels and the results keep `dim`, with size 1. Half precision gives float32, which is what autocast asks for.
+CROSS_ENTROPY = Op(
+    "cross_entropy",
+    "x labels weight smoothing",
+    lambda x, labels, *_: (x.like(labels.shape, dtypes.widened(x.dtype)),) * 3,
+    _losses,
+    {"x": _grad},
+    attrs="dim",
+    outputs="out peak excess",
+    numbers="smoothing",
+    optional="weight smoothing",
+    fault=bad_label,
+)

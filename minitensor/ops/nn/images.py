@@ -1,0 +1,79 @@
+"""What convolution and pooling share: arguments in pairs, sliding windows, and any input as a batch of images."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from minitensor.base.spec import Spec, integers
+from minitensor.core.tensor import Tensor, require_tensor
+from minitensor_kernels import layout
+from minitensor_kernels.window import Window
+
+Pair = int | Sequence[int]
+
+_LARGEST = 2**31 - 1  # of any window's size, stride, padding or dilation, so that the kernels' products fit in 64 bits
+
+
+def pair(op: str, name: str, value: Pair, least: int = 1) -> tuple[int, int]:
+    values = (value,) if type(value) is int else integers(op, name, value)
+    if not (0 < len(values) < 3 and least <= values[0] <= _LARGEST and least <= values[-1] <= _LARGEST):
+        raise RuntimeError(f"{op}: {name} must be one or two integers from {least} to {_LARGEST}, not {value}")
+    return values[0], values[-1]
+
+
+def output_size(x: Spec, window: Window, ceil_mode: bool = False) -> tuple[int, ...]:
+    sizes = []
+    for size, axis in zip(x.shape[2:], window, strict=True):
+        room = size + 2 * axis.padding - axis.span
+        count = (layout.ceil_div(room, axis.stride) if ceil_mode else room // axis.stride) + 1
+        if ceil_mode and (count - 1) * axis.stride >= size + axis.padding:  # the last window must start on the image
+            count -= 1
+        if size == 0 or count < 1:
+            raise RuntimeError(
+                f"an input of shape {list(x.shape)} with padding {[axis.padding for axis in window]} is too small "
+                f"for a window that spans {[axis.span for axis in window]}"
+            )
+        sizes.append(count)
+    return tuple(sizes)
+
+
+def batched(op: str, input: Tensor, compute: Callable[[Tensor], Any]) -> Any:
+    """Apply a function of [N, C, H, W] to such a batch, or to a single [C, H, W] image."""
+    ndim = require_tensor(op, input).ndim
+    if ndim == 4:
+        return compute(input)
+    if ndim != 3:
+        raise RuntimeError(f"{op}: expected an input of shape [N, C, H, W] or [C, H, W], got {list(input.shape)}")
+    result = compute(input.unsqueeze(0))
+    return tuple(part.squeeze(0) for part in result) if isinstance(result, tuple) else result.squeeze(0)
+
+
+def single(op: str, name: str, value: Any, least: int = 1) -> int:
+    values = integers(op, name, value)
+    if len(values) != 1 or values[0] < least:
+        raise RuntimeError(f"{op}: {name} must be one integer of at least {least}, not {value}")
+    return values[0]
+
+
+def _along_row(op: str, name: str, value: Any) -> Any:
+    """An option for both axes of an image, with the value that changes nothing for the first."""
+    if name == "weight":
+        if require_tensor(op, value, name).ndim != 3:
+            raise RuntimeError(f"{op}: expected a weight of 3 dimensions, got shape {list(value.shape)}")
+        return value.unsqueeze(2)
+    if value is None or isinstance(value, str) or (isinstance(value, tuple | list) and not value):
+        return value
+    return 0 if "padding" in name else 1, single(op, name, value, 0)
+
+
+def as_row(op: str, function: Callable[..., Any], input: Tensor, per_axis: dict[str, Any], **others: Any) -> Any:
+    """Apply a function of images to sequences, as images of one row."""
+    if require_tensor(op, input).ndim not in (2, 3):
+        raise RuntimeError(f"{op}: expected an input of shape [N, C, L] or [C, L], got {list(input.shape)}")
+    options = {name: _along_row(op, name, value) for name, value in per_axis.items()}
+    try:
+        result = function(input.unsqueeze(-2), **options, **others)
+    except RuntimeError as error:
+        if type(error) is not RuntimeError:  # such as a lack of memory, which a caller may catch by its class
+            raise
+        raise RuntimeError(f"{op}: with the sequence as an image of one row, {error}") from None
+    return tuple(part.squeeze(-2) for part in result) if isinstance(result, tuple) else result.squeeze(-2)

@@ -1,0 +1,361 @@
+"""Losses, composed from other ops. Half precision is computed as float32, and under autocast the result stays so."""
+
+import math
+import warnings
+from typing import Any
+
+from minitensor.base import dtypes, mode
+from minitensor.base.spec import Spec, broadcast, integer
+from minitensor.core.apply import apply
+from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.pointwise import floats_only, pointwise, widen
+from minitensor.ops.math.arithmetic import minimum
+from minitensor.ops.math.comparison import where
+from minitensor.ops.math.norms import pairwise_distance
+from minitensor.ops.math.weighting import weighted
+from minitensor.ops.nn.activation import logsigmoid
+from minitensor.ops.nn.cross_entropy import CROSS_ENTROPY, bad_label
+from minitensor.ops.tensor.indexing import gathering
+from minitensor_kernels.expression import Expr, call
+
+PICK_LABEL = gathering("pick_label", bad_label)
+
+
+def autocast_wide(*operands: Any) -> list[Any]:
+    return [widen(x) if isinstance(x, Tensor) and mode.is_autocasting(x.device.type) else x for x in operands]
+
+
+def _loss_dtype(x: Spec) -> dtypes.dtype:
+    return dtypes.widened(x.dtype) if mode.is_autocasting(x.device.type) else x.dtype
+
+
+def reduced(op: str, losses: Tensor, reduction: str, count: Tensor | None = None) -> Tensor:
+    if reduction == "mean":
+        return losses.mean() if count is None else losses.sum() / count
+    if reduction not in ("sum", "none"):
+        raise ValueError(f"{op}: reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+    return losses.sum() if reduction == "sum" else losses
+
+
+def _class_dim(op: str, input: Tensor, target: Tensor, weight: Tensor | None) -> int:
+    scores = require_tensor(op, input)
+    if require_tensor(op, target, "target").device is not scores.device:
+        raise RuntimeError(
+            f"{op}: the scores and the target are on {scores.device} and {target.device}; move one with .to()"
+        )
+    if not scores.ndim or not scores.dtype.is_floating_point:
+        raise RuntimeError(f"{op}: expected floating-point scores of shape [C] or [N, C, ...], got {scores}")
+    dim = min(1, scores.ndim - 1)
+    wanted = scores.like(scores.shape[dim : dim + 1], _loss_dtype(scores))
+    if weight is not None and require_tensor(op, weight, "weight").like() is not wanted:
+        raise RuntimeError(f"{op}: {scores} scores need one weight of their dtype for each class, got {weight._spec}")
+    return dim
+
+
+def _by_class(x: Tensor, weight: Tensor | None, dim: int) -> Tensor:
+    trailing = [1] * (x.ndim - dim - 1)
+    return x if weight is None else weighted(weight.view(len(weight), *trailing), x)
+
+
+def _labels(op: str, scores: Tensor, target: Tensor, ignore_index: int, dim: int) -> tuple[Tensor, Tensor]:
+    """The labels with 0 in place of the ignored ones, and which of them count."""
+    expected = [*scores.shape[:dim], *scores.shape[dim + 1 :]]
+    if target.dtype not in (dtypes.int64, dtypes.int32, dtypes.uint8):
+        raise RuntimeError(f"{op}: class labels must be int64 or int32, not {target.dtype.name}")
+    if list(target.shape) != expected:
+        raise ValueError(
+            f"{op}: scores of shape {list(scores.shape)} need labels of shape {expected}, not {list(target.shape)}"
+        )
+    counted = target != integer(op, "ignore_index", ignore_index)
+    return where(counted, target.long(), 0), counted
+
+
+def _over_labels(
+    op: str, losses: Tensor, labels: Tensor, counted: Tensor, weight: Tensor | None, reduction: str
+) -> Tensor:
+    shares = (
+        counted if weight is None else where(counted, weight.index_select(0, labels.flatten()).view(labels.shape), 0)
+    )
+    return reduced(op, where(counted, losses, 0), reduction, shares.sum())
+
+
+def _picked(log_probabilities: Tensor, labels: Tensor, weight: Tensor | None, smoothing: float, dim: int) -> Tensor:
+    scores = _by_class(log_probabilities, weight, dim)
+    picked = apply(PICK_LABEL, (scores, labels.unsqueeze(dim)), (dim,)).squeeze(dim)
+    return (1 - smoothing) * picked + smoothing * scores.mean(dim) if smoothing else picked
+
+
+def _label_losses(logits: Tensor, labels: Tensor, weight: Tensor | None, smoothing: float, dim: int) -> Tensor:
+    if weight is not None and weight.requires_grad:  # the fused op has no gradient for it
+        return -_picked(widen(logits).log_softmax(dim), labels, weight, smoothing, dim)
+    weight = None if weight is None else weight.view(len(weight), *[1] * (logits.ndim - dim - 1))
+    return apply(CROSS_ENTROPY, (logits, labels.unsqueeze(dim), weight, float(smoothing) or None), (dim,))[0].squeeze(
+        dim
+    )
+
+
+def nll_loss(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean"
+) -> Tensor:
+    """The negative of the log-probabilities in `input`, [N, C, ...], at the labels in `target`, [N, ...]."""
+    input, weight = autocast_wide(input, weight)
+    dim = _class_dim("nll_loss", input, target, weight)
+    labels, counted = _labels("nll_loss", input, target, ignore_index, dim)
+    weight = None if weight is None else widen(weight)
+    losses = -_picked(widen(input), labels, weight, 0.0, dim)
+    return _over_labels("nll_loss", losses, labels, counted, weight, reduction).to(input.dtype)
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """The cross-entropy of logits, [N, C, ...], against class labels, [N, ...], or probabilities, [N, C, ...]."""
+    op, (target, weight) = "cross_entropy", autocast_wide(target, weight)  # a wide copy of the logits would be large
+    dim = _class_dim(op, input, target, weight)
+    if not 0 <= label_smoothing <= 1:
+        raise RuntimeError(f"{op}: label_smoothing must be between 0 and 1, got {label_smoothing}")
+    kind, weight = _loss_dtype(input._spec), None if weight is None else widen(weight)
+    if not target.is_floating_point() or target.shape != input.shape:
+        labels, counted = _labels(op, input, target, ignore_index, dim)
+        losses = _label_losses(input, labels, weight, label_smoothing, dim)
+        return _over_labels(op, losses, labels, counted, weight, reduction).to(kind)
+    if ignore_index >= 0:
+        raise RuntimeError(f"{op}: ignore_index={ignore_index} needs class labels, not probabilities")
+    kind, scores, target = dtypes.promote_types(kind, target.dtype), widen(input).log_softmax(dim), widen(target)
+    if label_smoothing:
+        target = target * (1 - label_smoothing) + label_smoothing / input.shape[dim]
+    return reduced(op, -weighted(_by_class(target, weight, dim), scores).sum(dim), reduction).to(kind)
+
+
+def loss_operands(op: str, **named: Any) -> tuple[dtypes.dtype, list[Any]]:
+    """The dtype of an elementwise loss, and its tensors widened to compute it. Weights may be None."""
+    tensors = autocast_wide(*named.values())
+    given = [(name, x) for name, x in zip(named, tensors, strict=True) if x is not None or "weight" not in name]
+    specs = [require_tensor(op, x, name) for name, x in given]
+    try:
+        kind = floats_only(*specs)
+        broadcast(*specs)
+    except RuntimeError as error:
+        raise RuntimeError(f"{op}: {error}") from None
+    return kind, [None if x is None else widen(x) for x in tensors]
+
+
+def errors_of(op: str, input: Tensor, target: Tensor, weight: Tensor | None = None) -> tuple[dtypes.dtype, Tensor, Any]:
+    """For a regression loss: its dtype, `input - target`, and the weight of each element."""
+    kind, (input, target, weight) = loss_operands(op, input=input, target=target, weight=weight)
+    if input.shape != target.shape:
+        warnings.warn(
+            f"{op}: shapes {list(input.shape)} and {list(target.shape)} differ, and will be broadcast", stacklevel=3
+        )
+    if weight is not None and weight.shape != input.shape:
+        raise ValueError(f"{op}: the weight has shape {list(weight.shape)}, but the input {list(input.shape)}")
+    return kind, input - target, weight
+
+
+def weighted_by_element(op: str, losses: Tensor, weight: Tensor | None, reduction: str) -> Tensor:
+    return reduced(op, losses, reduction) if weight is None else reduced(op, losses * weight, reduction, weight.sum())
+
+
+def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None) -> Tensor:
+    """The squared error. With a `weight` for each element, the mean is a weighted one."""
+    kind, errors, weight = errors_of("mse_loss", input, target, weight)
+    return weighted_by_element("mse_loss", errors.square(), weight, reduction).to(kind)
+
+
+def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None) -> Tensor:
+    """The absolute error. With a `weight` for each element, the mean is a weighted one."""
+    kind, errors, weight = errors_of("l1_loss", input, target, weight)
+    return weighted_by_element("l1_loss", errors.abs(), weight, reduction).to(kind)
+
+
+def _huber(errors: Tensor, delta: float) -> Tensor:
+    near = errors.clamp(-delta, delta)
+    return near * (errors - 0.5 * near)
+
+
+def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0) -> Tensor:
+    """The absolute error, rounded off to a parabola within `beta` of 0."""
+    kind, errors, _ = errors_of("smooth_l1_loss", input, target)
+    if not beta >= 0:
+        raise RuntimeError(f"smooth_l1_loss: beta must not be negative, got {beta}")
+    return reduced("smooth_l1_loss", _huber(errors, beta) / beta if beta else errors.abs(), reduction).to(kind)
+
+
+def huber_loss(
+    input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0, weight: Tensor | None = None
+) -> Tensor:
+    """Half the squared error within `delta` of 0, and a straight line beyond."""
+    kind, errors, weight = errors_of("huber_loss", input, target, weight)
+    if not delta > 0:
+        raise RuntimeError(f"huber_loss: delta must be positive, got {delta}")
+    return _scaled("huber_loss", _huber(errors, delta), weight, reduction).to(kind)
+
+
+def _scaled(op: str, losses: Tensor, weight: Tensor | None, reduction: str) -> Tensor:
+    return reduced(op, losses if weight is None else losses * weight, reduction)
+
+
+_LEAST_LOG = -100  # keeps the loss of a sure but wrong answer finite
+
+
+def _binary_entropy(p: Expr, target: Expr) -> Expr:
+    yes, no = call("maximum", call("log", p), _LEAST_LOG), call("maximum", call("log1p", -p), _LEAST_LOG)
+    is_valid = (p >= 0) & (p <= 1) & (target >= 0) & (target <= 1)
+    one = call("trunc_divide", 1, is_valid.to("int32"))  # an integer division by zero is how a `map` reports a fault
+    return ((target - 1) * no - target * yes) * one.to(p.dtype)
+
+
+BINARY_CROSS_ENTROPY = pointwise(
+    "binary_cross_entropy",
+    "p target",
+    {
+        "p": lambda g, p, target: g * (p - target) / (p * (1 - p)).clamp(min=1e-12),
+        "target": lambda g, p: g * ((1 - p).log().clamp(min=_LEAST_LOG) - p.log().clamp(min=_LEAST_LOG)),
+    },
+    formula=_binary_entropy,
+    fault=lambda *_: RuntimeError("binary_cross_entropy: every input and target must be between 0 and 1"),
+)
+
+
+def _check_binary(op: str, input: Tensor, target: Tensor, *weights: Tensor | None) -> None:
+    if input.shape != target.shape:
+        raise ValueError(f"{op}: the target has shape {list(target.shape)}, but the input {list(input.shape)}")
+    for weight in weights:
+        if weight is not None and broadcast(input._spec, weight._spec) != input.shape:
+            raise RuntimeError(f"{op}: a weight of shape {list(weight.shape)} does not fit into {list(input.shape)}")
+
+
+def binary_cross_entropy(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
+) -> Tensor:
+    """The cross-entropy of probabilities against targets from 0 to 1. No logarithm counts as less than -100."""
+    op = "binary_cross_entropy"
+    kind, (input, target, weight) = loss_operands(op, input=input, target=target, weight=weight)
+    _check_binary(op, input, target, weight)
+    return _scaled(op, apply(BINARY_CROSS_ENTROPY, (input.to(dtypes.widened(kind)), target)), weight, reduction).to(
+        kind
+    )
+
+
+def binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    reduction: str = "mean",
+    pos_weight: Tensor | None = None,
+) -> Tensor:
+    """`binary_cross_entropy` of the sigmoid of the input. `pos_weight` scales the terms of positive targets."""
+    op = "binary_cross_entropy_with_logits"
+    kind, (x, target, weight, boost) = loss_operands(
+        op, input=input, target=target, weight=weight, pos_weight=pos_weight
+    )
+    _check_binary(op, x, target, weight, boost)
+    losses = weighted(target - 1, logsigmoid(-x)) - weighted(target if boost is None else target * boost, logsigmoid(x))
+    return _scaled(op, losses, weight, reduction).to(kind)
+
+
+def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
+    """The Kullback-Leibler divergence, from log-probabilities. The reduction "batchmean" is its mean over a batch."""
+    kind, (input, target) = loss_operands("kl_div", input=input, target=target)
+    shares, logarithms = (target.exp(), target) if log_target else (target, where(target == 0, 1, target).log())
+    losses = weighted(shares, logarithms - input)
+    if reduction == "batchmean":
+        return (losses.sum() / (len(input) if input.ndim else 1)).to(kind)
+    if reduction == "mean":
+        warnings.warn("kl_div: 'mean' also divides by the number of classes; 'batchmean' does not", stacklevel=2)
+    return reduced("kl_div", losses, reduction).to(kind)
+
+
+def poisson_nll_loss(
+    input: Tensor,
+    target: Tensor,
+    log_input: bool = True,
+    full: bool = False,
+    *,
+    eps: float = 1e-8,
+    reduction: str = "mean",
+) -> Tensor:
+    """The negative log-likelihood of counts under Poisson rates. `full` adds Stirling's estimate of log(count!)."""
+    kind, (input, target) = loss_operands("poisson_nll_loss", input=input, target=target)
+    losses = input.exp() - weighted(target, input) if log_input else input - weighted(target, (input + eps).log())
+    if full:
+        count = target.to(losses.dtype).clamp(min=1)
+        losses = losses + where(target > 1, count * count.log() - count + 0.5 * (math.tau * count).log(), 0)
+    return reduced("poisson_nll_loss", losses, reduction).to(kind)
+
+
+def soft_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    """The logistic loss, for targets of 1 and -1."""
+    kind, (input, target) = loss_operands("soft_margin_loss", input=input, target=target)
+    return reduced("soft_margin_loss", -logsigmoid(input * target), reduction).to(kind)
+
+
+def _check_ranks(op: str, *tensors: Tensor) -> None:
+    if len({x.ndim for x in tensors}) > 1:
+        shapes = ", ".join(str(list(x.shape)) for x in tensors)
+        raise RuntimeError(f"{op}: shapes {shapes} must have the same number of dimensions")
+
+
+def margin_ranking_loss(
+    input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0.0, *, reduction: str = "mean"
+) -> Tensor:
+    """How far `input1` is from leading `input2` by `margin`, or for a target of -1 from trailing it."""
+    op = "margin_ranking_loss"
+    kind, (first, second, target) = loss_operands(op, input1=input1, input2=input2, target=target)
+    _check_ranks(op, first, second, target)
+    return reduced(op, (margin - target * (first - second)).clamp(min=0), reduction).to(kind)
+
+
+def hinge_embedding_loss(input: Tensor, target: Tensor, margin: float = 1.0, *, reduction: str = "mean") -> Tensor:
+    """For a target of 1 the input, a distance, and for -1 how far it falls short of `margin`."""
+    kind, (input, target) = loss_operands("hinge_embedding_loss", input=input, target=target)
+    losses = where(target != 1, (margin - input).clamp(min=0), 0) + where(target != -1, input, 0)
+    return reduced("hinge_embedding_loss", losses, reduction).to(kind)
+
+
+def cosine_embedding_loss(
+    input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0.0, *, reduction: str = "mean"
+) -> Tensor:
+    """For a target of 1, one less the cosine of two rows, and for -1 how far it exceeds `margin`."""
+    op = "cosine_embedding_loss"
+    kind, (first, second) = loss_operands(op, input1=input1, input2=input2)
+    if require_tensor(op, target, "target").ndim > 1 or not first.ndim == second.ndim == target.ndim + 1:
+        shapes = ", ".join(str(list(x.shape)) for x in (first, second, target))
+        raise RuntimeError(f"{op}: expected shapes [N, D], [N, D], [N], or those without N, got {shapes}")
+    squares = [(x * x).sum(-1) + 1e-12 for x in (first, second)]
+    cosine = (first * second).sum(-1) / (squares[0] * squares[1]).sqrt()
+    losses = where(target == 1, 1 - cosine, where(target == -1, (cosine - margin).clamp(min=0), 0))
+    return reduced(op, losses, reduction).to(kind)
+
+
+def triplet_margin_loss(
+    anchor: Tensor,
+    positive: Tensor,
+    negative: Tensor,
+    margin: float = 1.0,
+    p: float = 2.0,
+    eps: float = 1e-6,
+    swap: bool = False,
+    *,
+    reduction: str = "mean",
+) -> Tensor:
+    """How far the positive is from being nearer to the anchor than the negative is, by `margin`.
+
+    With `swap`, the negative's distance from the positive counts instead if it is smaller.
+    """
+    op = "triplet_margin_loss"
+    kind, (anchor, positive, negative) = loss_operands(op, anchor=anchor, positive=positive, negative=negative)
+    _check_ranks(op, anchor, positive, negative)
+    if not margin > 0:
+        raise ValueError(f"{op}: margin must be positive, got {margin}")
+    far = pairwise_distance(anchor, negative, p, eps)
+    if swap:
+        far = minimum(far, pairwise_distance(positive, negative, p, eps))
+    return reduced(op, (margin + pairwise_distance(anchor, positive, p, eps) - far).clamp(min=0), reduction).to(kind)

@@ -1,0 +1,136 @@
+"""What optimizer updates share: one pass over many parameters and their state.
+
+Rates are operands, so new ones prepare nothing. The operands of an update are, a kind at a time: the parameters, each
+kind of state, the counts of steps if it keeps any, and the gradients. Then come the rates, and a flag to skip it all.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from minitensor.base import dtypes
+from minitensor.base.op import Op, Order
+from minitensor.base.spec import Spec
+from minitensor.core.tensor import Tensor
+from minitensor.ops.common.pointwise import floats_only
+from minitensor.ops.optim.foreach import Scalar, check_scalars, read_scalars, targets_per_call
+from minitensor_kernels.dtypes import widened
+from minitensor_kernels.expression import Buffer, Call, Expr
+from minitensor_kernels.plan import Plan
+
+Rates = Sequence[Scalar | None]  # None stands for a term that is absent
+PendingCall = tuple[Op, tuple[Any, ...], tuple[Any, ...]]  # the arguments of `apply`
+
+
+class Element(NamedTuple):
+    """What a formula knows of one element, in float32 or float64."""
+
+    parameter: Expr
+    gradient: Expr  # negated for `maximize`, and with the weight decay added
+    state: list[Expr]
+    step: Any  # how many steps came before this one, or None if they are not counted
+
+
+class Update(NamedTuple):
+    """An update's op. `derive(parameter, counts, rates)` turns the rates into those that its formula reads."""
+
+    op: Op
+    derive: Callable[[Tensor, Sequence[Tensor], Rates], Rates] | None = None
+
+    def calls(
+        self,
+        parameters: Sequence[Tensor],
+        gradients: Sequence[Tensor],
+        state: Sequence[Sequence[Tensor]],
+        counts: Sequence[Tensor],
+        rates: Rates,
+        variant: tuple[bool, ...],
+        skip: Tensor | None = None,
+    ) -> list[PendingCall]:
+        """The calls that update parameters of one device and dtype. Making the list changes nothing, and with numbers
+        for rates, running it allocates nothing. `rates` begin with the weight decay, and `variant` with `maximize`.
+        """
+        size, calls = targets_per_call(parameters), []
+        for start in range(0, len(parameters), size):
+            part = slice(start, start + size)
+            operands = [*parameters[part]]
+            attrs = len(operands), len(state), bool(counts), *variant
+            for kind in (*state, counts, gradients):
+                operands += kind[part]
+            numbers = self.derive(operands[0], counts[part], rates) if self.derive else rates
+            calls.append((self.op, (*operands, *numbers, skip), attrs))
+        return calls
+
+
+def _written(count: int, state_kinds: int, has_counts: bool, *_: Any) -> int:
+    return count * (1 + state_kinds + has_counts)
+
+
+def _split(operands: Sequence[Any], count: int, state_kinds: int, has_counts: bool) -> tuple[list[Any], Sequence[Any]]:
+    """For each parameter: itself with its state, its count of steps, and its gradient. And then the rates."""
+    counts, gradients = count * (1 + state_kinds), _written(count, state_kinds, has_counts)
+    rows = [
+        (operands[place:counts:count], operands[counts + place] if has_counts else None, operands[gradients + place])
+        for place in range(count)
+    ]
+    return rows, operands[gradients + count : -1]
+
+
+def _infer(operands: Sequence[Spec], *attrs: Any) -> tuple[Spec, ...]:
+    (rows, rates), skip = _split(operands, *attrs[:3]), operands[-1]
+    for (parameter, *state), step, gradient in rows:
+        floats_only(parameter)
+        wide = parameter.like(dtype=dtypes.widened(parameter.dtype))
+        for other in (*state, gradient):
+            if other.like(dtype=dtypes.widened(other.dtype)) is not wide:
+                raise RuntimeError(
+                    f"a {parameter} parameter on {parameter.device} does not match "
+                    f"its {other} gradient or state on {other.device}"
+                )
+        check_scalars([step])
+    check_scalars([rate for rate in rates if rate and rate.shape != (len(rows),)])
+    if skip and (skip.ndim or skip.dtype is not dtypes.bool_):
+        raise RuntimeError(f"the flag that skips a step must be a 0-dim bool tensor, not {skip}")
+    return tuple(operands[: _written(*attrs)])
+
+
+def _unless(skip: Buffer | None, target: Buffer, value: Expr) -> Expr:
+    """Unlike `where`, this does not widen half precision, which could change the bits of a NaN that it keeps."""
+    return Call(target.dtype, "where", (skip, target, value.to(target.dtype))) if skip else value
+
+
+def _own(rate: Expr | None, place: int) -> Any:
+    """A derived rate may be a vector, with a value for each parameter."""
+    return rate.slice(0, place, 1).reshape() if isinstance(rate, Buffer) and rate.shape else rate
+
+
+def update_op(name: str, formula: Callable[..., Sequence[Expr]], flags: str = "") -> Op:
+    """The record of an update. `formula(element, *rates, *flags)` gives the new parameter and the new state."""
+
+    def kernel(plan: Plan, *arguments: Any) -> None:
+        operands, count, state_kinds, has_counts, maximize, *chosen = arguments[-5 - len(flags.split()) :]
+        (rows, given), skip = _split(operands, count, state_kinds, has_counts), operands[-1]
+        dtype = widened(operands[0].dtype)
+        decay, *rates = read_scalars(plan, given, dtype)
+        updates = []
+        for place, (targets, step, gradient) in enumerate(rows):
+            parameter, *state = (x.widen() for x in targets)
+            downhill = -gradient if maximize else gradient.widen()
+            direction = downhill + decay * parameter if decay else downhill
+            element = Element(parameter, direction, state, step and step.to(dtype))
+            values = formula(element, *(_own(rate, place) for rate in rates), *chosen)
+            updates.append({x: _unless(skip, x, value) for x, value in zip(targets, values, strict=True)})
+        plan.map_each(updates)
+        plan.map_each([{step: _unless(skip, step, step + 1.0)} for _, step, _ in rows if step])
+
+    return Op(
+        name,
+        "*operands",
+        _infer,
+        kernel,
+        attrs=f"count state_kinds has_counts maximize {flags}",
+        numbers="operands",
+        optional="operands",
+        mutates=_written,
+        order=Order.ANY,
+        widens="operands",
+    )

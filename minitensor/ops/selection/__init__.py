@@ -1,0 +1,1 @@
+"""Picking and rearranging elements: masks, square brackets, distinct values and diagonals."""

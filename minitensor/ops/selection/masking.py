@@ -1,0 +1,111 @@
+"""Finding, reading and replacing the elements that a mask picks. A result of unknown size is counted first."""
+
+from typing import Literal, overload
+
+from minitensor.base import dtypes
+from minitensor.base.op import Op
+from minitensor.base.spec import Spec
+from minitensor.core.apply import apply
+from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.math.comparison import where
+from minitensor.ops.math.scans import cumsum
+from minitensor.ops.tensor.joining import cat, stack
+from minitensor.ops.tensor.lookup import TAKE, taking
+from minitensor.ops.tensor.shaping import broadcast_together
+from minitensor_kernels import expression
+from minitensor_kernels.expression import Buffer
+from minitensor_kernels.plan import Plan
+
+_LEAST_PIECE, _MOST_PIECES = 1 << 16, 32
+
+
+def _true_places(plan: Plan, out: Buffer, mask: Buffer, totals: Buffer, count: int) -> None:
+    slots = plan.compute(expression.where(mask, totals.reshape(*mask.shape), 0), mask.shape).reshape(mask.numel)
+    found = plan.compute(expression.number(0), [count + 1])  # slot 0 takes all the false ones
+    plan.scatter(found, plan.compute(expression.position(slots.shape), slots.shape), slots, 0, "set_unordered")
+    plan.map({out: found.slice(0, 1, count)})
+
+
+TRUE_PLACES = Op(
+    "true_places",
+    "mask totals",
+    lambda mask, totals, count: totals.like([count]),
+    _true_places,
+    attrs="count",
+    fault=lambda *_: RuntimeError("nonzero: the mask changed while it was being read"),
+)
+
+
+def _true_places_at_once(mask: Tensor) -> Tensor:
+    totals = cumsum(mask.flatten(), 0)
+    return apply(TRUE_PLACES, (mask, totals), (int(totals[-1]) if len(totals) else 0,))
+
+
+def true_places(mask: Tensor) -> Tensor:
+    """Where a mask holds, as row-major places. That takes 24 bytes an element, so a large mask goes in pieces."""
+    length = max(_LEAST_PIECE, -(-mask.numel() // _MOST_PIECES))
+    if mask.numel() <= length:
+        return _true_places_at_once(mask)
+    pieces = mask.flatten().split(length)
+    counts = stack([piece.sum() for piece in pieces]).tolist()
+    places = mask.new_empty(sum(counts), dtype=dtypes.int64)
+    for number, (piece, found) in enumerate(zip(pieces, places.split(counts), strict=True)):
+        if len(found):
+            found.copy_(apply(TRUE_PLACES, (piece, cumsum(piece, 0)), (len(found),))).add_(number * length)
+    return places
+
+
+@overload
+def nonzero(input: Tensor, *, as_tuple: Literal[False] = False) -> Tensor: ...
+@overload
+def nonzero(input: Tensor, *, as_tuple: Literal[True]) -> tuple[Tensor, ...]: ...
+def nonzero(input: Tensor, *, as_tuple: bool = False) -> Tensor | tuple[Tensor, ...]:
+    """The indices of the elements that are not zero: a row for each, or with `as_tuple` a vector for each dimension."""
+    shape = require_tensor("nonzero", input).shape
+    rest, columns = true_places(input.bool()), list[Tensor]()
+    for size in reversed(shape[1:]):
+        columns.append(rest % size)
+        rest = rest // size
+    columns = [rest, *reversed(columns)]
+    if as_tuple:
+        return tuple(columns)
+    return stack(columns, 1) if shape else rest.new_empty(len(rest), 0)
+
+
+def argwhere(input: Tensor) -> Tensor:
+    """A row of indices for each element that is not zero."""
+    require_tensor("argwhere", input)
+    return nonzero(input)
+
+
+def _with_mask(op: str, input: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
+    require_tensor(op, input)
+    if require_tensor(op, mask, "mask").dtype is not dtypes.bool_:
+        raise RuntimeError(f"{op}: the mask must be bool, not {mask.dtype.name}")
+    return broadcast_together(op, (input, mask))
+
+
+def masked_select(input: Tensor, mask: Tensor) -> Tensor:
+    """A vector of the elements at which the mask holds. The two are broadcast."""
+    input, mask = _with_mask("masked_select", input, mask)
+    return apply(TAKE, (input, true_places(mask)), (0, input.ndim))
+
+
+def _too_short(value: int, padded: Spec, *rest: object) -> Exception:
+    return RuntimeError(f"masked_scatter: the mask picks more elements than the {padded.numel - 1} of the source")
+
+
+TAKE_IN_TURN = taking("masked_scatter", _too_short)
+
+
+def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    """`input`, with the elements of `source` put one after another wherever the mask holds."""
+    input, mask = _with_mask("masked_scatter", input, mask)
+    if require_tensor("masked_scatter", source, "source").dtype is not input.dtype:
+        raise RuntimeError(f"masked_scatter: input is {input.dtype.name}, but source is {source.dtype.name}")
+    turns = where(mask, cumsum(mask.flatten(), 0).view(mask.shape), 0)
+    return where(mask, apply(TAKE_IN_TURN, (cat([source.new_zeros(1), source.flatten()]), turns), (0, 1)), input)
+
+
+def masked_scatter_(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    return input.copy_(masked_scatter(input, mask, source))

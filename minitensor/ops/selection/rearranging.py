@@ -1,0 +1,137 @@
+"""Copies that repeat elements or put them in another order, and differences between neighbours."""
+
+from collections.abc import Sequence
+
+from minitensor.base import dtypes
+from minitensor.base.op import Op, Order
+from minitensor.base.spec import dimension, dimensions, integer, integers
+from minitensor.core.apply import apply
+from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.arguments import numpy_keywords, spread_or_named
+from minitensor.ops.selection.unique import searchsorted
+from minitensor.ops.tensor.creation import Shape, arange
+from minitensor.ops.tensor.indexing import skip_to
+from minitensor.ops.tensor.joining import cat
+from minitensor.vm.copies import CONTIGUOUS
+from minitensor_kernels.expression import Buffer
+from minitensor_kernels.plan import Plan
+
+
+def _flip(plan: Plan, out: Buffer, x: Buffer, dims: tuple[int, ...]) -> None:
+    for dim in dims if x.shape else ():
+        x = x.slice(dim, x.shape[dim] - 1, x.shape[dim], -1)
+    plan.map({out: x})
+
+
+FLIP = Op(
+    "flip", "x", lambda x, dims: x.like(), _flip, {"x": lambda g, dims: flip(g, dims)}, attrs="dims", order=Order.KEEP
+)
+
+
+def flip(input: Tensor, *which: int | Sequence[int], dims: Sequence[int] | None = None) -> Tensor:
+    """A copy with these dimensions reversed."""
+    ndim = require_tensor("flip", input).ndim
+    return apply(FLIP, (input,), (dimensions("flip", spread_or_named("flip", which, dims), ndim),))
+
+
+def flipud(input: Tensor) -> Tensor:
+    """A copy with the first dimension reversed."""
+    skip_to("flipud", input, 0)
+    return flip(input, 0)
+
+
+def fliplr(input: Tensor) -> Tensor:
+    """A copy with the second dimension reversed."""
+    skip_to("fliplr", input, 1)
+    return flip(input, 1)
+
+
+def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
+    """Turn by `k` right angles, from the first of two dimensions towards the second."""
+    plane = dimensions("rot90", dims, require_tensor("rot90", input).ndim)
+    if len(plane) != 2:
+        raise RuntimeError(f"rot90: expected two dimensions, not {dims}")
+    turns = integer("rot90", "k", k) % 4
+    flipped = flip(input, [(), plane[1:], plane, plane[:1]][turns])
+    return flipped.transpose(*plane) if turns % 2 else flipped
+
+
+def roll(input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] | None = None) -> Tensor:
+    """Shift along dimensions, or the flattened tensor. What leaves at one end comes in at the other."""
+    shape, steps = require_tensor("roll", input).shape, integers("roll", "shifts", shifts)
+    along = () if dims is None else integers("roll", "dims", dims)
+    if len(steps) != (len(along) or 1):
+        raise RuntimeError(f"roll: shifts {shifts} and dims {dims} differ in length")
+    if not along:
+        return roll(input.flatten(), steps, 0).view(shape)
+    for step, dim in zip(steps, along, strict=True):
+        _, size = skip_to("roll", input, dim)
+        input = cat(input.tensor_split([-step % (size or 1)], dim)[::-1], dim)
+    return input
+
+
+def _repeated(op: str, x: Tensor, counts: tuple[int, ...]) -> Tensor:
+    if len(counts) < x.ndim or min(counts, default=0) < 0:
+        raise RuntimeError(f"{op}: cannot repeat shape {list(x.shape)} {list(counts)} times")
+    pairs = list(zip(counts, (1,) * (len(counts) - x.ndim) + x.shape, strict=True))
+    spread = x.view([n for _, size in pairs for n in (1, size)]).expand([n for pair in pairs for n in pair])
+    return apply(CONTIGUOUS, (spread,)).view([count * size for count, size in pairs])
+
+
+def repeat(self: Tensor, *counts: Shape, repeats: Shape | None = None) -> Tensor:
+    """Copies of the whole tensor side by side, so many along each dimension."""
+    return _repeated("repeat", self, integers("repeat", "the counts", spread_or_named("repeat", counts, repeats)))
+
+
+def tile(input: Tensor, *counts: Shape, dims: Shape | None = None) -> Tensor:
+    """Like `repeat`, but the counts for the first dimensions may be left out."""
+    given = integers("tile", "the counts", spread_or_named("tile", counts, dims))
+    return _repeated("tile", input, (1,) * (require_tensor("tile", input).ndim - len(given)) + given)
+
+
+@numpy_keywords
+def repeat_interleave(
+    input: Tensor, repeats: Tensor | int | None = None, dim: int | None = None, *, output_size: int | None = None
+) -> Tensor:
+    """Repeat each slice along `dim`, or each element, on the spot. Given counts alone, it repeats 0, 1, 2 and so on."""
+    spec = require_tensor("repeat_interleave", input)
+    if repeats is None:
+        input, repeats = arange(spec.numel, dtype=spec.dtype, device=spec.device), input
+    input, dim = (input.flatten(), 0) if dim is None else (input, dim)
+    skipped, size = skip_to("repeat_interleave", input, dim)
+    dim = len(skipped)
+    if isinstance(repeats, Tensor):
+        if repeats.dtype not in (dtypes.int64, dtypes.int32) or repeats.shape not in ((), (1,), (size,)):
+            raise RuntimeError(f"repeat_interleave: expected 1 or {size} integer counts, not {repeats._spec}")
+        ends = repeats.expand(size).cumsum(0)
+        least, total = (int(repeats.amin()), int(ends[-1])) if size else (0, 0)
+    else:
+        least = integer("repeat_interleave", "repeats", repeats)
+        total = least * size
+    if least < 0:
+        raise RuntimeError(f"repeat_interleave: a count must not be negative, got {least}")
+    if output_size not in (None, total):
+        raise RuntimeError(f"repeat_interleave: output_size is {output_size}, but the counts add up to {total}")
+    if isinstance(repeats, Tensor):
+        return input.index_select(dim, searchsorted(ends, arange(total, device=ends.device), right=True))
+    spread = input.unsqueeze(dim + 1).expand(*input.shape[: dim + 1], least, *input.shape[dim + 1 :])
+    return apply(CONTIGUOUS, (spread,)).flatten(dim, dim + 1)
+
+
+@numpy_keywords
+def diff(
+    input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None
+) -> Tensor:
+    """Each element less the one before it, `n` times over, after joining `prepend` and `append` to the ends."""
+    skip_to("diff", input, dim)
+    if integer("diff", "n", n) < 0:
+        raise RuntimeError(f"diff: n must not be negative, got {n}")
+    if not n:
+        return input.clone()
+    if prepend is not None or append is not None:
+        input = cat([part for part in (prepend, input, append) if part is not None], dim)
+    skipped = [slice(None)] * dimension("diff", dim, input.ndim)
+    for _ in range(min(n, input.shape[dim] + 1)):
+        later, earlier = input[(*skipped, slice(1, None))], input[(*skipped, slice(-1))]
+        input = later != earlier if input.dtype is dtypes.bool_ else later - earlier
+    return input

@@ -1,0 +1,134 @@
+"""Distinct values, their counts, and places in sorted sequences."""
+
+from typing import Any
+
+from minitensor.base import dtypes
+from minitensor.base.op import Op
+from minitensor.base.spec import Spec, dimension, integer, result_dtype
+from minitensor.core.apply import apply
+from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.pointwise import Operand
+from minitensor.ops.selection.masking import true_places
+from minitensor.ops.tensor.creation import arange
+from minitensor.ops.tensor.joining import cat
+from minitensor_kernels import layout
+from minitensor_kernels.expression import Buffer, Expr, call, number, where
+from minitensor_kernels.plan import Plan
+
+
+def _distinct(op: str, input: Tensor, dim: int | None, sorts: bool, with_inverse: bool, with_counts: bool) -> Any:
+    ndim = require_tensor(op, input).ndim
+    if dim is not None and not ndim:
+        raise IndexError(f"{op}: a 0-dim tensor has no dimension {dim}")
+    along, source = (0, input.detach().flatten()) if dim is None else (dimension(op, dim, ndim), input.detach())
+    rows = source.movedim(along, 0).unsqueeze(-1).flatten(1)
+    order = arange(len(rows), device=input.device)
+    for column in reversed(rows.unbind(1)) if sorts else ():  # each sort is stable, so the first column counts most
+        order = order[column[order].argsort()]
+    rows = rows[order]
+    is_new = cat([rows.new_ones(min(len(rows), 1), dtype=dtypes.bool_), (rows[1:] != rows[:-1]).any(1)])
+    starts = true_places(is_new)
+    results = [source.index_select(along, order[starts])]
+    if with_inverse:
+        inverse = order.index_copy(0, order, is_new.cumsum(0) - 1)
+        results.append(inverse.view(input.shape) if dim is None else inverse)
+    if with_counts:
+        results.append(starts.diff(append=starts.new_full([1], len(rows))))
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+def unique(
+    input: Tensor,
+    sorted: bool = True,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: int | None = None,
+) -> Any:
+    """The distinct elements, or slices along `dim`, always sorted and without a gradient.
+
+    On request, a tuple that adds where each of the input's went, and how often each occurs.
+    """
+    return _distinct("unique", input, dim, True, return_inverse, return_counts)
+
+
+def unique_consecutive(
+    input: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
+) -> Any:
+    """Like `unique`, but it keeps the order, and merges only neighbours."""
+    return _distinct("unique_consecutive", input, dim, False, return_inverse, return_counts)
+
+
+def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    """How often each integer from 0 up occurs in a vector, or the sum of its weights."""
+    spec, length = require_tensor("bincount", input), integer("bincount", "minlength", minlength)
+    if spec.ndim != 1 or spec.dtype.is_floating_point or spec.dtype is dtypes.bool_:
+        raise RuntimeError(f"bincount: expected a vector of integers, not {spec}")
+    if weights is not None and require_tensor("bincount", weights, "weights").shape != spec.shape:
+        raise RuntimeError(f"bincount: weights of shape {list(weights.shape)} do not fit shape {list(spec.shape)}")
+    lowest, highest = (int(input.amin()), int(input.amax())) if spec.numel else (0, -1)
+    if lowest < 0 or length < 0:
+        raise RuntimeError(f"bincount: neither a value nor minlength may be negative, got {min(lowest, length)}")
+    if weights is None or not spec.numel:
+        terms = input.new_ones((), dtype=dtypes.int64).expand(spec.shape)
+    else:
+        terms = weights.detach().to(dtypes.float32 if weights.dtype is dtypes.float32 else dtypes.float64)
+    return terms.new_zeros(max(highest + 1, length)).index_add_(0, input.long(), terms)
+
+
+def _infer_search(sequence: Spec, values: Spec, right: bool, dtype: dtypes.dtype) -> Spec:
+    if not sequence.ndim or (sequence.ndim > 1 and sequence.shape[:-1] != values.shape[:-1]):
+        raise RuntimeError(f"cannot look for shape {list(values.shape)} in sequences of shape {list(sequence.shape)}")
+    return sequence.like(values.shape, dtype)
+
+
+def _search(plan: Plan, out: Buffer, sequence: Buffer, values: Expr, right: bool, dtype: dtypes.dtype) -> None:
+    """Bisect for all the values at once, with a gather in each round."""
+    shape, length = out.shape or (1,), sequence.shape[-1]
+    sequence = sequence.expand(layout.broadcast_shapes(sequence.shape, (*shape[:-1], 1)))
+    low, high, middle = (plan.compute(number(start), shape) for start in (0, length, length // 2))
+    probed = plan.temporary(sequence.dtype, shape)
+    for _ in range(length.bit_length()):
+        plan.gather(probed, sequence, middle, len(shape) - 1)
+        is_past = (probed > values if right else probed >= values) | (low >= high)
+        new_low, new_high = where(is_past, low, middle + 1), where(is_past & (low < high), middle, high)
+        halfway = call("minimum", call("trunc_divide", new_low + new_high, 2), length - 1)
+        plan.map({low: new_low, high: new_high, middle: halfway})
+    plan.map({out: low.reshape(*out.shape)})
+
+
+SEARCHSORTED = Op("searchsorted", "sequence values", _infer_search, _search, attrs="right dtype", numbers="values")
+
+
+def searchsorted(
+    sorted_sequence: Tensor,
+    input: Operand,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Tensor | None = None,
+) -> Tensor:
+    """Where each value would go in the sorted last dimension: before its equals, or with `right` after them."""
+    spec = require_tensor("searchsorted", sorted_sequence, "sorted_sequence")
+    if side not in (None, "left", "right") or (right and side == "left"):
+        raise RuntimeError(f"searchsorted: side must be 'left' or 'right' and agree with right={right}, not {side!r}")
+    sequence = sorted_sequence.detach()
+    if sorter is not None:
+        if require_tensor("searchsorted", sorter, "sorter").shape != spec.shape:
+            raise RuntimeError(f"searchsorted: a sorter of shape {list(sorter.shape)} does not fit {list(spec.shape)}")
+        sequence = sequence.gather(-1, sorter)
+    if isinstance(input, Tensor):
+        kind = result_dtype(spec, input._spec)
+        sequence, input = sequence.to(kind), input.detach().to(kind)
+    elif not spec.dtype.is_floating_point:
+        sequence = sequence.long() if isinstance(input, int) else sequence.float()
+    attrs = bool(right or side == "right"), dtypes.int32 if out_int32 else dtypes.int64
+    return apply(SEARCHSORTED, (sequence, input), attrs)
+
+
+def bucketize(input: Operand, boundaries: Tensor, *, out_int32: bool = False, right: bool = False) -> Tensor:
+    """For each value, how many of the sorted boundaries are less than it, or with `right` no greater."""
+    if require_tensor("bucketize", boundaries, "boundaries").ndim != 1 or not isinstance(input, Tensor | int | float):
+        require_tensor("bucketize", input)
+        raise RuntimeError(f"bucketize: the boundaries must be a vector, not of shape {list(boundaries.shape)}")
+    return searchsorted(boundaries, input, out_int32=out_int32, right=right)

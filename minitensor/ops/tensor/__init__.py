@@ -1,0 +1,1 @@
+"""Making, copying, viewing, indexing and joining tensors."""

@@ -1,0 +1,322 @@
+"""New tensors, from data or from a shape."""
+
+import ctypes
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypedDict, Unpack
+
+import numpy as np
+
+from minitensor.base import devices, dtypes
+from minitensor.base.dtypes import dtype
+from minitensor.base.memory_formats import Format, wants_row_major
+from minitensor.base.op import Op
+from minitensor.base.spec import MAX_DIMS, Spec, integer, integers, make_spec
+from minitensor.core import exchange, sharing
+from minitensor.core.apply import apply
+from minitensor.core.history import requires_grad_
+from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.arguments import spread_or_named
+from minitensor.ops.common.pointwise import Number, as_number
+from minitensor.ops.tensor.copies import check_fits, pinned_empty
+from minitensor.vm.executor import prepared
+from minitensor_kernels import layout
+from minitensor_kernels.expression import Buffer, Expr, position
+from minitensor_kernels.plan import Plan
+
+Shape = int | Sequence[int]
+
+_MOST_LISTED = 2**30
+
+
+class Options(TypedDict, total=False):
+    """The keywords of every factory."""
+
+    dtype: dtype | None
+    device: devices.DeviceLike | None
+    requires_grad: bool
+    pin_memory: bool
+    memory_format: Format
+
+
+def factory(name: str, inputs: str, formula: Callable[..., Expr] | None) -> Op:
+    """The record of an op that fills a new tensor with `formula(out, *numbers)`. Its attribute is the result's spec."""
+
+    def kernel(plan: Plan, out: Buffer, *operands_and_spec: Any) -> None:
+        if formula:
+            plan.map({out: formula(out, *operands_and_spec[:-1])})
+
+    return Op(name, inputs, lambda *specs: specs[-1], kernel, attrs="spec", numbers=inputs, ends_in_map=bool(formula))
+
+
+EMPTY = factory("empty", "", None)
+FULL = factory("full", "value", lambda out, value: value)
+ARANGE = factory("arange", "start step", lambda out, start, step: start + position(out.shape).to(step.dtype) * step)
+EYE = factory("eye", "", lambda out: position(out.shape, 0).eq(position(out.shape, 1)))
+
+
+def requested_spec(op: str, size: Any, default: dtype, options: Options, like: Spec | None = None) -> Spec:
+    if unknown := options.keys() - Options.__optional_keys__:
+        raise TypeError(f"{op}() got an unexpected keyword argument {unknown.pop()!r}")
+    shape = integers(op, "size", size)
+    kind = dtypes.checked(op, options.get("dtype"), default)
+    device = devices.resolve(options.get("device"), like.device if like else devices.CPU)
+    is_row_major = wants_row_major(op, options.get("memory_format"), len(shape))
+    order = like.dense_order() if like and like.shape == shape and not is_row_major else None
+    try:
+        return make_spec(shape, kind, device, order and layout.dense_strides(shape, order))
+    except RuntimeError as error:
+        raise RuntimeError(f"{op}: {error}") from None
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _default_spec(*sizes: Any) -> Spec:
+    return make_spec(map(operator.index, sizes), dtypes.default, devices.CPU)
+
+
+def sized_spec(op: str, sizes: tuple[Shape, ...], size: Shape | None, options: Options) -> Spec:
+    if size is None and not options and sizes and type(sizes[0]) is int:
+        try:
+            return _default_spec(*sizes)
+        except (TypeError, RuntimeError):
+            pass  # the long way gives the error its name
+    return requested_spec(op, spread_or_named(op, sizes, size), dtypes.default, options)
+
+
+def spec_like(op: str, input: Tensor, options: Options) -> Spec:
+    spec = require_tensor(op, input)
+    return requested_spec(op, [*spec.shape], spec.dtype, options, spec)
+
+
+def finished(op: str, made: Tensor, options: Options) -> Tensor:
+    """A new tensor, after the options that its spec does not cover."""
+    if options.get("pin_memory"):
+        pinned = pinned_empty(op, made._spec)
+        ctypes.memmove(pinned.data_ptr(), made.data_ptr(), made._spec.extent)
+        made = pinned
+    return requires_grad_(made) if options.get("requires_grad") else made
+
+
+def create(op: Op, inputs: Sequence[Any], spec: Spec, options: Options) -> Tensor:
+    result: Tensor = apply(op, inputs, (spec,))
+    return finished(op.name, result, options) if options else result
+
+
+def _filled(op: str, spec: Spec, value: Any, options: Options) -> Tensor:
+    value = as_number(op, value)
+    check_fits(op, value, spec.dtype)
+    return create(FULL, (value,), spec, options)
+
+
+def empty(*sizes: Shape, size: Shape | None = None, **options: Unpack[Options]) -> Tensor:
+    """A tensor whose memory is not initialised."""
+    return create(EMPTY, (), sized_spec("empty", sizes, size, options), options)
+
+
+def empty_strided(size: Sequence[int], stride: Sequence[int], **options: Unpack[Options]) -> Tensor:
+    """An uninitialised tensor with just these strides."""
+    spec = requested_spec("empty_strided", size, dtypes.default, options)
+    try:
+        spec = spec.viewed(spec.shape, integers("empty_strided", "stride", stride))
+    except RuntimeError as error:
+        raise RuntimeError(f"empty_strided: {error}") from None
+    return create(EMPTY, (), spec, options)
+
+
+def zeros(*sizes: Shape, size: Shape | None = None, **options: Unpack[Options]) -> Tensor:
+    """A tensor of zeros. The sizes may come one by one, or as a sequence."""
+    return create(FULL, (0,), sized_spec("zeros", sizes, size, options), options)
+
+
+def ones(*sizes: Shape, size: Shape | None = None, **options: Unpack[Options]) -> Tensor:
+    """A tensor of ones. The sizes may come one by one, or as a sequence."""
+    return create(FULL, (1,), sized_spec("ones", sizes, size, options), options)
+
+
+def full(size: Sequence[int], fill_value: Number, **options: Unpack[Options]) -> Tensor:
+    """A tensor of one value, whose type also picks the default dtype."""
+    value = as_number("full", fill_value)
+    default = dtypes.bool_ if isinstance(value, bool) else dtypes.int64 if isinstance(value, int) else dtypes.default
+    return _filled("full", requested_spec("full", size, default, options), value, options)
+
+
+def empty_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    """An uninitialised tensor of the input's shape, and by default of its dtype and device."""
+    return create(EMPTY, (), spec_like("empty_like", input, options), options)
+
+
+def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    """Zeros in the input's shape, and by default of its dtype and device."""
+    return create(FULL, (0,), spec_like("zeros_like", input, options), options)
+
+
+def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    """Ones in the input's shape, and by default of its dtype and device."""
+    return create(FULL, (1,), spec_like("ones_like", input, options), options)
+
+
+def full_like(input: Tensor, fill_value: Number, **options: Unpack[Options]) -> Tensor:
+    """`fill_value` throughout the input's shape, and by default of its dtype and device."""
+    return _filled("full_like", spec_like("full_like", input, options), fill_value, options)
+
+
+def _inherited(source: Tensor, options: Options) -> Options:
+    device = devices.resolve(options.get("device"), source.device)
+    return {**options, "dtype": options.get("dtype") or source.dtype, "device": device}
+
+
+def new_empty(self: Tensor, *sizes: Shape, size: Shape | None = None, **options: Unpack[Options]) -> Tensor:
+    """This and the other `new_` methods take their dtype and device from the tensor."""
+    return empty(*sizes, size=size, **_inherited(self, options))
+
+
+def new_empty_strided(self: Tensor, size: Sequence[int], stride: Sequence[int], **options: Unpack[Options]) -> Tensor:
+    """`empty_strided`, with this tensor's dtype and device as the defaults."""
+    return empty_strided(size, stride, **_inherited(self, options))
+
+
+def new_zeros(self: Tensor, *sizes: Shape, size: Shape | None = None, **options: Unpack[Options]) -> Tensor:
+    """`zeros`, with this tensor's dtype and device as the defaults."""
+    return zeros(*sizes, size=size, **_inherited(self, options))
+
+
+def new_ones(self: Tensor, *sizes: Shape, size: Shape | None = None, **options: Unpack[Options]) -> Tensor:
+    """`ones`, with this tensor's dtype and device as the defaults."""
+    return ones(*sizes, size=size, **_inherited(self, options))
+
+
+def new_full(self: Tensor, size: Sequence[int], fill_value: Number, **options: Unpack[Options]) -> Tensor:
+    """`full`, with this tensor's dtype and device as the defaults."""
+    return full(size, fill_value, **_inherited(self, options))
+
+
+def new_tensor(self: Tensor, data: Any, **options: Unpack[Options]) -> Tensor:
+    """A copy of `data`, with this tensor's dtype and device as the defaults."""
+    return tensor(data, **_inherited(self, options))
+
+
+def _not_bool(op: str, spec: Spec) -> Spec:
+    if spec.dtype is dtypes.bool_:
+        raise RuntimeError(f"{op}: not defined for bool")
+    return spec
+
+
+def arange(
+    start: Number | None = None, end: Number | None = None, step: Number = 1, **options: Unpack[Options]
+) -> Tensor:
+    """`start`, `start + step` and so on, stopping short of `end`. A single argument is the end."""
+    if end is None:
+        start, end = None, start
+    if end is None:
+        raise TypeError("arange: the end is missing")
+    bounds: Any = [as_number("arange", x) for x in (0 if start is None else start, end, step)]
+    if options.get("dtype") is dtypes.int64:  # as in PyTorch, fractions are dropped before the steps are counted
+        bounds = [int(x) if math.isfinite(x) else x for x in bounds]
+    whole = all(isinstance(x, int) for x in bounds)
+    bounds = bounds if whole else [float(x) for x in bounds]
+    first, last, gap = bounds
+    if not 0 < abs(gap) < math.inf or not 0 <= (last - first) / gap < math.inf:
+        raise RuntimeError(f"arange: steps of {gap} do not lead from {first} to {last}")
+    count = layout.ceil_div(last - first, gap) if whole else math.ceil((last - first) / gap)
+    spec = requested_spec("arange", count, dtypes.int64 if whole else dtypes.default, options)
+    return create(ARANGE, (first, gap), _not_bool("arange", spec), options)
+
+
+def linspace(start: Number, end: Number, steps: int, **options: Unpack[Options]) -> Tensor:
+    """`steps` evenly spaced values, both ends included."""
+    spec = requested_spec("linspace", integer("linspace", "steps", steps), dtypes.default, options)
+    first, last = float(as_number("linspace", start)), float(as_number("linspace", end))
+    if not spec.dtype.is_floating_point:
+        first, last = math.modf(first)[1], math.modf(last)[1]
+    result: Tensor = apply(ARANGE, (first, (last - first) / max(steps - 1, 1)), (_not_bool("linspace", spec),))
+    if steps > 1:
+        result[-1] = last
+    return finished("linspace", result, options)
+
+
+def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
+    """Ones on the diagonal, and zeros elsewhere."""
+    return create(EYE, (), requested_spec("eye", (n, n if m is None else m), dtypes.default, options), options)
+
+
+def _check_size(data: Any) -> None:
+    """Lists that hold one list many times over can stand for more values than could ever be visited."""
+    shape: list[int] = []
+    while isinstance(data, list | tuple) and data and len(shape) <= MAX_DIMS:
+        shape.append(len(data))
+        data = data[0]
+    if len(shape) <= MAX_DIMS and math.prod(shape) > _MOST_LISTED:
+        raise ValueError(f"tensor: lists of shape {shape} hold more than {_MOST_LISTED} values; use an array")
+
+
+def _plain(data: Any, depth: int, kinds: set[Any]) -> Any:
+    """Nested sequences with arrays in place of tensors. Notes the dtypes of the leaves in `kinds`."""
+    if isinstance(data, list | tuple):
+        if depth >= MAX_DIMS:
+            raise ValueError(f"tensor: the data is nested more than {MAX_DIMS} deep")
+        types = set(map(type, data))
+        if types <= _PYTHON_DTYPES.keys():
+            kinds.update(map(_PYTHON_DTYPES.__getitem__, types))
+            return data
+        return [_plain(item, depth + 1, kinds) for item in data]
+    if type(data) in _PYTHON_DTYPES:
+        kinds.add(_PYTHON_DTYPES[type(data)])
+        return data
+    array = exchange.peek(data) if isinstance(data, Tensor) else np.asarray(data)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"tensor: expected numbers, not {type(data).__name__} of {array.dtype}")
+    kinds.add(data.dtype if isinstance(data, Tensor) else dtypes.BY_NAME.get(array.dtype.name, array.dtype))
+    return array
+
+
+_PYTHON_DTYPES: dict[type, dtype] = {bool: dtypes.bool_, int: dtypes.int64, float: dtypes.default}
+
+
+def set_default_dtype(d: dtype) -> None:
+    """Choose the dtype of Python floats and of new floating-point tensors, for every thread."""
+    if not isinstance(d, dtype) or not d.is_floating_point:
+        raise TypeError(f"set_default_dtype: expected a floating-point dtype, not {d!r}")
+    dtypes.default = _PYTHON_DTYPES[float] = d
+    _default_spec.cache_clear()
+    prepared.clear()
+
+
+def _is_cuda_array(data: Any) -> bool:
+    return not isinstance(data, Tensor) and hasattr(data, "__cuda_array_interface__")
+
+
+def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
+    """A copy of a number, an array, a tensor, or nested lists of those. Python floats take the default dtype."""
+    kinds: set[Any] = set()
+    data = sharing.from_cuda_array(data) if _is_cuda_array(data) else data
+    like = data._spec if isinstance(data, Tensor) else None
+    _check_size(data)
+    data = _plain(data, 0, kinds)
+    inferred = None if kinds else dtypes.default
+    for kind in () if options.get("dtype") else kinds:
+        kind = kind if isinstance(kind, dtype) else exchange.dtype_of("tensor", kind)
+        inferred = dtypes.promote_types(inferred or kind, kind)
+    spec = requested_spec("tensor", [], inferred or dtypes.default, options, like)
+    wanted = spec.dtype
+    try:
+        with np.errstate(over="ignore"):
+            array = data if isinstance(data, np.ndarray) else np.array(data, exchange.carrier(wanted).name)
+    except OverflowError as error:
+        raise RuntimeError(f"tensor: a value cannot be converted to {wanted.name} without overflow: {error}") from None
+    except ValueError as error:
+        raise ValueError(f"tensor: the data is not a regular grid of {wanted.name} values: {error}") from None
+    return finished("tensor", exchange.copy_in(array, wanted, spec.device), options)
+
+
+def as_tensor(data: Any, dtype: dtype | None = None, device: devices.DeviceLike | None = None) -> Tensor:
+    """Like `tensor`, but keeps the memory of a tensor or an array, and a tensor's history, where it can."""
+    if _is_cuda_array(data):
+        data = sharing.from_cuda_array(data)
+    elif isinstance(data, np.ndarray) and data.dtype.name in dtypes.BY_NAME:
+        try:
+            data = exchange.from_numpy(data)
+        except ValueError:
+            return tensor(data, dtype=dtype, device=device)
+    return data.to(device=device, dtype=dtype) if isinstance(data, Tensor) else tensor(data, dtype=dtype, device=device)

@@ -1,0 +1,280 @@
+"""Reading and writing whole slices by index.
+
+These ops treat `count` dimensions, from `dim` on, as one row-major dimension that a single tensor of indices points
+into. The slices that it names have the shape `x.shape[:dim] + index.shape + x.shape[dim + count:]`.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from minitensor.base import dtypes
+from minitensor.base.op import Amp, Op, Order
+from minitensor.base.spec import Spec, broadcast, dimension
+from minitensor.core.apply import apply
+from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.pointwise import Number, Operand, same_dtype
+from minitensor.ops.tensor.copies import check_fits
+from minitensor.ops.tensor.creation import arange
+from minitensor.ops.tensor.indexing import gather, out_of_bounds
+from minitensor_kernels import layout
+from minitensor_kernels.expression import Buffer, Expr, call, number, where
+from minitensor_kernels.plan import Plan
+
+
+def require_indices(index: Spec, prefix: str = "") -> None:
+    if index.dtype not in (dtypes.int64, dtypes.int32):
+        raise RuntimeError(f"{prefix}indices must be int64 or int32, not {index.dtype.name}")
+
+
+def check_range(plan: Plan, index: Buffer, size: int) -> None:
+    """Make an index outside `range(size)` a fault, by looking each one up in a table that takes no room."""
+    index = index.unsqueeze(len(index.shape))
+    table = plan.compute(number(0).to("uint8"), ()).expand((*index.shape[:-1], size))
+    plan.gather(plan.temporary("uint8", index.shape), table, index, len(index.shape) - 1)
+
+
+def _infer_places(index: Spec, earlier: Spec | None, *attrs: Any) -> Spec:
+    return index.like(broadcast(index, earlier or index), dtypes.int64)
+
+
+def _places(plan: Plan, out: Buffer, index: Buffer, earlier: Buffer | None, caller: str, dim: int, size: int) -> None:
+    if out.numel:
+        wide = index.to("int64")
+        wrapped = plan.compute(where((wide < 0) & (wide >= -size), wide + size, wide), index.shape)
+        check_range(plan, wrapped, size)
+        plan.map({out: wrapped if earlier is None else earlier * size + wrapped})
+
+
+# Checks indices, counts the negative ones from the end, and appends them as one more digit to `earlier` places.
+PLACES = Op(
+    "index_places",
+    "index earlier",
+    _infer_places,
+    _places,
+    attrs="caller dim size",
+    optional="earlier",
+    fault=lambda value, index, earlier, caller, dim, size: out_of_bounds(caller, value, dim, size),
+)
+
+
+def places(caller: str, index: Tensor, dim: int, size: int, earlier: Tensor | None = None) -> Tensor:
+    require_indices(require_tensor(caller, index, "index"), f"{caller}: ")
+    return apply(PLACES, (index, earlier), (caller, dim, size))
+
+
+def _spliced(items: Sequence[int], dim: int, count: int, *middle: int) -> tuple[int, ...]:
+    return *items[:dim], *middle, *items[dim + count :]
+
+
+def _merged(x: Buffer, dim: int, count: int) -> Buffer | None:
+    """The buffer with `count` dimensions as one, if its strides allow that."""
+    loops = layout.coalesce(x.shape, [x.strides], range(dim, dim + count))
+    if len(loops) > 1 and x.numel:
+        return None
+    size, stride = math.prod(x.shape[dim : dim + count]), loops[-1][1][0] if loops else 1
+    return x.restride(_spliced(x.shape, dim, count, size), _spliced(x.strides, dim, count, stride))
+
+
+def _lined_up(
+    plan: Plan, slices: Buffer, x: Buffer, index: Buffer, dim: int, count: int
+) -> tuple[Buffer, Buffer, Buffer]:
+    """The three with one dimension each to index along, as a gather or a scatter wants them."""
+    listed_shape = _spliced(x.shape, dim, count, index.numel)
+    listed = _merged(slices, dim, len(index.shape)) or plan.dense(slices).reshape(*listed_shape)
+    index = _merged(index, 0, len(index.shape)) or plan.dense(index).reshape(index.numel)
+    if (indexed := _merged(x, dim, count)) is None:
+        # A place becomes an offset in memory, so that x need not be copied.
+        sizes, strides = x.shape[dim : dim + count], x.strides[dim : dim + count]
+        offset: Expr = number(0)
+        for size, stride, unit in zip(sizes, strides, layout.dense_strides(sizes), strict=True):
+            offset += call("remainder", call("trunc_divide", index.to("int64"), unit), size) * stride
+        reach = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+        index = plan.compute(offset, index.shape)
+        indexed = x.restride(_spliced(x.shape, dim, count, reach), _spliced(x.strides, dim, count, 1))
+    return listed, indexed, index.unsqueeze(*range(1, len(listed_shape) - dim)).expand(listed_shape)
+
+
+def infer_take(x: Spec, index: Spec, dim: int, count: int) -> Spec:
+    require_indices(index)
+    return x.like(_spliced(x.shape, dim, count, *index.shape))
+
+
+def take_slices(plan: Plan, out: Buffer, x: Buffer, index: Buffer, dim: int, count: int) -> None:
+    plan.gather(*_lined_up(plan, out, x, index, dim, count), dim)
+
+
+def _bad_place(name: str, value: int, x: Spec, dim: int, count: int) -> Exception:
+    return out_of_bounds(name, value, dim, math.prod(x.shape[dim : dim + count]))
+
+
+def _take_grad(g: Tensor, index: Tensor, specs: Sequence[Spec], dim: int, count: int) -> Tensor:
+    return apply(INDEX_PUT_, (g.new_zeros(specs[0].shape), index, g), (dim, count, "add"))
+
+
+def taking(name: str, fault: Callable[..., Exception]) -> Op:
+    """The record of an op that reads slices."""
+    return Op(name, "x index", infer_take, take_slices, {"x": _take_grad}, attrs="dim count", fault=fault)
+
+
+TAKE = taking("take", lambda value, x, index, dim, count: _bad_place("take", value, x, dim, count))
+
+
+def _infer_put(x: Spec, index: Spec, source: Spec, dim: int, count: int, how: str) -> Spec:
+    slices = infer_take(x, index, dim, count)
+    if broadcast(source, slices) != slices.shape:
+        raise RuntimeError(f"values of shape {list(source.shape)} do not fit into {list(slices.shape)}")
+    same_dtype(input=x, source=None if source.is_number else source)
+    return x.like()
+
+
+def ready_to_write(plan: Plan, out: Buffer, x: Buffer, source: Expr) -> Buffer:
+    """Start `out` as a copy of x, unless it is x. Returns the source as a buffer, even if it is a number."""
+    if out is not x:
+        plan.map({out: x})
+    return source if isinstance(source, Buffer) else plan.compute(source.to(out.dtype), ())
+
+
+def _put(plan: Plan, out: Buffer, x: Buffer, index: Buffer, source: Expr, dim: int, count: int, how: str) -> None:
+    slices = ready_to_write(plan, out, x, source).expand(_spliced(x.shape, dim, count, *index.shape))
+    listed, indexed, index = _lined_up(plan, slices, out, index, dim, count)
+    plan.scatter(indexed, listed, index, dim, how)
+
+
+def outlasts(index: Tensor, shape: Sequence[int], writing: Op, reading: Op, attrs: tuple[int, ...]) -> Tensor:
+    """For each write by index into this shape, whether no later one goes to the same place."""
+    turns = arange(index.numel(), device=index.device).view(index.shape)
+    last_turns = apply(writing, (turns.new_zeros(shape), index, turns), (*attrs, "set"))
+    return apply(reading, (last_turns, index), attrs) == turns
+
+
+def _source_grad(g: Tensor, index: Tensor, dim: int, count: int, how: str) -> Tensor:
+    taken = apply(TAKE, (g, index), (dim, count))
+    if how == "add" or index.numel() < 2:
+        return taken
+    stays = outlasts(index, g.shape[dim : dim + count], INDEX_PUT_, TAKE, (0, count))
+    return taken.where(stays.view(*index.shape, *[1] * (g.ndim - dim - count)), 0)
+
+
+def _putting(name: str, amp: Amp = "keep") -> tuple[Op, Op]:
+    """The records of an op that writes slices: to a copy, and in place."""
+
+    def kept(g: Tensor, index: Tensor, dim: int, count: int, how: str) -> Tensor:
+        return g if how == "add" else apply(INDEX_PUT, (g, index, 0), (dim, count, "set"))
+
+    op = Op(
+        name,
+        "x index source",
+        _infer_put,
+        _put,
+        {"x": kept, "source": _source_grad},
+        attrs="dim count how",
+        numbers="source",
+        order=Order.ANY,
+        fault=lambda value, x, index, source, dim, count, how: _bad_place(name, value, x, dim, count),
+        amp=amp,
+    )
+    return op, op.in_place()
+
+
+INDEX_PUT, INDEX_PUT_ = _putting("index_put", "widest")
+INDEX_COPY, INDEX_COPY_ = _putting("index_copy", "widest")
+INDEX_ADD, INDEX_ADD_ = _putting("index_add")
+INDEX_FILL, INDEX_FILL_ = _putting("index_fill")
+
+
+def write(op: Op, x: Tensor, index: Tensor, source: Operand, attrs: tuple[Any, ...]) -> Tensor:
+    """Apply an op that writes by index. Unlike a pointwise one, it cannot read the very tensor that it writes."""
+    check_fits(op.name, source, x.dtype)
+    if op.mutates:
+        index = index.clone() if _is_same_memory(index, x) else index
+        source = source.clone() if isinstance(source, Tensor) and _is_same_memory(source, x) else source
+    return apply(op, (x, index, source), attrs)
+
+
+def _is_same_memory(x: Tensor, target: Tensor) -> bool:
+    """Memory that NumPy or DLPack lends may lie under two storages, so that is taken to be the same."""
+    is_lent = not (x._storage.vm.owned and target._storage.vm.owned)
+    return x._spec is target._spec and (x._storage is target._storage or is_lent)
+
+
+def _write_along(op: Op, input: Tensor, dim: int, index: Tensor, source: Operand, how: str) -> Tensor:
+    shape = require_tensor(op.name, input).shape
+    dim = dimension(op.name, dim, len(shape))
+    if require_tensor(op.name, index, "index").ndim > 1:
+        raise IndexError(f"{op.name}: expected a vector of indices, got shape {list(index.shape)}")
+    index = index.reshape(-1)
+    if op in (INDEX_FILL, INDEX_FILL_):
+        index = places(op.name, index, dim, shape[dim] if shape else 1)
+    elif (given := require_tensor(op.name, source, "source").shape or (1,)) != _spliced(shape, dim, 1, len(index)):
+        raise RuntimeError(
+            f"{op.name}: a source of shape {list(given)} does not fit {len(index)} indices into dimension {dim} "
+            f"of shape {list(shape)}"
+        )
+    return write(op, input, index, source, (dim, min(len(shape), 1), how))
+
+
+def _scaled(op: Op, source: Tensor, alpha: Number) -> Tensor:
+    kind = require_tensor(op.name, source, "source").dtype
+    return source if alpha == 1 else (source * (alpha if kind.is_floating_point else int(alpha))).to(kind)
+
+
+def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1) -> Tensor:
+    """Add `alpha` times each slice of `source` to the slice that its index names, in order."""
+    return _write_along(INDEX_ADD, input, dim, index, _scaled(INDEX_ADD, source, alpha), "add")
+
+
+def index_add_(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1) -> Tensor:
+    return _write_along(INDEX_ADD_, input, dim, index, _scaled(INDEX_ADD_, source, alpha), "add")
+
+
+def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """Put each slice of `source` where its index says. Of equal indices, the last wins."""
+    return _write_along(INDEX_COPY, input, dim, index, source, "set")
+
+
+def index_copy_(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return _write_along(INDEX_COPY_, input, dim, index, source, "set")
+
+
+def _fill_along(op: Op, input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
+    kind = require_tensor(op.name, input).dtype
+    if not isinstance(value, Tensor):
+        return _write_along(op, input, dim, index, value, "set")
+    if value.ndim:
+        raise RuntimeError(f"{op.name}: expected a single value, got a tensor of shape {list(value.shape)}")
+    # By way of a mask, so that a repeated index counts once in the value's gradient.
+    dim = dimension(op.name, dim, input.ndim)
+    mask = input.new_zeros([size if d == dim else 1 for d, size in enumerate(input.shape)], dtype=dtypes.bool_)
+    mask = _write_along(op, mask, dim, index, True, "set")
+    return (input.masked_fill_ if op.mutates else input.masked_fill)(mask, value.to(kind))
+
+
+def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
+    """Fill the slices along `dim` that a vector of indices names."""
+    return _fill_along(INDEX_FILL, input, dim, index, value)
+
+
+def index_fill_(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
+    return _fill_along(INDEX_FILL_, input, dim, index, value)
+
+
+def take(input: Tensor, index: Tensor) -> Tensor:
+    """The elements at these places of the flattened tensor, in the shape of `index`."""
+    spec = require_tensor("take", input)
+    return apply(TAKE, (input, places("take", index, 0, spec.numel)), (0, spec.ndim))
+
+
+def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    """`gather`, with the other dimensions broadcast. Without `dim`, both tensors are flattened."""
+    x, index = require_tensor("take_along_dim", input), require_tensor("take_along_dim", indices, "indices")
+    if dim is None:
+        return take_along_dim(input.flatten(), indices.flatten(), 0)
+    dim = dimension("take_along_dim", dim, x.ndim)
+    pairs = [pair for other, pair in enumerate(zip(x.shape, index.shape, strict=False)) if other != dim]
+    if x.ndim != index.ndim or any(a != b and 1 not in (a, b) for a, b in pairs):
+        raise RuntimeError(f"take_along_dim: indices of shape {list(index.shape)} do not fit shape {list(x.shape)}")
+    shape = [b if a == 1 else a for a, b in pairs]
+    shape[dim:dim] = [-1] * bool(x.ndim)
+    indices = places("take_along_dim", indices, dim, x.shape[dim] if x.ndim else 1)
+    return gather(input.expand(shape), dim, indices.expand(shape))

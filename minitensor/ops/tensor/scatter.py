@@ -1,0 +1,115 @@
+"""Writing single elements by index: the reverse of `gather`."""
+
+from minitensor.base.op import Op, Order
+from minitensor.base.spec import Spec, dimension
+from minitensor.core.apply import apply
+from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.pointwise import Operand, same_dtype
+from minitensor.ops.tensor.indexing import GATHER, at_least_1d, check_lookup, out_of_bounds
+from minitensor.ops.tensor.lookup import outlasts, ready_to_write, write
+from minitensor_kernels.expression import Buffer, Expr
+from minitensor_kernels.plan import Plan
+
+_REDUCTIONS = {None: "set", "add": "add", "multiply": "mul"}
+
+
+def _infer(x: Spec, index: Spec, source: Spec, dim: int, how: str) -> Spec:
+    check_lookup(x.like(x.shape or (1,)), index, dim)
+    same_dtype(input=x, src=None if source.is_number else source)
+    return x.like()
+
+
+def _kernel(plan: Plan, out: Buffer, x: Buffer, index: Buffer, source: Expr, dim: int, how: str) -> None:
+    values = ready_to_write(plan, out, x, source).expand(index.shape)
+    plan.scatter(at_least_1d(out)[0], values, index, dim, how)
+
+
+def _grads(g: Tensor, index: Tensor, dim: int, how: str, needs: list[bool]) -> tuple[Tensor | None, Tensor | None]:
+    if how == "mul":
+        raise NotImplementedError("scatter: reduce='multiply' has no gradient")
+    kept = apply(SCATTER, (g, index, 0), (dim, how)) if needs[0] and how == "set" else g
+    if not needs[1]:
+        return kept, None
+    whole = g if g.ndim else g[None]
+    taken = apply(GATHER, (whole, index), (dim,))
+    if how == "set" and index.shape[dim] > 1:
+        taken = taken.where(outlasts(index, whole.shape, SCATTER_, GATHER, (dim,)), 0)
+    return kept if needs[0] else None, taken
+
+
+def _fault(value: int, x: Spec, index: Spec, source: Spec, dim: int, how: str) -> Exception:
+    return out_of_bounds("scatter", value, dim, x.shape[dim] if x.ndim else 1)
+
+
+SCATTER = Op(
+    "scatter",
+    "x index source",
+    _infer,
+    _kernel,
+    {"x source": _grads},
+    attrs="dim how",
+    numbers="source",
+    order=Order.ANY,
+    fault=_fault,
+    amp="widest",
+)
+SCATTER_ = SCATTER.in_place()
+
+
+def _scatter(
+    op: Op, input: Tensor, dim: int, index: Tensor, src: Operand | None, value: Operand | None, reduce: str | None
+) -> Tensor:
+    dim = dimension(op.name, dim, require_tensor(op.name, input).ndim)
+    if reduce not in _REDUCTIONS:
+        raise RuntimeError(f"{op.name}: reduce must be 'add' or 'multiply', not {reduce!r}")
+    source = value if src is None else src
+    if source is None or (src is not None and value is not None):
+        raise TypeError(f"{op.name}: expected either src or value")
+    if not require_tensor(op.name, index, "index").numel and index.ndim != input.ndim:
+        index = index.reshape([0] * (input.ndim or 1))
+    index = index if index.ndim else index[None]
+    if isinstance(source, Tensor):
+        source = source if source.ndim else source[None]
+        if source.ndim != index.ndim or any(ours > its for ours, its in zip(index.shape, source.shape, strict=True)):
+            raise RuntimeError(
+                f"{op.name}: indices of shape {list(index.shape)} do not fit in a src of shape {list(source.shape)}"
+            )
+        source = source if source.shape == index.shape else source[tuple(map(slice, index.shape))]
+    return write(op, input, index, source, (dim, _REDUCTIONS[reduce]))
+
+
+def scatter(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Operand | None = None,
+    *,
+    value: Operand | None = None,
+    reduce: str | None = None,
+) -> Tensor:
+    """For `dim` 1, `out[i, index[i, j, k], k] = src[i, j, k]` in order of j, so that the last of equal indices wins.
+
+    `reduce` may be "add" or "multiply".
+    """
+    return _scatter(SCATTER, input, dim, index, src, value, reduce)
+
+
+def scatter_(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Operand | None = None,
+    *,
+    value: Operand | None = None,
+    reduce: str | None = None,
+) -> Tensor:
+    return _scatter(SCATTER_, input, dim, index, src, value, reduce)
+
+
+def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """For `dim` 1, `out[i, index[i, j, k], k] += src[i, j, k]` in order of j."""
+    return _scatter(SCATTER, input, dim, index, src, None, "add")
+
+
+def scatter_add_(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    return _scatter(SCATTER_, input, dim, index, src, None, "add")

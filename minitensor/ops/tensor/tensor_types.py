@@ -1,0 +1,78 @@
+"""The old way to name a dtype and a device together: `FloatTensor`, `cuda.LongTensor` and `Tensor.type`."""
+
+from typing import Any, overload
+
+import numpy as np
+
+from minitensor.base import devices, dtypes
+from minitensor.base.spec import Size
+from minitensor.core.tensor import Tensor
+from minitensor.ops.tensor import copies, creation
+
+
+def from_sizes_or_data(args: tuple[Any, ...], dtype: dtypes.dtype, device: devices.DeviceLike | None) -> Tensor:
+    if len(args) == 1 and not isinstance(args[0], int | np.integer | Size):
+        return creation.tensor(args[0], dtype=dtype, device=device)
+    return creation.empty(*(args or (0,)), dtype=dtype, device=device)
+
+
+class TensorType(type):
+    """The class of `FloatTensor` and its kin. Calling one makes a plain tensor, and `isinstance` looks at a tensor."""
+
+    dtype: dtypes.dtype
+    is_cuda: bool
+
+    def __call__(cls, *args: Any, device: devices.DeviceLike | None = None) -> Tensor:
+        where = devices.resolve(device, devices.CUDA if cls.is_cuda else devices.CPU)
+        if (where.type == "cuda") != cls.is_cuda:
+            raise RuntimeError(f"{cls.__name__}: cannot make a tensor on {where}; use minitensor.tensor(device=)")
+        return from_sizes_or_data(args, cls.dtype, where)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, Tensor) and (instance.dtype, instance.is_cuda) == (cls.dtype, cls.is_cuda)
+
+
+def _family(module: str, is_cuda: bool) -> dict[dtypes.dtype, TensorType]:
+    def member(dtype: dtypes.dtype, name: str) -> TensorType:
+        about = f"Makes a tensor of {dtype.name} {'on a gpu' if is_cuda else 'on the CPU'}, from data or from sizes."
+        fields = {"dtype": dtype, "is_cuda": is_cuda, "__module__": module, "__doc__": about}
+        return TensorType(f"{name}Tensor", (), fields)
+
+    return {dtype: member(dtype, name) for dtype, name in dtypes.OLD_NAMES.items()}
+
+
+ON_CPU, ON_CUDA = _family("minitensor", is_cuda=False), _family("minitensor.cuda", is_cuda=True)
+_BY_NAME = {f"{kind.__module__}.{kind.__name__}": kind for kind in [*ON_CPU.values(), *ON_CUDA.values()]}
+_BY_NAME |= {name.replace("minitensor", peer): kind for name, kind in _BY_NAME.items() for peer in ("torch", "oneflow")}
+
+
+def _tensor_type(given: Any, complaint: str) -> TensorType:
+    kind = ON_CPU[dtypes.get_default_dtype()] if given is Tensor else given
+    kind = _BY_NAME.get(kind) if isinstance(kind, str) else kind
+    if not isinstance(kind, TensorType):
+        raise TypeError(f"{complaint} a type such as 'torch.FloatTensor', not {given!r}")
+    return kind
+
+
+def set_default_tensor_type(t: type | str) -> None:
+    """`set_default_dtype`, for a type such as `DoubleTensor` or its name. New tensors stay on the CPU."""
+    if (kind := _tensor_type(t, "set_default_tensor_type: expected")).is_cuda:
+        raise NotImplementedError("set_default_tensor_type: the default device is always the CPU; pass device= instead")
+    creation.set_default_dtype(kind.dtype)
+
+
+@overload
+def type_(self: Tensor, dtype: None = None) -> str: ...
+@overload
+def type_(self: Tensor, dtype: dtypes.dtype | type | str, non_blocking: bool = False) -> Tensor: ...
+def type_(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> Tensor | str:
+    """Convert to a dtype, or to a type such as `FloatTensor`. With neither, give PyTorch's name for the type."""
+    if dtype is None:  # scripts compare this with strings, which a change of imports leaves as they were
+        return f"torch.{'cuda.' * self.is_cuda}{dtypes.OLD_NAMES[self.dtype]}Tensor"
+    if isinstance(dtype, dtypes.dtype):
+        return copies.to(self, dtype)
+    kind = _tensor_type(dtype, "type: expected a dtype, or")
+    on_gpu = self.device if self.is_cuda else devices.CUDA
+    return copies.to(
+        self, on_gpu if kind.is_cuda else devices.for_cpu(self.device), kind.dtype, non_blocking=non_blocking
+    )
