@@ -22,11 +22,11 @@ class Ranks(sides.Side):
         self.name = name
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory())
-            door = stack.enter_context(socket.create_server(f"{folder}/door", family=socket.AF_UNIX))
-            door.settimeout(_START_SECONDS)
+            listener = stack.enter_context(socket.create_server(f"{folder}/listener", family=socket.AF_UNIX))
+            listener.settimeout(_START_SECONDS)
             settings = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "RENDEZVOUS": f"file://{folder}/meeting"}
             job = subprocess.Popen(
-                [_MPIEXEC, "-n", str(count), sys.executable, "-m", "benchmarks.ranks", name, door.getsockname()],
+                [_MPIEXEC, "-n", str(count), sys.executable, "-m", "benchmarks.ranks", name, listener.getsockname()],
                 cwd=Path(__file__).parent.parent,
                 env=os.environ | sides.ALL_ENVIRONMENTS[name] | settings,
                 stdin=subprocess.DEVNULL,
@@ -34,7 +34,7 @@ class Ranks(sides.Side):
             )
             stack.enter_context(job)
             stack.callback(job.terminate)
-            connections = [stack.enter_context(door.accept()[0]) for _ in range(count)]
+            connections = [stack.enter_context(listener.accept()[0]) for _ in range(count)]
             lines = [stack.enter_context(connection.makefile("rw")) for connection in connections]
             self._lines = sorted(lines, key=lambda line: int(line.readline()))
             self._stack = stack.pop_all()

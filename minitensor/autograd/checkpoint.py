@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 Contexts = tuple[AbstractContextManager[Any], AbstractContextManager[Any]]
 
 
-class _Enough(BaseException):
+class _StopRerun(BaseException):
     """Ends a rerun. It is no Exception, so that the function's own handlers let it through."""
 
 
@@ -123,7 +123,7 @@ class _Rerun:
             slot.value = Saved(tensor, None)
         self.packed += 1
         if self.packed == self.wanted and segment.stops_early:
-            raise _Enough
+            raise _StopRerun
         return tensor
 
     def _mismatch(self, slot: _Slot, tensor: Tensor) -> CheckpointError:
@@ -170,7 +170,7 @@ class _Segment:
         as_at_first = mode.using(grad_enabled=True, autocast=autocast, inside=None, region=region, saved_hooks=hooks)
 
         def run() -> None:
-            with suppress(_Enough):
+            with suppress(_StopRerun):
                 self._function(*args, **kwargs)
 
         with as_at_first:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from minitensor.autograd import following
+from minitensor.autograd import observing
 from minitensor.base import dtypes, mode
 from minitensor.base.forking import fork_safe
 from minitensor.base.spec import Spec
@@ -124,9 +124,9 @@ class _Pass:
         self._roots = {node for node, _ in roots}
         self._seeds: set[Storage] = set()
         self.captured: dict[Edge, Tensor] = {}
-        self._follower = following.follower if fills_grads else None
-        # No node that is older than all the wanted ones leads to any. But a follower is shown the whole graph.
-        self._oldest = 0 if wanted is None or self._follower else min(node.sequence for node, _ in wanted)
+        self._observer = observing.backward_observer if fills_grads else None
+        # No node that is older than all the wanted ones leads to any. But an observer is shown the whole graph.
+        self._oldest = 0 if wanted is None or self._observer else min(node.sequence for node, _ in wanted)
         self._waiting = self._count_consumers()
         self._useful = None if wanted is None else self._leading_to(wanted)
 
@@ -165,13 +165,13 @@ class _Pass:
             slots[index] = _sum(total, gradient)
 
     def run(self) -> None:
-        if self._follower is None:
+        if self._observer is None:
             self._walk(None)
         else:
-            with self._follower(self._waiting) as passed:
+            with self._observer(self._waiting) as passed:
                 self._walk(passed)
 
-    def _walk(self, passed: following.Passed | None) -> None:
+    def _walk(self, passed: observing.Passed | None) -> None:
         waiting, arrived = self._waiting, self._arrived
         ready = sorted((-node.sequence, node) for node in self._roots if not waiting[node])
         while ready:

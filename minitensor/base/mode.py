@@ -44,7 +44,7 @@ class Region(Protocol):
 class Tracer(Protocol):
     """Stands in for every device's executor while a Graph is traced. It records calls, and runs none."""
 
-    doubts: dict[Any, Any]
+    maybe_absent: dict[Any, Any]
     is_accumulating: bool
 
     def admit(self, inputs: Sequence[Any]) -> None:

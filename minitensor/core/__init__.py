@@ -1,1 +1,1 @@
-"""Tensors, their history, and `apply`, the door that every op goes through."""
+"""Tensors, their history, and `apply`, which dispatches every op."""

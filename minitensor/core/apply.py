@@ -1,4 +1,4 @@
-"""The one door: every op, forward or backward, is a call of `apply`."""
+"""Dispatch: every op, forward or backward, is a call of `apply`."""
 
 from __future__ import annotations
 

@@ -110,7 +110,7 @@ def to_numpy(self: Tensor, *, force: bool = False) -> np.ndarray:
         raise TypeError(f"numpy: can't convert a {self.device} tensor to an array; use tensor.cpu() to copy it first")
     would_lose_writes = self.is_cpu and self._spec.device.rematable
     self = _moved(self, CPU)
-    return array_over(self, is_writable(self._storage.settle()) and not would_lose_writes)
+    return array_over(self, is_writable(self._storage.make_row_major()) and not would_lose_writes)
 
 
 def as_array(self: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:

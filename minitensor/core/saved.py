@@ -1,4 +1,4 @@
-"""The one door for tensors that backward will need. It notices later writes, and it is where the hooks come in."""
+"""Tensors that backward will need. This is the one place that notices later writes, and that calls the hooks."""
 
 from __future__ import annotations
 

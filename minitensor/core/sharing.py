@@ -100,7 +100,7 @@ def _after(gpu: device, stream: int) -> None:
 
 
 def _capsule(tensor: Tensor, stream: Any, max_version: Any) -> Any:
-    spec, vm = tensor._spec, tensor._storage.settle()
+    spec, vm = tensor._spec, tensor._storage.make_row_major()
     if spec.device.rematable:
         raise BufferError(f"a tensor on {spec.device} may move, and cannot be shared; use .to('{spec.device._plain}')")
     if tensor.is_cuda:
@@ -227,7 +227,7 @@ def cuda_array_interface(self: Tensor) -> dict[str, Any]:
         raise AttributeError(f"a {spec.dtype.name} tensor on {spec.device} has no __cuda_array_interface__")
     if edge_of(self):
         raise RuntimeError("__cuda_array_interface__: the tensor requires grad; use tensor.detach()")
-    vm = self._storage.settle()
+    vm = self._storage.make_row_major()
     _lend(vm, _DEFAULT_STREAM)  # for the consumers that pay no heed to `stream`
     return {
         "version": 3,

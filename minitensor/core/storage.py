@@ -51,9 +51,9 @@ class Storage:
 
     def data_ptr(self) -> int:
         mode.refuse_in_trace()
-        return operator.index(self.settle().address)
+        return operator.index(self.make_row_major().address)
 
-    def settle(self) -> VmStorage:
+    def make_row_major(self) -> VmStorage:
         """Put the bytes in standard order for good, as a view or an export needs. No value changes, nor the version."""
         if self.vm.tag is not None:
             with _settling:
@@ -63,7 +63,7 @@ class Storage:
 
     def keep(self) -> None:
         """For parameters, buffers and gradients, which are never tagged, and which a remat device never drops."""
-        self.settle().keep()
+        self.make_row_major().keep()
 
     def point_at(self, new: VmStorage) -> None:
         """Change to other bytes that hold the same values. The delete hooks go along."""

@@ -113,7 +113,7 @@ def make_view(op: Op, x: Tensor, attrs: tuple[Any, ...], grad_enabled: bool) -> 
     spec, offset = _geometry(op, before, attrs)
     storage = x._storage
     if storage.vm.tag is not None:
-        storage.settle()
+        storage.make_row_major()
     view = wrap(spec, storage, x._offset + offset)
     if x._view is None or (link := link_of(x)) is None:
         base, edge = x, x._edge

@@ -42,7 +42,7 @@ class Bucket:
         self.members, self.dtype, self.device = members, dtype, members[0].device
         self._edges = edges_in_pack([x._spec.numel for x in members], dtype.itemsize)
 
-    def outline(self) -> str:
+    def signature(self) -> str:
         """What has to be the same on every rank."""
         return f"{self.combination} {self.dtype.name} {self._edges}"
 
@@ -111,15 +111,15 @@ class GradientBucket(Bucket):
         groups = grouped([*reversed(numbers)], most_bytes, dtypes.widened)
         return [cls(group, [numbers[x] for x in group], world_size, lends_views) for group in groups]
 
-    def outline(self) -> str:
-        return f"{super().outline()} {self._numbers}"
+    def signature(self) -> str:
+        return f"{super().signature()} {self._numbers}"
 
     def fill(self) -> Tensor:
         tracer, parts, self._is_present = self._tracer, [], []
         for x in self.members:
             grad = x._grad if tracer is None else tracer.grad_of(x)
             parts.append(x.new_zeros(()).expand(x.shape) if grad is None else grad)
-            self._is_present.append(grad is not None and (tracer is None or x not in tracer.doubts))
+            self._is_present.append(grad is not None and (tracer is None or x not in tracer.maybe_absent))
         marks = tensor(self._is_present, dtype=self.dtype, device=self.device)
         # Dividing first costs no pass of its own, and a sum cannot overflow where the mean would not.
         return pack([*parts, marks], self.dtype, self._world_size)
@@ -139,6 +139,6 @@ class GradientBucket(Bucket):
                 grads.append(x._grad)
                 starts.append(start)
             if self._tracer and not self._is_present[place]:
-                self._tracer.doubts[x] = marks[place] == 0
+                self._tracer.maybe_absent[x] = marks[place] == 0
         if grads:
             unpack_(grads, flat, starts)

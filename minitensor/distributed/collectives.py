@@ -51,7 +51,7 @@ def all_reduce(
     """Combine the ranks' tensors in place. Every rank gets the same bits, and half precision is combined in float32."""
     group = _enter("all_reduce", group)
     check_op("all_reduce", op, require_tensor("all_reduce", tensor, "tensor").dtype)
-    return group._see_to(staging.all_reduce(group._communicator, tensor, op), async_op)
+    return group._track(staging.all_reduce(group._communicator, tensor, op), async_op)
 
 
 def reduce(
@@ -61,7 +61,7 @@ def reduce(
     group = _enter("reduce", group)
     check_op("reduce", op, require_tensor("reduce", tensor, "tensor").dtype)
     _check_rank("reduce", "dst", dst, group)
-    return group._see_to(staging.reduce(group._communicator, tensor, op, dst), async_op)
+    return group._track(staging.reduce(group._communicator, tensor, op, dst), async_op)
 
 
 def broadcast(tensor: Tensor, src: int, group: ProcessGroup | None = None, async_op: bool = False) -> Work | None:
@@ -69,7 +69,7 @@ def broadcast(tensor: Tensor, src: int, group: ProcessGroup | None = None, async
     group = _enter("broadcast", group)
     require_tensor("broadcast", tensor, "tensor")
     _check_rank("broadcast", "src", src, group)
-    return group._see_to(staging.broadcast(group._communicator, tensor, src), async_op)
+    return group._track(staging.broadcast(group._communicator, tensor, src), async_op)
 
 
 def all_gather(
@@ -85,7 +85,7 @@ def all_gather(
         for target, values in zip(targets, gathered, strict=True):
             target.copy_(values.view(target.shape))
 
-    return group._see_to(staging.then(staging.all_gather(group._communicator, gathered, tensor), hand_out), async_op)
+    return group._track(staging.then(staging.all_gather(group._communicator, gathered, tensor), hand_out), async_op)
 
 
 def all_gather_into_tensor(
@@ -94,7 +94,7 @@ def all_gather_into_tensor(
     """Overwrite `output_tensor` with the ranks' inputs, concatenated or stacked along the first dimension."""
     group = _enter("all_gather_into_tensor", group)
     _check_whole("all_gather_into_tensor", output_tensor, input_tensor, group)
-    return group._see_to(staging.all_gather(group._communicator, output_tensor, input_tensor), async_op)
+    return group._track(staging.all_gather(group._communicator, output_tensor, input_tensor), async_op)
 
 
 def reduce_scatter(
@@ -110,7 +110,7 @@ def reduce_scatter(
     check_op("reduce_scatter", op, output.dtype)
     with staging.unrecorded():
         parts = stack([part.to(output.device._plain).reshape(-1) for part in input_list])
-    return group._see_to(staging.reduce_scatter(group._communicator, output, parts, op), async_op)
+    return group._track(staging.reduce_scatter(group._communicator, output, parts, op), async_op)
 
 
 def reduce_scatter_tensor(
@@ -124,7 +124,7 @@ def reduce_scatter_tensor(
     group = _enter("reduce_scatter_tensor", group)
     _check_whole("reduce_scatter_tensor", input, output, group)
     check_op("reduce_scatter_tensor", op, output.dtype)
-    return group._see_to(staging.reduce_scatter(group._communicator, output, input, op), async_op)
+    return group._track(staging.reduce_scatter(group._communicator, output, input, op), async_op)
 
 
 def barrier(
@@ -132,7 +132,7 @@ def barrier(
 ) -> Work | None:
     """Wait until every rank has come this far. It uses no GPU, so `device_ids` has no effect."""
     group = _enter("barrier", group)
-    return group._see_to(Work(group._communicator.barrier()), async_op)
+    return group._track(Work(group._communicator.barrier()), async_op)
 
 
 def all_gather_object(object_list: list[Any], obj: Any, group: ProcessGroup | None = None) -> None:

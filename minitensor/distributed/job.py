@@ -16,7 +16,7 @@ from minitensor.base import launchers
 from minitensor.distributed import membership, progress
 
 
-class _Farewell(NamedTuple):
+class _Departure(NamedTuple):
     started: Counter[str]
     how: str
 
@@ -27,21 +27,21 @@ class Job:
         self.mpi = mpi = membership.start_mpi()
         self.everyone = mpi.COMM_WORLD.Dup()  # the script may use COMM_WORLD itself
         self.started: Counter[str] = Counter()  # collectives, by the name of their communicator
-        self._door, self._door_lock = mpi.COMM_WORLD.Dup(), threading.Lock()
-        self._farewells: dict[int, _Farewell] = {}
+        self._notices, self._notices_lock = mpi.COMM_WORLD.Dup(), threading.Lock()
+        self._departures: dict[int, _Departure] = {}
         os.environ[launchers.MACHINES] = str(self.everyone.allreduce(int(launchers.place().local_rank == 0)))
         self.takes_cuda_memory = _takes_cuda_memory(mpi)
 
     def check_present(self, communicator: str, number: int, what: str) -> None:
         """Raise if some rank has left without starting a communicator's collective of this number."""
-        for rank, farewell in self._departed().items():
-            if farewell.started[communicator] < number:
-                raise RuntimeError(f"rank {self.everyone.rank} waits in {what}, but rank {rank} {farewell.how}")
+        for rank, departure in self._departed().items():
+            if departure.started[communicator] < number:
+                raise RuntimeError(f"rank {self.everyone.rank} waits in {what}, but rank {rank} {departure.how}")
 
     def leave(self, how: str) -> None:
-        """Say farewell, serve the collectives still under way until all have said it, and end MPI."""
-        others = set(range(self._door.size)) - {self._door.rank}
-        sends = [self._door.isend(_Farewell(self.started, how), rank) for rank in others]
+        """Tell the other ranks, serve the collectives still under way until all have left, and end MPI."""
+        others = set(range(self._notices.size)) - {self._notices.rank}
+        sends = [self._notices.isend(_Departure(self.started, how), rank) for rank in others]
 
         def have_all_left() -> bool:
             progress.poll()
@@ -51,12 +51,12 @@ class Job:
         if self._owns_mpi:
             self.mpi.Finalize()
 
-    def _departed(self) -> dict[int, _Farewell]:
+    def _departed(self) -> dict[int, _Departure]:
         status = self.mpi.Status()
-        with self._door_lock:
-            while message := self._door.improbe(status=status):
-                self._farewells[status.source] = message.recv()
-            return dict(self._farewells)
+        with self._notices_lock:
+            while message := self._notices.improbe(status=status):
+                self._departures[status.source] = message.recv()
+            return dict(self._departures)
 
 
 def _takes_cuda_memory(mpi: Any) -> bool:

@@ -70,7 +70,7 @@ class DistributedDataParallel(Module):
             return
         mode.refuse_in_trace(f"a {_NAME} cannot be made")
         _check_alike(self._description(bool(init_sync), shares_buffers))
-        reducer.enrol(self)
+        reducer.register(self)
         if init_sync:
             state = [*module.parameters(), *(module.buffers() if shares_buffers else ())]
             reducer.Reduction(ValueBucket.all_for(state, self.bucket_bytes_cap)).finish(one_at_a_time=True)

@@ -28,7 +28,7 @@ class ProcessGroup:
         """How many ranks the group has."""
         return self._communicator.size
 
-    def _see_to(self, work: Work, async_op: bool) -> Work | None:
+    def _track(self, work: Work, async_op: bool) -> Work | None:
         """A call that waits also completes the earlier ones, so that a barrier stands for waiting on each.
 
         Any other completes those that need no waiting, as a `Work` that nobody asks after would keep its tensors.
@@ -36,10 +36,10 @@ class ProcessGroup:
         self._under_way.append(work)
         while self._under_way:
             earliest = self._under_way[0]
-            if async_op and (earliest is work or not (earliest._is_settled or earliest._request.has_succeeded)):
+            if async_op and (earliest is work or not (earliest._is_reported or earliest._request.has_succeeded)):
                 break
             self._under_way.popleft()
-            if not earliest._is_settled:
+            if not earliest._is_reported:
                 earliest.wait()
         return work if async_op else None
 
@@ -106,7 +106,7 @@ def init_process_group(
 def destroy_process_group(group: ProcessGroup | None = None) -> None:
     """Finish what is under way, and end the group. A new one may follow, as MPI runs until the process exits."""
     for work in resolve("destroy_process_group", group)._under_way:
-        if not work._is_settled:
+        if not work._is_reported:
             work.wait()
     _forget_group()
 

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Protocol
 
-from minitensor.autograd import following
+from minitensor.autograd import observing
 from minitensor.base import mode
 from minitensor.base.nesting import children
 from minitensor.core.history import grad_fn
@@ -46,13 +46,13 @@ _expectations: weakref.WeakKeyDictionary[Replica, _Expectation] = weakref.WeakKe
 _under_way: ContextVar[Reduction | None] = ContextVar("minitensor.reduction", default=None)
 
 
-def enrol(replica: Replica) -> _Expectation:
-    following.follower = _follow
+def register(replica: Replica) -> _Expectation:
+    observing.backward_observer = _observe
     return _expectations.get(replica) or _expectations.setdefault(replica, _Expectation())
 
 
 def note_forward(replica: Replica, result: Any, wants_average: bool) -> None:
-    expectation = enrol(replica)
+    expectation = register(replica)
     expectation.is_owed = wants_average
     for node in _makers_of(result) if wants_average else ():
         expectation.outputs.add(node)
@@ -84,7 +84,7 @@ def _buckets_due(nodes: Collection[Node]) -> list[Bucket]:
 
 
 @contextmanager
-def _follow(nodes: Collection[Node]) -> Iterator[following.Passed | None]:
+def _observe(nodes: Collection[Node]) -> Iterator[observing.Passed | None]:
     buckets = _buckets_due(nodes)
     if outer := _under_way.get():
         outer.check_inner_pass(nodes, buckets)
@@ -104,7 +104,7 @@ class Reduction:
 
     def __init__(self, buckets: Sequence[Bucket], nodes: Collection[Node] = ()) -> None:
         self._buckets, self._sent_count = buckets, 0
-        self._checksum = zlib.crc32(" ".join(bucket.outline() for bucket in buckets).encode())
+        self._checksum = zlib.crc32(" ".join(bucket.signature() for bucket in buckets).encode())
         self._in_flight: deque[tuple[Bucket, Tensor]] = deque()
         self._is_traced = mode.current().tracer is not None  # and then the plan does the polling
         self._leaves = [_leaves_of(bucket) for bucket in buckets]

@@ -31,13 +31,13 @@ class Work:
 
     def __init__(self, request: Request, deliver: Callable[[], object] | None = None) -> None:
         self._request, self._deliver = request, deliver
-        self._is_settled = False  # whether the caller has had its result, or its error
+        self._is_reported = False  # whether the caller has had its result, or its error
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Wait until the result is in place. After a `timeout` other than zero this raises, and may be called again."""
         if timeout is not None and not isinstance(timeout, timedelta):
             raise TypeError(f"wait: timeout must be a datetime.timedelta, not {timeout!r}")
-        self._is_settled = True
+        self._is_reported = True
         self._request.wait(timeout.total_seconds() if timeout else math.inf)
         return self.is_completed()
 
@@ -45,7 +45,7 @@ class Work:
         """Move the collective along, with no waiting, and tell whether the result is in place."""
         if not self._request.poll():
             return False
-        deliver, self._deliver, self._is_settled = self._deliver, None, True
+        deliver, self._deliver, self._is_reported = self._deliver, None, True
         if deliver:
             with unrecorded():
                 deliver()
@@ -87,7 +87,7 @@ class _Stage:
             pins = tensor.is_cuda and home is CPU
             allocate = runtime.cuda.allocate_pinned if pins else runtime.plain_executor(home).allocate
             self._values = wrap(spec, Storage(allocate(spec.extent)))
-        address = self._values.data_ptr()  # which settles the order of the storage, so it comes first
+        address = self._values.data_ptr()  # which makes the storage row-major, so it comes first
         self.span = Span(address, tensor.numel(), kind, self._values._storage.vm, stands_for=tensor.dtype)
         if tensor.is_cuda:
             self.span = self.span._replace(is_ready=GpuReaches(tensor.device._plain))

@@ -20,10 +20,10 @@ from minitensor.memory.sizes import format_bytes
 from minitensor.vm import runtime
 from minitensor_kernels.layout import round_up
 
-_RUNG = 0.975
-_TRIFLE = 0.003  # of the bytes, a gain that is not worth more planning
-_LEAP = 16  # rungs
-_PATIENCE = 8  # rungs in a row that gain nothing, after which there is nothing left to gain
+_RATIO = 0.975  # of each cap to the one before
+_NEGLIGIBLE = 0.003  # of the bytes, a gain that is not worth more planning
+_STRIDE = 16  # caps, in the search for the lowest that can be met
+_PATIENCE = 8  # caps in a row that gain nothing, after which there is nothing left to gain
 
 
 def within_budget(program: Program, budget: int | None, beside: int = 0) -> Layout:
@@ -32,7 +32,7 @@ def within_budget(program: Program, budget: int | None, beside: int = 0) -> Layo
         return Layout(_batched(program))
     room = budget - beside
     layout = _recomputing(program, room)
-    if layout.need > room and sum(value.nbytes for value in program.folded) > _TRIFLE * layout.need:
+    if layout.need > room and sum(value.nbytes for value in program.folded) > _NEGLIGIBLE * layout.need:
         layout = min(layout, _unfolding(program, room), key=lambda each: each.need)
     if (least := layout.need + beside) > budget:
         where = max(layout.devices, key=layout.total)
@@ -81,7 +81,7 @@ def _nearest(layout: Layout, budget: int) -> Layout:
     return layout
 
 
-class _Ladder:
+class _Caps:
     """Programs under ever lower caps, each made when it is first asked for."""
 
     def __init__(self, whole: Layout, where: device) -> None:
@@ -91,17 +91,17 @@ class _Ladder:
         self._recomputation = Recomputation(whole.program, prices, where)
         self._fixed = whole.fixed_bytes[where]
         self._top = whole.main.memory.live_peaks().get(where, 0)
-        self._rungs = {0: (self._fixed + self._top, whole)}
+        self._layouts = {0: (self._fixed + self._top, whole)}
 
     def _cap(self, step: int) -> int:
-        return int(self._top * _RUNG**step)
+        return int(self._top * _RATIO**step)
 
     def at(self, step: int) -> tuple[int, Layout]:
         """With a bound on its bytes that takes no packing to find."""
-        if step not in self._rungs:
+        if step not in self._layouts:
             layout = Layout(drop_dead_code(self._recomputation.under(self._cap(step))))
-            self._rungs[step] = self._fixed + layout.main.memory.live_peaks().get(self._where, 0), layout
-        return self._rungs[step]
+            self._layouts[step] = self._fixed + layout.main.memory.live_peaks().get(self._where, 0), layout
+        return self._layouts[step]
 
     def _fits(self, step: int, budget: int) -> bool:
         bound, layout = self.at(step)
@@ -111,18 +111,18 @@ class _Ladder:
         return not (self._cap(step) and self._recomputation.can_meet(self._cap(step)))
 
     def _last_met(self) -> int:
-        leap = next(step for step in count(_LEAP, _LEAP) if self._is_out_of_reach(step))
-        return bisect_left(range(leap), True, leap - _LEAP + 1, key=self._is_out_of_reach) - 1
+        beyond = next(step for step in count(_STRIDE, _STRIDE) if self._is_out_of_reach(step))
+        return bisect_left(range(beyond), True, beyond - _STRIDE + 1, key=self._is_out_of_reach) - 1
 
     def lowest_steps(self) -> Iterator[int]:
         """They do not depend on the budget. So what fits in one budget is found for any larger one."""
         step = best = self._last_met()
         while step <= best + _PATIENCE:
             yield step
-            best, step = step if self.at(step)[0] < (1 - _TRIFLE) * self.at(best)[0] else best, step + 1
+            best, step = step if self.at(step)[0] < (1 - _NEGLIGIBLE) * self.at(best)[0] else best, step + 1
 
     def fitting(self, budget: int) -> Layout | None:
-        """About the highest rung that fits: one near the cap that the budget leaves, or else one of the lowest."""
+        """About the highest cap that fits: one near what the budget leaves, or else one of the lowest."""
         if budget <= self._fixed:
             return None
         aim = next(step for step in count(1) if self._fixed + self._cap(step + 1) <= budget)
@@ -131,11 +131,11 @@ class _Ladder:
 
 
 def _fit(layout: Layout, where: device, budget: int) -> Layout:
-    """A rung that fits, or else the smallest."""
-    ladder = _Ladder(layout, where)
-    if fitting := ladder.fitting(budget):
+    """A layout that fits, or else the smallest."""
+    caps = _Caps(layout, where)
+    if fitting := caps.fitting(budget):
         return fitting
-    for bound, rung in sorted(map(ladder.at, ladder.lowest_steps()), key=lambda pair: pair[0]):
-        if bound < layout.total(where) and rung.total(where) < layout.total(where):
-            layout = rung
+    for bound, capped in sorted(map(caps.at, caps.lowest_steps()), key=lambda pair: pair[0]):
+        if bound < layout.total(where) and capped.total(where) < layout.total(where):
+            layout = capped
     return layout

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 
-from minitensor.graph.plan import Plan
+from minitensor.graph.plan import GraphPlan
 from minitensor.graph.signature import Signature
 
 _SUSPICIOUS = 12
@@ -16,15 +16,15 @@ class PlanCache:
 
     def __init__(self) -> None:
         self.size, self.takes_any_shape = 10, False
-        self.base: Plan | None = None
-        self._others: list[Plan] = []  # the most recently used last
+        self.base: GraphPlan | None = None
+        self._others: list[GraphPlan] = []  # the most recently used last
         self._traces_in_a_row = 0
         self._latest_change: str | None = None
 
-    def plans(self) -> list[Plan]:
+    def plans(self) -> list[GraphPlan]:
         return [self.base, *self._others] if self.base else self._others.copy()
 
-    def find(self, signature: Signature, built_in: object) -> Plan | None:
+    def find(self, signature: Signature, built_in: object) -> GraphPlan | None:
         for plan in self.plans():
             if plan.trace.signature == signature and plan.guard.modes_match() and plan.trace.built_in == built_in:
                 if not plan.guard.holds():
@@ -54,7 +54,7 @@ class PlanCache:
     def clear(self) -> None:
         self.base, self._others = None, []
 
-    def count_trace(self, name: str, plan: Plan) -> None:
+    def count_trace(self, name: str, plan: GraphPlan) -> None:
         self._traces_in_a_row += 1
         if self._traces_in_a_row == _SUSPICIOUS:
             warnings.warn(
@@ -70,7 +70,7 @@ class PlanCache:
                 stacklevel=5,
             )
 
-    def add(self, plan: Plan) -> None:
+    def add(self, plan: GraphPlan) -> None:
         if self.base is None:
             self.base = plan
         else:

@@ -18,7 +18,7 @@ from minitensor.graph.capture import capture
 from minitensor.graph.config import GraphConfig
 from minitensor.graph.members import Members
 from minitensor.graph.passes import pipeline
-from minitensor.graph.plan import Plan
+from minitensor.graph.plan import GraphPlan
 from minitensor.graph.signature import Signature, signature_of
 from minitensor.graph.verify import Verifier
 from minitensor.module.loading import IncompatibleKeys
@@ -139,7 +139,7 @@ class Graph:
         with self._members.shared.lock:
             self._plan_for(args, kwargs)
 
-    def _plan_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Plan, list[Tensor], list[float]]:
+    def _plan_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[GraphPlan, list[Tensor], list[float]]:
         (signature, inputs), (rates, built_in) = signature_of(args, kwargs), self._members.training.rates()
         plan = self._found_or_compiled(args, kwargs, signature, built_in)
         # Whether a write reaches an input can depend on its strides, as `contiguous()` and `reshape()` may copy it.
@@ -152,7 +152,7 @@ class Graph:
 
     def _found_or_compiled(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], signature: Signature, built_in: object
-    ) -> Plan:
+    ) -> GraphPlan:
         members = self._members
         if (plan := members.cache.find(signature, built_in)) is None:
             members.cache.drop_stale()
@@ -166,7 +166,7 @@ class Graph:
             program = stage("tracing", verify(trace.program, "tracing"))
             for rewrite in pipeline(self.config._fuses):
                 program = stage(rewrite.__name__, verify(rewrite(program), rewrite.__name__))
-            plan = Plan(replace(trace, program=program), guard, members.shared, self.config._budget)
+            plan = GraphPlan(replace(trace, program=program), guard, members.shared, self.config._budget)
             stage("planning memory and linking", plan.layout.program, is_last=True)
             members.cache.add(plan)
             members.cache.count_trace(self.name, plan)

@@ -70,7 +70,7 @@ class _Environment(NamedTuple):
         return cls(threads.pool().count, tuple(tf32.values()), runtime.cuda)
 
 
-class Plan:
+class GraphPlan:
     def __init__(
         self, trace: Trace, guard: Guard, shared: Shared, budget: int | None, given: list[Any] | None = None
     ) -> None:

@@ -7,11 +7,11 @@ import time
 
 from minitensor.graph.ir import Program
 from minitensor.graph.members import Members
-from minitensor.graph.plan import Plan
+from minitensor.graph.plan import GraphPlan
 from minitensor.memory.sizes import format_bytes
 
 
-def _plan_lines(members: Members, plan: Plan) -> list[str]:
+def _plan_lines(members: Members, plan: GraphPlan) -> list[str]:
     layout, tensors = plan.layout, members.captured_tensors() | members.training_tensors() | members.module_tensors()
     known = {x._storage: name for name, x in reversed(tensors.items())}
     pairs = zip(layout.program.variables, plan.trace.storages, strict=True)

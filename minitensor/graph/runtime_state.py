@@ -25,7 +25,7 @@ from minitensor.graph.encoding import Decoder, Encoder
 from minitensor.graph.guard import Guard
 from minitensor.graph.ir import Value
 from minitensor.graph.members import Members
-from minitensor.graph.plan import OUTPUT, Plan, Trace
+from minitensor.graph.plan import OUTPUT, GraphPlan, Trace
 from minitensor.graph.signature import Signature
 from minitensor.graph.tracer import NUMBER_BYTES
 from minitensor.graph.verify import Verifier
@@ -231,7 +231,7 @@ class _Binder:
         if name not in self._storages and name in self._saved["states"]:
             self._storages[name] = _storage_from(self._saved["states"][name], value.device)
         storage = self._storages.get(name)
-        if storage and (storage.device is not value.device or storage.settle().nbytes < value.nbytes):
+        if storage and (storage.device is not value.device or storage.make_row_major().nbytes < value.nbytes):
             raise ValueError(f"{name} has another size or device")
         return storage
 
@@ -256,7 +256,7 @@ def _guard(members: Members, modes: tuple[bool, ...]) -> Guard:
             module.training = is_training
 
 
-def _plan(members: Members, saved: Any, decoder: Decoder, binder: _Binder, verify: Verifier) -> Callable[[], Plan]:
+def _plan(members: Members, saved: Any, decoder: Decoder, binder: _Binder, verify: Verifier) -> Callable[[], GraphPlan]:
     program = verify(decoder.program(saved["program"]), "loading")
     signature, outputs, written, built_in, modes = decoder.plain(saved["facts"])
     rates, ours = members.training.rates()
@@ -279,7 +279,7 @@ def _plan(members: Members, saved: Any, decoder: Decoder, binder: _Binder, verif
     generators = [default_generator] * saved["draws"]
     facts = outputs, count, written, built_in, modes, decoder.plain(saved.get("writes", ["list"])), binder.captured
     trace = Trace(Signature(*signature), program, storages, generators, *facts)
-    return lambda: Plan(trace, _guard(members, modes), members.shared, members.config._budget, folded)
+    return lambda: GraphPlan(trace, _guard(members, modes), members.shared, members.config._budget, folded)
 
 
 def _is_for_this_python(saved: Any, guard: Guard, has_build: bool) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 from minitensor.graph.members import CAPTURED_PREFIX, SCALE_PREFIX, Members
 from minitensor.graph.training import Trainer
 from minitensor.module import stepwise_loading
-from minitensor.module.loading import IncompatibleKeys, copy_all, listed_keys, misfit
+from minitensor.module.loading import IncompatibleKeys, copy_all, listed_keys, mismatch
 
 _SCHEDULE_PREFIX, _RATES_PREFIX = "System-Train-Schedule-", "System-Train-Rates-"
 
@@ -73,7 +73,7 @@ def checked(
     missing = [key for key in missing if not key.startswith(_RATES_PREFIX)]  # which 0.1.0 did not save
     unexpected = [key for key in state if not any(key in known for known in (modules, tensors, schedules, awaited))]
     sources = {x: state[key] for key, x in tensors.items() if key in state}
-    fits = (misfit(key, state[key], x, False) for key, x in (awaited | tensors).items() if key in state)
+    fits = (mismatch(key, state[key], x, False) for key, x in (awaited | tensors).items() if key in state)
     problems = list(filter(None, fits))
     loads: list[Callable[[], object]] = [partial(copy_all, sources)]
     if strict:
@@ -114,7 +114,7 @@ def load_awaited(members: Members) -> None:
     """After the first trace, which has found the captured tensors."""
     tensors, awaited = members.captured_tensors(), members.awaited
     problems = [
-        problem for key, x in tensors.items() if key in awaited and (problem := misfit(key, awaited[key], x, False))
+        problem for key, x in tensors.items() if key in awaited and (problem := mismatch(key, awaited[key], x, False))
     ]
     if members.is_strict_about_awaited:
         problems += listed_keys("Unexpected", [key for key in awaited if key not in tensors])

@@ -37,9 +37,9 @@ def position_of(stream: Any, resumptions: dict[types.FrameType, int]) -> object:
     with warnings.catch_warnings(action="ignore"), contextlib.suppress(TypeError, RuntimeError):
         _, arguments, *rest = stream.__reduce__()
         parts = [*arguments, *(part for state in rest for part in (state if type(state) is tuple else [state]))]
-        return [position_of(x, resumptions) if is_stream(x) else _outline(x) for x in parts]
+        return [position_of(x, resumptions) if is_stream(x) else _summary(x) for x in parts]
     return repr(stream)
 
 
-def _outline(part: object) -> object:
+def _summary(part: object) -> object:
     return part if isinstance(part, int | float | range) else len(part) if isinstance(part, list) else None

@@ -67,7 +67,7 @@ class Tracer:
         self.borrowed: dict[Tensor, Tensor | None] = {}  # the `grad` that each leaf had
         self.grad_holders: dict[Tensor, None] = {}  # those, and the trace's own tensors that are given one
         # For leaves whose `grad` may turn out, at a call, to stand for none: a 0-dim flag that says whether it does.
-        self.doubts: dict[Tensor, Tensor] = {}
+        self.maybe_absent: dict[Tensor, Tensor] = {}
         self.is_accumulating = False  # whether more parts of the batch will follow this one
         self.phase: Phase | None = None  # if it is not to be told from the mode
         self.names: dict[Module, str] = {}
@@ -113,7 +113,7 @@ class Tracer:
                 self._add_variable(x._storage)
 
     def _add_variable(self, storage: Storage) -> None:
-        self._latest[storage] = self.variables[storage] = Value(storage.settle().nbytes, storage.device)
+        self._latest[storage] = self.variables[storage] = Value(storage.make_row_major().nbytes, storage.device)
 
     def check_device(self, where: device) -> None:
         if where.rematable:
@@ -219,7 +219,7 @@ class Tracer:
 
     def borrow_grad(self, leaf: Tensor) -> None:
         """A call starts with no gradients, and leaves those of real tensors as they were."""
-        self.doubts.pop(leaf, None)
+        self.maybe_absent.pop(leaf, None)
         self.grad_holders[leaf] = None
         if leaf not in self.borrowed and not leaf._storage.vm.is_traced:
             self.borrowed[leaf], leaf._grad = leaf._grad, None

@@ -137,9 +137,9 @@ class Training:
                 rates = [
                     None if at is None else tracer.tensor(tracer.number(at, dtypes.float64, where)) for at in places
                 ]
-                for batch in _batches(parameters, tracer.doubts):
+                for batch in _batches(parameters, tracer.maybe_absent):
                     gradients = [x._grad for x in batch if x._grad is not None]
-                    skips = [flag.to(where) for flag in (skip, tracer.doubts.get(batch[0])) if flag is not None]
+                    skips = [flag.to(where) for flag in (skip, tracer.maybe_absent.get(batch[0])) if flag is not None]
                     optimizer._update(group, batch, gradients, rates, reduce(operator.or_, skips) if skips else None)
         self.step_count().add_(1 if skip is None else ~skip)
         return self.scaling.advance(skip, self.device)

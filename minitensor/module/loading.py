@@ -53,7 +53,7 @@ def checked(
     missing = [key for key, slot in slots.items() if key not in state and slot.name not in slot.module._optional_state]
     keys = IncompatibleKeys(missing, [key for key in state if key not in slots])
     problems, load = _matched(slots, state, assign)
-    judge(root, keys, problems, strict)
+    report_problems(root, keys, problems, strict)
     return keys, load
 
 
@@ -72,12 +72,12 @@ def require_mapping(state: object) -> None:
 
 def _matched(slots: dict[str, _Slot], state: Mapping[str, Any], assign: bool) -> tuple[list[str], Callable[[], None]]:
     found = {key: slot.tensor for key, slot in slots.items() if key in state}
-    problems = [problem for key, tensor in found.items() if (problem := misfit(key, state[key], tensor, assign))]
+    problems = [problem for key, tensor in found.items() if (problem := mismatch(key, state[key], tensor, assign))]
     sources = {tensor: state[key] for key, tensor in found.items()}
     return problems, partial(_assign, sources, slots.values()) if assign else partial(copy_all, sources)
 
 
-def judge(root: ModuleLike, keys: IncompatibleKeys, problems: list[str], strict: bool) -> None:
+def report_problems(root: ModuleLike, keys: IncompatibleKeys, problems: list[str], strict: bool) -> None:
     (missing, unexpected), hint = keys, _prefix_hint(*keys)
     if strict:
         problems = [*hint, *listed_keys("Missing", missing), *listed_keys("Unexpected", unexpected), *problems]
@@ -88,7 +88,7 @@ def judge(root: ModuleLike, keys: IncompatibleKeys, problems: list[str], strict:
         warnings.warn(f"load_state_dict: {hint[0]}", stacklevel=5)
 
 
-def misfit(key: str, source: object, target: Tensor, assign: bool) -> str | None:
+def mismatch(key: str, source: object, target: Tensor, assign: bool) -> str | None:
     if not isinstance(source, Tensor):
         return f'"{key}" must be a tensor, not {type(source).__name__}.'
     if source.shape != target.shape:

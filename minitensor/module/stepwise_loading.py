@@ -63,7 +63,7 @@ def _walk(root: ModuleLike, state: Mapping[str, Any], strict: bool, assign: bool
 
     slots = [slot for _, slot in loading.slots_of(root)]
     visit(root, OrderedDict(state), "")
-    loading.judge(root, keys, problems, strict)
+    loading.report_problems(root, keys, problems, strict)
     if assign:  # tied weights stay tied
         replaced = {old: new for x, name, old in slots if (new := getattr(x, name, old)) is not old}
         loading.replace(replaced, slots)

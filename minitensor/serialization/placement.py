@@ -44,7 +44,7 @@ class Placement:
             raise TypeError(
                 f"load: map_location must return None or a storage of {storage.nbytes()} bytes, not {chosen!r}"
             )
-        chosen.settle()
+        chosen.make_row_major()
         return chosen
 
 

@@ -45,7 +45,7 @@ READS = {
 
 
 @pytest.mark.parametrize("name", READS)
-def test_reading_gives_the_same_and_settles_nothing(name):
+def test_reading_gives_the_same_and_reorders_nothing(name):
     x = tagged()
     assert READS[name](x) == READS[name](flow.tensor(VALUES))
     assert is_tagged(x)
@@ -61,7 +61,7 @@ SETTLERS = {
 
 
 @pytest.mark.parametrize("name", SETTLERS)
-def test_the_first_view_or_export_settles_for_good(name, without_gc):
+def test_the_first_view_or_export_makes_it_row_major_for_good(name, without_gc):
     x, plain, calls = tagged(), flow.tensor(VALUES), []
     alias, before = x.detach(), flow.cpu.memory_allocated()
     x._register_storage_delete_hook(lambda: calls.append("deleted"))
@@ -90,7 +90,7 @@ def test_settling_a_saved_tensor_does_not_disturb_backward():
     assert_same(weight.grad, VALUES)
 
 
-def test_threads_that_settle_at_once_get_the_same_memory():
+def test_threads_that_reorder_at_once_get_the_same_memory():
     values, barrier = np.random.default_rng(0).random((4, 16, 32, 32), "float32"), threading.Barrier(2)
 
     def export(x):
@@ -118,7 +118,7 @@ def test_grad_is_never_tagged(create_graph):
 
 
 @pytest.mark.parametrize("name", ["grad", "data"])
-def test_what_is_assigned_to_grad_or_data_is_settled(name):
+def test_what_is_assigned_to_grad_or_data_is_row_major(name):
     x = flow.zeros(VALUES.shape)
     setattr(x, name, tagged())
     assert not is_tagged(getattr(x, name))

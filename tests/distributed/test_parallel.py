@@ -53,7 +53,7 @@ def test_one_rank_needs_no_mpi_and_leaves_backward_alone():
     assert run_python("""
         import sys, minitensor as flow
         flow.nn.parallel.DistributedDataParallel(flow.nn.Linear(2, 2))(flow.ones(2)).sum().backward()
-        print("mpi4py" in sys.modules, flow.autograd.following.follower)
+        print("mpi4py" in sys.modules, flow.autograd.observing.backward_observer)
     """).split() == ["False", "None"]
 
 

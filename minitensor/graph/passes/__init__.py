@@ -14,7 +14,7 @@ from minitensor.graph.passes.early_updates import update_early
 from minitensor.graph.passes.epilogues import fuse_into_products, fuse_statistics
 from minitensor.graph.passes.in_place import undo_writes_in_place
 from minitensor.graph.passes.joined_views import join_views
-from minitensor.graph.passes.late_losses import put_off_losses
+from minitensor.graph.passes.late_losses import delay_losses
 from minitensor.graph.passes.merging import merge_into_kernels
 from minitensor.graph.passes.pointwise_fusion import fuse_pointwise
 from minitensor.graph.passes.strides import choose_strides
@@ -27,5 +27,5 @@ def pipeline(fuses: bool) -> list[Callable[[Program], Program]]:
     folding = [fold_batch_norm, drop_dead_code, fold_constants]
     saving = [cast_before_cutting, recompute_what_is_cheap, drop_dead_code, join_views]
     fusing = [fuse_statistics, fuse_into_products, choose_strides, drop_widening, fuse_pointwise]
-    merging = [split_batch_norm, drop_dead_code, put_off_losses, merge_into_kernels]
+    merging = [split_batch_norm, drop_dead_code, delay_losses, merge_into_kernels]
     return [*tidying, *folding, *saving, *fusing, *merging, update_early]

@@ -26,7 +26,7 @@ class _Piece(NamedTuple):
     region: Region
 
 
-class _Patchwork(NamedTuple):
+class _Assembly(NamedTuple):
     """Pieces that lie apart, and zeros in the rest."""
 
     zeros: Node
@@ -34,7 +34,7 @@ class _Patchwork(NamedTuple):
     nodes: list[Node]  # all that make it, in order
 
 
-def _one_piece(node: Node, place: int, uses: Uses) -> _Patchwork | None:
+def _one_piece(node: Node, place: int, uses: Uses) -> _Assembly | None:
     target, source = node.inputs
     if target.memory not in uses.maker or uses.readers[target.memory] != [place] or type(source) is not Read:
         return None
@@ -42,16 +42,16 @@ def _one_piece(node: Node, place: int, uses: Uses) -> _Patchwork | None:
     if zeros.op is not FULL or identity_of(zeros.inputs[0]) != identity_of(0) or source.spec.shape != target.spec.shape:
         return None
     region = region_of(target, zeros.specs[0])
-    return region and _Patchwork(zeros, [_Piece(node, region)], [zeros, node])
+    return region and _Assembly(zeros, [_Piece(node, region)], [zeros, node])
 
 
-def _holds_exactly(spec: Spec, patchwork: _Patchwork) -> bool:
+def _holds_exactly(spec: Spec, assembly: _Assembly) -> bool:
     """Backward adds half-precision gradients in float32, which does nothing to pieces that lie apart."""
-    own = patchwork.zeros.specs[0]
+    own = assembly.zeros.specs[0]
     return spec in (own, own.like(dtype=widened(own.dtype)))
 
 
-def _cast_of(node: Node, place: int, uses: Uses, found: dict[Value, _Patchwork]) -> _Patchwork | None:
+def _cast_of(node: Node, place: int, uses: Uses, found: dict[Value, _Assembly]) -> _Assembly | None:
     source = node.inputs[0]
     if not (whole := found.get(source.memory)) or uses.readers[source.memory] != [place]:
         return None
@@ -60,7 +60,7 @@ def _cast_of(node: Node, place: int, uses: Uses, found: dict[Value, _Patchwork])
     return whole._replace(nodes=[*whole.nodes, node]) if is_exact and is_in_time else None
 
 
-def _sum_of(node: Node, place: int, uses: Uses, found: dict[Value, _Patchwork]) -> _Patchwork | None:
+def _sum_of(node: Node, place: int, uses: Uses, found: dict[Value, _Assembly]) -> _Assembly | None:
     if len(node.sources) < 2 or not all(x.memory in found and uses.readers[x.memory] == [place] for x in node.reads):
         return None
     ours, theirs = (found[value] for value in node.sources)
@@ -73,12 +73,12 @@ def _sum_of(node: Node, place: int, uses: Uses, found: dict[Value, _Patchwork]) 
         return None
     if uses.last_until(piece.copy.inputs[1].memory for piece in pieces) <= place + 1:
         return None
-    return _Patchwork(ours.zeros, pieces, [*ours.nodes, *theirs.nodes, node])
+    return _Assembly(ours.zeros, pieces, [*ours.nodes, *theirs.nodes, node])
 
 
-def _last_and_views(patchwork: _Patchwork, place: int, uses: Uses) -> tuple[Node, list[Read]]:
+def _last_and_views(assembly: _Assembly, place: int, uses: Uses) -> tuple[Node, list[Read]]:
     """The sum's node, or the next if the sum is only there for it to reorder; and the pieces' views of its result."""
-    total, targets = uses.nodes[place], [piece.copy.inputs[0] for piece in patchwork.pieces]
+    total, targets = uses.nodes[place], [piece.copy.inputs[0] for piece in assembly.pieces]
     readers = uses.plain_readers(total.outputs[0])
     if readers and tuple(readers) == uses.nodes[place + 1 : place + 2] and (copy := readers[0]).op is CONTIGUOUS:
         whole = copy.inputs[0].spec
@@ -98,10 +98,10 @@ def _can_write_pieces(maker: Node, pieces: list[Read], last: Node, uses: Uses) -
     return are_pieces and is_private and uses.last_until(maker.sources) > uses.maker[last.outputs[0]]
 
 
-def _joined(patchwork: _Patchwork, place: int, uses: Uses, totals: Container[Value]) -> dict[Node, Node | None]:
-    """What is to stand for each node that the patchwork has no more need of. `totals` are joined for themselves."""
-    last, views = _last_and_views(patchwork, place, uses)
-    sources = [piece.copy.inputs[1] for piece in patchwork.pieces]
+def _joined(assembly: _Assembly, place: int, uses: Uses, totals: Container[Value]) -> dict[Node, Node | None]:
+    """What is to stand for each node that the assembly has no more need of. `totals` are joined for themselves."""
+    last, views = _last_and_views(assembly, place, uses)
+    sources = [piece.copy.inputs[1] for piece in assembly.pieces]
     writers, homes = dict[Node, None](), dict[Value, Read]()
     if sum(view.spec.numel for view in views) < last.specs[0].numel:
         writers[zeros := last.beside(FULL, (0,), last.specs)] = None
@@ -111,11 +111,11 @@ def _joined(patchwork: _Patchwork, place: int, uses: Uses, totals: Container[Val
         if not writer or source.memory in totals or not _can_write_pieces(writer, sources, last, uses):
             source = (writer := last.beside(CLONE, (source,), (view.spec.dtype,))).result()
         writers[writer], homes[source.memory] = None, view
-    return dict.fromkeys([*patchwork.nodes, *writers]) | {last: bundled(list(writers), [last.result()], homes)}
+    return dict.fromkeys([*assembly.nodes, *writers]) | {last: bundled(list(writers), [last.result()], homes)}
 
 
 def join_views(program: Program) -> Program:
-    uses, found = uses_in(program), dict[Value, _Patchwork]()
+    uses, found = uses_in(program), dict[Value, _Assembly]()
     for place, node in enumerate(program.nodes):
         if node.is_on_gpu and node.op is COPY_ and (piece := _one_piece(node, place, uses)):
             found[node.outputs[0]] = piece
@@ -124,7 +124,7 @@ def join_views(program: Program) -> Program:
                 del found[value]
             found[node.outputs[0]] = whole
     replaced: dict[Node, Node | None] = {}
-    for value, patchwork in found.items():
-        if len(patchwork.pieces) > 1 and patchwork.nodes[-1].specs == patchwork.zeros.specs:
-            replaced |= _joined(patchwork, uses.maker[value], uses, found)
+    for value, assembly in found.items():
+        if len(assembly.pieces) > 1 and assembly.nodes[-1].specs == assembly.zeros.specs:
+            replaced |= _joined(assembly, uses.maker[value], uses, found)
     return program.with_nodes(filter(None, (replaced.get(node, node) for node in program.nodes)))

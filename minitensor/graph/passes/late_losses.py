@@ -36,7 +36,7 @@ def _reordered(nodes: list[Node], loss: Node) -> list[Node] | None:
     return [*early, *(bundled([loss, gradient], results) if node is loss else node for node in late)]
 
 
-def put_off_losses(program: Program) -> Program:
+def delay_losses(program: Program) -> Program:
     uses, nodes = uses_in(program), list(program.nodes)
     for loss in program.nodes:
         if loss.op is not CROSS_ENTROPY or not can_bundle(loss) or len(readers := uses.readers[loss.outputs[1]]) != 1:

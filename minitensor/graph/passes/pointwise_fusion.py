@@ -26,7 +26,7 @@ def _with(term: Term, value: Value, maker: Term) -> Term | None:
     return term._replace(inputs=tuple(inputs))
 
 
-def _is_dear_to_put_off(giver: Node, start: int, place: int, uses: Uses) -> bool:
+def _is_costly_to_delay(giver: Node, start: int, place: int, uses: Uses) -> bool:
     """Whether more than its result would then stay alive across other work, as the terms of a running sum would."""
     kept = sum(x.nbytes for x in giver.sources if x in uses.maker and uses.last(x) <= start)
     waits = any(not can_give(node.term.op) for node in uses.nodes[start + 1 : place])
@@ -44,7 +44,7 @@ def fuse_pointwise(program: Program) -> Program:
             if not maker or maker.phase != node.phase or place - uses.maker[read.memory] > _REACH:
                 continue
             giver, taker = now.get(maker) or maker, now.get(node) or node
-            if _is_dear_to_put_off(giver, uses.maker[read.memory], place, uses):
+            if _is_costly_to_delay(giver, uses.maker[read.memory], place, uses):
                 continue
             if can_give(giver.term.op) and uses.last_until(giver.sources) > place:
                 term = _with(taker.term, read.memory, giver.term)

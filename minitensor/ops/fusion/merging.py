@@ -31,7 +31,7 @@ _PRODUCTS = "matmul", "convolve", "convolve_input_grad"  # whose first argument 
 _LAUNCH_NOTHING = "accumulator", "temporary"
 
 
-class _Misfit(Exception):
+class _CannotMerge(Exception):
     pass
 
 
@@ -68,7 +68,7 @@ def _buffers_in(values: Iterable[Expr]) -> list[Buffer]:
 
 def _reshaped(x: Leaf, shape: Shape) -> Leaf:
     if x.numel != math.prod(shape) or (strides := view_strides(x, shape)) is None:
-        raise _Misfit
+        raise _CannotMerge
     return x.restride(shape, strides).expand(shape)
 
 
@@ -118,7 +118,7 @@ class _Pass:
     def _check(buffer: Buffer, others: Iterable[Buffer]) -> None:
         """No element may depend on another of the same pass."""
         if any(x is not buffer and overlap(x, buffer) for x in others):
-            raise _Misfit
+            raise _CannotMerge
 
     def is_related_to(self, assignments: Map) -> bool:
         """Whether the order of the two matters, or running them as one would save reading something twice."""
@@ -132,7 +132,7 @@ class _Pass:
             new = {self._in_step(out, shape): self._rewritten(x, shape, True, done) for out, x in assignments.items()}
             for out in new:
                 self._check(out, [*self.assignments, *self._read])
-        except _Misfit:
+        except _CannotMerge:
             return False
         self.assignments |= new
         self._read += _buffers_in(new.values())
@@ -151,7 +151,7 @@ class _Pass:
             return None
         try:
             return [self._rewritten(term, sums.shape, False, {}) for term in sums.terms]
-        except _Misfit:
+        except _CannotMerge:
             return None
 
 

@@ -74,7 +74,7 @@ def _convert(data: Any, path: Path) -> Any:
     return data
 
 
-def _outline(kind: str | None, value: Any) -> object:
+def _signature(kind: str | None, value: Any) -> object:
     """What all the values that go into one part of a batch must have in common."""
     if kind == "array":
         return f"shape {list(value.shape)}"
@@ -109,9 +109,9 @@ def _collate(values: list[Any], path: Path) -> Any:
             f"default_collate: sample{where} is of type {type(first).__name__}, but a batch can hold only tensors, "
             "numeric arrays, numbers, strings, dicts and sequences; convert it, or pass a collate_fn"
         )
-    expected = _outline(kind, first)
+    expected = _signature(kind, first)
     for place, value in enumerate(values):
-        if (found := _outline(_kind(value), value)) != expected:
+        if (found := _signature(_kind(value), value)) != expected:
             raise RuntimeError(
                 f"default_collate: sample{where} has {expected} in item 0 of the batch, but {found} in item {place}"
             )

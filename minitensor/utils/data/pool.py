@@ -14,10 +14,10 @@ from collections.abc import Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
-from minitensor.utils.data import shipping, worker
+from minitensor.utils.data import transport, worker
 from minitensor.utils.data.channel import Channel
 from minitensor.utils.data.randomness import States
-from minitensor.utils.data.shipping import Arrival, Inbox, Parcel
+from minitensor.utils.data.transport import Arrival, Inbox, Message
 from minitensor.utils.data.worker import Failure, Job, Start, Task
 
 Outcome = Arrival | Failure | None
@@ -25,7 +25,7 @@ Outcome = Arrival | Failure | None
 _CHECK_SECONDS = 1.0  # a worker's death closes its channel at once, unless a child of its own holds that open
 
 
-class _Luggage:
+class _DeferredJob:
     """A job that arrives as None if it is pickled, and leaves its bytes to be sent through the channel.
 
     multiprocessing would wait for ever to write a large one to a child that has died, and would lose the traceback of
@@ -105,9 +105,9 @@ class Pool:
         self._links: list[_Link] = []
         weakref.finalize(self, _stop, self._links, worker.GRACE_SECONDS)
         is_forked = context.get_start_method() == "fork"
-        luggage = [_Luggage(job) for _ in range(self.size)]
+        deferred = [_DeferredJob(job) for _ in range(self.size)]
         with self._stopping_on_error():
-            for identity, own in enumerate(luggage):
+            for identity, own in enumerate(deferred):
                 ours, theirs = socket.socketpair()
                 self._links.append(link := _Link(ours, timeout))
                 with theirs:
@@ -115,7 +115,7 @@ class Pool:
                     process = context.Process(target=worker.main, args=arguments, daemon=True)
                     process.start()
                 link.process = process
-            for link, own in zip(self._links, luggage, strict=True):  # only now, so that they all start up at once
+            for link, own in zip(self._links, deferred, strict=True):  # only now, so that they all start up at once
                 if own.pickled is not None:
                     self._send(link, own.pickled)
 
@@ -146,7 +146,7 @@ class Pool:
     def ask(self, identity: int, start: Start | None, number: int, request: Any = None) -> None:
         link = self._links[identity]
         with self._stopping_on_error():
-            self._send(link, shipping.dumps(Task(self.epoch, start, number, request, link.inbox.returns())))
+            self._send(link, transport.dumps(Task(self.epoch, start, number, request, link.inbox.returns())))
 
     def receive(self, arrived: dict[int, Received], since: float) -> None:
         """Wait a while for messages, and add this epoch's outcomes to `arrived`. The timeout runs from `since`."""
@@ -170,15 +170,15 @@ class Pool:
             self._report_death(link)
         except TimeoutError:
             self._time_out()
-        message = pickle.loads(data)
+        reply = pickle.loads(data)
         if descriptor is not None:
-            link.inbox.add(message, descriptor)
-        elif isinstance(message, Failure):
-            raise message.error()
+            link.inbox.add(reply, descriptor)
+        elif isinstance(reply, Failure):
+            raise reply.error()
         else:
-            outcome = link.inbox.accept(message.outcome) if isinstance(message.outcome, Parcel) else message.outcome
-            if message.epoch == self.epoch:
-                arrived[message.number] = Received(outcome, message.states, message.first_digest)
+            outcome = link.inbox.accept(reply.outcome) if isinstance(reply.outcome, Message) else reply.outcome
+            if reply.epoch == self.epoch:
+                arrived[reply.number] = Received(outcome, reply.states, reply.first_digest)
 
     def _time_out(self) -> NoReturn:
         raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds of waiting for a batch") from None

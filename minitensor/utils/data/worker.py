@@ -25,7 +25,7 @@ from minitensor.utils.data.collate import batch_memory
 from minitensor.utils.data.fetching import Fetcher
 from minitensor.utils.data.randomness import PROCESS_WIDE, Sources, States, derived_seed, digest, owned_by, seed_process
 from minitensor.utils.data.sampler import until_first_end
-from minitensor.utils.data.shipping import Outbox, Parcel, Return
+from minitensor.utils.data.transport import Message, Outbox, Return
 from minitensor_kernels.cpu import threads
 
 GRACE_SECONDS = 2.0  # to finish a batch that nobody wants any more, as the data set may be writing a file
@@ -104,7 +104,7 @@ class Reply(NamedTuple):
 
     epoch: int
     number: int
-    outcome: Parcel | Failure | None  # None when the stream has ended
+    outcome: Message | Failure | None  # None when the stream has ended
     states: States  # after this batch, of the generators that the worker does not seed
     first_digest: int | None  # of its stream, once an epoch
 
@@ -173,7 +173,7 @@ class _Worker:
         if self._start.seeds_each_batch:
             seed_process(derived_seed(self._start.seed, number), leaving=self._users)
 
-    def _outcome(self, task: Task) -> Parcel | Failure | None:
+    def _outcome(self, task: Task) -> Message | Failure | None:
         if task.start is not None:
             self._start, self._stream, self._next_in_stream = task.start, None, self._id
             self._introduce(task.start.seed)
@@ -210,7 +210,7 @@ class _Worker:
             with contextlib.suppress(Exception):  # for its draws alone
                 self._job.fetcher.collate(request)
 
-    def _packed(self, request: Any) -> Parcel:
+    def _packed(self, request: Any) -> Message:
         samples = self._job.fetcher.samples(request)
         token = batch_memory.set(self._outbox.empty)
         try:

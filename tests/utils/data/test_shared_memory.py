@@ -8,7 +8,7 @@ import pytest
 
 import minitensor as flow
 from minitensor.base import notices
-from minitensor.utils.data import DataLoader, default_collate, shipping
+from minitensor.utils.data import DataLoader, default_collate, transport
 from tests.support import assert_same, bits
 from tests.utils.data.support import WIDTH, Computed, on_linux, row, segment_of, segments
 
@@ -67,7 +67,7 @@ def test_a_kept_batch_outlives_its_loader():
 
 
 def test_thousands_of_kept_batches_hold_no_descriptors(monkeypatch):
-    monkeypatch.setattr(shipping, "_MOST_SEGMENTS", 1500)
+    monkeypatch.setattr(transport, "_MOST_SEGMENTS", 1500)
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(map(int, os.listdir("/proc/self/fd"))) + 20, limits[1]))
     try:
@@ -147,4 +147,4 @@ def test_a_view_crosses_without_the_rest_of_its_storage(width):
     (sample,) = DataLoader(table, None, sampler=[7], num_workers=1)
     assert_same(sample, table[7])
     assert sample.untyped_storage().nbytes() == sample.nbytes and bool(segment_of(sample)) == (width == WIDTH)
-    assert pickle.loads(shipping.dumps(table[7])).untyped_storage().nbytes() == sample.nbytes
+    assert pickle.loads(transport.dumps(table[7])).untyped_storage().nbytes() == sample.nbytes

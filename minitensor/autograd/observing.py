@@ -9,4 +9,4 @@ from minitensor.core.node import Node
 Passed = Callable[[Node], None]
 
 # If set, it is shown the nodes of each pass that fills `grad`, and the pass runs within the block that it returns.
-follower: Callable[[Collection[Node]], AbstractContextManager[Passed | None]] | None = None
+backward_observer: Callable[[Collection[Node]], AbstractContextManager[Passed | None]] | None = None

@@ -38,13 +38,15 @@ _MOST_SEGMENTS = 16_384  # Linux allows a process 65,530 mappings, so past this 
 
 
 class NewSegment(NamedTuple):
-    """The message that goes with a descriptor."""
+    """What goes with a descriptor."""
 
     number: int
     size: int
 
 
-class Parcel(NamedTuple):
+class Message(NamedTuple):
+    """A batch on its way."""
+
     pickled: bytes
     lent: list[tuple[int, int]]  # for each storage that the pickle refers to, its segment and its size
     dropped: list[int]  # segments that the worker will never use again
@@ -124,7 +126,7 @@ class Outbox:
             self._channel.send(pickle.dumps(NewSegment(slot.number, size)), descriptor)
         return slot
 
-    def pack(self, batch: Any) -> Parcel:
+    def pack(self, batch: Any) -> Message:
         pickler = _Pickler(self)
         pickled, lent = pickler.dumps(batch), []
         for storage in pickler.lent:
@@ -135,9 +137,9 @@ class Outbox:
         self._batches += 1
         while self._free and self._batches - self._free[-1].last_used > _MOST_IDLE_BATCHES:
             self._dropped.append(self._free.pop().number)
-        parcel = Parcel(pickled, lent, self._dropped, self._shortage)
+        message = Message(pickled, lent, self._dropped, self._shortage)
         self._dropped, self._shortage = [], None
-        return parcel
+        return message
 
 
 class _Pickler(pickle.Pickler):
@@ -182,7 +184,7 @@ def dumps(message: Any) -> bytes:
 
 
 class Arrival(NamedTuple):
-    """A parcel with its storages, so that its segments go back even if it is never opened."""
+    """A message with its storages, so that its segments go back even if it is never opened."""
 
     pickled: bytes
     storages: list[Storage]
@@ -229,19 +231,20 @@ class Inbox:
         finally:
             os.close(descriptor)
 
-    def accept(self, parcel: Parcel) -> Arrival:
+    def accept(self, message: Message) -> Arrival:
         storages = [
             self._segments[number].storage(nbytes, partial(_give_back, self._returns, number, _forks))
-            for number, nbytes in parcel.lent
+            for number, nbytes in message.lent
         ]
-        for number in parcel.dropped:
+        for number in message.dropped:
             del self._segments[number]
-        if parcel.shortage:
+        if message.shortage:
             warn_once(
-                f"DataLoader: a worker could not get shared memory ({parcel.shortage}), so batches are copied instead, "
-                "which is slower. Lower prefetch_factor or num_workers, or raise the container's --shm-size or --memory"
+                f"DataLoader: a worker could not get shared memory ({message.shortage}), so batches are copied "
+                "instead, which is slower. Lower prefetch_factor or num_workers, or raise the container's "
+                "--shm-size or --memory"
             )
-        return Arrival(parcel.pickled, copy.deepcopy(storages) if len(Segment.mapped) > _MOST_SEGMENTS else storages)
+        return Arrival(message.pickled, copy.deepcopy(storages) if len(Segment.mapped) > _MOST_SEGMENTS else storages)
 
     def returns(self) -> list[Return]:
         return list(_drained(self._returns))
