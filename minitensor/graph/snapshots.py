@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import collections
 import contextvars
 import gc
@@ -18,7 +19,7 @@ from minitensor.core.tensor import Tensor
 from minitensor.graph.signature import PLAIN
 
 ABSENT = object()
-CONTAINERS = dict, list, set, bytearray, collections.deque, types.MappingProxyType
+CONTAINERS = dict, list, set, bytearray, array.array, collections.deque, types.MappingProxyType
 
 
 class Change(NamedTuple):
@@ -108,7 +109,10 @@ def views_of(container: Any) -> list[Collection[Any]]:
 
 def refill(container: Any, columns: list[list[Any]]) -> None:
     """From copies of its views."""
-    container.clear()
+    if isinstance(container, array.array):  # which has no `clear` before Python 3.13
+        del container[:]
+    else:
+        container.clear()
     if isinstance(container, dict):
         for key, value in zip(*columns, strict=True):
             container[key] = value
@@ -137,8 +141,8 @@ class Contents:
             yield self.owner, repr(sorted(texts) if isinstance(self.live, set) else texts).encode()
 
 
-def bits_of(array: np.ndarray) -> tuple[object, ...]:
-    return array.shape, array.dtype, array.tobytes()
+def bits_of(x: np.ndarray) -> tuple[object, ...]:
+    return x.shape, x.dtype, x.tobytes()
 
 
 class Array:

@@ -12,6 +12,7 @@ import configparser
 import contextvars
 import functools
 import inspect
+import logging
 import os
 import sys
 import threading
@@ -234,6 +235,8 @@ class Watch:
             is_bound = kind is partial or (kind is types.MethodType and is_users(getattr(value, "__globals__", {})))
             inner = Depth.CONTENTS if is_bound else use
             self._pending += ((getattr(value, field), inner, name) for field in _WRAPPED[kind])
+        elif issubclass(kind, logging.Logger) and use is not Depth.HELD:
+            self._follow_logger(value, use)
         elif issubclass(kind, weakref.ref):
             self._pending.append((value(), use, name))
         elif kind is contextvars.ContextVar:
@@ -280,6 +283,7 @@ class Watch:
         if not is_users(function.__globals__):  # a decorator's wrapper, perhaps
             cells = (Fields(cell, {"": _CELL_CONTENTS}).get("") for cell in function.__closure__ or ())
             self._pending += ((value, use, code.co_name) for value in cells if callable(value))
+            self._pending.append((vars(function).get("registry"), use, function.__name__))  # of `singledispatch`
             return
         if vars(function):
             self._add_attribute_table(self._table(vars(function), code.co_name))
@@ -297,6 +301,12 @@ class Watch:
         if use is not Depth.HELD and isinstance(function, types.FunctionType) and is_users(function.__globals__):
             self._enter(function.__code__, function.__globals__)
         self._follow_object(memo, use)
+
+    def _follow_logger(self, logger: logging.Logger, use: Use) -> None:
+        """What `isEnabledFor` goes by, and not its cache or its handlers."""
+        self._follow_object(logger, use)
+        self._add_keys(self._table(vars(logger), logger.name), ["level", "disabled", "parent"])
+        self._add_keys(self._table(vars(logger.manager), "logging"), ["_disable"])
 
     def _follow_container(self, container: Any, use: Use, name: str) -> None:
         is_array = isinstance(container, np.ndarray)

@@ -31,7 +31,7 @@ SCALE = 2.0
 def make_world():
     """Fresh state of many kinds, in the globals of a script."""
     source = """if True:
-        import configparser, io, operator, os, weakref, tqdm
+        import array, configparser, io, logging, operator, os, weakref, tqdm
         SCALE, NAMES, OPTIONS, LONG = 2, {"a"}, {"scale": 2, "step": 0}, [0] * 999 + [2]
         ARRAY, QUEUE, BIG = np.full(1, 2, np.float32), collections.deque([2]), np.zeros(999)
         ORDERED, WRAPPED, VARIABLE = {"a": 2, "b": 3}, collections.UserDict(scale=2), ContextVar("scale", default=2)
@@ -70,6 +70,8 @@ def make_world():
         PARSER, EVENT, WEAK = configparser.ConfigParser(), threading.Event(), weakref.WeakKeyDictionary({CONFIG: 2})
         PARSER["model"], BAR, RELU = {"scale": "2"}, tqdm.tqdm(file=io.StringIO()), nn.ReLU()
         (memo := functools.cache(lambda: SCALE))()
+        NUMBERS, LOGGER = array.array("d", [2]), logging.Logger("inner")
+        LOGGER.parent, dispatched = logging.Logger("outer", logging.INFO), functools.singledispatch(lambda n: 2)
         def matching():
             match CONFIG:
                 case Config(size=2): return 2
@@ -113,6 +115,10 @@ def make_world():
         ("x * sum([LONG][len(NAMES) - 1].copy())", "LONG[-1] = 5"),
         ("x * DOTTED.size", "DOTTED['size'] = 5"),
         ("x * QUEUE[0]", "QUEUE[0] = 5"),
+        ("x * NUMBERS[0]", "NUMBERS[0] = 5"),
+        ("x * dispatched(1)", "dispatched.register(int, lambda n: 5)"),
+        ("x * LOGGER.getEffectiveLevel()", "LOGGER.setLevel(5)"),
+        ("x * LOGGER.getEffectiveLevel()", "LOGGER.parent.setLevel(5)"),
         ("x * WRAPPED['scale']", "WRAPPED['scale'] = 5"),
         ("x * flow.tensor(ARRAY)", "ARRAY[0] = 5"),
         ("x * BIG.sum()", "BIG[500] = 5"),
