@@ -1,44 +1,143 @@
-"""Imports go one way, and the package list is whole."""
+"""Imports go one way, importing patches next to nothing, and the package list is whole."""
 
 import ast
 import configparser
+import functools
+import graphlib
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, run_python
 
-# Each may import only itself and those before it.
-LAYERS = ["base", "env", "memory", "vm", "core", "ops", "serialization", "linalg", "autograd", "optim", "methods"]
-LAYERS += ["module", "amp", "distributed", "multiprocessing", "utils", "cpu", "cuda", "remat", "backends", "profiler"]
-LAYERS += ["accelerator", "random", "graph", "nn", "compiler", "vision", "old_pickles", "__init__"]
+# Each may import only itself and the rows before its own. CONTRIBUTING.md has the same table.
+LAYERS = [
+    "base",
+    "env memory",
+    "vm",
+    "core",
+    "ops serialization",
+    "autograd optim linalg",
+    "module amp methods",
+    "graph distributed utils profiler cpu cuda remat backends random",
+    "nn compiler accelerator multiprocessing",
+    "vision old_pickles",
+    "__init__",
+]
+OPS = ["common", "tensor", "math", "selection", "random", "nn", "optim fusion"]
 LIBRARY = sorted((ROOT / "minitensor").rglob("*.py"))
 KERNELS = sorted((ROOT / "kernels" / "minitensor_kernels").rglob("*.py"))
 
 
-def imports(path):
-    """Dotted names of all that a file imports when it runs, at any depth."""
-    pending = [ast.parse(path.read_text())]
+def dotted(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removeprefix("kernels.").removesuffix(".__init__")
+
+
+FILES = {dotted(path): path for path in LIBRARY + KERNELS}
+
+
+@functools.cache
+def tree(path):
+    return ast.parse(path.read_text())
+
+
+def imports_in(path):
+    """The modules that a file imports, at any depth, even if only for types."""
+    pending = [tree(path)]
     while pending:
         node = pending.pop()
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             assert node.level == 0, f"{path} has a relative import"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-        elif isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
-            pending += node.orelse
-        else:
+            yield from (x if (x := f"{node.module}.{alias.name}") in FILES else node.module for alias in node.names)
+        elif not (path.match("core/tensor.py") and is_for_types(node)):  # a tensor must name its methods and its node
             pending += ast.iter_child_nodes(node)
 
 
-def test_each_package_imports_only_those_below_it():
-    for path in LIBRARY:
-        allowed = LAYERS[: LAYERS.index(path.relative_to(ROOT).parts[1].removesuffix(".py")) + 1]
-        if path.match("cuda/build.py"):  # a command that nothing imports, so it stands at the top
-            allowed = LAYERS
-        for name in imports(path):
-            package, layer, *_ = [*name.split("."), None]
-            assert package != "minitensor" or layer in allowed, f"{path} imports {name}"
+@functools.cache
+def imports(path):
+    return set(imports_in(path))
+
+
+def is_for_types(node):
+    return isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+
+
+def imports_out_of_order(package, rows):
+    row_of = {name: number for number, row in enumerate(rows) for name in row.split()}
+
+    def part(module):
+        return module.removeprefix(package).removeprefix(".").partition(".")[0] or "__init__"
+
+    inside = {name for name in FILES if f"{name}.".startswith(f"{package}.")}
+    return [
+        (name, target)
+        for name in sorted(inside - {"minitensor.cuda.build"})  # a command that nothing imports, so it is at the top
+        for target in inside.intersection(imports(FILES[name]))
+        if part(target) != part(name) and row_of[part(target)] >= row_of[part(name)]
+    ]
+
+
+def test_each_package_imports_only_the_layers_below_it():
+    assert imports_out_of_order("minitensor", LAYERS) == []
+
+
+def test_each_folder_of_ops_imports_only_those_below_it():
+    assert imports_out_of_order("minitensor.ops", OPS) == []
+
+
+def test_no_files_import_each_other():
+    graphlib.TopologicalSorter({dotted(path): imports(path) for path in LIBRARY}).prepare()
+
+
+def test_every_import_is_of_a_file_that_exists():
+    """`old_pickles.py` would answer for one that has moved."""
+    code = [path for folder in ("tests", "examples", "benchmarks") for path in (ROOT / folder).rglob("*.py")]
+    ours = {(path, name) for path in LIBRARY + code for name in imports(path) if name.startswith("minitensor.")}
+    assert [(path, name) for path, name in ours if name not in FILES] == []
+
+
+def run_at_import(node):
+    """The nodes that are not inside a function."""
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+            yield child
+            yield from run_at_import(child)
+
+
+def patches(path):
+    """What importing a file assigns to, within things that it has imported."""
+    nodes = list(run_at_import(tree(path)))
+    foreign = {(node.asname or node.name).partition(".")[0] for node in nodes if isinstance(node, ast.alias)}
+    for node in nodes:
+        is_assigned = isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load)
+        if is_assigned or (isinstance(node, ast.Call) and ast.unparse(node.func) == "setattr"):
+            owner = node.value if is_assigned else node.args[0]
+            if foreign & {name.id for name in ast.walk(owner) if isinstance(name, ast.Name)}:
+                yield ast.unparse(node)
+
+
+def test_no_file_patches_another():
+    found = {dotted(path): patched for path in LIBRARY if (patched := list(patches(path)))}
+    assert found == {"minitensor.backends.cudnn": ["sys.modules[__name__].__class__"]}  # its way to have properties
+
+
+def test_importing_changes_only_two_things_in_python():
+    """A hook keeps Ctrl-C from being lost in a finalizer, and a finder opens old pickles."""
+    script = """
+        import builtins, os, signal, sys, threading, numpy
+
+        def state():
+            found = {f"{x.__name__}.{k}": v for x in (builtins, numpy, os, sys, threading) for k, v in vars(x).items()}
+            found |= {f"signal {number}": signal.getsignal(number) for number in signal.valid_signals()}
+            found |= {f"SystemExit.{name}": value for name, value in vars(SystemExit).items()}
+            return found | {f"finder from {type(x).__module__}": x for x in sys.meta_path}
+
+        before = state()
+        import minitensor, minitensor.vision
+        print(*sorted(name for name, x in state().items() if before.get(name) is not x and type(x) is not type(sys)))
+    """
+    assert run_python(script).strip() == "finder from minitensor.old_pickles sys.unraisablehook"
 
 
 @pytest.mark.parametrize(
