@@ -103,13 +103,9 @@ class TensorMethods:
     @property
     def grad(self: Any) -> Tensor | None:
         """The sum of the gradients that backward has found for a leaf."""
-        if self._grad is not None and (tracer := mode.current().tracer) is not None:
-            if not self._grad._storage.vm.is_traced:
-                tracer.refuse("a gradient from before the call cannot be read; pass it as an argument")
-            tracer.show_grads()
         if self._grad is None and (node := history.grad_fn(self)) and not node.keepers:
             warnings.warn("grad: backward fills it only for a leaf tensor, or after retain_grad()", stacklevel=2)
-        return self._grad
+        return mode.current().interceptor.grad_of(self)
 
     @grad.setter
     def grad(self: Any, value: Tensor | None) -> None:

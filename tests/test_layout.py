@@ -4,6 +4,7 @@ import ast
 import configparser
 import functools
 import graphlib
+import re
 
 import pytest
 
@@ -159,3 +160,24 @@ def test_setup_lists_every_package():
     setup.read(ROOT / "setup.cfg")
     folders = {path.parent.relative_to(ROOT).as_posix().removeprefix("kernels/") for path in LIBRARY + KERNELS}
     assert set(setup["options"]["packages"].split()) == {folder.replace("/", ".") for folder in folders}
+
+
+def outside(*places):
+    inside = [ROOT / "minitensor" / place for place in places]
+    return [path for path in LIBRARY if not any(map(path.is_relative_to, inside))]
+
+
+def test_only_the_vm_and_graph_ask_which_executor_they_have():
+    asking = re.compile(r"(?<!graph\.)\btracer\b|is_traced|rematable|remat_executor|\b(Tracer|EAGER|RematExecutor)\b")
+    allowed = "vm", "graph", "remat.py", "base/devices.py", "base/mode.py"
+    assert not [(path, found[0]) for path in outside(*allowed) if (found := asking.search(path.read_text()))]
+
+
+def test_addresses_leave_the_vm_only_through_pins():
+    # These have addresses of other things: a kernel's buffers, what MPI is handed, and shared segments.
+    for path in outside(
+        "vm", "memory", "ops/fusion", "ops/nn", "distributed/communicator.py", "utils/data/segments.py"
+    ):
+        source = path.read_text()
+        pins = set(re.findall(r"\.pin\(.*?\) as (\w+)", source))
+        assert set(re.findall(r"(\w*)\.address\b", source)) <= pins, f"{path} takes an address with no pin"

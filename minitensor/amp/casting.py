@@ -16,6 +16,7 @@ from minitensor.core.node import AccumulateGrad
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor
 from minitensor.vm.copies import CLONE
+from minitensor.vm.runtime import executor_for
 
 _ELIGIBLE = frozenset((dtypes.float16, dtypes.bfloat16, dtypes.float32))
 
@@ -68,7 +69,7 @@ class Caster:
         entry = casts.get(key)
         if entry is None or entry[0] != state:
             # Even under `no_grad` the cast gets a recipe, so that a budget can drop it while it waits here.
-            with mode.using(inside="function") if x._spec.device.rematable else nullcontext():
+            with mode.using(inside="function") if executor_for(x._spec.device).can_spill else nullcontext():
                 entry = casts[key] = state, apply(CLONE, (x,), (wanted,))
         elif region := current.region:  # its rerun will make this cast for itself
             region.note((CLONE, (wanted,)), (x,), (entry[1],), False)

@@ -86,7 +86,7 @@ class _Scaler:
         if not self._enabled:
             return outputs
         if isinstance(outputs, Tensor):
-            mode.refuse_in_trace(_IN_A_TRACE)
+            mode.side_effect(_IN_A_TRACE)
             return self._scaled(outputs)
         if not isinstance(outputs, Iterable) or isinstance(outputs, str):
             raise ValueError(f"scale: outputs must be a Tensor or an iterable of Tensors, not {type(outputs).__name__}")
@@ -97,7 +97,7 @@ class _Scaler:
         """Divide the optimizer's gradients by the scale ahead of `step`, so as to clip or read them."""
         if not self._enabled:
             return
-        mode.refuse_in_trace(_IN_A_TRACE)
+        mode.side_effect(_IN_A_TRACE)
         if optimizer in self._stepped:
             raise RuntimeError("unscale_() is being called after step(); call update() first")
         if optimizer in self._unscaled:

@@ -84,8 +84,7 @@ def _sum(first: _Gradient, second: _Gradient) -> _Gradient:
 def _accumulate(tensor: Tensor, gradient: _Gradient, seeds: Collection[Storage]) -> None:
     """Add to `tensor.grad`, which is row-major and shares its memory with nothing. The `seeds` stay as they are."""
     new, recording = gradient.tensor, mode.current().grad_enabled
-    if (tracer := mode.current().tracer) is not None:
-        tracer.borrow_grad(tensor)
+    mode.current().interceptor.on_accumulate(tensor)
     with _accumulating:
         if tensor._grad is not None:
             if recording or tensor._grad.requires_grad or tensor._grad._storage in seeds:
@@ -119,7 +118,7 @@ class _Pass:
         self, roots: Sequence[Edge], wanted: Collection[Edge] | None, retain_graph: bool, fills_grads: bool
     ) -> None:
         self._wanted, self._retain_graph, self._fills_grads = wanted, retain_graph, fills_grads
-        self._tracer = mode.current().tracer
+        self._on_visit = mode.current().interceptor.on_visit
         self._arrived: dict[Node, dict[int, _Gradient]] = {}
         self._roots = {node for node, _ in roots}
         self._seeds: set[Storage] = set()
@@ -216,8 +215,7 @@ class _Pass:
         needs = [edge is not None and (useful is None or edge[0] in useful) for edge in node.edges]
         if True not in needs:
             return
-        if self._tracer is not None:
-            self._tracer.enter_node(node)
+        self._on_visit(node)
         if type(node) is CopySlices:
             is_private = not holders and not mode.current().grad_enabled
             whole = history.detach(gradient.tensor) if is_private else gradient.tensor
@@ -361,12 +359,12 @@ def backward(
         wanted = _edges("backward", "input", listed)
         for tensor in listed:
             history.retain_grad(tensor)
-    if (tracer := mode.current().tracer) is None:
-        _run("backward", tensors, grad_tensors, wanted, retain_graph, create_graph)
-        return
-    _edges("backward", "output", tensors := _listed(tensors))
-    with tracer.backward_from(tensors, grad_tensors is not None) as losses:
-        _run("backward", losses, grad_tensors, wanted, retain_graph, create_graph)
+    _edges("backward", "output", outputs := _listed(tensors))
+    mode.current().interceptor.backward(
+        lambda losses: _run("backward", losses, grad_tensors, wanted, retain_graph, create_graph),
+        outputs,
+        grad_tensors is not None,
+    )
 
 
 def grad(

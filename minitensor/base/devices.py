@@ -78,6 +78,11 @@ def with_remat(where: device) -> device:
     return device(f"{where._plain}+remat")
 
 
+def under_budget(*given: device) -> device | None:
+    """The first of these that is a "+remat" device."""
+    return next((where for where in given if where.rematable), None)
+
+
 def resolve_gpu(op: str, given: DeviceLike | None) -> device:
     """The GPU itself, whether or not the name ends in "+remat"."""
     if (gpu := resolve(given, CUDA)._plain) is CPU:

@@ -44,10 +44,10 @@ def _class_for(error: BaseException) -> type[BaseException]:
 
 def _raise_again(error: BaseException, frame: FrameType) -> None:
     """Once the frame's instruction has ended, as that may have many more finalizers to run."""
-    tracer, own = sys.gettrace(), (frame.f_trace, frame.f_trace_opcodes)
+    debugger, own = sys.gettrace(), (frame.f_trace, frame.f_trace_opcodes)
 
     def at_next_instruction(frame: FrameType, event: str, argument: Any) -> None:
-        sys.settrace(tracer)
+        sys.settrace(debugger)
         frame.f_trace, frame.f_trace_opcodes = own
         # To raise here could skip the release of a lock. This goes off as we return, and Python picks a safe place.
         fuse = Finalized()

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, NoReturn, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 Result = TypeVar("Result")
 
@@ -41,30 +41,78 @@ class Region(Protocol):
         """`how` is hashable, and with the inputs it fixes the values of the outputs."""
 
 
-class Tracer(Protocol):
-    """Stands in for every device's executor while a Graph is traced. It records calls, and runs none."""
+class Interceptor:
+    """What a trace has to see besides calls: modules, draws, gradients and side effects.
 
-    maybe_absent: dict[Any, Any]
-    is_accumulating: bool
+    These methods do the eager thing, and a trace overrides them. So their callers need not ask which is running.
+    """
 
-    def admit(self, inputs: Sequence[Any]) -> None:
-        """Look over a call's inputs, before anything is made of their layouts."""
+    executor: Any = None  # which stands in for those of all devices
+    # Two that are None unless there is something to do, as they would be called for each op:
+    on_inputs: Callable[[Sequence[Any]], None] | None = None  # a call's, before anything is made of their layouts
+    on_node: Callable[[Any], None] | None = None  # one that autograd has just recorded
 
-    def infer(self, key: tuple[Any, ...]) -> Any:
-        """A call with no launch."""
+    def __init__(self) -> None:
+        self.calls: dict[Any, Any] = {}  # the prepared ones, by their keys
 
-    def run(self, call: Any, inputs: Sequence[Any]) -> list[Any]: ...
-    def in_standard_order(self, storage: Any) -> Any: ...
-    def constant(self, tensor: Any) -> Any: ...
-    def draw(self, generator: Any) -> tuple[int, int]: ...
-    def call_module(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
-    def note_node(self, node: Any) -> None: ...
-    def enter_node(self, node: Any) -> None: ...
-    def backward_from(self, outputs: list[Any], has_gradient: bool) -> AbstractContextManager[list[Any]]: ...
-    def show_grads(self) -> None: ...
-    def borrow_grad(self, leaf: Any) -> None: ...
-    def grad_of(self, leaf: Any) -> Any: ...
-    def refuse(self, what: str) -> NoReturn: ...
+    def side_effect(self, what: str) -> None:
+        """The caller is about to do what a trace could not repeat. `what` is the trace's objection."""
+
+    def module_call(self, module: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """What to call for a module. `forward` includes its hooks."""
+        return forward
+
+    def draw(self, generator: Any) -> tuple[int, int]:
+        """The seed and the offset for a random op."""
+        return generator._advance()
+
+    def constant(self, make: Callable[[], Result]) -> Result:
+        """A tensor that no op makes, but that comes from the program's data."""
+        return make()
+
+    def reordered(self, storage: Result, reorder: Callable[[Result], Result]) -> Result:
+        """The row-major copy that is to take the place of a tagged storage."""
+        return reorder(storage)
+
+    def on_new_data(self, tensor: Any) -> None:
+        """It is about to be pointed at other memory."""
+
+    # Gradients, as the user sees them
+
+    def on_grads_used(self) -> None:
+        """In a trace they may still be scaled until now."""
+
+    def grad_of(self, leaf: Any) -> Any:
+        return leaf._grad
+
+    def set_grad(self, leaf: Any, grad: Any) -> None:
+        leaf._grad = grad
+
+    # Gradients, as backward and data parallelism see them
+
+    def backward(self, run: Callable[[list[Any]], object], outputs: list[Any], has_gradients: bool) -> None:
+        """Have `run` fill the gradients from these outputs, or from their scaled forms."""
+        run(outputs)
+
+    def on_visit(self, node: Any) -> None:
+        """Backward is about to run this node."""
+
+    def on_accumulate(self, leaf: Any) -> None:
+        """Backward is about to add to its gradient."""
+
+    def syncs_grads(self, is_asked: bool) -> bool:
+        """Whether the next backward pass is to average its gradients over the ranks."""
+        return is_asked
+
+    def local_grad(self, leaf: Any) -> tuple[Any, bool]:
+        """What backward has left, and whether it is sure that there is any."""
+        return leaf._grad, leaf._grad is not None
+
+    def on_maybe_absent(self, leaf: Any, is_absent: Any) -> None:
+        """Its gradient stands for none if this 0-dim tensor, which has no value yet, turns out true."""
+
+
+EAGER = Interceptor()
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +121,7 @@ class Mode:
     autocast: Autocast | None = None
     saved_hooks: SavedTensorHooks | None = None
     region: Region | None = None
-    tracer: Tracer | None = None
+    interceptor: Interceptor = EAGER
     # Why gradients are off, if autograd turned them off: for the forward of a Function, or for a backward pass.
     inside: Literal["function", "backward"] | None = None
     # Told `(op, inputs, attrs, result)` after each call.
@@ -94,16 +142,9 @@ def is_autocasting(device_type: str) -> bool:
     return autocast is not None and autocast.is_enabled(device_type)
 
 
-def refuse_in_trace(what: str = "a tensor's values cannot be read") -> None:
+def side_effect(what: str = "a tensor's values cannot be read") -> None:
     """For whatever would be done once, when a Graph is traced, and not at each of its calls."""
-    if (tracer := current().tracer) is not None:
-        tracer.refuse(what)
-
-
-def show_grads() -> None:
-    """Call before a `grad` is read or set for the user, as in a Graph it may still be scaled."""
-    if (tracer := current().tracer) is not None:
-        tracer.show_grads()
+    current().interceptor.side_effect(what)
 
 
 def change(**changes: Any) -> Mode:

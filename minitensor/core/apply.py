@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from minitensor.base.devices import CPU, device
+from minitensor.base.devices import CPU, device, under_budget
 from minitensor.base.errors import OutOfMemoryError
 from minitensor.base.mode import Mode
 from minitensor.base.mode import current as current_mode
@@ -23,7 +23,7 @@ from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor, wrap
 from minitensor.core.views import check_recordable_write, edge_of, link_of, make_view, record_write
 from minitensor.vm.copies import CONTIGUOUS, COPY_
-from minitensor.vm.executor import Call, prepared
+from minitensor.vm.executor import Call
 from minitensor.vm.runtime import prepare
 from minitensor.vm.storage import NoAddressError
 from minitensor.vm.transfer import TRANSFER
@@ -45,8 +45,9 @@ def apply(op: Op, inputs: Sequence[Any], attrs: tuple[Any, ...] = ()) -> Any:
     else:
         if mode.autocast is not None:
             inputs = mode.autocast(op, inputs)
-        if (tracer := mode.tracer) is not None:
-            tracer.admit(inputs)
+        interceptor = mode.interceptor
+        if interceptor.on_inputs is not None:
+            interceptor.on_inputs(inputs)
         key: list[Any] = [op, attrs]
         operands: list[Any] = []
         may_need_grad = False
@@ -62,11 +63,11 @@ def apply(op: Op, inputs: Sequence[Any], attrs: tuple[Any, ...] = ()) -> Any:
                     may_need_grad = True
             else:
                 return apply(op, _converted(op, inputs), attrs)
-        call = prepared.get(tuple(key))
+        call = interceptor.calls.get(tuple(key))
         if call is None:
             if (gathered := _on_one_device(op, inputs, attrs)) is not None:
                 return apply(op, gathered, attrs)
-            call = (tracer.infer if tracer else prepare)(tuple(key))
+            call = prepare(tuple(key))
         may_need_grad = may_need_grad and mode.grad_enabled
 
         if call.mutates:
@@ -78,7 +79,7 @@ def apply(op: Op, inputs: Sequence[Any], attrs: tuple[Any, ...] = ()) -> Any:
             if may_need_grad and op.rules and call.outputs[0].dtype.is_floating_point and any(edges := _edges(inputs)):
                 # Before the op runs, so that a checkpoint's rerun can stop here if it wants only the inputs.
                 node, wanted_outputs = _new_node(call, inputs, edges, mode)
-            storages = call.run(call, operands) if tracer is None else tracer.run(call, inputs)
+            storages = call.run(call, operands)
             if len(storages) == 1:  # `wrap(spec, Storage(vm))`, without the cost of two calls
                 result = _new(Tensor)
                 result._storage = storage = _new(Storage)
@@ -140,7 +141,7 @@ def _on_one_device(op: Op, inputs: Sequence[Any], attrs: tuple[Any, ...]) -> lis
         if other is not home:
             raise RuntimeError(
                 f"{op.name}: expected all tensors to be on the same device, but found {home} and {other}; "
-                f"{_what_to_move(names, places, home if home.rematable else other)}"
+                f"{_what_to_move(names, places, under_budget(home, other))}"
             )
     return [
         apply(TRANSFER, (x,), (home, False)) if place in places and places[place].device is not home else x
@@ -148,8 +149,8 @@ def _on_one_device(op: Op, inputs: Sequence[Any], attrs: tuple[Any, ...]) -> lis
     ]
 
 
-def _what_to_move(names: list[str], places: dict[int, Spec], home: device) -> str:
-    if not home.rematable:
+def _what_to_move(names: list[str], places: dict[int, Spec], home: device | None) -> str:
+    if home is None:
         return "move one with .to()"
     _, place = max((spec.ndim, place) for place, spec in places.items() if spec.device is not home)
     return f"move {names[place] or f'input {place}'}, a {places[place]} tensor, or its module, with .to('{home}')"
@@ -161,8 +162,8 @@ def _new_node(
     """A node with the inputs saved that its rules will want, and the names of the outputs that they will want."""
     op, hooks = call.op, mode.saved_hooks
     node = OpNode(op, call.attrs, edges, call.inputs, call.outputs[0], call.mixes_widths)
-    if mode.tracer is not None:
-        mode.tracer.note_node(node)
+    if mode.interceptor.on_node is not None:
+        mode.interceptor.on_node(node)
     needs = (True,) if op.is_variadic else tuple([edge is not None for edge in edges])
     wanted_inputs, wanted_outputs = wanted_by_rules(op, needs)
     saved: Any = node.saved
@@ -187,11 +188,9 @@ def _save_outputs(node: Any, wanted: Names, outputs: Sequence[Tensor], mode: Mod
 
 def _overlaps_in_part(x: Tensor, target: Tensor) -> bool:
     """Whether writing the target, element by element, might change an element of `x` before it is read."""
-    ours, theirs = x._storage.vm, target._storage.vm
-    are_apart = (ours.owned and (theirs.owned or ours.device.rematable)) or ours.is_traced or theirs.is_traced
-    if ours is not theirs and are_apart:
+    if (distance := x._storage.vm.distance_from(target._storage.vm)) is None:
         return False
-    gap = x._offset - target._offset + (0 if ours is theirs else ours.address.__index__() - theirs.address.__index__())
+    gap = distance + x._offset - target._offset
     return -x._spec.extent < gap < target._spec.extent and not (gap == 0 and x._spec is target._spec)
 
 
@@ -227,7 +226,7 @@ def _write(call: Call, inputs: Sequence[Any], operands: list[Any], may_need_grad
         for x in targets:
             x._storage.version += 1
         try:
-            call.run(call, operands) if mode.tracer is None else mode.tracer.run(call, inputs)
+            call.run(call, operands)
         except _REFUSALS:
             for x in targets:
                 x._storage.version -= 1

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import operator
 import weakref
 import zlib
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,7 @@ class _Exported:
             _loans[storage] = _loans.get(storage, 0) + 1
         self.__array_interface__ = {
             "version": 3,
-            "data": (operator.index(vm.address) + offset, not writable),
+            "data": (vm.pin_for_life() + offset, not writable),
             "typestr": np.dtype(spec.dtype.name).str,
             "shape": spec.shape,
             "strides": tuple(stride * spec.dtype.itemsize for stride in spec.strides),
@@ -63,7 +63,7 @@ def exported() -> set[VmStorage]:
 
 
 def array_over(tensor: Tensor, writable: bool) -> np.ndarray:
-    mode.refuse_in_trace()
+    mode.side_effect()
     spec = tensor._spec
     if not spec.numel:
         return np.empty(spec.shape, spec.dtype.name)
@@ -108,13 +108,13 @@ def to_numpy(self: Tensor, *, force: bool = False) -> np.ndarray:
         raise TypeError("numpy: NumPy has no bfloat16; use tensor.float().numpy()")
     if not force and self.is_cuda:
         raise TypeError(f"numpy: can't convert a {self.device} tensor to an array; use tensor.cpu() to copy it first")
-    would_lose_writes = self.is_cpu and self._spec.device.rematable
-    self = _moved(self, CPU)
-    return array_over(self, is_writable(self._storage.make_row_major()) and not would_lose_writes)
+    moved = _moved(self, CPU)
+    would_lose_writes = self.is_cpu and moved is not self
+    return array_over(moved, is_writable(moved._storage.make_row_major()) and not would_lose_writes)
 
 
 def as_array(self: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-    if copy is False and self._spec.device.rematable:
+    if copy is False and self._spec.device is not CPU:
         raise ValueError(f"a tensor on {self.device} cannot be seen as an array without a copy")
     return np.array(to_numpy(self), dtype, copy=copy)
 
@@ -150,16 +150,16 @@ def share(op: str, ndarray: np.ndarray, writable: bool) -> Tensor:
 
 def copy_in(array: np.ndarray, dtype: dtypes.dtype, destination: device = CPU) -> Tensor:
     """A contiguous tensor in the allocator's memory, with an array's values."""
-    if (tracer := mode.current().tracer) is not None:
-        with mode.using(tracer=None, region=None):
-            constant = copy_in(array, dtype, destination)
-        return known_by_values(tracer.constant(constant), array)
+    return known_by_values(mode.current().interceptor.constant(partial(_copied, array, dtype, destination)), array)
+
+
+def _copied(array: np.ndarray, dtype: dtypes.dtype, destination: device) -> Tensor:
     spec = make_spec(array.shape, carrier(dtype), CPU)
     tensor = wrap(spec, empty_storage(spec.extent))
     values = array_over(tensor, True)
     with np.errstate(over="ignore", invalid="ignore"):
         np.copyto(values, array, casting="unsafe")
-    return known_by_values(_moved(tensor if spec.dtype is dtype else _cast(tensor, dtype), destination), values)
+    return _moved(tensor if spec.dtype is dtype else _cast(tensor, dtype), destination)
 
 
 _C_TYPES: dict[dtypes.dtype, Any] = {
@@ -175,10 +175,7 @@ def item(self: Tensor) -> Any:
         raise RuntimeError(f"item: a tensor of shape {list(self._spec.shape)} is not a single number")
     if self._spec.device is not CPU or self._spec.dtype not in _C_TYPES:
         return peek(self).item()
-    if mode.current().tracer is not None:
-        mode.refuse_in_trace()
-    vm = self._storage.vm
-    return _C_TYPES[self._spec.dtype].from_address(operator.index(vm.address) + self._offset).value
+    return _C_TYPES[self._spec.dtype].from_address(self._storage.vm.pin_for_life() + self._offset).value
 
 
 def tolist(self: Tensor) -> Any:

@@ -39,7 +39,7 @@ class Generator:
         return self._restart(seed % 2**64, 0)
 
     def _restart(self, seed: int, offset: int) -> Generator:
-        mode.refuse_in_trace("a generator cannot be seeded")
+        mode.side_effect("a generator cannot be seeded")
         region = mode.current().region
         if region is None or not region.is_rerun:  # a rerun takes logged draws, and must leave later ones alone
             with _drawing:
@@ -71,8 +71,9 @@ class Generator:
     def _draw(self) -> tuple[int, int]:
         """The seed, as a signed word, and the offset for one op."""
         current = mode.current()
-        fresh = self._advance if current.tracer is None else partial(current.tracer.draw, self)
-        return fresh() if current.region is None else current.region.draw(fresh)
+        if current.region is None:
+            return current.interceptor.draw(self)
+        return current.region.draw(partial(current.interceptor.draw, self))
 
     def _advance(self) -> tuple[int, int]:
         with _drawing:

@@ -64,10 +64,7 @@ def set_grad(self: Tensor, grad: Tensor | None) -> None:
         if grad is self:
             raise RuntimeError("grad: a tensor cannot be its own gradient")
         grad._storage.keep()
-    if (tracer := mode.current().tracer) is not None:
-        tracer.show_grads()
-        tracer.borrow_grad(self)
-    self._grad = grad
+    mode.current().interceptor.set_grad(self, grad)
 
 
 def detach(input: Tensor) -> Tensor:
@@ -86,12 +83,8 @@ def detach_(self: Tensor) -> Tensor:
 
 def set_data(self: Tensor, data: Tensor) -> None:
     spec, edge = require_tensor("data", data, "the new data"), edge_of(self)
-    if not self._storage.vm.is_traced and (data._storage, spec, data._offset) != (
-        self._storage,
-        self._spec,
-        self._offset,
-    ):
-        mode.refuse_in_trace("a tensor from outside cannot be given other data or be converted; use copy_()")
+    if (data._storage, spec, data._offset) != (self._storage, self._spec, self._offset):
+        mode.current().interceptor.on_new_data(self)
     if edge and not spec.dtype.is_floating_point:
         raise RuntimeError(f"data: a tensor that requires grad cannot take {spec.dtype.name} data")
     if edge and isinstance(edge[0], AccumulateGrad):

@@ -24,7 +24,7 @@ def _switch(moved: dict[Storage, VmStorage]) -> None:
 
 
 def offload(tensors: Iterable[Tensor]) -> None:
-    mode.refuse_in_trace("a tensor cannot be offloaded")
+    mode.side_effect("a tensor cannot be offloaded")
     storages, exported = _storages(tensors, offloaded=False), exchange.exported()
     for storage, tensor in storages.items():
         if not storage.vm.owned or storage.vm in exported:

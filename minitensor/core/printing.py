@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from minitensor.base import dtypes, mode
-from minitensor.core import exchange, history, offload
+from minitensor.base import dtypes
+from minitensor.base.devices import CPU
+from minitensor.core import exchange, history
 from minitensor.core.tensor import Tensor
 
 _PREFIX = "tensor("
@@ -61,7 +62,7 @@ def _values(tensor: Tensor) -> str:
 
 def _notes(tensor: Tensor) -> Iterator[str]:
     """What the values alone do not tell."""
-    if not tensor.is_cpu or tensor.device.rematable:
+    if tensor.device is not CPU:
         yield f"device='{tensor.device}'"
     if not tensor.numel() and tensor.ndim != 1:
         yield f"size={tuple(tensor.shape)}"
@@ -74,8 +75,7 @@ def _notes(tensor: Tensor) -> Iterator[str]:
 
 
 def describe(self: Tensor) -> str:
-    is_traced = self._storage.vm.is_traced or mode.current().tracer is not None
-    absence = "traced" if is_traced else "offloaded" if offload.is_offloaded([self]) else None
+    absence = self._storage.vm.absence
     text = _PREFIX + (f"<{absence} {self._spec}>" if absence else _values(self))
     for note in _notes(self):
         fits = len(text.rpartition("\n")[2] + note) + 4 <= _LINE_WIDTH

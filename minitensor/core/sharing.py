@@ -101,7 +101,7 @@ def _after(gpu: device, stream: int) -> None:
 
 def _capsule(tensor: Tensor, stream: Any, max_version: Any) -> Any:
     spec, vm = tensor._spec, tensor._storage.make_row_major()
-    if spec.device.rematable:
+    if runtime.executor_for(spec.device).can_spill:
         raise BufferError(f"a tensor on {spec.device} may move, and cannot be shared; use .to('{spec.device._plain}')")
     if tensor.is_cuda:
         _lend(vm, _checked_stream("__dlpack__", stream))
@@ -223,7 +223,7 @@ def _consume(capsule: Any, is_bare: bool) -> Tensor:
 def cuda_array_interface(self: Tensor) -> dict[str, Any]:
     """Version 3 of the protocol. Only a tensor on a GPU has the attribute."""
     spec = self._spec
-    if not self.is_cuda or spec.dtype is dtypes.bfloat16 or spec.device.rematable:
+    if not self.is_cuda or spec.dtype is dtypes.bfloat16 or runtime.executor_for(spec.device).can_spill:
         raise AttributeError(f"a {spec.dtype.name} tensor on {spec.device} has no __cuda_array_interface__")
     if edge_of(self):
         raise RuntimeError("__cuda_array_interface__: the tensor requires grad; use tensor.detach()")

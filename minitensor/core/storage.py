@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import operator
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -50,15 +49,13 @@ class Storage:
         return self.vm.nbytes
 
     def data_ptr(self) -> int:
-        mode.refuse_in_trace()
-        return operator.index(self.make_row_major().address)
+        return self.make_row_major().pin_for_life()
 
     def make_row_major(self) -> VmStorage:
         """Put the bytes in standard order for good, as a view or an export needs. No value changes, nor the version."""
         if self.vm.tag is not None:
             with _settling:
-                tracer = mode.current().tracer
-                self.point_at((tracer.in_standard_order if tracer else in_standard_order)(self.vm))
+                self.point_at(mode.current().interceptor.reordered(self.vm, in_standard_order))
         return self.vm
 
     def keep(self) -> None:
@@ -89,10 +86,10 @@ class Storage:
 
 def memory_of(vm: VmStorage) -> memoryview:
     """The bytes of a storage in main memory, as they lie. The view keeps them alive."""
-    mode.refuse_in_trace()
-    array: Any = (ctypes.c_ubyte * vm.nbytes).from_address(operator.index(vm.address)) if vm.nbytes else None
-    if array is None:
+    address = vm.pin_for_life()
+    if not vm.nbytes:
         return memoryview(bytearray())
+    array: Any = (ctypes.c_ubyte * vm.nbytes).from_address(address)
     array.storage = vm
     return memoryview(array).cast("B")
 

@@ -16,6 +16,7 @@ from minitensor.core.tensor import Tensor
 from minitensor.distributed.rounds import Combination
 from minitensor.ops.optim.packing import MOST_PARTS, edges_in_pack, pack, unpack_
 from minitensor.ops.tensor.creation import tensor
+from minitensor.vm.runtime import executor_for
 
 
 def grouped(tensors: Sequence[Tensor], most_bytes: int, sent_as: Callable[[dtype], dtype]) -> list[list[Tensor]]:
@@ -40,6 +41,7 @@ class Bucket:
 
     def __init__(self, members: list[Tensor], dtype: dtype) -> None:
         self.members, self.dtype, self.device = members, dtype, members[0].device
+        self.executor = executor_for(self.device)
         self._edges = edges_in_pack([x._spec.numel for x in members], dtype.itemsize)
 
     def signature(self) -> str:
@@ -70,7 +72,7 @@ class ValueBucket(Bucket):
         # A constant buffer gets the values that it had. Counting that as a write would spoil graphs that have saved it.
         versions = {x._storage: x._storage.version for x in self.members if not isinstance(x, Parameter)}
         # A trace cannot compare values. Its plan counts the write at every call.
-        altered = self._altered_by(flat) if versions and mode.current().tracer is None else set()
+        altered = self._altered_by(flat) if versions and self.executor.has_values else set()
         unpack_(self.members, flat, self._edges[:-1])
         for storage in versions.keys() - altered:
             storage.version = versions[storage]
@@ -100,9 +102,9 @@ class GradientBucket(Bucket):
     def __init__(self, parameters: list[Tensor], numbers: list[int], world_size: int, lends_views: bool) -> None:
         super().__init__(parameters, dtypes.widened(parameters[0].dtype))
         self._numbers = numbers  # among all the model's parameters
-        self._world_size, self._tracer = world_size, mode.current().tracer
+        self._world_size, self._interceptor = world_size, mode.current().interceptor
         # In a Graph nothing can tell a view from a copy, and the arena need not hold each gradient twice.
-        self._lends_views = lends_views or self._tracer is not None
+        self._lends_views = lends_views or not self.executor.has_values
 
     @classmethod
     def all_for(cls, parameters: Sequence[Tensor], most_bytes: int, world_size: int, lends_views: bool) -> list[Bucket]:
@@ -115,11 +117,11 @@ class GradientBucket(Bucket):
         return f"{super().signature()} {self._numbers}"
 
     def fill(self) -> Tensor:
-        tracer, parts, self._is_present = self._tracer, [], []
+        parts, self._is_present = [], []
         for x in self.members:
-            grad = x._grad if tracer is None else tracer.grad_of(x)
+            grad, is_present = self._interceptor.local_grad(x)
             parts.append(x.new_zeros(()).expand(x.shape) if grad is None else grad)
-            self._is_present.append(grad is not None and (tracer is None or x not in tracer.maybe_absent))
+            self._is_present.append(is_present)
         marks = tensor(self._is_present, dtype=self.dtype, device=self.device)
         # Dividing first costs no pass of its own, and a sum cannot overflow where the mean would not.
         return pack([*parts, marks], self.dtype, self._world_size)
@@ -127,7 +129,8 @@ class GradientBucket(Bucket):
     def empty(self, flat: Tensor) -> None:
         marks = flat.narrow(0, self._edges[-1], len(self.members))
         # Reading the marks waits for a GPU, and a trace cannot read them at all.
-        is_used = [True] * len(marks) if all(self._is_present) or self._tracer else marks.tolist()
+        has_values = self.executor.has_values
+        is_used = marks.tolist() if has_values and not all(self._is_present) else [True] * len(marks)
         grads, starts = [], []
         for place, (x, start) in enumerate(zip(self.members, self._edges, strict=False)):
             if not is_used[place]:
@@ -138,7 +141,7 @@ class GradientBucket(Bucket):
             else:
                 grads.append(x._grad)
                 starts.append(start)
-            if self._tracer and not self._is_present[place]:
-                self._tracer.maybe_absent[x] = marks[place] == 0
+            if not (has_values or self._is_present[place]):
+                self._interceptor.on_maybe_absent(x, marks[place] == 0)
         if grads:
             unpack_(grads, flat, starts)

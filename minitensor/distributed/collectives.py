@@ -16,7 +16,7 @@ from minitensor.ops.tensor.joining import stack
 
 
 def _enter(name: str, group: ProcessGroup | None) -> ProcessGroup:
-    mode.refuse_in_trace(f"{name} cannot be called")
+    mode.side_effect(f"{name} cannot be called")
     return process_group.resolve(name, group)
 
 

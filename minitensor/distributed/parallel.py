@@ -68,7 +68,7 @@ class DistributedDataParallel(Module):
         self.require_backward_grad_sync = True
         if get_world_size() == 1:
             return
-        mode.refuse_in_trace(f"a {_NAME} cannot be made")
+        mode.side_effect(f"a {_NAME} cannot be made")
         _check_alike(self._description(bool(init_sync), shares_buffers))
         reducer.register(self)
         if init_sync:
@@ -81,9 +81,7 @@ class DistributedDataParallel(Module):
             args, kwargs = map_leaves(lambda x: x.to(home) if isinstance(x, Tensor) else x, (args, kwargs))
         result, now = self.module(*args, **kwargs), mode.current()
         if now.grad_enabled and get_world_size() > 1 and not (now.region and now.region.is_rerun):
-            # A Graph's call is a whole step, so there it is the Graph that knows which backward is the last.
-            wants_average = not now.tracer.is_accumulating if now.tracer else self.require_backward_grad_sync
-            reducer.note_forward(self, result, bool(wants_average))
+            reducer.note_forward(self, result, now.interceptor.syncs_grads(bool(self.require_backward_grad_sync)))
         return result
 
     @contextmanager

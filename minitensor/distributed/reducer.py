@@ -106,7 +106,7 @@ class Reduction:
         self._buckets, self._sent_count = buckets, 0
         self._checksum = zlib.crc32(" ".join(bucket.signature() for bucket in buckets).encode())
         self._in_flight: deque[tuple[Bucket, Tensor]] = deque()
-        self._is_traced = mode.current().tracer is not None  # and then the plan does the polling
+        self._polls = all(bucket.executor.has_values for bucket in buckets)  # a Graph's plan does its own polling
         self._leaves = [_leaves_of(bucket) for bucket in buckets]
         # A parameter that the graph does not lead to holds nothing up, unless a pass within this one may yet reach it.
         may_nest = any(node.is_opaque for node in nodes)
@@ -117,19 +117,19 @@ class Reduction:
             self._unfinished.remove(node)
             while self._is_next_ready():
                 self._send()
-        while self._in_flight and not self._is_traced and rounds.has_arrived():
+        while self._in_flight and self._polls and rounds.has_arrived():
             self._receive()
 
     def _is_next_ready(self) -> bool:
         place = self._sent_count
-        if place == len(self._buckets) or not self._leaves[place] or self._buckets[place].device.rematable:
+        if place == len(self._buckets) or not self._leaves[place] or self._buckets[place].executor.can_spill:
             return False
         return self._unfinished.isdisjoint(self._leaves[place])
 
     def finish(self, one_at_a_time: bool = False) -> None:
         while self._sent_count < len(self._buckets):
             # A remat device's buckets count towards its budget. They have waited for the activations to make room.
-            is_alone = one_at_a_time or self._buckets[self._sent_count].device.rematable
+            is_alone = one_at_a_time or self._buckets[self._sent_count].executor.can_spill
             self._send()
             while is_alone and self._in_flight:
                 self._receive()

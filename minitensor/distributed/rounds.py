@@ -58,7 +58,7 @@ class _Channel:
             self._open_round(ticket)
         with storage.pin() as bucket:
             flight = self._take_off(bucket, spec, ticket.combination)
-            if storage.device.rematable:  # where the next op may move it
+            if runtime.executor_for(storage.device).can_spill:  # where the next op may move it
                 self._wait_for(flight)
                 flight = _Flight(flight.request, lambda: None)
         self._flights.append(flight)
@@ -108,14 +108,14 @@ class _Channel:
         stage = bucket
         if bucket.device is not CPU and not self._ranks.takes_cuda_memory:
             stage = runtime.cuda.allocate_pinned(bucket.nbytes)
-            copy_bytes(stage, bucket, bucket.address, non_blocking=True)
-        span = Span(stage.address, spec.numel, spec.dtype, stage)
+            copy_bytes(stage, bucket, 0, non_blocking=True)
+        span = Span(stage.pin_for_life(), spec.numel, spec.dtype, stage)
         if bucket.device is not CPU:
             span = span._replace(is_ready=GpuReaches(bucket.device))
 
         def land() -> None:
             if stage is not bucket:
-                copy_bytes(bucket, stage, stage.address, non_blocking=True)
+                copy_bytes(bucket, stage, 0, non_blocking=True)
 
         return _Flight(self._ranks.all_reduce(span) if combination == "sum" else self._ranks.broadcast(span), land)
 

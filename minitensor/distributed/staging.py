@@ -53,7 +53,7 @@ class Work:
 
 
 def unrecorded() -> AbstractContextManager[None]:
-    mode.refuse_in_trace("ranks cannot communicate")
+    mode.side_effect("ranks cannot communicate")
     return mode.using(grad_enabled=False, autocast=None)
 
 
@@ -106,7 +106,7 @@ class _Stage:
 
 def _copy(tensor: Tensor, home: device, kind: dtype) -> Tensor:
     """A contiguous copy. One from a GPU is in pinned memory, and may not have arrived yet."""
-    if tensor.device.rematable:  # leave the budget first, so that the copies below evict nothing
+    if runtime.executor_for(tensor.device).can_spill:  # leave the budget first, so that the copies below evict nothing
         tensor = tensor.to(tensor.device._plain)
     elif tensor.device is home and tensor.dtype is kind and tensor.is_contiguous():
         return tensor.clone()

@@ -1,6 +1,6 @@
 """`nn.Graph`: a step is traced once, rewritten by passes, and then replayed natively.
 
-tracer, capture     from `build` to a Program
+tracer, capture     from `build` to a Program, on the storages of `symbols`
 ir, verify          what a Program is
 passes/             rewrites, and the memory plan
 budgeting           fitting one in a budget

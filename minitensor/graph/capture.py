@@ -84,7 +84,7 @@ class _Attempt:
         outer = mode.current().autocast
         fresh = {"grad_enabled": True, "saved_hooks": None, "region": None, "inside": None, "observer": None}
         try:
-            with mode.using(tracer=tracer, autocast=outer and outer.afresh(), **fresh):
+            with tracer.installed(autocast=outer and outer.afresh(), **fresh):
                 for x in given:
                     tracer.check_device(x.device)
                 for parameter in training.parameters():
@@ -140,7 +140,7 @@ def _is_tensor(leaf: object) -> bool:
 
 def _loss_for_backward(members: Members, scaled: ScaledGradients, loss: Tensor, has_gradient: bool) -> Tensor:
     if not members.training.trainers:
-        mode.refuse_in_trace("backward() has no effect without an optimizer; call add_optimizer, or use autograd.grad")
+        mode.side_effect("backward() has no effect without an optimizer; call add_optimizer, or use autograd.grad")
     steps = members.config._accumulation_steps
     loss = loss if has_gradient or loss.numel() == 1 else loss.mean()
     return scaled.scale(loss if steps == 1 else loss / steps)

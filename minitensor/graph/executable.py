@@ -17,7 +17,7 @@ from minitensor.vm.device import DeviceExecutor, Replay
 from minitensor.vm.executor import Call
 from minitensor.vm.fusion import Read
 from minitensor.vm.runtime import call_on
-from minitensor.vm.storage import ForeignMemory, VmStorage
+from minitensor.vm.storage import VmStorage
 from minitensor.vm.transfer import copy_bytes
 from minitensor_kernels.cpu.linking import Place
 from minitensor_kernels.layout import round_up
@@ -124,14 +124,11 @@ def _timed(node: Node, call: Call, replay: Replay, storages: list[VmStorage]) ->
 
 def _window(place: Place, value: Value, storages: list[VmStorage]) -> VmStorage:
     """A value's bytes as a storage, which keeps the one that they lie in alive."""
-    whole = storages[place.operand]
-    return VmStorage(ForeignMemory(whole.address + place.offset, whole, True), value.nbytes, False, None, value.device)
+    return storages[place.operand].window(place.offset, value.nbytes)
 
 
 def _transfer(to: Place, start: Place, result: Value, storages: list[VmStorage]) -> None:
-    source = storages[start.operand]
-    if result.nbytes:
-        copy_bytes(_window(to, result, storages), source, source.address.__index__() + start.offset, non_blocking=False)
+    copy_bytes(_window(to, result, storages), storages[start.operand], start.offset, non_blocking=False)
 
 
 def _poll(poll: Callable[[], None], storages: list[VmStorage]) -> None:

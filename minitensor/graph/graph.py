@@ -20,6 +20,7 @@ from minitensor.graph.members import Members
 from minitensor.graph.passes import pipeline
 from minitensor.graph.plan import GraphPlan
 from minitensor.graph.signature import Signature, signature_of
+from minitensor.graph.tracer import Tracer
 from minitensor.graph.verify import Verifier
 from minitensor.module.loading import IncompatibleKeys
 from minitensor.module.module import Module
@@ -117,7 +118,7 @@ class Graph:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         members = self._members
-        if (tracer := mode.current().tracer) is not None:
+        if isinstance(tracer := mode.current().interceptor, Tracer):
             if self.training:
                 tracer.refuse("a Graph that has an optimizer cannot be called")
             return self.build(*args, **kwargs)

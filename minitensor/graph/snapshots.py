@@ -17,6 +17,7 @@ import numpy as np
 from minitensor.base.nesting import children
 from minitensor.core.tensor import Tensor
 from minitensor.graph.signature import PLAIN
+from minitensor.graph.symbols import is_traced
 
 ABSENT = object()
 CONTAINERS = dict, list, set, bytearray, array.array, collections.deque, types.MappingProxyType
@@ -170,7 +171,7 @@ def holds_traced(values: Iterable[Any]) -> bool:
             continue
         seen.add(id(value))
         if isinstance(value, Tensor):
-            if value._storage.vm.is_traced:
+            if is_traced(value):
                 return True
         elif isinstance(value, types.FunctionType):
             pending += (value.__closure__, value.__defaults__)

@@ -99,7 +99,7 @@ class _Profile:
             handler = self._check_entropy
         elif not is_users(namespace):
             handler = None
-        elif mode.current().tracer is None:  # the library's own work, such as compiling a kernel
+        elif mode.current().interceptor is mode.EAGER:  # the library's own work, such as compiling a kernel
             return
         else:
             handler = self._listener.enter(code, namespace)

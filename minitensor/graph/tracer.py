@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from minitensor.autograd.checkpoint import checkpoint
 from minitensor.base import dtypes, mode
@@ -21,44 +22,31 @@ from minitensor.core.tensor import Tensor, wrap
 from minitensor.core.views import CopySlices, link_of
 from minitensor.graph.ir import Node, Phase, Value
 from minitensor.graph.sources import users_line
-from minitensor.module.hooks import call_with_hooks
+from minitensor.graph.symbols import Symbol, TracedStorage, is_traced
 from minitensor.module.module import Module
 from minitensor.vm import offloading
-from minitensor.vm.copies import CONTIGUOUS, in_standard_order
-from minitensor.vm.executor import Call
-from minitensor.vm.fusion import Read, key_of
+from minitensor.vm.backing import Backing
+from minitensor.vm.copies import CONTIGUOUS
+from minitensor.vm.executor import Call, Executor, Usage
+from minitensor.vm.fusion import Read, key_of, reads_of
 from minitensor.vm.preparing import infer
-from minitensor.vm.storage import NoAddress, VmStorage
+from minitensor.vm.storage import VmStorage
 from minitensor.vm.transfer import TRANSFER
 
 NUMBER_BYTES = 16  # from one number in a table to the next, which keeps them all aligned alike
-_NO_DATA = NoAddress(
-    "this tensor was made while a Graph was traced, and holds no values; return it from build() instead"
-)
 
 
 class TraceError(RuntimeError):
     """`build` did something that a Graph cannot repeat."""
 
 
-class _Symbol(NamedTuple):
-    """A traced storage's `memory`."""
+class Tracer(Executor, mode.Interceptor):
+    """While it is installed, it is every device's executor."""
 
-    tracer: object
-    value: Value
-    address: NoAddress = _NO_DATA
+    has_values = False
 
-    def release(self, _: object) -> None:
-        pass
-
-
-class TracedStorage(VmStorage):
-    __slots__ = ()
-    is_traced = True
-
-
-class Tracer:
     def __init__(self, first_draw: int = 0) -> None:
+        super().__init__()
         self.nodes: list[Node] = []
         self.variables: dict[Storage, Value] = {}  # their values at the start
         self.captured: dict[Storage, Tensor] = {}  # a tensor on each, unless the trace made it from data
@@ -78,39 +66,55 @@ class Tracer:
         self.on_grad_use: Callable[[], None] = lambda: None
         self._is_in_backward = False
         self._latest: dict[Storage, Value] = {}  # of variables
-        self._inferred: dict[tuple[Any, ...], Call] = {}
+        self._owners: dict[VmStorage, Storage] = {}  # of the variables, which a call knows by their vm-side storages
         self._first_draw, self._scope, self._token = first_draw, "", object()
         self._scopes_of_nodes, self._scope_in_backward = dict[int, str](), ""
+
+    @contextmanager
+    def installed(self, **changes: Any) -> Iterator[None]:
+        try:
+            self.executor, self.on_inputs, self.on_node = self, self._admit, self._note_node
+            with mode.using(interceptor=self, **changes):
+                yield
+        finally:  # these refer back to it, and would keep the tensors that it has seen until a collection
+            self.executor = self.on_inputs = self.on_node = None
+            self.calls.clear()
+
+    def side_effect(self, what: str) -> NoReturn:
+        raise TraceError(f"In a Graph, {what}: build() runs only once, on tensors with no values.\n  {users_line()}")
+
+    refuse = side_effect
 
     # Tensors and values
 
     def storage_for(self, value: Value) -> TracedStorage:
-        return TracedStorage(_Symbol(self._token, value), value.nbytes, True, value.tag, value.device)
+        return TracedStorage(Symbol(self._token, value), value.nbytes, True, value.tag, value.device)
 
     def tensor(self, read: Read) -> Tensor:
         return wrap(read.spec, Storage(self.storage_for(read.memory)), read.offset)
 
     def read(self, tensor: Tensor) -> Read:
-        self.admit([tensor])
-        vm = tensor._storage.vm
-        value: Value = vm.memory.value if vm.is_traced else self._latest[tensor._storage]
-        return value.read(tensor._spec, tensor._offset)
+        self._admit([tensor])
+        return self._value_in(tensor._storage.vm).read(tensor._spec, tensor._offset)
 
-    def admit(self, inputs: Sequence[Any]) -> None:
+    def _value_in(self, vm: VmStorage) -> Value:
+        return vm.memory.value if type(vm) is TracedStorage else self._latest[self._owners[vm]]
+
+    def _admit(self, inputs: Sequence[Any]) -> None:
         for x in inputs:
             if not isinstance(x, Tensor):
                 continue
-            if (vm := x._storage.vm).is_traced:
-                if vm.memory.tracer is not self._token:
+            if is_traced(x):
+                if x._storage.vm.memory.tracer is not self._token:
                     self.refuse("a tensor that is left over from another trace cannot be used")
                 continue
             self.on_use(base := link.base if (link := link_of(x)) else x)
             if x._storage not in self._latest:
                 self.check_device(x.device)
-                if offloading.is_offloaded(vm):
-                    vm.address.__index__()
+                offloading.require_loaded(x._storage.vm)
                 self.captured[x._storage] = base
                 self._add_variable(x._storage)
+            self._owners[x._storage.vm] = x._storage
 
     def _add_variable(self, storage: Storage) -> None:
         self._latest[storage] = self.variables[storage] = Value(storage.make_row_major().nbytes, storage.device)
@@ -119,13 +123,17 @@ class Tracer:
         if where.rematable:
             self.refuse(f"a tensor on {where} cannot be used; use {where._plain}, and config.set_memory_budget")
 
-    def constant(self, tensor: Tensor) -> Tensor:
+    def constant(self, make: Callable[[], Any]) -> Any:
         """Eager mode would make it afresh at each call, so what `build` gets, and may write to, is a copy."""
+        tensor = mode.call_using(make, interceptor=mode.EAGER, region=None)
         self.check_device(tensor.device)
         self._add_variable(tensor._storage)
         with mode.using(region=None, autocast=None):
-            copy: Tensor = apply(CONTIGUOUS, (tensor,))
-        return copy
+            return apply(CONTIGUOUS, (tensor,))
+
+    def on_new_data(self, tensor: Tensor) -> None:
+        if not is_traced(tensor):
+            self.refuse("a tensor from outside cannot be given other data or be converted; use copy_()")
 
     def number(self, place: int, dtype: dtypes.dtype, where: device) -> Read:
         """One of those that the host supplies at each call."""
@@ -138,28 +146,31 @@ class Tracer:
         self.generators.append(generator)
         return Drawn(place), Drawn(place + 1)
 
-    # Calls
+    # As an executor
 
-    def infer(self, key: tuple[Any, ...]) -> Call:
-        return self._inferred.get(key) or self._inferred.setdefault(key, infer(key))
+    def prepare(self, call: Call) -> Call:
+        self.check_device(call.outputs[0].device)
+        return replace(call, run=self.run)
 
-    def run(self, call: Call, inputs: Sequence[Any]) -> list[VmStorage]:
-        self.check_device(where := call.outputs[0].device)
-        reads = [
-            self.read(x) if isinstance(x, Tensor) else self.number(x, dtypes.int64, where) if type(x) is Drawn else x
-            for x in inputs
-        ]
+    def run(self, call: Call, operands: list[Any]) -> list[VmStorage]:
+        given = reads_of(call, operands)
+        reads = [self._symbolic(x, call.outputs[0].device) for x in given]
         if call.op is TRANSFER and (reads[0].tag or not (reads[0].spec.is_contiguous or reads[0].spec.dense_order())):
             reads = [self._row_major(reads[0])]
         node = self._record(call, reads)
         if not call.mutates:
             return [self.storage_for(value) for value in node.outputs]
-        for storage, value in zip({x._storage: None for x in inputs[: call.mutates]}, node.outputs, strict=True):
-            if storage.vm.is_traced:
-                storage.vm.memory = _Symbol(self._token, value)
+        for vm, value in zip({x.memory: None for x in given[: call.mutates]}, node.outputs, strict=True):
+            if type(vm) is TracedStorage:
+                vm.memory = Symbol(self._token, value)
             else:
-                self._latest[storage] = value
+                self._latest[self._owners[vm]] = value
         return []
+
+    def _symbolic(self, x: Any, where: device) -> Any:
+        if type(x) is Read:
+            return self._value_in(x.memory).read(x.spec, x.offset)
+        return self.number(x, dtypes.int64, where) if type(x) is Drawn else x
 
     def _record(self, call: Call, reads: Sequence[Any]) -> Node:
         current = mode.current()
@@ -173,30 +184,45 @@ class Tracer:
         return node
 
     def _row_major(self, read: Read) -> Read:
-        return self._record(self.infer(key_of(CONTIGUOUS, (), [read])), [read]).result()
+        return self._record(infer(key_of(CONTIGUOUS, (), [read])), [read]).result()
 
-    def in_standard_order(self, storage: VmStorage) -> VmStorage:
-        if storage.is_traced and storage.tag:
+    def reordered(self, storage: Any, reorder: Callable[[Any], Any]) -> Any:
+        if type(storage) is TracedStorage and storage.tag:
             return self.storage_for(self._row_major(storage.memory.value.read(storage.tag.like())).memory)
-        with mode.using(tracer=None):
-            return in_standard_order(storage)
+        return mode.call_using(partial(reorder, storage), interceptor=mode.EAGER)
+
+    def allocate(self, nbytes: int) -> NoReturn:
+        self.refuse("a tensor's values cannot be read")
+
+    def store(self, storage: VmStorage) -> NoReturn:
+        self.refuse("a tensor cannot be offloaded")
+
+    def adopt(self, backing: Backing) -> NoReturn:
+        self.refuse("a tensor cannot be loaded")
+
+    def usage(self) -> Usage:
+        return Usage(0)
 
     # Modules and backward
 
-    def call_module(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.on_use(module)
-        outer, self._scope = self._scope, self.names.get(module, self._scope)
-        call = partial(_call, module)
-        try:
-            return checkpoint(call, args, kwargs) if module._is_checkpointed else call(args, kwargs)
-        finally:
-            self._scope = outer
+    def module_call(self, module: Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self.on_use(module)
+            outer, self._scope = self._scope, self.names.get(module, self._scope)
+            try:
+                if module._is_checkpointed:
+                    return checkpoint(lambda args, kwargs: forward(*args, **kwargs), args, kwargs)
+                return forward(*args, **kwargs)
+            finally:
+                self._scope = outer
 
-    def note_node(self, node: Any) -> None:
+        return call
+
+    def _note_node(self, node: Any) -> None:
         """Of autograd's. Its gradient's ops will count as those of the module that is running now."""
         self._scopes_of_nodes[node.sequence] = self._scope
 
-    def enter_node(self, node: Any) -> None:
+    def on_visit(self, node: Any) -> None:
         if node.sequence < self.beginning and (node.sequence > self.previous_call or _has_saved_tensors(node)):
             self.refuse(
                 "backward cannot go on into the history that a tensor has from before the call; detach() that "
@@ -204,44 +230,59 @@ class Tracer:
             )
         self._scope_in_backward = self._scopes_of_nodes.get(node.sequence, "")
 
-    @contextmanager
-    def backward_from(self, outputs: list[Tensor], has_gradient: bool) -> Iterator[list[Tensor]]:
-        """Gives what to differentiate instead. A pass within another goes on with that one's gradients, as they are."""
+    def backward(self, run: Callable[[list[Tensor]], object], outputs: list[Tensor], has_gradients: bool) -> None:
+        """A pass within another goes on with that one's gradients, as they are."""
         is_inner, self._is_in_backward = self._is_in_backward, True
         try:
-            yield outputs if is_inner else [self.on_loss(x, has_gradient) for x in outputs]
+            run(outputs if is_inner else [self.on_loss(x, has_gradients) for x in outputs])
         finally:
             self._is_in_backward = is_inner
 
-    def show_grads(self) -> None:
+    # Gradients
+
+    def on_grads_used(self) -> None:
         if not self._is_in_backward:
             self.on_grad_use()
+
+    def grad_of(self, leaf: Tensor) -> Tensor | None:
+        if leaf._grad is not None:
+            if not is_traced(leaf._grad):
+                self.refuse("a gradient from before the call cannot be read; pass it as an argument")
+            self.on_grads_used()
+        return leaf._grad
+
+    def set_grad(self, leaf: Tensor, grad: Tensor | None) -> None:
+        self.on_grads_used()
+        self.borrow_grad(leaf)
+        leaf._grad = grad
 
     def borrow_grad(self, leaf: Tensor) -> None:
         """A call starts with no gradients, and leaves those of real tensors as they were."""
         self.maybe_absent.pop(leaf, None)
         self.grad_holders[leaf] = None
-        if leaf not in self.borrowed and not leaf._storage.vm.is_traced:
+        if leaf not in self.borrowed and not is_traced(leaf):
             self.borrowed[leaf], leaf._grad = leaf._grad, None
 
-    def grad_of(self, leaf: Tensor) -> Tensor | None:
+    on_accumulate = borrow_grad
+
+    def syncs_grads(self, is_asked: bool) -> bool:
+        """A Graph's call is a whole step, so it is the Graph that knows which backward is the last."""
+        return not self.is_accumulating
+
+    def local_grad(self, leaf: Tensor) -> tuple[Tensor | None, bool]:
         if leaf not in self.borrowed:
             self.borrow_grad(leaf)
-        return leaf._grad
+        return leaf._grad, leaf._grad is not None and leaf not in self.maybe_absent
+
+    def on_maybe_absent(self, leaf: Tensor, is_absent: Tensor) -> None:
+        self.maybe_absent[leaf] = is_absent
 
     def return_grads(self) -> None:
         for leaf, grad in self.borrowed.items():
             leaf._grad = grad
-
-    def refuse(self, what: str) -> NoReturn:
-        raise TraceError(f"In a Graph, {what}: build() runs only once, on tensors with no values.\n  {users_line()}")
 
 
 def _has_saved_tensors(node: autograd.Node) -> bool:
     if isinstance(node, OpNode):
         return node.saved is None or any(isinstance(value, Saved) for value in node.saved.values())
     return not isinstance(node, CopySlices)
-
-
-def _call(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return call_with_hooks(module, args, kwargs) if module._hooks else module.forward(*args, **kwargs)

@@ -124,7 +124,7 @@ class Training:
         skip, first = scaled.finish(), 0
         for optimizer, group in self.groups():
             updated = [x for x in group["params"] if x._grad is not None]
-            with mode.using(tracer=None):  # for those that `build` itself has thawed
+            with mode.using(interceptor=mode.EAGER):  # for those that `build` itself has thawed
                 _make_state(optimizer, group, updated)
             if updated and (clipping := optimizer._clipping(group)):
                 clip_gradients_([x._grad for x in updated], *clipping)

@@ -31,6 +31,7 @@ from minitensor.graph import streams
 from minitensor.graph.mentions import Depth, Mention, Use, mentions_in
 from minitensor.graph.snapshots import CONTAINERS, Array, Contents, ContextValue, Fields, Snapshot, Table, is_plain
 from minitensor.graph.sources import Frame, is_ours, is_users, is_users_class
+from minitensor.graph.symbols import is_traced
 from minitensor.module.module import Module
 from minitensor.optim.lr_scheduler import LRScheduler
 
@@ -251,7 +252,7 @@ class Watch:
             self._follow_object(value, use)
 
     def _follow_tensor(self, tensor: Tensor) -> None:
-        if tensor._storage.vm.is_traced:
+        if is_traced(tensor):
             return
         if edge := self.tensors.setdefault(tensor, tensor._edge):
             self._pending += ((hook, Depth.CONTENTS, "hook") for _, hook in (edge[0].hooks or {}).values())

@@ -38,7 +38,7 @@ def hooks_for(module: Any, event: str) -> list[Hook]:
     return [hook for hook in module._hooks.values() if hook.event == event]
 
 
-def call_with_hooks(module: ModuleLike, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_with_hooks(module: ModuleLike, /, *args: Any, **kwargs: Any) -> Any:
     output, pending = None, hooks_for(module, "forward")
     try:
         for hook in hooks_for(module, "forward_pre"):

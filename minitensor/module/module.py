@@ -6,6 +6,7 @@ import inspect
 import textwrap
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from minitensor.base import devices, dtypes
@@ -55,9 +56,8 @@ class Module(ModuleState, Offloadable):
     forward: Callable[..., Any] = _forward_undefined  # a variable, so that a subclass may give it any signature
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if (tracer := current_mode().tracer) is not None:
-            return tracer.call_module(self, args, kwargs)
-        return call_with_hooks(self, args, kwargs) if self._hooks else self.forward(*args, **kwargs)
+        forward = partial(call_with_hooks, self) if self._hooks else self.forward
+        return current_mode().interceptor.module_call(self, forward)(*args, **kwargs)
 
     # Members
 

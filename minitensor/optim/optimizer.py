@@ -141,7 +141,7 @@ class Optimizer(StepHooks, Offloadable):
         clipped = [(group, clipping) for group in self.param_groups if (clipping := self._clipping(group))]
         if not clipped:
             warnings.warn("clip_grad: no parameter group has clip_grad_max_norm, so nothing is clipped", stacklevel=2)
-        mode.show_grads()
+        mode.current().interceptor.on_grads_used()
         for group, clipping in clipped:
             clip_gradients_([x._grad for x in group["params"] if x._grad is not None], *clipping, error_if_nonfinite)
 
@@ -149,7 +149,7 @@ class Optimizer(StepHooks, Offloadable):
         """Update the parameters. A `closure` computes the gradients first, and its result is returned."""
         if not self._UPDATE:
             raise NotImplementedError(f"{type(self).__name__} does not define step")
-        mode.refuse_in_trace("an optimizer cannot be stepped; pass it to add_optimizer")
+        mode.side_effect("an optimizer cannot be stepped; pass it to add_optimizer")
         loss = None if closure is None else mode.call_using(closure, grad_enabled=True)
         mode.call_using(self._update_all, grad_enabled=False)
         return loss

@@ -66,7 +66,7 @@ def _spillable(storage: Storage) -> Storage:
 
 def fill(storage: Storage, offset: int, nbytes: int, stream: BinaryIO, crc32: int | None = None) -> int | None:
     """Read part of a storage from a stream. Given a checksum to start from, it returns that of the bytes."""
-    mode.refuse_in_trace()
+    mode.side_effect()
     is_direct = storage.device is CPU
     memory = memory_of(storage.vm) if is_direct else memoryview(bytearray(min(nbytes, CHUNK_BYTES)))
     for start in range(offset, offset + nbytes, CHUNK_BYTES):

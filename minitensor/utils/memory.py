@@ -76,30 +76,26 @@ class Recorder:
         return {x._storage for x in tensors if x is not None and x.device is self.device}
 
     def __enter__(self) -> Self:
-        self._executor = executor = runtime.plain_executor(self.device)
-        if executor.watcher is not None:
+        self._executor, self._launcher = runtime.executor_for(self.device), runtime.plain_executor(self.device)
+        if self._launcher.watcher is not None:
             raise RuntimeError(f"Recorder: another is already recording {self.device}")
-        self._remat = runtime.remat_executor(self.device) if self.device.rematable else None
-        self.samples, self.budget = [], self._remat.budget if self._remat else None
+        self.samples, self.budget = [], self._executor.budget
         self._parameters = weakref.WeakSet(self._state())
         self._gradients = weakref.WeakSet(self._here(x._grad for x in self._model.parameters()))
         self._births: weakref.WeakKeyDictionary[Storage, int] = weakref.WeakKeyDictionary()
-        self._evictions, self._outer_observer = self._count_evictions(), mode.current().observer
+        self._evictions, self._outer_observer = self._executor.usage().evictions, mode.current().observer
         self._undo = ExitStack()
         self._undo.enter_context(mode.using(observer=self._observe))
-        self._start, executor.watcher = time.perf_counter(), self._sample
+        self._start, self._launcher.watcher = time.perf_counter(), self._sample
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._executor.watcher = None
+        self._launcher.watcher = None
         self._undo.close()
         for storage in self._state().intersection(self._births):  # optimizer state that the first step made
             size = _resident_bytes([storage])
             for sample in self.samples[self._births[storage] :]:
                 sample.parameters, sample.activations = sample.parameters + size, sample.activations - size
-
-    def _count_evictions(self) -> int:
-        return self._remat.residents.counts.evictions + self._remat.residents.counts.spills if self._remat else 0
 
     def _observe(self, op: Any, inputs: Sequence[Any], attrs: Any, result: Any) -> None:
         made = self._here(result if isinstance(result, tuple) else [result])
@@ -113,8 +109,7 @@ class Recorder:
     def _sample(self, call: Call, is_replay: bool) -> None:
         if call.outputs[0].device is not self.device:
             return
-        current, evictions = mode.current(), self._count_evictions()
-        total = self._remat.residents.arena.used if self._remat else self._executor.allocator.statistics().live
+        current, (total, evictions) = mode.current(), self._executor.usage()
         parameters, gradients = _resident_bytes(self._parameters), _resident_bytes(self._gradients)
         if current.inside == "backward" and not is_replay:
             gradients += sum(round_up(nbytes, ALIGNMENT) for nbytes, _ in call.allocations)

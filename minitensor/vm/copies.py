@@ -37,7 +37,7 @@ COPY_ = Op(
 
 
 def _run(op: Op, attrs: tuple[Any, ...], spec: Spec, storage: VmStorage, offset: int) -> VmStorage:
-    mode.refuse_in_trace()
+    mode.side_effect()
     key = op, attrs, spec, storage.tag, not offset & 15
     call = prepared.get(key) or prepare(key)
     return call.run(call, [storage, offset])[0]

@@ -13,7 +13,7 @@ from minitensor.base.devices import device
 from minitensor.memory.allocator import BinAllocator
 from minitensor.memory.arena import Reservation
 from minitensor.vm.backing import Backing, HostBacking, SpillBacking
-from minitensor.vm.executor import Call, Executor
+from minitensor.vm.executor import Call, Executor, Usage
 from minitensor.vm.io import Link, Span
 from minitensor.vm.preparing import describe_call
 from minitensor.vm.storage import VmStorage
@@ -114,7 +114,10 @@ class DeviceExecutor(Executor):
     def wait(self) -> None:
         """For all queued work."""
 
-    # Raw bytes, for an arena. On a GPU these are queued in order with the kernels.
+    # Memory. On a GPU, moves and writes are queued in order with the kernels.
+
+    def usage(self) -> Usage:
+        return Usage(self.allocator.statistics().live)
 
     def empty_cache(self) -> None:
         self.allocator.empty_cache()

@@ -5,8 +5,9 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from minitensor.base import mode
 from minitensor.base.op import Op
 from minitensor.base.spec import Spec
 from minitensor.vm.backing import Backing
@@ -44,6 +45,11 @@ class Call:
     workspace_size: int = 0
 
 
+class Usage(NamedTuple):
+    live: int  # bytes
+    evictions: int = 0  # and spills, so far
+
+
 class Executor(ABC):
     """Gives calls their effect: by launching kernels, by doing so within a budget, or by recording them."""
 
@@ -71,12 +77,15 @@ class Executor(ABC):
     def adopt(self, backing: Backing) -> VmStorage:
         """A storage with the backing's bytes. An executor that can spill reads them only when they are used."""
 
+    @abstractmethod
+    def usage(self) -> Usage: ...
 
-prepared: dict[Key, Call] = {}
+
+prepared: dict[Key, Call] = mode.EAGER.calls  # a trace has its own
 
 
 def remember(key: Key, call: Call) -> Call:
-    if len(prepared) >= CACHE_SIZE:
-        prepared.clear()  # keeping an order of use would tax every hit, and preparing again compiles nothing
-    prepared[key] = call
+    if len(calls := mode.current().interceptor.calls) >= CACHE_SIZE:
+        calls.clear()  # keeping an order of use would tax every hit, and preparing again compiles nothing
+    calls[key] = call
     return call

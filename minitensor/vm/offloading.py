@@ -10,9 +10,11 @@ from minitensor.base.devices import device
 from minitensor.vm import runtime
 from minitensor.vm.backing import Backing
 from minitensor.vm.io import Span, Transfer
-from minitensor.vm.storage import NoAddress, VmStorage
+from minitensor.vm.storage import NoAddress, NoAddressError, VmStorage
 
-_AWAY = NoAddress("this tensor is offloaded; call load() on it, or on its module or optimizer, before using it")
+_AWAY = NoAddress(
+    "this tensor is offloaded; call load() on it, or on its module or optimizer, before using it", "offloaded"
+)
 
 
 class _Offloaded(NamedTuple):
@@ -29,6 +31,11 @@ class _Offloaded(NamedTuple):
 
 def is_offloaded(storage: VmStorage) -> bool:
     return isinstance(storage.memory, _Offloaded)
+
+
+def require_loaded(storage: VmStorage) -> None:
+    if is_offloaded(storage):
+        raise NoAddressError(_AWAY.reason)
 
 
 def offloaded(storage: VmStorage) -> VmStorage:
@@ -56,7 +63,7 @@ def _span(storage: VmStorage) -> Span:
 
 def write_behind(storage: VmStorage, start: int, nbytes: int, on_done: Callable[[], None]) -> tuple[Backing, Transfer]:
     """Start a copy of some bytes to main memory. From a device whose values may move, it is done on return."""
-    mode.refuse_in_trace()
+    mode.side_effect()
     backing = runtime.plain_executor(storage.device).host_backing(nbytes)
     with storage.pin() as pinned:
         transfer = backing.write(_span(pinned).part(start, nbytes))

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from minitensor.base import devices
+from minitensor.base import devices, mode
 from minitensor.base.devices import CPU, device
 from minitensor.base.forking import fork_safe
 from minitensor.base.op import Op
@@ -129,6 +129,8 @@ def remat_executors(where: device | None = None) -> list[RematExecutor]:
 
 
 def executor_for(where: device) -> Executor:
+    if stand_in := mode.current().interceptor.executor:
+        return stand_in
     return remat_executor(where) if where.rematable else plain_executor(where)
 
 

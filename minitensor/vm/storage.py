@@ -10,6 +10,7 @@ from functools import partial
 from types import MethodType
 from typing import Any, NamedTuple
 
+from minitensor.base import mode
 from minitensor.base.devices import CPU, device
 from minitensor.base.interrupts import Finalized
 from minitensor.base.spec import Spec
@@ -34,6 +35,7 @@ class NoAddress(NamedTuple):
     """Stands in for an address that is not to be had, so that any use of it is an error."""
 
     reason: str
+    absence: str | None = None  # a word to print in place of the values, if they are not to be had either
 
     def __index__(self) -> int:
         raise NoAddressError(self.reason)
@@ -51,8 +53,6 @@ class VmStorage(Finalized):
 
     __slots__ = ("__weakref__", "address", "delete_hooks", "device", "memory", "nbytes", "owned", "tag")
 
-    is_traced = False  # whether it only stands for a value in a Graph
-
     def __init__(self, memory: Any, nbytes: int, owned: bool, tag: Spec | None = None, device: device = CPU) -> None:
         self.memory = memory
         self.owned = owned
@@ -69,6 +69,21 @@ class VmStorage(Finalized):
         """Whether its bytes are on its device now."""
         return not isinstance(self.address, NoAddress)
 
+    @property
+    def absence(self) -> str | None:
+        """In a word, why its values cannot be read now, if they cannot."""
+        if mode.current().interceptor.executor:
+            return "traced"
+        return self.address.absence if isinstance(self.address, NoAddress) else None
+
+    def distance_from(self, other: VmStorage) -> int | None:
+        """How far its bytes begin after another's. None if the two can have no bytes in common."""
+        if self is other:
+            return 0
+        if (self.owned and other.owned) or NoAddress in (type(self.address), type(other.address)):
+            return None
+        return self.address - other.address
+
     def keep(self) -> None:
         """Never drop these bytes to make room. Only a remat device would."""
 
@@ -77,7 +92,13 @@ class VmStorage(Finalized):
 
     def pin(self) -> AbstractContextManager[VmStorage]:
         """These bytes as a storage on a plain device, whose address holds until the block ends."""
+        self.pin_for_life()
         return nullcontext(self)
+
+    def pin_for_life(self) -> int:
+        """An address that holds for as long as the storage has its bytes. A remat device gives none."""
+        mode.side_effect()
+        return operator.index(self.address)
 
     def window(self, offset: int, nbytes: int) -> VmStorage:
         """Some of these bytes as they lie, with no order tag."""

@@ -33,21 +33,21 @@ def move_bytes(
     Unless `non_blocking`, the host may at once read the result or overwrite the source. Pageable memory is
     staged, so a copy from it never waits.
     """
-    mode.refuse_in_trace()
+    mode.side_effect()
     if non_blocking and nbytes and source.device.type == "cuda" and destination is CPU:
         result = runtime.cuda.allocate_pinned(nbytes)
     else:
         result = runtime.executor_for(destination).allocate(nbytes)
     with source.pin() as read, result.pin() as written:
-        start = operator.index(read.address) + offset
-        if nbytes:
-            copy_bytes(written, read, start, non_blocking)
+        copy_bytes(written, read, offset, non_blocking)
     return result
 
 
-def copy_bytes(result: VmStorage, source: VmStorage, start: int, non_blocking: bool) -> None:
-    """Fill a storage from an address in another. Both are on plain devices."""
-    cuda, nbytes = runtime.cuda, result.nbytes
+def copy_bytes(result: VmStorage, source: VmStorage, offset: int, non_blocking: bool) -> None:
+    """Fill a storage from part of another. Both are on plain devices."""
+    cuda, nbytes, start = runtime.cuda, result.nbytes, operator.index(source.address) + offset
+    if not nbytes:
+        return
     sender, receiver = (None if end.device is CPU else cuda.executor(end.device) for end in (source, result))
     if sender is receiver:
         runtime.plain_executor(result.device).move(result.address, start, nbytes)
@@ -67,7 +67,7 @@ def write_bytes(target: VmStorage, offset: int, data: memoryview) -> None:
     start = ctypes.addressof(ctypes.c_char.from_buffer(data))
     with target.pin() as pinned:
         part = pinned.window(offset, len(data))
-        copy_bytes(part, VmStorage(ForeignMemory(start, data, True), len(data), False), start, non_blocking=False)
+        copy_bytes(part, VmStorage(ForeignMemory(start, data, True), len(data), False), 0, non_blocking=False)
 
 
 def _copy_staged(to: int, start: int, size: int, sender: CudaExecutor | None, receiver: CudaExecutor | None) -> None:

@@ -5,7 +5,7 @@ Float16 is left alone, as a filter times its scale can pass that type's range at
 
 from dataclasses import replace
 
-from minitensor.base import dtypes, mode
+from minitensor.base import dtypes
 from minitensor.core.tensor import Tensor
 from minitensor.graph.ir import Node, Program, Value, uses_in
 from minitensor.graph.tracer import Tracer
@@ -37,7 +37,7 @@ def _as_the_kernel_reads(filters: Tensor) -> Tensor:
 def _merged(convolution: Node, norm: Node, weight: Read) -> list[Node]:
     """Nodes for the new weight and bias, which constant folding then takes, and the convolution with them."""
     tracer, dtype, (window, groups) = Tracer(), convolution.specs[0].dtype, convolution.attrs
-    with mode.using(tracer=tracer, grad_enabled=False, autocast=None, region=None):
+    with tracer.installed(grad_enabled=False, autocast=None, region=None):
         reads = weight, convolution.inputs[2], *norm.inputs[1:5]
         filters, bias, mean, variance, gain, shift = (x and tracer.tensor(x).to(dtypes.widened(dtype)) for x in reads)
         scale = (variance + norm.inputs[5]).rsqrt()

@@ -52,7 +52,7 @@ def _gradients(owner: str, parameters: Tensors) -> list[Tensor]:
         warnings.warn(
             f"{owner}: `parameters` is an empty generator, so nothing is clipped; is it used up?", stacklevel=3
         )
-    mode.show_grads()
+    mode.current().interceptor.on_grads_used()
     return [x._grad for x in listed if x._grad is not None]
 
 

@@ -92,7 +92,7 @@ def cuda(
 
 def is_pinned(self: Tensor) -> bool:
     """Whether the storage is in page-locked memory, which a GPU can copy from directly."""
-    mode.refuse_in_trace("memory cannot be pinned")
+    mode.side_effect("memory cannot be pinned")
     return runtime.cuda.is_pinned(self._storage.vm)
 
 

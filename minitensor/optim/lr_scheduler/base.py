@@ -108,8 +108,8 @@ class LRScheduler:
         """The rates that the latest step set."""
         return list(self._last_lr)
 
-    def _refuse_in_trace(self) -> None:
-        mode.refuse_in_trace("a schedule cannot be stepped; pass it to add_optimizer")
+    def _side_effect(self) -> None:
+        mode.side_effect("a schedule cannot be stepped; pass it to add_optimizer")
 
     def _get_closed_form_lr(self) -> list[float]:
         """`get_lr` after a jump, when the current rates may be those of any epoch."""
@@ -122,7 +122,7 @@ class LRScheduler:
 
     def step(self, epoch: float | None = None) -> None:
         """Go on by one epoch, or to `epoch`, with the rates that this schedule alone would have given it."""
-        self._refuse_in_trace()
+        self._side_effect()
         self.last_epoch = self.last_epoch + 1 if epoch is None else self._checked_epoch(epoch)
         self._set_rates(self.get_lr() if epoch is None else self._get_closed_form_lr())
         self._last_lr = self._rates()

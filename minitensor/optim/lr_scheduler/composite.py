@@ -30,7 +30,7 @@ class _Composite(LRScheduler):
         super().step()
 
     def step(self, epoch: float | None = None) -> None:
-        self._refuse_in_trace()
+        self._side_effect()
         self._step_parts() if epoch is None else self._walk_to(epoch)
 
     def state_dict(self) -> dict[str, Any]:

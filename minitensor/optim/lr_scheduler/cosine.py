@@ -72,7 +72,7 @@ class CosineAnnealingWarmRestarts(LRScheduler):
 
     def step(self, epoch: float | None = None) -> None:
         """Go on by one epoch, or to `epoch`, which may be a fraction."""
-        self._refuse_in_trace()
+        self._side_effect()
         if epoch is None and not self._is_initial:
             position, period = self.T_cur + 1, self.T_i
         else:

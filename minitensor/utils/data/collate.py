@@ -15,6 +15,7 @@ from minitensor.core.storage import empty_storage
 from minitensor.core.tensor import Tensor, wrap
 from minitensor.ops.tensor.creation import as_tensor, tensor
 from minitensor.ops.tensor.joining import stack
+from minitensor.vm.runtime import executor_for
 
 MAX_DEPTH = 32
 
@@ -85,8 +86,7 @@ def _signature(kind: str | None, value: Any) -> object:
 
 def _stacked(samples: list[Tensor]) -> Tensor:
     """Plain samples are copied row by row: `stack` would prepare a new call for each pattern of their alignments."""
-    first, current = samples[0]._spec, mode.current()
-    is_recorded = current.tracer is not None or current.region is not None
+    first, is_recorded = samples[0]._spec, mode.current().region is not None or not executor_for(CPU).has_values
     if is_recorded or any(x.dtype is not first.dtype or x.device is not CPU or x.requires_grad for x in samples):
         return stack(samples)
     spec, allocate = first.like((len(samples), *first.shape)), batch_memory.get()

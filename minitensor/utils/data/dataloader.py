@@ -145,7 +145,7 @@ class DataLoader(Generic[Sample]):
         return Progress(self.dataset, self._requests(), self.generator)
 
     def __iter__(self) -> Iterator[Any]:
-        mode.refuse_in_trace(IN_A_TRACE)
+        mode.side_effect(IN_A_TRACE)
         progress = self._progress if self._progress is not None and self._resumes else self._new_progress()
         progress.workers = self._progress.workers if self._progress else []
         self._progress, self._resumes = progress, False

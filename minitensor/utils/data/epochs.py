@@ -39,7 +39,7 @@ class _Epoch(Iterator[Any]):
         self._pins = loader.pin_memory and runtime.cuda.device_count() > 0
 
     def __next__(self) -> Any:
-        mode.refuse_in_trace(IN_A_TRACE)
+        mode.side_effect(IN_A_TRACE)
         if self._is_over:
             raise StopIteration
         batch = self._next_batch()

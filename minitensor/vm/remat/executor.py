@@ -18,7 +18,7 @@ from minitensor.memory.allocator import ALIGNMENT
 from minitensor.memory.sizes import format_bytes
 from minitensor.vm.backing import Backing
 from minitensor.vm.device import DeviceExecutor
-from minitensor.vm.executor import Call, Executor
+from minitensor.vm.executor import Call, Executor, Usage
 from minitensor.vm.remat.chains import is_link
 from minitensor.vm.remat.exclusion import exclusively
 from minitensor.vm.remat.resident_set import ResidentSet
@@ -108,6 +108,10 @@ class RematExecutor(Executor):
         """Bring the counters up to date."""
         with self as residents:
             residents.report()
+
+    def usage(self) -> Usage:
+        counts = self.residents.counts
+        return Usage(self.residents.arena.used, counts.evictions + counts.spills)
 
     # Running
 
