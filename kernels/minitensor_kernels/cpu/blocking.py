@@ -21,7 +21,7 @@ from minitensor_kernels.epilogue import PLAIN, Epilogue, Moments
 from minitensor_kernels.layout import ceil_div, round_up
 
 STRIP_ROWS = 48  # rows of a strided left operand that are packed together: whole tiles and whole vectors
-MOST_WISHES = 512  # for one call of the micro-kernel
+MOST_PREFETCHES = 512  # for one call of the micro-kernel
 
 _TASKS_PER_THREAD = 4
 _MULTIPLIES_PER_WORK = 16
@@ -62,11 +62,11 @@ class Blocks(NamedTuple):
     row_block: int
     column_block: int
     depth_block: int
-    # Each thread's scratch holds zeros, tables of row addresses, wishes, a strip of the left operand, and the panels.
+    # Each thread's scratch holds zeros, tables of row addresses, a prefetch list, a left strip, and the panels.
     scratch: Any
     scratch_size: int
     tables_offset: int
-    wishes_offset: int
+    prefetch_offset: int
     strip_offset: int
     strip_pitch: int
     panels_offset: int
@@ -217,8 +217,8 @@ def make_blocks(plan: StagedPlan, problem: Problem) -> Blocks:
     threads = min(threads, tasks)
 
     tables_offset = round_up(max(depth_block, width) * item, 64)
-    wishes_offset = tables_offset + round_up(8 * tile.ROWS * (taps + 2), 64)
-    strip_offset = wishes_offset + 8 * MOST_WISHES
+    prefetch_offset = tables_offset + round_up(8 * tile.ROWS * (taps + 2), 64)
+    strip_offset = prefetch_offset + 8 * MOST_PREFETCHES
     strip_pitch = spread_over_sets(depth_block * item)
     panels_offset = strip_offset + problem.packs_strips * STRIP_ROWS * strip_pitch
     scratch_size = panels_offset + taps * spread_over_sets(depth_block * column_block * item)
@@ -228,7 +228,7 @@ def make_blocks(plan: StagedPlan, problem: Problem) -> Blocks:
     return Blocks(
         0, tasks, threads, work, multiply, Kernel("cpu.tile", "build_pack", (factors,)), item, width,
         rows, columns, depth, row_block, column_block, depth_block,
-        scratch, scratch_size, tables_offset, wishes_offset, strip_offset, strip_pitch, panels_offset,
+        scratch, scratch_size, tables_offset, prefetch_offset, strip_offset, strip_pitch, panels_offset,
     )  # fmt: skip
 
 

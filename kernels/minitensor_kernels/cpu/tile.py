@@ -18,10 +18,10 @@ from minitensor_kernels.layout import ceil_div
 
 ROWS = 6
 CACHE_LINE = 64
-WISH = 4 * CACHE_LINE  # bytes that are prefetched together
+PREFETCH_BYTES = 4 * CACHE_LINE  # for each entry of a prefetch list
 _SHORT_ROWS = 4  # of a last tile that needs no more. Fewer would leave the multipliers waiting on their own sums
 _PRODUCTS_PER_TURN = 96  # of vectors, between prefetches. Lines that are asked for any faster queue up, and stall them
-_FRACTION_BITS = 16  # of a place in the table of wishes
+_FRACTION_BITS = 16  # of a place in the prefetch list
 
 
 def tile_shape(dtype: str) -> tuple[int, int]:
@@ -54,7 +54,7 @@ def _measure(column: Sequence[Variable], rows: Value, cells: Sequence[Value], fr
         code.store(cell, value, mask)
 
 
-class _Wishes:
+class _Prefetcher:
     """A table of addresses to prefetch, spread evenly over some turns. Those beyond one for each turn are dropped."""
 
     def __init__(self, table: Value, count: Value, turns: Value) -> None:
@@ -64,10 +64,10 @@ class _Wishes:
     def take_turn(self) -> None:
         """Asking for the same lines again is cheaper than a branch."""
         code = self._table.code
-        wish = code.load(self._table + (self._place.value >> _FRACTION_BITS) * 8)
+        address = code.load(self._table + (self._place.value >> _FRACTION_BITS) * 8)
         self._place.value += self._pace
-        for offset in range(0, WISH, CACHE_LINE):
-            code.prefetch(wish + offset, level=2)
+        for offset in range(0, PREFETCH_BYTES, CACHE_LINE):
+            code.prefetch(address + offset, level=2)
 
 
 class _TileBelow:
@@ -103,7 +103,7 @@ def _for_each_step(code: Code, turn: int, item: int, step: Callable[[Value | int
 def build_multiply(
     factors: str, result: str, adds_residual: bool = False, relu: bool = False, measures: bool = False
 ) -> ir.Module:
-    """multiply(sources, taps, depth, panels, outputs, rows, columns, addends, wishes, wish_count, *for_epilogue)
+    """multiply(sources, taps, depth, panels, outputs, rows, columns, addends, prefetches, prefetch_count, *epilogue)
 
     For r < rows and c < columns,
 
@@ -113,8 +113,8 @@ def build_multiply(
     nothing here. `addends` may be null. All ROWS sources must be readable. B is packed as panels, each laid out as
     [taps][depth][panel_width]. A `result` in half precision is summed in float32, which is also the addends' dtype.
 
-    `wishes` is a table of addresses, valid or not, to prefetch at an even pace. So what the caller reads next arrives
-    from memory while the multipliers are busy. The table's first word must be readable.
+    `prefetches` is a table of addresses, valid or not, to prefetch at an even pace. So what the caller reads next
+    arrives from memory while the multipliers are busy. The table's first word must be readable.
 
     The flags are those of an `Epilogue`, which reads four more arguments: the distance from an output to its residual,
     the address of a run's moments, the distance between its three rows, and whether this tile starts the run.
@@ -123,9 +123,10 @@ def build_multiply(
     lanes, widest = tile_shape(dtype)
     width, turn = lanes * widest, _PRODUCTS_PER_TURN // (ROWS * widest) * item
     with emit.function(module, ENTRY, 14) as (code, parameters):
-        sources, taps, depth, panels, outputs, rows, columns, addends, wish_table, wish_count = parameters[:10]
+        sources, taps, depth, panels, outputs, rows, columns, addends, prefetches, prefetch_count = parameters[:10]
         to_residual, moments, moments_pitch, fresh = parameters[10:]
-        wishes = _Wishes(wish_table, wish_count, (columns + (width - 1)) // width * taps * (depth * item // turn))
+        turns = (columns + (width - 1)) // width * taps * (depth * item // turn)
+        prefetcher = _Prefetcher(prefetches, prefetch_count, turns)
 
         def multiply_add(a: Value, b: Value, total: Value) -> Value:
             if factors == pair_product.PAIR:
@@ -147,7 +148,7 @@ def build_multiply(
             with code.loop(0, taps) as tap:
                 starts, in_turns = code.words(sources + tap * (8 * ROWS), len(sums)), depth * item & -turn
                 with code.loop(0, in_turns, turn) as k:
-                    wishes.take_turn()
+                    prefetcher.take_turn()
                     below.take_turn()  # before the steps, or LLVM would sink them below its branch, and spill
                     _for_each_step(code, turn, item, lambda offset: step(starts, k + offset))
                 with code.loop(in_turns, depth * item, item) as k:

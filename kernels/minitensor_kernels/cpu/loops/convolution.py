@@ -13,16 +13,16 @@ from minitensor_kernels.cpu.loops.panels import (
     pack_matrix,
     packed_at,
 )
-from minitensor_kernels.cpu.loops.support import compile_kernel, helper, invoke, reader, take_next, words
-from minitensor_kernels.cpu.loops.wishes import (
+from minitensor_kernels.cpu.loops.prefetching import (
     NOTHING,
     Region,
     filters_region,
+    list_prefetches,
     run_region,
     share_for_tile,
     share_of,
-    write_wishes,
 )
+from minitensor_kernels.cpu.loops.support import compile_kernel, helper, invoke, reader, take_next, words
 from minitensor_kernels.cpu.tile import ROWS
 
 _read_convolution = reader(Convolution)
@@ -100,7 +100,7 @@ def _multiply_pixels(
     """Meanwhile, each tile prefetches the pixels of the one after, and its share of the next block of weights."""
     blocks, down, along = job.blocks, job.down, job.along
     outputs = scratch + blocks.tables_offset
-    sources, wishes, taps = outputs + 16 * ROWS, scratch + blocks.wishes_offset, down.taps * along.taps
+    sources, prefetches, taps = outputs + 16 * ROWS, scratch + blocks.prefetch_offset, down.taps * along.taps
     rest, q = divmod(top, along.outputs)
     image, p = divmod(rest, down.outputs)
     for first in range(top, bottom, ROWS):
@@ -120,7 +120,7 @@ def _multiply_pixels(
         wanted = *pixels, share_for_tile(next_weights, bottom - top, first - top)
         for_epilogue = job.finish.residual - job.y, moments, job.finish.moments_pitch, int(first == top)
         tile = sources, taps, depth, panels, outputs, min(ROWS, bottom - first), columns, addends
-        invoke(multiply, (*tile, wishes, write_wishes(wishes, wanted), *for_epilogue))
+        invoke(multiply, (*tile, prefetches, list_prefetches(prefetches, wanted), *for_epilogue))
 
 
 def _kernel(args: int, part: int, parts: int) -> None:

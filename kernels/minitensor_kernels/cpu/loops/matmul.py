@@ -14,8 +14,8 @@ from minitensor_kernels.cpu.loops.panels import (
     open_scratch,
     pack_matrix,
 )
+from minitensor_kernels.cpu.loops.prefetching import NOTHING, Region, list_prefetches, matrix_region, share_for_tile
 from minitensor_kernels.cpu.loops.support import compile_kernel, helper, invoke, reader, take_next, words
-from minitensor_kernels.cpu.loops.wishes import NOTHING, Region, matrix_region, share_for_tile, write_wishes
 from minitensor_kernels.cpu.tile import ROWS
 
 _read_product = reader(Product)
@@ -111,7 +111,7 @@ def _multiply_rows(
     """Meanwhile, each tile prefetches its share of the next strip of a, and of the next block of b."""
     blocks, packs_strips = job.blocks, job.a.column_step != job.blocks.item
     outputs, panels = scratch + blocks.tables_offset, scratch + blocks.panels_offset
-    sources, wishes = outputs + 16 * ROWS, scratch + blocks.wishes_offset
+    sources, prefetches = outputs + 16 * ROWS, scratch + blocks.prefetch_offset
     strip_rows = STRIP_ROWS if packs_strips else ROWS
     for top in range(0, rows, strip_rows):
         strip, pitch, height = a + top * job.a.row_step, job.a.row_step, min(strip_rows, rows - top)
@@ -128,7 +128,8 @@ def _multiply_rows(
                 words(outputs)[r] = out + (top + row) * blocks.columns * blocks.item
             shares = share_for_tile(next_strip, height, first), share_for_tile(following.b, rows, top + first)
             tile = sources, 1, depth, panels, outputs, min(ROWS, height - first), columns, addends
-            invoke(multiply, (*tile, wishes, write_wishes(wishes, shares), job.finish.residual - job.out, 0, 0, 0))
+            listed = list_prefetches(prefetches, shares)
+            invoke(multiply, (*tile, prefetches, listed, job.finish.residual - job.out, 0, 0, 0))
 
 
 def build(windows: bool) -> llvm.ModuleRef:

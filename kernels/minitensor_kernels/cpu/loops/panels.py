@@ -13,7 +13,7 @@ def open_scratch(blocks: Blocks, part: int) -> int:
     scratch = blocks.scratch + part * blocks.scratch_size
     for index in range(blocks.tables_offset // 8):
         words(scratch)[index] = 0
-    words(scratch + blocks.wishes_offset)[0] = scratch  # what the micro-kernel prefetches when it has no wishes
+    words(scratch + blocks.prefetch_offset)[0] = scratch  # what the micro-kernel prefetches when its list is empty
     return scratch
 
 

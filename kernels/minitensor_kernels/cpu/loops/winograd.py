@@ -8,16 +8,16 @@ import llvmlite.binding as llvm
 
 from minitensor_kernels.cpu.blocking import Winograd
 from minitensor_kernels.cpu.loops.panels import describe_task, next_block, open_scratch, packed_at
-from minitensor_kernels.cpu.loops.support import compile_kernel, helper, invoke, reader, take_next, words
-from minitensor_kernels.cpu.loops.wishes import (
+from minitensor_kernels.cpu.loops.prefetching import (
     NOTHING,
     Region,
     filters_region,
+    list_prefetches,
     run_region,
     share_for_tile,
     share_of,
-    write_wishes,
 )
+from minitensor_kernels.cpu.loops.support import compile_kernel, helper, invoke, reader, take_next, words
 from minitensor_kernels.cpu.tile import ROWS
 from minitensor_kernels.cpu.winograd_transforms import LANES, PLANES, TAPS, Tiles
 
@@ -90,7 +90,7 @@ def _multiply_planes(
 ) -> None:
     """Meanwhile, each tile prefetches the inputs of the one after, and its share of the next weights."""
     blocks, inputs = job.blocks, job.inputs
-    outputs, wishes = scratch + blocks.tables_offset, scratch + blocks.wishes_offset
+    outputs, prefetches = scratch + blocks.tables_offset, scratch + blocks.prefetch_offset
     sources, addends = outputs + 16 * ROWS, outputs if start else 0
     for plane in range(PLANES):
         a = inputs.address + plane * inputs.batch_step + top * inputs.row_step + start * blocks.item
@@ -104,7 +104,7 @@ def _multiply_planes(
             next_a = a + (first + ROWS) * inputs.row_step if first + ROWS < rows else a + inputs.batch_step
             wanted = Region(next_a, ROWS, inputs.row_step, depth * blocks.item), share_for_tile(share, rows, first)
             tile = sources, 1, depth, panels, outputs, min(ROWS, rows - first), columns, addends
-            invoke(blocks.multiply, (*tile, wishes, write_wishes(wishes, wanted), 0, 0, 0, 0))
+            invoke(blocks.multiply, (*tile, prefetches, list_prefetches(prefetches, wanted), 0, 0, 0, 0))
 
 
 @helper

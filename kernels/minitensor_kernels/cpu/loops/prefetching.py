@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from minitensor_kernels.cpu.blocking import MOST_WISHES, Matrices
+from minitensor_kernels.cpu.blocking import MOST_PREFETCHES, Matrices
 from minitensor_kernels.cpu.loops.support import helper, words
-from minitensor_kernels.cpu.tile import CACHE_LINE, ROWS, WISH
+from minitensor_kernels.cpu.tile import CACHE_LINE, PREFETCH_BYTES, ROWS
 
 
 class Region(NamedTuple):
@@ -22,7 +22,7 @@ NOTHING = Region(0, 0, 0, 0)
 @helper
 def run_region(start: int, length: int) -> Region:
     """Cut into short runs, so that it can be shared out."""
-    return Region(start, length // WISH, WISH, 1)
+    return Region(start, length // PREFETCH_BYTES, PREFETCH_BYTES, 1)
 
 
 @helper
@@ -63,14 +63,14 @@ def share_for_tile(region: Region, rows: int, top: int) -> Region:
 
 
 @helper
-def write_wishes(wishes: int, regions: tuple[Region, ...]) -> int:
+def list_prefetches(prefetches: int, regions: tuple[Region, ...]) -> int:
     """Fill a list with as much of the regions as it can hold, and return its length."""
     count = 0
     for region in regions:
         for run in range(region.runs):
             start = region.start + run * region.step
             line = start & -CACHE_LINE
-            while line < start + region.length and count < MOST_WISHES:
-                words(wishes)[count] = line
-                line, count = line + WISH, count + 1
+            while line < start + region.length and count < MOST_PREFETCHES:
+                words(prefetches)[count] = line
+                line, count = line + PREFETCH_BYTES, count + 1
     return count
