@@ -59,7 +59,7 @@ def change_marks(storages: Sequence[Storage]) -> object:
 
 def exported() -> set[VmStorage]:
     """The storages whose bytes NumPy, or a consumer of DLPack, can see."""
-    return {export.vm for export in list(_exports)}
+    return {export.vm for export in list(_exports)} if _exports else set()
 
 
 def array_over(tensor: Tensor, writable: bool) -> np.ndarray:

@@ -27,6 +27,8 @@ _PAGE = 4096
 _PUNCH_HOLE = 3  # with KEEP_SIZE
 
 _fallocate = getattr(ctypes.CDLL(None), "fallocate", None)  # only Linux has it
+if _fallocate:
+    _fallocate.argtypes = ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64
 
 # The hook is a built-in function, which Ctrl-C cannot cut short. It runs before the lock is released.
 _has_forked: set[bool] = set()
@@ -80,7 +82,8 @@ class _File:
 
     @property
     def is_usable(self) -> bool:
-        return not self._is_busy and self._process == os.getpid()
+        # The garbage collector may close it before the extents that it finds with it are released.
+        return not self._is_busy and self._process == os.getpid() and not self.stream.closed
 
     def expect_readers(self) -> None:
         if self.is_usable:
@@ -91,7 +94,7 @@ class _File:
             self._is_busy = False
 
     def collect(self) -> None:
-        if not self.is_usable:
+        if not (self._released or self._readers or self._next_readers) or not self.is_usable:
             return
         self._is_busy = True
         if _has_forked and self._next_readers:
@@ -112,11 +115,12 @@ class _File:
 
     def _free(self, piece: Piece) -> None:
         start, size, descriptor = piece.address, piece.size, self.stream.fileno()
+        is_last = piece.above is not None and piece.above.above is None  # only the endless free piece follows
         self._pool.put_back(piece)
-        if (end := self._pool.largest(1)[0].address) <= start:
-            os.ftruncate(descriptor, end)
+        if is_last:
+            os.ftruncate(descriptor, self._pool.largest(1)[0].address)
         elif _fallocate:  # a file system that has no holes refuses, and the space is only used again
-            _fallocate(descriptor, _PUNCH_HOLE, ctypes.c_int64(start), ctypes.c_int64(size))
+            _fallocate(descriptor, _PUNCH_HOLE, start, size)
 
 
 def _nothing() -> _File | None:

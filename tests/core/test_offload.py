@@ -233,6 +233,17 @@ def test_a_remat_tensor_comes_back_at_once_as_a_root_and_gives_up_its_copy(remat
     assert (backing(), flow.remat.is_in_memory(x), flow.remat.stats().floor) == (None, True, x.nbytes)
 
 
+def test_offloaded_tensors_in_a_cycle_are_collected_quietly():
+    code = """
+        import gc, sys, minitensor as flow
+        sys.unraisablehook = lambda unraisable: print(unraisable.exc_value)
+        (cycle := [flow.ones(9).offload()]).append(cycle)
+        del cycle
+        gc.collect()
+    """
+    assert run_python(code) == ""
+
+
 def test_a_killed_process_leaves_no_file(tmp_path):
     code = "import minitensor as flow, time; x = flow.ones(9999).offload(); print(flush=True); time.sleep(60)"
     with start_python(code, env={"TMPDIR": tmp_path}) as process:
