@@ -56,7 +56,7 @@ class _Channel:
     def start(self, storage: VmStorage, spec: Spec, ticket: Ticket) -> None:
         if ticket.place == 0:
             self._open_round(ticket)
-        with storage.pin() as bucket:
+        with storage.pin(write=True) as bucket:
             flight = self._take_off(bucket, spec, ticket.combination)
             if runtime.executor_for(storage.device).can_spill:  # where the next op may move it
                 self._wait_for(flight)

@@ -32,18 +32,21 @@ def load(
     """Read what `save` or `torch.save` wrote, a plain safetensors file, or the shards that a JSON index lists.
 
     `map_location` is a device, a dict from saved devices' names to devices, or a function of a storage and its saved
-    device's name that returns a storage or None. Nothing in a file is ever run, whatever `weights_only` says, and no
-    file is mapped, whatever `mmap` says. A damaged file raises `LoadError`.
+    device's name that returns a storage or None. Nothing in a file is ever run, whatever `weights_only` says. A
+    damaged file raises `LoadError`.
+
+    With `mmap` and a path, tensors for a remat device stay in the file until they are used, and are dropped again at no
+    cost until they are written. The file may then be replaced, as `save` does, but must not be written in place.
     """
-    return _load(f, Placement(map_location), is_shard=False)
+    return _load(f, map_location, bool(mmap), is_shard=False)
 
 
-def _load(f: File, placement: Placement, is_shard: bool) -> Any:
+def _load(f: File, map_location: MapLocation, mmap: bool, is_shard: bool) -> Any:
     with contextlib.ExitStack() as stack:
         stream = (
             stack.enter_context(open(f, "rb")) if isinstance(f, str | os.PathLike) else _binary("load", f, "readinto")
         )
-        path = _path(stream)
+        path, placement = _path(stream), Placement(map_location, stream if mmap and stream is not f else None)
         try:
             if not stream.seekable():
                 raise Unreadable("it cannot seek; read it into an io.BytesIO first")
@@ -53,7 +56,7 @@ def _load(f: File, placement: Placement, is_shard: bool) -> Any:
             if torch_files.is_older_form(opening):
                 return torch_files.read_older_form(stream, placement, allow_more=stream is f)
             if shards.is_index(opening) and not is_shard:
-                return shards.read(stream, path, lambda shard: _load(shard, placement, is_shard=True))
+                return shards.read(stream, path, lambda shard: _load(shard, map_location, mmap, is_shard=True))
             return reader.read(stream, placement, allow_more=stream is f)
         except Unreadable as cause:
             name = f"'{path}'" if path else f"the {type(stream).__name__}"

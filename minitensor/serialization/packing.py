@@ -20,6 +20,7 @@ from minitensor.serialization.header import CHUNK_BYTES, CODES, DTYPES, METADATA
 from minitensor.serialization.limits import natural, naturals, of_type
 from minitensor.serialization.structure import Found, Path, is_unicode
 from minitensor.vm.copies import row_major_copy
+from minitensor.vm.runtime import executor_for
 from minitensor.vm.storage import VmStorage
 from minitensor.vm.transfer import move_bytes
 
@@ -34,6 +35,9 @@ class Entry(NamedTuple):
     def chunks(self) -> Iterator[bytes]:
         """The values in row-major order. The storage is pinned for one chunk at a time, and is never copied whole."""
         spec = self.vm.tag or self.spec
+        if spec.is_contiguous and (backing := executor_for(self.vm.device).backing_of(self.vm)):
+            yield from map(bytes, backing.chunks(self.offset, spec.extent, CHUNK_BYTES))
+            return
         for part, offset in _parts(make_spec(spec.shape, spec.dtype, spec.device._plain, spec.strides), self.offset):
             with self.vm.pin() as pinned:
                 vm = pinned.window(offset, part.extent)

@@ -1,14 +1,18 @@
 """Where each loaded storage goes, and getting its bytes there with no whole copy on the way."""
 
+import os
 import zlib
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import BinaryIO
 
 from minitensor.base import mode
 from minitensor.base.devices import CPU, DeviceLike, device, resolve
 from minitensor.core.storage import Storage, empty_storage, memory_of
 from minitensor.serialization import header
+from minitensor.serialization.errors import Unreadable
 from minitensor.serialization.header import CHUNK_BYTES
+from minitensor.vm.backing import FileBacking, FileChangedError, OpenFile
 from minitensor.vm.runtime import executor_for
 from minitensor.vm.transfer import write_bytes
 
@@ -16,9 +20,13 @@ MapLocation = DeviceLike | Mapping[str, DeviceLike] | Callable[[Storage, str], S
 
 
 class Placement:
-    """Follows a `map_location`. Each storage is allocated, filled and then finished, with its saved device's name."""
+    """Follows a `map_location`. Each storage is allocated, filled and then finished, with its saved device's name.
 
-    def __init__(self, map_location: MapLocation) -> None:
+    Or it is adopted, given a `lasting` file in which the caller allows its bytes to stay.
+    """
+
+    def __init__(self, map_location: MapLocation, lasting: BinaryIO | None) -> None:
+        self._lasting = lasting
         self._choose = map_location if callable(map_location) else None
         self._everywhere, self._places = None, {}
         try:
@@ -32,8 +40,30 @@ class Placement:
     def allocate(self, nbytes: int, saved: str) -> Storage:
         if self._choose:  # which is shown the values in main memory
             return empty_storage(nbytes)
-        destination = _available(self._everywhere or self._places.get(saved, saved))
-        return _spillable(Storage(executor_for(destination).allocate(nbytes)))
+        return _spillable(Storage(executor_for(self._destination(saved)).allocate(nbytes)))
+
+    def _destination(self, saved: str) -> device:
+        return _available(self._everywhere or self._places.get(saved, saved))
+
+    def can_adopt(self, saved: str) -> bool:
+        """A device that would read the bytes at once is better filled, which checks them in the same pass."""
+        return bool(self._lasting) and not self._choose and executor_for(self._destination(saved)).can_spill
+
+    def adopt(self, position: int, nbytes: int, saved: str, crc32: int | None = None) -> tuple[Storage, int | None]:
+        """A storage whose bytes stay in the file until they are used, and their checksum as `fill` gives it."""
+        backing = FileBacking(self._file, position, nbytes)
+        if crc32 is not None:
+            try:
+                for chunk in backing.chunks(0, nbytes, CHUNK_BYTES):
+                    crc32 = zlib.crc32(chunk, crc32)
+            except FileChangedError:
+                raise Unreadable("it changed while it was being read") from None
+        return Storage(executor_for(self._destination(saved)).adopt(backing)), crc32
+
+    @cached_property
+    def _file(self) -> OpenFile:
+        assert self._lasting
+        return OpenFile(self._lasting.fileno(), os.path.abspath(os.fsdecode(self._lasting.name)))
 
     def finish(self, storage: Storage, saved: str) -> Storage:
         if not self._choose:

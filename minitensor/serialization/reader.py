@@ -1,5 +1,6 @@
 """From a file to an object, entry by entry. Tensors' bytes go straight to their devices."""
 
+import io
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any, BinaryIO
@@ -53,10 +54,14 @@ def _storages(
     storages: dict[int, Storage] = {}
     for name in layout.order:
         number, offset = places[name]
-        saved = str(devices.get(number, CPU))
-        if number not in storages:
-            storages[number] = placement.allocate(sizes[number], saved)
-        crc32 = fill(storages[number], offset, layout.entries[name].extent, stream, 0 if checksums else None)
+        saved, nbytes, start = str(devices.get(number, CPU)), layout.entries[name].extent, 0 if checksums else None
+        if len(groups[number]) == 1 and placement.can_adopt(saved):
+            storages[number], crc32 = placement.adopt(stream.tell(), nbytes, saved, start)
+            stream.seek(nbytes, io.SEEK_CUR)
+        else:
+            if number not in storages:
+                storages[number] = placement.allocate(sizes[number], saved)
+            crc32 = fill(storages[number], offset, nbytes, stream, start)
         if checksums and crc32 != checksums[name]:
             raise Unreadable(f"it is damaged: the bytes of tensor {name!r} do not match their checksum")
         if name == last[number]:

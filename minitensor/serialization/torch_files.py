@@ -5,6 +5,7 @@ The pickle is read first, so every storage's size is checked against the file be
 
 import io
 import re
+import struct
 import zipfile
 import zlib
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from minitensor.serialization.placement import Placement, fill
 from minitensor.serialization.torch_objects import NAMES, TypedStorage
 
 _ZIP = b"PK\x03\x04"
+_LOCAL_HEADER = struct.Struct("<26xHH")  # of a member: it ends with the lengths of the two fields that follow it
 # The older form starts with a pickle of this number. From protocol 4, a frame's length comes before it.
 _OLDER_FORM = re.compile(rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19\.", re.DOTALL)
 _OLDER_VERSION = 1001
@@ -61,6 +63,15 @@ class _Storages:
         fill(storage, 0, nbytes, cast(BinaryIO, stream))
         self._loaded[key] = self._placement.finish(storage, saved)
 
+    def can_adopt(self, key: str) -> bool:
+        return self._placement.can_adopt(self._devices[key])
+
+    def adopt(self, key: str, position: int, expected: int | None = None) -> None:
+        start = None if expected is None else 0
+        self._loaded[key], crc32 = self._placement.adopt(position, self.nbytes[key], self._devices[key], start)
+        if crc32 != expected:
+            raise Unreadable(f"it is damaged: the bytes of storage {key!r:.40} do not match their checksum")
+
 
 def read_older_form(stream: BinaryIO, placement: Placement, allow_more: bool) -> Any:
     """Five pickles, of which the fourth is the object and the fifth lists the storages that follow."""
@@ -85,7 +96,11 @@ def read_older_form(stream: BinaryIO, placement: Placement, allow_more: bool) ->
         header.fill(stream, memoryview(count := bytearray(8)))
         if int.from_bytes(count, "little") != storages.counts[key]:
             raise Unreadable(f"it is damaged: storage {key!r:.40} is not of the size that its pickle gives")
-        storages.fill(key, stream)
+        if storages.can_adopt(key):
+            storages.adopt(key, stream.tell())
+            stream.seek(storages.nbytes[key], io.SEEK_CUR)
+        else:
+            storages.fill(key, stream)
     return unpickling.build(pickle)
 
 
@@ -148,6 +163,19 @@ def _read_archive(archive: zipfile.ZipFile, members: dict[str, zipfile.ZipInfo],
             held = "lacks it" if found is None else f"has {found.file_size}"
             raise Unreadable(f"it is damaged: storage {key!r:.40} should take {nbytes} bytes, but the archive {held}")
     for key in storages.nbytes:
-        with archive.open(members[f"data/{key}"]) as member:
-            storages.fill(key, member)
+        with archive.open(found := members[f"data/{key}"]) as member:
+            if storages.can_adopt(key) and (position := _position(archive, found)) is not None:
+                storages.adopt(key, position, found.CRC)
+            else:
+                storages.fill(key, member)
     return unpickling.build(pickle)
+
+
+def _position(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> int | None:
+    """Where an open member's bytes begin, if they lie in the archive as they are."""
+    assert archive.fp
+    archive.fp.seek(member.header_offset)
+    position: int = member.header_offset + _LOCAL_HEADER.size
+    position += sum(_LOCAL_HEADER.unpack(archive.fp.read(_LOCAL_HEADER.size)))
+    is_stored = member.compress_type == zipfile.ZIP_STORED and member.compress_size == member.file_size
+    return position if is_stored and position + member.file_size <= archive.start_dir else None

@@ -6,7 +6,11 @@ dropping its bytes from the device costs nothing. A write makes the value *dirty
 
 from __future__ import annotations
 
+import os
+import time
+import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from minitensor.memory.sizes import format_bytes
@@ -14,6 +18,8 @@ from minitensor.memory.spill_file import Extent
 from minitensor.vm import io
 from minitensor.vm.io import Span, Transfer
 from minitensor.vm.storage import VmStorage
+
+_FINE_TICK, _COARSE_TICK = 0.02, 2.0  # seconds: of a file system that keeps fractions, and of one that does not
 
 
 class Backing(ABC):
@@ -23,17 +29,37 @@ class Backing(ABC):
     def read(self, into: Span, start: int = 0) -> Transfer:
         """Fill a span, on the device or in main memory, with the bytes from `start` on."""
 
+    def chunks(self, start: int, nbytes: int, size: int) -> Iterator[memoryview]:
+        """Some of the bytes in main memory, `size` at a time. Each chunk lasts until the next, which is read ahead."""
+        buffers = [memoryview(bytearray(min(nbytes - done, size))) for done in (0, size) if done < nbytes]
+
+        def read(done: int) -> tuple[memoryview, Transfer]:
+            chunk = buffers[done // size % 2][: nbytes - done]
+            return chunk, self.read(Span.over(chunk), start + done)
+
+        ahead = None
+        for done in range(0, nbytes, size):
+            chunk, transfer = ahead or read(done)
+            transfer.wait()
+            if done + size < nbytes:
+                ahead = read(done + size)
+                ahead[1].start()
+            yield chunk
+
 
 class HostBacking(Backing):
-    """Main memory, which for a GPU is pinned."""
+    """Main memory. For a GPU it is pinned, and the host may read it only after `synchronize()`."""
 
-    def __init__(self, memory: VmStorage) -> None:
+    def __init__(self, memory: VmStorage, synchronize: Callable[[], None] | None = None) -> None:
         self.nbytes, self._span = memory.nbytes, Span(memory.address, memory.nbytes, memory)
+        self._synchronize = synchronize
 
     def write(self, source: Span) -> Transfer:
         return io.copy(self._span, source)
 
     def read(self, into: Span, start: int = 0) -> Transfer:
+        if self._synchronize and not into.link:
+            self._synchronize()
         return io.copy(into, self._span.part(start, into.nbytes))
 
 
@@ -67,3 +93,45 @@ class SpillBacking(Backing):
     def _read(self, into: Span, start: int) -> None:
         if not io.read_at(self._extent.descriptor, self._extent.position + start, into):
             raise OSError("the temporary file that holds offloaded tensors has been cut short")
+
+
+class FileChangedError(OSError):
+    """A file was written to while values still lay in it."""
+
+
+class OpenFile:
+    """A user's file, held open so that it may be renamed, replaced or removed. A write to it is told by its status."""
+
+    def __init__(self, descriptor: int, path: str) -> None:
+        self._descriptor, self._path = os.dup(descriptor), path
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        _, modified = self._status = self._read_status()
+        # A write in the same tick of the file system's clock would leave the time as it is.
+        tick = _FINE_TICK if modified % 10**9 else _COARSE_TICK
+        if 0 <= (age := (time.time_ns() - modified) / 10**9) < tick:
+            time.sleep(tick - age)
+
+    def _read_status(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
+
+    def read(self, into: Span, position: int) -> None:
+        try:
+            is_whole = io.read_at(self._descriptor, position, into) and self._read_status() == self._status
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, self._path) from None
+        if not is_whole:
+            raise FileChangedError(
+                f"'{self._path}' has been written to since load(mmap=True), so the tensors that were left in it are "
+                "lost; write a new file and rename it, as save does, or load without mmap"
+            )
+
+
+class FileBacking(Backing):
+    """A range of a user's file, which is never written."""
+
+    def __init__(self, file: OpenFile, position: int, nbytes: int) -> None:
+        self._file, self._position, self.nbytes = file, position, nbytes
+
+    def read(self, into: Span, start: int = 0) -> Transfer:
+        return io.from_file(self._file.read, into, self._position + start)

@@ -111,7 +111,7 @@ class CudaExecutor(DeviceExecutor):
         return None
 
     def host_backing(self, nbytes: int) -> HostBacking:
-        return HostBacking(self._allocate_pinned(nbytes))
+        return HostBacking(self._allocate_pinned(nbytes), self.synchronize)
 
     new_backing = host_backing
 

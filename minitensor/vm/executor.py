@@ -77,6 +77,10 @@ class Executor(ABC):
     def adopt(self, backing: Backing) -> VmStorage:
         """A storage with the backing's bytes. An executor that can spill reads them only when they are used."""
 
+    def backing_of(self, storage: VmStorage) -> Backing | None:
+        """Where its bytes are, if they are off the device until they are next used."""
+        return None
+
     @abstractmethod
     def usage(self) -> Usage: ...
 

@@ -44,6 +44,10 @@ class Span(NamedTuple):
     owner: object = None
     link: Link | None = None
 
+    @classmethod
+    def over(cls, memory: memoryview) -> Span:
+        return cls(ctypes.addressof(ctypes.c_char.from_buffer(memory)), len(memory), memory)
+
     def part(self, start: int, nbytes: int) -> Span:
         return Span(self.address + start, nbytes, self.owner, self.link)
 

@@ -50,7 +50,7 @@ def loaded(storage: VmStorage) -> VmStorage:
         backing.read(_span(result)).wait()
     else:
         result = runtime.executor_for(storage.device).adopt(backing)
-        with result.pin():  # which reads it now, and lets the backing go
+        with result.pin(write=True):  # which reads it now, and lets the backing go
             pass
         result.keep()
     result.tag = storage.tag

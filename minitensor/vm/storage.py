@@ -90,8 +90,11 @@ class VmStorage(Finalized):
     def let_spill(self) -> None:
         """Until they are kept or written, a remat device may move these bytes off it to make room."""
 
-    def pin(self) -> AbstractContextManager[VmStorage]:
-        """These bytes as a storage on a plain device, whose address holds until the block ends."""
+    def pin(self, write: bool = False) -> AbstractContextManager[VmStorage]:
+        """These bytes as a storage on a plain device, whose address holds until the block ends.
+
+        Only with `write` may they be changed, as that lets go of their backing.
+        """
         self.pin_for_life()
         return nullcontext(self)
 

@@ -38,7 +38,7 @@ def move_bytes(
         result = runtime.cuda.allocate_pinned(nbytes)
     else:
         result = runtime.executor_for(destination).allocate(nbytes)
-    with source.pin() as read, result.pin() as written:
+    with source.pin() as read, result.pin(write=True) as written:
         copy_bytes(written, read, offset, non_blocking)
     return result
 
@@ -65,7 +65,7 @@ def copy_bytes(result: VmStorage, source: VmStorage, offset: int, non_blocking: 
 def write_bytes(target: VmStorage, offset: int, data: memoryview) -> None:
     """Copy writable main memory into part of a storage on any device. The caller may reuse it at once."""
     start = ctypes.addressof(ctypes.c_char.from_buffer(data))
-    with target.pin() as pinned:
+    with target.pin(write=True) as pinned:
         part = pinned.window(offset, len(data))
         copy_bytes(part, VmStorage(ForeignMemory(start, data, True), len(data), False), 0, non_blocking=False)
 

@@ -59,8 +59,8 @@ class RematStorage(VmStorage):
         self.memory.executor.unmake_root(self.memory.value)
 
     @contextmanager
-    def pin(self) -> Iterator[VmStorage]:
-        with self.memory.executor.resident("a copy", self.memory.value) as address:
+    def pin(self, write: bool = False) -> Iterator[VmStorage]:
+        with self.memory.executor.resident("a copy", self.memory.value, write) as address:
             yield VmStorage(ForeignMemory(address, self, True), self.nbytes, False, self.tag, self.device._plain)
 
 
@@ -283,11 +283,12 @@ class RematExecutor(Executor):
             return RematStorage(_Handle(value, self), nbytes, True, None, self.device)
 
     @contextmanager
-    def resident(self, what: str, value: Value) -> Iterator[int]:
+    def resident(self, what: str, value: Value, write: bool) -> Iterator[int]:
         with self as residents:
             self._check_room(what, [value])
             residents.fetch([value])
-            value.backing = None  # the caller may write
+            if write:
+                value.backing = None
             assert value.piece
             yield value.piece.address
 
@@ -298,6 +299,9 @@ class RematExecutor(Executor):
                 self._check_room("offload", [value])
                 residents.fetch([value])
             return residents.store(value)
+
+    def backing_of(self, storage: VmStorage) -> Backing | None:
+        return None if (value := value_of(storage)).piece else value.backing
 
     def adopt(self, backing: Backing) -> VmStorage:
         """It takes no room until it is read, and is no root until it is kept."""
