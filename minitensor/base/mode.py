@@ -10,6 +10,8 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 Result = TypeVar("Result")
 
+READING = "a tensor's values cannot be read"
+
 
 class Autocast(Protocol):
     def __call__(self, op: Any, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -55,7 +57,7 @@ class Interceptor:
     def __init__(self) -> None:
         self.calls: dict[Any, Any] = {}  # the prepared ones, by their keys
 
-    def side_effect(self, what: str) -> None:
+    def side_effect(self, what: str = READING) -> None:
         """The caller is about to do what a trace could not repeat. `what` is the trace's objection."""
 
     def module_call(self, module: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -142,7 +144,7 @@ def is_autocasting(device_type: str) -> bool:
     return autocast is not None and autocast.is_enabled(device_type)
 
 
-def side_effect(what: str = "a tensor's values cannot be read") -> None:
+def side_effect(what: str = READING) -> None:
     """For whatever would be done once, when a Graph is traced, and not at each of its calls."""
     current().interceptor.side_effect(what)
 

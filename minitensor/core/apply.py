@@ -58,7 +58,8 @@ def apply(op: Op, inputs: Sequence[Any], attrs: tuple[Any, ...] = ()) -> Any:
             elif isinstance(x, Tensor):
                 vm = x._storage.vm
                 key += x._spec, vm.tag, not x._offset & 15
-                operands += vm, x._offset
+                operands.append(vm)
+                operands.append(x._offset)
                 if x._edge is not None or x._view is not None:
                     may_need_grad = True
             else:
@@ -186,14 +187,6 @@ def _save_outputs(node: Any, wanted: Names, outputs: Sequence[Tensor], mode: Mod
         node.saved[name] = save(outputs[index], None if index else 0, mode.saved_hooks)
 
 
-def _overlaps_in_part(x: Tensor, target: Tensor) -> bool:
-    """Whether writing the target, element by element, might change an element of `x` before it is read."""
-    if (distance := x._storage.vm.distance_from(target._storage.vm)) is None:
-        return False
-    gap = distance + x._offset - target._offset
-    return -x._spec.extent < gap < target._spec.extent and not (gap == 0 and x._spec is target._spec)
-
-
 def _without_overlap(count: int, inputs: Sequence[Any]) -> list[Any] | None:
     """The inputs with a copy in place of one that overlaps a target, as `x[1:] += x[:-1]` needs. None if none does."""
     if count > 2:  # too many pairs to try, when as a rule there is no memory in common at all
@@ -205,9 +198,15 @@ def _without_overlap(count: int, inputs: Sequence[Any]) -> list[Any] | None:
         x = inputs[index]
         if isinstance(x, Tensor):
             for target in inputs[:count]:
-                if _overlaps_in_part(x, target):
+                distance = x._storage.vm.distance_from(target._storage.vm)
+                if distance is not None and _overlaps_in_part(x, target, distance + x._offset - target._offset):
                     return [*inputs[:index], apply(CONTIGUOUS, (x,)), *inputs[index + 1 :]]
     return None
+
+
+def _overlaps_in_part(x: Tensor, target: Tensor, gap: int) -> bool:
+    """Whether writing the target, element by element, might change an element of `x` before it is read."""
+    return -x._spec.extent < gap < target._spec.extent and not (gap == 0 and x._spec is target._spec)
 
 
 def _write(call: Call, inputs: Sequence[Any], operands: list[Any], may_need_grad: bool, mode: Mode) -> Tensor:

@@ -80,7 +80,7 @@ class Tracer(Executor, mode.Interceptor):
             self.executor = self.on_inputs = self.on_node = None
             self.calls.clear()
 
-    def side_effect(self, what: str) -> NoReturn:
+    def side_effect(self, what: str = mode.READING) -> NoReturn:
         raise TraceError(f"In a Graph, {what}: build() runs only once, on tensors with no values.\n  {users_line()}")
 
     refuse = side_effect
@@ -192,7 +192,7 @@ class Tracer(Executor, mode.Interceptor):
         return mode.call_using(partial(reorder, storage), interceptor=mode.EAGER)
 
     def allocate(self, nbytes: int) -> NoReturn:
-        self.refuse("a tensor's values cannot be read")
+        self.refuse(mode.READING)
 
     def store(self, storage: VmStorage) -> NoReturn:
         self.refuse("a tensor cannot be offloaded")

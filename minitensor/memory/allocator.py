@@ -186,7 +186,18 @@ class BinAllocator:
 
     def allocate(self, nbytes: int) -> Piece:
         """A piece of at least this size. Free it, once, with `piece.release(piece)`."""
-        size = (nbytes + (ALIGNMENT - 1)) & -ALIGNMENT
+        size, released = (nbytes + (ALIGNMENT - 1)) & -ALIGNMENT, self._released
+        if released and size <= RECYCLED_SIZE:
+            # The piece that was freed last is still out and still counted, so to hand it on needs no lock.
+            try:
+                piece = released.pop()
+            except IndexError:  # another thread was quicker
+                pass
+            else:
+                if piece.size == size:
+                    self._counts.allocations += 1
+                    return piece
+                released.append(piece)
         if not size:
             return NOTHING
         if self.lock._is_owned():
@@ -194,7 +205,7 @@ class BinAllocator:
         counts = self._counts
         with self.lock:
             try:
-                if self._released:
+                if released:
                     self._collect()
                 recycled = self._recycled.get(size)
                 piece = recycled.pop() if recycled else self._find(size)
@@ -227,7 +238,10 @@ class BinAllocator:
     def _collect(self) -> None:
         released = self._released
         while released:
-            piece = released.popleft()
+            try:
+                piece = released.popleft()
+            except IndexError:  # `allocate` has taken it meanwhile
+                return
             self._counts.live -= piece.size
             if piece.size <= RECYCLED_SIZE:
                 self._recycled[piece.size].append(piece)

@@ -7,9 +7,11 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from types import MethodType
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from minitensor.base.devices import device
+from minitensor.base.spec import Spec
 from minitensor.memory.allocator import BinAllocator
 from minitensor.memory.arena import Reservation
 from minitensor.vm.backing import Backing, HostBacking, SpillBacking
@@ -18,6 +20,8 @@ from minitensor.vm.io import Link, Span
 from minitensor.vm.preparing import describe_call
 from minitensor.vm.storage import VmStorage
 from minitensor_kernels.plan import Plan
+
+_new = object.__new__
 
 Replay = Callable[[list[VmStorage]], None]
 
@@ -62,13 +66,19 @@ class DeviceExecutor(Executor):
         describe_call(plan, call)
         return replace(call, run=self.run, workspace_size=plan.workspace_size, launch=plan.finish())
 
-    def allocate(self, nbytes: int) -> VmStorage:
-        return VmStorage(self.allocator.allocate(nbytes), nbytes, True, None, self.device)
+    def allocate(self, nbytes: int, tag: Spec | None = None) -> VmStorage:
+        # This is `VmStorage(piece, ...)`, at half the cost.
+        storage, piece = _new(VmStorage), self.allocator.allocate(nbytes)
+        storage.__del__ = MethodType(piece.release, piece)
+        storage.memory, storage.address, storage.nbytes = piece, piece.address, nbytes
+        storage.owned, storage.delete_hooks = True, ()
+        storage.tag, storage.device = tag, self.device
+        return storage
 
     def run(self, call: Call, operands: list[Any]) -> list[VmStorage]:
         results = []
         for nbytes, tag in call.allocations:
-            results.append(VmStorage(self.allocator.allocate(nbytes), nbytes, True, tag, self.device))
+            results.append(self.allocate(nbytes, tag))
         operands += results
         if not call.workspace_size:
             self.launch(call, operands)

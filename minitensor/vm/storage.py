@@ -100,7 +100,7 @@ class VmStorage(Finalized):
 
     def pin_for_life(self) -> int:
         """An address that holds for as long as the storage has its bytes. A remat device gives none."""
-        mode.side_effect()
+        mode.current().interceptor.side_effect()
         return operator.index(self.address)
 
     def window(self, offset: int, nbytes: int) -> VmStorage:

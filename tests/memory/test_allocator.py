@@ -202,6 +202,17 @@ def test_a_release_may_arrive_in_the_middle_of_an_allocation(device):
     assert order == ["acquired", 12 * MIB, "acquired", 30 * MIB]
 
 
+def test_the_piece_freed_last_is_handed_on_with_no_lock_and_stays_counted(device, allocate):
+    small, other = allocate(600), allocate(5000)
+    free(other, small)
+    lock, device.allocator.lock = device.allocator.lock, None
+    assert allocate(1000) is small
+    device.allocator.lock = lock
+    assert allocate(1000) not in (small, other)
+    counts = device.allocator.statistics()
+    assert (counts.live, counts.peak_live, counts.allocations) == (2048, 1024 + 5120, 4)
+
+
 def test_threads_never_share_a_piece(device, allocate):
     kept = [[] for _ in range(4)]
 
@@ -229,6 +240,8 @@ def test_an_interrupt_at_any_line_leaves_the_allocator_whole():
         free(live.pop(), live.pop(1), live.pop(0))
         for size in (MIB, 40 * MIB, 900_000):
             live.append(allocator.allocate(size))
+        free(allocator.allocate(600))
+        live.append(allocator.allocate(600))
         free(live.pop(0))
         allocator.empty_cache()
 
