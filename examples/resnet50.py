@@ -9,7 +9,6 @@ python -m minitensor.distributed.launch --nproc_per_node 2 examples/resnet50.py 
 """
 
 import argparse
-import contextlib
 import dataclasses
 import functools
 import math
@@ -17,47 +16,35 @@ import os
 import signal
 import sys
 import textwrap
-import time
-from collections.abc import Callable, Iterator
 from statistics import fmean
 from typing import Any
 
-from tqdm import tqdm
-
 import minitensor as flow
-from minitensor import distributed, nn, optim
+from minitensor import distributed, nn
 from minitensor.amp import GradScaler
-from minitensor.optim.lr_scheduler import CosineAnnealingLR, LinearLR, LRScheduler, SequentialLR
+from minitensor.optim.lr_scheduler import LRScheduler
 from minitensor.serialization import LoadError
 from minitensor.utils.checkpoint import checkpoint
-from minitensor.utils.data import DataLoader, DistributedSampler
+from minitensor.utils.data import DataLoader
 from minitensor.utils.memory import Recorder
 from minitensor.vision import Preprocessing, load_image, models, plots
 from minitensor.vision.pretrained import load_pretrained
+from minitensor.vision.scripting import (
+    Stopped,
+    batches_until_stopped,
+    check_outputs,
+    choose_device,
+    postponing_stops,
+    say,
+    stop_if_asked,
+)
 from minitensor.vision.tasks import Task, open_task
+from minitensor.vision.training import Step, evaluate, finite, make_loaders, make_optimizer, train_epoch
 
 # The flags that shape a run, with their defaults. A checkpoint keeps them, and --resume holds to them.
 SETTINGS: dict[str, Any] = {"pretrained": None, "size": None, "batch_size": 32, "epochs": 5, "lr": 0.02, "seed": 0}
 SETTINGS |= {"graph": False, "amp": None}
 RANK, RANKS = flow.env.get_rank(), flow.env.get_world_size()
-
-Step = Callable[..., flow.Tensor]
-
-
-class Stopped(KeyboardInterrupt):
-    """The run was saved after a signal, whose number is the argument."""
-
-
-def say(text: str) -> None:
-    if RANK == 0:
-        print(text, flush=True)
-
-
-def summed_over_ranks(number: float) -> float:
-    if RANKS == 1:
-        return number
-    distributed.all_reduce(total := flow.tensor(number, dtype=flow.float64))
-    return total.item()
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -97,37 +84,14 @@ def check_arguments(args: argparse.Namespace) -> None:
     for name, least in {"size": 1, "batch_size": 2, "workers": 0, "epochs": 1, "lr": 0, "save_every": 1}.items():
         if name in given and not least <= getattr(args, name) < math.inf:
             raise ValueError(f"--{name.replace('_', '-')} must be finite and at least {least}: {getattr(args, name)}")
-    outputs = [path for path in (args.save or args.resume, args.plot, args.record) if path]
-    if len(set(map(os.path.realpath, outputs))) < len(outputs):
-        raise ValueError(f"two of the outputs would go to the same file: {', '.join(outputs)}")
-    for path in outputs:
-        folder = os.path.dirname(os.path.realpath(path))
-        is_file = os.path.isfile(path) and os.access(path, os.W_OK) if os.path.exists(path) else os.path.basename(path)
-        if not (is_file and os.path.isdir(folder) and os.access(folder, os.W_OK)):
-            raise OSError(f"cannot write {path}: it must be a writable file in a writable folder that exists")
+    check_outputs([path for path in (args.save or args.resume, args.plot, args.record) if path])
     if args.plot:
         plots.plot_format(args.plot)
     if args.record and not args.record.endswith(".json"):
         plots.plot_format(args.record)
 
 
-def choose_device(name: str | None, budget: str | None = None) -> flow.device:
-    if name is None and RANK == 0 and (advice := flow.cuda.advice()):
-        print(f"Using the CPU: {advice}", file=sys.stderr)
-    name = name or ("cuda" if flow.cuda.is_available() else "cpu")
-    if budget:  # this, and moving the model and each batch to the device, is all that a budget takes
-        flow.remat.set_budget(budget)
-        name = name.removesuffix("+remat") + "+remat"
-    try:
-        device = flow.empty(0, device=name).device
-    except RuntimeError as error:
-        raise ValueError(f"--device {name}: {error}") from None
-    if device.type == "cuda":
-        flow.cuda.set_device(device)
-    return device
-
-
-def settle(args: argparse.Namespace) -> dict[str, Any]:
+def complete_arguments(args: argparse.Namespace) -> dict[str, Any]:
     """Fill in the flags that were left out, from the defaults or from the run to resume. Return that run, if any."""
     saved = flow.load(args.resume, map_location="cpu") if args.resume else {}
     if args.resume and not (isinstance(saved, dict) and "settings" in saved):
@@ -162,27 +126,6 @@ def make_model(args: argparse.Namespace, task: Task, saved: dict[str, Any]) -> t
     pretrained.load_into(model, head=keep_head)
     say(f"Fine-tuning {args.pretrained}, with {'its own' if keep_head else 'a new'} head")
     return model, pretrained.preprocessing
-
-
-def make_loaders(args: argparse.Namespace, task: Task) -> tuple[DataLoader, DataLoader]:
-    """This rank's shares of the images to train on and of those held out."""
-    size, workers = args.batch_size // RANKS, args.workers or 0
-    how: dict[str, Any] = {"num_workers": workers, "persistent_workers": workers > 0, "pin_memory": True}
-    order: DistributedSampler = DistributedSampler(task.train, seed=args.seed)
-    ends_in_one_image = len(order) % size == 1  # too few for batch norm
-    return (
-        DataLoader(task.train, size, sampler=order, drop_last=ends_in_one_image, **how),
-        DataLoader(task.held_out, size, sampler=range(RANK, len(task.held_out), RANKS), **how),
-    )
-
-
-def make_optimizer(model: nn.Module, lr: float, steps: int) -> tuple[optim.SGD, LRScheduler]:
-    """SGD whose learning rate climbs for the first tenth of the steps, then falls to zero along a cosine."""
-    optimizer = optim.SGD(model.parameters(), lr=lr, momentum=0.9, weight_decay=1e-4, nesterov=True)
-    warm_up = max(steps // 10, 1)
-    climb = LinearLR(optimizer, start_factor=0.1, total_iters=warm_up)
-    fall = CosineAnnealingLR(optimizer, T_max=max(steps - warm_up, 1))
-    return optimizer, SequentialLR(optimizer, [climb, fall], milestones=[warm_up])
 
 
 def mixed_precision(args: argparse.Namespace) -> flow.autocast:
@@ -240,72 +183,6 @@ def make_steps(
     return step, mixed_precision(args)(model.forward)
 
 
-@contextlib.contextmanager
-def postponing_stops(enabled: bool) -> Iterator[list[int]]:
-    """Ctrl-C or SIGTERM is only noted in the list, so that the run can stop between two steps. A second one acts."""
-    received: list[int] = []
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if enabled}
-
-    def note(number: int, _: object) -> None:
-        received.append(number)
-        signal.signal(number, handlers[signal.Signals(number)])
-
-    for number in handlers:
-        signal.signal(number, note)
-    try:
-        yield received
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-
-
-def stop_if_asked(received: list[int], first: Callable[[], None] = lambda: None) -> None:
-    """All ranks stop together, whichever of them got the signal."""
-    if summed_over_ranks(len(received)):
-        first()
-        raise Stopped(received[0] if received else signal.SIGINT)
-
-
-def batches(loader: DataLoader, received: list[int]) -> Iterator[Any]:
-    """A scheduler sends SIGTERM to the workers too. Their death then only ends the batches, and the run is saved."""
-    try:
-        yield from loader
-    except RuntimeError:
-        if not received or RANKS > 1:  # other ranks may be in the middle of a step
-            raise
-
-
-def train_epoch(step: Step, loader: Iterator[Any], device: flow.device, **progress: Any) -> Iterator[float]:
-    """Take a step on each batch, and give its loss. `progress` describes the bar."""
-    memory = flow.cuda if device.type == "cuda" else flow.cpu
-    seen, start = 0, time.perf_counter()
-    with tqdm(loader, **progress, unit="step", leave=False, disable=RANK > 0) as bar:
-        for images, labels in bar:
-            loss = summed_over_ranks(step(images.to(device), labels.to(device)).item()) / RANKS
-            if not math.isfinite(loss):
-                raise ValueError(f"the loss became {loss}; try a lower --lr")
-            seen += len(images) * RANKS
-            speed, peak = seen / (time.perf_counter() - start), memory.max_memory_allocated() / 2**20
-            bar.set_postfix_str(f"loss {loss:.3f}, {speed:.0f} images/s, peak {peak:.0f} MiB", refresh=False)
-            yield loss
-
-
-def finite(values: flow.Tensor, what: str = "outputs") -> flow.Tensor:
-    if not values.isfinite().all():
-        raise ValueError(f"the model's {what} are not finite; train it with a lower --lr")
-    return values
-
-
-@flow.no_grad()
-def evaluate(logits_of: Step, loader: DataLoader, device: flow.device) -> float:
-    """The share of images whose top class is the right one."""
-    right = 0
-    with tqdm(loader, desc="Evaluating", unit="batch", leave=False, disable=RANK > 0) as bar:
-        for images, labels in bar:
-            right += (finite(logits_of(images.to(device))).argmax(dim=1) == labels.to(device)).sum().item()
-    return summed_over_ranks(right) / len(loader.dataset)
-
-
 def write_checkpoint(path: str, description: dict[str, Any], parts: dict[str, Any], loader: DataLoader) -> None:
     """The ranks differ only in their loaders, so rank 0 writes for all."""
     for weight in parts["model"].parameters():
@@ -317,7 +194,7 @@ def write_checkpoint(path: str, description: dict[str, Any], parts: dict[str, An
 
 
 def train(args: argparse.Namespace) -> None:
-    saved = settle(args)
+    saved = complete_arguments(args)
     args.device = choose_device(args.device, None if args.graph else args.budget)
     task = open_task(args.data)
     if saved and saved["fingerprint"] != task.fingerprint:
@@ -329,7 +206,7 @@ def train(args: argparse.Namespace) -> None:
     args.size = preprocessing.size
     say(f"Training ResNet-50 at {args.size} px on {task}, on {args.device}" + f", with {RANKS} ranks" * (RANKS > 1))
 
-    train_loader, held_out_loader = make_loaders(args, task)
+    train_loader, held_out_loader = make_loaders(task, args.batch_size, args.workers or 0, args.seed)
     optimizer, schedule = make_optimizer(model, args.lr, steps=args.epochs * len(train_loader))
     scaler = GradScaler(enabled=bool(args.amp))
     step, logits_of = make_steps(args, model.eval(), schedule, scaler)
@@ -362,14 +239,14 @@ def train(args: argparse.Namespace) -> None:
             train_loader.sampler.set_epoch(epoch)  # type: ignore[union-attr]
             model.train()
             bar = {"desc": title, "total": steps, "initial": len(losses) - (epoch - 1) * steps}
-            for loss in train_epoch(step, batches(train_loader, received), args.device, **bar):
+            for loss in train_epoch(step, batches_until_stopped(train_loader, received), args.device, **bar):
                 losses.append(loss)
                 stop_if_asked(received, first=save)
                 # Also before evaluating, which may fail or be cut short.
                 if args.save and (len(losses) == epoch * steps or len(losses) % (args.save_every or math.inf) == 0):
                     save()
             # A whole epoch has just been saved. Saved again now, its loader would resume with a new one.
-            stop_if_asked(received, first=save if len(losses) < epoch * steps else lambda: None)
+            stop_if_asked(received, first=save if len(losses) < epoch * steps else None)
             model.eval()
             history["accuracy"].append(evaluate(logits_of, held_out_loader, args.device))
             if args.save:

@@ -1,6 +1,6 @@
 """Models, data sets and transforms for images. Image files, plots and downloads need the `vision` extra."""
 
-from minitensor.vision import datasets, models, plots, pretrained, tasks, transforms
+from minitensor.vision import datasets, models, plots, pretrained, scripting, tasks, training, transforms
 from minitensor.vision.idx import read_idx
 from minitensor.vision.image_files import load_image
 from minitensor.vision.preprocessing import Preprocessing
@@ -13,6 +13,8 @@ __all__ = [
     "plots",
     "pretrained",
     "read_idx",
+    "scripting",
     "tasks",
+    "training",
     "transforms",
 ]

@@ -102,7 +102,7 @@ def test_an_epoch_of_fashion_mnist_is_as_accurate():
     args = example.parse_arguments([])
     args.device = flow.device("cpu")
     step, logits_of = example.make_steps(args, model, schedule, flow.amp.GradScaler(enabled=False))
-    assert len(list(example.train_epoch(step, train, args.device, "Fashion-MNIST", done=0))) == len(train)
+    assert len(list(example.train_epoch(step, train, args.device, desc="Fashion-MNIST"))) == len(train)
     model.eval()
     flow.set_rng_state(before_shuffling)
     train_twin(twin, train, optimizer)
