@@ -18,7 +18,12 @@ GPU_TARGETS := $(addprefix gpu-,$(GPU_COMMANDS))
 train: $(VENV)/has-vision $(if $(HAS_DRIVER),$(VENV)/has-cuda)
 	$(BIN)/python examples/resnet50.py $(ARGS)
 
+# On Linux the cuda extra is installed, so tests that were skipped for want of it would pass for a success.
 test: $(FOR_TESTS)
+ifeq ($(shell uname),Linux)
+	@$(BIN)/python -c "import numba_cuda, cuda.bindings.driver" \
+		|| { echo "The cuda extra is missing from $(VENV). Delete that folder, and run make again." >&2; exit 1; }
+endif
 	$(PYTEST) -m "not slow" --ignore tests/peers $(ARGS)
 
 test-peers: $(FOR_TESTS) $(VENV)/has-peers

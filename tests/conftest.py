@@ -40,6 +40,12 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_terminal_summary(terminalreporter):
+    reasons = [str(report.longrepr) for report in terminalreporter.stats.get("skipped", ())]
+    if count := sum("'numba_cuda'" in reason or "'cuda.bindings" in reason for reason in reasons):
+        terminalreporter.write_line(f"{count} CUDA tests or whole files were skipped: the cuda extra is not installed")
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     flow.manual_seed(0)
