@@ -5,6 +5,7 @@ import pytest
 import minitensor as flow
 from minitensor import nn
 from minitensor.graph.passes import recomputation
+from minitensor.memory.allocator import ALIGNMENT
 from tests.graph.support import Inference, Training, least_budget, program_of
 from tests.support import bits, memory_of
 
@@ -72,12 +73,19 @@ def test_training_and_evaluation_that_share_stay_within_the_budget(order, withou
 
 def test_a_graph_that_switches_modes_stays_within_its_budget(without_gc):
     def run(budget):
+        before, peaks, results = flow.cpu.memory_allocated(), [], []
         graph, x = Inference(wide_net("cpu")), batch("cpu", 64)[0]
         graph.config.set_memory_budget(budget)
-        return [(graph.model.train(turn), graph(x).tolist())[1] for turn in (False, True, False, True)]
+        for turn in (False, True, False, True):
+            flow.cpu.reset_peak_memory_stats()
+            graph.model.train(turn)
+            results.append(graph(x).tolist())
+            peaks.append(flow.cpu.max_memory_allocated() - before)
+        peaks[0] -= 6 * ALIGNMENT  # each `num_batches_tracked`, which no plan uses until the first that trains
+        return max(peaks), results
 
     budget = max(least_budget(Inference(wide_net("cpu").train(x)), batch("cpu", 64)[0]) for x in (False, True)) + 4096
-    (most, expected), (peak, results) = (peak_and_results("cpu", lambda x=x: run(x)) for x in (None, budget))
+    (most, expected), (peak, results) = run(None), run(budget)
     assert peak <= budget < most and results == expected
 
 
