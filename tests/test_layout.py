@@ -98,6 +98,20 @@ def test_every_import_is_of_a_file_that_exists():
     assert [(path, name) for path, name in ours if name not in FILES] == []
 
 
+def test_only_the_vm_and_the_graph_ask_which_executor_there_is():
+    """All else goes through `Executor` and `Interceptor`."""
+    allowed = "minitensor.vm", "minitensor.graph", "minitensor.remat", "minitensor.base.devices"
+    found = {
+        (dotted(path), name)
+        for path in LIBRARY
+        if not dotted(path).startswith(allowed)
+        for node in ast.walk(tree(path))
+        for field in ("id", "attr", "arg", "name")
+        if (name := getattr(node, field, None)) in ("tracer", "_tracer", "Tracer", "is_traced", "rematable")
+    }
+    assert found == set()
+
+
 def run_at_import(node):
     """The nodes that are not inside a function."""
     for child in ast.iter_child_nodes(node):
