@@ -229,11 +229,6 @@ CHECK_DRAWN = guard(
 CHECK_SPREADS = guard("check_spreads", lambda x: x >= 0, RuntimeError, "std must not be negative")
 
 
-def _floats_only(op: str, x: Tensor) -> None:
-    if not require_tensor(op, x).dtype.is_floating_point:
-        raise RuntimeError(f"{op}: needs a floating-point tensor, not {x.dtype.name}")
-
-
 def _waits(like: Tensor, generator: Generator | None) -> Tensor:
     """Exponential numbers of mean 1, in float64. None is zero."""
     fractions = rand(like.shape, dtype=dtypes.float64, device=like.device, generator=generator)
@@ -242,7 +237,7 @@ def _waits(like: Tensor, generator: Generator | None) -> Tensor:
 
 def exponential_(self: Tensor, lambd: float = 1.0, *, generator: Generator | None = None) -> Tensor:
     """Fill with exponential numbers of mean `1 / lambd`."""
-    _floats_only("exponential_", self)
+    floating_input("exponential_", self)
     if not lambd > 0:
         raise RuntimeError(f"exponential_: lambd must be positive, got {lambd}")
     return self.copy_(_waits(self, generator) / lambd)
@@ -257,7 +252,7 @@ def geometric_(self: Tensor, p: float, *, generator: Generator | None = None) ->
 
 def log_normal_(self: Tensor, mean: float = 1.0, std: float = 2.0, *, generator: Generator | None = None) -> Tensor:
     """Fill with numbers whose logarithms are normal, with this mean and standard deviation."""
-    _floats_only("log_normal_", self)
+    floating_input("log_normal_", self)
     if not std > 0:
         raise RuntimeError(f"log_normal_: std must be positive, got {std}")
     logarithms = self.new_empty(self.shape, dtype=dtypes.widened(self.dtype)).normal_(mean, std, generator=generator)
@@ -306,7 +301,7 @@ def normal(
         made.detach().normal_(float(mean), float(std), generator=generator)
         return made
     for x in tensors:
-        _floats_only("normal", x)
+        floating_input("normal", x)
     specs = [x._spec for x in tensors]
     kind, place = result_dtype(*specs), max(specs, key=lambda spec: spec.ndim).device
     noise = randn(broadcast(*specs), dtype=dtypes.widened(kind), device=place, generator=generator)
@@ -318,7 +313,7 @@ def multinomial(
     input: Tensor, num_samples: int, replacement: bool = False, *, generator: Generator | None = None
 ) -> Tensor:
     """Indices drawn in proportion to the weights in a vector, or in each row of a matrix."""
-    _floats_only("multinomial", input)
+    floating_input("multinomial", input)
     if input.ndim not in (1, 2) or not input.shape[-1]:
         raise RuntimeError(f"multinomial: expected a vector or a matrix of weights, got shape {list(input.shape)}")
     if not 0 < integer("multinomial", "num_samples", num_samples) <= (math.inf if replacement else input.shape[-1]):

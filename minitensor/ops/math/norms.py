@@ -45,8 +45,7 @@ def _power(size: Tensor, exponent: float) -> Tensor:
 
 
 def _measured(op: str, x: Tensor, kind: dtype | None) -> Tensor:
-    if not require_tensor(op, x).dtype.is_floating_point:
-        raise RuntimeError(f"{op}: needs a floating-point tensor, not {x.dtype.name}")
+    floating_input(op, x)
     if kind is None:
         return cast_as_for(NORM, x)[0]
     if dtypes.promote_types(x.dtype, dtypes.checked(op, kind, kind)) is not kind:

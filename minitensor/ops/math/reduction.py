@@ -12,7 +12,7 @@ from minitensor.base.spec import Spec, dimensions
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import numpy_keywords
-from minitensor.ops.common.pointwise import floats_only, widen
+from minitensor.ops.common.pointwise import floating_input, floats_only, widen
 from minitensor.ops.math.comparison import where
 from minitensor_kernels.expression import Buffer, Expr
 from minitensor_kernels.plan import Plan
@@ -54,14 +54,16 @@ def with_kept_dims(result: Tensor, x: Spec | Tensor, dims: tuple[int, ...]) -> T
     return result.reshape([1 if dim in dims else size for dim, size in enumerate(x.shape)])
 
 
-def _count(x: Spec | Buffer | Tensor, dims: tuple[int, ...]) -> int:
+def element_count(x: Spec | Buffer | Tensor, dims: tuple[int, ...]) -> int:
     return math.prod(x.shape[dim] for dim in dims)
 
 
 def _wide(combine: str, averages: bool = False) -> Callable[[Plan, Buffer, Buffer, tuple[int, ...]], None]:
     def fill(plan: Plan, out: Buffer, x: Buffer, dims: tuple[int, ...]) -> None:
         terms = [x.to(plan.accumulator(x.dtype))]
-        plan.reduce_and_map(combine, terms, dims, lambda total: {out: total / _count(x, dims) if averages else total})
+        plan.reduce_and_map(
+            combine, terms, dims, lambda total: {out: total / element_count(x, dims) if averages else total}
+        )
 
     return fill
 
@@ -110,7 +112,7 @@ MEAN = _record(
     "mean",
     _wide("add", averages=True),
     floats_only,
-    lambda g, specs, dims: _sum_grad(g / _count(specs[0], dims), specs, dims),
+    lambda g, specs, dims: _sum_grad(g / element_count(specs[0], dims), specs, dims),
 )
 AMAX, AMIN = _extreme("amax", "maximum"), _extreme("amin", "minimum")
 ANY, ALL = _logical("any", "maximum"), _logical("all", "minimum")
@@ -179,8 +181,7 @@ def variance(op: str, x: Tensor, dim: Dims, unbiased: bool | None, keepdim: bool
     if isinstance(dim, bool):  # PyTorch's `var(x, False)`
         dim, unbiased = None, dim
     dims = folded_dims(op, x, dim)
-    if not x.is_floating_point():
-        raise RuntimeError(f"{op}: needs a floating-point tensor, not {x.dtype.name}")
+    floating_input(op, x)
     if correction is None:
         correction = 1 if unbiased is None or unbiased else 0
     elif unbiased is not None:
@@ -188,7 +189,7 @@ def variance(op: str, x: Tensor, dim: Dims, unbiased: bool | None, keepdim: bool
     x = widen(x)
     deviation = x - mean(x, dims, keepdim=True)
     deviation = deviation - mean(deviation, dims, keepdim=True)  # what rounding took from a large mean
-    return sum(deviation * deviation, dims, keepdim) / max(_count(x, dims) - correction, 0)
+    return sum(deviation * deviation, dims, keepdim) / max(element_count(x, dims) - correction, 0)
 
 
 @numpy_keywords

@@ -51,10 +51,14 @@ def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
     return reduce(ARGMIN, input, dim if dim is None else integer("argmin", "dim", dim), keepdim)
 
 
-def _pick(name: str, op: Op, input: Tensor, dim: int, keepdim: bool) -> ValuesAndIndices:
-    indices = reduce(op, input, dimension(name, dim, require_tensor(name, input).ndim), True)
+def picked(input: Tensor, dim: int, indices: Tensor, keepdim: bool) -> ValuesAndIndices:
     values = gather(input, dim, indices)
     return ValuesAndIndices(values, indices) if keepdim else ValuesAndIndices(values.squeeze(dim), indices.squeeze(dim))
+
+
+def _pick(name: str, op: Op, input: Tensor, dim: int, keepdim: bool) -> ValuesAndIndices:
+    indices = reduce(op, input, dimension(name, dim, require_tensor(name, input).ndim), True)
+    return picked(input, dim, indices, keepdim)
 
 
 @overload

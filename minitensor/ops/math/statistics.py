@@ -10,7 +10,7 @@ from minitensor.ops.common.arguments import numpy_keywords
 from minitensor.ops.common.pointwise import floating, widen
 from minitensor.ops.math.comparison import where
 from minitensor.ops.math.reduction import Dims, reduce, reduction, root_of, variance, with_kept_dims
-from minitensor.ops.math.sorting import ValuesAndIndices
+from minitensor.ops.math.sorting import ValuesAndIndices, picked
 from minitensor_kernels import expression
 from minitensor_kernels.dtypes import is_float
 from minitensor_kernels.expression import Buffer, Expr, call
@@ -113,18 +113,13 @@ def _length_along(op: str, input: Tensor, dim: int) -> int:
     return shape[dim] if shape else 1
 
 
-def _picked(input: Tensor, dim: int, indices: Tensor, keepdim: bool) -> ValuesAndIndices:
-    values = input.gather(dim, indices)
-    return ValuesAndIndices(values, indices) if keepdim else ValuesAndIndices(values.squeeze(dim), indices.squeeze(dim))
-
-
 def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
     """The `k`-th smallest element along `dim`, counting from 1, and its index."""
     length = _length_along("kthvalue", input, dim)
     if not 1 <= integer("kthvalue", "k", k) <= length:
         raise RuntimeError(f"kthvalue: k is {k}, but dimension {dim} has {length} elements")
     order = input.argsort(dim)
-    return _picked(input, dim, order.narrow(dim, k - 1, 1).clone() if input.ndim else order, keepdim)
+    return picked(input, dim, order.narrow(dim, k - 1, 1).clone() if input.ndim else order, keepdim)
 
 
 def _median_along(op: str, input: Tensor, dim: int, keepdim: bool) -> ValuesAndIndices:
@@ -132,7 +127,7 @@ def _median_along(op: str, input: Tensor, dim: int, keepdim: bool) -> ValuesAndI
     numbers = (input == input).sum(dim, keepdim=True)  # NaN sorts after them
     middle = (numbers - 1).clamp(min=0) >> 1
     rank = middle if op == "nanmedian" else where(numbers < length, numbers, middle)
-    return _picked(input, dim, input.argsort(dim).gather(dim, rank), keepdim)
+    return picked(input, dim, input.argsort(dim).gather(dim, rank), keepdim)
 
 
 def _median(op: str, input: Tensor, dim: int | None, keepdim: bool) -> Tensor | ValuesAndIndices:

@@ -13,6 +13,7 @@ from minitensor.base.spec import Spec, integer, integers
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.pointwise import floats_only, same_dtype, widen
+from minitensor.ops.math.reduction import element_count
 from minitensor_kernels.dtypes import widened
 from minitensor_kernels.expression import Buffer, Expr, call
 from minitensor_kernels.plan import Plan
@@ -20,13 +21,9 @@ from minitensor_kernels.plan import Plan
 Dims = tuple[int, ...]
 
 
-def _count(x: Buffer, dims: Dims) -> int:
-    return math.prod(x.shape[dim] for dim in dims)
-
-
 def _means(plan: Plan, terms: Sequence[Expr], x: Buffer, dims: Dims) -> Sequence[Expr]:
     terms = [term.to(plan.accumulator(x.dtype)) for term in terms]
-    return plan.reduce_rows("add", terms, x, dims, lambda total: (total / _count(x, dims)).to(widened(x.dtype)))
+    return plan.reduce_rows("add", terms, x, dims, lambda total: (total / element_count(x, dims)).to(widened(x.dtype)))
 
 
 def _infer_statistics(x: Spec, eps: Spec, dims: Dims, centred: bool) -> tuple[Spec, Spec]:
@@ -39,7 +36,7 @@ def _statistics(plan: Plan, mean: Buffer, inverse: Buffer, x: Buffer, eps: Expr,
     centre = _means(plan, [x], x, dims)[0] if centred else 0.0
     deviation = (x - centre if centred else x).to(plan.accumulator(x.dtype))
     (squares,) = plan.reduce_rows("add", [deviation * deviation], x, dims)
-    plan.map({mean: centre, inverse: 1 / call("sqrt", squares / _count(x, dims) + eps)})
+    plan.map({mean: centre, inverse: 1 / call("sqrt", squares / element_count(x, dims) + eps)})
 
 
 LAYER_STATISTICS = Op(

@@ -8,7 +8,7 @@ from minitensor.base.op import Op, Order
 from minitensor.base.spec import Spec, integer
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
-from minitensor.ops.common.pointwise import floats_only, numeric
+from minitensor.ops.common.pointwise import floating_input, floats_only, numeric
 from minitensor.ops.nn.images import Pair, as_row, batched, output_size, pair
 from minitensor_kernels.expression import Buffer
 from minitensor_kernels.layout import CHANNELS_LAST
@@ -117,8 +117,7 @@ def _window(op: str, x: Tensor, size: Pair, stride: Pair | None, padding: Pair, 
 
 
 def _adapted(op: str, x: Tensor, size: OutputSize) -> tuple[int, int]:
-    if not x.is_floating_point():
-        raise RuntimeError(f"{op}: needs a floating-point tensor, not {x.dtype.name}")
+    floating_input(op, x)
     if 0 in x.shape[2:]:
         raise RuntimeError(f"{op}: the images of an input of shape {list(x.shape)} have no pixels")
     if isinstance(size, Sequence) and len(size) == 2:
