@@ -39,3 +39,11 @@ def test_a_name_that_never_was_is_an_error():
         unpickled("minitensor.nn.modules.hooks", "nothing")
     with pytest.raises(ModuleNotFoundError):
         unpickled("minitensor.nn.modules.nothing", "Hook")
+
+
+@pytest.mark.parametrize("home", [minitensor, minitensor.nn.functional, minitensor.linalg], ids=lambda x: x.__name__)
+def test_every_function_can_be_pickled_today(home):
+    """A model may hold any as its activation."""
+    for name in home.__all__:
+        if callable(function := getattr(home, name)):
+            assert pickle.loads(pickle.dumps(function)) is function, name

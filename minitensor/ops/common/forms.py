@@ -15,7 +15,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _named(function: Function, name: str, doc: str | None) -> Function:
-    function.__name__ = function.__qualname__ = name
+    """Each is also a method, and a pickle finds it there."""
+    function.__module__, function.__qualname__, function.__name__ = "minitensor", f"Tensor.{name}", name
     function.__doc__ = doc or f"`{name[:-1]}`, written into its first argument."
     return function
 
