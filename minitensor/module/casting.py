@@ -4,23 +4,34 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
+from minitensor.base import dtypes
 from minitensor.base.devices import device
-from minitensor.base.dtypes import dtype
 from minitensor.core.grad_mode import no_grad
 from minitensor.core.tensor import Tensor, wrap
 from minitensor.module.protocol import ModuleLike
 
 Placement = Callable[[device], device]  # from where a tensor is, where it is to go
-Conversion = Callable[[Tensor], Tensor]
 
 
-def conversion(place: Placement, dtype: dtype | None, non_blocking: bool) -> Conversion:
-    return lambda x: x.to(place(x.device), dtype if x.is_floating_point() else None, non_blocking=non_blocking)
+@dataclass(frozen=True)
+class Conversion:
+    place: Placement
+    dtype: dtypes.dtype | None = None
+    non_blocking: bool = False
+    floats_only: bool = True  # whether other tensors keep their dtypes
+
+    def destination(self, x: Tensor) -> tuple[device, dtypes.dtype]:
+        is_cast = x.is_floating_point() or not self.floats_only
+        return self.place(x.device), self.dtype if self.dtype and is_cast else x.dtype
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x.to(*self.destination(x), non_blocking=self.non_blocking)
 
 
 @no_grad()
-def apply_to_own(module: ModuleLike, convert: Conversion) -> None:
+def apply_to_own(module: ModuleLike, convert: Callable[[Tensor], Tensor]) -> None:
     """As in PyTorch a buffer is replaced, so that an `_apply` that has kept the old one still has its values."""
     for parameter in module.parameters(recurse=False):
         grad = None if parameter.grad is None else convert(parameter.grad)
@@ -32,7 +43,7 @@ def apply_to_own(module: ModuleLike, convert: Conversion) -> None:
 
 
 @no_grad()
-def convert_in_place(tensors: Iterable[Tensor], place: Placement, dtype: dtype | None, convert: Conversion) -> None:
+def convert_in_place(tensors: Iterable[Tensor], convert: Conversion) -> None:
     """Goes one storage at a time, so that it needs little spare memory, and a second call can finish a failed one."""
     by_storage: defaultdict[object, list[Tensor]] = defaultdict(list)
     for tensor in dict.fromkeys(tensors):
@@ -40,8 +51,7 @@ def convert_in_place(tensors: Iterable[Tensor], place: Placement, dtype: dtype |
 
     while by_storage:
         sharers = by_storage.popitem()[1]
-        first = sharers[0]
-        if place(first.device) is first.device and (dtype in (None, first.dtype) or not first.is_floating_point()):
+        if convert.destination(first := sharers[0]) == (first.device, first.dtype):
             continue
         grads = [None if tensor.grad is None else convert(tensor.grad) for tensor in sharers]
         for tensor, data, grad in zip(sharers, _convert_together(sharers, convert), grads, strict=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import inspect
 import textwrap
 from collections import OrderedDict
@@ -17,10 +18,11 @@ from minitensor.core.history import RemovableHandle
 from minitensor.core.offload import Offloadable
 from minitensor.core.parameter import Parameter, clear_gradients
 from minitensor.core.tensor import Tensor
-from minitensor.module.casting import Placement, apply_to_own, conversion, convert_in_place
+from minitensor.module.casting import Conversion, apply_to_own, convert_in_place
 from minitensor.module.hooks import Hook, add_hook, call_with_hooks
 from minitensor.module.state import ModuleState
 from minitensor.ops.tensor.copies import parse_destination
+from minitensor.ops.tensor.tensor_types import parse_type
 
 _REGISTRIES = "_parameters", "_buffers", "_modules"
 
@@ -281,11 +283,11 @@ class Module(ModuleState, Offloadable):
         device, dtype = parse_destination("Module.to", args, device, dtype)
         if dtype is not None and not dtype.is_floating_point:
             raise TypeError(f"Module.to: expected a floating-point dtype, not {dtype.name}")
-        return self._convert(lambda now: device or now, dtype, non_blocking)
+        return self._convert(Conversion(lambda now: device or now, dtype, non_blocking))
 
-    def _convert(self, place: Placement, dtype: dtypes.dtype | None = None, non_blocking: bool = False) -> Self:
+    def _convert(self, convert: Conversion) -> Self:
         """Tensors are converted all together, which keeps their overlaps, except in a module with its own `_apply`."""
-        convert, tensors = conversion(place, dtype, non_blocking), list[Any]()
+        tensors = list[Any]()
         pending, seen = list[Module]([self]), set[Module]([self])
         while pending:
             if (module := pending.pop())._overrides("_apply", Module):
@@ -294,7 +296,7 @@ class Module(ModuleState, Offloadable):
                 tensors += *module._parameters.values(), *module._buffers.values()
                 pending += (children := [child for child in module.children() if child not in seen])
                 seen.update(children)
-        convert_in_place([x for x in tensors if x is not None], place, dtype, convert)
+        convert_in_place([x for x in tensors if x is not None], convert)
         return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -306,12 +308,12 @@ class Module(ModuleState, Offloadable):
 
     def cpu(self) -> Self:
         """Move the parameters and buffers to the CPU, in place."""
-        return self._convert(devices.for_cpu)
+        return self._convert(Conversion(devices.for_cpu))
 
     def cuda(self, device: devices.DeviceLike | None = None) -> Self:
         """Move the parameters and buffers to a GPU, in place."""
         devices.resolve_gpu("Module.cuda", device)
-        return self._convert(lambda now: devices.for_cuda("Module.cuda", device, now))
+        return self._convert(Conversion(lambda now: devices.for_cuda("Module.cuda", device, now)))
 
     if not TYPE_CHECKING:
         offload, load = _UnlessMember(Offloadable.offload), _UnlessMember(Offloadable.load)
@@ -320,6 +322,13 @@ class Module(ModuleState, Offloadable):
     def _offloadable(self) -> list[Tensor]:
         tensors = [*self.parameters(), *self.buffers()]
         return tensors + [tensor._grad for tensor in tensors if tensor._grad is not None]
+
+    def type(self, dst_type: dtypes.dtype | builtins.type | str) -> Self:
+        """Cast all parameters and buffers in place, integers too, to a dtype or to a type such as `FloatTensor`."""
+        place, dtype = parse_type("Module.type", dst_type)
+        if not dtype.is_floating_point and any(x.requires_grad for x in (*self.parameters(), *self.buffers())):
+            raise TypeError(f"Module.type: a tensor that requires grad cannot be cast to {dtype.name}")
+        return self._convert(Conversion(place, dtype, floats_only=False))
 
     def half(self) -> Self:
         """Cast the floating-point parameters and buffers to float16, in place."""

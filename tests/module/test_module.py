@@ -164,6 +164,32 @@ def test_to_keeps_identities_ties_and_gradients():
     assert model.to(flow.ones(1)).scale.grad.dtype is flow.float32
 
 
+@pytest.mark.parametrize("double", [flow.float64, flow.DoubleTensor, "torch.DoubleTensor"], ids=str)
+def test_type_casts_integers_too_and_keeps_ties_and_gradients(double):
+    model = Tied()
+    model(flow.ones(3)).sum().backward()
+    weight, grad = model.first.weight, model.first.weight.grad.double()
+    assert model.type(double) is model and model.second.weight is weight
+    assert {x.dtype for x in (*model.parameters(), *model.buffers())} == {flow.float64}
+    assert_same(weight.grad, grad)
+
+
+def test_type_moves_a_model_that_then_trains(cuda):
+    model = nn.BatchNorm1d(3).type(flow.cuda.FloatTensor)
+    model(flow.randn(4, 3, device=cuda)).sum().backward()
+    assert model.weight.grad.device == cuda and model.num_batches_tracked.item() == 1.0
+    assert model.type("torch.FloatTensor").weight.grad.is_cpu
+
+
+@pytest.mark.parametrize(("given", "message"), [(flow.int64, "requires grad"), ("float", "expected a dtype")])
+def test_type_refuses_with_no_change(given, message):
+    model = Tied()
+    before = {name: x.dtype for name, x in model.state_dict().items()}
+    with pytest.raises(TypeError, match=message):
+        model.type(given)
+    assert {name: x.dtype for name, x in model.state_dict().items()} == before
+
+
 def test_to_keeps_views_of_one_storage_tied():
     model = nn.Linear(3, 2)
     model.turned = nn.Parameter(model.weight.t())

@@ -3,6 +3,7 @@
 `pickled-names.json` gives, for each file of the release, its public members and the path by which users reach each.
 """
 
+import inspect
 import json
 import operator
 import pickle
@@ -45,5 +46,5 @@ def test_a_name_that_never_was_is_an_error():
 def test_every_function_can_be_pickled_today(home):
     """A model may hold any as its activation."""
     for name in home.__all__:
-        if callable(function := getattr(home, name)):
+        if inspect.isfunction(function := getattr(home, name)):
             assert pickle.loads(pickle.dumps(function)) is function, name

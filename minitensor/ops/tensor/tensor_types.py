@@ -1,5 +1,6 @@
 """The old way to name a dtype and a device together: `FloatTensor`, `cuda.LongTensor` and `Tensor.type`."""
 
+from collections.abc import Callable
 from typing import Any, overload
 
 import numpy as np
@@ -61,6 +62,15 @@ def set_default_tensor_type(t: type | str) -> None:
     creation.set_default_dtype(kind.dtype)
 
 
+def parse_type(op: str, given: Any) -> tuple[Callable[[devices.device], devices.device], dtypes.dtype]:
+    """For a dtype or a tensor type: where a tensor is to go from the device that it is on, and its new dtype."""
+    if isinstance(given, dtypes.dtype):
+        return lambda now: now, given
+    if (kind := _tensor_type(given, f"{op}: expected a dtype, or")).is_cuda:
+        return lambda now: now if now.type == "cuda" else devices.resolve(devices.CUDA), kind.dtype
+    return devices.for_cpu, kind.dtype
+
+
 @overload
 def type_(self: Tensor, dtype: None = None) -> str: ...
 @overload
@@ -69,10 +79,5 @@ def type_(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> Tensor
     """Convert to a dtype, or to a type such as `FloatTensor`. With neither, give PyTorch's name for the type."""
     if dtype is None:  # scripts compare this with strings, which a change of imports leaves as they were
         return f"torch.{'cuda.' * self.is_cuda}{dtypes.OLD_NAMES[self.dtype]}Tensor"
-    if isinstance(dtype, dtypes.dtype):
-        return copies.to(self, dtype)
-    kind = _tensor_type(dtype, "type: expected a dtype, or")
-    on_gpu = self.device if self.is_cuda else devices.CUDA
-    return copies.to(
-        self, on_gpu if kind.is_cuda else devices.for_cpu(self.device), kind.dtype, non_blocking=non_blocking
-    )
+    place, kind = parse_type("type", dtype)
+    return copies.to(self, place(self.device), kind, non_blocking=non_blocking)
