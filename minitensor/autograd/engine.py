@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from minitensor.autograd import observing
+from minitensor.autograd import observing, tallies
 from minitensor.base import dtypes, mode
 from minitensor.base.forking import fork_safe
 from minitensor.base.spec import Spec
@@ -27,8 +27,9 @@ from minitensor.vm.remat.executor import warn_of_idle_budget
 Tensors = Tensor | Sequence[Tensor]
 Gradients = Tensor | Sequence[Tensor | None] | None
 
-_SMALL_SLICE = 16  # the whole is at least this many times as large
+_SMALL_PART = 16  # the whole is at least this many times as large
 _MOST_VIEWS_SKIPPED = 4
+_LEAST_IN_A_LOOP = 3  # lookups in one tensor, or slices each of the last. Fewer are as quick with zeros of their own
 
 _accumulating = fork_safe(threading.RLock())
 
@@ -38,7 +39,7 @@ class _Gradient:
     tensor: Tensor
     # Nothing else can see its memory, so it may be added to in place, or become a `grad` without a copy.
     is_private: bool
-    is_tally: bool = False  # slices' gradients are being added into it, and no recorded op has saved it
+    is_tally: bool = False  # parts' gradients are being added into it, and no recorded op has saved it
 
 
 def _fit(gradient: Tensor, spec: Spec, source: Node) -> Tensor:
@@ -120,6 +121,7 @@ class _Pass:
         self._wanted, self._retain_graph, self._fills_grads = wanted, retain_graph, fills_grads
         self._on_visit = mode.current().interceptor.on_visit
         self._arrived: dict[Node, dict[int, _Gradient]] = {}
+        self._nestings = tallies.Nestings()
         self._roots = {node for node, _ in roots}
         self._seeds: set[Storage] = set()
         self.captured: dict[Edge, Tensor] = {}
@@ -220,8 +222,8 @@ class _Pass:
             is_private = not holders and not mode.current().grad_enabled
             whole = history.detach(gradient.tensor) if is_private else gradient.tensor
             results: Sequence[Tensor | None] = node.split(whole, is_private)
-        elif type(node) is OpNode and node.op is SLICE and self._tally_slice(node, gradient.tensor):
-            return
+        elif type(node) is OpNode and tallies.takes_a_part(node) and self._tally_part(node, gradient.tensor):
+            results = ()
         else:
             results = node.backward(grads, needs)
         if not self._retain_graph:
@@ -238,30 +240,51 @@ class _Pass:
         for edge, result in fitted:
             self._deliver(edge, _Gradient(result, node.returns_fresh_gradients and holders.count(result._storage) == 1))
 
-    def _tally_slice(self, node: OpNode, gradient: Tensor) -> bool:
-        """Add a small slice's gradient to that of the whole, if it has one yet, and spare it zeros of its own."""
+    def _tally_part(self, node: OpNode, gradient: Tensor) -> bool:
+        """Add the gradient of a slice or a lookup to that of the whole, if that spares it many zeros of its own."""
         views: list[Any] = [node]
-        if gradient._spec.numel * _SMALL_SLICE > views[0].input_specs[0].numel:
+        is_small = gradient._spec.numel * _SMALL_PART <= views[0].input_specs[0].numel
+        if not is_small and node.op is not SLICE:
             return False
         source, index = views[0].edges[0]
-        while index not in self._arrived.get(source, ()):
-            if len(views) > _MOST_VIEWS_SKIPPED or not self._is_unseen_view(source):
+        while not (nesting := self._deep_nesting(source)) and not (is_small and index in self._arrived.get(source, ())):
+            if not is_small or len(views) > _MOST_VIEWS_SKIPPED or not self._is_unseen_view(source):
                 return False
             views.append(source)
             source, index = source.edges[0]
-        total, whole = self._arrived[source][index], views[-1].input_specs[0]
-        if whole is not source.specs[index] or (len(views) > 1 and not whole.is_contiguous):
+        whole = views[-1].input_specs[0]
+        is_row_major = whole.is_contiguous and (not nesting or nesting.spec.is_contiguous)
+        if whole is not source.specs[index] or not (is_row_major or all(view.op is not VIEW for view in views)):
             return False
-        if not total.is_tally:
-            total = _as(dtypes.widened(whole.dtype), total)
+        if nesting:
+            region = nesting.within(self._tally(nesting.outermost, 0, gradient))
+        elif node.op is SLICE or self._waiting[source] >= _LEAST_IN_A_LOOP or self._arrived[source][index].is_tally:
+            region = self._tally(source, index, gradient)
+        else:
+            return False
+        for view in reversed(views[1:]):
+            region = apply(view.op, (region,), view.attrs)
+        tallies.add_part(region, node, gradient)
+        return True
+
+    def _deep_nesting(self, node: Node) -> tallies.Nesting | None:
+        nesting = self._nestings.of(node, self._is_watched) if tallies.is_slice(node) else None
+        return nesting if nesting and nesting.depth >= _LEAST_IN_A_LOOP else None
+
+    def _tally(self, node: Node, index: int, like: Tensor) -> Tensor:
+        """An output's gradient so far: row-major, at least float32, and free to be added to in place."""
+        slots, spec = self._arrived.setdefault(node, {}), node.specs[index]
+        assert spec
+        if (total := slots.get(index)) is None:
+            tally = like.new_zeros(spec.shape, dtype=dtypes.widened(spec.dtype))
+        elif total.is_tally:
+            return total.tensor
+        else:
+            total = _as(dtypes.widened(spec.dtype), total)
             is_reusable = total.is_private and total.tensor._spec.is_contiguous and not mode.current().grad_enabled
             tally = history.detach(total.tensor) if is_reusable else apply(CONTIGUOUS, (total.tensor,))
-            total = self._arrived[source][index] = _Gradient(tally, True, is_tally=True)
-        region = total.tensor
-        for view in reversed(views):
-            region = apply(view.op, (region,), view.attrs)
-        region.add_(gradient)
-        return True
+        slots[index] = _Gradient(tally, True, is_tally=True)
+        return tally
 
     def _is_unseen_view(self, node: Node) -> bool:
         return type(node) is OpNode and node.op in (SLICE, VIEW, PERMUTE) and not self._is_watched(node, 0)

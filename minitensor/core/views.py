@@ -31,11 +31,11 @@ def _strided_like(spec: Spec, like: Tensor) -> Tensor:
 
 def _shortcut_grad(g: Tensor, specs: Sequence[Spec], shape: Any, strides: Any, offset: int) -> Tensor:
     whole = _strided_like(specs[0], g).zero_()
-    make_view(_SHORTCUT, whole, (shape, strides, offset), mode.current().grad_enabled).copy_(g)
+    make_view(SHORTCUT, whole, (shape, strides, offset), mode.current().grad_enabled).copy_(g)
     return whole
 
 
-_SHORTCUT: Op = Op(
+SHORTCUT: Op = Op(
     "view_of_views",
     "x",
     lambda x, shape, strides, offset: (x.viewed(shape, strides), offset),
@@ -65,7 +65,7 @@ class ViewLink:
             base, view = listed[-1][2], listed[0][3]
             if not may_overlap_itself(base) and not may_overlap_itself(view):
                 offset = sum(_geometry(op, before, attrs)[1] for op, attrs, before, _ in listed)
-                listed = [(_SHORTCUT, (view.shape, view.strides, offset // base.dtype.itemsize), base, view)]
+                listed = [(SHORTCUT, (view.shape, view.strides, offset // base.dtype.itemsize), base, view)]
                 self.steps = (), *listed[0]
         return listed[::-1]
 

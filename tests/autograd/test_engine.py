@@ -248,6 +248,8 @@ def elements_written(function):
     counts = []
 
     def count(op, inputs, attrs, result):
+        if op.name in ("index_put_", "scatter_") and result.dtype is flow.float32:  # only its places are touched
+            result = inputs[2] if isinstance(inputs[2], flow.Tensor) else inputs[1]
         counts.append(result.numel() if op.kernel and isinstance(result, flow.Tensor) else 1)
 
     with mode.using(observer=count):
@@ -262,7 +264,30 @@ def fill_rows(x):
     return [out]
 
 
+def peel(x, take, is_taken_first=True):
+    rows = []
+    while len(x):
+        row, x = (take(x), x[1:]) if is_taken_first else (x[1:], take(x))[::-1]
+        rows.append(row)
+    return rows
+
+
+def each_place(take):
+    return lambda x: [take(x, flow.tensor([place])) for place in range(len(x))]
+
+
 ROWS = {
+    "listed": lambda x: [x[[place]] for place in range(len(x))],
+    "listed in pairs": lambda x: [x[[place + 1, place]] for place in range(0, len(x), 2)],
+    "listed through a view": each_place(lambda x, place: x.t()[:, place]),
+    "index_select": each_place(lambda x, place: x.index_select(0, place)),
+    "gather": each_place(lambda x, place: x.gather(0, place.expand(1, 4))),
+    "embedding": each_place(lambda x, place: flow.nn.functional.embedding(place, x)),
+    "peeled": lambda x: peel(x, lambda rest: rest[0]),
+    "peeled, the rest first": lambda x: peel(x, lambda rest: rest[:1], is_taken_first=False),
+    "peeled by a list": lambda x: peel(x, lambda rest: rest[[0]]),
+    "peeled through a view": lambda x: peel(x, lambda rest: rest.view(-1)[:4]),
+    "peeled from columns": lambda x: peel(x.t(), lambda rest: rest[0]),
     "unbind": flow.unbind,
     "split": lambda x: x.split(1),
     "through views": lambda x: [x.view(len(x), 2, 2).transpose(0, 1)[:, place] for place in range(len(x))],
@@ -288,6 +313,51 @@ def test_many_rows_have_second_derivatives_and_leave_a_given_gradient_alone(name
     cubes = flow.stack([(row**3).sum() for row in ROWS[name](y)]).sum()
     (slope,) = grad([y, cubes], x, [seed, None], create_graph=True)
     assert lists([slope, *grad(slope.sum(), x), seed]) == lists([3 * x * x + 1, 6 * x, flow.ones(32, 4)])
+
+
+LOOKUPS = {
+    "list": lambda x, index: x[index],
+    "two lists": lambda x, index: x[index, index % 3],
+    "index_select": lambda x, index: x.index_select(0, index),
+    "gather": lambda x, index: x.gather(0, index[:, None].expand(-1, 2)),
+    "embedding": lambda x, index: flow.nn.functional.embedding(index, x, padding_idx=1),
+    "by frequency": lambda x, index: flow.nn.functional.embedding(index, x, scale_grad_by_freq=True),
+}
+
+
+@pytest.mark.parametrize("dtype", [flow.float32, flow.float16])
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_a_loop_of_lookups_with_repeats_has_the_bits_of_separate_gradients(name, dtype, plain):
+    x = flow.randn(100, 3).to(plain, dtype).requires_grad_()
+    parts = [LOOKUPS[name](x, flow.randint(3, (count,)).to(plain)) for count in (5, 1, 5, 5, 1, 5)]
+    seeds = [flow.randn(part.shape).to(plain, dtype) for part in parts]
+    apart = [grad(part, x, seed, retain_graph=True)[0].float() for part, seed in zip(parts, seeds, strict=True)]
+    assert lists(grad(parts, x, seeds)) == lists([sum(reversed(apart)).to(dtype)])
+    with pytest.raises(RuntimeError, match="a second time"):
+        grad(parts[1], x, seeds[1])
+
+
+def test_lookups_with_repeats_have_second_derivatives():
+    x = flow.arange(64.0).requires_grad_()
+    (slope,) = grad(sum((x[[2, 3, 2]] ** 3).sum() for _ in range(5)), x, create_graph=True)
+    assert lists([slope[:5], grad(slope.sum(), x)[0][:5]]) == [[0, 0, 120, 135, 0], [0, 0, 120, 90, 0]]
+
+
+def test_each_watched_slice_of_a_long_run_sees_all_that_lies_within_it():
+    x, seen = flow.ones(3, 80, requires_grad=True), []
+    rests = [x.t()]
+    for _ in range(20):
+        rests.append(rests[-1][2:])
+    rests[6].retain_grad(), rests[12].register_hook(lambda g: seen.append(g.sum().item()))
+    loss = sum(rest[:3, 1].sum() + rest[::2].sum() for rest in rests)
+
+    def within(first):
+        return sum(3 + rest[::2].numel() for rest in rests[first:])
+
+    assert grad(loss, [rests[9], rests[15]], retain_graph=True)[0].sum() == within(9)
+    loss.backward()
+    assert (rests[6].grad.sum(), seen, x.grad.sum()) == (within(6), [within(12)] * 2, within(0))
+    assert x.grad[:, :5].tolist() == [[1, 0, 2, 0, 3], [2, 1, 4, 1, 5], [1, 0, 2, 0, 3]]
 
 
 def test_a_view_that_is_watched_sees_the_gradients_of_its_rows():
