@@ -37,15 +37,15 @@ class Ticket(NamedTuple):
     round_checksum: int  # of what all its round's buckets hold
 
 
-class _Flight(NamedTuple):
+class _Pending(NamedTuple):
     request: Request
-    land: Callable[[], None]  # once the request is done
+    finish: Callable[[], None]  # once the request is done
 
 
 class _Channel:
     def __init__(self) -> None:
-        self._flights: deque[_Flight] = deque()
-        self._comparison: _Flight | None = None
+        self._pending: deque[_Pending] = deque()
+        self._comparison: _Pending | None = None
         self._unfinished = 0  # of this round's buckets, whether started or not
 
     @functools.cached_property
@@ -57,20 +57,20 @@ class _Channel:
         if ticket.place == 0:
             self._open_round(ticket)
         with storage.pin(write=True) as bucket:
-            flight = self._take_off(bucket, spec, ticket.combination)
+            pending = self._send(bucket, spec, ticket.combination)
             if runtime.executor_for(storage.device).can_spill:  # where the next op may move it
-                self._wait_for(flight)
-                flight = _Flight(flight.request, lambda: None)
-        self._flights.append(flight)
+                self._wait_for(pending)
+                pending = _Pending(pending.request, lambda: None)
+        self._pending.append(pending)
 
     def has_arrived(self) -> bool:
         if self._comparison and not self._comparison.request.poll():
             return False
         self._confirm_round()
-        return self._flights[0].request.poll()
+        return self._pending[0].request.poll()
 
     def finish(self) -> None:
-        self._wait_for(self._flights.popleft())
+        self._wait_for(self._pending.popleft())
         self._unfinished -= 1
 
     def _open_round(self, ticket: Ticket) -> None:
@@ -90,21 +90,21 @@ class _Channel:
                 )
 
         span = Span(ctypes.addressof(extremes), 2, dtypes.int64, extremes)
-        self._comparison = _Flight(self._ranks.all_reduce(span, ReduceOp.MAX), compare)
+        self._comparison = _Pending(self._ranks.all_reduce(span, ReduceOp.MAX), compare)
 
     def _confirm_round(self) -> None:
         """Before any bucket's result is believed, or its error: buckets of the same size may hold different things."""
         if self._comparison:
             self._comparison.request.wait()
-            self._comparison.land()
+            self._comparison.finish()
             self._comparison = None
 
-    def _wait_for(self, flight: _Flight) -> None:
+    def _wait_for(self, pending: _Pending) -> None:
         self._confirm_round()
-        flight.request.wait()
-        flight.land()
+        pending.request.wait()
+        pending.finish()
 
-    def _take_off(self, bucket: VmStorage, spec: Spec, combination: Combination) -> _Flight:
+    def _send(self, bucket: VmStorage, spec: Spec, combination: Combination) -> _Pending:
         stage = bucket
         if bucket.device is not CPU and not self._ranks.takes_cuda_memory:
             stage = runtime.cuda.allocate_pinned(bucket.nbytes)
@@ -113,11 +113,11 @@ class _Channel:
         if bucket.device is not CPU:
             span = span._replace(is_ready=GpuReaches(bucket.device))
 
-        def land() -> None:
+        def finish() -> None:
             if stage is not bucket:
                 copy_bytes(bucket, stage, 0, non_blocking=True)
 
-        return _Flight(self._ranks.all_reduce(span) if combination == "sum" else self._ranks.broadcast(span), land)
+        return _Pending(self._ranks.all_reduce(span) if combination == "sum" else self._ranks.broadcast(span), finish)
 
 
 _channel = _Channel()
