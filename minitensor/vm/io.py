@@ -98,26 +98,35 @@ class FileTransfer(Transfer):
     So an error is raised where it is waited for, and a forked child, which has no such thread, misses nothing.
     """
 
-    def __init__(self, work: Callable[[], object]) -> None:
-        super().__init__(work)
-        self._lock, self._is_queued = threading.RLock(), False
-
     def _begin(self) -> None:
-        self._is_queued = True
-        _thread.submit(self._attempt)
+        assert self._work
+        job = _Job(self._work)
+        self._work = job.complete
+        _thread.submit(job.attempt)
 
-    def _attempt(self) -> None:
+
+class _Job:
+    def __init__(self, work: Callable[[], object]) -> None:
+        self._work: Callable[[], object] | None = work
+        self._lock, self._is_claimed = threading.RLock(), False
+
+    def attempt(self) -> None:
+        """On the thread, unless the caller has come for it."""
         if self._lock.acquire(blocking=False):
             with suppress(Exception):
-                if self._is_queued and self._work:
-                    self._work()
-                    self._work = lambda: None
+                if not self._is_claimed:
+                    self._run()
             self._lock.release()
 
-    def wait(self) -> None:
-        self._is_queued = False
+    def complete(self) -> None:
+        self._is_claimed = True
         with self._lock:
-            super().wait()
+            self._run()
+
+    def _run(self) -> None:
+        if self._work:
+            self._work()
+            self._work = None
 
 
 class _Thread:
