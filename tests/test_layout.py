@@ -19,7 +19,7 @@ LAYERS = [
     "ops serialization",
     "autograd optim linalg",
     "module amp methods",
-    "graph distributed utils profiler cpu cuda remat backends random",
+    "graph distributed utils profiler cpu cuda meta remat backends random",
     "nn compiler accelerator multiprocessing",
     "vision old_pickles",
     "__init__",
@@ -101,13 +101,14 @@ def test_every_import_is_of_a_file_that_exists():
 def test_only_the_vm_and_the_graph_ask_which_executor_there_is():
     """All else goes through `Executor` and `Interceptor`."""
     allowed = "minitensor.vm", "minitensor.graph", "minitensor.remat", "minitensor.base.devices"
+    asking = "tracer", "_tracer", "Tracer", "is_traced", "rematable", "remat_executor", "RematExecutor"
     found = {
         (dotted(path), name)
         for path in LIBRARY
         if not dotted(path).startswith(allowed)
         for node in ast.walk(tree(path))
         for field in ("id", "attr", "arg", "name")
-        if (name := getattr(node, field, None)) in ("tracer", "_tracer", "Tracer", "is_traced", "rematable")
+        if (name := getattr(node, field, None)) in asking
     }
     assert found == set()
 
@@ -179,12 +180,6 @@ def test_setup_lists_every_package():
 def outside(*places):
     inside = [ROOT / "minitensor" / place for place in places]
     return [path for path in LIBRARY if not any(map(path.is_relative_to, inside))]
-
-
-def test_only_the_vm_and_graph_ask_which_executor_they_have():
-    asking = re.compile(r"(?<!graph\.)\btracer\b|is_traced|rematable|remat_executor|\b(Tracer|EAGER|RematExecutor)\b")
-    allowed = "vm", "graph", "remat.py", "base/devices.py", "base/mode.py"
-    assert not [(path, found[0]) for path in outside(*allowed) if (found := asking.search(path.read_text()))]
 
 
 def test_addresses_leave_the_vm_only_through_pins():

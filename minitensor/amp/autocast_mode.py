@@ -9,6 +9,7 @@ from minitensor.base import dtypes, mode
 from minitensor.base.decorating import Function, within
 
 _DEFAULTS = {"cpu": Setting(False, dtypes.bfloat16), "cuda": Setting(False, dtypes.float16)}
+_DEFAULTS["meta"] = _DEFAULTS["cpu"]
 
 
 def _open_block() -> Caster | None:
@@ -20,7 +21,7 @@ def _setting(op: str, device_type: str) -> Setting:
     if not isinstance(device_type, str):
         raise ValueError(f"{op}: device_type must be a string such as 'cuda', not {device_type!r}")
     if device_type not in _DEFAULTS:
-        raise RuntimeError(f"{op}: device_type must be 'cpu' or 'cuda', not {device_type!r}")
+        raise RuntimeError(f"{op}: device_type must be 'cpu', 'cuda' or 'meta', not {device_type!r}")
     block = _open_block()
     return (block.settings if block else _DEFAULTS)[device_type]
 

@@ -120,7 +120,8 @@ class _Scaler:
             )
         if optimizer not in self._unscaled:
             self.unscale_(optimizer)
-        skipped = bool(self._unscaled[optimizer])
+        flag = self._unscaled[optimizer]
+        skipped = flag is not None and not flag.is_meta and bool(flag)
         result = None if skipped else optimizer.step(*args, **kwargs)
         self._stepped.add(optimizer)
         if skipped:

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ContextDecorator, nullcontext, su
 from typing import Any, TypeVar
 
 from minitensor.autograd.provenance import Origin, Provenance
-from minitensor.base import mode
+from minitensor.base import devices, mode
 from minitensor.base.mode import Region, SavedTensorHooks
 from minitensor.base.nesting import leaves, map_leaves
 from minitensor.core.history import detach
@@ -144,7 +144,7 @@ class _Segment:
         self._function, self._context, self.compares, self.stops_early = function, context, compares, stops_early
         self.provenance, self.draws, self.slots = Provenance(), list[tuple[int, int]](), list[weakref.ref[_Slot]]()
         current = mode.current()
-        self._autocast = current.autocast
+        self._autocast, self._default_device = current.autocast, devices.default()
         # The containers are copied, as the caller may go on to change them, and each tensor gives way to an `_Input`.
         self._inputs = {x: _Input() for x in leaves(arguments) if isinstance(x, Tensor)}
         self._arguments = map_leaves(lambda x: self._inputs[x] if isinstance(x, Tensor) else x, arguments)
@@ -170,7 +170,7 @@ class _Segment:
         as_at_first = mode.using(grad_enabled=True, autocast=autocast, inside=None, region=region, saved_hooks=hooks)
 
         def run() -> None:
-            with suppress(_StopRerun):
+            with suppress(_StopRerun), devices.as_default(self._default_device):
                 self._function(*args, **kwargs)
 
         with as_at_first:

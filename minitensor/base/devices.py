@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import re
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
-_NAME = re.compile(r"(cpu|cuda)(?::(0|[1-9][0-9]{0,2}))?(\+remat)?")
+_NAME = re.compile(r"(cpu|cuda|meta)(?::(0|[1-9][0-9]{0,2}))?(\+remat)?")
 _known: dict[str, device] = {}
 
 
 class device:
-    """`"cpu"`, `"cuda:1"`, or `"cuda"` for whichever GPU is current. Equal devices are the same object.
+    """`"cpu"`, `"cuda:1"`, `"cuda"` for whichever GPU is current, or `"meta"` for tensors with no values.
 
+    Equal devices are the same object. In a `with` block, one is the default for new tensors.
     With `"+remat"` after it, a name means the part of that device that keeps to the budget of `minitensor.remat`.
     A bare integer names a GPU. Naming one needs no driver: it is looked for when a tensor goes there.
     """
@@ -33,9 +37,9 @@ class device:
         name = type if index is None else f"{plain}:{index}{plus}{suffix}"
         if name in _known:
             return _known[name]
-        if not (parts := _NAME.fullmatch(name)) or (parts[1] == "cpu" and parts[2] not in (None, "0")):
+        if not (parts := _NAME.fullmatch(name)) or (parts[1] != "cuda" and parts[2] not in (None, "0")):
             raise RuntimeError(
-                f"there is no device {name!r}: minitensor runs on 'cpu', 'cuda' and 'cuda:<index>', "
+                f"there is no device {name!r}: minitensor runs on 'cpu', 'cuda', 'cuda:<index>' and 'meta', "
                 "each with or without '+remat'"
             )
         made = object.__new__(cls)
@@ -51,12 +55,23 @@ class device:
         index = "" if self.index is None else f", index={self.index}"
         return f"device(type={self.type!r}{index}{', rematable=True' * self.rematable})"
 
+    def __enter__(self) -> device:
+        defaults.set((*defaults.get(), self))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        given = defaults.get()
+        defaults.set(given[:-1] or given)  # a generator may end its block on a thread that never entered it
+
     def __reduce__(self) -> tuple[object, ...]:
         return device, (str(self),)
 
 
 DeviceLike = str | int | device
-CPU, CUDA = device("cpu"), device("cuda")
+CPU, CUDA, META = device("cpu"), device("cuda"), device("meta")
+
+# What `set_default_device` has chosen, and then the device of each open block. The last is in force.
+defaults: ContextVar[tuple[device | None, ...]] = ContextVar("minitensor.default_devices", default=(None,))
 
 
 class _Current(threading.local):
@@ -74,6 +89,22 @@ def resolve(given: DeviceLike | None, default: device = CPU) -> device:
     return with_remat(current.gpu) if named.rematable else current.gpu
 
 
+def default() -> device | None:
+    """Where new tensors go, if that has been chosen."""
+    chosen = defaults.get()[-1]
+    return chosen and resolve(chosen)
+
+
+@contextmanager
+def as_default(chosen: device | None) -> Iterator[None]:
+    """`with chosen`, but it may be None, for no default."""
+    token = defaults.set((*defaults.get(), chosen))
+    try:
+        yield
+    finally:
+        defaults.reset(token)
+
+
 def with_remat(where: device) -> device:
     return device(f"{where._plain}+remat")
 
@@ -85,7 +116,7 @@ def under_budget(*given: device) -> device | None:
 
 def resolve_gpu(op: str, given: DeviceLike | None) -> device:
     """The GPU itself, whether or not the name ends in "+remat"."""
-    if (gpu := resolve(given, CUDA)._plain) is CPU:
+    if (gpu := resolve(given, CUDA)._plain).type != "cuda":
         raise ValueError(f"{op}: expected a cuda device, not {given!r}")
     return gpu
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Self, cast
 
+from minitensor.base import devices
 from minitensor.core import history
 from minitensor.core.tensor import Tensor, require_tensor, wrap
 
@@ -15,7 +16,7 @@ class Parameter(Tensor):
     __module__ = "minitensor.nn.parameter"  # as pickles name it
 
     def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Self:
-        data = Tensor() if data is None else data
+        data = Tensor(device=devices.default()) if data is None else data
         spec = require_tensor("Parameter", data, "data")
         data._storage.keep()
         return cast(Self, history.requires_grad_(wrap(spec, data._storage, data._offset, cls), requires_grad))

@@ -34,7 +34,9 @@ def rebuild(
             f"a {spec} tensor with strides {list(strides)} and offset {offset} does not fit in {storage.nbytes()} bytes"
         )
     tensor = history.requires_grad_(wrap(spec, storage, offset * dtype.itemsize, kind), requires_grad)
-    return exchange.known_by_values(tensor, exchange.peek(tensor)) if mode.current().region else tensor
+    if mode.current().region and not tensor.is_meta:
+        exchange.known_by_values(tensor, exchange.peek(tensor))
+    return tensor
 
 
 def _parts(tensor: Tensor, storage: Storage) -> tuple[Any, ...]:

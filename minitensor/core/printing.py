@@ -64,9 +64,12 @@ def _notes(tensor: Tensor) -> Iterator[str]:
     """What the values alone do not tell."""
     if tensor.device is not CPU:
         yield f"device='{tensor.device}'"
-    if not tensor.numel() and tensor.ndim != 1:
+    if tensor.is_meta or (not tensor.numel() and tensor.ndim != 1):
         yield f"size={tuple(tensor.shape)}"
-    if tensor.dtype not in (dtypes.default, dtypes.int64, dtypes.bool_)[: None if tensor.numel() else 1]:
+    if (
+        tensor.dtype
+        not in (dtypes.default, dtypes.int64, dtypes.bool_)[: None if tensor.numel() and not tensor.is_meta else 1]
+    ):
         yield f"dtype={tensor.dtype}"
     if node := history.grad_fn(tensor):
         yield f"grad_fn={node}"
@@ -76,7 +79,7 @@ def _notes(tensor: Tensor) -> Iterator[str]:
 
 def describe(self: Tensor) -> str:
     absence = self._storage.vm.absence
-    text = _PREFIX + (f"<{absence} {self._spec}>" if absence else _values(self))
+    text = _PREFIX + ("..." if self.is_meta else f"<{absence} {self._spec}>" if absence else _values(self))
     for note in _notes(self):
         fits = len(text.rpartition("\n")[2] + note) + 4 <= _LINE_WIDTH
         text += f", {note}" if fits else f",\n{' ' * len(_PREFIX)}{note}"
@@ -85,7 +88,7 @@ def describe(self: Tensor) -> str:
 
 def format_tensor(self: Tensor, format_spec: str) -> str:
     """A 0-dim tensor formats as its number, as does any single element that is given a format."""
-    if self.ndim == 0 or (format_spec and self.numel() == 1):
+    if (self.ndim == 0 and (format_spec or not self.is_meta)) or (format_spec and self.numel() == 1):
         return format(exchange.item(self), format_spec)
     if format_spec:
         raise TypeError(f"the format {format_spec!r} needs a single number, not a tensor of shape {list(self.shape)}")

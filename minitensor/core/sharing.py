@@ -69,6 +69,8 @@ def _flags(capsule: Any) -> ctypes.c_uint64:
 
 
 def dlpack_device(self: Tensor) -> tuple[int, int]:
+    if self.is_meta:
+        raise BufferError("a meta tensor has no memory to share")
     return (_ON_CPU, 0) if self.is_cpu else (_ON_CUDA, self.device.index or 0)
 
 
@@ -100,7 +102,7 @@ def _after(gpu: device, stream: int) -> None:
 
 
 def _capsule(tensor: Tensor, stream: Any, max_version: Any) -> Any:
-    spec, vm = tensor._spec, tensor._storage.make_row_major()
+    spec, vm, place = tensor._spec, tensor._storage.make_row_major(), dlpack_device(tensor)
     if runtime.executor_for(spec.device).can_spill:
         raise BufferError(f"a tensor on {spec.device} may move, and cannot be shared; use .to('{spec.device._plain}')")
     if tensor.is_cuda:
@@ -111,7 +113,7 @@ def _capsule(tensor: Tensor, stream: Any, max_version: Any) -> Any:
     array = exchange.array_over(wrap(disguised, tensor._storage, tensor._offset), exchange.is_writable(vm))
     capsule = array.__dlpack__(max_version=max_version)
     labels = _labels(capsule)
-    labels.device_type, labels.device_id = dlpack_device(tensor)
+    labels.device_type, labels.device_id = place
     if spec.dtype is dtypes.bfloat16:
         labels.code = _BFLOAT
     if tensor.is_cuda and not spec.numel:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from minitensor.base import devices, mode
-from minitensor.base.devices import CPU, device
+from minitensor.base.devices import CPU, META, device
 from minitensor.base.dtypes import uint8
 from minitensor.base.forking import fork_safe
 from minitensor.base.spec import make_spec
@@ -49,7 +49,7 @@ class Storage:
         return self.vm.nbytes
 
     def data_ptr(self) -> int:
-        return self.make_row_major().pin_for_life()
+        return 0 if self.device._plain is META else self.make_row_major().pin_for_life()
 
     def make_row_major(self) -> VmStorage:
         """Put the bytes in standard order for good, as a view or an export needs. No value changes, nor the version."""
@@ -75,6 +75,8 @@ class Storage:
             self.vm.set_delete_hooks((*self.vm.delete_hooks, hook))
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self.device._plain is META:
+            return empty_storage, (self.nbytes(), self.device)
         data = bytes(memory_of(in_standard_order(self.to(device=CPU).vm)))
         return storage_from_bytes, (data,) if self.device is CPU else (data, self.device)
 
@@ -94,8 +96,9 @@ def memory_of(vm: VmStorage) -> memoryview:
     return memoryview(array).cast("B")
 
 
-def empty_storage(nbytes: int) -> Storage:
-    return Storage(executor_for(CPU).allocate(nbytes))
+def empty_storage(nbytes: int, device: device = CPU) -> Storage:
+    """Pickles refer to this function, so it keeps its place and name."""
+    return Storage(executor_for(device).allocate(nbytes))
 
 
 def storage_from_bytes(data: bytes | memoryview, device: device = CPU) -> Storage:

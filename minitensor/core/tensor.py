@@ -69,6 +69,11 @@ class Tensor(TensorMethods):
         return self._spec.device.type == "cuda"
 
     @property
+    def is_meta(self) -> bool:
+        """Whether the device is "meta", where a tensor has a shape but no values."""
+        return self._spec.device.type == "meta"
+
+    @property
     def is_local(self) -> bool:
         """Always True: a tensor belongs to one rank. The name is OneFlow's."""
         return True
@@ -128,7 +133,7 @@ class Tensor(TensorMethods):
         return self._spec.is_contiguous if memory_format is None else lies_as(self._spec, memory_format)
 
     def get_device(self) -> int:
-        """The index of the tensor's GPU, or -1 on the CPU."""
+        """The index of the tensor's GPU, or -1 if it is on none."""
         index = self._spec.device.index
         return -1 if index is None else index
 
@@ -145,8 +150,8 @@ class Tensor(TensorMethods):
         return self._storage
 
     def data_ptr(self) -> int:
-        """The address of the first element."""
-        return self._storage.data_ptr() + self._offset
+        """The address of the first element, or 0 on the meta device."""
+        return 0 if self.is_meta else self._storage.data_ptr() + self._offset
 
     @property
     def _version(self) -> int:

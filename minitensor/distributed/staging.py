@@ -87,7 +87,7 @@ class _Stage:
             pins = tensor.is_cuda and home is CPU
             allocate = runtime.cuda.allocate_pinned if pins else runtime.plain_executor(home).allocate
             self._values = wrap(spec, Storage(allocate(spec.extent)))
-        address = self._values.data_ptr()  # which makes the storage row-major, so it comes first
+        address = self._values._storage.make_row_major().pin_for_life() + self._values._offset
         self.span = Span(address, tensor.numel(), kind, self._values._storage.vm, stands_for=tensor.dtype)
         if tensor.is_cuda:
             self.span = self.span._replace(is_ready=GpuReaches(tensor.device._plain))

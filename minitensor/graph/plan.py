@@ -152,7 +152,7 @@ class GraphPlan:
         numbers = b"".join([*map(_RATE.pack, rates), *map(_DRAW.pack, draws)])
         for table in program.numbers:
             slot, offset = self.layout.main.place_of(table, self._slots)
-            runtime.plain_executor(table.device).write(storages[slot].pin_for_life() + offset, numbers[: table.nbytes])
+            runtime.plain_executor(table.device).write(storages[slot], offset, numbers[: table.nbytes])
         for storage in self._written:
             storage.version += 1
         for step in self._steps if DeviceExecutor.timer is None else self._timed_steps():
@@ -186,7 +186,7 @@ class GraphPlan:
 
 
 def _overlap_where_written(storages: set[Storage], written: set[Storage]) -> bool:
-    spans = [(x.vm.pin_for_life(), x.vm.nbytes, x in written) for x in storages if x.vm.nbytes and x.vm.is_resident]
+    spans = [(x.vm.pin_for_life(), x.vm.nbytes, x in written) for x in storages if x.vm.nbytes and not x.vm.absence]
     end_of_any = end_of_written = 0
     for start, nbytes, is_written in sorted(spans):
         if start < (end_of_any if is_written else end_of_written):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minitensor.amp.casting import Caster
-from minitensor.base import mode
+from minitensor.base import devices, mode
 from minitensor.base.devices import device
 from minitensor.base.dtypes import dtype, get_default_dtype
 from minitensor.base.nesting import children
@@ -39,7 +39,7 @@ _KNOWN_BY_IDENTITY = (Module, types.FunctionType, types.BuiltinFunctionType)
 
 class Signature(NamedTuple):
     specs: tuple[Spec, ...]  # of the tensors, with their strides only where the Graph writes to them
-    rest: tuple[Any, ...]  # the nesting, the other values, which tensors require grad, autocast and the default dtype
+    rest: tuple[Any, ...]  # the nesting, the other values, which tensors require grad, autocast and the defaults
 
 
 def _describe(value: Any, tensors: list[Tensor], depth: int = 0) -> Any:
@@ -61,4 +61,5 @@ def signature_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Signatu
     nesting, caster = _describe((args, kwargs), tensors), mode.current().autocast
     casts = [(name, kind) for name, (on, kind) in caster.settings.items() if on] if isinstance(caster, Caster) else []
     specs = tuple([x._spec.like() for x in tensors])
-    return Signature(specs, (nesting, tuple(casts), get_default_dtype())), tensors
+    defaults = get_default_dtype(), *filter(None, [devices.default()])
+    return Signature(specs, (nesting, tuple(casts), *defaults)), tensors

@@ -79,7 +79,7 @@ class Training:
 
     def step_count(self) -> Tensor:
         """Of the updates that were not skipped."""
-        self._step = (zeros(1, dtype=dtypes.int64) if self._step is None else self._step).to(self.device)
+        self._step = (zeros(1, dtype=dtypes.int64, device=CPU) if self._step is None else self._step).to(self.device)
         return self._step
 
     @no_grad()

@@ -93,6 +93,8 @@ def mismatch(key: str, source: object, target: Tensor, assign: bool) -> str | No
         return f'"{key}" must be a tensor, not {type(source).__name__}.'
     if source.shape != target.shape:
         return f'size mismatch for "{key}": the state dict has {list(source.shape)}, the model {list(target.shape)}.'
+    if source.is_meta and not (assign or target.is_meta):
+        return f'"{key}" is a meta tensor, which has no values to copy.'
     if assign and target.requires_grad and not source.is_floating_point():
         return f'"{key}" requires grad, so it cannot be assigned a tensor of {source.dtype.name}.'
     return None
@@ -128,6 +130,9 @@ def place(tensor: Tensor) -> tuple[object, ...]:
 
 @no_grad()
 def copy_all(sources: dict[Tensor, Tensor]) -> None:
+    if any(target.is_meta and not source.is_meta for target, source in sources.items()):
+        advice = "pass assign=True, or call to_empty(device=...) first"
+        warnings.warn(f"load_state_dict: values that are copied into meta tensors are lost; {advice}", stacklevel=5)
     written = {target._storage for target in sources}
     for target, source in sources.items():
         if source._storage in written and place(source) != place(target):

@@ -22,6 +22,7 @@ from minitensor.module.casting import Conversion, apply_to_own, convert_in_place
 from minitensor.module.hooks import Hook, add_hook, call_with_hooks
 from minitensor.module.state import ModuleState
 from minitensor.ops.tensor.copies import parse_destination
+from minitensor.ops.tensor.creation import empty_like
 from minitensor.ops.tensor.tensor_types import parse_type
 
 _REGISTRIES = "_parameters", "_buffers", "_modules"
@@ -305,6 +306,11 @@ class Module(ModuleState, Offloadable):
             child._apply(fn)
         apply_to_own(self, fn)
         return self
+
+    def to_empty(self, *, device: devices.DeviceLike | None, recurse: bool = True) -> Self:
+        """Give the parameters and buffers fresh memory on a device, with no values copied, as one on "meta" needs."""
+        convert = partial(empty_like, device=None if device is None else devices.resolve(device))
+        return self._apply(convert) if recurse else self._apply(convert, recurse=False)
 
     def cpu(self) -> Self:
         """Move the parameters and buffers to the CPU, in place."""

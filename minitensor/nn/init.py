@@ -89,6 +89,8 @@ def trunc_normal_(
     low, high = ((a - mean) / std, (b - mean) / std) if std > 0 else (0.0, 0.0)
     if not low < high:
         raise ValueError(f"trunc_normal_: needs a finite mean, std > 0 and a < b, got {mean=}, {std=}, {a=}, {b=}")
+    if tensor.is_meta:  # where there is no telling which draws to keep
+        return tensor
     if high < 0:
         low, high, std = -high, -low, -std
     values = tensor.new_zeros(tensor.shape, dtype=dtypes.float64)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from minitensor.base import dtypes, mode
-from minitensor.base.devices import device
+from minitensor.base.devices import CPU, device
 from minitensor.base.nesting import leaves, map_leaves
 from minitensor.base.spec import Spec, make_spec
 from minitensor.core.apply import apply
@@ -195,7 +195,7 @@ class Optimizer(StepHooks, Offloadable):
         for name in names:
             value, wanted = known.get(name), _state_spec(name, parameter._spec)
             if not isinstance(value, Tensor):  # old versions of PyTorch saved a count as a number
-                value = new[name] if value is None else zeros((), dtype=dtypes.float32).fill_(value)
+                value = new[name] if value is None else zeros((), dtype=dtypes.float32, device=CPU).fill_(value)
             ready[name] = self._fitting(wanted, name, value.to(wanted.device, wanted.dtype))
         return ready
 

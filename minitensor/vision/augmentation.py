@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from minitensor.base import dtypes
+from minitensor.base.devices import CPU
 from minitensor.base.extras import require
 from minitensor.base.spec import integers
 from minitensor.core.tensor import Tensor, require_tensor
@@ -56,7 +57,7 @@ class ColorJitter(Transform):
         colours.check(self._name, image)
         changes = (colours.brightness, colours.contrast, colours.saturation, colours.hue)
         ranges = (self.brightness, self.contrast, self.saturation, self.hue)
-        for which in randperm(len(changes)).tolist():
+        for which in randperm(len(changes), device=CPU).tolist():
             if ends := ranges[which]:
                 image = changes[which](image, uniform(*ends))
         return image
@@ -172,6 +173,6 @@ class RandomErasing(Transform):
             if rows < height and columns < width:
                 image = image if self.inplace else image.clone()
                 box = image_ops.crop(image, random_offset(height - rows), random_offset(width - columns), rows, columns)
-                box.copy_(randn(box.shape[-3:]) if colour is None else colour)
+                box.copy_(randn(box.shape[-3:], device=CPU) if colour is None else colour)
                 break
         return image

@@ -11,6 +11,7 @@ import zlib
 from pathlib import Path
 
 from minitensor.base import dtypes
+from minitensor.base.devices import CPU
 from minitensor.core.tensor import Tensor
 from minitensor.ops.tensor.creation import empty
 from minitensor.vision.image_files import StrPath
@@ -51,7 +52,7 @@ def _read(stream: io.BufferedIOBase, file_size: int) -> Tensor:
     elif nbytes > max(_ALWAYS_UNPACKED, _LARGEST_EXPANSION * file_size):
         raise ValueError(f"{promise}, over {_LARGEST_EXPANSION} times the file's size; if that is right, gunzip it")
 
-    values = empty(shape, dtype=dtype)
+    values = empty(shape, dtype=dtype, device=CPU)
     array = values.numpy().reshape(-1)
     memory = array.view("uint8").data
     for start in range(0, nbytes, _CHUNK):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from minitensor.base import dtypes
+from minitensor.base.devices import CPU
 from minitensor.base.extras import require
 from minitensor.core.exchange import from_numpy
 from minitensor.core.tensor import Tensor
@@ -60,7 +61,7 @@ def channels_first(op: str, image: Image) -> Tensor:
     if array.ndim not in (2, 3):
         raise ValueError(f"{op}: expected an array [H, W] or [H, W, C], got shape {list(array.shape)}")
     widened = dtypes.int32 if array.dtype.name == "uint16" else None
-    return tensor(np.atleast_3d(array).transpose(2, 0, 1), dtype=widened)
+    return tensor(np.atleast_3d(array).transpose(2, 0, 1), dtype=widened, device=CPU)
 
 
 def to_pillow(op: str, image: Tensor, mode: str | None) -> Image:

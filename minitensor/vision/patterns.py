@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Callable
 
+from minitensor.base.devices import CPU
 from minitensor.core.generator import Generator
 from minitensor.core.tensor import Tensor
 from minitensor.ops.random import rand
@@ -23,7 +24,7 @@ _NOISE = 0.3
 def draw(pattern: str, size: int, seed: int) -> Tensor:
     """A noisy RGB image in [0, 1] of a round patch of a pattern. The seed picks its place, scale, tilt and colours."""
     uniform = random.Random(seed).uniform
-    axis = linspace(0, 1, size)
+    axis = linspace(0, 1, size, device=CPU)
     across, down = axis.view(1, size) + uniform(-0.7, -0.3), axis.view(size, 1) + uniform(-0.7, -0.3)
     in_patch = across * across + down * down < uniform(0.35, 0.5) ** 2
 
@@ -33,5 +34,5 @@ def draw(pattern: str, size: int, seed: int) -> Tensor:
 
     dark = [uniform(0, 0.25) for _ in range(3)]
     light = [uniform(0.4, 1 - _NOISE) for _ in range(3)]
-    ink, paper = tensor([dark, light] if uniform(0, 1) < 0.5 else [light, dark]).view(2, 3, 1, 1)
-    return ink.where(inked, paper) + rand(3, size, size, generator=Generator().manual_seed(seed)) * _NOISE
+    ink, paper = tensor([dark, light] if uniform(0, 1) < 0.5 else [light, dark], device=CPU).view(2, 3, 1, 1)
+    return ink.where(inked, paper) + rand(3, size, size, generator=Generator().manual_seed(seed), device=CPU) * _NOISE

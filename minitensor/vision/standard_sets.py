@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from minitensor.base import dtypes
+from minitensor.base.devices import CPU
 from minitensor.base.extras import require
 from minitensor.core.generator import Generator
 from minitensor.core.tensor import Tensor
@@ -168,7 +169,7 @@ class FakeData(LabelledImages):
 
     def _draw(self, stream: int, index: int, limit: int, shape: Sequence[int], dtype: dtypes.dtype) -> Tensor:
         generator = Generator().manual_seed(2 * (index + self.random_offset) + stream)
-        return randint(0, limit, tuple(shape), dtype=dtype, generator=generator)
+        return randint(0, limit, tuple(shape), dtype=dtype, generator=generator, device=CPU)
 
     def image(self, index: int) -> Any:
         return to_pillow("FakeData", self._draw(0, index, 256, self.image_size, dtypes.uint8), None)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from minitensor.base import dtypes
+from minitensor.base.devices import CPU
 from minitensor.ops.random import rand
 from minitensor.vision.image_ops import PILLOW_FILTERS, InterpolationMode
 
@@ -13,7 +14,7 @@ _BOX_ATTEMPTS = 10
 
 
 def uniform(low: float = 0.0, high: float = 1.0) -> float:
-    return low + (high - low) * rand((), dtype=dtypes.float64).item()
+    return low + (high - low) * rand((), dtype=dtypes.float64, device=CPU).item()
 
 
 def random_offset(room: int) -> int:

@@ -13,15 +13,17 @@ from minitensor.memory import host
 from minitensor.memory.arena import Reservation
 from minitensor.vm.device import DeviceExecutor, Rates, Replay
 from minitensor.vm.executor import Call
+from minitensor.vm.preparing import planned
 from minitensor.vm.storage import VmStorage
 from minitensor_kernels.cpu import launcher, moving, threads
 from minitensor_kernels.cpu.linking import Linker
 from minitensor_kernels.cpu.plan import CpuPlan
+from minitensor_kernels.plan import Launch
 
 
 class CpuExecutor(DeviceExecutor):
-    def new_plan(self, call: Call) -> CpuPlan:
-        return CpuPlan()
+    def lower(self, call: Call) -> tuple[Launch, int]:
+        return planned(CpuPlan(), call)
 
     def join(self, calls: Sequence[tuple[Call, list[Any]]], count: int) -> Replay:
         linker, reached = Linker(), ctypes.c_int64()
@@ -48,8 +50,8 @@ class CpuExecutor(DeviceExecutor):
     def move(self, destination: int, source: int, nbytes: int) -> None:
         moving.move(destination, source, nbytes)
 
-    def write(self, address: int, data: bytes) -> None:
-        ctypes.memmove(address, data, len(data))
+    def write(self, storage: VmStorage, offset: int, data: bytes) -> None:
+        ctypes.memmove(storage.pin_for_life() + offset, data, len(data))
 
 
 cpu_executor = CpuExecutor(CPU, host.allocator)

@@ -18,11 +18,13 @@ from minitensor.vm.backing import HostBacking
 from minitensor.vm.cuda_graph import CudaGraph
 from minitensor.vm.device import DeviceExecutor, Rates, Replay, tf32
 from minitensor.vm.executor import Call
+from minitensor.vm.preparing import planned
 from minitensor.vm.storage import VmStorage
 from minitensor.vm.streams import Streams
 from minitensor_kernels.cuda.driver import STUCK_TAG, CudaError, Gpu
 from minitensor_kernels.cuda.launcher import Queue
 from minitensor_kernels.cuda.plan import CudaPlan
+from minitensor_kernels.plan import Launch
 
 _FaultRecord = ctypes.c_int64 * 2  # the tag of a call, and the bad value that it met
 _RECORD_BYTES = ctypes.sizeof(_FaultRecord)
@@ -47,11 +49,12 @@ class CudaExecutor(DeviceExecutor):
         self._tags: dict[tuple[Op, tuple[Any, ...]], int] = {}  # from 1, in order, for the calls that can fault
         self._tagging, self._checking = threading.RLock(), threading.RLock()
 
-    def new_plan(self, call: Call) -> CudaPlan:
+    def lower(self, call: Call) -> tuple[Launch, int]:
         op, arguments = call.op, (*call.inputs, *call.attrs)
         with self._tagging:
             tag = self._tags.setdefault((op, arguments), len(self._tags) + 1) if op.fault else _NO_TAG
-        return CudaPlan(self.queue, tag, tf32_matmul=tf32["matmul"], tf32_convolution=tf32["convolution"])
+        plan = CudaPlan(self.queue, tag, tf32_matmul=tf32["matmul"], tf32_convolution=tf32["convolution"])
+        return planned(plan, call)
 
     def failure(self, call: Call, code: int) -> Exception:
         error = self.gpu.explain(code)
@@ -115,10 +118,10 @@ class CudaExecutor(DeviceExecutor):
 
     new_backing = host_backing
 
-    def write(self, address: int, data: bytes) -> None:
+    def write(self, storage: VmStorage, offset: int, data: bytes) -> None:
         stage = self.streams.stage(len(data))
         ctypes.memmove(stage.address, data, len(data))
-        self.streams.transfer(self.span(address, len(data)), stage).wait()
+        self.streams.transfer(self.span(storage.pin_for_life() + offset, len(data)), stage).wait()
 
     def wait(self) -> None:
         self.streams.drain()

@@ -17,9 +17,8 @@ from minitensor.memory.arena import Reservation
 from minitensor.vm.backing import Backing, HostBacking, SpillBacking
 from minitensor.vm.executor import Call, Executor, Usage
 from minitensor.vm.io import Link, Span
-from minitensor.vm.preparing import describe_call
-from minitensor.vm.storage import VmStorage
-from minitensor_kernels.plan import Plan
+from minitensor.vm.storage import ForeignMemory, VmStorage
+from minitensor_kernels.plan import Launch
 
 _new = object.__new__
 
@@ -50,6 +49,7 @@ class DeviceExecutor(Executor):
     """A device's memory and kernels. No op knows more of its device than the plan that it is handed."""
 
     timer: ClassVar[Timer | None] = None  # the profiler's, for every device
+    storage_type = VmStorage
     link: Link | None = None  # its way to main memory, unless it works there
 
     def __init__(self, device: device, allocator: BinAllocator) -> None:
@@ -62,13 +62,12 @@ class DeviceExecutor(Executor):
     def prepare(self, call: Call) -> Call:
         if call.op.host:
             return replace(call, run=call.op.host)
-        plan = self.new_plan(call)
-        describe_call(plan, call)
-        return replace(call, run=self.run, workspace_size=plan.workspace_size, launch=plan.finish())
+        launch, workspace_size = self.lower(call)
+        return replace(call, run=self.run, launch=launch, workspace_size=workspace_size)
 
     def allocate(self, nbytes: int, tag: Spec | None = None) -> VmStorage:
         # This is `VmStorage(piece, ...)`, at half the cost.
-        storage, piece = _new(VmStorage), self.allocator.allocate(nbytes)
+        storage, piece = _new(self.storage_type), self.allocator.allocate(nbytes)
         storage.__del__ = MethodType(piece.release, piece)
         storage.memory, storage.address, storage.nbytes = piece, piece.address, nbytes
         storage.owned, storage.delete_hooks = True, ()
@@ -112,7 +111,8 @@ class DeviceExecutor(Executor):
         return call.op.fault(value, *call.inputs, *call.attrs)
 
     @abstractmethod
-    def new_plan(self, call: Call) -> Plan: ...
+    def lower(self, call: Call) -> tuple[Launch, int]:
+        """Its launch, and the size of its workspace. As a rule, `preparing.planned` with the device's plan."""
 
     @abstractmethod
     def join(self, calls: Sequence[tuple[Call, list[Any]]], count: int) -> Replay:
@@ -125,6 +125,10 @@ class DeviceExecutor(Executor):
         """For all queued work."""
 
     # Memory. On a GPU, moves and writes are queued in order with the kernels.
+
+    def storage_at(self, address: int, nbytes: int, owner: object, tag: Spec | None = None) -> VmStorage:
+        """Bytes that `owner` keeps in place."""
+        return self.storage_type(ForeignMemory(address, owner, True), nbytes, False, tag, self.device)
 
     def usage(self) -> Usage:
         return Usage(self.allocator.statistics().live)
@@ -140,7 +144,7 @@ class DeviceExecutor(Executor):
         """The two may overlap if the destination is the lower."""
 
     @abstractmethod
-    def write(self, address: int, data: bytes) -> None: ...
+    def write(self, storage: VmStorage, offset: int, data: bytes) -> None: ...
 
     # Backings
 

@@ -11,7 +11,7 @@ from minitensor.vm.executor import Call, Key
 from minitensor_kernels import layout
 from minitensor_kernels.dtypes import is_half, widened
 from minitensor_kernels.expression import Buffer, Expr
-from minitensor_kernels.plan import Plan
+from minitensor_kernels.plan import Launch, Plan
 
 
 def infer(key: Key) -> Call:
@@ -30,12 +30,14 @@ def _is_wide_float(spec: Spec | None) -> bool:
     return spec is not None and not spec.is_number and spec.dtype.is_floating_point and not is_half(spec.dtype.name)
 
 
-def describe_call(plan: Plan, call: Call) -> None:
-    """Declare a call's operands to a plan, in the order in which its launch will get them, and then its work."""
+def planned(plan: Plan, call: Call) -> tuple[Launch, int]:
+    """Tell a plan of a call's operands and its work. Gives the launch, and the size of its workspace."""
     inputs = [_declare(plan, call.op, *each) for each in zip(call.inputs, call.tags, call.aligned, strict=True)]
     layouts = [tag or spec for spec, (_, tag) in zip(call.outputs, call.allocations, strict=False)]
     results = inputs[: call.mutates] + [plan.output(spec.dtype.name, spec.shape, spec.strides) for spec in layouts]
     describe(plan, call.op, results, inputs, call.inputs, call.attrs)
+    workspace_size = plan.workspace_size
+    return plan.finish(), workspace_size
 
 
 def describe(

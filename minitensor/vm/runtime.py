@@ -19,6 +19,7 @@ from minitensor.vm import fusion
 from minitensor.vm.cpu import cpu_executor
 from minitensor.vm.device import DeviceExecutor
 from minitensor.vm.executor import Call, Executor, Key, prepared, remember
+from minitensor.vm.meta import meta_executor
 from minitensor.vm.preparing import infer
 from minitensor.vm.remat.exclusion import exclusively
 from minitensor.vm.remat.executor import RematExecutor
@@ -104,12 +105,13 @@ class Cuda:
 
 
 cuda = Cuda()
+_EXECUTORS = {executor.device: executor for executor in (cpu_executor, meta_executor)}
 _remat_executors: dict[device, RematExecutor] = {}  # by their plain devices. Those of GPUs belong to `cuda`
 
 
 def plain_executor(where: device) -> DeviceExecutor:
     """That of the device itself, with no budget."""
-    return cpu_executor if where._plain is CPU else cuda.executor(where._plain)
+    return _EXECUTORS.get(where._plain) or cuda.executor(where._plain)
 
 
 def remat_executor(where: device) -> RematExecutor:

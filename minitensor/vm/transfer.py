@@ -7,12 +7,13 @@ import operator
 from typing import TYPE_CHECKING, Any
 
 from minitensor.base import mode
-from minitensor.base.devices import CPU, device
+from minitensor.base.devices import CPU, META, device
 from minitensor.base.op import Op, Order
 from minitensor.base.spec import Spec, make_spec
 from minitensor.vm import io, runtime
 from minitensor.vm.copies import row_major_copy
 from minitensor.vm.executor import Call
+from minitensor.vm.meta import NO_VALUES, NoValuesError
 from minitensor.vm.storage import ForeignMemory, VmStorage
 from minitensor_kernels import layout
 
@@ -34,6 +35,8 @@ def move_bytes(
     staged, so a copy from it never waits.
     """
     mode.side_effect()
+    if source.device._plain is META and destination._plain is not META:  # before any memory is taken for it
+        raise NoValuesError(NO_VALUES.reason)
     if non_blocking and nbytes and source.device.type == "cuda" and destination is CPU:
         result = runtime.cuda.allocate_pinned(nbytes)
     else:
@@ -45,9 +48,9 @@ def move_bytes(
 
 def copy_bytes(result: VmStorage, source: VmStorage, offset: int, non_blocking: bool) -> None:
     """Fill a storage from part of another. Both are on plain devices."""
-    cuda, nbytes, start = runtime.cuda, result.nbytes, operator.index(source.address) + offset
-    if not nbytes:
+    if result.device is META or not result.nbytes:
         return
+    cuda, nbytes, start = runtime.cuda, result.nbytes, operator.index(source.address) + offset
     sender, receiver = (None if end.device is CPU else cuda.executor(end.device) for end in (source, result))
     if sender is receiver:
         runtime.plain_executor(result.device).move(result.address, start, nbytes)

@@ -18,7 +18,7 @@ from minitensor.vm.fusion import Read, can_give
 
 def casting_to(dtype: dtypes.dtype | None) -> ExitStack:
     stack = ExitStack()
-    for device_type in ("cpu", "cuda") if dtype else ():
+    for device_type in ("cpu", "cuda", "meta") if dtype else ():
         stack.enter_context(autocast(device_type, dtype))
     return stack
 

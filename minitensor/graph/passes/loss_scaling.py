@@ -59,7 +59,7 @@ class LossScaling:
 
     def receive(self, report: list[Tensor]) -> None:
         self._was_skipped = False
-        for values in report:
+        for values in (x for x in report if not x.is_meta):
             self._reports.append(_Report(values.to(CPU, non_blocking=True), _event_after(values)))
         while self._reports and (self._reports[0].arrival is None or self._reports[0].arrival.query()):
             self._read_report()

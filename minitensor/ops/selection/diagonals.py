@@ -61,7 +61,7 @@ def trace(input: Tensor) -> Tensor:
     """The sum of a matrix's diagonal."""
     if require_tensor("trace", input).ndim != 2:
         raise RuntimeError(f"trace: expected a matrix, got shape {list(input.shape)}")
-    is_widened = input.is_cpu and mode.is_autocasting("cpu")
+    is_widened = not input.is_cuda and mode.is_autocasting(input.device.type)
     return diagonal(input).sum(dtype=dtypes.widened(input.dtype) if is_widened and input.is_floating_point() else None)
 
 

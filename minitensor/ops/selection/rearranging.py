@@ -104,7 +104,10 @@ def repeat_interleave(
         if repeats.dtype not in (dtypes.int64, dtypes.int32) or repeats.shape not in ((), (1,), (size,)):
             raise RuntimeError(f"repeat_interleave: expected 1 or {size} integer counts, not {repeats._spec}")
         ends = repeats.expand(size).cumsum(0)
-        least, total = (int(repeats.amin()), int(ends[-1])) if size else (0, 0)
+        if repeats.is_meta and output_size is not None:
+            least, total = 0, integer("repeat_interleave", "output_size", output_size)
+        else:
+            least, total = (int(repeats.amin()), int(ends[-1])) if size else (0, 0)
     else:
         least = integer("repeat_interleave", "repeats", repeats)
         total = least * size

@@ -50,7 +50,7 @@ def _basic(item: Any) -> Any:
 
 
 def _as_pick(item: Any, x: Tensor) -> Tensor:
-    index = item if isinstance(item, Tensor) else tensor(item)
+    index = item if isinstance(item, Tensor) else tensor(item, device=CPU)
     if not index.numel() and isinstance(item, list | range | tuple):
         index = index.long()
     if index.dtype not in (dtypes.int64, dtypes.int32, dtypes.bool_, dtypes.uint8):

@@ -9,7 +9,7 @@ from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
-from minitensor.base import devices, dtypes
+from minitensor.base import devices, dtypes, mode
 from minitensor.base.dtypes import dtype
 from minitensor.base.memory_formats import Format, wants_row_major
 from minitensor.base.op import Op
@@ -62,7 +62,7 @@ def requested_spec(op: str, size: Any, default: dtype, options: Options, like: S
         raise TypeError(f"{op}() got an unexpected keyword argument {unknown.pop()!r}")
     shape = integers(op, "size", size)
     kind = dtypes.checked(op, options.get("dtype"), default)
-    device = devices.resolve(options.get("device"), like.device if like else devices.CPU)
+    device = devices.resolve(options.get("device"), like.device if like else get_default_device())
     is_row_major = wants_row_major(op, options.get("memory_format"), len(shape))
     order = like.dense_order() if like and like.shape == shape and not is_row_major else None
     try:
@@ -77,7 +77,7 @@ def _default_spec(*sizes: Any) -> Spec:
 
 
 def sized_spec(op: str, sizes: tuple[Shape, ...], size: Shape | None, options: Options) -> Spec:
-    if size is None and not options and sizes and type(sizes[0]) is int:
+    if size is None and not options and sizes and type(sizes[0]) is int and devices.defaults.get()[-1] is None:
         try:
             return _default_spec(*sizes)
         except (TypeError, RuntimeError):
@@ -283,6 +283,17 @@ def set_default_dtype(d: dtype) -> None:
     prepared.clear()
 
 
+def set_default_device(device: devices.DeviceLike | None) -> None:
+    """Choose where this thread's new tensors go, outside any `with device(...)` block. None undoes it."""
+    mode.side_effect("the default device cannot be set; use `with device(...)`")
+    devices.defaults.set((None if device is None else devices.device(device), *devices.defaults.get()[1:]))
+
+
+def get_default_device() -> devices.device:
+    """Where a new tensor goes if it is given no device."""
+    return devices.default() or devices.CPU
+
+
 def _is_cuda_array(data: Any) -> bool:
     return not isinstance(data, Tensor) and hasattr(data, "__cuda_array_interface__")
 
@@ -291,7 +302,10 @@ def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
     """A copy of a number, an array, a tensor, or nested lists of those. Python floats take the default dtype."""
     kinds: set[Any] = set()
     data = sharing.from_cuda_array(data) if _is_cuda_array(data) else data
-    like = data._spec if isinstance(data, Tensor) else None
+    like = data._spec if isinstance(data, Tensor) and not devices.default() else None
+    if isinstance(data, Tensor) and data.is_meta:  # which has no values to pass through an array
+        spec = requested_spec("tensor", [], data.dtype, options, like)
+        return finished("tensor", data.detach().to(spec.device, spec.dtype, copy=True).contiguous(), options)
     _check_size(data)
     data = _plain(data, 0, kinds)
     inferred = None if kinds else dtypes.default
@@ -312,6 +326,7 @@ def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
 
 def as_tensor(data: Any, dtype: dtype | None = None, device: devices.DeviceLike | None = None) -> Tensor:
     """Like `tensor`, but keeps the memory of a tensor or an array, and a tensor's history, where it can."""
+    device = devices.default() if device is None else device
     if _is_cuda_array(data):
         data = sharing.from_cuda_array(data)
     elif isinstance(data, np.ndarray) and data.dtype.name in dtypes.BY_NAME:

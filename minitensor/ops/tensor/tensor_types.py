@@ -12,6 +12,8 @@ from minitensor.ops.tensor import copies, creation
 
 
 def from_sizes_or_data(args: tuple[Any, ...], dtype: dtypes.dtype, device: devices.DeviceLike | None) -> Tensor:
+    if device is None and devices.default():  # which these old forms do not follow, as in PyTorch
+        device = args[0].device if args and isinstance(args[0], Tensor) else devices.CPU
     if len(args) == 1 and not isinstance(args[0], int | np.integer | Size):
         return creation.tensor(args[0], dtype=dtype, device=device)
     return creation.empty(*(args or (0,)), dtype=dtype, device=device)
@@ -30,7 +32,8 @@ class TensorType(type):
         return from_sizes_or_data(args, cls.dtype, where)
 
     def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, Tensor) and (instance.dtype, instance.is_cuda) == (cls.dtype, cls.is_cuda)
+        where = "cuda" if cls.is_cuda else "cpu"
+        return isinstance(instance, Tensor) and (instance.dtype, instance.device.type) == (cls.dtype, where)
 
 
 def _family(module: str, is_cuda: bool) -> dict[dtypes.dtype, TensorType]:
@@ -58,7 +61,7 @@ def _tensor_type(given: Any, complaint: str) -> TensorType:
 def set_default_tensor_type(t: type | str) -> None:
     """`set_default_dtype`, for a type such as `DoubleTensor` or its name. New tensors stay on the CPU."""
     if (kind := _tensor_type(t, "set_default_tensor_type: expected")).is_cuda:
-        raise NotImplementedError("set_default_tensor_type: the default device is always the CPU; pass device= instead")
+        raise NotImplementedError("set_default_tensor_type: use set_default_device for a GPU")
     creation.set_default_dtype(kind.dtype)
 
 
@@ -78,6 +81,6 @@ def type_(self: Tensor, dtype: dtypes.dtype | type | str, non_blocking: bool = F
 def type_(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> Tensor | str:
     """Convert to a dtype, or to a type such as `FloatTensor`. With neither, give PyTorch's name for the type."""
     if dtype is None:  # scripts compare this with strings, which a change of imports leaves as they were
-        return f"torch.{'cuda.' * self.is_cuda}{dtypes.OLD_NAMES[self.dtype]}Tensor"
+        return f"torch.{'' if self.is_cpu else self.device.type + '.'}{dtypes.OLD_NAMES[self.dtype]}Tensor"
     place, kind = parse_type("type", dtype)
     return copies.to(self, place(self.device), kind, non_blocking=non_blocking)

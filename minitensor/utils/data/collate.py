@@ -69,7 +69,7 @@ def _rebuilt(like: Any, path: Path, part: Callable[[Any], Any]) -> Any:
 
 def _convert(data: Any, path: Path) -> Any:
     if _is_numeric_array(data):
-        return as_tensor(data)
+        return as_tensor(data, device=CPU)
     if _kind(data) in ("mapping", "sequence"):
         return _rebuilt(data, path, lambda key: _convert(data[key], (*path, key)))
     return data
@@ -118,7 +118,9 @@ def _collate(values: list[Any], path: Path) -> Any:
     if kind == "string":
         return values
     if kind == "number":
-        return tensor(values, dtype=dtypes.float64 if any(isinstance(value, float) for value in values) else None)
+        return tensor(
+            values, dtype=dtypes.float64 if any(isinstance(value, float) for value in values) else None, device=CPU
+        )
     if kind == "array":
-        return _stacked([as_tensor(value) for value in values])
+        return _stacked([value if isinstance(value, Tensor) else as_tensor(value, device=CPU) for value in values])
     return _rebuilt(first, path, lambda key: _collate([value[key] for value in values], (*path, key)))

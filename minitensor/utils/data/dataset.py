@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
+from minitensor.base.devices import CPU
 from minitensor.core.generator import Generator
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.random import randperm
@@ -153,5 +154,5 @@ def _split_sizes(lengths: Sequence[Any], total: int) -> list[int]:
 def random_split(dataset: Any, lengths: Sequence[float], generator: Generator | None = None) -> list[Subset[Any]]:
     """Deal a data set at random into subsets of these lengths, which are counts or fractions."""
     bounds = [0, *itertools.accumulate(_split_sizes(lengths, len(dataset)))]
-    order = randperm(len(dataset), generator=generator).tolist()
+    order = randperm(len(dataset), generator=generator, device=CPU).tolist()
     return [Subset(dataset, order[start:stop]) for start, stop in itertools.pairwise(bounds)]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sized
 
 from minitensor import env
+from minitensor.base.devices import CPU
 from minitensor.base.spec import integer
 from minitensor.core.generator import Generator
 from minitensor.ops.random import randperm
@@ -44,7 +45,7 @@ class DistributedSampler(Sampler[int]):
     def __iter__(self) -> Iterator[int]:
         size = len(self.dataset)
         generator = Generator().manual_seed(self.seed + self.epoch)
-        order = randperm(size, generator=generator).tolist() if self.shuffle else range(size)
+        order = randperm(size, generator=generator, device=CPU).tolist() if self.shuffle else range(size)
         return (order[place % size] for place in range(self.rank, self.total_size, self.num_replicas))
 
     def __len__(self) -> int:

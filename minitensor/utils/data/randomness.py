@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minitensor.base import dtypes
+from minitensor.base.devices import CPU
 from minitensor.base.nesting import children, map_leaves
 from minitensor.core.exchange import peek
 from minitensor.core.generator import Generator, default_generator
@@ -59,7 +60,7 @@ class Source(NamedTuple):
 def _of_generator(generator: Generator) -> Source:
     return Source(
         lambda: generator.get_state().tolist(),
-        lambda state: generator.set_state(tensor(state, dtype=dtypes.uint8)),
+        lambda state: generator.set_state(tensor(state, dtype=dtypes.uint8, device=CPU)),
         lambda: [generator._seed, generator._offset],
         lambda mark: bool(generator._restart(*mark)),
     )

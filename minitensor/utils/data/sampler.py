@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any, Generic, TypeVar
 
 from minitensor.base import dtypes
+from minitensor.base.devices import CPU
 from minitensor.base.spec import integer
 from minitensor.core.generator import Generator, generator_or_default
 from minitensor.core.tensor import Tensor
@@ -90,12 +91,12 @@ class RandomSampler(Sampler[int]):
         round_size = _DRAWS_AT_ONCE if self.replacement else size
         generator = self.generator
         if count > round_size:  # later rounds must not depend on what else has drawn since, or no epoch could resume
-            generator = Generator().manual_seed(randint(2**63 - 1, (), generator=generator).item())
+            generator = Generator().manual_seed(randint(2**63 - 1, (), generator=generator, device=CPU).item())
         for start in range(0, count, round_size):
             if self.replacement:
-                drawn = randint(size, (round_size,), generator=generator)
+                drawn = randint(size, (round_size,), generator=generator, device=CPU)
             else:
-                drawn = randperm(size, generator=generator)
+                drawn = randperm(size, generator=generator, device=CPU)
             yield from drawn[: count - start].tolist()
 
     def __len__(self) -> int:
@@ -110,7 +111,7 @@ class SubsetRandomSampler(Sampler[int]):
         self.indices, self.generator = indices, generator
 
     def __iter__(self) -> Iterator[int]:
-        for place in randperm(len(self), generator=self.generator).tolist():
+        for place in randperm(len(self), generator=self.generator, device=CPU).tolist():
             yield self.indices[place]
 
     def __len__(self) -> int:
@@ -129,7 +130,7 @@ class WeightedRandomSampler(Sampler[int]):
     ) -> None:
         _check_replacement("WeightedRandomSampler", replacement)
         generator_or_default("WeightedRandomSampler", generator)
-        self.weights = as_tensor(weights, dtype=dtypes.float64)
+        self.weights = as_tensor(weights, dtype=dtypes.float64, device=CPU)
         if self.weights.ndim != 1:
             raise ValueError(f"WeightedRandomSampler: weights must be a vector, not {list(self.weights.shape)}")
         self.num_samples = _positive("WeightedRandomSampler", "num_samples", num_samples)

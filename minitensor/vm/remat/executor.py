@@ -23,7 +23,7 @@ from minitensor.vm.remat.chains import is_link
 from minitensor.vm.remat.exclusion import exclusively
 from minitensor.vm.remat.resident_set import ResidentSet
 from minitensor.vm.remat.values import Recipe, Value, dependants
-from minitensor.vm.storage import ForeignMemory, NoAddress, VmStorage
+from minitensor.vm.storage import NoAddress, VmStorage
 from minitensor_kernels.layout import round_up
 
 SMALL_RESULT = 4096  # bytes. Such results are roots, so that a kept loss holds no recipes
@@ -61,7 +61,7 @@ class RematStorage(VmStorage):
     @contextmanager
     def pin(self, write: bool = False) -> Iterator[VmStorage]:
         with self.memory.executor.resident("a copy", self.memory.value, write) as address:
-            yield VmStorage(ForeignMemory(address, self, True), self.nbytes, False, self.tag, self.device._plain)
+            yield self.memory.executor.plain.storage_at(address, self.nbytes, self, self.tag)
 
 
 def value_of(storage: VmStorage) -> Value:
@@ -83,7 +83,7 @@ class RematExecutor(Executor):
     has_been_used: ClassVar[bool] = False
 
     def __init__(self, plain: DeviceExecutor) -> None:
-        self.plain, self.device = plain, devices.with_remat(plain.device)
+        self.plain, self.device, self.has_values = plain, devices.with_remat(plain.device), plain.has_values
         self.residents = ResidentSet(plain, self.prepare)
         self.released: deque[_Handle] = deque()
         RematExecutor.has_been_used = True
