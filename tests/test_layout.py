@@ -10,21 +10,6 @@ import pytest
 
 from tests.support import ROOT, run_python
 
-# Each may import only itself and the rows before its own. CONTRIBUTING.md has the same table.
-LAYERS = [
-    "base",
-    "env memory",
-    "vm",
-    "core",
-    "ops serialization",
-    "autograd optim linalg",
-    "module amp methods",
-    "graph distributed utils profiler cpu cuda meta remat backends random",
-    "nn compiler accelerator multiprocessing",
-    "vision old_pickles",
-    "__init__",
-]
-OPS = ["common", "tensor", "math", "selection", "random", "nn", "optim fusion"]
 LIBRARY = sorted((ROOT / "minitensor").rglob("*.py"))
 KERNELS = sorted((ROOT / "kernels" / "minitensor_kernels").rglob("*.py"))
 
@@ -64,8 +49,11 @@ def is_for_types(node):
     return isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
 
 
-def imports_out_of_order(package, rows):
-    row_of = {name: number for number, row in enumerate(rows) for name in row.split()}
+def imports_out_of_order(package, heading):
+    """Each part may import only itself and the rows before its own, in the table of CONTRIBUTING.md."""
+    table = (ROOT / "CONTRIBUTING.md").read_text().partition(f"\n| {heading} |")[2].partition("\n\n")[0]
+    rows = [re.findall(r"`(\w+)`", line.split("|")[1]) for line in table.splitlines()[2:]]
+    row_of = {name: number for number, row in enumerate(rows) for name in row}
 
     def part(module):
         return module.removeprefix(package).removeprefix(".").partition(".")[0] or "__init__"
@@ -79,12 +67,12 @@ def imports_out_of_order(package, rows):
     ]
 
 
-def test_each_package_imports_only_the_layers_below_it():
-    assert imports_out_of_order("minitensor", LAYERS) == []
+def test_each_package_imports_only_the_layers_before_it():
+    assert imports_out_of_order("minitensor", "Layer") == []
 
 
-def test_each_folder_of_ops_imports_only_those_below_it():
-    assert imports_out_of_order("minitensor.ops", OPS) == []
+def test_each_folder_of_ops_imports_only_those_before_it():
+    assert imports_out_of_order("minitensor.ops", "Folder") == []
 
 
 def test_no_files_import_each_other():
