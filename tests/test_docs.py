@@ -27,6 +27,17 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def test_the_architecture_quotes_the_record_as_it_is():
+    (record,) = re.findall(r"^EXP = .*$", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+    assert record in (ROOT / "minitensor/ops/math/unary.py").read_text().splitlines()
+
+
+def test_the_architecture_names_files_that_exist():
+    files = [path.as_posix() for folder in ("minitensor", "kernels", "tests") for path in (ROOT / folder).rglob("*.py")]
+    names = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    assert [name for name in names if not any(file.endswith(f"/{name}") for file in files)] == []
+
+
 def test_the_api_reference_is_current():
     script = runpy.run_path(str(ROOT / "docs/generate_api.py"))
     assert script["page"]() == script["PAGE"].read_text(), "run `make docs`"
