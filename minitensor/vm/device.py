@@ -67,7 +67,7 @@ class DeviceExecutor(Executor):
 
     def allocate(self, nbytes: int, tag: Spec | None = None) -> VmStorage:
         # This is `VmStorage(piece, ...)`, at half the cost.
-        storage, piece = _new(self.storage_type), self.allocator.allocate(nbytes)
+        piece, storage = self.allocator.allocate(nbytes), _new(self.storage_type)
         storage.__del__ = MethodType(piece.release, piece)
         storage.memory, storage.address, storage.nbytes = piece, piece.address, nbytes
         storage.owned, storage.delete_hooks = True, ()

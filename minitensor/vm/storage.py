@@ -80,7 +80,7 @@ class VmStorage(Finalized):
         """How far its bytes begin after another's. None if the two can have no bytes in common."""
         if self is other:
             return 0
-        if (self.owned and other.owned) or NoAddress in (type(self.address), type(other.address)):
+        if (self.owned and other.owned) or isinstance(self.address, NoAddress) or isinstance(other.address, NoAddress):
             return None
         return self.address - other.address
 
