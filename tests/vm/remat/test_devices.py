@@ -137,8 +137,9 @@ def test_autocast_needs_room_for_one_cast_at_a_time(remat):
         with flow.no_grad(), flow.autocast(remat.type, flow.bfloat16):
             return bits([model(model(x))])
 
-    expected = twice()
-    flow.remat.set_budget((8 * 16 + 4 * 8) * KIB)  # the weights, and half of their casts
+    expected, stats = twice(), flow.remat.stats()
+    assert stats.peak - stats.floor >= 7 * 8 * KIB  # all the casts but one
+    flow.remat.set_budget(stats.floor)
     assert twice() == expected
 
 
