@@ -21,7 +21,7 @@ from minitensor.distributed import communicator, progress
 from minitensor.distributed.communicator import Communicator, Span
 from minitensor.distributed.progress import Request
 from minitensor.distributed.reduce_op import ReduceOp
-from minitensor.distributed.staging import GpuReaches
+from minitensor.distributed.staging import caught_up
 from minitensor.vm import runtime
 from minitensor.vm.executor import Call
 from minitensor.vm.storage import VmStorage
@@ -111,7 +111,7 @@ class _Channel:
             copy_bytes(stage, bucket, 0, non_blocking=True)
         span = Span(stage.pin_for_life(), spec.numel, spec.dtype, stage)
         if bucket.device is not CPU:
-            span = span._replace(is_ready=GpuReaches(bucket.device))
+            span = span._replace(is_ready=caught_up(bucket.device))
 
         def finish() -> None:
             if stage is not bucket:

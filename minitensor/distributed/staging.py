@@ -7,7 +7,6 @@ it works on a copy, and the result comes back through `copy_`, which knows the r
 from __future__ import annotations
 
 import math
-import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from datetime import timedelta
@@ -21,9 +20,10 @@ from minitensor.core.history import detach
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor, wrap
 from minitensor.distributed.communicator import Communicator, Span
-from minitensor.distributed.progress import Request
+from minitensor.distributed.progress import Condition, Request
 from minitensor.distributed.reduce_op import ReduceOp
 from minitensor.vm import runtime
+from minitensor.vm.events import Event
 
 
 class Work:
@@ -57,17 +57,10 @@ def unrecorded() -> AbstractContextManager[None]:
     return mode.using(grad_enabled=False, autocast=None)
 
 
-class GpuReaches:
-    """A condition that holds once a GPU has done the work that is queued now."""
-
-    def __init__(self, gpu: device) -> None:
-        streams = runtime.cuda.executor(gpu).streams
-        self._gpu, self._event = streams.gpu, streams.gpu.create_event()
-        self._gpu.record_event(self._event, streams.compute)
-        weakref.finalize(self, self._gpu.destroy_event, self._event).atexit = False
-
-    def __call__(self) -> bool:
-        return self._gpu.query_event(self._event)
+def caught_up(gpu: device) -> Condition:
+    """It holds once a GPU has done the work that is queued now."""
+    (event := Event(gpu)).record()
+    return event.query
 
 
 class _Stage:
@@ -90,7 +83,7 @@ class _Stage:
         address = self._values._storage.make_row_major().pin_for_life() + self._values._offset
         self.span = Span(address, tensor.numel(), kind, self._values._storage.vm, stands_for=tensor.dtype)
         if tensor.is_cuda:
-            self.span = self.span._replace(is_ready=GpuReaches(tensor.device._plain))
+            self.span = self.span._replace(is_ready=caught_up(tensor.device._plain))
 
     def deliver(self, divisor: int = 1) -> None:
         values = self._values
@@ -113,7 +106,7 @@ def _copy(tensor: Tensor, home: device, kind: dtype) -> Tensor:
     return tensor.to(kind).contiguous().to(home, non_blocking=True)
 
 
-def check_writable(name: str, tensor: Tensor) -> None:
+def _check_writable(name: str, tensor: Tensor) -> None:
     """Refuse before the collective starts, as MPI would not."""
     if not exchange.is_writable(tensor._storage.vm):
         raise RuntimeError(f"{name}: the tensor shares the memory of a read-only array; clone() it first")
@@ -123,10 +116,10 @@ def _divisor(communicator: Communicator, op: ReduceOp) -> int:
     return communicator.size if op is ReduceOp.AVG else 1
 
 
-def all_reduce(communicator: Communicator, tensor: Tensor, op: ReduceOp = ReduceOp.SUM) -> Work:
+def all_reduce(communicator: Communicator, tensor: Tensor, op: ReduceOp) -> Work:
     """Half precision is combined, and for AVG divided, in float32."""
     with unrecorded():
-        check_writable("all_reduce", tensor)
+        _check_writable("all_reduce", tensor)
         stage = _Stage(communicator, tensor, dtypes.widened(tensor.dtype), is_read=True, shares=True)
     return Work(communicator.all_reduce(stage.span, op), lambda: stage.deliver(_divisor(communicator, op)))
 
@@ -135,24 +128,24 @@ def reduce(communicator: Communicator, tensor: Tensor, op: ReduceOp, root: int) 
     receives = communicator.rank == root
     with unrecorded():
         if receives:
-            check_writable("reduce", tensor)
+            _check_writable("reduce", tensor)
         stage = _Stage(communicator, tensor, dtypes.widened(tensor.dtype), is_read=True, shares=True)
     request = communicator.reduce(stage.span, op, root)
     return Work(request, (lambda: stage.deliver(_divisor(communicator, op))) if receives else None)
 
 
-def broadcast(communicator: Communicator, tensor: Tensor, root: int = 0) -> Work:
+def broadcast(communicator: Communicator, tensor: Tensor, root: int) -> Work:
     receives = communicator.rank != root
     with unrecorded():
         if receives:
-            check_writable("broadcast", tensor)
+            _check_writable("broadcast", tensor)
         stage = _Stage(communicator, tensor, tensor.dtype, is_read=not receives, shares=True)
     return Work(communicator.broadcast(stage.span, root), stage.deliver if receives else None)
 
 
 def all_gather(communicator: Communicator, result: Tensor, part: Tensor) -> Work:
     with unrecorded():
-        check_writable("all_gather", result)
+        _check_writable("all_gather", result)
         source = _Stage(communicator, part, part.dtype, is_read=True, shares=False)  # it may lie within the result
         stage = _Stage(communicator, result, part.dtype, is_read=False, shares=True)
     return Work(communicator.all_gather(stage.span, source.span), stage.deliver)
@@ -161,7 +154,7 @@ def all_gather(communicator: Communicator, result: Tensor, part: Tensor) -> Work
 def reduce_scatter(communicator: Communicator, result: Tensor, parts: Tensor, op: ReduceOp) -> Work:
     kind = dtypes.widened(parts.dtype)
     with unrecorded():
-        check_writable("reduce_scatter", result)
+        _check_writable("reduce_scatter", result)
         source = _Stage(communicator, parts, kind, is_read=True, shares=True)
         stage = _Stage(communicator, result, kind, is_read=False, shares=False)  # it may lie within the parts
     request = communicator.reduce_scatter(stage.span, source.span, op)

@@ -1,3 +1,4 @@
+import os
 import re
 import weakref
 from datetime import timedelta
@@ -42,6 +43,20 @@ def test_the_memory_that_mpi_gets_of_a_gpu(is_cuda_aware, cuda):
     assert (spans[0].address == x.data_ptr()) == is_cuda_aware
     for span in spans:
         assert span.owner.device is cuda if is_cuda_aware else runtime.cuda.is_pinned(span.owner)
+
+
+@pytest.mark.filterwarnings("ignore:This process.*is multi-threaded")
+def test_a_forked_child_that_drops_a_collective_leaves_the_driver_alone(cuda, monkeypatch):
+    ranks, destroyed = communicator.Communicator("alone", None), []
+    monkeypatch.setattr(runtime.cuda.executor(cuda).gpu, "destroy_event", destroyed.append)
+    stage = staging._Stage(ranks, flow.ones(4, device=cuda), flow.float32, is_read=True, shares=True)
+    destroyed.clear()
+    if not (child := os.fork()):
+        del stage
+        os._exit(len(destroyed))
+    assert os.waitpid(child, 0)[1] == 0
+    del stage
+    assert destroyed
 
 
 def test_three_ranks():
