@@ -25,7 +25,7 @@ def bundled(nodes: Sequence[Node], results: Sequence[Read] = (), homes: Mapping[
     `homes` put some of their outputs in views of the results. Any other output that is no result stays inside.
     """
     homes = homes or {}
-    made = [node.result(place) for node in nodes if not node.targets for place in range(len(node.outputs))]
+    made = [read for node in nodes for read in node.results]
     targets = [x for node in nodes if node.targets for x in node.inputs[: len(node.specs)]]
     inside, kept = {read.memory for read in made}, {read.memory for read in results}
     given = (x for node in nodes for x in node.inputs if not (type(x) is Read and x.memory in inside))
@@ -42,7 +42,7 @@ def bundled(nodes: Sequence[Node], results: Sequence[Read] = (), homes: Mapping[
         return View(slots[home.memory], home.offset + x.offset, x.tag or x.spec)
 
     def part(node: Node) -> Part:
-        written = node.inputs[: len(node.specs)] if node.targets else map(node.result, range(len(node.outputs)))
+        written = node.inputs[: len(node.specs)] if node.targets else node.results
         outputs = (view(homes.get(read.memory, read)) for read in written)
         return Part(node.op, node.attrs, tuple(map(view, node.inputs)), tuple(outputs))
 
@@ -91,8 +91,7 @@ class Schedule:
 
     def results_of(self, members: Sequence[int]) -> list[Read]:
         """The new values of theirs that other nodes read."""
-        nodes = (self.nodes[place] for place in members)
-        made = (node.result(place) for node in nodes if not node.targets for place in range(len(node.outputs)))
+        made = (read for place in members for read in self.nodes[place].results)
         return [read for read in made if not set(self.uses.readers[read.memory]).issubset(members)]
 
     def finished(self) -> list[Node]:

@@ -48,34 +48,25 @@ class Routine:
     def link(self, slots: dict[Any, int]) -> list[Replay]:
         """One native call for each run of nodes on a device, with the host's own work in between."""
         steps: list[Replay] = []
-        polls, segment = self._polls(), list[tuple[Call, list[Any]]]()
+        polls, first = self._polls(), 0
         homes = [None if node.op.host else node.specs[0].device for node in self.nodes]
         for place, (where, following) in enumerate(itertools.pairwise([*homes, None])):
-            if where is None:
-                steps.append(self._on_the_host(place, slots))
-                continue
-            segment.append((self.calls[place], self._bound(place, slots)))
-            if following is not where or place in polls:
-                steps.append(runtime.plain_executor(where).join(segment, len(slots)))
+            if where is None or following is not where or place in polls:
+                steps.append(self._step(range(first, place + 1), slots))
                 steps += (partial(_poll, poll) for poll in polls.get(place, ()))
-                segment = []
+                first = place + 1
         return steps
 
     def link_timed(self, slots: dict[Any, int]) -> list[Replay]:
         """For the profiler: a step for each node."""
-        steps: list[Replay] = []
-        for place, (node, call) in enumerate(zip(self.nodes, self.calls, strict=True)):
-            if node.op.host:
-                step = self._on_the_host(place, slots)
-            else:
-                step = runtime.plain_executor(node.specs[0].device).join(
-                    [(call, self._bound(place, slots))], len(slots)
-                )
-            steps.append(partial(_timed, node, call, step))
-        return steps
+        return [partial(_timed, x, self.calls[at], self._step([at], slots)) for at, x in enumerate(self.nodes)]
 
-    def _on_the_host(self, place: int, slots: dict[Any, int]) -> Replay:
-        return (self._host_call if self.nodes[place].is_host_call else self._transfer)(place, slots)
+    def _step(self, places: Sequence[int], slots: dict[Any, int]) -> Replay:
+        """For some nodes on one device, or for one that the host runs."""
+        if (node := self.nodes[places[0]]).op.host:
+            return (self._host_call if node.is_host_call else self._transfer)(places[0], slots)
+        segment = [(self.calls[place], self._bound(place, slots)) for place in places]
+        return runtime.plain_executor(node.specs[0].device).join(segment, len(slots))
 
     def _polls(self) -> dict[int, list[Callable[[], None]]]:
         """After which nodes to attend to the work that host calls have left under way.
@@ -110,10 +101,12 @@ class Routine:
 
     def _transfer(self, place: int, slots: dict[Any, int]) -> Replay:
         source, result = self.nodes[place].inputs[0], self.nodes[place].outputs[0]
-        start = self.place_of(source.memory, slots)
-        return partial(
-            _transfer, self.place_of(result, slots), Place(start.operand, start.offset + source.offset), result
-        )
+        to, (slot, start) = self.place_of(result, slots), self.place_of(source.memory, slots)
+
+        def replay(storages: list[VmStorage]) -> None:
+            copy_bytes(_window(to, result, storages), storages[slot], start + source.offset, non_blocking=False)
+
+        return replay
 
 
 def _timed(node: Node, call: Call, replay: Replay, storages: list[VmStorage]) -> None:
@@ -125,10 +118,6 @@ def _timed(node: Node, call: Call, replay: Replay, storages: list[VmStorage]) ->
 def _window(place: Place, value: Value, storages: list[VmStorage]) -> VmStorage:
     """A value's bytes as a storage, which keeps the one that they lie in alive."""
     return storages[place.operand].window(place.offset, value.nbytes)
-
-
-def _transfer(to: Place, start: Place, result: Value, storages: list[VmStorage]) -> None:
-    copy_bytes(_window(to, result, storages), storages[start.operand], start.offset, non_blocking=False)
 
 
 def _poll(poll: Callable[[], None], storages: list[VmStorage]) -> None:

@@ -77,6 +77,11 @@ class Node:
         return self.outputs[place].read(self.specs[place])
 
     @property
+    def results(self) -> list[Read]:
+        """Those on new bytes, so a write in place has none."""
+        return [] if self.targets else list(map(Value.read, self.outputs, self.specs))
+
+    @property
     def term(self) -> fusion.Term:
         return fusion.term_of(self.op, self.attrs, self.inputs, self.specs[0])
 
@@ -142,6 +147,10 @@ class Program:
             return replace(self, nodes=tuple(nodes))
         return replace(self, nodes=tuple(x.reading(others) for x in nodes), results=substituted(self.results, others))
 
+    def replacing(self, new: Mapping[Node, Node | None], others: Mapping[Value, Value] | None = None) -> Program:
+        """A node that maps to None is dropped."""
+        return self.with_nodes(filter(None, (new.get(node, node) for node in self.nodes)), others)
+
     def lines(self, names: Mapping[Value, str] | None = None) -> Iterator[str]:
         known = {read.memory: f"input{place}" for place, read in enumerate(self.inputs)}
         known |= dict.fromkeys(self.numbers, "numbers") | {x: f"v{place}" for place, x in enumerate(self.variables)}
@@ -200,6 +209,9 @@ class Uses:
             uses.readers[value].append(len(nodes))
         return uses
 
+    def node_of(self, value: Value) -> Node | None:
+        return self.nodes[self.maker[value]] if value in self.maker else None
+
     def last(self, value: Value) -> int:
         readers = self.readers.get(value)
         return readers[-1] if readers else self.maker.get(value, -1)
@@ -215,10 +227,8 @@ class Uses:
 
     def made_whole(self, read: Any) -> Node | None:
         """The node whose first result this is, if it is read just as it was made."""
-        if type(read) is Read and read.memory in self.maker and read.memory not in self.root:
-            node = self.nodes[self.maker[read.memory]]
-            return node if read == node.result() else None
-        return None
+        node = self.node_of(read.memory) if type(read) is Read and read.memory not in self.root else None
+        return node if node and read == node.result() else None
 
     def made_only_for(self, read: Any, place: int) -> Node | None:
         """The same, if only the node at `place` reads it, and it could as well be made there."""

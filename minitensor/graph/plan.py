@@ -30,15 +30,7 @@ from minitensor.vm.storage import VmStorage
 from minitensor_kernels.cpu import threads
 
 _RATE, _DRAW = (struct.Struct(f"<{code}{NUMBER_BYTES - 8}x") for code in "dq")
-
-
-class Output:
-    """Stands for a tensor in the nesting that `build` returned."""
-
-    __slots__ = ()
-
-
-OUTPUT = Output()
+OUTPUT = object()  # stands for a tensor in the nesting that `build` returned
 
 
 @dataclass

@@ -16,14 +16,15 @@ from minitensor.base.errors import OutOfMemoryError
 from minitensor.base.nesting import leaves, map_leaves
 from minitensor.base.spec import Spec, make_spec
 from minitensor.core import pickling
+from minitensor.core.exchange import peek
 from minitensor.core.generator import default_generator
-from minitensor.core.storage import Storage, memory_of, storage_from_bytes
+from minitensor.core.storage import Storage, storage_from_bytes
 from minitensor.core.tensor import Tensor, wrap
 from minitensor.graph import state
 from minitensor.graph.effects import Effects
 from minitensor.graph.encoding import Decoder, Encoder
 from minitensor.graph.guard import Guard
-from minitensor.graph.ir import Value
+from minitensor.graph.ir import Value, uses_in
 from minitensor.graph.members import Members
 from minitensor.graph.plan import OUTPUT, GraphPlan, Trace
 from minitensor.graph.signature import Signature
@@ -35,7 +36,6 @@ from minitensor.module.module import Module
 from minitensor.ops.math.comparison import equal
 from minitensor.serialization.limits import parse_json
 from minitensor.vm import runtime
-from minitensor.vm.copies import row_major_copy
 from minitensor.vm.transfer import move_bytes
 
 FORMAT = 1
@@ -51,11 +51,6 @@ def _raw(storage: Storage) -> Tensor:
 def _same_bits(given: Tensor, ours: Tensor) -> bool:
     words = dtypes.named(f"int{8 * ours.itemsize}")
     return given.dtype is ours.dtype and equal(given.to(ours.device).view(words), ours.view(words))
-
-
-def _bytes_of(tensor: Tensor) -> bytes:
-    dense = row_major_copy(tensor._spec, tensor._storage.vm, tensor._offset)
-    return bytes(memory_of(dense if dense.device is CPU else move_bytes(dense, 0, dense.nbytes, CPU)))
 
 
 def _copy_of(storage: Storage) -> Storage:
@@ -101,7 +96,7 @@ def _unsealed(saved: Mapping[str, Any]) -> Any:
         raise ValueError(f"it has format {saved['format']!r}, and this version of minitensor reads format {FORMAT}")
     if not isinstance(plan := saved["exe_plan"], Tensor) or plan.nbytes > _MOST_PLAN_BYTES:
         raise ValueError("its exe_plan is not a tensor of at most 256 MiB")
-    if hashlib.sha256(text := _bytes_of(plan)).hexdigest() != saved["checksum"]:
+    if hashlib.sha256(text := peek(plan).tobytes()).hexdigest() != saved["checksum"]:
         raise ValueError("it is damaged: its exe_plan does not match its checksum")
     return parse_json(text)
 
@@ -267,7 +262,7 @@ def _plan(members: Members, saved: Any, decoder: Decoder, binder: _Binder, verif
     if count + len(written) > len(program.results) or any(x.nbytes > number_bytes for x in program.numbers):
         raise ValueError("its parts do not agree")
     found = [binder.find(name, x) for name, x in zip(saved["variables"], program.variables, strict=True)]
-    needed = {x for node in program.nodes for x in node.sources} | {read.memory for read in program.results}
+    needed = uses_in(program).readers
     for name, value, storage in zip(saved["variables"], program.variables, found, strict=True):
         if storage is None and value in needed:
             raise ValueError(f"it needs {name}, which this Graph lacks; give it the module, or save with_eager=True")

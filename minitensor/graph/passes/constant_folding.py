@@ -46,6 +46,6 @@ def unfold(program: Program, kept: Collection[Value]) -> Program:
 
 
 def _with_prologue(program: Program, prologue: list[Node], rest: list[Node]) -> Program:
-    read = {value for node in rest for value in node.sources} | {read.memory for read in program.results}
+    read = Uses.of(rest, program.results).readers
     folded = tuple(value for node in prologue for value in node.outputs if value in read)
     return replace(program, nodes=tuple(rest), prologue=tuple(prologue), folded=folded)

@@ -16,7 +16,7 @@ def update_early(program: Program) -> Program:
     for place, node in enumerate(program.nodes):
         if node.phase == "update":
             waits = [made.get(x, 0) for x in node.sources] + [read.get(x, 0) for x in node.targets]
-            place = max(earliest, *waits, 0)
+            place = max([earliest, *waits])
         after[place].append(node)
         made.update(dict.fromkeys(node.outputs, place))
         # A budget may have to run a bundle again for one result, after the gradients of another's inputs are ready.

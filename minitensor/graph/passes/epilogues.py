@@ -43,7 +43,7 @@ def fuse_statistics(program: Program) -> Program:
             assert fused
             same.update(zip(node.outputs, fused.outputs[1:], strict=True))  # a checkpoint may ask for them again
             replaced[node] = None
-    return program.with_nodes(filter(None, (replaced.get(node, node) for node in program.nodes)), same)
+    return program.replacing(replaced, same)
 
 
 def _as_linear(product: Node) -> Node:
@@ -92,4 +92,4 @@ def fuse_into_products(program: Program) -> Program:
             if uses.last_until(product.sources) > place and (fused := _taking_over(product, node, other)):
                 now[maker], now[node] = None, fused
                 break
-    return program.with_nodes(filter(None, (now.get(node, node) for node in program.nodes)))
+    return program.replacing(now)

@@ -36,9 +36,8 @@ class _Assembly(NamedTuple):
 
 def _one_piece(node: Node, place: int, uses: Uses) -> _Assembly | None:
     target, source = node.inputs
-    if target.memory not in uses.maker or uses.readers[target.memory] != [place] or type(source) is not Read:
+    if not (zeros := uses.node_of(target.memory)) or uses.readers[target.memory] != [place] or type(source) is not Read:
         return None
-    zeros = uses.nodes[uses.maker[target.memory]]
     if zeros.op is not FULL or identity_of(zeros.inputs[0]) != identity_of(0) or source.spec.shape != target.spec.shape:
         return None
     region = region_of(target, zeros.specs[0])
@@ -92,7 +91,7 @@ def _can_write_pieces(maker: Node, pieces: list[Read], last: Node, uses: Uses) -
     """Whether it could run in the place of `last`, and all that is read of its results is some of the pieces."""
     if maker.targets or maker.op.fault or not (can_bundle(maker) and takes_any_strides(maker)):
         return False
-    read = [maker.result(at) for at, value in enumerate(maker.outputs) if uses.readers[value]]
+    read = [x for x in maker.results if uses.readers[x.memory]]
     are_pieces = all(x in pieces and x.spec.dtype is last.specs[0].dtype for x in read)
     is_private = all(len(uses.readers[x.memory]) == 1 for x in read)
     return are_pieces and is_private and uses.last_until(maker.sources) > uses.maker[last.outputs[0]]
@@ -107,7 +106,7 @@ def _joined(assembly: _Assembly, place: int, uses: Uses, totals: Container[Value
         writers[zeros := last.beside(FULL, (0,), last.specs)] = None
         homes[zeros.outputs[0]] = last.result()
     for source, view in zip(sources, views, strict=True):
-        writer = uses.nodes[uses.maker[source.memory]] if source.memory in uses.maker else None
+        writer = uses.node_of(source.memory)
         if not writer or source.memory in totals or not _can_write_pieces(writer, sources, last, uses):
             source = (writer := last.beside(CLONE, (source,), (view.spec.dtype,))).result()
         writers[writer], homes[source.memory] = None, view
@@ -127,4 +126,4 @@ def join_views(program: Program) -> Program:
     for value, assembly in found.items():
         if len(assembly.pieces) > 1 and assembly.nodes[-1].specs == assembly.zeros.specs:
             replaced |= _joined(assembly, uses.maker[value], uses, found)
-    return program.with_nodes(filter(None, (replaced.get(node, node) for node in program.nodes)))
+    return program.replacing(replaced)

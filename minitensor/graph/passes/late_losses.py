@@ -14,7 +14,7 @@ from minitensor.ops.nn.cross_entropy import CROSS_ENTROPY, CROSS_ENTROPY_GRAD
 def _first_to_wait(loss: Node, uses: Uses) -> Node:
     """The product, if the logits have no other use. Backward keeps its factors anyway."""
     logits = loss.inputs[0].memory
-    maker = uses.nodes[uses.maker[logits]] if logits in uses.maker else loss
+    maker = uses.node_of(logits) or loss
     is_product = ops_in(maker.op, maker.attrs) in ([LINEAR], [MATMUL], [MM])
     return maker if is_product and len(uses.readers[logits]) == 2 else loss
 
@@ -32,7 +32,7 @@ def _reordered(nodes: list[Node], loss: Node) -> list[Node] | None:
             late.append(node)
             made.update(node.outputs)
             read.update(node.sources)
-    results = [*map(loss.result, range(len(loss.outputs))), gradient.result()]
+    results = [*loss.results, gradient.result()]
     return [*early, *(bundled([loss, gradient], results) if node is loss else node for node in late)]
 
 

@@ -50,4 +50,4 @@ def fuse_pointwise(program: Program) -> Program:
                 term = _with(taker.term, read.memory, giver.term)
                 if term and len(flatten(term)[0]) <= MOST_STEPS:
                     now[maker], now[node] = None, node.computing(term)
-    return program.with_nodes(filter(None, (now.get(node, node) for node in program.nodes)))
+    return program.replacing(now)

@@ -110,12 +110,8 @@ class _Step(NamedTuple):
 class _Walk:
     def __init__(self, known: Recomputation, cap: int) -> None:
         self._program, self._prices, self._uses, self._cap = known.program, known.prices, known.uses, cap
-        self._sources, self._spent, self._recipes, self._last = (
-            known.sources,
-            known.spent,
-            known.recipes,
-            {**known.last},
-        )
+        self._sources, self._spent, self._recipes = known.sources, known.spent, known.recipes
+        self._last = dict(known.last)  # a drop may make an ancestor live for longer
         self._resident = {read.memory: None for read in self._program.inputs if read.memory in self._last}
         self._bytes = sum(value.nbytes for value in self._resident)
         self._expiring: dict[int, list[Value]] = {}
