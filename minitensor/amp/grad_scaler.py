@@ -51,9 +51,9 @@ class _Scaler:
     def _advance(self, found_nonfinite: Tensor | None) -> None:
         """Choose the next step's scale."""
 
-    def _warn_if_stuck(self, skipped: bool, scale: float) -> None:
-        """`scale` is the one that the step ran with."""
-        if skipped and scale <= 1:
+    def _warn_if_stuck(self, scale: float) -> None:
+        """After a step that was skipped, with the scale that it ran with."""
+        if scale <= 1:
             warnings.warn(
                 "GradScaler: the step was skipped, as its gradients hold inf or NaN even though the loss scale is down "
                 "to 1. So scaling is not the cause, and the weights will not change until it is fixed: look for a loss "
@@ -125,7 +125,7 @@ class _Scaler:
         result = None if skipped else optimizer.step(*args, **kwargs)
         self._stepped.add(optimizer)
         if skipped:
-            self._warn_if_stuck(skipped, self.get_scale())
+            self._warn_if_stuck(self.get_scale())
         return result
 
     def update(self) -> None:

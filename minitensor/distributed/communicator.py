@@ -90,12 +90,11 @@ class Communicator:
                 for piece in span.pieces():
                     yield self._handle.Iallreduce(self._mpi.IN_PLACE, self._numbers(piece), self._op(op, span)).Test
 
-        return self._start(f"all_reduce ({op.name}) of {_reducible(span)}", steps(), span)
+        return self._start(f"all_reduce ({op.name}) of {span}", steps(), span)
 
     def reduce(self, span: Span, op: ReduceOp, root: int) -> Request:
         """In place on the root. The other ranks' memory is only read."""
-        what = f"reduce ({op.name}) of {_reducible(span)} to rank {root}"
-        return self._start(what, self._reduce(span, op, root), span)
+        return self._start(f"reduce ({op.name}) of {span} to rank {root}", self._reduce(span, op, root), span)
 
     def all_gather(self, result: Span, part: Span) -> Request:
         """`result` has room for every rank's part, and does not overlap this one's."""
@@ -114,7 +113,7 @@ class Communicator:
             yield self._handle.Ireduce_scatter_block(*ends, self._op(op, parts)).Test
 
         self._copy_if_alone(result, parts)
-        return self._start(f"reduce_scatter ({op.name}) of {_reducible(parts)}", steps(), result, parts)
+        return self._start(f"reduce_scatter ({op.name}) of {parts}", steps(), result, parts)
 
     def all_gather_objects(self, value: Any) -> list[Any]:
         """Every rank's value, by way of pickle. It waits for them."""
@@ -130,7 +129,7 @@ class Communicator:
         self._start("all_gather_object", steps()).wait()
         return [pickle.loads(data) for data in pickles]
 
-    def broadcast_object(self, value: Any, root: int = 0) -> Any:
+    def broadcast_object(self, value: Any, root: int) -> Any:
         """The root's value, by way of pickle. It waits for it."""
         data = bytearray(pickle.dumps(value) if self.rank == root else b"")
 
@@ -194,12 +193,6 @@ class Communicator:
     def _op(self, op: ReduceOp, span: Span) -> Any:
         name = {ReduceOp.AVG: "SUM", ReduceOp.PRODUCT: "PROD"}.get(op, op.name)
         return getattr(self._mpi, _MPI_OPS_ON_BOOLS.get(op, name) if span.dtype is dtypes.bool_ else name)
-
-
-def _reducible(span: Span) -> Span:
-    if dtypes.widened(span.dtype) is not span.dtype:
-        raise TypeError(f"MPI cannot reduce {span.dtype.name}; widen it to float32 first")
-    return span
 
 
 @functools.cache

@@ -359,8 +359,7 @@ class ExactAllocator(BinAllocator):
             raise self._refusal(size)
         counts.add_block(size)
         counts.allocations += 1
-        counts.live += size
-        counts.peak_live = max(counts.peak_live, counts.live)
+        counts.change(size, 0)
         return Piece(address, size, self._large)
 
     def _repair(self) -> None:

@@ -50,10 +50,10 @@ def _largest_first(window: list[Piece]) -> list[Piece]:
 
 def _fit(window: list[Piece], sizes: list[int]) -> bool:
     """Whether its occupants fit in holes of these sizes, which are in order."""
-    for tenant in _largest_first(window):
-        if (place := bisect_left(sizes, tenant.size)) == len(sizes):
+    for piece in _largest_first(window):
+        if (place := bisect_left(sizes, piece.size)) == len(sizes):
             return False
-        insort(sizes, sizes.pop(place) - tenant.size)
+        insort(sizes, sizes.pop(place) - piece.size)
     return True
 
 
@@ -98,10 +98,10 @@ class Arena:
             self.used -= piece.size
             self._pool.put_back(piece)
 
-    def hand_over(self, leaving: Occupant, heir: Occupant) -> None:
-        heir.piece, leaving.piece = leaving.piece, None
-        if heir.piece in self.occupants:
-            self.occupants[heir.piece] = heir
+    def hand_over(self, leaving: Occupant, successor: Occupant) -> None:
+        successor.piece, leaving.piece = leaving.piece, None
+        if successor.piece in self.occupants:
+            self.occupants[successor.piece] = successor
 
     def _seat(self, occupant: Occupant, piece: Piece) -> None:
         occupant.piece, self.occupants[piece] = piece, occupant
@@ -165,13 +165,13 @@ class Arena:
             reach *= 2
 
     def _vacate(self, window: list[Piece]) -> None:
-        pool, tenants = self._pool, _largest_first(window)
+        pool, leaving = self._pool, _largest_first(window)
         fenced = [piece for piece in window if piece.bin]  # so that nothing moves into the window itself
         for hole in fenced:
             pool.remove(hole)
             pool.split(hole, hole.size)
         try:
-            for old in tenants:
+            for old in leaving:
                 if new := self._take(old.size):
                     occupant = self.occupants.pop(old)
                     occupant.piece, self.occupants[new] = new, occupant

@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from minitensor.memory.allocator import MIB
 from minitensor.profiler.events import Event
-
-_MIB = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,8 +57,8 @@ class Averages(list[Average]):
             "Share": f"{row.seconds / self._in_all:.1%}",
             "GFLOP/s": f"{row.flops * rate:.1f}",
             "GB/s": f"{row.traffic * rate:.1f}",
-            "Allocated MiB": f"{row.allocated / _MIB:.1f}",
-            "Peak MiB": f"{row.peak / _MIB:.1f}",
+            "Allocated MiB": f"{row.allocated / MIB:.1f}",
+            "Peak MiB": f"{row.peak / MIB:.1f}",
         }
         if row.input_shapes is not None:
             cells["Input shapes"] = " ".join("x".join(map(str, shape)) or "()" for shape in row.input_shapes[:4])

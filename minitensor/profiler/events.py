@@ -1,12 +1,11 @@
 """What the profiler notes of each op, and its form in a Chrome trace."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from minitensor.base.devices import device
-from minitensor.base.op import Op, elements_moved
-from minitensor.base.spec import Spec
+from minitensor.base.op import elements_moved
 from minitensor.ops.fusion.bundle import BUNDLE, ops_in
 from minitensor.vm.executor import Call
 
@@ -35,9 +34,9 @@ def name_of(call: Call) -> str:
     return "+".join(op.name for op in (dict.fromkeys(ops) if call.op is BUNDLE else ops))
 
 
-def flops_of(op: Op, operations: int, outputs: Sequence[Spec]) -> int:
+def flops_of(call: Call) -> int:
     """Products count as their definitions do, whatever the algorithm. Other ops count one for each result."""
-    return sum(spec.numel for spec in outputs) if op.cost is elements_moved else operations
+    return sum(spec.numel for spec in call.outputs) if call.op.cost is elements_moved else call.operations
 
 
 def chrome_events(event: Event) -> Iterator[dict[str, Any]]:

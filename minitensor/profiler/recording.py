@@ -79,7 +79,7 @@ class _Recording:
                 threading.get_native_id(),
                 start,
                 seconds,
-                flops_of(call.op, call.operations, call.outputs),
+                flops_of(call),
                 call.traffic,
                 call.workspace_size + sum(nbytes for nbytes, _ in call.allocations),
                 executor.allocator.statistics().live,

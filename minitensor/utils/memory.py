@@ -7,29 +7,25 @@ import os
 import time
 import weakref
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from minitensor.base import devices, mode
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor
-from minitensor.memory.allocator import ALIGNMENT
+from minitensor.memory.allocator import ALIGNMENT, MIB
 from minitensor.module.module import Module
 from minitensor.optim.optimizer import Optimizer
 from minitensor.serialization.atomic import replacing
 from minitensor.utils.figures import StrPath, drawing
 from minitensor.vm import runtime
+from minitensor.vm.executor import Call
 from minitensor_kernels.layout import round_up
-
-if TYPE_CHECKING:
-    from minitensor.vm.executor import Call
 
 __all__ = ["Recorder", "Sample"]
 
 _COLOURS = {"parameters": "#4c72b0", "gradients": "#c44e52", "activations": "#8fc49b", "workspace": "#e5b85c"}
-_MIB = 1 << 20
 
 
 @dataclass(slots=True)
@@ -83,15 +79,14 @@ class Recorder:
         self._parameters = weakref.WeakSet(self._state())
         self._gradients = weakref.WeakSet(self._here(x._grad for x in self._model.parameters()))
         self._births: weakref.WeakKeyDictionary[Storage, int] = weakref.WeakKeyDictionary()
-        self._evictions, self._outer_observer = self._executor.usage().evictions, mode.current().observer
-        self._undo = ExitStack()
-        self._undo.enter_context(mode.using(observer=self._observe))
+        self._evictions = self._executor.usage().evictions
+        self._outer_observer = mode.change(observer=self._observe).observer
         self._start, self._launcher.watcher = time.perf_counter(), self._sample
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._launcher.watcher = None
-        self._undo.close()
+        mode.change(observer=self._outer_observer)
         for storage in self._state().intersection(self._births):  # optimizer state that the first step made
             size = _resident_bytes([storage])
             for sample in self.samples[self._births[storage] :]:
@@ -140,19 +135,19 @@ class Recorder:
     def plot(self, path: StrPath) -> None:
         """Draw the samples as PNG, JPEG, PDF or SVG. It needs matplotlib."""
         samples, times = self.samples, [*self._starts(), self.samples[-1].seconds]
-        layers = [[getattr(sample, kind) / _MIB for sample in (*samples, samples[-1])] for kind in _COLOURS]
+        layers = [[getattr(sample, kind) / MIB for sample in (*samples, samples[-1])] for kind in _COLOURS]
         with drawing(path, (10, 4.2)) as figure:
             axes = figure.subplots()
             axes.stackplot(times, layers, labels=list(_COLOURS), colors=list(_COLOURS.values()), step="post", lw=0)
             if self.budget is not None:
-                axes.axhline(self.budget / _MIB, color="black", linestyle="--", linewidth=1, label="budget")
-            if evicting := [(start, x.total / _MIB) for start, x in zip(times, samples, strict=False) if x.evictions]:
+                axes.axhline(self.budget / MIB, color="black", linestyle="--", linewidth=1, label="budget")
+            if evicting := [(start, x.total / MIB) for start, x in zip(times, samples, strict=False) if x.evictions]:
                 axes.plot(*zip(*evicting, strict=True), "v", color="#7b3294", markersize=4, label="evictions")
             spans = [(start, x.seconds - start) for start, x in zip(times, samples, strict=False) if x.is_recomputed]
             if spans:
                 place = {"transform": axes.get_xaxis_transform()}
                 axes.broken_barh(spans, (0, 0.025), color="black", linewidth=0, label="recomputing", **place)
-            axes.set(title=f"{self.device}: peak {self.peak / _MIB:,.1f} MiB", xlabel="seconds", ylabel="MiB")
+            axes.set(title=f"{self.device}: peak {self.peak / MIB:,.1f} MiB", xlabel="seconds", ylabel="MiB")
             axes.set(xlim=(0, times[-1]), ylim=(0, None))
             figure.legend(loc="outside right upper")
 

@@ -70,8 +70,8 @@ class LossScaling:
             arrival.synchronize()
         skipped, scale = values.tolist()
         self._was_skipped = bool(skipped)
-        if self.scaler:
-            self.scaler._warn_if_stuck(self._was_skipped, scale)
+        if skipped and self.scaler:
+            self.scaler._warn_if_stuck(scale)
 
     def was_skipped(self) -> bool:
         while self._reports:

@@ -10,10 +10,11 @@ from minitensor import env
 from minitensor.base import mode
 from minitensor.utils.data.fetching import Fetcher
 from minitensor.utils.data.pinning import pinned
-from minitensor.utils.data.pool import Pool, Received
+from minitensor.utils.data.pool import Pool
 from minitensor.utils.data.progress import Progress, Requests
 from minitensor.utils.data.randomness import derived_seed
-from minitensor.utils.data.worker import Failure, Start
+from minitensor.utils.data.transport import Arrival
+from minitensor.utils.data.worker import Failure, Reply, Start
 from minitensor.vm import runtime
 
 IN_A_TRACE = "a DataLoader cannot be drawn from; pass each batch as an argument"
@@ -83,7 +84,7 @@ class _WorkerEpoch(_Epoch):
         states = progress.workers_begin(loader.num_workers, loader.persistent_workers)
         self._starts = dict(enumerate(Start(seed, self._position.seeds_each_batch, each) for each in states))
         self._asked: dict[int, int] = {}  # the worker for each batch's number
-        self._arrived: dict[int, Received] = {}
+        self._arrived: dict[int, Reply[Arrival]] = {}
         self._pool = loader._workers(seed)
         self._pool.epoch = self._epoch = self._pool.epoch + 1
         self._ask_for_first()
@@ -114,7 +115,7 @@ class _WorkerEpoch(_Epoch):
             raise RuntimeError("DataLoader: this iterator's workers have stopped, or belong to another process")
         while self._asked:
             number = self._wait()
-            worker, (outcome, states, first_digest) = self._asked[number], self._arrived[number]
+            worker, (*_, outcome, states, first_digest) = self._asked[number], self._arrived[number]
             if first_digest is not None:
                 self._position.check_digest(worker, first_digest)
             if outcome is not None:

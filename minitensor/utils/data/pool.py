@@ -12,15 +12,12 @@ import time
 import weakref
 from collections.abc import Iterator
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, ClassVar, NamedTuple, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 from minitensor.utils.data import transport, worker
 from minitensor.utils.data.channel import Channel
-from minitensor.utils.data.randomness import States
 from minitensor.utils.data.transport import Arrival, Inbox, Message
-from minitensor.utils.data.worker import Failure, Job, Start, Task
-
-Outcome = Arrival | Failure | None
+from minitensor.utils.data.worker import Failure, Job, Reply, Start, Task
 
 _CHECK_SECONDS = 1.0  # a worker's death closes its channel at once, unless a child of its own holds that open
 
@@ -54,13 +51,13 @@ class _Link:
     def hang_up(self) -> None:
         self.channel.close()
         self.inbox.clear()
+        self.process = None
 
 
 def _disown() -> None:
     """A forked child must not keep its parent's channels open, or their workers would never see them close."""
     for link in list(_Link.everyone):
         link.hang_up()
-        link.process = None
 
 
 os.register_at_fork(after_in_child=_disown)
@@ -70,7 +67,6 @@ def _stop(links: list[_Link], patience: float) -> None:
     processes = [link.process for link in links if link.process is not None]
     for link in links:
         link.hang_up()
-        link.process = None
     deadline = time.monotonic() + patience
     try:
         for process in processes:
@@ -87,14 +83,6 @@ def _cause_of_death(exit_code: int | None) -> str:
         return "closed its channel" if exit_code is None else f"exited with code {exit_code}"
     hint = ", perhaps for lack of memory" if exit_code == -signal.SIGKILL else ""
     return f"was killed by signal {-exit_code} ({signal.strsignal(-exit_code)}){hint}"
-
-
-class Received(NamedTuple):
-    """What the loader keeps of a worker's `Reply`."""
-
-    outcome: Outcome
-    states: States
-    first_digest: int | None
 
 
 class Pool:
@@ -148,7 +136,7 @@ class Pool:
         with self._stopping_on_error():
             self._send(link, transport.dumps(Task(self.epoch, start, number, request, link.inbox.returns())))
 
-    def receive(self, arrived: dict[int, Received], since: float) -> None:
+    def receive(self, arrived: dict[int, Reply[Arrival]], since: float) -> None:
         """Wait a while for messages, and add this epoch's outcomes to `arrived`. The timeout runs from `since`."""
         links = {link.channel.fileno(): link for link in self._links}
         left = since + self._timeout - time.monotonic() if self._timeout else _CHECK_SECONDS
@@ -163,7 +151,7 @@ class Pool:
                 if left <= 0:
                     self._time_out()
 
-    def _read(self, link: _Link, arrived: dict[int, Received]) -> None:
+    def _read(self, link: _Link, arrived: dict[int, Reply[Arrival]]) -> None:
         try:
             data, descriptor = link.channel.receive()
         except ConnectionError:
@@ -178,7 +166,7 @@ class Pool:
         else:
             outcome = link.inbox.accept(reply.outcome) if isinstance(reply.outcome, Message) else reply.outcome
             if reply.epoch == self.epoch:
-                arrived[reply.number] = Received(outcome, reply.states, reply.first_digest)
+                arrived[reply.number] = reply._replace(outcome=outcome)
 
     def _time_out(self) -> NoReturn:
         raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds of waiting for a batch") from None

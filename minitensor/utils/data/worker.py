@@ -17,7 +17,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from minitensor.core.generator import default_generator
 from minitensor.utils.data.channel import Channel
@@ -27,6 +27,8 @@ from minitensor.utils.data.randomness import PROCESS_WIDE, Sources, States, deri
 from minitensor.utils.data.sampler import until_first_end
 from minitensor.utils.data.transport import Message, Outbox, Return
 from minitensor_kernels.cpu import threads
+
+Batch = TypeVar("Batch")  # a Message, which the loader makes an Arrival of
 
 GRACE_SECONDS = 2.0  # to finish a batch that nobody wants any more, as the data set may be writing a file
 _MALLOC_TRIM_THRESHOLD, _MALLOC_MMAP_THRESHOLD = -1, -3
@@ -99,12 +101,12 @@ class Failure(NamedTuple):
         return error
 
 
-class Reply(NamedTuple):
+class Reply(NamedTuple, Generic[Batch]):
     """A worker that cannot start sends a bare Failure instead."""
 
     epoch: int
     number: int
-    outcome: Message | Failure | None  # None when the stream has ended
+    outcome: Batch | Failure | None  # None when the stream has ended
     states: States  # after this batch, of the generators that the worker does not seed
     first_digest: int | None  # of its stream, once an epoch
 
@@ -158,7 +160,7 @@ class _Worker:
         _info = WorkerInfo(self._id, self._job.num_workers, seed + self._id, self._job.fetcher.dataset)
         seed_process(_info.seed, leaving=self._users)
 
-    def replies(self, mailbox: _Mailbox) -> Iterator[Reply]:
+    def replies(self, mailbox: _Mailbox) -> Iterator[Reply[Message]]:
         tasks: deque[Task] = deque()
         while True:
             while not tasks or mailbox.has_more():
