@@ -124,6 +124,15 @@ POW_, CLAMP_ = POW.in_place(), CLAMP.in_place()
 _DIVISIONS = {None: (DIV, DIV_), "floor": (FLOOR_DIVIDE, FLOOR_DIVIDE_), "trunc": (TRUNC_DIVIDE, TRUNC_DIVIDE_)}
 
 
+mul = binary(MUL, "`input * other`, element by element.")
+floor_divide = binary(FLOOR_DIVIDE, "`input // other`: the quotient, rounded towards minus infinity.")
+remainder = binary(REMAINDER, "Python's `%`: the result has the sign of the divisor.")
+mul_, floor_divide_, remainder_ = binary(MUL_), binary(FLOOR_DIVIDE_), binary(REMAINDER_)
+fmod, fmod_ = binary_forms(FMOD, "C's `%`: the result has the sign of the dividend.")
+maximum = binary(MAXIMUM, "The larger of each pair. NaN wins.")
+minimum = binary(MINIMUM, "The smaller of each pair. NaN wins.")
+
+
 def _is_float(x: Operand | None) -> bool:
     return x.is_floating_point() if isinstance(x, Tensor) else isinstance(x, float | np.floating)
 
@@ -160,15 +169,6 @@ def sub_(input: Tensor, other: Operand, *, alpha: Number = 1) -> Tensor:
     return apply(SUB_, (input, other)) if alpha == 1 else _scaled("sub_", ADD_SCALED_, input, other, alpha, True)
 
 
-def mul(input: Tensor, other: Operand) -> Tensor:
-    """`input * other`, element by element."""
-    return apply(MUL, (input, other))
-
-
-def mul_(input: Tensor, other: Operand) -> Tensor:
-    return apply(MUL_, (input, other))
-
-
 def _divisions(rounding_mode: str | None) -> tuple[Op, Op]:
     if rounding_mode not in _DIVISIONS:
         raise RuntimeError(f"div: rounding_mode must be None, 'trunc' or 'floor', not {rounding_mode!r}")
@@ -182,21 +182,6 @@ def div(input: Tensor, other: Operand, *, rounding_mode: str | None = None) -> T
 
 def div_(input: Tensor, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
     return apply(_divisions(rounding_mode)[1], (input, other))
-
-
-def floor_divide(input: Tensor, other: Operand) -> Tensor:
-    """`input // other`: the quotient, rounded towards minus infinity."""
-    return apply(FLOOR_DIVIDE, (input, other))
-
-
-def remainder(input: Tensor, other: Operand) -> Tensor:
-    """Python's `%`: the result has the sign of the divisor."""
-    return apply(REMAINDER, (input, other))
-
-
-def fmod(input: Tensor, other: Operand) -> Tensor:
-    """C's `%`: the result has the sign of the dividend."""
-    return apply(FMOD, (input, other))
 
 
 def _power(op: Op, input: Operand, exponent: Operand) -> Tensor:
@@ -222,16 +207,6 @@ def pow_(input: Tensor, exponent: Operand) -> Tensor:
 def square(input: Tensor) -> Tensor:
     """Each element times itself."""
     return pow(input, 2)
-
-
-def maximum(input: Tensor, other: Tensor) -> Tensor:
-    """The larger of each pair. NaN wins."""
-    return apply(MAXIMUM, (input, other))
-
-
-def minimum(input: Tensor, other: Tensor) -> Tensor:
-    """The smaller of each pair. NaN wins."""
-    return apply(MINIMUM, (input, other))
 
 
 def _clamp(op: Op, input: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
@@ -315,7 +290,6 @@ COPYSIGN = pointwise(
     "copysign", "x y", {"x": lambda g, x, out: g * (x.sign() * out.sign()), "y": flat}, compute=floating
 )
 copysign, copysign_ = binary_forms(COPYSIGN, "The size of `input` with the sign of `other`.")
-floor_divide_, remainder_, fmod_ = binary(FLOOR_DIVIDE_), binary(REMAINDER_), binary(FMOD.in_place())
 true_divide_, square_ = overwriting(true_divide), overwriting(square)
 
 

@@ -10,7 +10,7 @@ from minitensor.base.op import Op, Order
 from minitensor.base.spec import Spec, broadcast, result_dtype
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
-from minitensor.ops.common.forms import binary, binary_forms, overwriting, unary
+from minitensor.ops.common.forms import binary, binary_forms, overwriting, unary_forms
 from minitensor.ops.common.pointwise import Operand, floating, integral, numeric, pointwise, result_spec
 from minitensor.ops.tensor.copies import check_fits
 from minitensor_kernels import expression
@@ -94,35 +94,20 @@ MASKED_FILL = Op(
 )
 MASKED_FILL_ = MASKED_FILL.in_place()
 
-
-def eq(input: Tensor, other: Operand) -> Tensor:
-    """`input == other`, as a bool for each element."""
-    return apply(EQ, (input, other))
-
-
-def ne(input: Tensor, other: Operand) -> Tensor:
-    """`input != other`, as a bool for each element."""
-    return apply(NE, (input, other))
-
-
-def lt(input: Tensor, other: Operand) -> Tensor:
-    """`input < other`, as a bool for each element."""
-    return apply(LT, (input, other))
-
-
-def le(input: Tensor, other: Operand) -> Tensor:
-    """`input <= other`, as a bool for each element."""
-    return apply(LE, (input, other))
-
-
-def gt(input: Tensor, other: Operand) -> Tensor:
-    """`input > other`, as a bool for each element."""
-    return apply(GT, (input, other))
-
-
-def ge(input: Tensor, other: Operand) -> Tensor:
-    """`input >= other`, as a bool for each element."""
-    return apply(GE, (input, other))
+eq = binary(EQ, "`input == other`, as a bool for each element.")
+ne = binary(NE, "`input != other`, as a bool for each element.")
+lt = binary(LT, "`input < other`, as a bool for each element.")
+le = binary(LE, "`input <= other`, as a bool for each element.")
+gt = binary(GT, "`input > other`, as a bool for each element.")
+ge = binary(GE, "`input >= other`, as a bool for each element.")
+logical_and = binary(LOGICAL_AND, "True where both are nonzero.")
+logical_or = binary(LOGICAL_OR, "True where at least one is nonzero.")
+logical_xor = binary(LOGICAL_XOR, "True where just one of the two is nonzero.")
+bitwise_and = binary(BITWISE_AND, "`input & other`, for integers and bools.")
+bitwise_or = binary(BITWISE_OR, "`input | other`, for integers and bools.")
+bitwise_xor = binary(BITWISE_XOR, "`input ^ other`, for integers and bools.")
+bitwise_and_, bitwise_or_, bitwise_xor_ = binary(BITWISE_AND_), binary(BITWISE_OR_), binary(BITWISE_XOR_)
+bitwise_not, bitwise_not_ = unary_forms(BITWISE_NOT, "`~input`: every bit of an integer flipped, or a bool negated.")
 
 
 def isnan(input: Tensor) -> Tensor:
@@ -160,41 +145,6 @@ def equal(input: Tensor, other: Tensor) -> bool:
     """Whether two tensors have the same shape and values."""
     same_shape = require_tensor("equal", input).shape == require_tensor("equal", other, "other").shape
     return same_shape and bool(eq(input, other).all())
-
-
-def bitwise_and(input: Tensor, other: Operand) -> Tensor:
-    """`input & other`, for integers and bools."""
-    return apply(BITWISE_AND, (input, other))
-
-
-def bitwise_or(input: Tensor, other: Operand) -> Tensor:
-    """`input | other`, for integers and bools."""
-    return apply(BITWISE_OR, (input, other))
-
-
-def bitwise_xor(input: Tensor, other: Operand) -> Tensor:
-    """`input ^ other`, for integers and bools."""
-    return apply(BITWISE_XOR, (input, other))
-
-
-def bitwise_not(input: Tensor) -> Tensor:
-    """`~input`: every bit of an integer flipped, or a bool negated."""
-    return apply(BITWISE_NOT, (input,))
-
-
-def logical_and(input: Tensor, other: Tensor) -> Tensor:
-    """True where both are nonzero."""
-    return apply(LOGICAL_AND, (input, other))
-
-
-def logical_or(input: Tensor, other: Tensor) -> Tensor:
-    """True where at least one is nonzero."""
-    return apply(LOGICAL_OR, (input, other))
-
-
-def logical_xor(input: Tensor, other: Tensor) -> Tensor:
-    """True where just one of the two is nonzero."""
-    return apply(LOGICAL_XOR, (input, other))
 
 
 def logical_not(input: Tensor) -> Tensor:
@@ -259,9 +209,7 @@ bitwise_left_shift, bitwise_left_shift_ = binary_forms(LEFT_SHIFT, "`input << ot
 bitwise_right_shift, bitwise_right_shift_ = binary_forms(RIGHT_SHIFT, "`input >> other`, which keeps the sign.")
 
 
-bitwise_not_ = unary(BITWISE_NOT.in_place())
-bitwise_and_, bitwise_or_ = binary(BITWISE_AND_), binary(BITWISE_OR_)
-bitwise_xor_, heaviside_ = binary(BITWISE_XOR_), overwriting(heaviside)
+heaviside_ = overwriting(heaviside)
 eq_, ne_, lt_ = overwriting(eq), overwriting(ne), overwriting(lt)
 le_, gt_, ge_ = overwriting(le), overwriting(gt), overwriting(ge)
 logical_and_, logical_or_ = overwriting(logical_and), overwriting(logical_or)

@@ -12,7 +12,7 @@ from minitensor_kernels import expression
 from minitensor_kernels.expression import Expr, call
 
 NEG = pointwise("neg", "x", {"x": lambda g: -g}, compute=numeric)
-ABS = pointwise("abs", "x", {"x": lambda g, x: g * sign(x)}, compute=numeric)
+ABS = pointwise("abs", "x", {"x": lambda g, x: g * x.sign()}, compute=numeric)
 SIGN = pointwise("sign", "x", {"x": flat})
 FLOOR, CEIL, ROUND, TRUNC = (
     pointwise(name, "x", {"x": flat}, compute=numeric) for name in ("floor", "ceil", "round", "trunc")
@@ -38,45 +38,32 @@ EXP = pointwise("exp", "x", {"x": lambda g, out: g * out}, compute=floating, amp
 EXPM1 = pointwise("expm1", "x", {"x": lambda g, out: g * (out + 1)}, compute=floating, amp="float32_on_cuda")
 LOG = pointwise("log", "x", {"x": lambda g, x: g / x}, compute=floating, amp="float32_on_cuda")
 LOG1P = pointwise("log1p", "x", {"x": lambda g, x: g / (x + 1)}, compute=floating, amp="float32_on_cuda")
-SIN = pointwise("sin", "x", {"x": lambda g, x: g * cos(x)}, compute=floating)
-COS = pointwise("cos", "x", {"x": lambda g, x: -g * sin(x)}, compute=floating)
+SIN = pointwise("sin", "x", {"x": lambda g, x: g * x.cos()}, compute=floating)
+COS = pointwise("cos", "x", {"x": lambda g, x: -g * x.sin()}, compute=floating)
 TANH = pointwise("tanh", "x", {"x": lambda g, out: g * (1 - out * out)}, compute=floating)
 SIGMOID = pointwise("sigmoid", "x", {"x": lambda g, out: g * (1 - out) * out}, compute=floating)
+FRAC = pointwise("frac", "x", {"x": lambda g: g}, formula=lambda x: x - call("trunc", x), compute=floats_only)
+SIGNBIT = pointwise("signbit", "x", formula=lambda x: call("copysign", 1, x) < 0, compute=floating, result=dtypes.bool_)
 
-NEG_, ABS_, SQRT_, EXP_, LOG_, TANH_, SIGMOID_ = (op.in_place() for op in (NEG, ABS, SQRT, EXP, LOG, TANH, SIGMOID))
-
-
-def neg(input: Tensor) -> Tensor:
-    """`-input`: each element with the other sign."""
-    return apply(NEG, (input,))
-
-
-def neg_(input: Tensor) -> Tensor:
-    return apply(NEG_, (input,))
-
-
-def abs(input: Tensor) -> Tensor:
-    """The magnitude of each element."""
-    return apply(ABS, (input,))
-
-
-def abs_(input: Tensor) -> Tensor:
-    return apply(ABS_, (input,))
-
-
-def sign(input: Tensor) -> Tensor:
-    """-1, 0 or 1, as each element is negative, zero or positive."""
-    return apply(SIGN, (input,))
-
-
-def floor(input: Tensor) -> Tensor:
-    """Each element rounded down to a whole number."""
-    return apply(FLOOR, (input,))
-
-
-def ceil(input: Tensor) -> Tensor:
-    """Each element rounded up to a whole number."""
-    return apply(CEIL, (input,))
+neg, neg_ = unary_forms(NEG, "`-input`: each element with the other sign.")
+abs, abs_ = unary_forms(ABS, "The magnitude of each element.")
+sign, sign_ = unary_forms(SIGN, "-1, 0 or 1, as each element is negative, zero or positive.")
+floor, floor_ = unary_forms(FLOOR, "Each element rounded down to a whole number.")
+ceil, ceil_ = unary_forms(CEIL, "Each element rounded up to a whole number.")
+trunc, trunc_ = unary_forms(TRUNC, "Each element without its fraction, which rounds it towards zero.")
+reciprocal, reciprocal_ = unary_forms(RECIPROCAL, "`1 / input`. Integers give floats.")
+sqrt, sqrt_ = unary_forms(SQRT, "The square root of each element, which is NaN for a negative one.")
+rsqrt, rsqrt_ = unary_forms(RSQRT, "`1 / sqrt(input)`.")
+exp, exp_ = unary_forms(EXP, "e to the power of each element.")
+expm1, expm1_ = unary_forms(EXPM1, "`exp(input) - 1`, accurate near zero.")
+log, log_ = unary_forms(LOG, "The natural logarithm.")
+log1p, log1p_ = unary_forms(LOG1P, "`log(1 + input)`, accurate near zero.")
+sin, sin_ = unary_forms(SIN, "The sine of each angle, in radians.")
+cos, cos_ = unary_forms(COS, "The cosine of each angle, in radians.")
+tanh, tanh_ = unary_forms(TANH, "The hyperbolic tangent, which squeezes each element to between -1 and 1.")
+sigmoid, sigmoid_ = unary_forms(SIGMOID, "`1 / (1 + exp(-input))`, which squeezes each element to between 0 and 1.")
+frac, frac_ = unary_forms(FRAC, "`input - trunc(input)`.")
+signbit = unary(SIGNBIT, "Where the sign is negative, as it is for -0.0 too.")
 
 
 def round(input: Tensor, *, decimals: int = 0) -> Tensor:
@@ -87,93 +74,6 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
         raise RuntimeError(f"round: decimals={decimals} needs a floating-point tensor, not {input.dtype.name}")
     x, scale = widen(input), 10.0 ** max(decimals, -decimals)
     return (round(x * scale) / scale if decimals > 0 else round(x / scale) * scale).to(input.dtype)
-
-
-def trunc(input: Tensor) -> Tensor:
-    """Each element without its fraction, which rounds it towards zero."""
-    return apply(TRUNC, (input,))
-
-
-def reciprocal(input: Tensor) -> Tensor:
-    """`1 / input`. Integers give floats."""
-    return apply(RECIPROCAL, (input,))
-
-
-def sqrt(input: Tensor) -> Tensor:
-    """The square root of each element, which is NaN for a negative one."""
-    return apply(SQRT, (input,))
-
-
-def sqrt_(input: Tensor) -> Tensor:
-    return apply(SQRT_, (input,))
-
-
-def rsqrt(input: Tensor) -> Tensor:
-    """`1 / sqrt(input)`."""
-    return apply(RSQRT, (input,))
-
-
-def exp(input: Tensor) -> Tensor:
-    """e to the power of each element."""
-    return apply(EXP, (input,))
-
-
-def exp_(input: Tensor) -> Tensor:
-    return apply(EXP_, (input,))
-
-
-def expm1(input: Tensor) -> Tensor:
-    """`exp(input) - 1`, accurate near zero."""
-    return apply(EXPM1, (input,))
-
-
-def log(input: Tensor) -> Tensor:
-    """The natural logarithm."""
-    return apply(LOG, (input,))
-
-
-def log_(input: Tensor) -> Tensor:
-    return apply(LOG_, (input,))
-
-
-def log1p(input: Tensor) -> Tensor:
-    """`log(1 + input)`, accurate near zero."""
-    return apply(LOG1P, (input,))
-
-
-def sin(input: Tensor) -> Tensor:
-    """The sine of each angle, in radians."""
-    return apply(SIN, (input,))
-
-
-def cos(input: Tensor) -> Tensor:
-    """The cosine of each angle, in radians."""
-    return apply(COS, (input,))
-
-
-def tanh(input: Tensor) -> Tensor:
-    """The hyperbolic tangent, which squeezes each element to between -1 and 1."""
-    return apply(TANH, (input,))
-
-
-def tanh_(input: Tensor) -> Tensor:
-    return apply(TANH_, (input,))
-
-
-def sigmoid(input: Tensor) -> Tensor:
-    """`1 / (1 + exp(-input))`, which squeezes each element to between 0 and 1."""
-    return apply(SIGMOID, (input,))
-
-
-def sigmoid_(input: Tensor) -> Tensor:
-    return apply(SIGMOID_, (input,))
-
-
-FRAC = pointwise("frac", "x", {"x": lambda g: g}, formula=lambda x: x - call("trunc", x), compute=floats_only)
-SIGNBIT = pointwise("signbit", "x", formula=lambda x: call("copysign", 1, x) < 0, compute=floating, result=dtypes.bool_)
-
-frac, frac_ = unary_forms(FRAC, "`input - trunc(input)`.")
-signbit = unary(SIGNBIT, "Where the sign is negative, as it is for -0.0 too.")
 
 
 def positive(input: Tensor) -> Tensor:
@@ -202,8 +102,4 @@ def nan_to_num(
     return apply(NAN_TO_NUM, (input, *(usual if x is None else as_number("nan_to_num", x) for x, usual in choices)))
 
 
-ceil_, floor_, trunc_ = (unary(op.in_place()) for op in (CEIL, FLOOR, TRUNC))
-sin_, cos_, sign_ = (unary(op.in_place()) for op in (SIN, COS, SIGN))
-expm1_, log1p_ = unary(EXPM1.in_place()), unary(LOG1P.in_place())
-reciprocal_, rsqrt_ = unary(RECIPROCAL.in_place()), unary(RSQRT.in_place())
 round_, nan_to_num_ = overwriting(round), overwriting(nan_to_num)

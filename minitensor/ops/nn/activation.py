@@ -11,6 +11,7 @@ from minitensor.base.op import Amp, Op
 from minitensor.base.spec import Spec, dimension
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.forms import unary_forms
 from minitensor.ops.common.pointwise import (
     as_number,
     floating,
@@ -94,16 +95,7 @@ RELU_GRAD: Op = pointwise(
 RELU = pointwise(
     "relu", "x", {"x": lambda g, out: apply(RELU_GRAD, (g, out))}, formula=lambda x: where(x < 0, 0, x), compute=numeric
 )
-RELU_ = RELU.in_place()
-
-
-def relu(input: Tensor) -> Tensor:
-    """Zero in place of each negative element."""
-    return apply(RELU, (input,))
-
-
-def relu_(input: Tensor) -> Tensor:
-    return apply(RELU_, (input,))
+relu, relu_ = unary_forms(RELU, "Zero in place of each negative element.")
 
 
 # Made of straight pieces, or nearly. At a corner, each has the slope that PyTorch gives it
