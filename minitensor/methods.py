@@ -204,14 +204,6 @@ class TensorMethods:
         """A reciprocal overflows half precision easily, so autocast treats this as one."""
         return _divide_other(self if mode.current().autocast is None else cast_as_for(unary.RECIPROCAL, self)[0], other)
 
-    def __rlshift__(self: Any, other: builtins.int) -> Tensor:
-        return comparison.bitwise_left_shift(other, self)
-
-    def __rrshift__(self: Any, other: builtins.int) -> Tensor:
-        return comparison.bitwise_right_shift(other, self)
-
-    __lshift__, __ilshift__ = comparison.bitwise_left_shift, comparison.bitwise_left_shift_
-    __rshift__, __irshift__ = comparison.bitwise_right_shift, comparison.bitwise_right_shift_
     __rpow__ = _reflected(arithmetic.POW)
     __add__, __radd__, __iadd__ = _operators(arithmetic.ADD, arithmetic.ADD_)
     __sub__, __rsub__, __isub__ = _operators(arithmetic.SUB, arithmetic.SUB_)
@@ -222,6 +214,8 @@ class TensorMethods:
     __and__, __rand__, __iand__ = _operators(comparison.BITWISE_AND, comparison.BITWISE_AND_)
     __or__, __ror__, __ior__ = _operators(comparison.BITWISE_OR, comparison.BITWISE_OR_)
     __xor__, __rxor__, __ixor__ = _operators(comparison.BITWISE_XOR, comparison.BITWISE_XOR_)
+    __lshift__, __rlshift__, __ilshift__ = _operators(comparison.LEFT_SHIFT, comparison.LEFT_SHIFT_)
+    __rshift__, __rrshift__, __irshift__ = _operators(comparison.RIGHT_SHIFT, comparison.RIGHT_SHIFT_)
     __matmul__, __rmatmul__ = _operator(products.MATMUL), _reflected(products.MATMUL)
     __eq__, __ne__ = _operator(comparison.EQ), _operator(comparison.NE)  # type: ignore[assignment]
     __lt__, __le__ = _operator(comparison.LT), _operator(comparison.LE)

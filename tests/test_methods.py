@@ -78,6 +78,8 @@ OPERATORS = [
     "and_",
     "or_",
     "xor",
+    "lshift",
+    "rshift",
     "eq",
     "ne",
     "lt",
@@ -116,7 +118,9 @@ def test_augmented_assignment_writes_in_place():
     assert x.tolist() == [11, 17]
 
 
-@pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"])
+@pytest.mark.parametrize(
+    "name", ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"]
+)
 def test_an_array_on_the_left_is_refused_rather_than_silently_rebound(name):
     with pytest.raises(TypeError, match="cannot have a NumPy array on the left"):
         getattr(operator, f"i{name}")(np.ones(2, np.int64), flow.ones(2, dtype=flow.int64))

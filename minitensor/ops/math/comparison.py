@@ -10,7 +10,7 @@ from minitensor.base.op import Op, Order
 from minitensor.base.spec import Spec, broadcast, result_dtype
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
-from minitensor.ops.common.forms import binary, binary_forms, overwriting, unary_forms
+from minitensor.ops.common.forms import binary, overwriting, unary_forms
 from minitensor.ops.common.pointwise import Operand, floating, integral, numeric, pointwise, result_spec
 from minitensor.ops.tensor.copies import check_fits
 from minitensor_kernels import expression
@@ -205,8 +205,10 @@ def _shifted(*specs: Spec) -> dtype:
 
 
 LEFT_SHIFT, RIGHT_SHIFT = (pointwise(f"bitwise_{side}_shift", "x y", compute=_shifted) for side in ("left", "right"))
-bitwise_left_shift, bitwise_left_shift_ = binary_forms(LEFT_SHIFT, "`input << other`.")
-bitwise_right_shift, bitwise_right_shift_ = binary_forms(RIGHT_SHIFT, "`input >> other`, which keeps the sign.")
+LEFT_SHIFT_, RIGHT_SHIFT_ = LEFT_SHIFT.in_place(), RIGHT_SHIFT.in_place()
+bitwise_left_shift = binary(LEFT_SHIFT, "`input << other`.")
+bitwise_right_shift = binary(RIGHT_SHIFT, "`input >> other`, which keeps the sign.")
+bitwise_left_shift_, bitwise_right_shift_ = binary(LEFT_SHIFT_), binary(RIGHT_SHIFT_)
 
 
 heaviside_ = overwriting(heaviside)
