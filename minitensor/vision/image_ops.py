@@ -13,7 +13,7 @@ from minitensor.base.extras import require
 from minitensor.core.exchange import from_numpy
 from minitensor.core.tensor import Tensor
 from minitensor.ops.nn.interpolation import interpolate
-from minitensor.ops.tensor.creation import arange, tensor
+from minitensor.ops.tensor.creation import tensor
 
 Image = Any  # a Tensor, or a PIL.Image.Image where Pillow is installed
 Fill = float | Sequence[float]
@@ -90,7 +90,7 @@ def crop(image: Image, top: int, left: int, height: int, width: int) -> Image:
 def flip(image: Image, dim: int) -> Image:
     """Mirror left to right (`dim` -1) or top to bottom (-2)."""
     if isinstance(image, Tensor):
-        return image.index_select(dim, arange(image.shape[dim] - 1, -1, -1, device=image.device))
+        return image.flip(dim)
     flips = require("PIL.Image", "flipping").Transpose
     return image.transpose(flips.FLIP_LEFT_RIGHT if dim == -1 else flips.FLIP_TOP_BOTTOM)
 

@@ -102,32 +102,27 @@ class Mish(_InPlace):
         return functional.mish(input, self.inplace)
 
 
-class ELU(_InPlace):
-    """The input where it is positive, and elsewhere `alpha * (exp(input) - 1)`."""
-
+class _ExponentialUnit(_InPlace):
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
         super().__init__(inplace)
         self.alpha = alpha
+
+    def extra_repr(self) -> str:
+        return self._described(f"alpha={self.alpha}")
+
+
+class ELU(_ExponentialUnit):
+    """The input where it is positive, and elsewhere `alpha * (exp(input) - 1)`."""
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.elu(input, self.alpha, self.inplace)
 
-    def extra_repr(self) -> str:
-        return self._described(f"alpha={self.alpha}")
 
-
-class CELU(_InPlace):
+class CELU(_ExponentialUnit):
     """The input where it is positive, and elsewhere `alpha * (exp(input / alpha) - 1)`."""
-
-    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
-        super().__init__(inplace)
-        self.alpha = alpha
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.celu(input, self.alpha, self.inplace)
-
-    def extra_repr(self) -> str:
-        return self._described(f"alpha={self.alpha}")
 
 
 class SELU(_InPlace):
@@ -248,32 +243,27 @@ class Threshold(_InPlace):
         return self._described(f"threshold={self.threshold}, value={self.value}")
 
 
-class Hardshrink(Module):
-    """The input, or 0 where it is within `lambd` of 0."""
-
+class _Shrink(Module):
     def __init__(self, lambd: float = 0.5) -> None:
         super().__init__()
         self.lambd = lambd
+
+    def extra_repr(self) -> str:
+        return str(self.lambd)
+
+
+class Hardshrink(_Shrink):
+    """The input, or 0 where it is within `lambd` of 0."""
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.hardshrink(input, self.lambd)
 
-    def extra_repr(self) -> str:
-        return str(self.lambd)
 
-
-class Softshrink(Module):
+class Softshrink(_Shrink):
     """The input, moved towards 0 by at most `lambd`."""
-
-    def __init__(self, lambd: float = 0.5) -> None:
-        super().__init__()
-        self.lambd = lambd
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.softshrink(input, self.lambd)
-
-    def extra_repr(self) -> str:
-        return str(self.lambd)
 
 
 class Tanhshrink(Module):

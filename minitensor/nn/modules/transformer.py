@@ -14,7 +14,7 @@ from minitensor.nn.modules.container import ModuleList
 from minitensor.nn.modules.dropout import Dropout
 from minitensor.nn.modules.linear import Linear
 from minitensor.nn.modules.normalization import LayerNorm
-from minitensor.ops.tensor.creation import arange, zeros
+from minitensor.ops.tensor.creation import full
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -258,5 +258,4 @@ class Transformer(Module):
         sz: int, device: devices.DeviceLike | None = None, dtype: dtypes.dtype | None = None
     ) -> Tensor:
         """The causal mask, [sz, sz]: minus infinity above the diagonal, and zero elsewhere."""
-        places = arange(sz, device=device)
-        return zeros(sz, sz, device=device, dtype=dtype).masked_fill(places > places.unsqueeze(1), -math.inf)
+        return full((sz, sz), -math.inf, device=device, dtype=dtype).triu(1)

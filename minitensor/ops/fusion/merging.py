@@ -254,7 +254,7 @@ class Merging:
     def _sum(self, sums: Sequence[_Sums], plan_sums: Callable[[list[Expr], Callable[..., Assignments]], None]) -> None:
         """Sums of one shape, in one reduction, which also takes the maps that follow it."""
         terms = list(dict.fromkeys(term for each in sums for term in each.terms))
-        followers, taken = list(self._held), 0
+        later, taken = list(self._held), 0
 
         def finish(*totals: Buffer) -> Assignments:
             nonlocal taken
@@ -262,9 +262,9 @@ class Merging:
             ending = _Pass(next(iter(own[0])).shape)
             if not all(ending.take(_as_map(assignments)) for assignments in own):
                 raise RuntimeError("sums that run as one must end in maps of one shape")
-            taken = ending.take_leading(followers)
+            taken = ending.take_leading(later)
             return ending.assignments
 
         plan_sums(terms, finish)
-        del followers[taken:]  # a device may call `finish` again, as more work joins the launch
+        del later[taken:]  # a device may call `finish` again, as more work joins the launch
         self._drop(taken)

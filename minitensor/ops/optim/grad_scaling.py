@@ -11,7 +11,7 @@ from minitensor.base.spec import Spec
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
 from minitensor.ops.common.pointwise import floats_only
-from minitensor.ops.math.arithmetic import maximum, minimum
+from minitensor.ops.math.arithmetic import add, maximum, minimum
 from minitensor.ops.optim.foreach import (
     MOST_TENSORS,
     Scalar,
@@ -109,11 +109,7 @@ def _fold(plan: Plan, out: Buffer, operands: Sequence[Any], combine: str, term: 
 
 FOLD_ALL = Op("fold_all", "*operands", _infer_fold, _fold, attrs="combine term", numbers="operands")
 
-_COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "add": lambda x, y: x + y,
-    "maximum": maximum,
-    "minimum": minimum,
-}
+_COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"add": add, "maximum": maximum, "minimum": minimum}
 
 
 def total_norm(tensors: Sequence[Tensor], order: float) -> Tensor:
@@ -121,7 +117,7 @@ def total_norm(tensors: Sequence[Tensor], order: float) -> Tensor:
     home = tensors[0].device
     if order == 0:  # PyTorch takes the norm of the tensors' norms, which for this order alone is another thing
         counts = ((total_norm([x], math.inf) != 0).to(home, dtypes.float64) for x in tensors)
-        return functools.reduce(_COMBINE["add"], counts)
+        return functools.reduce(add, counts)
     combine = {math.inf: "maximum", -math.inf: "minimum"}.get(order, "add")
     term = "square" if order == 2 else "magnitude" if order == 1 or combine != "add" else "power"
     parts = [

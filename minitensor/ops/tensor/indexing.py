@@ -54,9 +54,13 @@ def _slice_grad(g: Tensor, specs: Sequence[Spec], index: Index) -> Tensor:
 SLICE = Op("index", "x", _infer_slice, None, {"x": _slice_grad}, attrs="index")
 
 
-def check_lookup(x: Spec, index: Spec, dim: int) -> None:
+def require_indices(index: Spec, prefix: str = "") -> None:
     if index.dtype not in (dtypes.int64, dtypes.int32):
-        raise RuntimeError(f"indices must be int64 or int32, not {index.dtype.name}")
+        raise RuntimeError(f"{prefix}indices must be int64 or int32, not {index.dtype.name}")
+
+
+def check_lookup(x: Spec, index: Spec, dim: int) -> None:
+    require_indices(index)
     if index.ndim != x.ndim or any(d != dim and size > x.shape[d] for d, size in enumerate(index.shape)):
         raise RuntimeError(
             f"indices of shape {list(index.shape)} do not fit shape {list(x.shape)} apart from dimension {dim}"
@@ -156,7 +160,7 @@ def select(input: Tensor, dim: int, index: int) -> Tensor:
     """The view at one index of a dimension."""
     (skip, size), index = skip_to("select", input, dim), integer("select", "index", index)
     if not -size <= index < size:
-        raise IndexError(f"select: index {index} is out of bounds for dimension {dim} with size {size}")
+        raise out_of_bounds("select", index, dim, size)
     return apply(SLICE, (input,), ((*skip, index),))
 
 

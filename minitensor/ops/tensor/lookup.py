@@ -16,15 +16,10 @@ from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.pointwise import Number, Operand, same_dtype
 from minitensor.ops.tensor.copies import check_fits
 from minitensor.ops.tensor.creation import arange
-from minitensor.ops.tensor.indexing import gather, out_of_bounds
+from minitensor.ops.tensor.indexing import gather, out_of_bounds, require_indices
 from minitensor_kernels import layout
 from minitensor_kernels.expression import Buffer, Expr, call, number, where
 from minitensor_kernels.plan import Plan
-
-
-def require_indices(index: Spec, prefix: str = "") -> None:
-    if index.dtype not in (dtypes.int64, dtypes.int32):
-        raise RuntimeError(f"{prefix}indices must be int64 or int32, not {index.dtype.name}")
 
 
 def check_range(plan: Plan, index: Buffer, size: int) -> None:
