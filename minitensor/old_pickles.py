@@ -16,13 +16,16 @@ from types import ModuleType
 _OPS = """
 activation arithmetic attention brackets comparison contractions convolution copies counting creation diagonals
 distances einsum elementwise elementwise_losses embedding indexing interpolation joining layer_norm lookup loss
-masking matmul normalization norms piecewise_activations pooling ranking rearranging reduction sampling scans
-scattering sequences shaping smooth_activations special statistics tensor_types transposed_convolution trigonometry
+masking matmul normalization norms piecewise_activations pooling rearranging reduction sampling scans
+scattering sequences shaping smooth_activations special tensor_types transposed_convolution trigonometry
 unary views windows
 """
-# For each old file, where its members are now. Those of `ops` go by their public names, which will not move again.
+_PUBLIC = ["", "nn.functional", "linalg", "Tensor"]
+# For each old file, where its members are now. Those of `ops` go by their public names, but results' types have none.
 _MOVED = {
-    **{f"minitensor.ops.{name}": ["", "nn.functional", "linalg", "Tensor"] for name in _OPS.split()},
+    **{f"minitensor.ops.{name}": _PUBLIC for name in _OPS.split()},
+    "minitensor.ops.ranking": [*_PUBLIC, "ops.math.sorting"],
+    "minitensor.ops.statistics": [*_PUBLIC, "ops.math.statistics"],
     "minitensor.cuda.cards": ["cuda"],
     "minitensor.nn.modules.data_parallel": ["nn"],
     "minitensor.nn.modules.hooks": ["module.hooks"],

@@ -35,6 +35,12 @@ def test_a_modules_hooks_and_the_result_of_loading_open():
     assert unpickled("minitensor.nn.modules.loading", "IncompatibleKeys") is IncompatibleKeys
 
 
+def test_the_results_of_topk_and_aminmax_open():
+    x = minitensor.ones(2)
+    assert unpickled("minitensor.ops.ranking", "ValuesAndIndices") is type(x.topk(1))
+    assert unpickled("minitensor.ops.statistics", "MinAndMax") is type(x.aminmax())
+
+
 def test_a_name_that_never_was_is_an_error():
     with pytest.raises(AttributeError, match="nothing"):
         unpickled("minitensor.nn.modules.hooks", "nothing")
