@@ -29,7 +29,7 @@ Gradients = Tensor | Sequence[Tensor | None] | None
 
 _SMALL_PART = 16  # the whole is at least this many times as large
 _MOST_VIEWS_SKIPPED = 4
-_LEAST_IN_A_LOOP = 3  # lookups in one tensor, or slices each of the last. Fewer are as quick with zeros of their own
+_LEAST_IN_A_LOOP = 3  # slices, each of the last. Fewer are as quick with zeros of their own
 
 _accumulating = fork_safe(threading.RLock())
 
@@ -66,6 +66,10 @@ def _narrows(node: Node) -> bool:
     """Whether it is a cast from float32, such as autocast makes of a weight, which can pass on a float32 sum."""
     source = node.input_specs[0] if type(node) is OpNode and node.op is CLONE else None
     return source is not None and source.dtype is dtypes.float32
+
+
+def _is_small(part: Spec, whole: Spec) -> bool:
+    return part.numel * _SMALL_PART <= whole.numel
 
 
 def _as(dtype: dtypes.dtype, gradient: _Gradient) -> _Gradient:
@@ -122,6 +126,7 @@ class _Pass:
         self._on_visit = mode.current().interceptor.on_visit
         self._arrived: dict[Node, dict[int, _Gradient]] = {}
         self._nestings = tallies.Nestings()
+        self._looked_up: set[Edge] = set()
         self._roots = {node for node, _ in roots}
         self._seeds: set[Storage] = set()
         self.captured: dict[Edge, Tensor] = {}
@@ -243,7 +248,7 @@ class _Pass:
     def _tally_part(self, node: OpNode, gradient: Tensor) -> bool:
         """Add the gradient of a slice or a lookup to that of the whole, if that spares it many zeros of its own."""
         views: list[Any] = [node]
-        is_small = gradient._spec.numel * _SMALL_PART <= views[0].input_specs[0].numel
+        is_small = _is_small(gradient._spec, views[0].input_specs[0])
         if not is_small and node.op is not SLICE:
             return False
         source, index = views[0].edges[0]
@@ -254,11 +259,11 @@ class _Pass:
             source, index = source.edges[0]
         whole = views[-1].input_specs[0]
         is_row_major = whole.is_contiguous and (not nesting or nesting.spec.is_contiguous)
-        if whole is not source.specs[index] or not (is_row_major or all(view.op is not VIEW for view in views)):
+        if whole is not source.specs[index] or (len(views) > 1 and not is_row_major):
             return False
         if nesting:
             region = nesting.within(self._tally(nesting.outermost, 0, gradient))
-        elif node.op is SLICE or self._waiting[source] >= _LEAST_IN_A_LOOP or self._arrived[source][index].is_tally:
+        elif node.op is SLICE or self._keeps_bits(views, (source, index)):
             region = self._tally(source, index, gradient)
         else:
             return False
@@ -266,6 +271,19 @@ class _Pass:
             region = apply(view.op, (region,), view.attrs)
         tallies.add_part(region, node, gradient)
         return True
+
+    def _keeps_bits(self, views: Sequence[Any], whole: Edge) -> bool:
+        """Whether a lookup, which is the first of `views`, can be tallied with the bits that its own zeros would give.
+
+        Nothing may run between it and its views. And another's zeros must have gone before, to turn each -0.0 to 0.0.
+        """
+        lookup, outermost = views[0], views[-1]
+        is_direct = lookup.sequence - outermost.sequence == len(views) - 1
+        if not is_direct or _is_small(lookup.input_specs[0], outermost.input_specs[0]):
+            return False
+        is_first = whole not in self._looked_up
+        self._looked_up.add(whole)
+        return not is_first
 
     def _deep_nesting(self, node: Node) -> tallies.Nesting | None:
         nesting = self._nestings.of(node, self._is_watched) if tallies.is_slice(node) else None

@@ -7,7 +7,7 @@ import pytest
 import minitensor as flow
 from minitensor.autograd import backward, grad
 from minitensor.base import mode
-from tests.support import assert_close
+from tests.support import assert_close, bits
 
 
 def leaf(*values):
@@ -335,6 +335,22 @@ def test_a_loop_of_lookups_with_repeats_has_the_bits_of_separate_gradients(name,
     assert lists(grad(parts, x, seeds)) == lists([sum(reversed(apart)).to(dtype)])
     with pytest.raises(RuntimeError, match="a second time"):
         grad(parts[1], x, seeds[1])
+
+
+@pytest.mark.parametrize("name", LOOKUPS)
+def test_a_loop_of_lookups_clears_negative_zeros_as_separate_gradients_do(name, plain):
+    x = flow.ones(100, 3, device=plain, requires_grad=True)
+    parts = [*(LOOKUPS[name](x, flow.tensor([place], device=plain)) for place in range(6)), x * 1]
+    seeds = [flow.full_like(part, -0.0) for part in parts]
+    assert bits(grad(parts, x, seeds)) == bits([flow.zeros_like(x)])
+
+
+def test_lookups_in_a_view_that_they_share_add_up_there_first():
+    x = flow.ones(64, requires_grad=True)
+    view = x.view(32, 2)
+    parts = [*(view[[0]] for _ in range(8)), *(x[[0]] for _ in range(4))]
+    seeds = [flow.full_like(part, seed) for part, seed in zip(parts, [1.0] * 8 + [2.0**22] * 4, strict=True)]
+    assert grad(parts, x, seeds)[0][0].item() == 2**24 + 8  # one by one, each 1 would be rounded away
 
 
 def test_lookups_with_repeats_have_second_derivatives():
