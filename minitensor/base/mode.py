@@ -49,13 +49,12 @@ class Interceptor:
     These methods do the eager thing, and a trace overrides them. So their callers need not ask which is running.
     """
 
-    executor: Any = None  # which stands in for those of all devices
-    # Two that are None unless there is something to do, as they would be called for each op:
-    on_inputs: Callable[[Sequence[Any]], None] | None = None  # a call's, before anything is made of their layouts
-    on_node: Callable[[Any], None] | None = None  # one that autograd has just recorded
-
     def __init__(self) -> None:
         self.calls: dict[Any, Any] = {}  # the prepared ones, by their keys
+        self.executor: Any = None  # which stands in for those of all devices
+        # These two would be called for each op, so they are None unless there is something to do.
+        self.on_inputs: Callable[[Sequence[Any]], None] | None = None  # a call's, before its key is made
+        self.on_node: Callable[[Any], None] | None = None  # one that autograd has just recorded
 
     def side_effect(self, what: str = READING) -> None:
         """The caller is about to do what a trace could not repeat. `what` is the trace's objection."""

@@ -15,12 +15,13 @@ from minitensor.base.op import Op
 from minitensor.base.spec import Spec, may_overlap_itself
 from minitensor.core.node import AccumulateGrad, Edge, Node, set_history
 from minitensor.core.op_node import OpNode
-from minitensor.core.tensor import Tensor, require_tensor, wrap
+from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.vm.preparing import named_after
 
 # The last step, as (the steps before it, op, attrs, input spec, output spec). No steps at all are ().
 Steps = tuple[Any, ...]
 
+_new = object.__new__
 _MOST_STEPS = 8  # that a write replays. More are first made into one
 
 
@@ -114,7 +115,9 @@ def make_view(op: Op, x: Tensor, attrs: tuple[Any, ...], grad_enabled: bool) -> 
     storage = x._storage
     if storage.vm.tag is not None:
         storage.make_row_major()
-    view = wrap(spec, storage, x._offset + offset)
+    view = _new(Tensor)  # `wrap`, without the cost of a call
+    view._spec, view._storage, view._offset = spec, storage, x._offset + offset
+    view._edge = view._grad = None
     if x._view is None or (link := link_of(x)) is None:
         base, edge = x, x._edge
         steps: Steps | None = ()

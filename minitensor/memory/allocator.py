@@ -190,14 +190,13 @@ class BinAllocator:
         if released and size <= RECYCLED_SIZE:
             # The piece that was freed last is still out and still counted, so to hand it on needs no lock.
             try:
-                piece = released.pop()
+                if released[-1].size == size:
+                    if (piece := released.pop()).size == size:
+                        self._counts.allocations += 1
+                        return piece
+                    released.append(piece)  # another has been freed meanwhile
             except IndexError:  # another thread was quicker
                 pass
-            else:
-                if piece.size == size:
-                    self._counts.allocations += 1
-                    return piece
-                released.append(piece)
         if not size:
             return NOTHING
         if self.lock._is_owned():

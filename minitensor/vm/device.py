@@ -49,11 +49,10 @@ class DeviceExecutor(Executor):
     """A device's memory and kernels. No op knows more of its device than the plan that it is handed."""
 
     timer: ClassVar[Timer | None] = None  # the profiler's, for every device
-    storage_type = VmStorage
     link: Link | None = None  # its way to main memory, unless it works there
 
-    def __init__(self, device: device, allocator: BinAllocator) -> None:
-        self.device, self.allocator = device, allocator
+    def __init__(self, device: device, allocator: BinAllocator, storage_type: type[VmStorage] = VmStorage) -> None:
+        self.device, self.allocator, self.storage_type = device, allocator, storage_type
         # Told of each launch, and whether it is a replay, while it still has its workspace.
         self.watcher: Callable[[Call, bool], None] | None = None
 

@@ -103,7 +103,7 @@ def _check_operands(operands: list[Any]) -> None:
 
 
 class MetaExecutor(DeviceExecutor):
-    has_values, storage_type, link = False, MetaStorage, _VOID
+    has_values, link = False, _VOID
 
     def lower(self, call: Call) -> tuple[Launch, int]:
         return _check_operands, 0
@@ -135,5 +135,5 @@ class MetaExecutor(DeviceExecutor):
         return self.allocate(backing.nbytes)
 
 
-meta_executor = MetaExecutor(META, BinAllocator("meta", _Addresses().acquire, lambda address: None))
+meta_executor = MetaExecutor(META, BinAllocator("meta", _Addresses().acquire, lambda address: None), MetaStorage)
 fork_safe(meta_executor.allocator.lock)
