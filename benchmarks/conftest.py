@@ -27,11 +27,18 @@ class _Stopwatch:
 _stopwatch = _Stopwatch()
 
 
+def _checkout(path):
+    if not Path(path, "benchmarks", "sides.py").is_file():
+        raise pytest.UsageError(f"--baseline: {path} is not a checkout of minitensor")
+    return Path(path).resolve()
+
+
 def pytest_addoption(parser):
     documented = Path(__file__).with_name("speed.json")
     parser.addoption("--quick", action="store_true", help="fewer rows, rounds and peers in the speed table")
     parser.addoption("--device", default="cpu", choices=["cpu", "cuda"], help="for the speed table")
     parser.addoption("--against", default=documented, metavar="FILE", help="a saved speed table to show beside it")
+    parser.addoption("--baseline", type=_checkout, help="another checkout, to race in the speed table and small ops")
 
 
 def pytest_collection_modifyitems(items):

@@ -18,7 +18,7 @@ _START_SECONDS = 60
 
 
 class Ranks(sides.Side):
-    def __init__(self, name, count):
+    def __init__(self, name, count, checkout=sides.THIS_CHECKOUT):
         self.name = name
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory())
@@ -27,8 +27,7 @@ class Ranks(sides.Side):
             settings = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "RENDEZVOUS": f"file://{folder}/meeting"}
             job = subprocess.Popen(
                 [_MPIEXEC, "-n", str(count), sys.executable, "-m", "benchmarks.ranks", name, listener.getsockname()],
-                cwd=Path(__file__).parent.parent,
-                env=os.environ | sides.ALL_ENVIRONMENTS[name] | settings,
+                **sides.process_options(name, checkout, settings),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
             )

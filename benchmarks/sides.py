@@ -19,15 +19,21 @@ ALL_ENVIRONMENTS = ENVIRONMENTS | {
     "compiled": ENVIRONMENTS["tuned"] | {"TORCHINDUCTOR_FREEZING": "1"},
 }
 _SETTLING_SECONDS = 0.03  # for the threads of the side that has just run to stop spinning
+THIS_CHECKOUT = Path(__file__).parent.parent
+
+
+def process_options(name, checkout, environment):
+    """For a side's process, which takes the library and the workloads from that checkout."""
+    paths = os.pathsep.join([str(checkout), str(checkout / "kernels")])
+    return {"cwd": checkout, "env": os.environ | {"PYTHONPATH": paths} | ALL_ENVIRONMENTS[name] | environment}
 
 
 class Side:
-    def __init__(self, name, **environment):
+    def __init__(self, name, checkout=THIS_CHECKOUT, **environment):
         self.name = name
         self._process = subprocess.Popen(
             [sys.executable, "-m", "benchmarks.sides", name],
-            cwd=Path(__file__).parent.parent,
-            env=os.environ | ALL_ENVIRONMENTS[name] | environment,
+            **process_options(name, checkout, environment),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

@@ -18,6 +18,11 @@ def paired_ratio(rounds, base_rounds):
     return middle, (high - low) / 2
 
 
+def against_baseline(rounds, baseline_rounds):
+    ratio, spread = paired_ratio(baseline_rounds, rounds)
+    return {"Speed against the baseline": f"{ratio:.2f}x, spread {spread:.2f}"}
+
+
 @dataclass
 class Result:
     rounds: list[float]  # the seconds of a step in each

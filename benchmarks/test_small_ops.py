@@ -1,5 +1,7 @@
 import pytest
 
+from benchmarks.sides import Side
+from benchmarks.table import against_baseline
 from benchmarks.targets import at_most
 from benchmarks.workloads import SMALL_OP_REPEATS
 
@@ -10,13 +12,23 @@ STATEMENTS = [
 ]  # fmt: skip
 
 
+@pytest.fixture(scope="module")
+def sides(rivals, pytestconfig):
+    if checkout := pytestconfig.getoption("baseline"):
+        with Side("minitensor", checkout) as baseline:
+            yield *rivals, baseline
+    else:
+        yield rivals
+
+
 @pytest.mark.parametrize("statement", STATEMENTS)
-def test_small_op(statement, rivals, race, report):
-    for rival in rivals:
-        rival.set_up("small_op", statement)
-        rival.step()
+def test_small_op(statement, sides, race, report):
+    for side in sides:
+        side.set_up("small_op", statement)
+        side.step()
     # The fastest round, since a neighbour on the machine can double times this short for a second on end.
-    times = race(rivals, rounds=15, steps=3, summary=min)
-    ours, theirs = (seconds / SMALL_OP_REPEATS * 1e6 for seconds in times)
+    times = race(sides, rounds=15, steps=3, summary=min)
+    ours, theirs, *_ = (seconds / SMALL_OP_REPEATS * 1e6 for seconds in times)
     row = {"Op": f"`{statement}`", "minitensor": f"{ours:.2f} us", "PyTorch": f"{theirs:.2f} us"}
-    report("Small ops on 4 x 4 tensors", row | {"Cost (3x)": at_most(ours / theirs, 3)})
+    gain = against_baseline(race.rounds[0], race.rounds[2]) if len(sides) > 2 else {}
+    report("Small ops on 4 x 4 tensors", row | {"Cost (3x)": at_most(ours / theirs, 3)} | gain)

@@ -48,12 +48,14 @@ def speed(pytestconfig):
 
 
 @pytest.fixture
-def start():
-    """start(name, workload, ...) gives a side that is ready to take its first step."""
+def start(pytestconfig):
+    """start(name, workload, ...) gives a side that is ready to take its first step. Ours may have a `baseline`."""
     with contextlib.ExitStack() as stack:
 
         def new_side(name, *workload, kind=Side, **options):
             (side := stack.enter_context(kind(name, **options))).set_up(*workload)
+            checkout = name == "minitensor" and "checkout" not in options and pytestconfig.getoption("baseline")
+            side.baseline = checkout and new_side(name, *workload, kind=kind, checkout=checkout, **options)
             return side
 
         yield new_side
@@ -72,17 +74,22 @@ def compare(speed, race, report):
     """compare({work: (side, target)}, peers, flops) races warmed-up sides, and adds a row for each of ours."""
 
     def add_rows(ours, peers, flops=None, rounds=9, counts_memory=True):
-        sides = [*(side for side, _ in ours.values()), *peers]
+        baselines = {work: side.baseline for work, (side, _) in ours.items() if side.baseline}
+        for side in baselines.values():
+            side.step(3)  # as the others did, when their results were checked
+        sides = [*(side for side, _ in ours.values()), *peers, *baselines.values()]
         steps = max(round(_SECONDS_IN_A_TURN / sides[0].step()[0][0]), 1)
         race(sides, rounds=min(rounds, 5) if speed.is_quick else rounds, steps=min(steps, 10))
         memories = [side.peak(speed.device) if counts_memory else None for side in sides]
         results = list(map(table.Result, race.rounds, memories))
-        theirs = {side.name: result for side, result in zip(peers, results[len(ours) :], strict=True)}
+        theirs = {side.name: result for side, result in zip(peers, results[len(ours) :], strict=False)}
+        earlier = dict(zip(baselines, results[len(ours) + len(peers) :], strict=True))
         for (work, (_, must)), result in zip(ours.items(), results, strict=False):
             speed.rows.append(
                 row := table.Row(work, must, result, theirs, flops and flops / result.seconds / speed.peak)
             )
-            report(f"{table.TITLE}: {speed.machine}", row.cells(speed.saved))
+            gain = table.against_baseline(result.rounds, earlier[work].rounds) if earlier else {}
+            report(f"{table.TITLE}: {speed.machine}", row.cells(speed.saved) | gain)
 
     return add_rows
 
