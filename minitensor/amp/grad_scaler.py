@@ -15,6 +15,7 @@ from minitensor.core.grad_mode import no_grad
 from minitensor.core.tensor import Tensor
 from minitensor.ops.common.pointwise import as_number, widen
 from minitensor.ops.optim.grad_scaling import advance_loss_scale_, scale_each_, total_norm
+from minitensor.ops.optim.resuming import Pass
 from minitensor.ops.tensor.creation import full, zeros
 from minitensor.optim.optimizer import Optimizer
 
@@ -121,11 +122,13 @@ class _Scaler:
         if optimizer not in self._unscaled:
             self.unscale_(optimizer)
         flag = self._unscaled[optimizer]
-        skipped = flag is not None and not flag.is_meta and bool(flag)
-        result = None if skipped else optimizer.step(*args, **kwargs)
+        if flag is not None and not flag.is_meta and bool(flag):
+            scale = self.get_scale()  # first, as reading it back may be refused
+            self._stepped.add(optimizer)
+            self._warn_if_stuck(scale)
+            return None
+        result = optimizer.step(*args, **kwargs)
         self._stepped.add(optimizer)
-        if skipped:
-            self._warn_if_stuck(self.get_scale())
         return result
 
     def update(self) -> None:
@@ -140,13 +143,13 @@ def _gradients(optimizer: Optimizer) -> list[Tensor]:
 
 
 @no_grad()
-def _divide(gradients: Sequence[Tensor], scale: Tensor | float) -> None:
+def _divide(gradients: Sequence[Tensor], scale: Tensor | float, done: set[Tensor]) -> None:
     if any(x._spec.dtype is dtypes.float16 for x in gradients):
         raise ValueError(
             "Attempting to unscale FP16 gradients, which would underflow again; keep the parameters in float32 and "
             "run the forward pass under autocast"
         )
-    scale_each_(gradients, 1 / scale)
+    scale_each_(gradients, 1 / scale, done)
 
 
 class StaticGradScaler(_Scaler):
@@ -160,7 +163,8 @@ class StaticGradScaler(_Scaler):
         return self.scale_factor
 
     def _unscale(self, gradients: Sequence[Tensor]) -> None:
-        _divide(gradients, self.scale_factor)
+        with Pass("unscale", gradients) as unscaling:
+            _divide(gradients, self.scale_factor, unscaling.done)
 
     def get_scale(self) -> float:
         return self.scale_factor
@@ -247,8 +251,9 @@ class GradScaler(_Scaler):
         scale = self._existing("unscale")[0]
         if not gradients:
             return zeros((), dtype=dtypes.bool_, device=scale.device)
-        _divide(gradients, scale.view(()))
-        return (~total_norm(gradients, math.inf).isfinite()).to(scale.device)
+        with Pass("unscale", gradients) as unscaling:
+            _divide(gradients, scale.view(()), unscaling.done)
+            return (~total_norm(gradients, math.inf).isfinite()).to(scale.device)
 
     def _advance(self, found_nonfinite: Tensor | None) -> None:
         assert found_nonfinite is not None

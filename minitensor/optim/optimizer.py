@@ -8,6 +8,7 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import starmap
 from typing import Any, ClassVar
 
 from minitensor.base import dtypes, mode
@@ -20,10 +21,12 @@ from minitensor.core.offload import Offloadable
 from minitensor.core.parameter import clear_gradients
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.optim.clipping import checked_limit, checked_order, clip_gradients_
-from minitensor.ops.optim.foreach import by_device_and_dtype
+from minitensor.ops.optim.foreach import batches, cut
+from minitensor.ops.optim.resuming import Pass
 from minitensor.ops.optim.updates import PendingCall, Rates, Update
 from minitensor.ops.tensor.creation import zeros, zeros_like
 from minitensor.optim.hooks import StepHooks
+from minitensor.vm.runtime import can_spill
 
 __all__ = ["Optimizer"]
 
@@ -142,11 +145,17 @@ class Optimizer(StepHooks, Offloadable):
         if not clipped:
             warnings.warn("clip_grad: no parameter group has clip_grad_max_norm, so nothing is clipped", stacklevel=2)
         mode.current().interceptor.on_grads_used()
-        for group, clipping in clipped:
-            clip_gradients_([x._grad for x in group["params"] if x._grad is not None], *clipping, error_if_nonfinite)
+        with Pass(("clip_grad", id(self)), _gradients(self._parameters())) as groups:
+            for group, clipping in clipped:
+                if not groups.done.issuperset(gradients := _gradients(group["params"])):
+                    clip_gradients_(gradients, *clipping, error_if_nonfinite)
+                    groups.done.update(gradients)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update the parameters. A `closure` computes the gradients first, and its result is returned."""
+        """Update the parameters. A `closure` computes the gradients first, and its result is returned.
+
+        If memory or the spill file fails part of the way, `step()` with the same gradients updates only the rest.
+        """
         if not self._UPDATE:
             raise NotImplementedError(f"{type(self).__name__} does not define step")
         mode.side_effect("an optimizer cannot be stepped; pass it to add_optimizer")
@@ -155,18 +164,23 @@ class Optimizer(StepHooks, Offloadable):
         return loss
 
     def _update_all(self) -> None:
-        # All checks and allocations come first, so that a step that fails has changed nothing.
-        calls: list[PendingCall] = []
-        renewed: dict[Tensor, State] = {}
-        for group in self.param_groups:
-            rates = self._rates(group)
-            for parameters in by_device_and_dtype([x for x in group["params"] if x._grad is not None]):
-                gradients, state = self._operands(group, parameters, renewed)
-                calls += self._calls(group, parameters, gradients, state, rates, None)
-        for parameter, entries in renewed.items():
-            self.state[parameter].update(entries)
-        for call in calls:
-            apply(*call)
+        parameters = [x for x in self._parameters() if x._grad is not None]
+        with Pass(("step", id(self)), _gradients(parameters), parameters) as step:
+            work = []
+            for group in self.param_groups:
+                rates, due = self._rates(group), [x for x in group["params"] if x._grad is not None]
+                for batch in batches([x for x in due if x not in step.done], self._width(group)):
+                    work.append((group, batch, self._checked_gradients(batch), rates))
+            updates: Iterable[tuple[list[Tensor], dict[Tensor, State], PendingCall]] = starmap(self._prepared, work)
+            # All allocations come first, so that a step that fails has changed nothing. But a device that can spill
+            # would write new state out, only to read it back.
+            if not any(map(can_spill, {batch[0]._spec.device for _, batch, _, _ in work})):
+                updates = list(updates)
+            for batch, renewed, call in updates:
+                for parameter, entries in renewed.items():
+                    self.state[parameter].update(entries)
+                apply(*call)
+                step.done.update(batch)
 
     def _rates(self, group: Group) -> tuple[float | None, ...]:
         """Every number that the update reads, beginning with the weight decay. None is a term that is absent."""
@@ -179,6 +193,10 @@ class Optimizer(StepHooks, Offloadable):
     def _state_names(self, group: Group) -> tuple[str, ...]:
         """The state that these options need, in the order in which the update takes it."""
         return self._STATE
+
+    def _width(self, group: Group) -> int:
+        """How many tensors of a parameter's size its update takes."""
+        return 2 + sum(name != "step" for name in self._state_names(group))
 
     def _new_state(self, group: Group, parameter: Tensor) -> dict[str, Tensor]:
         return {
@@ -207,15 +225,18 @@ class Optimizer(StepHooks, Offloadable):
             )
         return x
 
-    def _operands(
-        self, group: Group, parameters: list[Any], renewed: dict[Tensor, State]
-    ) -> tuple[list[Tensor], dict[str, list[Tensor]]]:
-        """The gradients, and each kind of state. State that had to be made or moved is noted in `renewed`."""
+    def _checked_gradients(self, parameters: list[Any]) -> list[Tensor]:
         if not parameters[0]._spec.dtype.is_floating_point:
             raise RuntimeError(f"{type(self).__name__}: cannot update a parameter of dtype {parameters[0].dtype.name}")
-        gradients = [
+        return [
             x._grad if x._grad._spec is x._spec else self._fitting(x._spec, "gradient", x._grad) for x in parameters
         ]
+
+    def _prepared(
+        self, group: Group, parameters: list[Tensor], gradients: list[Tensor], rates: Rates
+    ) -> tuple[list[Tensor], dict[Tensor, State], PendingCall]:
+        """The parameters, the state that had to be made or moved for them, and the call that updates them."""
+        renewed: dict[Tensor, State] = {}
         state: dict[str, list[Tensor]] = {}
         for name in self._state_names(group):
             state[name] = values = []
@@ -224,9 +245,9 @@ class Optimizer(StepHooks, Offloadable):
                 if not isinstance(value, Tensor) or value._spec is not _state_spec(name, x._spec):
                     value = (renewed.get(x) or renewed.setdefault(x, self._ready_state(group, x)))[name]
                 values.append(value)
-        return gradients, state
+        return parameters, renewed, self._call(group, parameters, gradients, state, rates, None)
 
-    def _calls(
+    def _call(
         self,
         group: Group,
         parameters: Sequence[Tensor],
@@ -234,10 +255,10 @@ class Optimizer(StepHooks, Offloadable):
         state: dict[str, list[Tensor]],
         rates: Rates,
         skip: Tensor | None,
-    ) -> list[PendingCall]:
+    ) -> PendingCall:
         assert self._UPDATE
         counts = state.pop("step", [])
-        return self._UPDATE.calls(parameters, gradients, [*state.values()], counts, rates, self._variant(group), skip)
+        return self._UPDATE.call(parameters, gradients, [*state.values()], counts, rates, self._variant(group), skip)
 
     @no_grad()
     def _update(
@@ -252,9 +273,9 @@ class Optimizer(StepHooks, Offloadable):
 
         A rate is a number or a 0-dim float64 tensor, with the same result. If `skip` is true, no bit changes.
         """
-        state = {name: [self.state.get(x, {})[name] for x in parameters] for name in self._state_names(group)}
-        for call in self._calls(group, parameters, gradients, state, rates, skip):
-            apply(*call)
+        for run in cut(parameters, self._width(group)):
+            state = {name: [self.state.get(x, {})[name] for x in parameters[run]] for name in self._state_names(group)}
+            apply(*self._call(group, parameters[run], gradients[run], state, rates, skip))
 
     def state_dict(self) -> dict[str, Any]:
         """The "state" by parameter number, and the "param_groups". Its tensors are the optimizer's own, not copies."""
@@ -328,6 +349,10 @@ class Optimizer(StepHooks, Offloadable):
             for place, group in enumerate(self.param_groups)
         ]
         return f"{type(self).__name__} (\n" + "\n".join(groups) + ")"
+
+
+def _gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
+    return [x._grad for x in parameters if x._grad is not None]
 
 
 @functools.lru_cache(maxsize=4096)

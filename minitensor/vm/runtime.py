@@ -136,6 +136,12 @@ def executor_for(where: device) -> Executor:
     return remat_executor(where) if where.rematable else plain_executor(where)
 
 
+def can_spill(where: device) -> bool:
+    """Whether the device's own executor can. A trace asks this, as what it records will run there."""
+    with mode.using(interceptor=mode.EAGER):
+        return executor_for(where).can_spill
+
+
 # Calls
 
 

@@ -22,9 +22,9 @@ def test_a_norm_counts_every_element_of_many_tensors_once(order):
     assert_close(get_total_norm(tensors, order), expected, rtol=1e-12, atol=0)
 
 
-def test_a_norm_takes_as_few_launches_for_many_tensors_as_for_one(emulate):
+def test_a_norm_takes_as_few_launches_for_many_tensors_as_for_two(emulate):
     gpu, counts = emulate().gpu(0), []
-    for count in (1, 20):
+    for count in (2, 20):
         tensors = [flow.ones(100).cuda() for _ in range(count)]
         flow.cuda.synchronize()
         before = gpu.launches

@@ -10,8 +10,9 @@ from minitensor.base import dtypes, mode
 from minitensor.core.grad_mode import no_grad
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.optim import grad_scaling
-from minitensor.ops.optim.foreach import Scalar
+from minitensor.ops.optim.resuming import Pass
 from minitensor.ops.tensor.creation import zeros
+from minitensor.vm.runtime import executor_for
 
 Tensors = Tensor | Iterable[Tensor]
 
@@ -71,16 +72,23 @@ def _measure(tensors: Sequence[Tensor], order: float, error_if_nonfinite: bool) 
 
 
 @no_grad()
-def _shrink(gradients: Sequence[Tensor], max_norm: Scalar, norm: Tensor) -> None:
-    grad_scaling.scale_each_(gradients, (max_norm / (norm + _EPSILON)).clamp(max=1.0))
+def _shrink(gradients: Sequence[Tensor], max_norm: float, norm: Tensor, done: set[Tensor]) -> None:
+    factor = (max_norm / (norm + _EPSILON)).clamp(max=1.0)
+    # Under a budget, even a factor of 1 would have every gradient read back and written out. A GPU is not waited for.
+    if not (factor.is_cpu and executor_for(factor.device).has_values and factor.item() == 1):
+        grad_scaling.scale_each_(gradients, factor, done)
 
 
 def clip_gradients_(
-    gradients: Sequence[Tensor], max_norm: Scalar, norm_type: float = 2.0, error_if_nonfinite: bool = False
+    gradients: Sequence[Tensor], max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
 ) -> Tensor:
     """`clip_grad_norm_` on the gradients themselves, with arguments that have been checked."""
-    exact, norm = _measure(gradients, norm_type, error_if_nonfinite)
-    _shrink(gradients, max_norm, exact)
+    with Pass(("clip", max_norm, norm_type), gradients) as clipping:
+        if clipping.found is None:
+            clipping.done.clear()
+            clipping.found = _measure(gradients, norm_type, error_if_nonfinite)
+        _shrink(gradients, max_norm, clipping.found[0], clipping.done)
+    norm: Tensor = clipping.found[1]
     return norm
 
 
@@ -112,7 +120,9 @@ def clip_grads_with_norm_(
     owner = "clip_grads_with_norm_"
     if (spec := require_tensor(owner, total_norm, "total_norm")).numel != 1:
         raise RuntimeError(f"{owner}: total_norm must have one element, but is {spec}")
-    _shrink(_gradients(owner, parameters), checked_limit(owner, "max_norm", max_norm), total_norm.double().reshape(()))
+    gradients, limit = _gradients(owner, parameters), checked_limit(owner, "max_norm", max_norm)
+    with Pass((owner, limit), gradients) as clipping:
+        _shrink(gradients, limit, total_norm.double().reshape(()), clipping.done)
 
 
 def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | None = None) -> None:

@@ -9,7 +9,7 @@ from minitensor.base.op import Op, Order
 from minitensor.base.spec import Spec
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
-from minitensor.ops.optim.foreach import targets_per_call
+from minitensor.ops.optim.foreach import cut
 from minitensor_kernels import layout
 from minitensor_kernels.expression import Buffer
 from minitensor_kernels.operands import Assignments
@@ -69,7 +69,5 @@ def pack(parts: Sequence[Tensor], dtype: dtype, divisor: int = 1) -> Tensor:
 
 def unpack_(parts: Sequence[Tensor], flat: Tensor, starts: Sequence[int]) -> None:
     """Overwrite each part with the elements of `flat` from its start on."""
-    size = targets_per_call(parts)
-    for first in range(0, len(parts), size):
-        some = parts[first : first + size]
-        apply(UNPACK, (*some, flat), (len(some), tuple(starts[first : first + size])))
+    for run in cut(parts):
+        apply(UNPACK, (*parts[run], flat), (len(parts[run]), tuple(starts[run])))

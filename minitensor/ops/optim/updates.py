@@ -12,7 +12,7 @@ from minitensor.base.op import Op, Order
 from minitensor.base.spec import Spec
 from minitensor.core.tensor import Tensor
 from minitensor.ops.common.pointwise import floats_only
-from minitensor.ops.optim.foreach import Scalar, check_scalars, read_scalars, targets_per_call
+from minitensor.ops.optim.foreach import Scalar, check_scalars, read_scalars
 from minitensor_kernels.dtypes import widened
 from minitensor_kernels.expression import Buffer, Call, Expr
 from minitensor_kernels.plan import Plan
@@ -36,7 +36,7 @@ class Update(NamedTuple):
     op: Op
     derive: Callable[[Tensor, Sequence[Tensor], Rates], Rates] | None = None
 
-    def calls(
+    def call(
         self,
         parameters: Sequence[Tensor],
         gradients: Sequence[Tensor],
@@ -45,20 +45,13 @@ class Update(NamedTuple):
         rates: Rates,
         variant: tuple[bool, ...],
         skip: Tensor | None = None,
-    ) -> list[PendingCall]:
-        """The calls that update parameters of one device and dtype. Making the list changes nothing, and with numbers
-        for rates, running it allocates nothing. `rates` begin with the weight decay, and `variant` with `maximize`.
+    ) -> PendingCall:
+        """The call that updates parameters of one device and dtype. Making it changes nothing, and with numbers for
+        rates, running it allocates nothing. `rates` begin with the weight decay, and `variant` with `maximize`.
         """
-        size, calls = targets_per_call(parameters), []
-        for start in range(0, len(parameters), size):
-            part = slice(start, start + size)
-            operands = [*parameters[part]]
-            attrs = len(operands), len(state), bool(counts), *variant
-            for kind in (*state, counts, gradients):
-                operands += kind[part]
-            numbers = self.derive(operands[0], counts[part], rates) if self.derive else rates
-            calls.append((self.op, (*operands, *numbers, skip), attrs))
-        return calls
+        operands = [x for kind in (parameters, *state, counts, gradients) for x in kind]
+        numbers = self.derive(parameters[0], counts, rates) if self.derive else rates
+        return self.op, (*operands, *numbers, skip), (len(parameters), len(state), bool(counts), *variant)
 
 
 def _written(count: int, state_kinds: int, has_counts: bool, *_: Any) -> int:

@@ -81,7 +81,8 @@ def norm(order):
     def call(_, *tensors):
         return flow.nn.utils.get_total_norm(tensors, order)
 
-    return row(f"fold_all {order}", call, reference, (NONZERO, NONZERO._replace(shape=(7,))), zero_dim=True)
+    name = "fold_all" if np.isinf(order) else "partial_sums"
+    return row(f"{name} {order}", call, reference, (NONZERO, NONZERO._replace(shape=(7,))), zero_dim=True)
 
 
 def advance(_, overflowed):
