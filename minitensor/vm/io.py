@@ -5,6 +5,7 @@ A GPU's run on its copy stream. Those of files run on one thread, which is made 
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import os
 import queue
@@ -55,7 +56,8 @@ class Span(NamedTuple):
 class Transfer:
     """A copy to be made. `wait` makes it, or finishes it if `start` has set it going, and raises its errors.
 
-    Until then its bytes must not be moved or written. For a GPU it is later kernels that wait, and not the host.
+    Its bytes must not be moved or written until `wait` or `cancel` has ended, even by raising. After that it touches
+    and holds nothing. Between a GPU and pinned memory it is later kernels that wait, and not the host.
     """
 
     def __init__(self, work: Callable[[], object]) -> None:
@@ -72,14 +74,33 @@ class Transfer:
         pass
 
     def wait(self) -> None:
-        if work := self._work:
-            work()
+        if self._work:
+            try:
+                self._work()
+            except BaseException:
+                self.cancel()
+                raise
             self.finish()
+
+    def cancel(self) -> None:
+        """Give up the result and its errors: skip what has not begun, and see the rest out."""
+        self._on_done = None
+        try:
+            self._stop()
+        finally:
+            self._work = self._work and _refuse
+
+    def _stop(self) -> None:
+        pass
 
     def finish(self) -> None:
         on_done, self._work, self._on_done = self._on_done, None, None
         if on_done:
             on_done()
+
+
+def _refuse() -> None:
+    raise RuntimeError("this transfer has failed, or was cancelled")
 
 
 def copy(to: Span, source: Span) -> Transfer:
@@ -98,11 +119,15 @@ class FileTransfer(Transfer):
     So an error is raised where it is waited for, and a forked child, which has no such thread, misses nothing.
     """
 
+    def __init__(self, work: Callable[[], object]) -> None:
+        self._job = _Job(work)
+        super().__init__(self._job.complete)
+
     def _begin(self) -> None:
-        assert self._work
-        job = _Job(self._work)
-        self._work = job.complete
-        _thread.submit(job.attempt)
+        _thread.submit(self._job.attempt)
+
+    def _stop(self) -> None:
+        self._job.abandon()
 
 
 class _Job:
@@ -123,9 +148,18 @@ class _Job:
         with self._lock:
             self._run()
 
+    def abandon(self) -> None:
+        self._work = None
+        try:
+            with self._lock:
+                pass
+        except BaseException:  # Ctrl-C, which has to wait, since the thread is still at the bytes
+            self.abandon()
+            raise
+
     def _run(self) -> None:
-        if self._work:
-            self._work()
+        if work := self._work:
+            work()
             self._work = None
 
 
@@ -134,6 +168,7 @@ class _Thread:
         self._jobs: queue.SimpleQueue[Callable[[], None]] | None = None
         self._busy = fork_safe(threading.RLock())  # so that no fork finds a transfer half done
         os.register_at_fork(after_in_child=partial(setattr, self, "_jobs", None))
+        atexit.register(self._busy.acquire)  # Python would end the thread within a job, which a finalizer may wait for
 
     def submit(self, job: Callable[[], None]) -> None:
         if self._jobs is None and not sys.is_finalizing():

@@ -6,15 +6,16 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from minitensor.vm.io import Span, Transfer
 from minitensor.vm.storage import VmStorage
-from minitensor_kernels.cuda.driver import Direction, Gpu
+from minitensor_kernels.cuda.driver import CudaError, Direction, Gpu
 
 _MOST_HELD_BYTES = 256 << 20  # past this the host waits, rather than pin ever more memory ahead of the GPU
-_MOST_STARTED = 2  # transfers, each of which holds memory on the GPU
+_MOST_STARTED = 2  # of the transfers that keep memory on the GPU alive
 
 
 class _Held(NamedTuple):
@@ -27,23 +28,29 @@ class _GpuTransfer(Transfer):
     def __init__(self, streams: Streams, to: Span, source: Span) -> None:
         direction: Direction = "to_device" if to.link else "to_host"
         pinned, buffer = (source, to) if to.link else (to, source)
-        self._streams, self._buffer = streams, buffer.owner
-        self._copy: tuple[Any, ...] = to.address, source.address, to.nbytes, direction, pinned.owner
-        super().__init__(partial(streams.copy, *self._copy))
+        self._streams, self.buffer, self.pinned = streams, buffer.owner, pinned.owner
+        self.copy = to.address, source.address, to.nbytes, direction
+        super().__init__(partial(streams.copy, *self.copy, self.pinned))
 
     def _begin(self) -> None:
-        self._streams.start(self, self._copy)
+        self._streams.start(self)
         self._work = partial(self._streams.wait, self)
 
+    def _stop(self) -> None:
+        if not self._streams.is_inherited:
+            with suppress(CudaError):  # a GPU that has failed copies no more, and says so at the next call
+                self._streams.wait(self)
+        self.buffer = self.pinned = None
+
     def finish(self) -> None:
-        self._buffer, self._copy = None, ()
+        self.buffer = self.pinned = None
         super().finish()
 
 
 class Streams:
     """Kernels go on `compute`. A copy goes on `copying`, after the kernels before it.
 
-    Later kernels wait for it, so device memory needs no more care than kernels give it. The exceptions are the few
+    Later kernels wait for it, so device memory needs no more care than kernels give it. The exceptions are the
     transfers that have been started, which run beside later kernels.
     """
 
@@ -55,9 +62,13 @@ class Streams:
         self._all_work, self._process = gpu.create_event(), os.getpid()
         self._held: deque[_Held] = deque()
         self._held_bytes = 0
-        self._started: dict[Transfer, int] = {}  # in order, each with the event of its end
+        self._started: dict[_GpuTransfer, _Held] = {}  # in order
         # Owners of foreign memory that no tensor uses any more, though a kernel may. A finalizer may append to it.
         self.orphans: deque[object] = deque()
+
+    @property
+    def is_inherited(self) -> bool:
+        return self._process != os.getpid()
 
     def _mark(self, stream: int) -> int:
         event = self.gpu.create_event()
@@ -72,7 +83,7 @@ class Streams:
 
     def follow_all(self) -> None:
         """Hold later kernels until other libraries' work is done. Their streams may be unknown, or destroyed by now."""
-        if self._process == os.getpid():
+        if not self.is_inherited:
             with self._lock:
                 self.gpu.record_all_streams(self._all_work)
                 self.gpu.wait_event(self.compute, self._all_work)
@@ -85,15 +96,16 @@ class Streams:
     def copy(self, destination: int, source: int, nbytes: int, direction: Direction, pinned: object) -> None:
         """Queue a copy, and keep `pinned`, which owns the host's side, until it is done."""
         with self._lock:
-            self._queue_copy(destination, source, nbytes, direction, pinned)
+            self._hold(_Held(self._queue_copy(destination, source, nbytes, direction), pinned, nbytes))
             self.order(self.copying, self.compute)
 
-    def _queue_copy(self, destination: int, source: int, nbytes: int, direction: Direction, pinned: object) -> None:
+    def _queue_copy(self, destination: int, source: int, nbytes: int, direction: Direction) -> int:
+        """Gives the event of its end."""
         self.let_go()
         self.order(self.compute, self.copying)
         if nbytes:
             self.gpu.copy(destination, source, nbytes, direction, self.copying)
-        self._hold(self.copying, pinned, nbytes)
+        return self._mark(self.copying)
 
     def stage(self, nbytes: int) -> Span:
         pinned = self._allocate_pinned(nbytes)
@@ -102,33 +114,33 @@ class Streams:
     def transfer(self, to: Span, source: Span) -> Transfer:
         return _GpuTransfer(self, to, source)
 
-    def start(self, transfer: Transfer, copy: tuple[Any, ...]) -> None:
+    def start(self, transfer: _GpuTransfer) -> None:
         """Queue a copy beside the kernels that follow."""
         with self._lock:
-            if len(self._started) >= _MOST_STARTED:
-                self.wait(next(iter(self._started)))
-            self._queue_copy(*copy)
-            self._started[transfer] = self._mark(self.copying)
+            if transfer.buffer is not None:
+                holders = [other for other in self._started if other.buffer is not None]
+                if len(holders) >= _MOST_STARTED:
+                    self.wait(holders[0])
+            self._started[transfer] = _Held(self._queue_copy(*transfer.copy), transfer.pinned, transfer.copy[2])
 
     def wait(self, last: Transfer | None = None) -> None:
         """Make later kernels wait for a started transfer and those before it, or for all. The host does not wait."""
         with self._lock:
             while self._started and (last is None or last in self._started):
-                transfer, event = next(iter(self._started.items()))
-                self.gpu.wait_event(self.compute, event)
-                del self._started[transfer]
-                self.gpu.destroy_event(event)
+                transfer, held = next(iter(self._started.items()))
+                self.gpu.wait_event(self.compute, held.event)
+                self._hold(self._started.pop(transfer))  # counted only now, so that no start holds up the host
                 transfer.finish()
 
-    def _hold(self, stream: int, owner: object, nbytes: int) -> None:
-        self._held.append(_Held(self._mark(stream), owner, nbytes))
-        self._held_bytes += nbytes
+    def _hold(self, held: _Held) -> None:
+        self._held.append(held)
+        self._held_bytes += held.nbytes
 
     def let_go(self) -> None:
         """Drop what finished work was holding."""
         with self._lock:
             while self.orphans:
-                self._hold(self.compute, self.orphans.popleft(), 0)
+                self._hold(_Held(self._mark(self.compute), self.orphans.popleft(), 0))
             while self._held and (self._held_bytes > _MOST_HELD_BYTES or self.gpu.query_event(self._held[0].event)):
                 self.gpu.synchronize_event(self._held[0].event)
                 done = self._held.popleft()

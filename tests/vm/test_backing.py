@@ -1,9 +1,13 @@
 """Each kind of backing on each device, and the thread that runs the transfers of files."""
 
+import contextlib
 import errno
 import os
 import signal
+import sys
 import threading
+import time
+import weakref
 
 import pytest
 
@@ -130,15 +134,81 @@ def test_a_transfer_that_failed_at_its_wait_is_not_tried_again_behind_the_caller
     assert passed.wait(60) and tries == [1]
 
 
-def test_ctrl_c_ends_a_wait_and_the_transfer_may_be_waited_for_again():
-    begun, go_on, runs, main = threading.Event(), threading.Event(), [], threading.get_ident()
-    transfer = FileTransfer(lambda: (begun.set(), go_on.wait(60), runs.append(1))).start()
+@pytest.mark.parametrize("end", [FileTransfer.wait, FileTransfer.cancel])
+def test_ctrl_c_is_raised_only_once_the_thread_has_left_the_bytes(end):
+    begun, runs, main = threading.Event(), [], threading.get_ident()
+
+    def work():
+        begun.set()
+        while sys._current_frames()[main].f_code.co_name not in ("complete", "abandon"):
+            time.sleep(0.01)
+        time.sleep(0.02), signal.pthread_kill(main, signal.SIGINT), time.sleep(0.05), runs.append(1)
+
+    transfer = FileTransfer(work).start()
     assert begun.wait(60)
     with pytest.raises(KeyboardInterrupt):
-        threading.Timer(0.05, signal.pthread_kill, [main, signal.SIGINT]).start()
-        transfer.wait()
-    go_on.set(), transfer.wait()
+        end(transfer)
     assert runs == [1]
+
+
+def test_cancel_skips_what_is_queued_sees_out_what_has_begun_and_hides_its_error():
+    begun, go_on, passed, log = threading.Event(), threading.Event(), threading.Event(), []
+    first = FileTransfer(lambda: (begun.set(), go_on.wait(60), time.sleep(0.05), log.append(1), os.write(-1, b"")))
+    first.start(lambda: log.append("done"))
+    second, _ = FileTransfer(lambda: log.append(2)).start(), FileTransfer(passed.set).start()
+    assert begun.wait(60)
+    second.cancel(), go_on.set(), first.cancel()
+    assert log == [1] and passed.wait(60) and log == [1]
+    with pytest.raises(RuntimeError, match="cancelled"):
+        second.wait()
+
+
+def test_a_wait_does_not_queue_behind_other_transfers():
+    go_on, log = threading.Event(), []
+    first = FileTransfer(lambda: log.append(go_on.wait(60))).start()
+    FileTransfer(lambda: log.append("second")).start().wait()
+    go_on.set(), first.wait()
+    assert log == ["second", True]
+
+
+@pytest.mark.parametrize("ending", ["cancelled", "never started", "failed"])
+def test_a_transfer_that_has_ended_holds_nothing(backing, plain, ending, monkeypatch, without_gc):
+    tensor, span = on(plain, DATA)
+    monkeypatch.setattr(os, "preadv", lambda *_: os.write(-1, b""))
+    owner, transfer = weakref.ref(tensor), backing.read(span)
+    del tensor, span
+    if ending != "never started":
+        transfer.start()
+    with contextlib.suppress(OSError):
+        transfer.wait() if ending == "failed" else transfer.cancel()
+    assert owner() is None
+
+
+def test_the_thread_goes_on_during_a_kernel():
+    x, runs, interval = flow.ones(512, 512), [], sys.getswitchinterval()
+    x @ x
+    sys.setswitchinterval(1000)  # so only a kernel that lets go of the GIL gives the thread a turn
+    try:
+        FileTransfer(lambda: None).start()  # making the thread is a turn too
+        FileTransfer(lambda: runs.append(1)).start()
+        assert any((x @ x, runs)[1] for _ in range(1000))
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def test_a_finalizer_may_wait_for_a_transfer_that_was_running_at_exit():
+    code = """
+        import os, signal, threading, time
+        from minitensor.vm.io import FileTransfer
+        class Last:
+            def __del__(self, write=os.write):
+                self.transfer.wait(), write(1, b"done")
+        signal.alarm(200)
+        last, begun = Last(), threading.Event()
+        last.transfer = FileTransfer(eval("lambda: (begun.set(), sleep(0.1))", dict(begun=begun, sleep=time.sleep)))
+        last.transfer.start(), begun.wait()
+    """
+    assert run_python(code) == "done"
 
 
 def test_with_no_thread_to_be_had_the_wait_does_the_work(monkeypatch):
