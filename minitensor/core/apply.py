@@ -15,7 +15,6 @@ from minitensor.base.mode import current as current_mode
 from minitensor.base.op import Op
 from minitensor.base.spec import NUMBER_SPECS, Spec
 from minitensor.core import exchange
-from minitensor.core.generator import Generator
 from minitensor.core.node import Edge
 from minitensor.core.op_node import Names, OpNode, wanted_by_rules
 from minitensor.core.saved import Packed, Saved, save
@@ -36,8 +35,8 @@ _NUMBER_KEYS = {kind: (spec, None, True) for kind, spec in NUMBER_SPECS.items()}
 def apply(op: Op, inputs: Sequence[Any], attrs: tuple[Any, ...] = ()) -> Any:
     """Run an op, and record it for backward. The result is a tensor, or a tuple if the op has several outputs.
 
-    An input is a tensor, a number, None, or a Generator, which stands for the two inputs `seed` and `offset`. This is
-    the hottest function in the library, so the common case calls as little as it can.
+    An input is a tensor, a number or None. This is the hottest function in the library, so the common case calls as
+    little as it can.
     """
     mode = current_mode()
     if op.kernel is None:
@@ -107,8 +106,6 @@ def _converted(op: Op, inputs: Sequence[Any]) -> list[Any]:
     for x in inputs:
         if isinstance(x, Tensor) or type(x) in NUMBER_SPECS:
             plain.append(x)
-        elif isinstance(x, Generator):
-            plain += x._draw()
         elif isinstance(x, np.ndarray):
             plain.append(exchange.copy_in(x, exchange.dtype_of(op.name, x.dtype)))
         elif isinstance(x, np.bool_):

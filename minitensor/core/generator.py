@@ -68,12 +68,12 @@ class Generator:
         state = row_major_copy(spec, new_state._storage.vm, new_state._offset)
         return self._restart(*_STATE.unpack(memory_of(state)))
 
-    def _draw(self) -> tuple[int, int]:
-        """The seed, as a signed word, and the offset for one op."""
-        current = mode.current()
+    def _draw(self, where: devices.device) -> tuple[int, int]:
+        """The seed, as a signed word, and the offset for one op on that device."""
+        current, source = mode.current(), _META_GENERATOR if where.type == "meta" else self
         if current.region is None:
-            return current.interceptor.draw(self)
-        return current.region.draw(partial(current.interceptor.draw, self))
+            return current.interceptor.draw(source)
+        return current.region.draw(partial(current.interceptor.draw, source))
 
     def _advance(self) -> tuple[int, int]:
         with _drawing:
@@ -84,6 +84,8 @@ class Generator:
 
 default_generator = Generator()
 default_generator.seed()
+# Draws on meta give no numbers, so they must not change later ones. They still differ, or a Graph would merge them.
+_META_GENERATOR = Generator(devices.META)
 
 
 def generator_or_default(op: str, generator: Any) -> Generator:

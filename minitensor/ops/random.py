@@ -71,7 +71,8 @@ DROPOUT_ = DROPOUT.in_place()
 def _floats(name: str, op: Op, first: float, second: float, spec: Spec, generator: Any, options: Options) -> Tensor:
     if not spec.dtype.is_floating_point:
         raise RuntimeError(f"{name}: needs a floating-point dtype, not {spec.dtype.name}")
-    seed, offset = (default_generator if generator is None else generator_or_default(name, generator))._draw()
+    source = default_generator if generator is None else generator_or_default(name, generator)
+    seed, offset = source._draw(spec.device)
     result: Tensor = apply(op, (first, second, seed, offset), (spec,))
     return finished(name, result, options) if options else result
 
@@ -174,7 +175,8 @@ def randint(
     if not lowest <= low < high <= highest + 1:
         raise RuntimeError(f"randint: [{low}, {high}) is empty, or does not fit in {spec.dtype.name}")
     span = min(high - low, 2**64 - 1)
-    return create(RANDINT, (low, span - (span >> 63 << 64), generator_or_default("randint", generator)), spec, options)
+    seed, offset = generator_or_default("randint", generator)._draw(spec.device)
+    return create(RANDINT, (low, span - (span >> 63 << 64), seed, offset), spec, options)
 
 
 def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
@@ -216,7 +218,7 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     if not training or p == 0:
         return input
     scale = 1 / (1 - p) if p < 1 else 0.0
-    return apply(DROPOUT_ if inplace else DROPOUT, (input, float(p), scale, generator_or_default("dropout", None)))
+    return apply(DROPOUT_ if inplace else DROPOUT, (input, float(p), scale, *default_generator._draw(input.device)))
 
 
 CHECK_WEIGHTS = guard(

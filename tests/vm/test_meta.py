@@ -160,6 +160,24 @@ def test_hooks_checkpoints_and_the_recorder_work_there():
     assert max(peak(offloaded), peak(in_segments)) < peak(lambda: model(images))
 
 
+DRAWS = {
+    "layer": lambda x: nn.Linear(2, 2, device=x.device),
+    "randint": lambda x: flow.randint(9, (2,), device=x.device, generator=flow.default_generator),
+    "dropout": nn.functional.dropout,
+    "attention": lambda x: nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5),
+    "checkpoint": lambda x: checkpoint(nn.functional.dropout, x).sum().backward(),
+    "graph": lambda x: nn.Graph.trace(nn.functional.dropout)(x.detach()),
+}
+
+
+@pytest.mark.parametrize("draw", DRAWS)
+def test_draws_there_do_not_change_later_ones(draw):
+    expected = flow.rand(3, generator=flow.manual_seed(0)).tolist()
+    flow.manual_seed(0)
+    DRAWS[draw](flow.ones(1, 2, 2, device="meta", requires_grad=True))
+    assert flow.rand(3).tolist() == expected
+
+
 def test_a_budget_can_be_tried_there(no_budget):
     with flow.device("meta+remat"):
         model, x = nn.Sequential(*(nn.Tanh() for _ in range(64))), flow.ones(1 << 28, requires_grad=True)

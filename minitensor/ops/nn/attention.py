@@ -206,6 +206,6 @@ def scaled_dot_product_attention(
     ]
     while mask is not None and mask.ndim < len(batch) + 2:
         mask = mask.unsqueeze(0)
-    dropout = (p, 1 / (1 - p) if p < 1 else 0.0, *default_generator._draw()) if p else (None,) * 4
+    dropout = (p, 1 / (1 - p) if p < 1 else 0.0, *default_generator._draw(query.device)) if p else (None,) * 4
     out: Tensor = apply(ATTENTION, (*tensors, mask, scale, *dropout), (bool(is_causal),))[0]
     return out.flatten(-4, -3) if is_grouped else out
