@@ -12,6 +12,7 @@ from minitensor.core.grad_mode import no_grad
 from minitensor.core.parameter import Parameter
 from minitensor.core.tensor import Tensor
 from minitensor.module.protocol import ModuleLike
+from minitensor.ops.tensor.creation import zeros_like
 
 _MOST_KEYS_SHOWN = 10
 
@@ -148,6 +149,11 @@ def _assign(sources: dict[Tensor, Tensor], slots: Collection[_Slot]) -> None:
     for target, source in sources.items():
         source._storage.keep()
         sources[target] = Parameter(source, target.requires_grad) if isinstance(target, Parameter) else source.detach()
+    homes = {module: sources[tensor].device for module, _, tensor in slots if tensor in sources}
+    for module, name, tensor in slots:
+        if name in module._optional_state and tensor not in sources and module in homes:  # it goes with the rest
+            home = homes[module]
+            sources[tensor] = zeros_like(tensor, device=home) if tensor.is_meta else tensor.to(home)
     replace(sources, slots)
 
 

@@ -232,6 +232,19 @@ def test_assign_gives_a_meta_model_the_tensors_themselves():
     assert model[2].weight is model[0].weight and model[0].weight.requires_grad
 
 
+@pytest.mark.parametrize("has_hook", [False, True])
+@pytest.mark.parametrize(("built_on", "count"), [("meta", 1), ("cpu", 2)])
+def test_assign_brings_along_a_counter_that_old_weights_lack(plain, built_on, count, has_hook):
+    model, state = tied().to(built_on), tied().to(plain).state_dict()
+    model(flow.ones(2, 3, device=built_on))
+    del state["1.num_batches_tracked"]
+    if has_hook:  # with which modules load one by one
+        model.register_load_state_dict_post_hook(lambda module, keys: None)
+    model.load_state_dict(state, assign=True)
+    model(flow.ones(2, 3, device=plain))
+    assert (model[1].num_batches_tracked.device, model[1].num_batches_tracked.item()) == (plain, count)
+
+
 def test_a_state_with_meta_tensors_leaves_a_real_model_alone():
     model, state = tied(), tied().state_dict()
     before = bits(model.state_dict().values())
