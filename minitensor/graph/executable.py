@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, partial
 from typing import Any
 
-from minitensor.base.devices import CPU, device
+from minitensor.base.devices import CPU, META, device
 from minitensor.graph.ir import Node, Program, Value
 from minitensor.graph.passes.memory_plan import MemoryPlan
 from minitensor.memory.allocator import ALIGNMENT
@@ -66,7 +66,9 @@ class Routine:
         if (node := self.nodes[places[0]]).op.host:
             return (self._host_call if node.is_host_call else self._transfer)(places[0], slots)
         segment = [(self.calls[place], self._bound(place, slots)) for place in places]
-        return runtime.plain_executor(node.specs[0].device).join(segment, len(slots))
+        replay = runtime.plain_executor(node.specs[0].device).join(segment, len(slots))
+        has_meta = any((x.device if type(x) is Value else x) is META for x in slots)
+        return partial(_without_meta, replay) if has_meta and node.specs[0].device is not META else replay
 
     def _polls(self) -> dict[int, list[Callable[[], None]]]:
         """After which nodes to attend to the work that host calls have left under way.
@@ -113,6 +115,12 @@ def _timed(node: Node, call: Call, replay: Replay, storages: list[VmStorage]) ->
     if (timer := DeviceExecutor.timer) is None:
         return replay(storages)
     return timer(call, partial(replay, storages), "recomputed" if node.is_recomputed else node.phase, node.scope)
+
+
+def _without_meta(replay: Replay, storages: list[VmStorage]) -> None:
+    """A launch asks every storage for its address, even those that it does not use."""
+    nothing = runtime.plain_executor(CPU).storage_at(0, 0, None)
+    replay([nothing if x.device is META else x for x in storages])
 
 
 def _window(place: Place, value: Value, storages: list[VmStorage]) -> VmStorage:

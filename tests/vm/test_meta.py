@@ -200,6 +200,13 @@ def test_a_graph_trains_there(has_amp):
     assert (loss.device, loss.shape, graph.step_was_skipped) == (META, (), False)
 
 
+def test_a_graph_may_work_on_real_tensors_too(plain):
+    model = nn.Linear(2, 5, device="meta")
+    graph = nn.Graph.trace(lambda x: (x + 1, model((x / 255).to("meta"))))
+    real, logits = graph(flow.ones(3, 2, device=plain))
+    assert (real.tolist(), logits.device, logits.shape) == ([[2, 2]] * 3, META, (3, 5))
+
+
 # Modules
 
 
