@@ -119,7 +119,11 @@ class Training:
     def trace_update(self, tracer: Tracer, scaled: ScaledGradients) -> list[Tensor]:
         """Returns what the loss scaling has to report."""
         if all(x._grad is None for x in self.parameters()):
-            raise TraceError("this Graph has an optimizer, so its build() must call backward() on a loss")
+            raise TraceError(
+                "this Graph has an optimizer, so its build() must call backward() on a loss that depends on that "
+                "optimizer's parameters. If the model's were replaced, as by load_state_dict(assign=True), make a new "
+                "optimizer and Graph"
+            )
         tracer.phase = "update"
         skip, first = scaled.finish(), 0
         for optimizer, group in self.groups():

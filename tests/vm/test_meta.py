@@ -252,6 +252,13 @@ def test_assign_brings_along_a_counter_that_old_weights_lack(plain, built_on, co
     assert (model[1].num_batches_tracked.device, model[1].num_batches_tracked.item()) == (plain, count)
 
 
+def test_a_graph_says_that_assign_has_left_its_optimizer_behind():
+    graph = Training(model := mlp().to("meta"))
+    model.load_state_dict(mlp().state_dict(), assign=True)
+    with pytest.raises(nn.graph.TraceError, match=r"assign=True\), make a new optimizer"):
+        graph(*rows(4))
+
+
 def test_a_state_with_meta_tensors_leaves_a_real_model_alone():
     model, state = tied(), tied().state_dict()
     before = bits(model.state_dict().values())
