@@ -133,6 +133,11 @@ class Mode:
         """Whether backward may come to need what is being computed."""
         return self.grad_enabled or self.inside == "function"
 
+    @property
+    def is_rerun(self) -> bool:
+        """Whether a checkpoint is running its function again."""
+        return self.region is not None and self.region.is_rerun
+
 
 _mode = ContextVar("minitensor.mode", default=Mode())  # noqa: B039 (a Mode is frozen)
 current, restore = _mode.get, _mode.set

@@ -40,8 +40,7 @@ class Generator:
 
     def _restart(self, seed: int, offset: int) -> Generator:
         mode.side_effect("a generator cannot be seeded")
-        region = mode.current().region
-        if region is None or not region.is_rerun:  # a rerun takes logged draws, and must leave later ones alone
+        if not mode.current().is_rerun:  # a rerun takes logged draws, and must leave later ones alone
             with _drawing:
                 self._seed, self._offset = seed, offset
         return self

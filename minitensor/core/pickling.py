@@ -51,7 +51,7 @@ def reduce(self: Tensor) -> tuple[Any, ...]:
 
 def deepcopy(self: Tensor, memo: dict[int, Any]) -> Tensor:
     region = mode.current().region
-    if history.grad_fn(self) and not (region and region.is_rerun):  # where even a leaf that is an input has a history
+    if history.grad_fn(self) and not mode.current().is_rerun:  # where even a leaf that is an input has a history
         raise RuntimeError("deepcopy: only leaf tensors can be copied this way; use clone() or detach()")
     with mode.using(region=None):  # a checkpoint knows the copy by its source, with no need to read it
         result = memo[id(self)] = rebuild(*_parts(self, copy.deepcopy(self._storage, memo)))

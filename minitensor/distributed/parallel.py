@@ -80,7 +80,7 @@ class DistributedDataParallel(Module):
             home = next(self.module.parameters()).device
             args, kwargs = map_leaves(lambda x: x.to(home) if isinstance(x, Tensor) else x, (args, kwargs))
         result, now = self.module(*args, **kwargs), mode.current()
-        if now.grad_enabled and get_world_size() > 1 and not (now.region and now.region.is_rerun):
+        if now.grad_enabled and get_world_size() > 1 and not now.is_rerun:
             reducer.note_forward(self, result, now.interceptor.syncs_grads(bool(self.require_backward_grad_sync)))
         return result
 

@@ -174,7 +174,7 @@ class Tracer(Executor, mode.Interceptor):
 
     def _record(self, call: Call, reads: Sequence[Any]) -> Node:
         current = mode.current()
-        is_rerun = current.region is not None and current.region.is_rerun
+        is_rerun = current.is_rerun
         phase: Phase = self.phase or ("backward" if is_rerun or current.inside == "backward" else "forward")
         scope = self._scope_in_backward if phase == "backward" and not is_rerun else self._scope
         node = Node(call.op, call.attrs, tuple(reads), (), call.outputs, phase, scope, is_rerun)

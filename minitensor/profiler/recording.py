@@ -67,7 +67,7 @@ class _Recording:
         start, result = self.now(), launch()
         executor.wait()
         seconds = self.now() - start
-        if current.region is not None and current.region.is_rerun:
+        if current.is_rerun:
             kind = "recomputed"
         self.events.append(
             Event(

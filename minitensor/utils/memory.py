@@ -113,7 +113,7 @@ class Recorder:
             Sample(
                 call.op.name,
                 time.perf_counter() - self._start,
-                is_replay or (current.region is not None and current.region.is_rerun),
+                is_replay or current.is_rerun,
                 max(evictions - self._evictions, 0),
                 parameters,
                 gradients,
