@@ -15,6 +15,7 @@ from typing import Any, Self
 
 from minitensor.base import mode
 from minitensor.base.devices import CPU
+from minitensor.base.paths import StrPath
 from minitensor.profiler.attribution import Attribution
 from minitensor.profiler.averages import Average, Averages
 from minitensor.profiler.events import Event, chrome_events, flops_of, name_of
@@ -194,7 +195,7 @@ class profile:
                 groups[(".".join(path) or "(no module)",)].append(event)
         return self._averages(groups)
 
-    def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
+    def export_chrome_trace(self, path: StrPath) -> None:
         """Write JSON for Perfetto or chrome://tracing."""
         trace = {"traceEvents": [entry for event in self.events() for entry in chrome_events(event)]}
         with replacing(os.fspath(path)) as temporary:

@@ -5,12 +5,13 @@ import io
 import os
 from typing import IO, Any, BinaryIO, cast
 
+from minitensor.base.paths import StrPath
 from minitensor.serialization import header, reader, shards, torch_files
 from minitensor.serialization.errors import LoadError, Unreadable
 from minitensor.serialization.placement import MapLocation, Placement
 from minitensor.serialization.writer import Writer
 
-File = str | os.PathLike[str] | IO[bytes]
+File = StrPath | IO[bytes]
 
 
 def save(obj: object, f: File) -> None:

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from minitensor.base.extras import require
+from minitensor.base.paths import StrPath
 from minitensor.serialization.atomic import replacing
-
-StrPath = str | os.PathLike[str]
 
 _FORMATS = ("png", "jpg", "jpeg", "pdf", "svg")
 

@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from minitensor.base import devices, mode
+from minitensor.base.paths import StrPath
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor
 from minitensor.memory.allocator import ALIGNMENT, MIB
 from minitensor.module.module import Module
 from minitensor.optim.optimizer import Optimizer
 from minitensor.serialization.atomic import replacing
-from minitensor.utils.figures import StrPath, drawing
+from minitensor.utils.figures import drawing
 from minitensor.vm import runtime
 from minitensor.vm.executor import Call
 from minitensor_kernels.layout import round_up

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from minitensor.base import dtypes
 from minitensor.base.devices import CPU
+from minitensor.base.paths import StrPath
 from minitensor.core.tensor import Tensor
 from minitensor.ops.tensor.creation import empty
-from minitensor.vision.image_files import StrPath
 
 _TYPES = {
     0x08: dtypes.uint8,

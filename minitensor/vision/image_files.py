@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from minitensor.base.extras import require
-
-StrPath = str | os.PathLike[str]
+from minitensor.base.paths import StrPath
 
 _EXTENSIONS = re.compile(r"\.(a?png|avif|bmp|dib|gif|hei[cf]|j(pe?g|pe|f?if)|mpo|p[bgnp]m|pjp(eg)?|tiff?|webp)\Z", re.I)
 # Not BMP's, which is too short to tell by, nor TIFF's, which cameras' raw files share.

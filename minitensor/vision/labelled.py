@@ -6,11 +6,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from minitensor.base.paths import StrPath
 from minitensor.core.tensor import Tensor
 from minitensor.utils.data import Dataset
 from minitensor.vision import patterns
 from minitensor.vision.idx import find_idx, read_idx
-from minitensor.vision.image_files import StrPath, files_below, is_image_file, load_image, subfolders
+from minitensor.vision.image_files import files_below, is_image_file, load_image, subfolders
 
 Transform = Callable[[Any], Any] | None
 

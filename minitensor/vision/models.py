@@ -7,7 +7,7 @@ import enum
 from collections.abc import Sequence
 from typing import Any, TypedDict, Unpack
 
-from minitensor.vision.image_files import StrPath
+from minitensor.base.paths import StrPath
 from minitensor.vision.preprocessing import Preprocessing
 from minitensor.vision.pretrained import load_pretrained
 from minitensor.vision.resnet import BasicBlock, Bottleneck, ResNet

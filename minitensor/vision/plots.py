@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from minitensor.utils.figures import StrPath, drawing, plot_format
+from minitensor.base.paths import StrPath
+from minitensor.utils.figures import drawing, plot_format
 
 __all__ = ["plot_curves", "plot_format"]
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from minitensor.base.extras import require
+from minitensor.base.paths import StrPath
 from minitensor.core.tensor import Tensor
 from minitensor.serialization import load
-from minitensor.vision.image_files import StrPath
 from minitensor.vision.image_ops import PILLOW_FILTERS
 from minitensor.vision.preprocessing import Preprocessing
 from minitensor.vision.resnet import ResNet

@@ -11,6 +11,7 @@ import numpy as np
 from minitensor.base import dtypes
 from minitensor.base.devices import CPU
 from minitensor.base.extras import require
+from minitensor.base.paths import StrPath
 from minitensor.core.generator import Generator
 from minitensor.core.tensor import Tensor
 from minitensor.ops.random import randint
@@ -20,7 +21,6 @@ from minitensor.serialization.errors import LoadError, Unreadable, interpreting
 from minitensor.serialization.limits import of_type
 from minitensor.vision.downloads import fetch
 from minitensor.vision.idx import find_idx
-from minitensor.vision.image_files import StrPath
 from minitensor.vision.image_ops import to_pillow
 from minitensor.vision.labelled import FASHION_CLASSES, IDXDataset, LabelledImages, Transform
 

@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from minitensor.base.extras import require
+from minitensor.base.paths import StrPath
 from minitensor.vision.datasets import GeneratedPatterns, IDXDataset, ImageFolder, LabelledImages
 from minitensor.vision.idx import find_idx
-from minitensor.vision.image_files import StrPath, subfolders
+from minitensor.vision.image_files import subfolders
 from minitensor.vision.preprocessing import Preprocessing
 
 __all__ = ["Task", "open_task"]
