@@ -140,7 +140,7 @@ def test_tensors_can_be_copied_loaded_and_offloaded_there(plain, device, tmp_pat
     assert (there.load() + 1).is_meta
 
 
-def test_hooks_checkpoints_and_the_recorder_work_there():
+def test_hooks_checkpoints_and_the_recorder_work_there(without_gc):
     model, (images, labels) = nets.residual_net(2).to("meta"), nets.batch("meta")
 
     def peak(forward):
