@@ -29,7 +29,9 @@ def _undoing(root: ModuleLike) -> Callable[[], None]:
     tables: list[Any] = [table for x in root.modules() for table in (vars(x), x._parameters, x._buffers, x._modules)]
     contents = list(map(copy.copy, tables))
     memory = {x: x.detach() for x in (*root.parameters(), *root.buffers())}
-    spares = {x: (data._version, data.to(devices.for_cpu(x.device), copy=True)) for x, data in memory.items()}
+    spares = {
+        x: (data._version, data.to(devices.for_cpu(x.device), copy=True)) for x, data in memory.items() if not x.is_meta
+    }
 
     def undo() -> None:
         for table, before in zip(tables, contents, strict=True):
@@ -38,8 +40,9 @@ def _undoing(root: ModuleLike) -> Callable[[], None]:
         for x, (version, values) in spares.items():
             if memory[x]._version != version:
                 memory[x].copy_(values)
-            if loading.place(x) != loading.place(memory[x]):
-                x.data = memory[x]
+        for x, data in memory.items():
+            if loading.place(x) != loading.place(data):
+                x.data = data
 
     return undo
 

@@ -259,6 +259,16 @@ def test_a_graph_says_that_assign_has_left_its_optimizer_behind():
         graph(*rows(4))
 
 
+def test_a_meta_model_with_loading_code_of_its_own_can_be_assigned_to():
+    model, state = tied().to("meta"), tied().state_dict()
+    model[1].register_load_state_dict_pre_hook(lambda *arguments: None)
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        model.load_state_dict(state | {"2.bias": flow.ones(4)}, assign=True)
+    assert all(x.is_meta for x in model.state_dict().values())
+    model.load_state_dict(state, assign=True)
+    assert bits(model.state_dict().values()) == bits(state.values()) and model[2].weight is model[0].weight
+
+
 def test_a_state_with_meta_tensors_leaves_a_real_model_alone():
     model, state = tied(), tied().state_dict()
     before = bits(model.state_dict().values())
