@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-_NAME = re.compile(r"(cpu|cuda|meta)(?::(0|[1-9][0-9]{0,2}))?(\+remat)?")
+TYPES = "cpu", "cuda", "meta"
+_NAME = re.compile(f"({'|'.join(TYPES)})" + r"(?::(0|[1-9][0-9]{0,2}))?(\+remat)?")
 _known: dict[str, device] = {}
 
 

@@ -9,7 +9,7 @@ GPU, so does one that its readers can do for themselves, and the casts of a tens
 from contextlib import ExitStack
 
 from minitensor.amp.autocast_mode import autocast
-from minitensor.base import dtypes
+from minitensor.base import devices, dtypes
 from minitensor.base.spec import make_spec
 from minitensor.graph.ir import Node, Program, Uses, Value, uses_in
 from minitensor.vm.copies import CLONE
@@ -18,7 +18,7 @@ from minitensor.vm.fusion import Read, can_give
 
 def casting_to(dtype: dtypes.dtype | None) -> ExitStack:
     stack = ExitStack()
-    for device_type in ("cpu", "cuda", "meta") if dtype else ():
+    for device_type in devices.TYPES if dtype else ():
         stack.enter_context(autocast(device_type, dtype))
     return stack
 
