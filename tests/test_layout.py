@@ -90,6 +90,7 @@ def test_only_the_vm_and_the_graph_ask_which_executor_there_is():
     """All else goes through `Executor` and `Interceptor`."""
     allowed = "minitensor.vm", "minitensor.graph", "minitensor.remat", "minitensor.base.devices"
     asking = "tracer", "_tracer", "Tracer", "is_traced", "rematable", "remat_executor", "RematExecutor"
+    asking += "TracedStorage", "CpuExecutor", "MetaExecutor", "MetaStorage", "meta_executor"
     found = {
         (dotted(path), name)
         for path in LIBRARY
