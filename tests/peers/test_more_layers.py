@@ -234,6 +234,11 @@ def test_a_recurrent_network(name, options, batch):
     )
 
 
+@pytest.mark.parametrize("name", ["LSTM", "GRU", "RNN"])
+def test_a_recurrent_network_over_several_runs_of_steps(name):
+    compare_recurrent(twins(name, 3, 4, **STACKED), (2, 37, 3), [(4, 2, 4)] * (1 + (name == "LSTM")))
+
+
 @pytest.mark.parametrize("batch", [(2,), ()])
 @pytest.mark.parametrize(
     ("name", "options"),

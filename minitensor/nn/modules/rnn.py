@@ -1,5 +1,6 @@
 """Recurrent networks over whole sequences."""
 
+import math
 import warnings
 from typing import Any, ClassVar
 
@@ -11,6 +12,10 @@ from minitensor.ops.math.matmul import linear
 from minitensor.ops.random import dropout
 from minitensor.ops.tensor.creation import empty
 from minitensor.ops.tensor.joining import cat, stack
+
+# A budget's floor is the largest call, and the gates of a whole sequence are up to four times as large as its output.
+# So they are made for a run of steps at a time, which is still long enough to be a fast product.
+_MOST_RUNS, _LEAST_RUN = 8, 16
 
 
 def _steps(x: Tensor) -> tuple[Tensor, ...]:
@@ -76,14 +81,16 @@ class _Network(Recurrent):
         """Does nothing. In PyTorch it lays the weights out for cuDNN."""
 
     def _sweep(self, x: Tensor, state: State, suffix: str) -> tuple[Tensor, State]:
-        """One layer in one direction. The inputs' share of the gates is one product for all steps."""
+        """One layer in one direction. The inputs' share of the gates is one product for each run of steps."""
         step, recurrence = MODES[self.mode][1], self._affine(f"hh{suffix}")
         direction, outputs = -1 if suffix.endswith("_reverse") else 1, []
-        for from_input in _steps(linear(x, *self._affine(f"ih{suffix}")))[::direction]:
-            state = step(from_input, linear(state[0], *recurrence), state)
-            if self.proj_size:
-                state = linear(state[0], getattr(self, f"weight_hr{suffix}")), state[1]
-            outputs.append(state[0])
+        length = max(_LEAST_RUN, math.ceil(len(x) / _MOST_RUNS))
+        for run in x.split(length)[::direction] if len(x) > length else [x]:
+            for from_input in _steps(linear(run, *self._affine(f"ih{suffix}")))[::direction]:
+                state = step(from_input, linear(state[0], *recurrence), state)
+                if self.proj_size:
+                    state = linear(state[0], getattr(self, f"weight_hr{suffix}")), state[1]
+                outputs.append(state[0])
         return stack(outputs[::direction]), state
 
     def forward(self, input: Tensor, hx: Any = None) -> tuple[Tensor, Any]:
