@@ -1,6 +1,7 @@
 """The CPU as a device: its memory and its threads. The counters cover workspace and remat tensors too."""
 
 from minitensor.base.devices import CPU as _CPU
+from minitensor.memory import spill_file as _spill_file
 from minitensor.vm import runtime as _runtime
 from minitensor.vm.executor import prepared as _prepared
 from minitensor_kernels.cpu import threads as _threads
@@ -55,8 +56,9 @@ def memory_summary() -> str:
 
 
 def empty_cache() -> None:
-    """Return the blocks that hold no tensor to the system."""
+    """Return the blocks that hold no tensor to the system, and the spill file's spare space to the disk."""
     _runtime.empty_cache(_CPU)
+    _spill_file.give_back()
 
 
 def get_num_threads() -> int:

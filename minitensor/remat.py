@@ -12,8 +12,9 @@ from minitensor.vm import offloading, runtime
 from minitensor.vm.remat.exclusion import exclusively
 from minitensor.vm.remat.executor import RematExecutor, value_of
 from minitensor.vm.remat.resident_set import Counts
+from minitensor.vm.spill import set_spill
 
-__all__ = ["Stats", "evict", "get_budget", "is_in_memory", "reset_stats", "set_budget", "stats"]
+__all__ = ["Stats", "evict", "get_budget", "is_in_memory", "reset_stats", "set_budget", "set_spill", "stats"]
 
 
 @dataclass(frozen=True)

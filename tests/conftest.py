@@ -105,6 +105,15 @@ def remat(plain, no_budget):
 
 
 @pytest.fixture
+def fresh_spill(monkeypatch):
+    """A spill file of the test's own, with the default settings before and after."""
+    monkeypatch.delenv("MINITENSOR_SPILL_DIR", raising=False)
+    flow.remat.set_spill()
+    yield
+    flow.remat.set_spill()
+
+
+@pytest.fixture
 def without_gc():
     """For tests that count bytes: memory has to come back by reference counting alone."""
     gc.collect()

@@ -15,7 +15,7 @@ from minitensor_kernels.layout import round_up
 
 _HUGE_PAGE = 2 << 20
 # Without it, Linux counts untouched pages against the machine's memory, and may then refuse a fork.
-_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 _mappings: dict[int, mmap.mmap] = {}
 
@@ -93,7 +93,7 @@ def reserve() -> Reservation:
     """Room for nearly as much as the machine has."""
     size = round_up(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 7 // 8, _HUGE_PAGE)
     is_limited = sys.platform == "linux" and resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
-    address = None if is_limited else acquire(size, _NO_RESERVE)
+    address = None if is_limited else acquire(size, NO_RESERVE)
     return _GrowingRange(size) if address is None else _WholeRange(address, size)
 
 

@@ -4,4 +4,5 @@ executor, preparing       the interface, and from an op and its inputs' specs to
 device, cpu, cuda, meta   the executors of devices. `remat/` wraps any of them
 runtime                   which executor a device, or a call, has
 storage, backing, io      bytes on a device, their copies off it, and the transfers between the two
+spill, staging, direct_io where those copies go; a GPU's way to a file; and the way round the system's cache
 """

@@ -6,16 +6,19 @@ dropping its bytes from the device costs nothing. A write makes the value *dirty
 
 from __future__ import annotations
 
+import errno
 import os
 import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import ModuleType
 
+from minitensor.base.interrupts import Finalized
 from minitensor.memory.sizes import format_bytes
 from minitensor.memory.spill_file import Extent
-from minitensor.vm import io
+from minitensor.vm import direct_io, io
 from minitensor.vm.io import Span, Transfer
 from minitensor.vm.storage import VmStorage
 
@@ -54,6 +57,10 @@ class HostBacking(Backing):
         self.nbytes, self._span = memory.nbytes, Span(memory.address, memory.nbytes, memory)
         self._synchronize = synchronize
 
+    def when_freed(self, action: Callable[[], object]) -> None:
+        self._finalizer = Finalized()
+        self._finalizer.__del__ = action
+
     def write(self, source: Span) -> Transfer:
         return io.copy(self._span, source)
 
@@ -70,29 +77,26 @@ class SpillBacking(Backing):
         self.nbytes = nbytes
 
     def write(self, source: Span) -> Transfer:
-        return io.FileTransfer(partial(self._write, source))
+        return io.to_file(partial(self._write, Extent(self.nbytes)), source)
 
-    def _write(self, source: Span) -> None:
-        extent = None
-        try:
-            extent = Extent(self.nbytes)
-            io.write_at(extent.descriptor, extent.position, source)
-        except OSError as error:
-            if extent:
-                extent.release()  # the traceback would keep the space
-            raise OSError(
-                error.errno,
-                f"cannot move {format_bytes(self.nbytes)} to a temporary file: {error.strerror}; "
-                "free some disk space, or point TMPDIR at another disk",
-            ) from None
+    def _write(self, extent: Extent, source: Span, start: int) -> None:
+        extent.fill(lambda _: _io_for(extent).write_at(extent.descriptor, extent.position + start, source))
         self._extent = extent
 
     def read(self, into: Span, start: int = 0) -> Transfer:
-        return io.from_file(self._read, into, start)
+        return io.from_file(lambda part, done: self._read(part, start + done), into)
 
     def _read(self, into: Span, start: int) -> None:
-        if not io.read_at(self._extent.descriptor, self._extent.position + start, into):
-            raise OSError("the temporary file that holds offloaded tensors has been cut short")
+        extent = self._extent
+        try:
+            if not _io_for(extent).read_at(extent.descriptor, extent.position + start, into):
+                raise OSError(errno.EIO, "it has been cut short")
+        except OSError as error:
+            raise extent.failure(f"read {format_bytes(self.nbytes)} back from", error) from None
+
+
+def _io_for(extent: Extent) -> ModuleType:
+    return direct_io if extent.is_direct else io
 
 
 class FileChangedError(OSError):
@@ -134,4 +138,4 @@ class FileBacking(Backing):
         self._file, self._position, self.nbytes = file, position, nbytes
 
     def read(self, into: Span, start: int = 0) -> Transfer:
-        return io.from_file(self._file.read, into, self._position + start)
+        return io.from_file(lambda part, done: self._file.read(part, self._position + start + done), into)

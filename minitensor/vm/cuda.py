@@ -11,14 +11,16 @@ from typing import Any
 from minitensor.base.devices import device
 from minitensor.base.errors import OutOfMemoryError
 from minitensor.base.op import Op
+from minitensor.memory import available
 from minitensor.memory.arena import Reservation
 from minitensor.memory.cuda import GpuMemory
 from minitensor.vm import verdicts
-from minitensor.vm.backing import HostBacking
+from minitensor.vm.backing import HostBacking, SpillBacking
 from minitensor.vm.cuda_graph import CudaGraph
 from minitensor.vm.device import DeviceExecutor, Rates, Replay, tf32
 from minitensor.vm.executor import Call
 from minitensor.vm.preparing import planned
+from minitensor.vm.spill import host_share
 from minitensor.vm.storage import VmStorage
 from minitensor.vm.streams import Streams
 from minitensor_kernels.cuda.driver import STUCK_TAG, CudaError, Gpu
@@ -99,6 +101,9 @@ class CudaExecutor(DeviceExecutor):
         units = self.gpu.properties.multi_processor_count
         return Rates(launches=1e5, operations=1.5e12 * units, bytes=18e9 * units, stored_bytes=20e9)
 
+    def free_bytes(self) -> int:
+        return available.less_margin(self.gpu.memory_info()[0])
+
     def reserve(self) -> Reservation:
         return self.gpu.reserve(self.gpu.properties.total_memory)
 
@@ -106,9 +111,12 @@ class CudaExecutor(DeviceExecutor):
         step = abs(source - destination)  # a copy on a GPU must not overlap itself
         if nbytes > _MOST_STEPS * step:
             try:
-                return self.write_out(self.span(source, nbytes)).read(self.span(destination, nbytes)).wait()
+                on_host = self.host_backing(nbytes)  # and never in a file, which can fail
             except OutOfMemoryError:
                 pass
+            else:
+                on_host.write(self.span(source, nbytes)).wait()
+                return on_host.read(self.span(destination, nbytes)).wait()
         for done in range(0, nbytes, step):
             self.gpu.copy(destination + done, source + done, min(step, nbytes - done), "within", self.streams.compute)
         return None
@@ -116,7 +124,8 @@ class CudaExecutor(DeviceExecutor):
     def host_backing(self, nbytes: int) -> HostBacking:
         return HostBacking(self._allocate_pinned(nbytes), self.synchronize)
 
-    new_backing = host_backing
+    def new_backing(self, nbytes: int) -> HostBacking | SpillBacking:
+        return host_share.new_backing(nbytes, self.host_backing)
 
     def write(self, storage: VmStorage, offset: int, data: bytes) -> None:
         stage = self.streams.stage(len(data))

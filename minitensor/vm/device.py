@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 from minitensor.base.devices import device
 from minitensor.base.spec import Spec
+from minitensor.memory import available
 from minitensor.memory.allocator import BinAllocator
 from minitensor.memory.arena import Reservation
 from minitensor.vm.backing import Backing, HostBacking, SpillBacking
@@ -134,6 +135,10 @@ class DeviceExecutor(Executor):
 
     def empty_cache(self) -> None:
         self.allocator.empty_cache()
+
+    def free_bytes(self) -> int:
+        """What the system could still give, less a margin for the rest of the process. What it holds is not counted."""
+        return available.less_margin(available.mappable())
 
     @abstractmethod
     def reserve(self) -> Reservation: ...

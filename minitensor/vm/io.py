@@ -1,6 +1,7 @@
 """Transfers of bytes between a device, main memory and files, which may run beside the caller.
 
-A GPU's run on its copy stream. Those of files run on one thread, which is made when the first of them is started.
+Those between a GPU and pinned memory run on its copy stream. Those of files run on one thread, which is made when the
+first of them is started.
 """
 
 from __future__ import annotations
@@ -29,12 +30,13 @@ _view_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t
 
 
 class Link(Protocol):
-    """A GPU's way to and from pinned memory."""
-
-    def stage(self, nbytes: int) -> Span:
-        """Fresh pinned memory."""
+    """A GPU's way to and from pinned memory, and through that to files."""
 
     def transfer(self, to: Span, source: Span) -> Transfer: ...
+
+    def from_file(self, read: FileAccess, into: Span) -> Transfer: ...
+
+    def to_file(self, write: FileAccess, source: Span) -> Transfer: ...
 
 
 class Span(NamedTuple):
@@ -51,6 +53,10 @@ class Span(NamedTuple):
 
     def part(self, start: int, nbytes: int) -> Span:
         return Span(self.address + start, nbytes, self.owner, self.link)
+
+
+# Moves a span of main memory to or from a file. The number is that span's offset within the transfer.
+FileAccess = Callable[[Span, int], None]
 
 
 class Transfer:
@@ -191,17 +197,13 @@ class _Thread:
 _thread = _Thread()
 
 
-def from_file(read: Callable[[Span, int], None], into: Span, start: int) -> Transfer:
-    """`read(span, start)` fills main memory. A GPU is filled through pinned memory, one part as the next is read."""
-    if (link := into.link) is None:
-        return FileTransfer(partial(read, into, start))
+def from_file(read: FileAccess, into: Span) -> Transfer:
+    return into.link.from_file(read, into) if into.link else FileTransfer(partial(read, into, 0))
 
-    def staged() -> None:
-        for done in range(0, into.nbytes, STAGE_BYTES):
-            read(stage := link.stage(min(into.nbytes - done, STAGE_BYTES)), start + done)
-            link.transfer(into.part(done, stage.nbytes), stage).wait()
 
-    return Transfer(staged)
+def to_file(write: FileAccess, source: Span) -> Transfer:
+    """`write` gets the parts in order."""
+    return source.link.to_file(write, source) if source.link else FileTransfer(partial(write, source, 0))
 
 
 def _rest_of(span: Span, done: int) -> memoryview:

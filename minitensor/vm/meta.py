@@ -18,7 +18,7 @@ from minitensor.vm.backing import Backing, HostBacking
 from minitensor.vm.cpu import cpu_executor
 from minitensor.vm.device import DeviceExecutor, Rates, Replay
 from minitensor.vm.executor import Call
-from minitensor.vm.io import Span, Transfer
+from minitensor.vm.io import FileAccess, Span, Transfer
 from minitensor.vm.storage import NoAddress, NoAddressError, VmStorage
 from minitensor_kernels.plan import Launch
 
@@ -75,8 +75,11 @@ class _Addresses:
 class _Void:
     """The device's link. Bytes may be sent there, and none come back."""
 
-    def stage(self, nbytes: int) -> Span:
-        return Span.over(memoryview(bytearray(nbytes)))
+    def from_file(self, read: FileAccess, into: Span) -> Transfer:
+        return Transfer(lambda: None)
+
+    def to_file(self, write: FileAccess, source: Span) -> Transfer:
+        raise NoValuesError(NO_VALUES.reason)
 
     def transfer(self, to: Span, source: Span) -> Transfer:
         if to.link is not self:

@@ -1,4 +1,4 @@
-"""A GPU's two streams, the events between them, and what has to outlive the work on them."""
+"""A GPU's streams, the events between them, and what has to outlive the work on them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from minitensor.vm.io import Span, Transfer
+from minitensor.vm.io import FileAccess, Span, Transfer
+from minitensor.vm.staging import Staging
 from minitensor.vm.storage import VmStorage
 from minitensor_kernels.cuda.driver import CudaError, Direction, Gpu
 
@@ -58,6 +59,7 @@ class Streams:
         self.gpu, self._allocate_pinned = gpu, allocate_pinned
         self.compute, self.copying = gpu.create_stream(), gpu.create_stream()
         self.capturing = gpu.create_stream()  # on which nothing runs: kernels go there to be made into a graph
+        self._staging = Staging(gpu, self.compute, self.stage)
         self._lock = threading.RLock()
         self._all_work, self._process = gpu.create_event(), os.getpid()
         self._held: deque[_Held] = deque()
@@ -113,6 +115,12 @@ class Streams:
 
     def transfer(self, to: Span, source: Span) -> Transfer:
         return _GpuTransfer(self, to, source)
+
+    def from_file(self, read: FileAccess, into: Span) -> Transfer:
+        return self._staging.from_file(read, into)
+
+    def to_file(self, write: FileAccess, source: Span) -> Transfer:
+        return self._staging.to_file(write, source)
 
     def start(self, transfer: _GpuTransfer) -> None:
         """Queue a copy beside the kernels that follow."""

@@ -25,21 +25,21 @@ def on(device, data):
     return tensor, runtime.plain_executor(tensor.device).span(tensor.data_ptr(), len(data), tensor)
 
 
-@pytest.fixture(params=["host", "spill", "file"])
-def backing(request, plain, tmp_path):
+@pytest.fixture(params=["host", "spill", "direct", "file"])
+def backing(request, plain, tmp_path, fresh_spill, monkeypatch):
+    monkeypatch.setattr(io, "STAGE_BYTES", 1000)
+    flow.remat.set_spill(page_cache=request.param != "direct")
     if request.param == "file":
         (path := tmp_path / "data").write_bytes(b"abc" + DATA + b"def")
         with path.open("rb") as stream:
             return FileBacking(OpenFile(stream.fileno(), str(path)), 3, len(DATA))
-    is_host = request.param == "host"
-    backing = (runtime.plain_executor(plain).host_backing if is_host else SpillBacking)(len(DATA))
-    backing.write(on(plain if is_host else "cpu", DATA)[1]).start().wait()
+    backing = (runtime.plain_executor(plain).host_backing if request.param == "host" else SpillBacking)(len(DATA))
+    backing.write(on(plain, DATA)[1]).start().wait()
     return backing
 
 
 @pytest.mark.parametrize("is_started", [False, True])
-def test_any_part_comes_back_to_the_device(backing, plain, is_started, monkeypatch):
-    monkeypatch.setattr(io, "STAGE_BYTES", 1000)
+def test_any_part_comes_back_to_the_device(backing, plain, is_started):
     (tensor, span), done = on(plain, bytes(2502)), []
     transfer = backing.read(span.part(1, 2500), 77)
     if is_started:
@@ -96,7 +96,7 @@ def test_each_write_and_read_may_fail_in_turn_and_nothing_is_lost(no_budget, mon
         assert (failures, [x.unique().tolist() for x in xs]) == (1, [[-n] for n in range(6)])
 
 
-def test_a_failed_write_gives_its_space_back_while_its_error_is_held(monkeypatch):
+def test_a_failed_write_gives_its_space_back_while_its_error_is_held(monkeypatch, fresh_spill):
     kept, write = flow.ones(1).offload(), os.pwrite
     descriptor = kept._storage.vm.memory.backing._extent.descriptor
     before = os.fstat(descriptor).st_blocks
