@@ -61,13 +61,20 @@ def fail(code):
 # Space
 
 
-def test_freed_space_is_used_again_before_a_hole_that_fits_better():
-    small, _, large, kept = pages(2), pages(30), pages(5), pages(1)
-    del small
+def test_freed_space_is_used_again_before_a_hole():
+    first, _, second, kept = pages(5), pages(30), pages(5), pages(1)
+    del first
     flow.cpu.empty_cache()
-    position = large._extent.position
-    del large
-    assert (pages_on_disk(kept), pages(2)._extent.position) == (36, position)
+    position = second._extent.position
+    del second
+    assert (pages_on_disk(kept), pages(5)._extent.position) == (36, position)
+
+
+def test_sizes_that_drift_use_freed_space_too():
+    kept = pages(100)
+    for count in range(1, 50):
+        pages(count)
+    assert pages_on_disk(kept) <= 1.5 * 149
 
 
 def test_the_disk_holds_at_most_four_times_what_is_live():
@@ -78,7 +85,7 @@ def test_the_disk_holds_at_most_four_times_what_is_live():
         assert pages_on_disk(backings[0]) <= 4 * sum(backing.nbytes for backing in backings) // PAGE
 
 
-@pytest.mark.parametrize("activations", [0, 200], ids=["narrow swing", "wide swing"])
+@pytest.mark.parametrize("activations", [0, 20, 200], ids=["no swing", "narrow swing", "wide swing"])
 def test_a_steady_loop_stops_changing_the_file_and_its_space_returns_afterwards(activations, monkeypatch):
     sizes, calls, punch, truncate = [3, 12, 1, 7, 12, 2], [], disk_space._fallocate, os.ftruncate
     monkeypatch.setattr(disk_space, "_fallocate", lambda *arguments: (calls.append(1), punch(*arguments)))
@@ -93,7 +100,7 @@ def test_a_steady_loop_stops_changing_the_file_and_its_space_returns_afterwards(
             weights[n] = pages(size)
             gradients.pop()
         history.append((len(calls), pages_on_disk(kept)))
-    assert len(set(history[4:])) == 1
+    assert len(set(history[2:])) == 1
     del weights
     assert pages_on_disk(kept) < history[-1][1] / 2
 
