@@ -1,5 +1,6 @@
 """Helpers that tests in several folders share."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import numpy as np
 
 import minitensor as flow
 from minitensor.base import mode
+from minitensor.vm import runtime
 
 ROOT = Path(__file__).parent.parent
 
@@ -70,3 +72,15 @@ def calls_of(function):
     with mode.using(observer=lambda op, *_: names.append(op.name)):
         function()
     return names
+
+
+@contextlib.contextmanager
+def budgeted(size, devices=("cpu",)):
+    """Plain devices under a budget, which ends with the block. No tensor that is made there may outlive it."""
+    before = runtime.budgets
+    flow.remat.set_budget(size, devices)
+    flow.remat.reset_stats()
+    try:
+        yield
+    finally:
+        runtime.set_budgets(before)

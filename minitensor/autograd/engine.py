@@ -22,7 +22,7 @@ from minitensor.core.views import CopySlices, edge_of
 from minitensor.ops.tensor.indexing import SLICE
 from minitensor.ops.tensor.views import PERMUTE, VIEW
 from minitensor.vm.copies import CLONE, CONTIGUOUS
-from minitensor.vm.remat.executor import warn_of_idle_budget
+from minitensor.vm.runtime import warn_of_idle_budget
 
 Tensors = Tensor | Sequence[Tensor]
 Gradients = Tensor | Sequence[Tensor | None] | None

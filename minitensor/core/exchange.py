@@ -31,13 +31,13 @@ class _Exported:
 
     def __init__(self, storage: Storage, offset: int, spec: Spec, writable: bool) -> None:
         self.storage, self.vm = storage, (vm := storage.vm)
-        spec = vm.tag or spec
+        self._loan, spec = vm.lend(), vm.tag or spec
         _exports.add(self)
         if writable:
             _loans[storage] = _loans.get(storage, 0) + 1
         self.__array_interface__ = {
             "version": 3,
-            "data": (vm.pin_for_life() + offset, not writable),
+            "data": (self._loan.pin_for_life() + offset, not writable),
             "typestr": np.dtype(spec.dtype.name).str,
             "shape": spec.shape,
             "strides": tuple(stride * spec.dtype.itemsize for stride in spec.strides),
@@ -101,7 +101,7 @@ def is_writable(vm: VmStorage) -> bool:
 def to_numpy(self: Tensor, *, force: bool = False) -> np.ndarray:
     """An array that shares the tensor's memory. Gradients do not pass through it.
 
-    `force` copies a tensor from a GPU. A remat tensor's bytes may move at any time, so its array is a copy,
+    `force` copies a tensor from a GPU. A "+remat" tensor's bytes may move at any time, so its array is a copy,
     which on the CPU is read-only.
     """
     if self._spec.dtype is dtypes.bfloat16:
@@ -156,9 +156,8 @@ def copy_in(array: np.ndarray, dtype: dtypes.dtype, destination: device = CPU) -
 def _copied(array: np.ndarray, dtype: dtypes.dtype, destination: device) -> Tensor:
     spec = make_spec(array.shape, carrier(dtype), CPU)
     tensor = wrap(spec, empty_storage(spec.extent))
-    values = array_over(tensor, True)
-    with np.errstate(over="ignore", invalid="ignore"):
-        np.copyto(values, array, casting="unsafe")
+    with tensor._storage.vm.pin(write=True) as pinned, np.errstate(over="ignore", invalid="ignore"):
+        np.copyto(array_over(wrap(spec, Storage(pinned)), True), array, casting="unsafe")
     return _moved(tensor if spec.dtype is dtype else _cast(tensor, dtype), destination)
 
 
@@ -175,7 +174,10 @@ def item(self: Tensor) -> Any:
         raise RuntimeError(f"item: a tensor of shape {list(self._spec.shape)} is not a single number")
     if self._spec.device is not CPU or self._spec.dtype not in _C_TYPES:
         return peek(self).item()
-    return _C_TYPES[self._spec.dtype].from_address(self._storage.vm.pin_for_life() + self._offset).value
+    if not (vm := self._storage.vm).can_move:  # which spares it the cost of a pin
+        return _C_TYPES[self._spec.dtype].from_address(vm.pin_for_life() + self._offset).value
+    with vm.pin() as pinned:
+        return _C_TYPES[self._spec.dtype].from_address(pinned.address + self._offset).value
 
 
 def tolist(self: Tensor) -> Any:

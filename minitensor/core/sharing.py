@@ -91,8 +91,8 @@ def _lend(vm: VmStorage, stream: int) -> None:
 
 def wait_for_borrowers(vm: VmStorage) -> None:
     """For memory that is about to be given up while its storage lives on, so that no delete hook will wait."""
-    if vm.delete_hooks and vm.device.type == "cuda":
-        runtime.cuda.executor(vm.device._plain).streams.follow_all()
+    if vm.delete_hooks:
+        runtime.plain_executor(vm.device).follow_borrowers()
 
 
 def _after(gpu: device, stream: int) -> None:
@@ -103,7 +103,7 @@ def _after(gpu: device, stream: int) -> None:
 
 def _capsule(tensor: Tensor, stream: Any, max_version: Any) -> Any:
     spec, vm, place = tensor._spec, tensor._storage.make_row_major(), dlpack_device(tensor)
-    if runtime.executor_for(spec.device).can_spill:
+    if spec.device is not spec.device._plain:
         raise BufferError(f"a tensor on {spec.device} may move, and cannot be shared; use .to('{spec.device._plain}')")
     if tensor.is_cuda:
         _lend(vm, _checked_stream("__dlpack__", stream))
@@ -225,7 +225,7 @@ def _consume(capsule: Any, is_bare: bool) -> Tensor:
 def cuda_array_interface(self: Tensor) -> dict[str, Any]:
     """Version 3 of the protocol. Only a tensor on a GPU has the attribute."""
     spec = self._spec
-    if not self.is_cuda or spec.dtype is dtypes.bfloat16 or runtime.executor_for(spec.device).can_spill:
+    if not self.is_cuda or spec.dtype is dtypes.bfloat16 or spec.device is not spec.device._plain:
         raise AttributeError(f"a {spec.dtype.name} tensor on {spec.device} has no __cuda_array_interface__")
     if edge_of(self):
         raise RuntimeError("__cuda_array_interface__: the tensor requires grad; use tensor.detach()")
@@ -236,7 +236,7 @@ def cuda_array_interface(self: Tensor) -> dict[str, Any]:
         "shape": spec.shape,
         "typestr": np.dtype(spec.dtype.name).str,
         "strides": None if spec.is_contiguous else tuple(stride * self.itemsize for stride in spec.strides),
-        "data": (self.data_ptr() if spec.numel else 0, not exchange.is_writable(vm)),
+        "data": (vm.pin_for_life() + self._offset if spec.numel else 0, not exchange.is_writable(vm)),
         "stream": runtime.cuda.executor(spec.device).streams.compute,
     }
 

@@ -49,7 +49,7 @@ class Storage:
         return self.vm.nbytes
 
     def data_ptr(self) -> int:
-        return 0 if self.device._plain is META else self.make_row_major().pin_for_life()
+        return 0 if self.device._plain is META else self.make_row_major().data_ptr()
 
     def make_row_major(self) -> VmStorage:
         """Put the bytes in standard order for good, as a view or an export needs. No value changes, nor the version."""
@@ -59,7 +59,7 @@ class Storage:
         return self.vm
 
     def keep(self) -> None:
-        """For parameters, buffers and gradients, which are never tagged, and which a remat device never drops."""
+        """For parameters, buffers and gradients, which are never tagged, and are no activations to a budget."""
         self.make_row_major().keep()
 
     def point_at(self, new: VmStorage) -> None:
@@ -88,10 +88,10 @@ class Storage:
 
 def memory_of(vm: VmStorage) -> memoryview:
     """The bytes of a storage in main memory, as they lie. The view keeps them alive."""
-    address = vm.pin_for_life()
+    vm = vm.lend()
     if not vm.nbytes:
         return memoryview(bytearray())
-    array: Any = (ctypes.c_ubyte * vm.nbytes).from_address(address)
+    array: Any = (ctypes.c_ubyte * vm.nbytes).from_address(vm.pin_for_life())
     array.storage = vm
     return memoryview(array).cast("B")
 
@@ -104,5 +104,6 @@ def empty_storage(nbytes: int, device: device = CPU) -> Storage:
 def storage_from_bytes(data: bytes | memoryview, device: device = CPU) -> Storage:
     """Pickles refer to this function, so it keeps its place and name."""
     storage = empty_storage(len(data))
-    memory_of(storage.vm)[:] = data
+    with storage.vm.pin(write=True) as pinned:
+        memory_of(pinned)[:] = data
     return storage.to(device=device)

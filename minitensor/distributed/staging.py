@@ -80,8 +80,10 @@ class _Stage:
             pins = tensor.is_cuda and home is CPU
             allocate = runtime.cuda.allocate_pinned if pins else runtime.plain_executor(home).allocate
             self._values = wrap(spec, Storage(allocate(spec.extent)))
-        address = self._values._storage.make_row_major().pin_for_life() + self._values._offset
-        self.span = Span(address, tensor.numel(), kind, self._values._storage.vm, stands_for=tensor.dtype)
+        lent = self._values._storage.make_row_major().lend()
+        self.span = Span(
+            lent.pin_for_life() + self._values._offset, tensor.numel(), kind, lent, stands_for=tensor.dtype
+        )
         if tensor.is_cuda:
             self.span = self.span._replace(is_ready=caught_up(tensor.device._plain))
 
@@ -99,7 +101,7 @@ class _Stage:
 
 def _copy(tensor: Tensor, home: device, kind: dtype) -> Tensor:
     """A contiguous copy. One from a GPU is in pinned memory, and may not have arrived yet."""
-    if runtime.executor_for(tensor.device).can_spill:  # leave the budget first, so that the copies below evict nothing
+    if tensor.device is not tensor.device._plain:  # leave the budget first, so that the copies below evict nothing
         tensor = tensor.to(tensor.device._plain)
     elif tensor.device is home and tensor.dtype is kind and tensor.is_contiguous():
         return tensor.clone()

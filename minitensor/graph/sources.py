@@ -1,65 +1,27 @@
-"""Tells the user's code from the library's, and follows it while a trace runs."""
+"""Follows the user's code while a trace runs."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
-import linecache
-import os
 import random
 import signal
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from minitensor.base import mode
+from minitensor.base.callers import OURS, is_users, outwards, package_of, users_line
 
 Frame = types.FrameType
 _Handler = Callable[[Frame, str], None]
 
-_OURS = {"minitensor", "minitensor_kernels"}
-_DEPENDENCIES = {"numpy", "numba", "llvmlite", "mpi4py", "tqdm"}
-_STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _REPORTING = {"logging", "warnings"}
-
-
-def _package_of(namespace: Mapping[str, Any]) -> str:
-    return str(namespace.get("__name__")).partition(".")[0]
-
-
-def is_users(namespace: Mapping[str, Any]) -> bool:
-    """Whether these are the globals of a script, a notebook, or any package that minitensor does not stand on."""
-    if (package := _package_of(namespace)) in sys.stdlib_module_names:
-        return not (namespace.get("__file__") or _STANDARD_LIBRARY).startswith(_STANDARD_LIBRARY)
-    return package not in _OURS and package not in _DEPENDENCIES
-
-
-def is_ours(kind: type) -> bool:
-    return str(kind.__module__).partition(".")[0] in _OURS
-
-
-def is_users_class(kind: type) -> bool:
-    home = sys.modules.get(kind.__module__)
-    return is_users(vars(home) if home else {"__name__": kind.__module__})
 
 
 def _is_import(code: types.CodeType) -> bool:
     return code.co_name == "<module>" and code.co_filename != "<string>"  # which is that of `eval`
-
-
-def _outwards(frame: Frame | None) -> Iterator[Frame]:
-    while frame:
-        yield frame
-        frame = frame.f_back
-
-
-def users_line(start: Frame | None = None) -> str:
-    """That of the innermost frame that is the user's."""
-    frames = list(_outwards(start or sys._getframe(1)))  # its own frame would make a cycle, with all the callers'
-    frame = next((x for x in frames if is_users(x.f_globals)), frames[-1])
-    file, text = frame.f_code.co_filename, linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
-    return f'File "{file}", line {frame.f_lineno}, in {frame.f_code.co_name}' + f": {text}" * bool(text)
 
 
 class Listener(Protocol):
@@ -92,7 +54,7 @@ class _Profile:
         if event != "call":
             return
         code, namespace = frame.f_code, frame.f_globals
-        is_aside = code in self._interruptions or _package_of(namespace) in _REPORTING
+        is_aside = code in self._interruptions or package_of(namespace) in _REPORTING
         if _is_import(code) or code.co_name == "__del__" or is_aside:
             handler: _Handler | None = self._pass_over
         elif namespace is vars(random):
@@ -119,10 +81,10 @@ class _Profile:
         code = frame.f_code
         is_unseeded = code is random.Random.seed.__code__ and frame.f_locals["a"] is None
         if event == "call" and (is_unseeded or code.co_qualname.startswith("SystemRandom.")):
-            for caller in _outwards(frame):
+            for caller in outwards(frame):
                 if is_users(caller.f_globals):
                     return self._listener.drew_entropy(users_line(caller))
-                if _package_of(caller.f_globals) in _OURS:
+                if package_of(caller.f_globals) in OURS:
                     return None
         return None
 

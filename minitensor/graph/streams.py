@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from minitensor.graph.sources import is_ours, is_users_class
+from minitensor.base.callers import is_ours, is_users_class
 
 
 def is_random(value: object) -> bool:

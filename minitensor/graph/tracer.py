@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from minitensor.autograd.checkpoint import checkpoint
 from minitensor.base import dtypes, mode
+from minitensor.base.callers import users_line
 from minitensor.base.devices import device
 from minitensor.base.spec import Drawn, make_spec
 from minitensor.core import node as autograd
@@ -21,7 +22,6 @@ from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor, wrap
 from minitensor.core.views import CopySlices, link_of
 from minitensor.graph.ir import Node, Phase, Value
-from minitensor.graph.sources import users_line
 from minitensor.graph.symbols import Symbol, TracedStorage, is_traced
 from minitensor.module.module import Module
 from minitensor.vm import offloading

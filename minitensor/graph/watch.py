@@ -25,12 +25,13 @@ from typing import Any
 
 import numpy as np
 
+from minitensor.base.callers import is_ours, is_users, is_users_class
 from minitensor.core.node import Edge
 from minitensor.core.tensor import Tensor
 from minitensor.graph import streams
 from minitensor.graph.mentions import Depth, Mention, Use, mentions_in
 from minitensor.graph.snapshots import CONTAINERS, Array, Contents, ContextValue, Fields, Snapshot, Table, is_plain
-from minitensor.graph.sources import Frame, is_ours, is_users, is_users_class
+from minitensor.graph.sources import Frame
 from minitensor.graph.symbols import is_traced
 from minitensor.module.module import Module
 from minitensor.optim.lr_scheduler import LRScheduler

@@ -59,6 +59,7 @@ def _fit(window: list[Piece], sizes: list[int]) -> bool:
 
 class Clearance(NamedTuple):
     moved: int  # bytes
+    occupants: list[Occupant]  # that it moves
     carry_out: Callable[[], None]
 
 
@@ -151,8 +152,11 @@ class Arena:
             if occupied >= moved:
                 break
             if _fit(pieces[low:high], [hole for hole, place in holes if not low <= place < high]):
-                return Clearance(occupied, partial(self._vacate, pieces[low:high]))
-        return Clearance(moved, partial(self._slide, pieces[first:end]))
+                return self._clearance(occupied, self._vacate, pieces[low:high])
+        return self._clearance(moved, self._slide, pieces[first:end])
+
+    def _clearance(self, moved: int, way: Callable[[list[Piece]], None], pieces: list[Piece]) -> Clearance:
+        return Clearance(moved, [self.occupants[piece] for piece in pieces if not piece.bin], partial(way, pieces))
 
     def _around_largest_hole(self, size: int) -> list[Piece]:
         """A stretch that has `size` bytes free, and is otherwise of bounded length."""

@@ -17,6 +17,7 @@ _HUGE_PAGE = 2 << 20
 # Without it, Linux counts untouched pages against the machine's memory, and may then refuse a fork.
 NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
+_libc = ctypes.CDLL(None)
 _mappings: dict[int, mmap.mmap] = {}
 
 
@@ -45,6 +46,13 @@ def acquire(size: int, flags: int = 0) -> int | None:
 
 def give_back(address: int) -> None:
     _mappings.pop(address).close()
+
+
+def discard(address: int, size: int) -> None:
+    """Return the whole pages in a range to the system. They read as zeros from then on."""
+    start, end = round_up(address, mmap.PAGESIZE), (address + size) // mmap.PAGESIZE * mmap.PAGESIZE
+    if start < end:
+        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
 
 class _WholeRange:

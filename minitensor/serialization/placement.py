@@ -40,7 +40,7 @@ class Placement:
     def allocate(self, nbytes: int, saved: str) -> Storage:
         if self._choose:  # which is shown the values in main memory
             return empty_storage(nbytes)
-        return _spillable(Storage(executor_for(self._destination(saved)).allocate(nbytes)))
+        return Storage(executor_for(self._destination(saved)).allocate(nbytes))
 
     def _destination(self, saved: str) -> device:
         return _available(self._everywhere or self._places.get(saved, saved))
@@ -69,7 +69,7 @@ class Placement:
         if not self._choose:
             return storage
         if (chosen := self._choose(storage, saved)) is None:
-            return _spillable(storage.to(device=_available(saved)))
+            return storage.to(device=_available(saved))
         if not isinstance(chosen, Storage) or chosen.nbytes() != storage.nbytes():
             raise TypeError(
                 f"load: map_location must return None or a storage of {storage.nbytes()} bytes, not {chosen!r}"
@@ -88,16 +88,10 @@ def _available(destination: DeviceLike) -> device:
     return resolved
 
 
-def _spillable(storage: Storage) -> Storage:
-    """A checkpoint is mostly loaded beside the model that it is for, so it must not raise a budget's floor."""
-    storage.vm.let_spill()
-    return storage
-
-
 def fill(storage: Storage, offset: int, nbytes: int, stream: BinaryIO, crc32: int | None = None) -> int | None:
     """Read part of a storage from a stream. Given a checksum to start from, it returns that of the bytes."""
     mode.side_effect()
-    is_direct = storage.device is CPU
+    is_direct = storage.device is CPU and not executor_for(CPU).can_spill
     memory = memory_of(storage.vm) if is_direct else memoryview(bytearray(min(nbytes, CHUNK_BYTES)))
     for start in range(offset, offset + nbytes, CHUNK_BYTES):
         chunk = memory[start if is_direct else 0 :][: min(CHUNK_BYTES, offset + nbytes - start)]

@@ -132,5 +132,8 @@ class CudaExecutor(DeviceExecutor):
         ctypes.memmove(stage.address, data, len(data))
         self.streams.transfer(self.span(storage.pin_for_life() + offset, len(data)), stage).wait()
 
+    def follow_borrowers(self) -> None:
+        self.streams.follow_all()
+
     def wait(self) -> None:
         self.streams.drain()

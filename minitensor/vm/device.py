@@ -124,6 +124,9 @@ class DeviceExecutor(Executor):
     def wait(self) -> None:
         """For all queued work."""
 
+    def follow_borrowers(self) -> None:
+        """Have later work wait for whatever other libraries have queued."""
+
     # Memory. On a GPU, moves and writes are queued in order with the kernels.
 
     def storage_at(self, address: int, nbytes: int, owner: object, tag: Spec | None = None) -> VmStorage:

@@ -47,7 +47,12 @@ class Call:
 
 class Usage(NamedTuple):
     live: int  # bytes
-    evictions: int = 0  # and spills, so far
+    stored: int = 0  # bytes that a budget has written out, and that are still wanted
+    # So far:
+    evictions: int = 0  # and spills
+    bytes_read: int = 0
+    bytes_written: int = 0
+    wait_seconds: float = 0.0
 
 
 class Executor(ABC):

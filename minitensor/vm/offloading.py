@@ -52,7 +52,6 @@ def loaded(storage: VmStorage) -> VmStorage:
         result = runtime.executor_for(storage.device).adopt(backing)
         with result.pin(write=True):  # which reads it now, and lets the backing go
             pass
-        result.keep()
     result.tag = storage.tag
     return result
 

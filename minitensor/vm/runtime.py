@@ -6,16 +6,18 @@ import importlib.util
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from minitensor.base import devices, mode
 from minitensor.base.devices import CPU, device
 from minitensor.base.forking import fork_safe
+from minitensor.base.notices import warn_once
 from minitensor.base.op import Op
 from minitensor.memory.allocator import BinAllocator
 from minitensor.memory.statistics import Statistics
 from minitensor.vm import fusion
+from minitensor.vm.budgets import Budgets, Size, names_for
 from minitensor.vm.cpu import cpu_executor
 from minitensor.vm.device import DeviceExecutor
 from minitensor.vm.executor import Call, Executor, Key, prepared, remember
@@ -106,7 +108,8 @@ class Cuda:
 
 cuda = Cuda()
 _EXECUTORS = {executor.device: executor for executor in (cpu_executor, meta_executor)}
-_remat_executors: dict[device, RematExecutor] = {}  # by their plain devices. Those of GPUs belong to `cuda`
+_remat_executors: dict[device, RematExecutor] = {}  # by both names of their devices. Those of GPUs belong to `cuda`
+budgets = Budgets.from_environment()
 
 
 def plain_executor(where: device) -> DeviceExecutor:
@@ -117,29 +120,66 @@ def plain_executor(where: device) -> DeviceExecutor:
 def remat_executor(where: device) -> RematExecutor:
     plain = plain_executor(where)
     table = cuda.remat_executors if where.type == "cuda" else _remat_executors
-    if plain.device not in table:
+    if where not in table:
         with exclusively:
-            if plain.device not in table:
-                table[plain.device] = RematExecutor(plain)
-    return table[plain.device]
+            if where not in table:
+                executor = RematExecutor(plain, _bytes_for(budgets.size_for(plain.device), plain))
+                table |= {executor.device: executor, plain.device: executor.for_plain_device()}
+    return table[where]
 
 
 def remat_executors(where: device | None = None) -> list[RematExecutor]:
-    """Those in use, on one device or on all."""
+    """One for each budget that is in use, on one device or on all."""
     in_use = [*_remat_executors.values(), *(() if cuda.is_inherited else cuda.remat_executors.values())]
-    return [executor for executor in in_use if where is None or executor.plain.device is where._plain]
+    return [x for x in in_use if x.device.rematable and (where is None or x.plain.device is where._plain)]
 
 
 def executor_for(where: device) -> Executor:
     if stand_in := mode.current().interceptor.executor:
         return stand_in
-    return remat_executor(where) if where.rematable else plain_executor(where)
+    is_under_budget = where.rematable or (budgets.covered and budgets.covers(where))
+    return remat_executor(where) if is_under_budget else plain_executor(where)
 
 
 def can_spill(where: device) -> bool:
     """Whether the device's own executor can. A trace asks this, as what it records will run there."""
     with mode.using(interceptor=mode.EAGER):
         return executor_for(where).can_spill
+
+
+# Budgets
+
+
+def _bytes_for(size: Size, plain: DeviceExecutor, in_use: int = 0) -> int | None:
+    return plain.free_bytes() + in_use if size == "auto" else size
+
+
+def set_budgets(wanted: Budgets, devices: Sequence[device] | None = None) -> None:
+    """It works out the sizes of these devices afresh, or of all. If one of them refuses, none has changed."""
+    global budgets
+    with exclusively, ExitStack() as undo:
+        for executor in remat_executors():
+            if devices is None or not set(devices).isdisjoint(names_for(executor.plain.device)):
+                undo.callback(executor.set_budget, executor.budget)
+                size, in_use = wanted.size_for(executor.plain.device), executor.residents.arena.space.committed
+                executor.set_budget(_bytes_for(size, executor.plain, in_use))
+        undo.pop_all()
+        if wanted.covered != budgets.covered:
+            prepared.clear()
+        budgets = wanted
+
+
+def bypass_budgets() -> None:
+    """For a loader's worker. Its new tensors are plain, and it can still read those that it has inherited."""
+    RematExecutor.is_bypassed = True
+
+
+def warn_of_idle_budget() -> None:
+    if budgets.limits_any and not any(executor.residents.largest for executor in remat_executors()):
+        warn_once(
+            "remat: a budget is set, but no tensor has ever been under it, so it limits nothing; "
+            "name the device, as in remat.set_budget(size, devices=['cpu']), before the model is made"
+        )
 
 
 # Calls

@@ -53,6 +53,8 @@ class VmStorage(Finalized):
 
     __slots__ = ("__weakref__", "address", "delete_hooks", "device", "memory", "nbytes", "owned", "tag")
 
+    can_move = False  # whether its address holds only within a pin
+
     def __init__(self, memory: Any, nbytes: int, owned: bool, tag: Spec | None = None, device: device = CPU) -> None:
         self.memory = memory
         self.owned = owned
@@ -85,10 +87,7 @@ class VmStorage(Finalized):
         return self.address - other.address
 
     def keep(self) -> None:
-        """Never drop these bytes to make room. Only a remat device would."""
-
-    def let_spill(self) -> None:
-        """Until they are kept or written, a remat device may move these bytes off it to make room."""
+        """They are no activation, so a budget need not know how to make them again."""
 
     def pin(self, write: bool = False) -> AbstractContextManager[VmStorage]:
         """These bytes as a storage on a plain device, whose address holds until the block ends.
@@ -98,10 +97,19 @@ class VmStorage(Finalized):
         self.pin_for_life()
         return nullcontext(self)
 
+    def lend(self) -> VmStorage:
+        """These bytes as a storage on a plain device, whose address holds for as long as that lives."""
+        self.pin_for_life()
+        return self
+
     def pin_for_life(self) -> int:
-        """An address that holds for as long as the storage has its bytes. A remat device gives none."""
+        """An address that holds for as long as the storage has its bytes. A "+remat" device gives none."""
         mode.current().interceptor.side_effect()
         return operator.index(self.address)
+
+    def data_ptr(self) -> int:
+        """The same, but it need not keep them resident."""
+        return self.pin_for_life()
 
     def window(self, offset: int, nbytes: int) -> VmStorage:
         """Some of these bytes as they lie, with no order tag."""

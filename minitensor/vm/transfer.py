@@ -14,6 +14,7 @@ from minitensor.vm import io, runtime
 from minitensor.vm.copies import row_major_copy
 from minitensor.vm.executor import Call
 from minitensor.vm.meta import NO_VALUES, NoValuesError
+from minitensor.vm.remat.executor import RematExecutor
 from minitensor.vm.storage import ForeignMemory, VmStorage
 from minitensor_kernels import layout
 
@@ -37,12 +38,19 @@ def move_bytes(
     mode.side_effect()
     if source.device._plain is META and destination._plain is not META:  # before any memory is taken for it
         raise NoValuesError(NO_VALUES.reason)
+    executor, backing = runtime.executor_for(destination), runtime.executor_for(source.device).backing_of(source)
+    if backing and executor.can_spill and nbytes == source.nbytes:
+        return executor.adopt(backing)
     if non_blocking and nbytes and source.device.type == "cuda" and destination is CPU:
         result = runtime.cuda.allocate_pinned(nbytes)
     else:
-        result = runtime.executor_for(destination).allocate(nbytes)
-    with source.pin() as read, result.pin(write=True) as written:
-        copy_bytes(written, read, offset, non_blocking)
+        result = executor.allocate(nbytes)
+    if isinstance(executor, RematExecutor) and source.device._plain is destination._plain:
+        with executor.hold("a copy", [source, result], [result]) as ((read, written), _):  # one could move the other
+            copy_bytes(written, read, offset, non_blocking)
+    else:
+        with source.pin() as read, result.pin(write=True) as written:
+            copy_bytes(written, read, offset, non_blocking)
     return result
 
 

@@ -1,6 +1,5 @@
 """New tensors, from data or from a shape."""
 
-import ctypes
 import functools
 import math
 import operator
@@ -17,6 +16,7 @@ from minitensor.base.spec import MAX_DIMS, Spec, integer, integers, make_spec
 from minitensor.core import exchange, sharing
 from minitensor.core.apply import apply
 from minitensor.core.history import requires_grad_
+from minitensor.core.storage import memory_of
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import spread_or_named
 from minitensor.ops.common.pointwise import Number, as_number
@@ -94,7 +94,7 @@ def finished(op: str, made: Tensor, options: Options) -> Tensor:
     """A new tensor, after the options that its spec does not cover."""
     if options.get("pin_memory"):
         pinned = pinned_empty(op, made._spec)
-        ctypes.memmove(pinned.data_ptr(), made.data_ptr(), made._spec.extent)
+        memory_of(pinned._storage.vm)[:] = memory_of(made._storage.make_row_major())[: made._spec.extent]
         made = pinned
     return requires_grad_(made) if options.get("requires_grad") else made
 

@@ -92,9 +92,9 @@ def _stacked(samples: list[Tensor]) -> Tensor:
     spec, allocate = first.like((len(samples), *first.shape)), batch_memory.get()
     if allocate is None or (batch := allocate(spec)) is None:
         batch = wrap(spec, empty_storage(spec.extent))
-    start, nbytes = batch.data_ptr(), samples[0].nbytes
+    start, nbytes = None if batch._storage.vm.can_move else batch.data_ptr(), samples[0].nbytes
     for row, sample in enumerate(samples):
-        if sample.is_contiguous():
+        if start is not None and sample.is_contiguous() and not sample._storage.vm.can_move:
             ctypes.memmove(start + row * nbytes, sample.data_ptr(), nbytes)
         else:
             batch[row].copy_(sample)

@@ -26,6 +26,7 @@ from minitensor.utils.data.fetching import Fetcher
 from minitensor.utils.data.randomness import PROCESS_WIDE, Sources, States, derived_seed, digest, owned_by, seed_process
 from minitensor.utils.data.sampler import until_first_end
 from minitensor.utils.data.transport import Message, Outbox, Return
+from minitensor.vm import runtime
 from minitensor_kernels.cpu import threads
 
 Batch = TypeVar("Batch")  # a Message, which the loader makes an Arrival of
@@ -252,6 +253,7 @@ def main(job: Job | None, identity: int, seed: int, end: socket.socket) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # an inherited handler might save a stale checkpoint
     gc.freeze()  # the parent's garbage is not ours to finalize, and looking at it would copy its pages
     threads.pool().resize(1)
+    runtime.bypass_budgets()
     _keep_freed_memory()
     with contextlib.suppress(ConnectionError):
         # A new context leaves behind the autocast, or any other mode, that the fork happened in.

@@ -1,7 +1,11 @@
-"""The rematerialising device: it keeps to a budget by dropping results, and computing them again when they are needed.
+"""Keeps a device to a budget. A value that has no room is dropped and made again, or written out and read back.
 
 values        what a storage holds at one time, and the recipe that makes it again
-policy        which value to drop
-resident_set  getting values into the arena: evicting, moving, spilling and replaying
-executor      running calls, and the storages that tensors see
+schedule      when each value will next be read, going by the last step
+policy        which value to take out, and how
+transfers     the reads and writes that are under way
+resident_set  getting values into the arena: evicting, moving, reading and replaying
+lookahead     reading ahead and writing behind, so that kernels hide the transfers
+storage       what tensors see
+executor      running calls
 """

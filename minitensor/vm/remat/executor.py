@@ -1,8 +1,8 @@
-"""Runs calls on a remat device, and keeps for each result what is needed to make it again."""
+"""Runs calls within a budget, and keeps for each activation what is needed to make it again."""
 
 from __future__ import annotations
 
-import heapq
+import copy
 import operator
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 from minitensor.base import devices, mode
 from minitensor.base.errors import OutOfMemoryError
-from minitensor.base.notices import warn_once
+from minitensor.base.spec import Spec
 from minitensor.memory.allocator import ALIGNMENT
 from minitensor.memory.sizes import format_bytes
 from minitensor.vm.backing import Backing
@@ -21,80 +21,56 @@ from minitensor.vm.device import DeviceExecutor
 from minitensor.vm.executor import Call, Executor, Usage
 from minitensor.vm.remat.chains import is_link
 from minitensor.vm.remat.exclusion import exclusively
+from minitensor.vm.remat.lookahead import Lookahead
+from minitensor.vm.remat.refusal import Need, refusal
 from minitensor.vm.remat.resident_set import ResidentSet
-from minitensor.vm.remat.values import Recipe, Value, dependants
-from minitensor.vm.storage import NoAddress, VmStorage
+from minitensor.vm.remat.storage import MOVABLE, Handle, Loan, RematStorage, value_of
+from minitensor.vm.remat.values import SMALL, Recipe, Value, dependants
+from minitensor.vm.storage import VmStorage
 from minitensor_kernels.layout import round_up
 
-SMALL_RESULT = 4096  # bytes. Such results are roots, so that a kept loss holds no recipes
 _MOST_DEPTH = 1024  # of a chain of recipes, so that `x = f(x)` can go on for ever
 # When a value is let go, this many of its dependants are looked at, and more in proportion to the bytes at stake.
 _GLANCE, _BYTES_PER_LOOK = 32, 1024
-
-_MOVABLE = NoAddress("a tensor on a +remat device has no lasting address; copy it to a plain device with .to()")
-
-
-class _Handle:
-    """A remat storage's `memory`. Letting go of it may happen on any thread at any time, so it only joins a queue."""
-
-    __slots__ = ("executor", "release", "value")
-
-    address = _MOVABLE
-
-    def __init__(self, value: Value, executor: RematExecutor) -> None:
-        self.value, self.executor, self.release = value, executor, executor.released.append
-
-
-class RematStorage(VmStorage):
-    __slots__ = ()
-
-    @property
-    def is_resident(self) -> bool:
-        return self.memory.value.piece is not None
-
-    def keep(self) -> None:
-        self.memory.executor.make_root(self.memory.value)
-
-    def let_spill(self) -> None:
-        self.memory.executor.unmake_root(self.memory.value)
-
-    @contextmanager
-    def pin(self, write: bool = False) -> Iterator[VmStorage]:
-        with self.memory.executor.resident("a copy", self.memory.value, write) as address:
-            yield self.memory.executor.plain.storage_at(address, self.nbytes, self, self.tag)
-
-
-def value_of(storage: VmStorage) -> Value:
-    if not storage.owned:
-        operator.index(storage.address)  # which raises, and says why
-    value: Value = storage.memory.value
-    return value
+_NO_MEMORY = 1 << 62  # addresses from here on are beyond any machine's
 
 
 class RematExecutor(Executor):
     """Keeps any device to a budget.
 
-    Whether a call fits depends only on the program, never on what was evicted: it does if the roots and its own
-    operands do. So a program that works under some budget works under every larger one.
+    Whether a call fits depends only on the program, never on what was evicted: it does if its own operands do, beside
+    what is lent. So a program that works under some budget works under every larger one.
+
+    A call may also read plain storages: foreign memory, and tensors from before the plain device came under the budget.
+    Those are not counted. They may change unseen, as lent ones may, so what is made from either gets no recipe.
     """
 
     can_spill = True
-    budget: int | None = None  # set on the class, for each device
-    has_been_used: ClassVar[bool] = False
+    is_bypassed: ClassVar[bool] = False  # in a loader's worker, whose new tensors are plain
+    _next_token: ClassVar[int] = _NO_MEMORY
 
-    def __init__(self, plain: DeviceExecutor) -> None:
+    def __init__(self, plain: DeviceExecutor, budget: int | None = None) -> None:
         self.plain, self.device, self.has_values = plain, devices.with_remat(plain.device), plain.has_values
         self.residents = ResidentSet(plain, self.prepare)
-        self.released: deque[_Handle] = deque()
-        RematExecutor.has_been_used = True
-        self.apply_budget()
+        self._look_ahead = Lookahead(self.residents)
+        self.released: deque[Handle] = deque()
+        self.returned: deque[RematStorage] = deque()  # once for each loan that has ended
+        self.set_budget(budget)
+
+    def for_plain_device(self) -> RematExecutor:
+        """One that shares all of this one's memory and bookkeeping, but whose tensors have the plain device's name."""
+        twin = copy.copy(self)
+        twin.device = self.plain.device
+        return twin
 
     def __enter__(self) -> ResidentSet:
         """Begin the bookkeeping."""
         exclusively.__enter__()
         try:
+            while self.returned:
+                self._take_back(self.returned.popleft())
             while self.released:
-                self._let_go(self.released.popleft().value)
+                self._release(self.released.popleft())
         except BaseException:
             exclusively.__exit__()
             raise
@@ -110,8 +86,14 @@ class RematExecutor(Executor):
             residents.report()
 
     def usage(self) -> Usage:
-        counts = self.residents.counts
-        return Usage(self.residents.arena.used, counts.evictions + counts.spills)
+        residents, counts = self.residents, self.residents.counts
+        so_far = counts.evictions + counts.spills, counts.bytes_read, counts.bytes_written, counts.wait_seconds
+        return Usage(residents.used, residents.transfers.stored, *so_far)
+
+    @property
+    def _is_plain_for_now(self) -> bool:
+        """What is made from pinned bytes only stages them, and to place it could move them."""
+        return (self.residents.is_still or self.is_bypassed) and not self.device.rematable
 
     # Running
 
@@ -121,58 +103,86 @@ class RematExecutor(Executor):
 
     def run(self, call: Call, operands: list[Any]) -> list[VmStorage]:
         with self as residents:
-            values = [value_of(x) if isinstance(x, VmStorage) else x for x in operands]
+            if self._is_plain_for_now:
+                return self._run_plainly(call, operands)
+            values = [x.memory.value if type(x) is RematStorage else x for x in operands]
             inputs = list({x: None for x in values if type(x) is Value})
+            unseen = [x for x in values if isinstance(x, VmStorage)]
+            for storage in unseen:
+                if not storage.is_resident:
+                    operator.index(storage.address)  # which raises, and says why
             policy, seconds, current = residents.policy, residents.rates.seconds(call), mode.current()
             outputs = [Value(nbytes, policy.clock + seconds) for nbytes, _ in call.allocations]
-            self._check_room(call.op.name, inputs, outputs, call.workspace_size)
-            if current.makes_activations:
-                policy.advance(inputs, seconds)
-            elif current.inside == "backward":
-                policy.retreat(inputs)
-            residents.counts.useful_seconds += seconds
+            self._check_room(call.op.name, inputs, sum([x.size for x in outputs]), call.workspace_size)
+            policy.note(call.op, inputs, outputs, seconds, current)
             # A write to several tensors is a side effect, such as an update, and is never done again.
-            recipe = Recipe(call, values, inputs, seconds) if current.makes_activations and call.mutates < 2 else None
+            is_activation = current.makes_activations and call.mutates < 2
+            can_replay = is_activation and not unseen and not (residents.lent and any(x.loans for x in inputs))
+            recipe = Recipe(call, values, inputs, seconds) if can_replay else None
             if call.mutates:
-                self._write(call, values, inputs, list(dict.fromkeys(operands[: 2 * call.mutates : 2])), recipe)
-                return []
-            residents.fetch(inputs)
-            residents.launch(call, values, inputs, outputs, is_replay=False)
-            for value in outputs:
-                self._hold(value, is_root=recipe is None or value.size <= SMALL_RESULT)
-            self._record(recipe, outputs)
-            pairs = zip(outputs, call.allocations, strict=True)
-            return [RematStorage(_Handle(x, self), nbytes, True, tag, self.device) for x, (nbytes, tag) in pairs]
+                self._write(call, operands, values, inputs, recipe, is_activation)
+            else:
+                residents.fetch(inputs)
+                residents.launch(call, values, inputs, outputs, self._look_ahead)
+                for value in outputs:
+                    self._hold(value, is_root=not is_activation or value.size <= SMALL)
+                self._record(recipe, outputs)
+            residents.counts.useful_seconds += seconds
+            return [self._storage_of(x, tag) for x, (_, tag) in zip(outputs, call.allocations, strict=True)]
+
+    def _run_plainly(self, call: Call, operands: list[Any]) -> list[VmStorage]:
+        storages = [x for x in operands if type(x) is RematStorage]
+        with self.hold(call.op.name, storages, operands[: 2 * call.mutates : 2]) as (pinned, _):
+            plain = dict(zip(storages, pinned, strict=True))
+            return self.plain.run(call, [plain[x] if type(x) is RematStorage else x for x in operands])
+
+    def _storage_of(self, value: Value, tag: Spec | None = None) -> VmStorage:
+        return RematStorage(Handle(value, self), value.nbytes, True, tag, self.device)
 
     def _write(
-        self, call: Call, values: list[Any], inputs: list[Value], targets: list[VmStorage], recipe: Recipe | None
+        self,
+        call: Call,
+        operands: list[Any],
+        values: list[Any],
+        inputs: list[Value],
+        recipe: Recipe | None,
+        is_activation: bool,
     ) -> None:
         residents = self.residents
-        # What has no recipe is lost once it is overwritten, so nothing may depend on it then. That goes for the other
-        # targets too, as one that depends on it is about to lose its own recipe.
-        used = [x for x in map(value_of, targets) if x.users]
-        if any(x.recipe is None for x in used):
-            for value in sorted((x for x in dependants(used) if x.is_held), key=lambda x: x.serial):
-                self._cut_loose(value)
+        targets = [x for x in dict.fromkeys(operands[: 2 * call.mutates : 2]) if type(x) is RematStorage]
+        if backing := _backing_to_share(call, values):
+            return self.replace(targets[0], backing)
+        self._spare_dependants([x.memory.value for x in targets])
         if recipe and is_link(recipe) and (earlier := values[0].recipe) and is_link(earlier):
             recipe.seconds -= 2 * values[0].nbytes / residents.rates.bytes  # the two will be replayed in one pass
         residents.fetch(inputs)
+        for storage in targets:
+            if (old := storage.memory.value).is_root or old in residents.transfers.writing:
+                residents.make_dirty(old)
         is_whole = False
         try:
-            residents.launch(call, values, inputs, [], is_replay=False)
+            residents.launch(call, values, inputs, [], self._look_ahead)
             is_whole = True
         finally:  # a kernel that met a bad value may have written part of its target
             for storage in targets:
-                if (old := storage.memory.value).is_root:  # which nothing else refers to now
-                    old.backing = None
-                    continue
-                new = Value(storage.nbytes, residents.policy.clock)
-                residents.policy.dequeue(old)
-                residents.arena.hand_over(old, new)
-                storage.memory.value = new
-                self._hold(new, is_root=is_whole and recipe is None)
-                self._record(recipe if is_whole and old.recipe else None, [new])
-                self._let_go(old)
+                if not (old := storage.memory.value).is_root:  # a root's old contents have no readers left
+                    storage.memory.value = new = Value(storage.nbytes, residents.policy.clock)
+                    new.trail, old.trail = old.trail, None
+                    residents.hand_over(old, new)
+                    self._hold(new, is_root=is_whole and not is_activation)
+                    self._record(recipe if is_whole and old.recipe else None, [new])
+                    self._let_go(old)
+        return None
+
+    def _spare_dependants(self, targets: list[Value]) -> None:
+        """What has no recipe is lost once it is overwritten, so nothing may depend on it then.
+
+        That goes for the other targets too, as one that depends on it is about to lose its own recipe.
+        """
+        used = [x for x in targets if x.users]
+        if any(x.recipe is None for x in used):
+            for value in sorted((x for x in dependants(used) if x.is_held), key=lambda x: x.serial):
+                self._cut_loose(value)
 
     def _record(self, recipe: Recipe | None, outputs: list[Value]) -> None:
         droppable = [None if value.is_root else value for value in outputs]
@@ -181,54 +191,40 @@ class RematExecutor(Executor):
         for value in outputs:
             self.residents.policy.enqueue(value)
 
-    def _check_room(
-        self, what: str, inputs: Collection[Value], outputs: Sequence[Value] = (), workspace: int = 0
-    ) -> None:
-        read, written = sum([x.size for x in inputs if not x.is_root]), sum([x.size for x in outputs])
-        workspace = round_up(workspace, ALIGNMENT)
-        needed, residents = self.residents.root_bytes + read + written + workspace, self.residents
-        if needed > residents.arena.limit:
-            can_rise = residents.arena.limit < residents.arena.space.size
-            raise OutOfMemoryError(
-                f"{self.device} is out of memory: {what} needs a budget of at least {needed} bytes "
-                f"({format_bytes(needed)}), but {'it is' if can_rise else 'the device can give only'} "
-                f"{format_bytes(residents.arena.limit)}. It has "
-                f"{format_bytes(read)} of other inputs, {format_bytes(written)} of outputs and "
-                f"{format_bytes(workspace)} of workspace, and {self._describe_roots()}. "
-                f"{'Raise it with remat.set_budget, use' if can_rise else 'Use'} a smaller batch, or offload something."
-            )
-        residents.counts.floor = max(residents.counts.floor, needed)
-
-    def _describe_roots(self) -> str:
-        occupants: Any = self.residents.arena.occupants.values()
-        sizes = [x.size for x in occupants if x.is_root]
-        largest = ", ".join(map(format_bytes, heapq.nlargest(3, sizes)))
-        return (
-            f"{format_bytes(self.residents.root_bytes)} is held by tensors that cannot be made again: "
-            "parameters, gradients, optimizer state, data copied in and results made under no_grad"
-            + (f" ({len(sizes)} in all, the largest of {largest})" if sizes else "")
-        )
+    def _check_room(self, what: str, inputs: Collection[Value], outputs: int = 0, workspace: int = 0) -> None:
+        residents, workspace = self.residents, round_up(workspace, ALIGNMENT)
+        total = residents.lent + sum([x.size for x in inputs if not x.loans]) + outputs + workspace
+        if total > residents.limit:
+            raise refusal(self.device, Need(what, inputs, outputs, workspace, total), residents)
+        residents.counts.floor = max(residents.counts.floor, total)
 
     # Holding and letting go
 
     def _hold(self, value: Value, is_root: bool) -> None:
         value.is_held, value.is_root = True, is_root
-        self.residents.root_bytes += value.size * is_root
+        if value.trail:
+            value.trail.value = value
+
+    def _release(self, handle: Handle) -> None:
+        if handle.is_lent_for_life:
+            self.residents.take_back(handle.value)
+        self._let_go(handle.value)
 
     def _let_go(self, value: Value) -> None:
         residents = self.residents
-        self.residents.root_bytes -= value.size * value.is_root
         value.is_held = value.is_root = False
+        if value.trail:
+            value.trail.value = None
         if not value.users:
-            residents.drop(value)
-            value.backing = None
+            residents.discard(value)
             residents.forget_recipe(value)
         elif value.recipe:
             residents.drop(value)
             if value.recipe.dead_bytes:
                 self._pass_on(value, value.recipe.dead_bytes)
         else:
-            (residents.drop if value.backing else residents.policy.enqueue)(value)
+            is_stored = value.backing is not None and value not in residents.transfers.writing
+            (residents.drop if is_stored else residents.policy.enqueue)(value)
             self._pass_on(value, value.size)
 
     def _pass_on(self, value: Value, dead_bytes: int) -> None:
@@ -259,96 +255,156 @@ class RematExecutor(Executor):
 
     def make_root(self, value: Value) -> None:
         if not value.is_root:
-            with self:
-                self._check_room("a new parameter, buffer or gradient", [value])
+            with self as residents:
                 self._cut_loose(value)
-                self._hold(value, is_root=True)
-                self.residents.policy.dequeue(value)
+                value.is_root = True
+                residents.policy.enqueue(value)
 
-    def unmake_root(self, value: Value) -> None:
-        with self as residents:
-            residents.root_bytes -= value.size * value.is_root
-            value.is_root = False
-            residents.policy.enqueue(value)
+    def _before_unseen_writes(self, values: list[Value]) -> None:
+        for value in values:
+            self.make_root(value)
+        self._spare_dependants(values)
 
     # Bytes in and out
 
     def allocate(self, nbytes: int) -> VmStorage:
         with self as residents:
+            if self._is_plain_for_now:
+                return self.plain.allocate(nbytes)
             value = Value(nbytes, residents.policy.clock)
-            self._check_room("a copy", [], [value])
+            self._check_room("a copy", [], value.size)
+            residents.policy.note("a copy", [], [value], 0.0, mode.current())
             residents.place(value, ())
             residents.report()
             self._hold(value, is_root=True)
-            return RematStorage(_Handle(value, self), nbytes, True, None, self.device)
+            residents.policy.enqueue(value)
+            return self._storage_of(value)
 
     @contextmanager
-    def resident(self, what: str, value: Value, write: bool) -> Iterator[int]:
+    def hold(
+        self, what: str, storages: Sequence[VmStorage], written: Sequence[VmStorage] = (), scratch: int = 0
+    ) -> Iterator[tuple[list[VmStorage], VmStorage]]:
+        """Pin some storages for a block, beside `scratch` more bytes. It gives plain storages for both."""
         with self as residents:
-            self._check_room(what, [value])
-            residents.fetch([value])
-            if write:
-                value.backing = None
-            assert value.piece
-            yield value.piece.address
+            values = {x: x.memory.value for x in storages if type(x) is RematStorage}
+            targets, block = [values[x] for x in written if x in values], Value(scratch)
+            self._check_room(what, inputs := list(values.values()), 0, scratch)
+            self._before_unseen_writes(targets)
+            residents.policy.note(what, inputs, [], 0.0, mode.current())
+            with residents.holding(inputs, block):
+                for value in targets:
+                    residents.make_dirty(value)
+                at = self.plain.storage_at
+                pinned = [at(values[x].address, x.nbytes, x, x.tag) if x in values else x for x in storages]
+                yield pinned, at(block.address if scratch else 0, scratch, None)
+
+    def lend(self, storage: RematStorage) -> VmStorage:
+        with self as residents:
+            self._check_room("sharing a tensor's memory", [value := value_of(storage)])
+            self._before_unseen_writes([value])
+            residents.lend(value)
+            storage.address = value.address
+            return self.plain.storage_at(value.address, storage.nbytes, Loan(storage), storage.tag)
+
+    def _take_back(self, storage: RematStorage) -> None:
+        self.residents.take_back(value := value_of(storage))
+        if not value.loans:
+            storage.address = MOVABLE
+            self.plain.follow_borrowers()
+
+    def pin_for_life(self, storage: RematStorage) -> int:
+        with self as residents:
+            loan = self.lend(storage)
+            if not storage.memory.is_lent_for_life:
+                residents.lend(value_of(storage))
+                storage.memory.is_lent_for_life = True
+            return operator.index(loan.address)
+
+    def data_ptr(self, storage: RematStorage) -> int:
+        """It pins nothing large: a library that saves a model asks every weight for it, and then reads them all."""
+        with self as residents:
+            handle, value = storage.memory, value_of(storage)
+            if handle.token is None and not value.mapping:
+                if value.loans or value.size <= SMALL:
+                    return self.pin_for_life(storage)
+                if self.plain.link:  # it is good only for comparing
+                    handle.token = RematExecutor._next_token
+                    RematExecutor._next_token += value.size
+                else:
+                    self._check_room("data_ptr", [value])
+                    self.make_root(value)
+                    residents.map(value)
+            address: int = handle.token or value.address
+            return address
 
     def store(self, storage: VmStorage) -> Backing:
-        """A copy for offloading. The value shares it, so the recipes that read it keep nothing in the arena."""
+        """The value shares it, so the recipes that read it need keep nothing in the arena."""
+        if type(storage) is not RematStorage:
+            return self.plain.store(storage)
         with self as residents:
             if (value := value_of(storage)).is_absent:
-                self._check_room("offload", [value])
                 residents.fetch([value])
             return residents.store(value)
 
     def backing_of(self, storage: VmStorage) -> Backing | None:
-        return None if (value := value_of(storage)).piece else value.backing
+        return storage.memory.value.backing if type(storage) is RematStorage and not storage.is_resident else None
 
     def adopt(self, backing: Backing) -> VmStorage:
-        """It takes no room until it is read, and is no root until it is kept."""
+        """It takes no room until it is read."""
         with self as residents:
+            if self._is_plain_for_now:
+                return self.plain.adopt(backing)
             value = Value(backing.nbytes, residents.policy.clock)
-            value.backing = backing
-            self._hold(value, is_root=False)
-            return RematStorage(_Handle(value, self), value.nbytes, True, None, self.device)
+            residents.transfers.set_backing(value, backing)
+            self._hold(value, is_root=True)
+            return self._storage_of(value)
+
+    def replace(self, storage: VmStorage, backing: Backing) -> None:
+        """Write all of a storage, by giving it a backing's bytes. As a rule that moves none."""
+        with self as residents:
+            value = storage.memory.value if type(storage) is RematStorage else None
+            if value is None or value.loans or value.mapping:
+                with storage.pin(write=True) as pinned:
+                    return backing.read(self.plain.span(pinned.address, storage.nbytes)).wait()
+            self._before_unseen_writes([value])
+            residents.drop(value)
+            return residents.transfers.set_backing(value, backing)
 
     def evict(self, value: Value) -> None:
         with self as residents:
-            if value.piece is not None:
+            if value.piece is not None and not value.loans:
                 (residents.evict if value.recipe else residents.spill)(value)
 
     # The budget
 
-    def check_budget(self, budget: int | None) -> None:
-        self.collect()
-        if self.residents.root_bytes > self.residents.arena.limit_for(budget):
-            raise OutOfMemoryError(
-                f"the budget cannot be lowered to {format_bytes(budget or 0)}: "
-                f"on {self.device}, {self._describe_roots()}"
-            )
+    @property
+    def budget(self) -> int | None:  # type: ignore[override]
+        return self.residents.budget
 
-    def apply_budget(self) -> None:
+    @property
+    def room(self) -> int:
+        return self.residents.room
+
+    def set_budget(self, budget: int | None) -> None:
         with self as residents:
-            limit = residents.arena.limit_for(self.budget)
-            while residents.arena.used > limit:
-                residents.free_some()
-            residents.arena.resize(limit)
-            self._trim(limit)
+            if residents.lent > residents.arena.limit_for(budget):
+                raise OutOfMemoryError(
+                    f"the budget cannot be lowered to {format_bytes(budget or 0)}: on {self.plain.device}, tensors "
+                    f"that arrays or other libraries can see hold {format_bytes(residents.lent)}"
+                )
+            residents.set_budget(budget)
 
     def empty_cache(self) -> None:
         with self as residents:
-            residents.arena.pack_below(residents.arena.used)
-            self._trim(residents.arena.used)
-
-    def _trim(self, size: int) -> None:
-        if (space := self.residents.arena.space).committed > size:
-            self.plain.wait()
-            space.trim(size)
-        self.residents.report()
+            residents.empty_cache()
 
 
-def warn_of_idle_budget() -> None:
-    if RematExecutor.budget is not None and not RematExecutor.has_been_used:
-        warn_once(
-            "remat: a budget is set, but no tensor has ever been under it, so it limits nothing; "
-            "move the model and each batch with .to('cpu+remat') or .to('cuda+remat')"
-        )
+def _backing_to_share(call: Call, values: list[Any]) -> Backing | None:
+    """Of the source, if this is a copy of all of one value that is off the device to all of a root."""
+    if call.op.name != "copy_" or type(target := values[0]) is not Value or type(source := values[2]) is not Value:
+        return None
+    spec = call.inputs[0]
+    assert spec
+    is_alike = spec is call.inputs[1] and call.tags[0] is call.tags[1] and spec.is_contiguous
+    is_whole = is_alike and spec.extent == target.nbytes == source.nbytes
+    return source.backing if is_whole and target.is_root and source.piece is None and source is not target else None

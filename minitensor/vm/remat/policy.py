@@ -1,11 +1,14 @@
-"""Which value to evict: the one with the lowest `cost / (bytes x distance)`.
+"""Which value to take out: the one with the lowest `cost / (bytes x distance)`.
 
-The cost is the estimated time to make the value again, with the absent values that it needs and that will need it. The
-distance is how far off its next use is. Backward visits the forward ops in reverse, so that is the time on the tape
-from the value's last forward use to where the tape now stands.
+The cost is the estimated time to have the value again. For a clean one that is a read. For a dirty one it is a write
+and a read, or a replay if that is less, with the absent values that it needs and that will need it.
 
-No choice looks at every value. Values are queued by cost for each byte, the oldest first in each class, and only the
-first of each class competes. A cost rises as neighbours go, so it is worked out afresh for each would-be winner.
+The distance is how far off its next use is. Backward visits the forward ops in reverse, so for an activation that goes
+by the time on the tape from its last forward use to where the tape now stands. For a root the schedule tells, and
+where that cannot, the time since its last use stands in.
+
+No choice looks at every value. Values are queued by cost for each byte, in order of time within each class, and only
+the ends of each class compete. A cost rises as neighbours go, so it is worked out afresh for each would-be winner.
 """
 
 from __future__ import annotations
@@ -13,57 +16,85 @@ from __future__ import annotations
 import math
 from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
+from typing import NamedTuple
 
+from minitensor.base.mode import Mode
+from minitensor.vm.device import Rates
+from minitensor.vm.remat.schedule import Schedule
 from minitensor.vm.remat.values import Recipe, Value
 
-# A value is spilled, and not evicted, if that would join more absent ones than this. So no replay is much longer.
+# A value is written out, and not dropped, if that would join more absent ones than this. So no replay is much longer.
 MOST_NEIGHBOURS = 160
 _CLASSES_PER_DOUBLING = 3
-_SPILL_ONLY = math.inf
+_BACKWARD_PER_FORWARD = 2  # in time
+_TRANSFER_SECONDS = 1e-4  # to start one and to wait for it, whatever its size
+_SOON = 1e-5  # seconds
+
+
+class Choice(NamedTuple):
+    value: Value
+    cost: float
+    distance: float
+    is_replayed: bool  # or else it is read back, and written first unless it is clean
+
+    @property
+    def is_at_once(self) -> bool:
+        return self.is_replayed or self.value.is_clean
 
 
 class Policy:
-    def __init__(self) -> None:
+    def __init__(self, rates: Rates) -> None:
+        self.schedule, self._rates = Schedule(), rates
         self.clock = 0.0  # the estimated seconds of all forward ops so far
         self.position = 0.0  # the clock during forward, and during backward how far back it has come
-        self._classes: defaultdict[float, list[tuple[float, int, Value]]] = defaultdict(list)
+        # By whether they are roots, and by their class of cost.
+        self._queues: defaultdict[tuple[bool, int], list[tuple[float, int, Value]]] = defaultdict(list)
 
-    def advance(self, inputs: list[Value], seconds: float) -> None:
-        """A forward op reads these."""
-        self.position = self.clock = self.clock + seconds
+    def note(self, what: object, inputs: Sequence[Value], outputs: Sequence[Value], seconds: float, mode: Mode) -> None:
+        """The program makes a call."""
+        is_forward, is_backward = mode.makes_activations, mode.inside == "backward"
+        self.schedule.note((what, is_backward), inputs, outputs, seconds)
+        if is_forward:
+            self.position = self.clock = self.clock + seconds
+        elif is_backward:
+            self.position = max([value.stamp for value in inputs if not value.is_root], default=self.position)
         for value in inputs:
-            if not value.is_root:
-                self.dequeue(value)
+            if is_forward:
                 value.stamp = self.clock
+            if is_forward or value.is_root:
                 self.enqueue(value)
 
-    def retreat(self, inputs: list[Value]) -> None:
-        """An op of backward reads these."""
-        self.position = max((value.stamp for value in inputs if value.recipe), default=self.position)
+    # The queues
 
     def enqueue(self, value: Value, cost: float | None = None) -> None:
         """Make a resident value a candidate, or enqueue it again after a change."""
         self.dequeue(value)
-        if value.piece is not None and not value.is_root and value.size:
+        if value.piece is not None and value.size and not value.loans:
             if cost is None:
-                cost = value.recipe.seconds if value.recipe else math.inf
-            value.entry = number = _class_of(cost, value)
-            insort(self._classes[number], (value.stamp, value.serial, value))
+                cost = self._storing_cost(value)
+                cost = min(cost, value.recipe.seconds) if value.recipe and not value.is_clean else cost
+            time = (self.schedule.next_read(value) or self.schedule.now) if value.is_root else value.stamp
+            value.entry = queue, _ = (value.is_root, _class_of(cost, value)), time
+            insort(self._queues[queue], (time, value.serial, value))
 
     def dequeue(self, value: Value) -> None:
         if value.entry is not None:
-            entries = self._classes[value.entry]
-            del entries[bisect_left(entries, (value.stamp, value.serial))]
+            queue, time = value.entry
+            entries = self._queues[queue]
+            del entries[bisect_left(entries, (time, value.serial))]
             if not entries:
-                del self._classes[value.entry]
+                del self._queues[queue]
             value.entry = None
 
-    def cost(self, value: Value) -> float:
+    # Costs
+
+    def _storing_cost(self, value: Value) -> float:
+        return (_TRANSFER_SECONDS + value.size / self._rates.stored_bytes) * (1 if value.is_clean else 2)
+
+    def replay_cost(self, value: Value) -> float:
         if value.recipe is None:
             return math.inf
-        if value.backing is not None:
-            return value.recipe.seconds
         seen, ancestors, descendants, steps = {value.recipe}, [value.recipe], [value], MOST_NEIGHBOURS
         while ancestors:
             for source in ancestors.pop().inputs:
@@ -84,27 +115,28 @@ class Policy:
                     descendants += absent
         return math.fsum(recipe.seconds for recipe in seen.union(_still_to_replay(later)))
 
-    def _first(self, number: float, excluded: Container[Value]) -> Value | None:
-        return next((value for _, _, value in self._classes.get(number, ()) if value not in excluded), None)
+    # Choosing
 
-    def _score(self, value: Value) -> tuple[float, int]:
-        distance = max(self.position - value.stamp, 0.0) + 1e-5
-        return 2 ** (value.entry / _CLASSES_PER_DOUBLING) / distance, value.serial
+    def _ends(self, needed: Container[Value]) -> Iterator[tuple[float, int, float, Value]]:
+        """Of each queue, the values that are the farthest behind and ahead, with their scores and distances."""
+        for (are_roots, number), entries in self._queues.items():
+            now, scale = (self.schedule.now, 1) if are_roots else (self.position, _BACKWARD_PER_FORWARD)
+            for end in (entries, reversed(entries)) if entries[-1][0] > now else (entries,):
+                for time, serial, value in end:
+                    if value not in needed:
+                        distance = scale * abs(time - now) + _SOON
+                        yield 2 ** (number / _CLASSES_PER_DOUBLING) / distance, serial, distance, value
+                        break
 
-    def victim(self, needed: Container[Value]) -> tuple[Value, float] | None:
-        """The best value to evict and its cost, if any can be."""
-        while True:
-            firsts = [self._first(number, needed) for number in self._classes if number != _SPILL_ONLY]
-            if (best := min(filter(None, firsts), key=self._score, default=None)) is None:
-                return None
-            cost = self.cost(best)
-            if _class_of(cost, best) <= best.entry:
-                return best, cost
-            self.enqueue(best, cost)
-
-    def oldest_spill_only(self, needed: Container[Value]) -> Value | None:
-        """Of the values that could not be evicted when they were last looked at."""
-        return self._first(_SPILL_ONLY, needed)
+    def choose(self, needed: Container[Value]) -> Choice | None:
+        while best := min(self._ends(needed), default=None):
+            _, _, distance, value = best
+            storing, replaying = self._storing_cost(value), math.inf if value.is_clean else self.replay_cost(value)
+            cost, (_, number) = min(storing, replaying), value.entry[0]
+            if _class_of(cost, value) <= number:
+                return Choice(value, cost, distance, replaying < storing)
+            self.enqueue(value, cost)
+        return None
 
 
 def _still_to_replay(absent_outputs: dict[Recipe, list[Value]]) -> Iterator[Recipe]:
@@ -116,5 +148,5 @@ def _still_to_replay(absent_outputs: dict[Recipe, list[Value]]) -> Iterator[Reci
             yield recipe
 
 
-def _class_of(cost: float, value: Value) -> float:
-    return _SPILL_ONLY if cost == math.inf else round(_CLASSES_PER_DOUBLING * math.log2(cost / value.size))
+def _class_of(cost: float, value: Value) -> int:
+    return round(_CLASSES_PER_DOUBLING * math.log2(cost / value.size))

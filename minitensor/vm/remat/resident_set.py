@@ -1,103 +1,184 @@
-"""Gets values into the arena. When no hole fits it evicts, then moves occupants, and as the last resort spills."""
+"""Gets values into the arena. When no hole fits it takes some out, as the policy chooses, and then moves the rest."""
 
 from __future__ import annotations
 
-import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from operator import attrgetter
 from typing import Any
 
 from minitensor.base.errors import OutOfMemoryError
+from minitensor.memory import host
+from minitensor.memory.allocator import MIB
 from minitensor.memory.arena import Arena
+from minitensor.memory.mapped_extent import MappedExtent
 from minitensor.memory.sizes import format_bytes
 from minitensor.vm.backing import Backing
 from minitensor.vm.device import DeviceExecutor
 from minitensor.vm.executor import Call
 from minitensor.vm.io import Span
 from minitensor.vm.remat.chains import as_one, chains
-from minitensor.vm.remat.policy import Policy
+from minitensor.vm.remat.counts import Counts
+from minitensor.vm.remat.policy import Choice, Policy
+from minitensor.vm.remat.transfers import Transfers
 from minitensor.vm.remat.values import Lineage, Recipe, Value, recipes_for
 
+TRANSFER_ERRORS = OSError, OutOfMemoryError  # of a disk, and of pinned memory
+
 _SLACK = 0.05  # of the budget, which cheap evictions may free beyond a request, so that moves stay rare
-
-
-@dataclass(slots=True)
-class Counts:
-    peak: int = 0
-    floor: int = 0
-    evictions: int = 0
-    replays: int = 0
-    moves: int = 0
-    spills: int = 0
-    useful_seconds: float = 0.0
-    extra_seconds: float = 0.0
+_GRANULE = 2 * MIB  # by which the arena gives way to values that have ranges of their own
 
 
 class ResidentSet:
     def __init__(self, plain: DeviceExecutor, prepare: Callable[[Call], Call]) -> None:
         self.plain, self.rates, self._prepare = plain, plain.rates(), prepare
-        # What the plain side has cached is no use to a program that has moved here.
-        self.arena = Arena(plain.reserve(), self._move, plain.empty_cache)
-        self.policy, self.lineage, self.counts = Policy(), Lineage(), Counts()
-        self.root_bytes = 0
-        self._needed: Counter[Value] = Counter()  # by the op at hand, and by the replays still to come for it
+        self.arena = Arena(plain.reserve(), self._move, self._before_growing)
+        self.policy, self.lineage, self.counts = Policy(self.rates), Lineage(), Counts()
+        self.transfers = Transfers(plain, self.counts)
+        self.budget: int | None = None
+        self.limit = 0  # the budget, or what the device has
+        self.lent = 0  # bytes that arrays keep resident
+        self.spilled = 0  # bytes, so far
+        self.largest = 0  # of the values so far
+        self.needed: Counter[Value] = Counter()  # by the op at hand, and by the replays still to come for it
+        self.is_still = False  # whether addresses have been given out, so that nothing may move
+        self._outside: dict[Value, None] = {}  # the values that have ranges of their own
+        self._outside_bytes = 0
         self._blank: Collection[Value] = ()  # outputs that have room but no contents yet
 
-    def _span(self, value: Value) -> Span:
-        assert value.piece
-        return self.plain.span(value.piece.address, value.nbytes)
+    @property
+    def used(self) -> int:
+        return self.arena.used + self._outside_bytes
+
+    @property
+    def free(self) -> int:
+        return self.limit - self.used
+
+    @property
+    def room(self) -> int:
+        """The most that one call can have."""
+        return self.limit - self.lent
+
+    # Transfers
+
+    def wait_for(self, value: Value) -> None:
+        """For its transfer, if it has one. If that fails, the value is as it was before."""
+        is_read = value in self.transfers.reading
+        if is_read or value in self.transfers.writing:
+            try:
+                self.transfers.wait(value)
+            except BaseException:
+                (self.drop if is_read else self.policy.enqueue)(value)
+                raise
+
+    def _have_still(self, values: Iterable[Any]) -> bool:
+        """Whether none of these was in transfer. None is afterwards."""
+        busy = [x for x in values if x in self.transfers.reading or x in self.transfers.writing]
+        for value in busy:
+            with suppress(*TRANSFER_ERRORS):  # it is tried again if it is needed
+                self.wait_for(value)
+        return not busy
+
+    def read(self, value: Value, is_early: bool) -> None:
+        try:
+            self.transfers.read(value, is_early)
+        except BaseException:
+            self.drop(value)
+            raise
+
+    def store(self, value: Value) -> Backing:
+        """Have a copy off the device, of a value that is resident or has one."""
+        if value.loans or value.mapping:  # whose bytes may change unseen
+            return self.plain.write_out(self.transfers.span(value))
+        if value.backing is None:
+            self.transfers.write(value, is_early=False)
+            self.policy.enqueue(value)
+        if value in self.transfers.writing:
+            self.wait_for(value)
+        assert value.backing
+        return value.backing
+
+    def make_dirty(self, value: Value) -> None:
+        """A resident value is about to be written."""
+        if value.backing is not None:
+            self.transfers.cancel(value)
+            self.transfers.set_backing(value, None)
+            self.policy.enqueue(value)
 
     # Leaving
 
     def drop(self, value: Value) -> None:
         self.policy.dequeue(value)
-        self.arena.remove(value)
+        self.transfers.cancel(value)
+        if value.own_range is not None:
+            del self._outside[value]
+            value.piece = value.own_range = None
+            self._change_outside(-value.size)
+        else:
+            self.arena.remove(value)
+
+    def discard(self, value: Value) -> None:
+        """Nothing will read it again."""
+        self.drop(value)
+        self.transfers.set_backing(value, None)
+        value.mapping = None
 
     def evict(self, value: Value) -> None:
         self.drop(value)
         self.counts.evictions += 1
 
-    def store(self, value: Value) -> Backing:
-        """Have a copy off the device, of a value that is not absent."""
-        if value.backing is None:
-            value.backing = self.plain.write_out(self._span(value))
-        return value.backing
-
     def spill(self, value: Value) -> None:
-        if value.backing is None:
+        if value.mapping:
+            value.mapping.drop()
+        else:
             self.store(value)
-            self.counts.extra_seconds += value.size / self.rates.stored_bytes
         self.drop(value)
         self.counts.spills += 1
+        self.spilled += value.size
+
+    def take_out(self, choice: Choice) -> None:
+        (self.evict if choice.is_replayed else self.spill)(choice.value)
 
     def forget_recipe(self, value: Value) -> None:
         """The value has its bytes, or is done with. Whatever was kept only for its sake goes."""
         for ancestor in self.lineage.forget_recipe(value):
-            self.drop(ancestor)
-            ancestor.backing = None
+            self.discard(ancestor)
         self.policy.enqueue(value)
 
-    def free_some(self, pinned: Collection[Value] = ()) -> None:
-        """Take one value out of the arena, by the cheapest means that there is."""
-        if choice := self.policy.victim(self._needed):
-            return self.evict(choice[0])
-        if oldest := self.policy.oldest_spill_only(self._needed):
-            return self.spill(oldest) if self.policy.cost(oldest) == math.inf else self.evict(oldest)
-        # Only replays come this far, which may need more room than the op that asked for them.
-        others: Iterable[Any] = (x for x in self.arena.occupants.values() if x not in pinned)
-        if (largest := max(others, key=lambda x: (not x.is_root, x.size, x.serial), default=None)) is None:
-            raise OutOfMemoryError(
-                "an evicted tensor cannot be made again: it came from an op that needs more than the "
-                f"{format_bytes(self.arena.limit)} to which the budget has since been lowered"
-            )
-        return self.spill(largest)
+    def _occupants(self, but: Container[Value]) -> Iterator[Value]:
+        occupants: Any = self.arena.occupants.values()
+        return (x for x in (*occupants, *self._outside) if x not in but and not x.loans)
+
+    def free_some(self, pinned: Container[Value] = ()) -> None:
+        """Take one value out, by the cheapest means that there is."""
+        try:
+            if choice := self.policy.choose(self.needed):
+                return self.take_out(choice)
+            # What is left was read ahead, or is for later replays, which may need more room than the op that asked.
+            if largest := max(self._occupants(pinned), key=attrgetter("size", "serial"), default=None):
+                return self.spill(largest)
+        except TRANSFER_ERRORS:
+            # With nowhere to write, the program goes on for as long as anything can be had again without.
+            spare = [x for x in self._occupants(pinned) if x not in self.needed and x not in self.transfers.writing]
+            if not (oldest := min((x for x in spare if x.recipe or x.is_clean), key=attrgetter("stamp"), default=None)):
+                raise
+            return (self.spill if oldest.is_clean else self.evict)(oldest)
+        raise OutOfMemoryError(
+            f"an evicted tensor cannot be made again: it came from an op that needs more than the "
+            f"{format_bytes(self.room)} that is left since the budget was lowered, or since tensors were lent to arrays"
+        )
 
     # Arriving
 
+    def _before_growing(self) -> None:
+        self._have_still([*self.transfers.reading, *self.transfers.writing])  # as the whole arena may move
+        self.plain.empty_cache()  # which is no use to a program that has moved here
+
     def _move(self, value: Any, source: int) -> None:
-        if value not in self._blank:
+        if value.mapping:
+            host.discard(value.piece.address, value.size)
+        elif value not in self._blank:
             self.plain.move(value.piece.address, source, value.size)
             self.counts.moves += 1
             self.counts.extra_seconds += self._seconds_to_move(value.size)
@@ -105,33 +186,42 @@ class ResidentSet:
     def _seconds_to_move(self, nbytes: int) -> float:
         return 1 / self.rates.launches + 3 * nbytes / self.rates.bytes
 
-    def place(self, value: Value, pinned: Collection[Value]) -> None:
+    def _require_movable(self) -> None:
+        if self.is_still:
+            raise RuntimeError("a tensor under a budget cannot be made or brought back while another is being copied")
+
+    def place(self, value: Value, pinned: Container[Value]) -> None:
+        self._require_movable()
         arena, size = self.arena, value.size
-        while not arena.admit(value):
-            if arena.free < size:
+        while self.free < size or not arena.admit(value):
+            if self.free < size:
                 self.free_some(pinned)
                 continue
             clearance = arena.plan_hole(size)
-            choice = arena.free < size + _SLACK * arena.limit and self.policy.victim(self._needed)
-            if choice and choice[1] < self._seconds_to_move(clearance.moved):
-                self.evict(choice[0])
-            else:
+            choice = self.free < size + _SLACK * self.limit and self.policy.choose(self.needed)
+            if choice and choice.is_at_once and choice.cost < self._seconds_to_move(clearance.moved):
+                with suppress(*TRANSFER_ERRORS):  # then it is dirty again, and is not chosen here twice
+                    self.take_out(choice)
+            elif self._have_still(clearance.occupants):
                 clearance.carry_out()
-        self.counts.peak = max(self.counts.peak, arena.used)
+        self.counts.peak, self.largest = max(self.counts.peak, self.used), max(self.largest, size)
 
     def _bring_back(self, values: Collection[Value]) -> None:
-        """The values are resident, or have backings."""
-        for value in values:
-            if value.piece is None:
-                assert value.backing
-                self.place(value, values)
-                try:
-                    value.backing.read(self._span(value)).wait()
-                except BaseException:
-                    self.arena.remove(value)
-                    raise
-                self.policy.enqueue(value)
-                self.counts.extra_seconds += value.size / self.rates.stored_bytes
+        """The values are resident, or clean."""
+        reading = self.transfers.reading
+        while missing := [x for x in values if x.piece is None or x in reading]:
+            for value in missing:
+                if value.piece is None:
+                    self.place(value, values)
+                    self.policy.enqueue(value)
+                    if value.mapping:  # whose pages come back as they are touched
+                        host.discard(value.piece.address, value.size)  # type: ignore[attr-defined]
+                    else:
+                        self.read(value, is_early=value is not missing[-1])
+            for value in reversed(missing):  # so that the caller makes the last reads while the first are under way
+                if value in reading:
+                    self.wait_for(value)
+                    self.policy.enqueue(value)
 
     def fetch(self, values: Collection[Value]) -> None:
         """Make values resident, and keep them so until `let_go`.
@@ -139,11 +229,11 @@ class ResidentSet:
         Each missing ancestor is made once, in the order of the first time, and is dropped after its last use unless a
         storage holds it. So a replay holds no more at once than the first run did with nothing saved.
         """
-        needed = self._needed
+        needed, reading = self.needed, self.transfers.reading
         is_missing = False
         for value in values:
             needed[value] = 1
-            is_missing = is_missing or value.piece is None
+            is_missing = is_missing or value.piece is None or value in reading
         if is_missing:
             recipes = recipes_for(values)
             for recipe in recipes:
@@ -158,12 +248,12 @@ class ResidentSet:
             self._bring_back(values)
 
     def let_go(self) -> None:
-        self._drop_spare([value for value in self._needed if not value.is_held])
-        self._needed.clear()
+        self._drop_spare([value for value in self.needed if not value.is_held])
+        self.needed.clear()
 
     def _drop_spare(self, values: Iterable[Value]) -> None:
         for value in values:
-            self._needed.pop(value, None)
+            self.needed.pop(value, None)
             if not value.is_held and value.recipe:
                 self.drop(value)
 
@@ -172,7 +262,7 @@ class ResidentSet:
         call, operands = as_one(group, self._prepare)
         inputs, made = list(dict.fromkeys(x for x in operands if type(x) is Value)), group[-1].outputs[0]
         assert made
-        if self.root_bytes + sum(x.size for x in (*inputs, made, Value(call.workspace_size))) > self.arena.limit:
+        if sum(x.size for x in (*inputs, made, Value(call.workspace_size))) > self.room:
             return False
         self._bring_back(inputs)
         self.launch(call, operands, inputs, [made])
@@ -206,15 +296,18 @@ class ResidentSet:
 
     def _inherit(self, old: Value, new: Value, inputs: list[Value]) -> None:
         """Give the result of a write in place the old bytes, or a copy of them if a later replay reads them too."""
-        if self._needed[old] > 1 or old.recipe is None:
-            if sum(x.size for x in (*inputs, new)) <= self.arena.limit:
+        if self.needed[old] > 1 or old.recipe is None:
+            if sum(x.size for x in (*inputs, new)) <= self.room:
                 self.place(new, inputs)
-                assert new.piece and old.piece
-                self.plain.move(new.piece.address, old.piece.address, old.size)
+                self.plain.move(new.address, old.address, old.size)
                 return
             self.store(old)
             self.counts.spills += 1
+        self.hand_over(old, new)
+
+    def hand_over(self, old: Value, new: Value) -> None:
         self.policy.dequeue(old)
+        self.transfers.cancel(old)
         self.arena.hand_over(old, new)
 
     def launch(
@@ -223,17 +316,20 @@ class ResidentSet:
         operands: list[Any],
         inputs: Collection[Value],
         outputs: Sequence[Value],
-        is_replay: bool = True,
+        when_placed: Callable[[Sequence[Value]], None] | None = None,
     ) -> None:
-        """Run a call whose inputs are resident. If it fails, its outputs get no room."""
+        """Run a call whose inputs are resident. If it fails, its outputs get no room. A replay has no `when_placed`."""
         fresh = [*outputs, Value(call.workspace_size)] if call.workspace_size else outputs
         self._blank = fresh
         try:
             pinned = *inputs, *fresh
             for value in sorted(fresh, key=attrgetter("size"), reverse=True):
                 self.place(value, pinned)
+            if when_placed:
+                when_placed(fresh)
             self.report()
-            self.plain.launch(call, [x.piece if type(x) is Value else x for x in (*operands, *fresh)], is_replay)
+            places = [x.mapping or x.piece if type(x) is Value else x for x in (*operands, *fresh)]
+            self.plain.launch(call, places, is_replay=when_placed is None)
         except BaseException:
             for value in outputs:
                 self.arena.remove(value)
@@ -242,6 +338,107 @@ class ResidentSet:
             self._blank = ()
             if call.workspace_size:
                 self.arena.remove(fresh[-1])
+
+    # Addresses that hold
+
+    @contextmanager
+    def holding(self, values: Collection[Value], scratch: Value) -> Iterator[None]:
+        """For the block, the values are resident, the scratch has room, and nothing moves."""
+        self.fetch(values)
+        if scratch.size:
+            self.place(scratch, values)
+        was_still, self.is_still = self.is_still, True
+        try:
+            self.report()
+            yield
+        finally:
+            self.is_still = was_still
+            self.arena.remove(scratch)
+
+    def lend(self, value: Value) -> None:
+        """Until `take_back`, a root stays at one address, where it may be written unseen."""
+        if not value.loans:
+            if value.own_range or value.mapping:
+                self.fetch([value])
+            else:
+                self._move_outside(value)
+            self.make_dirty(value)
+            self.policy.dequeue(value)
+            self.lent += value.size
+        value.loans += 1
+
+    def take_back(self, value: Value) -> None:
+        value.loans -= 1
+        if not value.loans:
+            self.lent -= value.size
+            self.policy.enqueue(value)
+
+    def _move_outside(self, value: Value) -> None:
+        self._make_room_for_copy(value)
+        try:
+            self._change_outside(value.size)
+            own_range = self.plain.allocate(value.nbytes)
+            self._copy_to(self.plain.span(own_range.address, value.nbytes), value)
+        except BaseException:
+            self._change_outside(-value.size)
+            raise
+        self.discard(value)
+        value.piece, value.own_range, self._outside[value] = own_range.memory, own_range, None
+
+    def map(self, value: Value) -> None:
+        """From now on a root lies in the spill file, which is mapped. So its address holds even while it is dropped."""
+        self._make_room_for_copy(value)
+        mapping = MappedExtent(value.nbytes)
+        self._copy_to(self.plain.span(mapping.address, value.nbytes), value)
+        self.discard(value)
+        mapping.drop()
+        value.mapping = mapping
+
+    def _make_room_for_copy(self, value: Value) -> None:
+        self._require_movable()
+        self.wait_for(value)
+        if value.piece is not None and 2 * value.size > self.room:
+            self.spill(value)
+        self.needed[value] = 1
+        while self.free < value.size:
+            self.free_some([value])
+        self.counts.peak = max(self.counts.peak, self.used + value.size)
+
+    def _copy_to(self, span: Span, value: Value) -> None:
+        if value.piece is None:
+            assert value.backing
+            value.backing.read(span).wait()
+        elif value.nbytes:
+            self.plain.move(span.address, value.address, value.nbytes)
+
+    # The arena's size
+
+    def set_budget(self, budget: int | None) -> None:
+        limit = self.arena.limit_for(budget)
+        while self.used > limit:
+            self.free_some()
+        self.budget, self.limit = budget, limit
+        self._change_outside(0)
+
+    def _change_outside(self, change: int) -> None:
+        self._outside_bytes += change
+        if (limit := self.limit - self._outside_bytes // _GRANULE * _GRANULE) != self.arena.limit:
+            self._have_still([*self.transfers.reading, *self.transfers.writing])
+            self.arena.resize(limit)
+            self._trim(limit)
+            if change < 0:
+                self.plain.empty_cache()
+
+    def empty_cache(self) -> None:
+        self._have_still([*self.transfers.reading, *self.transfers.writing])
+        self.arena.pack_below(self.arena.used)
+        self._trim(self.arena.used)
+
+    def _trim(self, size: int) -> None:
+        if (space := self.arena.space).committed > size:
+            self.plain.wait()
+            space.trim(size)
+        self.report()
 
     def report(self) -> None:
         self.plain.allocator.count_arena(self.arena.used, self.arena.space.committed)

@@ -12,17 +12,32 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from minitensor.memory.allocator import ALIGNMENT, Piece
+from minitensor.memory.mapped_extent import MappedExtent
 from minitensor.vm.backing import Backing
 from minitensor.vm.executor import Call
+from minitensor.vm.storage import VmStorage
+
+SMALL = 4096  # bytes. Such results are roots, so that a kept loss holds no recipes, and no schedule follows them
 
 _serials = itertools.count()
 
 
-class Value:
-    """Its bytes are in the arena if it has a `piece`, and a copy is off the device if it has a `backing`.
+class Trail:
+    """What the schedule knows of a storage. It passes from value to value, and outlives the last."""
 
-    A *root* counts towards the least budget that works, and has no recipe. Another value may lack a recipe too, and can
-    then only be spilled.
+    __slots__ = ("reads", "successor", "value")
+
+    def __init__(self) -> None:
+        self.reads: list[int] = []  # places in the log, in order: those of the storage that it succeeds, and its own
+        self.successor: Trail | None = None  # that of the storage which plays its part in the next step
+        self.value: Value | None = None
+
+
+class Value:
+    """It is resident if it has a `piece`, and *clean* if a copy lies off the device.
+
+    A *root* is no activation: a weight, a gradient, or data that was copied in. It has no recipe, and a write changes
+    it in place. An activation may lack a recipe too, and can then only be written out.
     """
 
     __slots__ = (
@@ -31,12 +46,16 @@ class Value:
         "entry",
         "is_held",
         "is_root",
+        "loans",
+        "mapping",
         "nbytes",
+        "own_range",
         "piece",
         "recipe",
         "serial",
         "size",
         "stamp",
+        "trail",
         "users",
     )
 
@@ -49,12 +68,27 @@ class Value:
         self.users: dict[Recipe, None] = {}  # the recipes that read it
         self.is_held = self.is_root = False
         self.born = self.stamp = now  # on the tape's clock: when it was made, and when a forward op last read it
-        self.entry: Any = None  # the policy's queue that it is in
+        self.entry: Any = None  # its place in the policy's queues
+        self.trail = Trail() if nbytes > SMALL else None
+        # For code outside the library, which needs an address that holds:
+        self.loans = 0  # the arrays that can see it, which keep it resident
+        self.own_range: VmStorage | None = None  # what `piece` belongs to, if that is not the arena
+        self.mapping: MappedExtent | None = None  # where its bytes are for life; `piece` then only counts them
+
+    @property
+    def is_clean(self) -> bool:
+        return self.backing is not None or self.mapping is not None
 
     @property
     def is_absent(self) -> bool:
         """Whether only a replay can give its bytes."""
-        return self.piece is None and self.backing is None
+        return self.piece is None and self.backing is None and self.mapping is None
+
+    @property
+    def address(self) -> int:
+        place = self.mapping or self.piece
+        assert place
+        return place.address
 
 
 class Recipe:

@@ -11,7 +11,7 @@ import pytest
 import minitensor as flow
 from minitensor import nn
 from minitensor.base import notices
-from minitensor.vm.remat.executor import RematExecutor
+from minitensor.vm import runtime
 from tests.support import assert_same, bits, memory_of, run_python
 
 KIB = 1024
@@ -119,7 +119,7 @@ def test_a_write_through_numpy_is_refused_and_not_lost():
 def test_a_write_that_is_refused_does_not_count_as_one(remat):
     weight = flow.ones(4 * KIB).to(remat).requires_grad_()
     result, other = weight.exp(), flow.ones(4 * KIB, device=remat)
-    flow.remat.set_budget(32 * KIB)
+    flow.remat.set_budget(31 * KIB)
     with flow.no_grad(), pytest.raises(flow.OutOfMemoryError):
         result.add_(other)
     flow.remat.set_budget(None)
@@ -144,7 +144,7 @@ def test_autocast_needs_room_for_one_cast_at_a_time(remat):
 
 
 def test_backward_warns_once_of_a_budget_that_nothing_has_been_under(no_budget, monkeypatch, recwarn):
-    monkeypatch.setattr(RematExecutor, "has_been_used", False)
+    monkeypatch.setattr(runtime, "remat_executors", lambda: [])
     monkeypatch.setattr(notices, "given", set())
     x = flow.ones(1, requires_grad=True)
     x.backward()
@@ -203,9 +203,9 @@ def test_the_budget_may_change_at_any_time(remat):
     results = [root + n for n in range(8)]
     flow.remat.set_budget("64KB")
     assert flow.remat.stats().live <= 64 * KIB
-    with pytest.raises(flow.OutOfMemoryError, match=r"cannot be lowered to 8.00 KiB.* 16.00 KiB is held by"):
-        flow.remat.set_budget("8KB")
-    assert flow.remat.get_budget() == 64 * KIB
+    flow.remat.set_budget("8KB")
+    assert (flow.remat.stats().live, flow.remat.stats().stored) == (0, 16 * KIB)
+    flow.remat.set_budget("64KB")
     assert [y[-1].item() for y in results] == list(range(1, 9))
     flow.remat.set_budget("1GB")
     assert [y[-1].item() for y in results] == list(range(1, 9)) and all(map(flow.remat.is_in_memory, results))
@@ -232,5 +232,5 @@ def test_evict_and_is_in_memory(remat):
     flow.remat.reset_stats()
     assert (flow.remat.stats().replays, flow.remat.stats().peak) == (0, 16 * KIB)
     assert flow.remat.is_in_memory(flow.ones(1)) and not flow.remat.is_in_memory(root.offload())
-    with pytest.raises(ValueError, match="not on a \\+remat device"):
+    with pytest.raises(ValueError, match="under no budget"):
         flow.remat.evict(flow.ones(1))

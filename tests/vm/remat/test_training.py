@@ -1,12 +1,12 @@
 """Training under a budget: the same bits, within the budget, at any budget from the floor up."""
 
-import re
 import sys
 
 import pytest
 
 import minitensor as flow
 from minitensor import nn
+from minitensor.memory.sizes import format_bytes
 from minitensor.remat import reset_stats, set_budget, stats
 from minitensor.vision import models
 from tests import nets
@@ -40,10 +40,8 @@ def test_below_the_floor_is_an_error_after_which_training_goes_on(remat):
     expected = nets.train(remat)
     floor = stats().floor
     set_budget(floor - 1)
-    with pytest.raises(flow.OutOfMemoryError, match=r"workspace, and .* is held by .*parameters, gradients") as caught:
+    with pytest.raises(flow.OutOfMemoryError, match=f"needs {format_bytes(floor)} at once"):
         nets.train(remat)
-    assert re.search(r"\w+ needs a budget of at least (\d+) bytes", str(caught.value))[1] == str(floor)
-    del caught
     assert (stats().live, stats().recipes) == (0, 0)
     nets.train(remat, side=6)
     set_budget(floor)
@@ -53,7 +51,7 @@ def test_below_the_floor_is_an_error_after_which_training_goes_on(remat):
 def test_32_blocks(plain, remat):
     side = 16 if plain.type == "cpu" else 8
     runs = under_budgets(lambda device: nets.train(device, blocks=32, steps=1, side=side), plain, remat, [0, 0.25])
-    assert runs[1].replays > 32 and runs[1].spills == 0
+    assert runs[1].replays > 32 and runs[1].spills < runs[1].evictions / 4
 
 
 def recurrence(device, steps):

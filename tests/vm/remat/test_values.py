@@ -9,7 +9,8 @@ import pytest
 import minitensor as flow
 from minitensor.remat import evict, is_in_memory, set_budget, stats
 from minitensor.vm.remat import resident_set
-from minitensor.vm.remat.executor import RematExecutor, value_of
+from minitensor.vm.remat.executor import RematExecutor
+from minitensor.vm.remat.storage import value_of
 
 N = 4096  # elements, and so one unit of 16 KiB
 UNIT = 4 * N
@@ -120,11 +121,11 @@ def test_cheap_tensors_make_way_and_costly_ones_stay(remat):
 def test_temporaries_add_to_a_cost_only_if_an_absent_tensor_needs_them(remat):
     x = flow.ones(N, device=remat)
     value, policy = value_of(x._storage.vm), x._storage.vm.memory.executor.residents.policy
-    alone = policy.cost(value)
+    alone = policy.replay_cost(value)
     y = (x + 1 + 1).exp()
-    assert policy.cost(value) == alone
+    assert policy.replay_cost(value) == alone
     evict(y)
-    assert policy.cost(value) > 4 * alone
+    assert policy.replay_cost(value) > 4 * alone
 
 
 @pytest.mark.parametrize(

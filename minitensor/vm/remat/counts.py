@@ -1,0 +1,30 @@
+"""What keeping to a budget has taken."""
+
+from dataclasses import dataclass, fields
+
+
+@dataclass(slots=True)
+class Counts:
+    peak: int = 0
+    floor: int = 0
+    evictions: int = 0
+    replays: int = 0
+    moves: int = 0
+    spills: int = 0
+    reads: int = 0
+    writes: int = 0
+    bytes_read: int = 0
+    bytes_written: int = 0
+    wait_seconds: float = 0.0  # measured. The other times are estimates
+    useful_seconds: float = 0.0
+    extra_seconds: float = 0.0
+    earlier_seconds: float = 0.0  # both kinds, before the last reset
+
+    @property
+    def now(self) -> float:
+        return self.earlier_seconds + self.useful_seconds + self.extra_seconds
+
+    def reset(self, peak: int, floor: int) -> None:
+        fresh = Counts(peak, floor, earlier_seconds=self.now)
+        for field in fields(self):
+            setattr(self, field.name, getattr(fresh, field.name))
