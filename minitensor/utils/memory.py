@@ -8,6 +8,7 @@ import time
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Self
 
@@ -41,6 +42,11 @@ class Sample:
     gradients: int  # of parameters, and on their way through backward
     activations: int  # and whatever else is on the device, such as the batch
     workspace: int
+    stored: int = 0  # the bytes that a budget has written out, which are not part of the total
+    # Since the sample before:
+    bytes_written: int = 0
+    bytes_read: int = 0
+    wait_seconds: float = 0.0  # for those transfers
 
     @property
     def total(self) -> int:
@@ -80,7 +86,7 @@ class Recorder:
         self._parameters = weakref.WeakSet(self._state())
         self._gradients = weakref.WeakSet(self._here(x._grad for x in self._model.parameters()))
         self._births: weakref.WeakKeyDictionary[Storage, int] = weakref.WeakKeyDictionary()
-        self._evictions = self._executor.usage().evictions
+        self._usage = self._executor.usage()
         self._outer_observer = mode.change(observer=self._observe).observer
         self._start, self._launcher.watcher = time.perf_counter(), self._sample
         return self
@@ -105,7 +111,7 @@ class Recorder:
     def _sample(self, call: Call, is_replay: bool) -> None:
         if call.outputs[0].device is not self.device:
             return
-        current, (total, evictions) = mode.current(), self._executor.usage()
+        current, before, usage = mode.current(), self._usage, self._executor.usage()
         parameters, gradients = _resident_bytes(self._parameters), _resident_bytes(self._gradients)
         if current.inside == "backward" and not is_replay:
             gradients += sum(round_up(nbytes, ALIGNMENT) for nbytes, _ in call.allocations)
@@ -115,14 +121,18 @@ class Recorder:
                 call.op.name,
                 time.perf_counter() - self._start,
                 is_replay or current.is_rerun,
-                max(evictions - self._evictions, 0),
+                max(usage.evictions - before.evictions, 0),
                 parameters,
                 gradients,
-                total - parameters - gradients - workspace,
+                usage.live - parameters - gradients - workspace,
                 workspace,
+                usage.stored,
+                max(usage.bytes_written - before.bytes_written, 0),  # `reset_stats` may have come between
+                max(usage.bytes_read - before.bytes_read, 0),
+                max(usage.wait_seconds - before.wait_seconds, 0.0),
             )
         )
-        self._evictions = evictions
+        self._usage = usage
 
     @property
     def peak(self) -> int:
@@ -137,8 +147,13 @@ class Recorder:
         """Draw the samples as PNG, JPEG, PDF or SVG. It needs matplotlib."""
         samples, times = self.samples, [*self._starts(), self.samples[-1].seconds]
         layers = [[getattr(sample, kind) / MIB for sample in (*samples, samples[-1])] for kind in _COLOURS]
-        with drawing(path, (10, 4.2)) as figure:
-            axes = figure.subplots()
+        has_transfers = any(sample.stored for sample in samples)
+        with drawing(path, (10, 4.2 + 2.2 * has_transfers)) as figure:
+            if has_transfers:
+                axes, below = figure.subplots(2, sharex=True, height_ratios=(2, 1))
+                self._plot_transfers(below, times)
+            else:
+                axes = figure.subplots()
             axes.stackplot(times, layers, labels=list(_COLOURS), colors=list(_COLOURS.values()), step="post", lw=0)
             if self.budget is not None:
                 axes.axhline(self.budget / MIB, color="black", linestyle="--", linewidth=1, label="budget")
@@ -150,10 +165,26 @@ class Recorder:
                 axes.broken_barh(spans, (0, 0.025), color="black", linewidth=0, label="recomputing", **place)
             axes.set(title=f"{self.device}: peak {self.peak / MIB:,.1f} MiB", xlabel="seconds", ylabel="MiB")
             axes.set(xlim=(0, times[-1]), ylim=(0, None))
+            axes.label_outer()
             figure.legend(loc="outside right upper")
 
+    def _plot_transfers(self, axes: Any, times: list[float]) -> None:
+        samples = self.samples
+        stored = [x.stored / MIB for x in (*samples, samples[-1])]
+        axes.fill_between(times, stored, step="post", color="#d0d0d0", linewidth=0, label="off the device")
+        for kind, label, colour in (
+            ("bytes_written", "written out", "#d95f02"),
+            ("bytes_read", "read back", "#1b9e77"),
+        ):
+            totals = accumulate((getattr(x, kind) / MIB for x in samples), initial=0)
+            axes.plot(times, list(totals), color=colour, linewidth=1.2, label=f"{label} so far")
+        waits = [(start, x.wait_seconds) for start, x in zip(times, samples, strict=False) if x.wait_seconds]
+        label = f"waiting: {sum(seconds for _, seconds in waits):.2f} s"
+        axes.broken_barh(waits, (0, 0.05), color="#e7298a", lw=0, label=label, transform=axes.get_xaxis_transform())
+        axes.set(xlabel="seconds", ylabel="MiB", ylim=(0, None))
+
     def export_chrome_trace(self, path: StrPath) -> None:
-        """Write JSON for Perfetto or chrome://tracing: the ops, the bytes of each kind, and the evictions."""
+        """Write JSON for Perfetto or chrome://tracing: the ops, the bytes of each kind, evictions and transfers."""
         events: list[dict[str, Any]] = []
         for start, sample in zip(self._starts(), self.samples, strict=True):
             at = {"pid": 0, "tid": 0, "ts": start * 1e6}
@@ -161,6 +192,9 @@ class Recorder:
             sizes = {kind: getattr(sample, kind) for kind in _COLOURS}
             events.append(at | {"ph": "X", "name": sample.op, "cat": kind, "dur": microseconds})
             events.append(at | {"ph": "C", "name": f"bytes on {self.device}", "args": sizes})
+            if sample.stored:
+                moved = {x: getattr(sample, x) for x in ("stored", "bytes_written", "bytes_read", "wait_seconds")}
+                events += (at | {"ph": "C", "name": name, "args": {name: x}} for name, x in moved.items())
             if sample.evictions:
                 events.append(at | {"ph": "i", "s": "t", "name": "eviction", "args": {"count": sample.evictions}})
         with replacing(os.fspath(path)) as temporary:
