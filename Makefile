@@ -61,7 +61,7 @@ gpu-kit: $(FOR_TESTS)
 gpu-rehearse: $(FOR_TESTS) $(VENV)/has-peers
 	$(BIN)/python -m benchmarks.gpu check --rehearse self-check-early_starts linears trains-gpt2 tests sanitizer-memcheck
 	$(BIN)/python -m benchmarks.gpu bench --rehearse ceilings profile-gpt2 gemm-gpt2 attention gpt2-compiled \
-		streaming-float32 budget eager-64
+		streaming-float32 budget whole-model-eager eager-64
 	$(BIN)/python -m benchmarks.gpu tune --rehearse tune-squares
 
 # With a kit, these install nothing: they run on the machine's own Python and packages.

@@ -30,7 +30,7 @@ def process_options(name, checkout, environment):
 
 class Side:
     def __init__(self, name, checkout=THIS_CHECKOUT, **environment):
-        self.name = name
+        self.name, self.result = name, None  # what the latest step returned
         self._process = subprocess.Popen(
             [sys.executable, "-m", "benchmarks.sides", name],
             **process_options(name, checkout, environment),
@@ -59,7 +59,8 @@ class Side:
     def step(self, count=1):
         """The seconds that each of some steps took, and what the last one returned."""
         time.sleep(_SETTLING_SECONDS)
-        return self._ask("step", count)
+        seconds, self.result = self._ask("step", count)
+        return seconds, self.result
 
     def counters(self, device="cpu"):
         """The allocator's peak, and `remat.stats()`."""

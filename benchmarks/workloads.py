@@ -241,6 +241,67 @@ def gpt_step(framework, layers, batch, length, dropout, budget=None, in_graph=Fa
     return step
 
 
+def _add_lora(api, model, rank):
+    """Freeze the model, and give the attention's two products a low-rank term that trains."""
+
+    class Adapted(api.nn.Module):
+        def __init__(self, frozen):
+            super().__init__()
+            self.frozen, self.down = frozen, api.nn.Linear(frozen.in_features, rank, bias=False)
+            self.up = api.nn.Linear(rank, frozen.out_features, bias=False)
+            api.nn.init.zeros_(self.up.weight)
+
+        def forward(self, x):
+            return self.frozen(x) + self.up(self.down(x))
+
+    for block in model.requires_grad_(False).h:
+        block.attn.c_attn, block.attn.c_proj = Adapted(block.attn.c_attn), Adapted(block.attn.c_proj)
+
+
+def whole_model_step(framework, options):
+    """A GPT with AdamW and clipping, built and trained on the plain device. It is minitensor's alone.
+
+    The step returns the losses so far, and how many frozen weights have been seen in two places off the device.
+    """
+    api, example = framework.api, importlib.import_module("examples.gpt2")
+    device, width, length = api.device(options.get("device", "cpu")), options["width"], options["length"]
+    if not options.get("page_cache", True):
+        api.remat.set_spill(page_cache=False)
+    if options.get("budget"):
+        api.remat.set_budget(options["budget"], devices=[device])
+    api.manual_seed(0)
+    with device:
+        sizes = options["layers"], width // 64, width, length, options["words"]
+        model = example.GPT2(example.Config(*sizes, embd_pdrop=0, attn_pdrop=0, resid_pdrop=0))
+        for embedding in (model.wte, model.wpe):
+            api.nn.init.normal_(embedding.weight, std=0.02)
+        if options.get("rank"):
+            _add_lora(api, model, options["rank"])
+        tokens = api.randint(options["words"], (options["batch"], length + 1))
+    trained = [x for x in model.parameters() if x.requires_grad]
+    optimizer = api.optim.AdamW([{"params": trained, "clip_grad_max_norm": 1.0}], lr=1e-5)
+    executor = importlib.import_module("minitensor.vm.runtime").executor_for(tokens.device)
+    losses, backings = [], {x: set() for x in model.parameters() if not x.requires_grad}
+
+    def eager(tokens):
+        loss = model.loss(tokens)
+        loss.backward()
+        optimizer.clip_grad()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    train = training_graph(api, model, optimizer=optimizer) if options.get("in_graph") else eager
+
+    def step():
+        losses.append(train(tokens).item())
+        for weight, seen in backings.items():
+            seen.add(executor.backing_of(weight._storage.vm))
+        return {"losses": losses, "rewritten": sum(len(seen - {None}) > 1 for seen in backings.values())}
+
+    return step
+
+
 def convolution(framework, which, batch, side, channels, filters, size, stride, groups=1):
     """One pass, on activations that lie as they do inside a network. Rearranging the weights is part of the time."""
     api = framework.api

@@ -24,6 +24,8 @@ CASES = [
     *(Case(f"streaming-{dtype}", ops.streaming, (dtype,)) for dtype in ("float32", "bfloat16", "float16", "float64")),
     Case("attention-dropout", ops.attention, (0.1,)),
     Case("budget", steps.under_budgets, seconds=120),
+    Case("whole-model-eager", steps.whole_model, (False,), 90),
+    Case("whole-model-graph", steps.whole_model, (True,), 90),
     Case("eager-64", steps.eager, (64, "float16", 0.7)),
     Case("eager-1", steps.eager, (1, "float16", 1)),
     Case("eager-1-float32", steps.eager, (1, None, 1)),

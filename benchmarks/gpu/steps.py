@@ -3,6 +3,7 @@
 import functools
 
 import minitensor as flow
+from benchmarks import workloads
 from benchmarks.gpu import launches, models, timing
 from benchmarks.gpu.peer import ATTENTION_BACKENDS, Peer
 from benchmarks.targets import at_least
@@ -90,3 +91,29 @@ def under_budgets(trial):
         row = {"Budget": f"{share:.2f} of {peak >> 20} MiB", "Extra time": f"{seconds / plain_seconds - 1:.1%}"}
         trial.report("ResNet-50 at batch 64 under a budget", row | {"Spills": flow.remat.stats().spills})
         assert losses == expected or not trial.has_values, f"the losses are {losses}, and with no budget {expected}"
+
+
+def _whole_model(trial, **options):
+    """The GPT's first losses, and the seconds of its step."""
+    full = {"layers": 12, "width": 768, "words": 8192, "batch": 8, "length": 256}
+    sizes = trial.size(full, {"layers": 2, "width": 64, "words": 128, "batch": 1, "length": 16})
+    step = workloads.whole_model_step(workloads.Framework("minitensor"), sizes | options | {"device": "cuda"})
+    with trial.turn():
+        losses = [step()["losses"][-1] for _ in range(_COMPARED_STEPS)]
+        before = flow.remat.stats()
+        step()
+        after = flow.remat.stats()
+        (seconds,) = timing.race(trial, timing.Work(step), rounds=3)
+    return losses, seconds, after.bytes_read - before.bytes_read, after.bytes_written - before.bytes_written
+
+
+def whole_model(trial, in_graph):
+    """In a quarter of its weights, gradients and state. The plain run comes first, as a device keeps its budget."""
+    budget = trial.size(350 << 20, 440 << 10)
+    expected, plain_seconds, *_ = _whole_model(trial, in_graph=in_graph)
+    losses, seconds, read, written = _whole_model(trial, in_graph=in_graph, budget=budget)
+    row = {"Form": "Graph" if in_graph else "eager", "Plain": round(plain_seconds * 1e3, 1)}
+    row |= {"Budgeted": round(seconds * 1e3, 1), "Ratio": f"{seconds / plain_seconds:.2f}x"}
+    trial.report("A GPT of 92M parameters in 350 MiB, ms", row | {"MiB read": read >> 20, "MiB written": written >> 20})
+    assert read and written, "nothing left the GPU"
+    assert losses == expected or not trial.has_values, f"the losses are {losses}, and with no budget {expected}"
