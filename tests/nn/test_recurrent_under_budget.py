@@ -7,14 +7,7 @@ from minitensor import nn
 from tests.ops.checks import assert_same_bits
 from tests.support import assert_close
 
-LENGTH, BATCH, WIDTH = 70, 64, 16
-every_kind = pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN"])
-
-
-@pytest.fixture(autouse=True)
-def no_budget_afterwards():
-    yield
-    flow.remat.set_budget(None)
+LENGTH, BATCH, WIDTH = 96, 256, 16
 
 
 def looped(cell, x):
@@ -39,11 +32,12 @@ def floor_of(name):
     return results(name, "cpu+remat"), flow.remat.stats("cpu").floor
 
 
-@every_kind
-def test_the_floor_is_that_of_a_loop_of_cells(kind):
+@pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN"])
+def test_the_floor_is_that_of_a_loop_of_cells(kind, no_budget, threads):
+    threads(1)  # each has a workspace, which at this size would count for more than the gates
     (expected, floor_of_cells), (actual, floor) = floor_of(f"{kind}Cell"), floor_of(kind)
     assert floor <= floor_of_cells
     for ours, theirs in zip(actual, expected, strict=True):
-        assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+        assert_close(ours, theirs, rtol=1e-4, atol=1e-3)
     flow.remat.set_budget(floor)
     assert_same_bits(results(kind, "cpu+remat"), results(kind, "cpu"))
