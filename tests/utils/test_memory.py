@@ -58,6 +58,21 @@ def test_evictions_and_the_budget_reach_the_plot_and_the_trace(remat, tmp_path):
     assert min(counts[0x4C, 0x72, 0xB0], counts[0xC4, 0x4E, 0x52], counts[0x8F, 0xC4, 0x9B]) > 2000
 
 
+def test_transfers_reach_the_samples_the_plot_and_the_trace(remat, tmp_path):
+    model = flow.nn.Sequential(*(flow.nn.Linear(128, 128, bias=False) for _ in range(8))).to(remat)
+    flow.remat.set_budget("400KB")
+    flow.remat.reset_stats()
+    with Recorder(model) as recorder:
+        model(flow.ones(1, 128, device=remat)).sum().backward()
+    stats, samples = flow.remat.stats(), recorder.samples
+    assert sum(x.bytes_read for x in samples) == stats.bytes_read > 0 and samples[-1].stored >= 10 << 16
+    assert sum(x.bytes_written for x in samples) == stats.bytes_written and any(x.wait_seconds for x in samples)
+    recorder.plot(tmp_path / "plot.svg")
+    recorder.export_chrome_trace(tmp_path / "trace.json")
+    assert "read back so far" in (tmp_path / "plot.svg").read_text()
+    assert "bytes_read" in {event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]}
+
+
 def test_misuse(tmp_path):
     recorder = Recorder(flow.nn.ReLU())
     with recorder, pytest.raises(RuntimeError, match="already recording"), Recorder(flow.nn.ReLU()):

@@ -71,14 +71,16 @@ class Lookahead:
         return not self._is_short
 
     def _write_behind(self, window: int) -> None:
-        """It follows on spills, so a program that fits writes nothing."""
+        """It keeps pace with the spills, so a program that fits writes nothing, and one that nearly does little."""
         residents = self._residents
-        self._is_short = False
-        self._spilled, ready, chosen = residents.spilled, residents.free, set(residents.needed)
+        allowed = 2 * (window if self._is_short else residents.spilled - self._spilled)
+        self._spilled, self._is_short, ready, chosen = residents.spilled, False, residents.free, set(residents.needed)
         while ready < 2 * window and len(chosen) < _MOST_CALLS and (choice := self._policy.choose(chosen)):
             chosen.add(value := choice.value)
             ready += value.size
             if not choice.is_at_once:
+                if (allowed := allowed - value.size) < 0:
+                    return
                 residents.transfers.write(value, is_early=True)
                 self._policy.enqueue(value)
 

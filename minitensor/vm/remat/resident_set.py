@@ -26,7 +26,7 @@ from minitensor.vm.remat.values import Lineage, Recipe, Value, recipes_for
 
 TRANSFER_ERRORS = OSError, OutOfMemoryError  # of a disk, and of pinned memory
 
-_SLACK = 0.05  # of the budget, which cheap evictions may free beyond a request, so that moves stay rare
+_EVICTION_SHARE = 1 / 3  # of its cost, that counts against a move: most such values would soon have had to go anyway
 _GRANULE = 2 * MIB  # by which the arena gives way to values that have ranges of their own
 
 
@@ -192,15 +192,15 @@ class ResidentSet:
 
     def place(self, value: Value, pinned: Container[Value]) -> None:
         self._require_movable()
-        arena, size = self.arena, value.size
+        arena, size, spent = self.arena, value.size, 0.0
         while self.free < size or not arena.admit(value):
             if self.free < size:
                 self.free_some(pinned)
                 continue
-            clearance = arena.plan_hole(size)
-            choice = self.free < size + _SLACK * self.limit and self.policy.choose(self.needed)
-            if choice and choice.is_at_once and choice.cost < self._seconds_to_move(clearance.moved):
-                with suppress(*TRANSFER_ERRORS):  # then it is dirty again, and is not chosen here twice
+            # More free room makes a hole cheaper, so values are taken out until that has cost as much as moving would.
+            clearance, choice = arena.plan_hole(size), self.policy.choose(self.needed)
+            if choice and (spent := spent + _EVICTION_SHARE * choice.cost) < self._seconds_to_move(clearance.moved):
+                with suppress(*TRANSFER_ERRORS):
                     self.take_out(choice)
             elif self._have_still(clearance.occupants):
                 clearance.carry_out()

@@ -1,6 +1,9 @@
-"""Random programs of views, writes, random ops and deletions, under random budgets, equal their plain runs."""
+"""Random programs of views, writes, draws, optimizers and forks, under random budgets, equal their plain runs."""
 
 import gc
+import io
+import os
+from functools import partial
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -9,9 +12,56 @@ from hypothesis import strategies as st
 import minitensor as flow
 from minitensor.remat import reset_stats, set_budget, stats
 from minitensor.utils.checkpoint import checkpoint
-from tests.support import bits
+from tests.support import bits, budgeted
 
 SIDE = 48  # so that a half of a square is still too large to be a root
+
+
+def trained(a, b, make_optimizer, frozen):
+    weights = [flow.nn.Parameter(a.detach().clone(), requires_grad=not frozen), flow.nn.Parameter(b.detach().clone())]
+    optimizer = make_optimizer([x for x in weights if x.requires_grad])
+    for _ in range(3):
+        optimizer.zero_grad()
+        ((weights[0] @ weights[1]).tanh() * weights[0]).sum().backward()
+        flow.nn.utils.clip_grad_norm_(weights, 1.0)
+        optimizer.step()
+    return weights[1].detach()
+
+
+def saved_and_loaded(a):
+    flow.save(a.detach(), file := io.BytesIO())
+    return flow.load(io.BytesIO(file.getvalue()))
+
+
+def forked(a, b):
+    """The child reads both and writes one, while its parent goes on to write the other."""
+    if a.is_cuda:
+        return b
+    expected = bits([a, b])
+    if not (child := os.fork()):
+        try:
+            is_same = bits([a, b]) == expected
+            b.detach().zero_()
+            os._exit(not is_same)
+        finally:
+            os._exit(2)
+    with flow.no_grad():
+        a.detach().mul_(0.5)
+    assert os.waitpid(child, 0)[1] == 0
+    return b
+
+
+def shared(a, b):
+    """A write through NumPy, between two ops that read the tensor."""
+    copy = a.detach().clone()
+    before = copy + b
+    if copy.device is flow.device("cpu"):
+        copy.numpy()[0] = 1
+    else:
+        copy[0] = 1
+    return before * copy
+
+
 STEPS = {
     "add": lambda a, b: a + b,
     "mul": lambda a, b: a.clone() * b.clone(),
@@ -37,6 +87,13 @@ STEPS = {
     "dropout_": lambda a, b: flow.nn.functional.dropout(a, inplace=True),
     "update": flow.no_grad(lambda a, b: a.detach().sub_(b)),
     "offload": lambda a, b: a.offload().load(),
+    "trained": lambda a, b: trained(a, b, flow.optim.AdamW, frozen=False),
+    "adapted": lambda a, b: trained(a, b, partial(flow.optim.SGD, lr=0.1, momentum=0.9), frozen=True),
+    "saved": lambda a, b: saved_and_loaded(a),
+    "copy_": flow.no_grad(lambda a, b: a.detach().copy_(b)),
+    "fork": lambda a, b: forked(a, b),
+    "array": lambda a, b: shared(a, b),
+    "data_ptr": lambda a, b: a if a.device.rematable or a.data_ptr() else b,
 }
 _choice = st.integers(0, 7)
 programs = st.lists(
@@ -44,7 +101,7 @@ programs = st.lists(
 )
 
 
-def run(program, device):
+def run(program, device, evicts=True):
     flow.manual_seed(0)
     leaf = flow.rand(SIDE, SIDE).to(device).requires_grad_()
     values = [leaf + 1, flow.rand(SIDE, SIDE, device=device), flow.rand(SIDE, SIDE).to(device)]
@@ -54,7 +111,7 @@ def run(program, device):
             values.append(STEPS[kind](values[place], values[-1 - second % len(values)]))
         elif kind == "drop" and len(values) > 1:
             del values[place]
-        elif kind == "evict" and device.rematable:
+        elif kind == "evict" and evicts:
             flow.remat.evict(values[place])
     loss = sum((value.clone() ** 2).mean() for value in (leaf, *values))
     (slope,) = flow.autograd.grad(loss, leaf, create_graph=True)
@@ -62,24 +119,24 @@ def run(program, device):
     return bits([*values, slope, leaf.grad])
 
 
-def check(program, share, plain, remat):
-    set_budget(None)
-    reset_stats()
-    expected = run(program, plain)
-    assert run(program, remat) == expected
-    floor, peak = stats().floor, max(stats().peak, stats().floor)
-    set_budget(budget := int(floor + share * (peak - floor)))
-    reset_stats()
-    assert run(program, remat) == expected
-    gc.collect(0)
-    assert stats().peak <= budget and (stats().floor, stats().live, stats().recipes) == (floor, 0, 0)
+def check(program, share, plain, device):
+    expected = run(program, plain, evicts=False)
+    with budgeted(None, [plain] * (device is plain)):
+        assert run(program, device) == expected
+        floor, peak = stats(plain).floor, max(stats(plain).peak, stats(plain).floor)
+        set_budget(budget := int(floor + share * (peak - floor)))
+        reset_stats()
+        assert run(program, device) == expected
+        gc.collect(0)
+        after = stats(plain)
+        assert after.peak <= budget and (after.floor, after.live, after.stored, after.recipes) == (floor, 0, 0, 0)
 
 
 @pytest.mark.parametrize("examples", [1, pytest.param(15, marks=pytest.mark.slow)])
 def test_programs(examples, plain, remat):
-    @settings(max_examples=examples * (100 if plain.type == "cpu" else 6), suppress_health_check=list(HealthCheck))
-    @given(programs, st.sampled_from([0, 0, 0.05, 0.1, 0.3, 0.6]))
-    def test(program, share):
-        check(program, share, plain, remat)
+    @settings(max_examples=examples * (80 if plain.type == "cpu" else 5), suppress_health_check=list(HealthCheck))
+    @given(programs, st.sampled_from([0, 0, 0.05, 0.1, 0.3, 0.6]), st.sampled_from([plain, remat]))
+    def test(program, share, device):
+        check(program, share, plain, device)
 
     test()
