@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from minitensor.base.devices import CPU, DeviceLike, resolve
 from minitensor.base.devices import device as named
+from minitensor.core.dry_run import DryRun, dry_run
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.memory.sizes import format_bytes
 from minitensor.vm import offloading, runtime
@@ -16,7 +17,18 @@ from minitensor.vm.remat.executor import RematExecutor
 from minitensor.vm.remat.storage import RematStorage, value_of
 from minitensor.vm.spill import set_spill
 
-__all__ = ["Stats", "evict", "get_budget", "is_in_memory", "reset_stats", "set_budget", "set_spill", "stats"]
+__all__ = [
+    "DryRun",
+    "Stats",
+    "dry_run",
+    "evict",
+    "get_budget",
+    "is_in_memory",
+    "reset_stats",
+    "set_budget",
+    "set_spill",
+    "stats",
+]
 
 
 @dataclass(frozen=True)

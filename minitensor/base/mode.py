@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -77,6 +77,17 @@ class Interceptor:
 
     def on_new_data(self, tensor: Any) -> None:
         """It is about to be pointed at other memory."""
+
+    # For a dry run, whose values are all zeros, and which must leave older tensors as they are
+
+    def needs_values(self, what: str) -> None:
+        """The caller is about to read values that must be the true ones, as for a shape or a file."""
+
+    def on_shared(self, tensor: Any) -> None:
+        """It has just been made over foreign memory."""
+
+    def on_change(self, what: str, tensors: Iterable[Any]) -> None:
+        """They, their gradients or their optimizer's state are about to be changed by other means than an op."""
 
     # Gradients, as the user sees them
 

@@ -145,7 +145,9 @@ def share(op: str, ndarray: np.ndarray, writable: bool) -> Tensor:
         )
     spec = make_spec(ndarray.shape, dtype, CPU, [step // dtype.itemsize for step in steps])
     memory = ForeignMemory(ndarray.__array_interface__["data"][0], ndarray, writable)
-    return wrap(spec, Storage(VmStorage(memory, spec.extent, owned=False)))
+    tensor = wrap(spec, Storage(VmStorage(memory, spec.extent, owned=False)))
+    mode.current().interceptor.on_shared(tensor)
+    return tensor
 
 
 def copy_in(array: np.ndarray, dtype: dtypes.dtype, destination: device = CPU) -> Tensor:

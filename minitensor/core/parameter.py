@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Self, cast
 
-from minitensor.base import devices
+from minitensor.base import devices, mode
 from minitensor.core import history
 from minitensor.core.tensor import Tensor, require_tensor, wrap
 
@@ -29,6 +29,7 @@ class Parameter(Tensor):
 
 
 def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:
+    mode.current().interceptor.on_change("zero_grad", parameters := list(parameters))
     for parameter in parameters:
         if set_to_none or parameter._grad is None:
             parameter._grad = None

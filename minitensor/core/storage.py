@@ -13,7 +13,7 @@ from minitensor.base.dtypes import uint8
 from minitensor.base.forking import fork_safe
 from minitensor.base.spec import make_spec
 from minitensor.vm.copies import in_standard_order, row_major_copy
-from minitensor.vm.runtime import executor_for
+from minitensor.vm.runtime import executor_for, plain_executor
 from minitensor.vm.storage import VmStorage
 from minitensor.vm.transfer import move_bytes
 
@@ -64,6 +64,7 @@ class Storage:
 
     def point_at(self, new: VmStorage) -> None:
         """Change to other bytes that hold the same values. The delete hooks go along."""
+        plain_executor(self.device).on_repointing(self)
         with _settling:
             if hooks := self.vm.delete_hooks:
                 self.vm.set_delete_hooks(())

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+from minitensor.base import mode
 from minitensor.core.grad_mode import no_grad
 from minitensor.core.parameter import Parameter
 from minitensor.core.tensor import Tensor
@@ -159,6 +160,7 @@ def _assign(sources: dict[Tensor, Tensor], slots: Collection[_Slot]) -> None:
 
 def replace(replacements: dict[Tensor, Tensor], slots: Collection[_Slot]) -> None:
     """Every place that held one tensor gets one replacement, so tied weights stay tied."""
+    mode.current().interceptor.on_change("load_state_dict", replacements)
     for module, name, tensor in slots:
         if tensor in replacements:
             setattr(module, name, replacements[tensor])

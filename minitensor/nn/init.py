@@ -95,9 +95,11 @@ def trunc_normal_(
         low, high, std = -high, -low, -std
     values = tensor.new_zeros(tensor.shape, dtype=dtypes.float64)
     done = tensor.new_zeros(tensor.shape, dtype=dtypes.bool_)
-    while not done.all():
+    missing = tensor.numel()
+    while missing:
         draws, kept = _propose(values, low, high, generator)
         values, done = where(done, values, draws), done | kept
+        missing = int((~done).sum())
     return tensor.copy_((values * std + mean).clamp(a, b))
 
 

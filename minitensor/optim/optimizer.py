@@ -165,6 +165,7 @@ class Optimizer(StepHooks, Offloadable):
 
     def _update_all(self) -> None:
         parameters = [x for x in self._parameters() if x._grad is not None]
+        mode.current().interceptor.on_change("an optimizer's step", parameters)
         with Pass(("step", id(self)), _gradients(parameters), parameters) as step:
             work = []
             for group in self.param_groups:
@@ -293,6 +294,7 @@ class Optimizer(StepHooks, Offloadable):
         where = f"{type(self).__name__}.load_state_dict"
         if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
             raise ValueError(f"{where}: expected a dict with the keys 'state' and 'param_groups'")
+        mode.current().interceptor.on_change(where, self._parameters())
         saved_groups = state_dict["param_groups"]
         theirs, ours = ([len(group["params"]) for group in groups] for groups in (saved_groups, self.param_groups))
         if theirs != ours:

@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import BinaryIO
 
+from minitensor.base import mode
 from minitensor.serialization import atomic, header, manifest, packing, structure
 
 
@@ -15,6 +16,7 @@ class Writer:
     """An object that is ready to be written. All that could be wrong with it is found before any file is touched."""
 
     def __init__(self, obj: object) -> None:
+        mode.current().interceptor.needs_values("a file that is saved")
         encoded, found = structure.encode(obj)
         packed = packing.pack(found)
         self._entries = packed.entries

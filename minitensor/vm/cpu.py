@@ -13,7 +13,7 @@ from minitensor.memory import host
 from minitensor.memory.arena import Reservation
 from minitensor.vm.device import DeviceExecutor, Rates, Replay
 from minitensor.vm.executor import Call
-from minitensor.vm.preparing import planned
+from minitensor.vm.preparing import outline, planned
 from minitensor.vm.storage import VmStorage
 from minitensor_kernels.cpu import launcher, moving, threads
 from minitensor_kernels.cpu.linking import Linker
@@ -24,6 +24,9 @@ from minitensor_kernels.plan import Launch
 class CpuExecutor(DeviceExecutor):
     def lower(self, call: Call) -> tuple[Launch, int]:
         return planned(CpuPlan(), call)
+
+    def workspace_size(self, call: Call) -> int:
+        return outline(CpuPlan(), call)
 
     def join(self, calls: Sequence[tuple[Call, list[Any]]], count: int) -> Replay:
         linker, reached = Linker(), ctypes.c_int64()

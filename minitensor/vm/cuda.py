@@ -19,7 +19,7 @@ from minitensor.vm.backing import HostBacking, SpillBacking
 from minitensor.vm.cuda_graph import CudaGraph
 from minitensor.vm.device import DeviceExecutor, Rates, Replay, tf32
 from minitensor.vm.executor import Call
-from minitensor.vm.preparing import planned
+from minitensor.vm.preparing import outline, planned
 from minitensor.vm.spill import host_share
 from minitensor.vm.storage import VmStorage
 from minitensor.vm.streams import Streams
@@ -55,8 +55,13 @@ class CudaExecutor(DeviceExecutor):
         op, arguments = call.op, (*call.inputs, *call.attrs)
         with self._tagging:
             tag = self._tags.setdefault((op, arguments), len(self._tags) + 1) if op.fault else _NO_TAG
-        plan = CudaPlan(self.queue, tag, tf32_matmul=tf32["matmul"], tf32_convolution=tf32["convolution"])
-        return planned(plan, call)
+        return planned(self._plan(tag), call)
+
+    def workspace_size(self, call: Call) -> int:
+        return outline(self._plan(_NO_TAG), call)
+
+    def _plan(self, tag: int) -> CudaPlan:
+        return CudaPlan(self.queue, tag, tf32_matmul=tf32["matmul"], tf32_convolution=tf32["convolution"])
 
     def failure(self, call: Call, code: int) -> Exception:
         error = self.gpu.explain(code)

@@ -114,6 +114,10 @@ class DeviceExecutor(Executor):
     def lower(self, call: Call) -> tuple[Launch, int]:
         """Its launch, and the size of its workspace. As a rule, `preparing.planned` with the device's plan."""
 
+    def workspace_size(self, call: Call) -> int:
+        """For a dry run, so override it to compile nothing."""
+        return self.lower(call)[1]
+
     @abstractmethod
     def join(self, calls: Sequence[tuple[Call, list[Any]]], count: int) -> Replay:
         """Many calls as one function of `count` storages. Their operands are numbers, and Places in those storages."""
@@ -132,6 +136,9 @@ class DeviceExecutor(Executor):
     def storage_at(self, address: int, nbytes: int, owner: object, tag: Spec | None = None) -> VmStorage:
         """Bytes that `owner` keeps in place."""
         return self.storage_type(ForeignMemory(address, owner, True), nbytes, False, tag, self.device)
+
+    def on_repointing(self, storage: Any) -> None:
+        """A one-side storage is about to be pointed at other bytes with the same values."""
 
     def usage(self) -> Usage:
         return Usage(self.allocator.statistics().live)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -98,3 +99,17 @@ def remember(key: Key, call: Call) -> Call:
         calls.clear()  # keeping an order of use would tax every hit, and preparing again compiles nothing
     calls[key] = call
     return call
+
+
+@contextmanager
+def prepared_apart() -> Iterator[None]:
+    """The block has none of the prepared calls. They come back unless it clears its own, as a new setting does."""
+    before = prepared.copy()
+    try:
+        prepared.clear()
+        prepared[()] = Call.__new__(Call)  # no call has this key
+        yield
+    finally:
+        are_still_good = () in prepared
+        prepared.clear()
+        prepared.update(before if are_still_good else {})

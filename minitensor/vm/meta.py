@@ -18,7 +18,7 @@ from minitensor.vm.backing import Backing, HostBacking
 from minitensor.vm.cpu import cpu_executor
 from minitensor.vm.device import DeviceExecutor, Rates, Replay
 from minitensor.vm.executor import Call
-from minitensor.vm.io import FileAccess, Span, Transfer
+from minitensor.vm.io import FileAccess, Link, Span, Transfer
 from minitensor.vm.storage import NoAddress, NoAddressError, VmStorage
 from minitensor_kernels.plan import Launch
 
@@ -55,10 +55,11 @@ class MetaStorage(VmStorage):
         return meta_executor.storage_at(0, nbytes, self)
 
 
-class _Addresses:
+class Addresses:
     """A range with no end, both for the allocator's blocks and for an arena."""
 
-    address, size, committed = 0, 1 << 62, 0
+    def __init__(self, address: int = 0) -> None:
+        self.address, self.size, self.committed = address, 1 << 60, 0
 
     def acquire(self, size: int) -> int:
         self.committed += size
@@ -106,7 +107,8 @@ def _check_operands(operands: list[Any]) -> None:
 
 
 class MetaExecutor(DeviceExecutor):
-    has_values, link = False, _VOID
+    has_values = False
+    link: Link | None = _VOID
 
     def lower(self, call: Call) -> tuple[Launch, int]:
         return _check_operands, 0
@@ -118,7 +120,7 @@ class MetaExecutor(DeviceExecutor):
         return cpu_executor.rates()
 
     def reserve(self) -> Reservation:
-        return _Addresses()
+        return Addresses()
 
     def move(self, destination: int, source: int, nbytes: int) -> None:
         pass
@@ -138,5 +140,5 @@ class MetaExecutor(DeviceExecutor):
         return self.allocate(backing.nbytes)
 
 
-meta_executor = MetaExecutor(META, BinAllocator("meta", _Addresses().acquire, lambda address: None), MetaStorage)
+meta_executor = MetaExecutor(META, BinAllocator("meta", Addresses().acquire, lambda address: None), MetaStorage)
 fork_safe(meta_executor.allocator.lock)

@@ -31,13 +31,18 @@ def _is_wide_float(spec: Spec | None) -> bool:
 
 
 def planned(plan: Plan, call: Call) -> tuple[Launch, int]:
-    """Tell a plan of a call's operands and its work. Gives the launch, and the size of its workspace."""
+    """A call's launch, and the size of its workspace."""
+    workspace_size = outline(plan, call)
+    return plan.finish(), workspace_size
+
+
+def outline(plan: Plan, call: Call) -> int:
+    """Tell a plan of a call's operands and its work, which compiles nothing. Gives the size of its workspace."""
     inputs = [_declare(plan, call.op, *each) for each in zip(call.inputs, call.tags, call.aligned, strict=True)]
     layouts = [tag or spec for spec, (_, tag) in zip(call.outputs, call.allocations, strict=False)]
     results = inputs[: call.mutates] + [plan.output(spec.dtype.name, spec.shape, spec.strides) for spec in layouts]
     describe(plan, call.op, results, inputs, call.inputs, call.attrs)
-    workspace_size = plan.workspace_size
-    return plan.finish(), workspace_size
+    return plan.workspace_size
 
 
 def describe(

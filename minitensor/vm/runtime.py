@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +20,7 @@ from minitensor.vm import fusion
 from minitensor.vm.budgets import Budgets, Size, names_for
 from minitensor.vm.cpu import cpu_executor
 from minitensor.vm.device import DeviceExecutor
-from minitensor.vm.executor import Call, Executor, Key, prepared, remember
+from minitensor.vm.executor import Call, Executor, Key, prepared, prepared_apart, remember
 from minitensor.vm.meta import meta_executor
 from minitensor.vm.preparing import infer
 from minitensor.vm.remat.exclusion import exclusively
@@ -91,10 +91,13 @@ class Cuda:
 
             with _starting:
                 if gpu not in self.executors:
-                    self.executors[gpu] = CudaExecutor(gpu, self.driver().gpu(index), self.allocate_pinned)
+                    self.executors[gpu] = CudaExecutor(gpu, self.driver().gpu(index), self._take_pinned)
         return self.executors[gpu]
 
     def allocate_pinned(self, nbytes: int) -> VmStorage:
+        return plain_executor(CPU).allocate(nbytes) if _stand_in else self._take_pinned(nbytes)
+
+    def _take_pinned(self, nbytes: int) -> VmStorage:
         if self.pinned is None or self.is_inherited:
             gpu = self.executor(next(iter(self.executors), devices.current.gpu)).gpu
             with _starting:
@@ -110,11 +113,14 @@ cuda = Cuda()
 _EXECUTORS = {executor.device: executor for executor in (cpu_executor, meta_executor)}
 _remat_executors: dict[device, RematExecutor] = {}  # by both names of their devices. Those of GPUs belong to `cuda`
 budgets = Budgets.from_environment()
+_stand_in: Callable[[DeviceExecutor], DeviceExecutor] | None = None  # these two differ in a dry run
+_make_remat: Callable[..., RematExecutor] = RematExecutor
 
 
 def plain_executor(where: device) -> DeviceExecutor:
     """That of the device itself, with no budget."""
-    return _EXECUTORS.get(where._plain) or cuda.executor(where._plain)
+    executor = _EXECUTORS.get(where._plain) or cuda.executor(where._plain)
+    return _stand_in(executor) if _stand_in else executor
 
 
 def remat_executor(where: device) -> RematExecutor:
@@ -123,7 +129,7 @@ def remat_executor(where: device) -> RematExecutor:
     if where not in table:
         with exclusively:
             if where not in table:
-                executor = RematExecutor(plain, _bytes_for(budgets.size_for(plain.device), plain))
+                executor = _make_remat(plain, _bytes_for(budgets.size_for(plain.device), plain))
                 table |= {executor.device: executor, plain.device: executor.for_plain_device()}
     return table[where]
 
@@ -229,6 +235,21 @@ def using_driver(driver: Driver | None) -> Iterator[None]:
     finally:
         cuda, devices.current.gpu = before
         prepared.clear()
+
+
+@contextmanager
+def standing_in(
+    plain: Callable[[DeviceExecutor], DeviceExecutor], remat: Callable[..., RematExecutor], wanted: Budgets
+) -> Iterator[None]:
+    """For a dry run: each device has other executors for the block, with budgets and prepared calls of their own."""
+    global _stand_in, _make_remat, _remat_executors, budgets
+    before = _stand_in, _make_remat, _remat_executors, cuda.remat_executors, budgets
+    with prepared_apart():
+        try:
+            _stand_in, _make_remat, _remat_executors, cuda.remat_executors, budgets = plain, remat, {}, {}, wanted
+            yield
+        finally:
+            _stand_in, _make_remat, _remat_executors, cuda.remat_executors, budgets = before
 
 
 def _forget_calls_on_gpus() -> None:

@@ -13,7 +13,7 @@ from minitensor.base.spec import Spec, make_spec
 from minitensor.vm import io, runtime
 from minitensor.vm.copies import row_major_copy
 from minitensor.vm.executor import Call
-from minitensor.vm.meta import NO_VALUES, NoValuesError
+from minitensor.vm.meta import NO_VALUES, MetaExecutor, NoValuesError
 from minitensor.vm.remat.executor import RematExecutor
 from minitensor.vm.storage import ForeignMemory, VmStorage
 from minitensor_kernels import layout
@@ -56,7 +56,7 @@ def move_bytes(
 
 def copy_bytes(result: VmStorage, source: VmStorage, offset: int, non_blocking: bool) -> None:
     """Fill a storage from part of another. Both are on plain devices."""
-    if result.device is META or not result.nbytes:
+    if isinstance(runtime.plain_executor(result.device), MetaExecutor) or not result.nbytes:
         return
     cuda, nbytes, start = runtime.cuda, result.nbytes, operator.index(source.address) + offset
     sender, receiver = (None if end.device is CPU else cuda.executor(end.device) for end in (source, result))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from minitensor.base import dtypes
+from minitensor.base import dtypes, mode
 from minitensor.base.op import Op
 from minitensor.base.spec import Spec, integer
 from minitensor.core.apply import apply
@@ -105,4 +105,7 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     classes = integer("one_hot", "num_classes", num_classes)
     if not tensor.numel() and classes < 1:
         raise RuntimeError("one_hot: an empty tensor needs a positive num_classes")
-    return apply(ONE_HOT, (tensor.long(),), (max(int(tensor.amax()) + 1, 0) if classes == -1 else classes,))
+    if classes == -1:
+        mode.current().interceptor.needs_values("the shape that one_hot gives with no num_classes")
+        classes = max(int(tensor.amax()) + 1, 0)
+    return apply(ONE_HOT, (tensor.long(),), (classes,))

@@ -2,7 +2,7 @@
 
 from typing import Literal, overload
 
-from minitensor.base import dtypes
+from minitensor.base import dtypes, mode
 from minitensor.base.op import Op
 from minitensor.base.spec import Spec
 from minitensor.core.apply import apply
@@ -43,6 +43,7 @@ def _true_places_at_once(mask: Tensor) -> Tensor:
 
 def true_places(mask: Tensor) -> Tensor:
     """Where a mask holds, as row-major places. That takes 24 bytes an element, so a large mask goes in pieces."""
+    mode.current().interceptor.needs_values("the shape that a mask, nonzero or unique gives")
     length = max(_LEAST_PIECE, -(-mask.numel() // _MOST_PIECES))
     if mask.numel() <= length:
         return _true_places_at_once(mask)

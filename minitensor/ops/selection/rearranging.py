@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from minitensor.base import dtypes
+from minitensor.base import dtypes, mode
 from minitensor.base.op import Op, Order
 from minitensor.base.spec import dimension, dimensions, integer, integers
 from minitensor.core.apply import apply
@@ -107,6 +107,7 @@ def repeat_interleave(
         if repeats.is_meta and output_size is not None:
             least, total = 0, integer("repeat_interleave", "output_size", output_size)
         else:
+            mode.current().interceptor.needs_values("the shape that repeat_interleave gives for a tensor of counts")
             least, total = (int(repeats.amin()), int(ends[-1])) if size else (0, 0)
     else:
         least = integer("repeat_interleave", "repeats", repeats)

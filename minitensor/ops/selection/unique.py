@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from minitensor.base import dtypes
+from minitensor.base import dtypes, mode
 from minitensor.base.op import Op
 from minitensor.base.spec import Spec, dimension, integer, result_dtype
 from minitensor.core.apply import apply
@@ -65,6 +65,7 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
         raise RuntimeError(f"bincount: expected a vector of integers, not {spec}")
     if weights is not None and require_tensor("bincount", weights, "weights").shape != spec.shape:
         raise RuntimeError(f"bincount: weights of shape {list(weights.shape)} do not fit shape {list(spec.shape)}")
+    mode.current().interceptor.needs_values("the shape that bincount gives")
     lowest, highest = (int(input.amin()), int(input.amax())) if spec.numel else (0, -1)
     if lowest < 0 or length < 0:
         raise RuntimeError(f"bincount: neither a value nor minlength may be negative, got {min(lowest, length)}")

@@ -53,7 +53,8 @@ def as_one(group: list[Recipe], prepare: Callable[[Call], Call]) -> tuple[Call, 
     tag = call.tags[0] if call.mutates else call.allocations[0][1]
     attrs, reads = fusion.fuse(term, [(term.spec, tag)])
     key = fusion.key_of(fusion.FUSED, attrs, reads)
-    return prepared.get(key) or remember(key, prepare(infer(key))), fusion.operands_of(reads)
+    own = prepare, *key  # in a dry run, a real executor may replay beside the one that stands in for it
+    return prepared.get(own) or remember(own, prepare(infer(key))), fusion.operands_of(reads)
 
 
 def _substituted(x: Any, terms: Mapping[Any, Term]) -> Any:
