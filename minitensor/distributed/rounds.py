@@ -58,7 +58,7 @@ class _Channel:
             self._open_round(ticket)
         with storage.pin(write=True) as bucket:
             pending = self._send(bucket, spec, ticket.combination)
-            if runtime.executor_for(storage.device).can_spill:  # where the next op may move it
+            if bucket is not storage:  # it is under a budget, where the next op may move it
                 self._wait_for(pending)
                 pending = _Pending(pending.request, lambda: None)
         self._pending.append(pending)

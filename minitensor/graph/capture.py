@@ -15,6 +15,7 @@ from minitensor.graph import sources
 from minitensor.graph.arguments import Arguments, Write, parts_of
 from minitensor.graph.effects import DRAW, Effects
 from minitensor.graph.guard import Guard
+from minitensor.graph.holding import under_budgets
 from minitensor.graph.ir import Program, Value
 from minitensor.graph.members import Members
 from minitensor.graph.passes.amp import casting_to
@@ -41,7 +42,11 @@ def capture(members: Members, build: Callable[..., Any], arguments: Any, signatu
     if first.effects.histories and any(node.phase == "backward" for node in trace.program.nodes):
         _check_next_call(first, attempt)
     members.training.add_to(first.watch)
-    return trace, Guard(first.watch, first.effects)
+    guard = Guard(first.watch, first.effects)
+    if members.training.trainers:  # whose ops over many tensors are cut by bytes under a budget
+        devices = trace.program.devices()
+        guard.add(lambda: [under_budgets(devices).keys()], ["which devices are under a budget"])
+    return trace, guard
 
 
 def _check_next_call(first: _Attempt, attempt: Callable[[], _Attempt]) -> None:

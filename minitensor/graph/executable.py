@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
 from minitensor.base.devices import CPU, META, device
-from minitensor.graph.ir import Node, Program, Value
+from minitensor.graph.ir import Node, Program, Value, size_of_copy, sizes_of
 from minitensor.graph.passes.memory_plan import MemoryPlan
-from minitensor.memory.allocator import ALIGNMENT
+from minitensor.graph.passes.recomputation import Price
 from minitensor.vm import runtime
 from minitensor.vm.device import DeviceExecutor, Replay
 from minitensor.vm.executor import Call
@@ -20,16 +19,26 @@ from minitensor.vm.runtime import call_on
 from minitensor.vm.storage import VmStorage
 from minitensor.vm.transfer import copy_bytes
 from minitensor_kernels.cpu.linking import Place
-from minitensor_kernels.layout import round_up
 
 _POLL_SECONDS = 1e-3  # of kernels, as their device's rates have it
 
 
+def prices_of(nodes: Sequence[Node]) -> dict[Node, Price]:
+    rates = {where: runtime.plain_executor(where).rates() for where in {node.specs[0].device for node in nodes}}
+    calls = ((node, call_on(node.op, node.attrs, node.inputs)[0]) for node in nodes)
+    return {node: Price(rates[node.specs[0].device].seconds(call), call.workspace_size) for node, call in calls}
+
+
 class Routine:
-    """A list of nodes, with its prepared calls and its memory plan."""
+    """A list of nodes, with its prepared calls and its `MemoryPlan`."""
 
     def __init__(
-        self, nodes: Sequence[Node], given: Collection[Value], outside: Collection[Value], results: Sequence[Read]
+        self,
+        nodes: Sequence[Node],
+        given: Mapping[Value, int],
+        outside: Collection[Value],
+        results: Sequence[Read],
+        lent: Mapping[Value, int],
     ) -> None:
         self.nodes = nodes
         prepared = [call_on(node.op, node.attrs, node.inputs) for node in nodes]
@@ -37,7 +46,7 @@ class Routine:
         for node, call in zip(nodes, self.calls, strict=True):
             if any(now.dtype is not traced.dtype for now, traced in zip(call.outputs, node.specs, strict=False)):
                 raise RuntimeError(f"{node.op.name}: the default dtype has changed since this Graph was traced")
-        self.memory = MemoryPlan(nodes, [call.workspace_size for call in self.calls], given, outside, results)
+        self.memory = MemoryPlan(nodes, [call.workspace_size for call in self.calls], given, outside, results, lent)
 
     def place_of(self, value: Value, slots: dict[Any, int]) -> Place:
         """`slots` numbers the storages: arenas by their devices, and the others by their first values."""
@@ -45,21 +54,27 @@ class Routine:
             return Place(slots[block.device], block.offset)
         return Place(slots[self.memory.uses.root.get(value, value)], 0)
 
-    def link(self, slots: dict[Any, int]) -> list[Replay]:
-        """One native call for each run of nodes on a device, with the host's own work in between."""
-        steps: list[Replay] = []
+    def link(self, slots: dict[Any, int], pauses: Mapping[int, Replay]) -> list[Replay]:
+        """One native call for each run of nodes on a device, with the host's own work in between.
+
+        Some of that is `pauses`, each before the node at its place.
+        """
+        steps = [pauses[0]] if 0 in pauses else []
         polls, first = self._polls(), 0
         homes = [None if node.op.host else node.specs[0].device for node in self.nodes]
         for place, (where, following) in enumerate(itertools.pairwise([*homes, None])):
-            if where is None or following is not where or place in polls:
+            if where is None or following is not where or place in polls or place + 1 in pauses:
                 steps.append(self._step(range(first, place + 1), slots))
                 steps += (partial(_poll, poll) for poll in polls.get(place, ()))
-                first = place + 1
+                steps += filter(None, [pauses.get(first := place + 1)])
         return steps
 
-    def link_timed(self, slots: dict[Any, int]) -> list[Replay]:
+    def link_timed(self, slots: dict[Any, int], pauses: Mapping[int, Replay]) -> list[Replay]:
         """For the profiler: a step for each node."""
-        return [partial(_timed, x, self.calls[at], self._step([at], slots)) for at, x in enumerate(self.nodes)]
+        steps = [pauses.get(0)]
+        for place, (node, call) in enumerate(zip(self.nodes, self.calls, strict=True)):
+            steps += partial(_timed, node, call, self._step([place], slots)), pauses.get(place + 1)
+        return list(filter(None, steps))
 
     def _step(self, places: Sequence[int], slots: dict[Any, int]) -> Replay:
         """For some nodes on one device, or for one that the host runs."""
@@ -135,17 +150,33 @@ def _poll(poll: Callable[[], None], storages: list[VmStorage]) -> None:
 class Layout:
     """A program, and the memory that it takes on this machine."""
 
+    streamed: Collection[Value] = ()  # the variables and inputs that are read from their backings
+
     def __init__(self, program: Program) -> None:
         self.program = program
-        outside = {*program.variables, *program.folded}
-        given = [*(read.memory for read in program.inputs), *program.numbers]
-        self.main = Routine(program.nodes, given, outside, program.results)
-        self.prologue = Routine(program.prologue, (), outside, ())
-        self.fixed_bytes: Counter[device] = Counter()  # what is not in the arena: the caller's tensors too
-        for value in outside:
-            self.fixed_bytes[value.device] += round_up(value.nbytes, ALIGNMENT)
+        self.outside = (*program.variables, *program.folded)  # whose storages a call uses where they are
+        # By their places, those that are copied into the arena, and out of it.
+        self.inputs, self.results = dict(enumerate(program.inputs)), dict(enumerate(program.results))
+        self.main = Routine(program.nodes, dict.fromkeys(self._given(), -1), set(self.outside), program.results, {})
+        self.prologue = Routine(program.prologue, {}, set(self.outside), (), {})
+        self.fixed_bytes = sizes_of(self.outside)  # what is not in the arena: the caller's tensors too
         for read in (*program.inputs, *program.results):
-            self.fixed_bytes[read.spec.device] += round_up(read.spec.like().extent, ALIGNMENT)
+            self.fixed_bytes[read.spec.device] += size_of_copy(read)
+
+    def _given(self) -> list[Value]:
+        return [*(read.memory for read in self.inputs.values()), *self.program.numbers]
+
+    def seconds(self, where: device) -> float:
+        """An estimate of all the work of a call on a device."""
+        rates = runtime.plain_executor(where).rates()
+        return sum(rates.seconds(call) for call in self.main.calls if call.outputs[0].device is where)
+
+    def elapsed(self, where: device) -> float:
+        """The same, less what runs beside its kernels."""
+        return self.seconds(where)
+
+    def repeats(self, where: device) -> int:
+        return sum(node.is_recomputed and node.specs[0].device is where for node in self.program.nodes)
 
     @cached_property
     def arenas(self) -> dict[device, int]:
@@ -158,8 +189,3 @@ class Layout:
     @property
     def devices(self) -> list[device]:
         return list(dict.fromkeys([*self.fixed_bytes, *self.arenas]))
-
-    @property
-    def need(self) -> int:
-        """The least budget that it fits in."""
-        return max(map(self.total, self.devices), default=0)

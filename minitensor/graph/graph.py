@@ -126,13 +126,14 @@ class Graph:
             plan, inputs, rates = self._plan_for(args, kwargs)
             if writes := plan.trace.writes:
                 arguments.check_apart(writes, parts := arguments.parts_of((args, kwargs)))
-            outputs, report = plan.run(inputs, rates)
-            if writes:
-                outputs, made = outputs
-                arguments.repeat(writes, parts, iter(made))
-            plan.guard.repeat_changes()
-            if members.training.trainers:
-                members.training.finish_step(report)
+            with plan.exclusion():
+                outputs, report = plan.run(inputs, rates)
+                if writes:
+                    outputs, made = outputs
+                    arguments.repeat(writes, parts, iter(made))
+                plan.guard.repeat_changes()
+                if members.training.trainers:
+                    members.training.finish_step(report)
         return outputs
 
     def _compile(self, /, *args: Any, **kwargs: Any) -> None:
@@ -235,7 +236,7 @@ class Graph:
         with self._members.shared.lock:
             runtime_state.load(self._members, state_dict, has_build=type(self).build is not Graph.build)
             for plan in self._members.cache.plans() if warmup_with_run else ():
-                plan.ready()
+                plan.warm_up()
 
     @staticmethod
     def runtime_state_dict_to(state_dict: Mapping[str, Any], device: DeviceLike) -> dict[str, Any]:

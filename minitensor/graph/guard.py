@@ -126,6 +126,10 @@ class Guard:
         sizes = [(len(x.live), x.owner) for x in contents] + [(x.nbytes // _BYTES_PER_ITEM, name) for x, name in arrays]
         self.largest = max(sizes, default=(0, ""))  # the most items that it reads in one container, and its name
 
+    def add(self, read: Callable[[], Iterable[Any]], names: Sequence[str]) -> None:
+        """Check too that this gives what it gives now."""
+        self._checks.append(_Check(read, names))
+
     def modes_match(self) -> bool:
         """Whether each module is training, or not, as it was. A plan for other modes is kept for their return."""
         return self._modes.holds()

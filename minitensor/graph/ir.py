@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -17,10 +17,12 @@ from typing import Any, Literal
 from minitensor.base.devices import device
 from minitensor.base.op import Op
 from minitensor.base.spec import Spec
+from minitensor.memory.allocator import ALIGNMENT
 from minitensor.ops.fusion.bundle import ops_in
 from minitensor.vm import fusion
 from minitensor.vm.fusion import Read
 from minitensor.vm.preparing import infer
+from minitensor_kernels.layout import round_up
 
 Phase = Literal["forward", "backward", "update"]
 
@@ -30,6 +32,11 @@ class Value:
     nbytes: int
     device: device
     tag: Spec | None = None  # as on a vm-side storage
+
+    @property
+    def size(self) -> int:
+        """The bytes that it takes of a budget."""
+        return round_up(self.nbytes, ALIGNMENT)
 
     def twin(self) -> Value:
         return Value(self.nbytes, self.device, self.tag)
@@ -121,6 +128,18 @@ class Node:
         return replace(self, inputs=substituted(self.inputs, others), outputs=outputs, is_recomputed=True)
 
 
+def sizes_of(values: Iterable[Value]) -> Counter[device]:
+    sizes = Counter[device]()
+    for value in dict.fromkeys(values):
+        sizes[value.device] += value.size
+    return sizes
+
+
+def size_of_copy(read: Read) -> int:
+    """The bytes that a row-major tensor of its own would take of a budget."""
+    return round_up(read.spec.like().extent, ALIGNMENT)
+
+
 def identity_of(operand: Any) -> Any:
     """Tells apart numbers that compare equal, such as 0.0 and -0.0, or 1 and True."""
     return operand if isinstance(operand, tuple) else (type(operand), repr(operand))
@@ -140,6 +159,10 @@ class Program:
     # What depends only on variables that the program does not write. It is run again whenever one of them has changed.
     prologue: tuple[Node, ...] = ()
     folded: tuple[Value, ...] = ()  # the prologue's results
+
+    def devices(self) -> list[device]:
+        made = (node.outputs[0] for node in (*self.prologue, *self.nodes))
+        return list({x.device: None for x in (*self.variables, *(read.memory for read in self.inputs), *made)})
 
     def with_nodes(self, nodes: Iterable[Node], others: Mapping[Value, Value] | None = None) -> Program:
         """`others` stand in for values that are no longer made."""
@@ -170,7 +193,7 @@ class Program:
                 known[value] = known[targets[place]] if targets else f"%{next(numbers)}"
                 if not targets:
                     made[value] = node.specs[place]
-            name = _name_of(node)
+            name = name_of(node)
             made_here = "" if targets else ", ".join(f"{known[x]}: {made[x]}" for x in node.outputs) + " = "
             notes = ["folded"] * (order < len(self.prologue)) + ["recomputed"] * node.is_recomputed
             notes += filter(None, [node.scope, node.phase * (node.phase != "forward")])
@@ -178,7 +201,7 @@ class Program:
         yield f"return {', '.join(map(show, self.results))}"
 
 
-def _name_of(node: Node) -> str:
+def name_of(node: Node) -> str:
     if (ops := ops_in(node.op, node.attrs)) == [node.op]:
         return node.op.name
     runs = ((op.name, len(list(alike))) for op, alike in itertools.groupby(ops))

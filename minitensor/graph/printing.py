@@ -5,10 +5,20 @@ from __future__ import annotations
 import textwrap
 import time
 
+from minitensor.base.devices import device
+from minitensor.graph.executable import Layout
 from minitensor.graph.ir import Program
 from minitensor.graph.members import Members
 from minitensor.graph.plan import GraphPlan
+from minitensor.graph.spilling import StreamedLayout
 from minitensor.memory.sizes import format_bytes
+
+
+def _memory_on(where: device, layout: Layout) -> str:
+    text = f"{format_bytes(layout.total(where))} on {where}"
+    if isinstance(layout, StreamedLayout) and any(traffic := layout.traffic(where)):
+        return "{}, which reads {} and writes {}".format(text, *map(format_bytes, traffic))
+    return text
 
 
 def _plan_lines(members: Members, plan: GraphPlan) -> list[str]:
@@ -16,7 +26,7 @@ def _plan_lines(members: Members, plan: GraphPlan) -> list[str]:
     known = {x._storage: name for name, x in reversed(tensors.items())}
     pairs = zip(layout.program.variables, plan.trace.storages, strict=True)
     names = {value: known.get(storage, f"constant{place}") for place, (value, storage) in enumerate(pairs)}
-    memory = (f"{format_bytes(layout.total(x))} on {x}" for x in layout.fixed_bytes)
+    memory = (_memory_on(x, layout) for x in layout.fixed_bytes)
     inputs = (f"(INPUT:input{place}:{x.spec} on {x.spec.device})" for place, x in enumerate(layout.program.inputs))
     outputs = (f"(OUTPUT:{x.spec} on {x.spec.device})" for x in layout.program.results[: plan.trace.output_count])
     body = "\n".join([*inputs, *layout.program.lines(names), *outputs])

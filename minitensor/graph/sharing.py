@@ -1,4 +1,7 @@
-"""The memory that the plans of a Graph, and of those that share from it, have in common. One plan runs at a time."""
+"""The memory that the plans of a Graph, and of those that share from it, have in common. One plan runs at a time.
+
+A device that is under a budget has no arena here, and none of its storages count: it makes room for each call itself.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,6 @@ from typing import Any
 
 from minitensor.base.devices import device
 from minitensor.core.storage import Storage
-from minitensor.graph.executable import Layout
 from minitensor.graph.ir import Program, Value, identity_of
 from minitensor.memory.allocator import ALIGNMENT
 from minitensor.vm import runtime
@@ -29,7 +31,7 @@ class Folded:
     storage: Storage | None = None
 
     def held(self) -> Storage:
-        self.storage = self.storage or Storage(runtime.plain_executor(self.value.device).allocate(self.value.nbytes))
+        self.storage = self.storage or Storage(runtime.executor_for(self.value.device).allocate(self.value.nbytes))
         return self.storage
 
 
@@ -37,7 +39,8 @@ class Folded:
 class Claim:
     """What one plan needs."""
 
-    layout: Layout
+    arenas: Counter[device]
+    fixed_bytes: Counter[device]
     variables: Collection[Storage]
     folded: list[Folded]
     budget: int | None
@@ -48,7 +51,7 @@ def _bytes_by_device(storages: Iterable[Storage]) -> Counter[device]:
     totals = Counter[device]()
     for storage in storages:
         totals[storage.device] += round_up(storage.vm.nbytes, ALIGNMENT)
-    return totals
+    return Counter({where: total for where, total in totals.items() if not runtime.executor_for(where).can_spill})
 
 
 class Shared:
@@ -82,16 +85,16 @@ class Shared:
         """Each arena as large as its largest plan needs, unless the budget has no room for what other plans hold."""
         wanted = Counter[device]()
         for each in (claim, *self._claims):
-            wanted |= Counter(each.layout.arenas)
+            wanted |= each.arenas
         if claim.budget is not None:
             others = {x for each in self._claims for x in each.folded}.difference(claim.folded)
-            totals = claim.layout.fixed_bytes + wanted + _bytes_by_device(x.storage for x in others if x.storage)
+            totals = claim.fixed_bytes + wanted + _bytes_by_device(x.storage for x in others if x.storage)
             if max(totals.values(), default=0) + self.variables_beside(claim.variables) > claim.budget:
                 self._release(others)
-                wanted = Counter(claim.layout.arenas)
+                wanted = claim.arenas
         self._latest.clear()
         self.arenas = {where: vm for where, vm in self.arenas.items() if wanted[where] == vm.nbytes}
-        for where in claim.layout.arenas.keys() - self.arenas.keys():  # no two are ever held at once
+        for where in claim.arenas.keys() - self.arenas.keys():  # no two are ever held at once
             self.arenas[where] = runtime.plain_executor(where).allocate(wanted[where])
         for folded in claim.folded:
             folded.held()

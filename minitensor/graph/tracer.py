@@ -121,7 +121,7 @@ class Tracer(Executor, mode.Interceptor):
 
     def check_device(self, where: device) -> None:
         if where.rematable:
-            self.refuse(f"a tensor on {where} cannot be used; use {where._plain}, and config.set_memory_budget")
+            self.refuse(f"a tensor on {where} cannot be used; use {where._plain}, and put that under the budget")
 
     def constant(self, make: Callable[[], Any]) -> Any:
         """Eager mode would make it afresh at each call, so what `build` gets, and may write to, is a copy."""

@@ -22,8 +22,8 @@ from minitensor.distributed import rounds
 from minitensor.nn.parallel import DistributedDataParallel as DDP
 from minitensor.utils.checkpoint import checkpoint
 from tests import nets
-from tests.graph.support import Training, eager, least_budget, mlp, ops_of, rows, sgd, weights
-from tests.support import assert_close, bits, calls_of
+from tests.graph.support import Training, eager, layout_of, least_budget, mlp, ops_of, rows, sgd, weights
+from tests.support import assert_close, bits, budgeted, calls_of
 
 RANK, SIZE = flow.env.get_rank(), flow.env.get_world_size()
 TINY = 100 / 2**20  # MiB, which gives each of these parameters a bucket of its own
@@ -528,6 +528,22 @@ def a_graph_under_a_budget_changes_no_bit():
         free(*images(step)), tight(*images(step))
     assert weights(tight.model) == weights(free.model)
     assert budget < free._members.cache.base.layout.total(flow.device("cpu"))
+
+
+@check
+def a_graph_that_streams_changes_no_bit():
+    def train(spare):
+        graph = Training(DDP(nets.residual_net(4, dropout=0), bucket_cap_mb=0.003))
+        if spare is not None:
+            flow.remat.set_budget(least_budget(graph, *images(0)) + spare, "cpu")
+            graph.config.set_memory_budget(None)
+        graph(*images(0)), graph(*images(1))
+        return weights(graph.model), bool(layout_of(graph).streamed)
+
+    expected, _ = train(None)
+    for spare, streams in ((0, True), (RANK << 30, RANK == 0)):
+        with budgeted(None):
+            assert train(spare) == (expected, streams)
 
 
 @check

@@ -70,8 +70,12 @@ def weights(model):
     return bits(model.state_dict().values())
 
 
+def layout_of(graph):
+    return graph._members.cache.plans()[-1].layout
+
+
 def program_of(graph):
-    return graph._members.cache.plans()[-1].layout.program
+    return layout_of(graph).program
 
 
 def ops_of(graph):

@@ -1,4 +1,4 @@
-"""Random convolutional networks train to eager mode's bits, with and without fusion, AMP and the least budget."""
+"""Random convolutional networks train to eager mode's bits, with or without fusion and AMP, and under budgets."""
 
 import random
 
@@ -9,7 +9,7 @@ from minitensor import nn, optim
 from minitensor.nn import functional as F
 from minitensor.utils.checkpoint import checkpoint
 from tests.graph.support import least_budget
-from tests.support import bits
+from tests.support import bits, budgeted
 
 SHAPE = 2, 4, 6, 6
 
@@ -58,7 +58,8 @@ class Net(nn.Module):
         return values[-1].float().square().mean() + values[len(values) // 2].float().mean()
 
 
-def train(seed, how):
+def train(seed, how, spare=0.0):
+    """A "tight" Graph has the least budget of its own. With "device" the device has that, and `spare` times more."""
     dice = random.Random(seed)
     flow.manual_seed(seed)
     net, amp = Net(dice), dice.random() < 0.3
@@ -81,6 +82,10 @@ def train(seed, how):
     graph.config.enable_fusion(dice.random() < 0.8)
     if how == "tight":
         graph.config.set_memory_budget(least_budget(graph, flow.empty(SHAPE)))
+    if how == "device":
+        least = least_budget(graph, flow.empty(SHAPE))
+        graph.config.set_memory_budget(None)
+        flow.remat.set_budget(least + int(spare * least), "cpu")
     step = eager if how == "eager" else graph
     return bits([step(flow.randn(SHAPE)) for _ in range(2)]) + bits(net.state_dict().values())
 
@@ -95,4 +100,6 @@ def test_random_networks_train_as_in_eager_mode(seeds, with_gpu_passes, monkeypa
         monkeypatch.setattr(f"minitensor.graph.passes.{changes_rounding}", lambda program: program)
     monkeypatch.setattr("minitensor.graph.passes.cheap_recomputation._SMALL", 256)
     for seed in seeds:
-        assert train(seed, "graph") == train(seed, "eager") == train(seed, "tight"), seed
+        assert train(seed, "graph") == (expected := train(seed, "eager")) == train(seed, "tight"), seed
+        with budgeted(None):
+            assert train(seed, "device", spare=seed % 2 * random.Random(seed).random()) == expected, seed

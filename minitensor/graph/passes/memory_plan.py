@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -43,24 +43,28 @@ def overwritable(node: Node) -> list[Value]:
 
 
 class MemoryPlan:
-    """`given` are filled before the first node. `outside` have storages of their own."""
+    """`given` are filled from outside, each from some place on. `outside` have storages of their own.
+
+    `lent` are read from outside too, each until some place.
+    """
 
     def __init__(
         self,
         nodes: Sequence[Node],
         workspaces: Sequence[int],
-        given: Collection[Value],
+        given: Mapping[Value, int],
         outside: Collection[Value],
         results: Sequence[Read],
+        lent: Mapping[Value, int],
     ) -> None:
         self.uses = uses = Uses.of(nodes, results)
         self._steps = len(nodes) + 2
-        self.blocks = {value: _block(value.device, value.nbytes, -1, uses.last(value)) for value in given}
+        self.blocks = {x: _block(x.device, x.nbytes, first, uses.last(x)) for x, first in given.items()}
         self.workspaces: dict[int, Block] = {}
         for place, (node, workspace) in enumerate(zip(nodes, workspaces, strict=True)):
             heirs = dict(zip(node.outputs, node.targets, strict=False))
             if not heirs and node.outputs[0] not in outside:
-                spent = (x for x in overwritable(node) if x in self.blocks and uses.last(x) == place)
+                spent = (x for x in overwritable(node) if x in self.blocks and uses.last(x) == place and x not in lent)
                 heirs = dict(zip(node.outputs[:1], spent, strict=False))
             for value in node.outputs:
                 if heirs.get(value) in self.blocks:
@@ -70,6 +74,8 @@ class MemoryPlan:
                     self.blocks[value] = _block(value.device, value.nbytes, place, uses.last(value))
             if workspace:
                 self.workspaces[place] = _block(node.specs[0].device, workspace, place, place)
+        for value, last in lent.items():
+            self.blocks[value].last = max(self.blocks[value].last, last)
 
     def _by_device(self) -> dict[device, list[Block]]:
         blocks = defaultdict(list)

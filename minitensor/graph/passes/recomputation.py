@@ -1,7 +1,8 @@
 """Plans ahead which results to drop and make again, so that a step fits in less memory. No bit changes.
 
 It walks through the step with a cap on live bytes. When the cap would be passed, it drops the value with the lowest
-`cost / (bytes x distance)`, as the remat device does, but it knows when each is next read.
+`cost / (bytes x distance)`, as the remat device does, but it knows when each is next read. On a device that can spill,
+a value may cost less to write out and read back. Such a one is left in the program, for `streaming.py` to move.
 """
 
 from __future__ import annotations
@@ -10,13 +11,15 @@ import heapq
 import itertools
 import math
 from bisect import bisect_left
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from minitensor.base.devices import device
 from minitensor.graph.ir import Node, Program, Value, substituted, uses_in
 from minitensor.graph.passes.memory_plan import overwritable
+from minitensor.memory.allocator import ALIGNMENT
+from minitensor_kernels.layout import round_up
 
 _SMALL = 32 << 10  # bytes. Smaller values are never dropped, and are taken to be at hand at any time
 _MOST_REPLAYS = 48  # to make one value again
@@ -26,6 +29,16 @@ _OFFERS_PER_STEP = 16
 class Price(NamedTuple):
     seconds: float
     workspace: int
+
+    @property
+    def room(self) -> int:
+        """What its workspace takes of an arena."""
+        return round_up(self.workspace, ALIGNMENT)
+
+
+def small_among(values: Iterable[Value]) -> int:
+    """The most bytes that are not worth freeing."""
+    return min(_SMALL, max((value.nbytes for value in values), default=0) // 64)
 
 
 class _Remake(NamedTuple):
@@ -73,7 +86,7 @@ class Recomputation:
         self.spent = {node: node.targets or overwritable(node)[:1] for node in program.nodes}
         outside = {*program.variables, *program.folded}
         made = [read.memory for read in program.inputs] + list(uses.maker)
-        small = min(_SMALL, max((value.nbytes for value in made), default=0) // 64)
+        small = small_among(made)
         # The large temporaries on this device, and when each is last needed.
         self.last = {
             x: uses.last(x) for x in made if x.device is where and x.nbytes > small and uses.root.get(x) not in outside
@@ -89,10 +102,14 @@ class Recomputation:
         walk = _Walk(self, cap)
         return all(walk.meets_cap for _ in walk.steps())
 
-    def under(self, cap: int) -> Program:
-        """A program whose large temporaries take `cap` bytes at once, or as few as it finds a way to."""
+    def under(self, cap: int, stored_bytes: float | None = None) -> Program:
+        """A program whose large temporaries take `cap` bytes at once, or as few as it finds a way to.
+
+        `stored_bytes` is the rate at which they could be written out instead, and read back.
+        """
+        walk = _Walk(self, cap) if stored_bytes is None else _SpillingWalk(self, cap, stored_bytes)
         nodes, current = [], dict[Value, Value]()  # the latest copy of each value that has been made again
-        for original, reader, fresh in _Walk(self, cap).steps():
+        for original, reader, fresh in walk.steps():
             if reader is None:
                 nodes.append(original.reading(current))
             else:
@@ -199,14 +216,15 @@ class _Walk:
     def _weight(self, value: Value) -> int:
         return value.nbytes * (self._next_use(value) - self._now + 1)
 
+    def _least_seconds(self, value: Value) -> float:
+        if value not in self._recipes or self._last[value] == len(self._program.nodes):
+            return math.inf
+        return self._prices[self._program.nodes[self._uses.maker[value]]].seconds
+
     def _offer(self, value: Value) -> None:
         """By the least that its score can be, as the true one takes a search."""
-        if (
-            value in self._resident
-            and value in self._recipes
-            and self._now <= self._last[value] < len(self._program.nodes)
-        ):
-            seconds = self._prices[self._program.nodes[self._uses.maker[value]]].seconds
+        is_live = value in self._resident and self._now <= self._last[value]
+        if is_live and (seconds := self._least_seconds(value)) < math.inf:
             self._candidates.put(value, seconds / self._weight(value))
 
     def _scored(self, value: Value) -> tuple[float, _Remake] | None:
@@ -235,9 +253,55 @@ class _Walk:
         if (best := self._best(needed)) is None:
             self.meets_cap = False
             return False
-        value, remake = best
+        self._drop(*best)
+        return True
+
+    def _drop(self, value: Value, remake: _Remake) -> None:
         for ancestor in remake.kept:
             self._last[ancestor] = max(self._last[ancestor], self._last[value])
             self._expiring.setdefault(self._last[value], []).append(ancestor)
         self._free(value)
-        return True
+
+
+_WRITE_OUT = _Remake(math.inf, [])
+
+
+class _SpillingWalk(_Walk):
+    """A value that is written out takes no room, and yet counts as resident, since no replay has to make it."""
+
+    def __init__(self, known: Recomputation, cap: int, stored_bytes: float) -> None:
+        super().__init__(known, cap)
+        self._stored_bytes, self._away = stored_bytes, set[Value]()
+
+    def _bring_back(self, values: Iterable[Value]) -> None:
+        for value in self._away.intersection(values):
+            self._away.remove(value)
+            self._bytes += value.nbytes
+
+    def _free(self, value: Value) -> None:
+        self._bring_back([value])
+        super()._free(value)
+
+    def _run(self, node: Node, needed: Collection[Value]) -> list[Value]:
+        self._bring_back(self._sources[node])
+        return super()._run(node, needed)
+
+    def _round_trip(self, value: Value) -> float:
+        return 2 * value.nbytes / self._stored_bytes
+
+    def _least_seconds(self, value: Value) -> float:
+        return math.inf if value in self._away else min(super()._least_seconds(value), self._round_trip(value))
+
+    def _scored(self, value: Value) -> tuple[float, _Remake] | None:
+        if value in self._away:
+            return None
+        written_out = self._round_trip(value) / self._weight(value), _WRITE_OUT
+        remade = super()._least_seconds(value) < self._round_trip(value) and super()._scored(value)
+        return remade if remade and remade[0] < written_out[0] else written_out
+
+    def _drop(self, value: Value, remake: _Remake) -> None:
+        if remake is _WRITE_OUT:
+            self._away.add(value)
+            self._bytes -= value.nbytes
+        else:
+            super()._drop(value, remake)
