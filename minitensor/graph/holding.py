@@ -15,7 +15,6 @@ from minitensor.vm import runtime
 from minitensor.vm.copies import row_major_copy
 from minitensor.vm.fusion import Read
 from minitensor.vm.remat.executor import RematExecutor
-from minitensor.vm.remat.storage import MOVABLE
 from minitensor.vm.storage import VmStorage
 from minitensor_kernels.layout import round_up
 
@@ -38,7 +37,7 @@ def rooms_on(
     for executor in executors.values():
         executor.collect()
     for value, vm in variables.items():
-        if vm.address is not MOVABLE or vm.nbytes != value.nbytes:
+        if not _is_movable(vm) or vm.nbytes != value.nbytes:
             fixed.add(value)
             excess[value.device] += _counted(vm) - value.size
     for read, given in written.items():
@@ -46,8 +45,12 @@ def rooms_on(
     return {at: Room(x.room - excess[at], x.residents.lent + excess[at], fixed) for at, x in executors.items()}
 
 
+def _is_movable(vm: VmStorage) -> bool:
+    return vm.can_move and not vm.has_address
+
+
 def _counted(vm: VmStorage) -> int:
-    return round_up(vm.nbytes, ALIGNMENT) if vm.address is MOVABLE else 0
+    return round_up(vm.nbytes, ALIGNMENT) if _is_movable(vm) else 0
 
 
 def compacted(read: Read, is_streamed: bool) -> Read:

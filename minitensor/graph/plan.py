@@ -278,7 +278,10 @@ class GraphPlan:
 
 
 def _overlap_where_written(storages: set[Storage], written: set[Storage]) -> bool:
-    spans = [(x.vm.address, x.vm.nbytes, x in written) for x in storages if x.vm.nbytes and type(x.vm.address) is int]
+    spans = []
+    for storage in (x for x in storages if x.vm.nbytes and x.vm.has_address):
+        with storage.vm.pin() as pinned:
+            spans.append((pinned.address, pinned.nbytes, storage in written))
     end_of_any = end_of_written = 0
     for start, nbytes, is_written in sorted(spans):
         if start < (end_of_any if is_written else end_of_written):

@@ -16,7 +16,7 @@ from minitensor.graph.passes.streaming import Copy
 from minitensor.graph.spilling import StreamedLayout
 from minitensor.vm.backing import Backing
 from minitensor.vm.device import Replay
-from minitensor.vm.io import Transfer
+from minitensor.vm.io import Span, Transfer
 from minitensor.vm.remat.executor import RematExecutor
 from minitensor.vm.runtime import executor_for, plain_executor
 from minitensor.vm.storage import VmStorage
@@ -50,12 +50,11 @@ class Traffic:
 
     def _start(self, copy: Copy, storages: list[VmStorage]) -> None:
         value, (slot, offset) = copy.original, self._places[copy]
-        plain, arena = self._executors[value.device].plain, storages[slot]
-        span = plain.span(arena.address, arena.nbytes).part(offset, value.nbytes)
+        span = _span_of(storages[slot]).part(offset, value.nbytes)
         if copy.is_read:
             transfer = self._backings[value].read(span)
         else:
-            self._backings[value] = backing = plain.new_backing(value.nbytes)
+            self._backings[value] = backing = plain_executor(value.device).new_backing(value.nbytes)
             transfer = backing.write(span)
         self._under_way[copy] = transfer
         transfer.start()
@@ -109,7 +108,12 @@ class Traffic:
         if executor := self._executors.get(storage.device):
             executor.replace(storage, backing)
         else:
-            backing.read(plain_executor(storage.device).span(storage.address, storage.nbytes)).wait()
+            backing.read(_span_of(storage)).wait()
+
+
+def _span_of(plain: VmStorage) -> Span:
+    with plain.pin(write=True) as pinned:
+        return plain_executor(pinned.device).span(pinned.address, pinned.nbytes)
 
 
 def _each(steps: Sequence[Replay], storages: list[VmStorage]) -> None:

@@ -72,6 +72,11 @@ class VmStorage(Finalized):
         return not isinstance(self.address, NoAddress)
 
     @property
+    def has_address(self) -> bool:
+        """Whether its bytes lie at one that others may know: under a budget, only while they are lent."""
+        return not isinstance(self.address, NoAddress)
+
+    @property
     def absence(self) -> str | None:
         """In a word, why its values cannot be read now, if they cannot."""
         if mode.current().interceptor.executor:

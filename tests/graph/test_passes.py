@@ -14,7 +14,7 @@ from minitensor.graph.verify import InvalidProgram, Verifier
 from minitensor.nn import functional as F
 from tests import nets
 from tests.graph.support import Inference, Training, least_budget, mlp, ops_of, program_of, rows
-from tests.support import assert_close, bits, memory_of
+from tests.support import assert_close, bits, budgeted, memory_of
 from tests.vm.remat.test_random_programs import SIDE, STEPS
 
 
@@ -165,7 +165,8 @@ def test_every_budget_from_the_least_up_holds_and_changes_no_bit(plain, without_
         assert used <= budget and results == expected
 
 
-KINDS = [kind for kind in STEPS if kind not in ("offload", "copied in")]
+EAGER_ONLY = "offload", "copied in", "trained", "adapted", "saved", "fork", "array", "data_ptr"
+KINDS = [kind for kind in STEPS if kind not in EAGER_ONLY]
 
 
 @pytest.mark.parametrize("examples", [25, pytest.param(400, marks=pytest.mark.slow)])
@@ -175,8 +176,7 @@ def test_random_programs_equal_eager_mode_even_at_the_least_budget(examples):
     def test(steps):
         def run(wrap):
             flow.manual_seed(0)
-            captured, leaf, other = flow.rand(3, SIDE, SIDE)
-            captured = captured.clone()
+            captured, leaf, other = (flow.rand(SIDE, SIDE) for _ in range(3))
 
             def function(leaf, other):
                 values = [leaf + 1, other, captured.detach()]
@@ -194,7 +194,19 @@ def test_random_programs_equal_eager_mode_even_at_the_least_budget(examples):
             graph.config.set_memory_budget(least_budget(graph, *inputs))
             return graph
 
-        assert run(nn.Graph.trace) == run(lambda function: function) == run(tightest)
+        def streaming(function):
+            def call(*inputs):
+                flow.remat.set_budget(graph.config._budget, "cpu")
+                outputs = graph(*inputs)
+                flow.remat.set_budget(None, "cpu")
+                return outputs
+
+            graph = tightest(function)
+            return call
+
+        assert run(nn.Graph.trace) == (expected := run(lambda function: function)) == run(tightest)
+        with budgeted(None):
+            assert run(streaming) == expected
 
     test()
 
