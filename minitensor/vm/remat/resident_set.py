@@ -123,6 +123,8 @@ class ResidentSet:
         self.drop(value)
         self.transfers.set_backing(value, None)
         value.mapping = None
+        if not (self.arena.used or self.transfers.stored):
+            self.transfers.let_file_close()
 
     def evict(self, value: Value) -> None:
         self.drop(value)

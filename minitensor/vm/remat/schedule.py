@@ -18,6 +18,7 @@ from minitensor.vm.remat.values import Trail, Value
 
 _MOST_CALLS = 1 << 15  # the older half is then forgotten, so a step may have half as many
 _MOST_READS_SEARCHED = 16
+_MOST_MISSES = 64  # calls in a row that fit nowhere, after which the program is taken to be doing something new
 
 
 class _Entry(NamedTuple):
@@ -34,6 +35,7 @@ class Schedule:
         self._log: list[_Entry] = []
         self._first = 0  # the place of the log's first entry
         self._period = 0.0  # the seconds from the cursor to the call at hand
+        self._misses = 0
 
     def note(self, what: object, inputs: Sequence[Value], outputs: Sequence[Value], seconds: float) -> None:
         """The program makes a call. `what` is equal for calls that do the same work."""
@@ -44,10 +46,11 @@ class Schedule:
             return
         oldest = min([x for x in inputs if x.is_root and x.trail], key=attrgetter("serial"), default=None)
         if (match := self._match(what, oldest.trail.reads if oldest and oldest.trail else [])) is None:
-            self._period += seconds
+            self._period, self._misses = self._period + seconds, self._misses + 1
+            self.cursor = self.cursor if self._misses < _MOST_MISSES else -1
         else:
             self.cursor, earlier = match, self._log[match - self._first]
-            self._period = entry.start - earlier.start
+            self._period, self._misses = entry.start - earlier.start, 0
             for old, new in zip(earlier.made, made, strict=False):
                 old.successor, new.reads = new, old.reads[bisect_right(old.reads, match) :]
         for trail in read:

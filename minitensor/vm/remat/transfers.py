@@ -9,7 +9,8 @@ from __future__ import annotations
 import time
 from typing import NamedTuple
 
-from minitensor.vm.backing import Backing
+from minitensor.memory.spill_file import Extent
+from minitensor.vm.backing import Backing, SpillBacking
 from minitensor.vm.device import DeviceExecutor
 from minitensor.vm.io import Span, Transfer
 from minitensor.vm.remat.counts import Counts
@@ -30,6 +31,11 @@ class Transfers:
         self.writing: dict[Value, _Pending] = {}
         self.stored = 0  # bytes in the values' backings
         self._idle_from = 0.0
+        # Keeps the spill file open between steps, and so its pages, which are much quicker to write again than to make.
+        self._anchor: Extent | None = None
+
+    def let_file_close(self) -> None:
+        self._anchor = None
 
     def set_backing(self, value: Value, backing: Backing | None) -> None:
         self.stored += value.nbytes * ((backing is not None) - (value.backing is not None))
@@ -53,6 +59,8 @@ class Transfers:
         backing = self._plain.new_backing(value.nbytes)
         self.writing[value] = self._queued(backing.write(self.span(value)), value.nbytes, is_early)
         self.set_backing(value, backing)
+        if self._anchor is None and isinstance(backing, SpillBacking):
+            self._anchor = Extent(1)
         self._counts.writes += 1
         self._counts.bytes_written += value.nbytes
 

@@ -10,6 +10,7 @@ import pytest
 
 import minitensor as flow
 from minitensor import nn
+from minitensor.memory import spill_file
 from minitensor.remat import reset_stats, set_budget, stats
 from minitensor.vm import runtime
 from minitensor.vm.remat.transfers import Transfers
@@ -158,6 +159,17 @@ def test_loading_into_a_model_moves_no_bytes_of_what_is_left_in_its_file(remat, 
     model.load_state_dict(saved)
     assert stats().bytes_read == stats().bytes_written == 0
     assert bits(model.parameters()) == bits(mlp("cpu").parameters())
+
+
+def test_a_loop_keeps_its_spill_file_while_nothing_lies_in_it(fresh_spill):
+    def open_files():
+        return len(spill_file._files.current)
+
+    flow.remat.evict(kept := flow.ones(WIDTH, WIDTH).to("cpu+remat"))
+    kept.add_(1)
+    assert (stats().stored, open_files()) == (0, 1)
+    del kept
+    assert (stats().live, open_files()) == (0, 0)
 
 
 # Failures
