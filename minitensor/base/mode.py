@@ -83,11 +83,11 @@ class Interceptor:
     def needs_values(self, what: str) -> None:
         """The caller is about to read values that must be the true ones, as for a shape or a file."""
 
-    def on_shared(self, tensor: Any) -> None:
-        """It has just been made over foreign memory."""
+    def on_made(self, thing: Any) -> None:
+        """No executor has made it, so none can tell its age: a storage over foreign memory, or a Graph."""
 
-    def on_change(self, what: str, tensors: Iterable[Any]) -> None:
-        """They, their gradients or their optimizer's state are about to be changed by other means than an op."""
+    def on_change(self, what: str, things: Iterable[Any]) -> None:
+        """Tensors, their gradients or their optimizer's state, or a Graph, are about to change, and not by an op."""
 
     # Gradients, as the user sees them
 

@@ -13,7 +13,6 @@ import numpy as np
 from minitensor.base import devices, mode
 from minitensor.base.errors import OutOfMemoryError
 from minitensor.core.generator import Generator, default_generator
-from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor
 from minitensor.memory.sizes import format_bytes
 from minitensor.vm import runtime
@@ -57,7 +56,7 @@ class _Guard(mode.Interceptor):
     def __init__(self, dry: DryDevices, undo: ExitStack) -> None:
         super().__init__()
         self.calls, self._dry, self._undo = prepared, dry, undo
-        self._shared: WeakSet[Storage] = WeakSet()
+        self._made: WeakSet[object] = WeakSet()
         self._generators: set[Generator] = set()
         self._rewind_later(default_generator)
         undo.callback(random.setstate, random.getstate())
@@ -75,11 +74,16 @@ class _Guard(mode.Interceptor):
     def needs_values(self, what: str) -> None:
         raise NoValuesError(f"dry_run: {what} depends on values, and a dry run computes none")
 
-    def on_shared(self, tensor: Tensor) -> None:
-        self._shared.add(tensor._storage)
+    def on_made(self, thing: object) -> None:
+        self._made.add(thing)
 
-    def on_change(self, what: str, tensors: Iterable[Tensor]) -> None:
-        if not all(x.is_meta or self._dry.owns(x._storage) or x._storage in self._shared for x in tensors):
+    def _owns(self, thing: object) -> bool:
+        if isinstance(thing, Tensor):
+            return thing.is_meta or self._dry.owns(thing._storage) or thing._storage in self._made
+        return thing in self._made
+
+    def on_change(self, what: str, things: Iterable[object]) -> None:
+        if not all(map(self._owns, things)):
             raise refuse_change(what)
 
     def on_new_data(self, tensor: Tensor) -> None:

@@ -145,9 +145,8 @@ def share(op: str, ndarray: np.ndarray, writable: bool) -> Tensor:
         )
     spec = make_spec(ndarray.shape, dtype, CPU, [step // dtype.itemsize for step in steps])
     memory = ForeignMemory(ndarray.__array_interface__["data"][0], ndarray, writable)
-    tensor = wrap(spec, Storage(VmStorage(memory, spec.extent, owned=False)))
-    mode.current().interceptor.on_shared(tensor)
-    return tensor
+    mode.current().interceptor.on_made(storage := Storage(VmStorage(memory, spec.extent, owned=False)))
+    return wrap(spec, storage)
 
 
 def copy_in(array: np.ndarray, dtype: dtypes.dtype, destination: device = CPU) -> Tensor:

@@ -42,6 +42,7 @@ class Graph:
 
     def __init__(self, *, enable_get_runtime_state_dict: bool = False, debug_v_level: int = -1, **debug: Any) -> None:
         self._members = Members(type(self), vars(self))
+        mode.current().interceptor.on_made(self)
         self.enable_save_runtime_state_dict(enable_get_runtime_state_dict)
         if unknown := [name for name in debug if not name.startswith("debug_")]:
             raise TypeError(f"Graph() got an unexpected keyword argument {unknown[0]!r}")
@@ -142,6 +143,7 @@ class Graph:
             self._plan_for(args, kwargs)
 
     def _plan_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[GraphPlan, list[Tensor], list[float]]:
+        mode.current().interceptor.on_change("calling a Graph", (self,))
         (signature, inputs), (rates, built_in) = signature_of(args, kwargs), self._members.training.rates()
         plan = self._found_or_compiled(args, kwargs, signature, built_in)
         # Whether a write reaches an input can depend on its strides, as `contiguous()` and `reshape()` may copy it.

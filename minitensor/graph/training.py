@@ -85,6 +85,7 @@ class Training:
     @no_grad()
     def make_variables(self) -> None:
         """As real tensors with their first values, before any trace. The optimizers' state is their own."""
+        mode.current().interceptor.on_change("a Graph's optimizer", self.parameters())
         if self.trainers:
             self.step_count()
             self.scaling.variables(self.device)

@@ -39,8 +39,8 @@ _ENDED = NoAddress("this tensor was made in remat.dry_run, so it has no values; 
 
 def refuse_change(what: str) -> NoValuesError:
     return NoValuesError(
-        f"dry_run: {what} would change a tensor from before the dry run, which has been left as it was. Build the "
-        "model and its optimizer inside the function, or take a copy.deepcopy there"
+        f"dry_run: {what} would change something from before the dry run, which has been left as it was. Build the "
+        "model, its optimizer and any Graph inside the function, or take a copy.deepcopy of the model there"
     )
 
 

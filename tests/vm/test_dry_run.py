@@ -99,7 +99,10 @@ def check_against_real(step, where, for_real):
         (convolutions, "cpu", False),
         (transformer, "cpu", False),
         (perceptron, "cpu+remat", False),
+        (transformer, "cpu", True),
         (perceptron, "cuda", False),
+        pytest.param(convolutions, "cpu", True, marks=pytest.mark.slow),
+        pytest.param(perceptron, "cuda", True, marks=pytest.mark.slow),
         pytest.param(convolutions, "cuda+remat", False, marks=pytest.mark.slow),
         pytest.param(transformer, "cuda", False, marks=pytest.mark.slow),
     ],
@@ -236,7 +239,7 @@ def test_an_older_model_is_never_changed(change, where):
         return bits(tensors), [tensor._version for tensor in tensors]
 
     before = everything()
-    with pytest.raises(RuntimeError, match="would change a tensor from before the dry run"):
+    with pytest.raises(RuntimeError, match="would change something from before the dry run"):
         dry_run(lambda: CHANGES[change](model, optimizer, x), device=where)
     assert everything() == before
 
@@ -261,6 +264,21 @@ def test_older_tensors_may_be_read_and_copied(is_under_budget, no_budget):
         assert dry_run(step).uncounted
         assert bits([features, activation, *model.parameters()]) == before
         assert seen == [activation[0].item()]
+
+
+def test_an_older_graph_is_refused_and_so_is_training_an_older_model_in_a_new_one():
+    def trained(model):
+        (graph := Training()).model = model
+        graph.add_optimizer(optimizer)
+        return graph
+
+    model, x, labels = nn.Linear(4, 4), flow.ones(4, 4), flow.arange(4)
+    optimizer, older = flow.optim.Adam(model.parameters()), nn.Graph.trace(lambda x: x + flow.tensor([1.0]))
+    with pytest.raises(RuntimeError, match="calling a Graph would change"):
+        dry_run(lambda: older(x))
+    with pytest.raises(RuntimeError, match="a Graph's optimizer would change"):
+        dry_run(lambda: trained(model)(x, labels))
+    assert older(x).sum().item() == 32 and not optimizer.state
 
 
 def test_a_thread_that_was_running_gets_an_error_and_not_zeros():
