@@ -6,7 +6,6 @@ from minitensor.base import dtypes
 from minitensor.core.generator import Generator
 from minitensor.core.grad_mode import no_grad
 from minitensor.core.tensor import Tensor, require_tensor
-from minitensor.ops.math.comparison import where
 from minitensor.ops.random import rand_like, randn_like
 from minitensor.ops.tensor.creation import eye
 
@@ -98,7 +97,8 @@ def trunc_normal_(
     missing = tensor.numel()
     while missing:
         draws, kept = _propose(values, low, high, generator)
-        values, done = where(done, values, draws), done | kept
+        values += draws.masked_fill_(done | ~kept, 0)  # in place, so that it needs no larger a budget than Adam does
+        done |= kept
         missing = int((~done).sum())
     return tensor.copy_((values * std + mean).clamp(a, b))
 
