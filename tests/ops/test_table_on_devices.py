@@ -140,7 +140,7 @@ def test_under_remat_each_result_is_made_again_with_the_same_bits(row, monkeypat
             between(y)
         return results_and_gradients(row, tensors, results) if row.has_gradient else results
 
-    monkeypatch.setattr(remat_executor, "SMALL_RESULT", 0)  # or the table's small results would all be roots
+    monkeypatch.setattr(remat_executor, "SMALL", 0)  # or the table's small results would all be roots
     expected = run("cpu")
     assert_same_bits(run("cpu+remat", lambda y: y.device.rematable and flow.remat.evict(y)), expected)
 

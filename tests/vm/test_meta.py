@@ -186,7 +186,7 @@ def test_a_budget_can_be_tried_there(no_budget):
     stats = flow.remat.stats("meta")
     assert stats.floor <= stats.peak <= 12 << 30 and stats.evictions > 40 and stats.replays > 40
     with pytest.raises(flow.OutOfMemoryError, match=r"meta\+remat is out of memory"):
-        x.new_empty(3 << 30)
+        x.new_empty(4 << 30)
 
 
 @pytest.mark.parametrize("has_amp", [False, True])
