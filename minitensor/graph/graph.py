@@ -218,7 +218,7 @@ class Graph:
         return state.state_dict(self._members, destination)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
-        """Copy values in, before the first call or after it. On an error nothing is changed."""
+        """Copy values in, before the first call or after it. A state that is refused changes nothing."""
         with self._members.shared.lock:
             keys, load = state.checked(self._members, state_dict, strict)
             load()

@@ -1,4 +1,4 @@
-"""Loading a state dict into a module: everything that can fail comes before the first write."""
+"""Loading a state dict into a module: every check comes before the first write."""
 
 from __future__ import annotations
 

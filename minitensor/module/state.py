@@ -82,9 +82,10 @@ class ModuleState:
     def load_state_dict(
         self: Any, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> loading.IncompatibleKeys:
-        """Copy values in, or with `assign` take the tensors themselves. On an error the module is unchanged.
+        """Copy values in, or with `assign` take the tensors themselves. A state that is refused changes nothing.
 
-        Without `strict`, missing and unexpected keys are returned instead of being an error.
+        Without `strict`, missing and unexpected keys are returned instead of being an error. If memory or the disk
+        gives out part of the way, a second call finishes the work.
         """
         way = stepwise_loading if stepwise_loading.is_needed(self) else loading
         return way.load_state_dict(self, state_dict, strict, assign)

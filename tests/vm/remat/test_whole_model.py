@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import time
+from functools import partial
 
 import pytest
 
@@ -219,6 +220,35 @@ def test_each_transfer_fails_in_turn_and_nothing_is_lost(function, stride, monke
         if next(calls) <= first:
             break
     assert first > 20
+
+
+@pytest.mark.parametrize("function", ["pwrite", "preadv"])
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_converting_and_loading_a_module_finish_when_they_are_repeated(function, has_hook, monkeypatch):
+    state, real, failures = {key: x + 1 for key, x in mlp("cpu", 4).state_dict().items()}, getattr(os, function), 0
+    expected = bits(x.double() for x in state.values())
+    state = {key: x.to("cpu+remat") for key, x in state.items()}
+    set_budget(4 * WEIGHT)
+
+    def failing(*arguments):
+        return os.write(-1, b"") if next(calls) >= first else real(*arguments)
+
+    for first in itertools.count(0, 2):
+        model, calls = mlp("cpu", 4), itertools.count()
+        if has_hook:
+            model.register_load_state_dict_post_hook(lambda module, keys: None)
+        for action in (partial(model.to, "cpu+remat"), model.double, partial(model.load_state_dict, state)):
+            try:
+                with monkeypatch.context() as patch:
+                    patch.setattr(os, function, failing)
+                    action()
+            except OSError:
+                action()
+                failures += 1
+        assert bits(model.parameters()) == expected
+        if next(calls) <= first:
+            break
+    assert failures > 4
 
 
 def test_with_no_disk_a_budget_that_replays_can_meet_still_works(monkeypatch):
