@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import weakref
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from minitensor.core.tensor import Tensor, wrap
 from minitensor.vm.copies import cast
 from minitensor.vm.storage import ForeignMemory, VmStorage
 from minitensor.vm.transfer import arriving, move
+
+Result = TypeVar("Result")
 
 
 def dtype_of(op: str, kind: np.dtype[Any]) -> dtypes.dtype:
@@ -88,10 +90,17 @@ def carrier(dtype: dtypes.dtype) -> dtypes.dtype:
     return dtypes.float32 if dtype is dtypes.bfloat16 else dtype
 
 
-def peek(tensor: Tensor) -> np.ndarray:
-    """A read-only array of the values on any device, for use at once. It leaves the storage's order alone."""
+def peek(tensor: Tensor, read: Callable[[np.ndarray], Result]) -> Result:
+    """What `read` makes of a read-only array of the values on any device. The array is good only until it returns.
+
+    Unlike an export, this leaves the storage as it is: in its order, and under a budget with its recipe or its backing.
+    """
     tensor, dtype = _moved(tensor, CPU), carrier(tensor._spec.dtype)
-    return array_over(tensor if dtype is tensor._spec.dtype else _cast(tensor, dtype), False)
+    tensor = tensor if dtype is tensor._spec.dtype else _cast(tensor, dtype)
+    if not ((vm := tensor._storage.vm).can_move and tensor._spec.numel):
+        return read(array_over(tensor, False))
+    with vm.pin() as pinned:
+        return read(array_over(wrap(tensor._spec, Storage(pinned), tensor._offset), False))
 
 
 def is_writable(vm: VmStorage) -> bool:
@@ -174,7 +183,7 @@ def item(self: Tensor) -> Any:
     if self._spec.numel != 1:
         raise RuntimeError(f"item: a tensor of shape {list(self._spec.shape)} is not a single number")
     if self._spec.device is not CPU or self._spec.dtype not in _C_TYPES:
-        return peek(self).item()
+        return peek(self, np.ndarray.item)
     if not (vm := self._storage.vm).can_move:  # which spares it the cost of a pin
         return _C_TYPES[self._spec.dtype].from_address(vm.pin_for_life() + self._offset).value
     with vm.pin() as pinned:
@@ -183,4 +192,4 @@ def item(self: Tensor) -> Any:
 
 def tolist(self: Tensor) -> Any:
     """The values as nested lists, or as a number for a 0-dim tensor."""
-    return peek(self).tolist()
+    return peek(self, np.ndarray.tolist)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from minitensor.base import mode
@@ -35,7 +36,7 @@ def rebuild(
         )
     tensor = history.requires_grad_(wrap(spec, storage, offset * dtype.itemsize, kind), requires_grad)
     if mode.current().region and not tensor.is_meta:
-        exchange.known_by_values(tensor, exchange.peek(tensor))
+        exchange.peek(tensor, partial(exchange.known_by_values, tensor))
     return tensor
 
 

@@ -18,14 +18,14 @@ _SUMMARY_THRESHOLD, _EDGE_ITEMS = 1000, 3
 
 
 def _shown(array: np.ndarray) -> np.ndarray:
-    """The values that will be printed: of a large array, only both ends of each long dimension."""
+    """A copy of the values that will be printed: of a large array, only both ends of each long dimension."""
     if array.size > _SUMMARY_THRESHOLD:
         for dim, size in enumerate(array.shape):
             if size > 2 * _EDGE_ITEMS:
                 ends = [*range(_EDGE_ITEMS), *range(-_EDGE_ITEMS, 0)]
                 index: Any = (*[slice(None)] * dim, ends)
                 array = array[index]
-    return array
+    return array.copy()
 
 
 def _float_format(values: list[float]) -> str:
@@ -38,7 +38,7 @@ def _float_format(values: list[float]) -> str:
 def _values(tensor: Tensor) -> str:
     if not tensor.numel():
         return "[]"
-    shown = _shown(exchange.peek(tensor))
+    shown = exchange.peek(tensor, _shown)
     values, style = shown.ravel().tolist(), ""
     if tensor.is_floating_point():  # zeros, infinities and NaN have no say in the style or the width
         values = [value for value in values if value and math.isfinite(value)]

@@ -78,7 +78,8 @@ class Storage:
     def __reduce__(self) -> tuple[Any, ...]:
         if self.device._plain is META:
             return empty_storage, (self.nbytes(), self.device)
-        data = bytes(memory_of(in_standard_order(self.to(device=CPU).vm)))
+        with in_standard_order(self.to(device=CPU).vm).pin() as pinned:
+            data = bytes(memory_of(pinned))
         return storage_from_bytes, (data,) if self.device is CPU else (data, self.device)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Storage:

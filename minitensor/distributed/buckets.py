@@ -78,9 +78,10 @@ class ValueBucket(Bucket):
             storage.version = versions[storage]
 
     def _altered_by(self, flat: Tensor) -> set[Storage]:
-        differs = peek(self.fill().view(dtypes.uint8) != flat.view(dtypes.uint8))
+        differs = self.fill().view(dtypes.uint8) != flat.view(dtypes.uint8)
         ranges = itertools.pairwise(edge * self.dtype.itemsize for edge in self._edges)
-        return {x._storage for x, (start, stop) in zip(self.members, ranges, strict=True) if differs[start:stop].any()}
+        flags = peek(differs, lambda array: [array[start:stop].any() for start, stop in ranges])
+        return {x._storage for x in itertools.compress(self.members, flags)}
 
 
 def _without_repeats(x: Tensor) -> Tensor:

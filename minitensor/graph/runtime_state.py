@@ -96,7 +96,7 @@ def _unsealed(saved: Mapping[str, Any]) -> Any:
         raise ValueError(f"it has format {saved['format']!r}, and this version of minitensor reads format {FORMAT}")
     if not isinstance(plan := saved["exe_plan"], Tensor) or plan.nbytes > _MOST_PLAN_BYTES:
         raise ValueError("its exe_plan is not a tensor of at most 256 MiB")
-    if hashlib.sha256(text := peek(plan).tobytes()).hexdigest() != saved["checksum"]:
+    if hashlib.sha256(text := peek(plan, lambda array: array.tobytes())).hexdigest() != saved["checksum"]:
         raise ValueError("it is damaged: its exe_plan does not match its checksum")
     return parse_json(text)
 

@@ -194,9 +194,13 @@ class Arena:
                 self._seat(occupant, self._pool.split(hole, occupant.size))
                 self._move(occupant, source)
 
+    def occupants_beyond(self, size: int) -> list[Occupant]:
+        end = self.space.address + size
+        return [occupant for piece, occupant in self.occupants.items() if piece.address + piece.size > end]
+
     def pack_below(self, size: int) -> None:
         """Have every occupant within the first `size` bytes, which must be enough for them."""
-        if any(piece.address + piece.size > self.space.address + size for piece in self.occupants):
+        if self.occupants_beyond(size):
             *_, piece = _run_from(next(iter(self.occupants)), "below")
             self._slide(list(_run_from(piece, "above")))
 

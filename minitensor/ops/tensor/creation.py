@@ -264,7 +264,7 @@ def _plain(data: Any, depth: int, kinds: set[Any]) -> Any:
     if type(data) in _PYTHON_DTYPES:
         kinds.add(_PYTHON_DTYPES[type(data)])
         return data
-    array = exchange.peek(data) if isinstance(data, Tensor) else np.asarray(data)
+    array = exchange.peek(data, np.copy) if isinstance(data, Tensor) else np.asarray(data)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"tensor: expected numbers, not {type(data).__name__} of {array.dtype}")
     kinds.add(data.dtype if isinstance(data, Tensor) else dtypes.BY_NAME.get(array.dtype.name, array.dtype))

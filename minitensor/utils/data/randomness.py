@@ -200,7 +200,7 @@ def sources_of(dataset: Any, sampler: Any, generator: Generator | None) -> Sourc
 def digest(value: Any, checksum: int = 0, depth: int = 0) -> int:
     """A checksum of the numbers and the text in a sample, which is the same in any process."""
     if isinstance(value, Tensor | np.ndarray) and value.dtype != object:
-        return zlib.crc32((peek(value) if isinstance(value, Tensor) else value).tobytes(), checksum)
+        return zlib.crc32(peek(value, np.ndarray.tobytes) if isinstance(value, Tensor) else value.tobytes(), checksum)
     if isinstance(value, int | float | str | bytes | np.generic):
         return zlib.crc32(ascii(value).encode(), checksum)
     for _, item in (depth < _DIGEST_DEPTH and children(value, depth)) or ():

@@ -342,12 +342,13 @@ class RematExecutor(Executor):
         if type(storage) is not RematStorage:
             return self.plain.store(storage)
         with self as residents:
-            if (value := value_of(storage)).is_absent:
+            if (value := value_of(storage)).is_absent or value.mapping:  # whose pages count as they are read
                 residents.fetch([value])
             return residents.store(value)
 
     def backing_of(self, storage: VmStorage) -> Backing | None:
-        return storage.memory.value.backing if type(storage) is RematStorage and not storage.is_resident else None
+        with self:  # or another thread could bring it back, and begin to write a backing
+            return value_of(storage).backing if type(storage) is RematStorage and not storage.is_resident else None
 
     def adopt(self, backing: Backing) -> VmStorage:
         """It takes no room until it is read."""

@@ -112,6 +112,8 @@ class ResidentSet:
         self.policy.dequeue(value)
         self.transfers.cancel(value)
         if value.own_range is not None:
+            if not self.plain.link:  # or a neighbour in the allocator's block would keep its pages
+                host.discard(value.address, value.nbytes)
             del self._outside[value]
             value.piece = value.own_range = None
             self._change_outside(-value.size)
@@ -377,6 +379,7 @@ class ResidentSet:
 
     def _move_outside(self, value: Value) -> None:
         self._make_room_for_copy(value)
+        self._spill_beyond(self._arena_limit(self._outside_bytes + value.size))
         try:
             self._change_outside(value.size)
             own_range = self.plain.allocate(value.nbytes)
@@ -386,6 +389,17 @@ class ResidentSet:
             raise
         self.discard(value)
         value.piece, value.own_range, self._outside[value] = own_range.memory, own_range, None
+
+    def _spill_beyond(self, limit: int) -> None:
+        """If that costs less than closing the gaps below, which for loan after loan would take quadratic time."""
+        if limit < self.arena.limit:
+            topmost: list[Any] = self.arena.occupants_beyond(limit)
+            there_and_back = 2 * sum(x.size for x in topmost) / self.rates.stored_bytes
+            if there_and_back < self._seconds_to_move(self.arena.used // 2):
+                with suppress(*TRANSFER_ERRORS):
+                    for value in topmost:
+                        if not value.loans:
+                            self.spill(value)
 
     def map(self, value: Value) -> None:
         """From now on a root lies in the spill file, which is mapped. So its address holds even while it is dropped."""
@@ -422,9 +436,12 @@ class ResidentSet:
         self.budget, self.limit = budget, limit
         self._change_outside(0)
 
+    def _arena_limit(self, outside_bytes: int) -> int:
+        return self.limit - outside_bytes // _GRANULE * _GRANULE
+
     def _change_outside(self, change: int) -> None:
         self._outside_bytes += change
-        if (limit := self.limit - self._outside_bytes // _GRANULE * _GRANULE) != self.arena.limit:
+        if (limit := self._arena_limit(self._outside_bytes)) != self.arena.limit:
             self._have_still([*self.transfers.reading, *self.transfers.writing])
             self.arena.resize(limit)
             self._trim(limit)

@@ -1,12 +1,15 @@
 """A plain device under a budget does all that it does with none."""
 
 import ctypes
+import mmap
 import os
+import pickle
 
 import numpy as np
 import pytest
 
 import minitensor as flow
+from minitensor import nn
 from minitensor.remat import evict, get_budget, is_in_memory, set_budget, stats
 from minitensor.utils.data import DataLoader, TensorDataset
 from tests import nets
@@ -127,6 +130,42 @@ def test_a_large_loan_takes_its_memory_from_the_arena():
         flow.empty(4 << 20)
 
 
+@pytest.mark.parametrize("look", [repr, flow.Tensor.tolist, pickle.dumps, lambda x: flow.tensor([x]).tolist()])
+def test_a_look_at_the_values_costs_no_recipe_and_no_write(look):
+    expected = look(flow.ones(N))
+    with budgeted(8 * UNIT):
+        weight = flow.ones(N)
+        evict(nn.Parameter(weight))
+        result = weight * 2
+        assert look(weight) == expected
+        evict(weight), evict(result)
+        assert (result[-1].item(), stats().replays, stats().bytes_written) == (2, 1, UNIT)
+        del weight, result
+
+
+def test_one_loan_after_another_does_not_move_the_whole_arena_each_time():
+    with budgeted("96MB"):
+        tensors = [flow.full([(1 << 19) + 128 * (n % 3)], float(n)) for n in range(47)]
+        assert [x.numpy()[-1] for x in tensors[:16]] == list(range(16)) and stats().moves < 32
+        assert [x[-1].item() for x in tensors] == list(range(47))
+        del tensors
+
+
+def has_page(address):
+    flag = ctypes.c_ubyte()
+    result = ctypes.CDLL(None).mincore(ctypes.c_void_p(address & -mmap.PAGESIZE), 1, ctypes.byref(flag))
+    return result == 0 and bool(flag.value & 1)
+
+
+def test_a_value_that_was_lent_gives_up_its_pages_though_its_neighbour_stays():
+    with budgeted(8 * UNIT):
+        x, neighbour = flow.ones(N), flow.ones(N).numpy()
+        assert has_page(middle := x.numpy().ctypes.data + UNIT // 2)
+        evict(x)
+        assert not has_page(middle) and x.sum().item() == neighbour.sum() == N
+        del x, neighbour
+
+
 def test_an_overlap_through_an_array_is_seen():
     with budgeted(8 * UNIT):
         x = flow.arange(float(N))
@@ -163,6 +202,14 @@ def test_data_ptr_holds_for_life_and_pins_nothing():
         assert weights[6][0].item() == 6
         del weights, result
         assert stats().live == 0
+
+
+def test_offloading_counts_the_pages_that_it_reads_at_a_data_ptr():
+    with budgeted(8 * UNIT):
+        (x := flow.ones(N)).data_ptr()
+        flow.remat.reset_stats()
+        assert stats().peak == 0 and x.offload().is_offloaded() and stats().peak == UNIT
+        del x
 
 
 def test_data_ptr_on_a_gpu_tells_tied_weights(cuda):
