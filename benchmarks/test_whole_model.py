@@ -14,7 +14,7 @@ GPT = {"layers": 12, "width": 768, "words": 8192, "batch": 8, "length": 256}
 LARGE = {"layers": 40, "width": 2048, "words": 8192, "batch": 1, "length": 128}
 BUDGET, LARGE_BUDGET = 350 * MIB, 2048 * MIB
 DISK_SAMPLE = 2048 * MIB
-WARM_STEPS, ROUNDS = 2, 4  # the first step makes the optimizer's state, so it is the second whose order repeats
+WARM_STEPS, ROUNDS = 2, 7  # the first step makes the optimizer's state, so it is the second whose order repeats
 FEW_LAYERS = 3
 TITLE = "A budget for the whole model"
 

@@ -18,7 +18,7 @@ from minitensor.memory.allocator import ALIGNMENT, MIB, NOTHING, Piece, Pool
 from minitensor.memory.sizes import format_bytes
 from minitensor_kernels.layout import round_up
 
-_REACH = 400  # pieces on each side of the largest hole that are searched
+_REACH = 64  # pieces on each side of the largest hole that are searched
 _COMMIT_STEP = 16 * MIB
 
 
