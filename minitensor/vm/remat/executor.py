@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import islice
 from typing import Any, ClassVar
 
 from minitensor.base import devices, mode
@@ -19,20 +18,18 @@ from minitensor.memory.sizes import format_bytes
 from minitensor.vm.backing import Backing
 from minitensor.vm.device import DeviceExecutor
 from minitensor.vm.executor import Call, Executor, Usage
+from minitensor.vm.remat.addresses import Addresses
 from minitensor.vm.remat.chains import is_link
 from minitensor.vm.remat.exclusion import exclusively
+from minitensor.vm.remat.lifetimes import Lifetimes
 from minitensor.vm.remat.lookahead import Lookahead
 from minitensor.vm.remat.refusal import Need, refusal
+from minitensor.vm.remat.replays import Replayer
 from minitensor.vm.remat.resident_set import ResidentSet
 from minitensor.vm.remat.storage import MOVABLE, Handle, Loan, RematStorage, value_of
-from minitensor.vm.remat.values import SMALL, Recipe, Value, dependants
+from minitensor.vm.remat.values import SMALL, Recipe, Value
 from minitensor.vm.storage import VmStorage
 from minitensor_kernels.layout import round_up
-
-_MOST_DEPTH = 1024  # of a chain of recipes, so that `x = f(x)` can go on for ever
-# When a value is let go, this many of its dependants are looked at, and more in proportion to the bytes at stake.
-_GLANCE, _BYTES_PER_LOOK = 32, 1024
-_NO_MEMORY = 1 << 62  # addresses from here on are beyond any machine's
 
 
 class RematExecutor(Executor):
@@ -47,12 +44,12 @@ class RematExecutor(Executor):
 
     can_spill = True
     is_bypassed: ClassVar[bool] = False  # in a loader's worker, whose new tensors are plain
-    _next_token: ClassVar[int] = _NO_MEMORY
 
     def __init__(self, plain: DeviceExecutor, budget: int | None = None) -> None:
         self.plain, self.device, self.has_values = plain, devices.with_remat(plain.device), plain.has_values
-        self.residents = ResidentSet(plain, self.prepare)
-        self._look_ahead = Lookahead(self.residents)
+        self.residents = residents = ResidentSet(plain)
+        self._replayer, self._look_ahead = Replayer(residents, self.prepare), Lookahead(residents)
+        self._lifetimes, self._addresses = Lifetimes(residents, self._replayer), Addresses(residents, self._replayer)
         self.released: deque[Handle] = deque()
         self.returned: deque[RematStorage] = deque()  # once for each loan that has ended
         self.set_budget(budget)
@@ -77,8 +74,19 @@ class RematExecutor(Executor):
         return self.residents
 
     def __exit__(self, *exception: object) -> None:
-        self.residents.let_go()
+        self._replayer.let_go()
         exclusively.__exit__()
+
+    def _take_back(self, storage: RematStorage) -> None:
+        self._addresses.take_back(value := value_of(storage))
+        if not value.loans:
+            storage.address = MOVABLE
+            self.plain.follow_borrowers()
+
+    def _release(self, handle: Handle) -> None:
+        if handle.is_lent_for_life:
+            self._addresses.take_back(handle.value)
+        self._lifetimes.let_go(handle.value)
 
     def collect(self) -> None:
         """Bring the counters up to date."""
@@ -122,11 +130,11 @@ class RematExecutor(Executor):
             if call.mutates:
                 self._write(call, operands, values, inputs, recipe, is_activation)
             else:
-                residents.fetch(inputs)
+                self._replayer.fetch(inputs)
                 residents.launch(call, values, inputs, outputs, self._look_ahead)
                 for value in outputs:
-                    self._hold(value, is_root=not is_activation or value.size <= SMALL)
-                self._record(recipe, outputs)
+                    self._lifetimes.hold(value, is_root=not is_activation or value.size <= SMALL)
+                self._lifetimes.record(recipe, outputs)
             residents.counts.useful_seconds += seconds
             return [self._storage_of(x, tag) for x, (_, tag) in zip(outputs, call.allocations, strict=True)]
 
@@ -152,10 +160,10 @@ class RematExecutor(Executor):
         targets = [x for x in dict.fromkeys(operands[: 2 * call.mutates : 2]) if type(x) is RematStorage]
         if backing := _backing_to_share(call, values):
             return self.replace(targets[0], backing)
-        self._spare_dependants([x.memory.value for x in targets])
+        self._lifetimes.spare_dependants([x.memory.value for x in targets])
         if recipe and is_link(recipe) and (earlier := values[0].recipe) and is_link(earlier):
             recipe.seconds -= 2 * values[0].nbytes / residents.rates.bytes  # the two will be replayed in one pass
-        residents.fetch(inputs)
+        self._replayer.fetch(inputs)
         for storage in targets:
             if (old := storage.memory.value).is_root or old in residents.transfers.writing:
                 residents.make_dirty(old)
@@ -169,27 +177,10 @@ class RematExecutor(Executor):
                     storage.memory.value = new = Value(storage.nbytes, residents.policy.clock)
                     new.trail, old.trail = old.trail, None
                     residents.hand_over(old, new)
-                    self._hold(new, is_root=is_whole and not is_activation)
-                    self._record(recipe if is_whole and old.recipe else None, [new])
-                    self._let_go(old)
+                    self._lifetimes.hold(new, is_root=is_whole and not is_activation)
+                    self._lifetimes.record(recipe if is_whole and old.recipe else None, [new])
+                    self._lifetimes.let_go(old)
         return None
-
-    def _spare_dependants(self, targets: list[Value]) -> None:
-        """What has no recipe is lost once it is overwritten, so nothing may depend on it then.
-
-        That goes for the other targets too, as one that depends on it is about to lose its own recipe.
-        """
-        used = [x for x in targets if x.users]
-        if any(x.recipe is None for x in used):
-            for value in sorted((x for x in dependants(used) if x.is_held), key=lambda x: x.serial):
-                self._cut_loose(value)
-
-    def _record(self, recipe: Recipe | None, outputs: list[Value]) -> None:
-        droppable = [None if value.is_root else value for value in outputs]
-        if recipe and recipe.depth <= _MOST_DEPTH and any(droppable):
-            self.residents.lineage.record(recipe, droppable)
-        for value in outputs:
-            self.residents.policy.enqueue(value)
 
     def _check_room(self, what: str, inputs: Collection[Value], outputs: int = 0, workspace: int = 0) -> None:
         residents, workspace = self.residents, round_up(workspace, ALIGNMENT)
@@ -198,74 +189,10 @@ class RematExecutor(Executor):
             raise refusal(self.device, Need(what, inputs, outputs, workspace, total), residents)
         residents.counts.floor = max(residents.counts.floor, total)
 
-    # Holding and letting go
-
-    def _hold(self, value: Value, is_root: bool) -> None:
-        value.is_held, value.is_root = True, is_root
-        if value.trail:
-            value.trail.value = value
-
-    def _release(self, handle: Handle) -> None:
-        if handle.is_lent_for_life:
-            self.residents.take_back(handle.value)
-        self._let_go(handle.value)
-
-    def _let_go(self, value: Value) -> None:
-        residents = self.residents
-        value.is_held = value.is_root = False
-        if value.trail:
-            value.trail.value = None
-        if not value.users:
-            residents.discard(value)
-            residents.forget_recipe(value)
-        elif value.recipe:
-            residents.drop(value)
-            if value.recipe.dead_bytes:
-                self._pass_on(value, value.recipe.dead_bytes)
-        else:
-            is_stored = value.backing is not None and value not in residents.transfers.writing
-            (residents.drop if is_stored else residents.policy.enqueue)(value)
-            self._pass_on(value, value.size)
-
-    def _pass_on(self, value: Value, dead_bytes: int) -> None:
-        """These bytes now stay only for the sake of the value's dependants, and are shared out among their recipes.
-
-        Once the dependants would take no more room standing alone, they lose those recipes. So a running sum never
-        keeps more of its old terms than its own size.
-        """
-        most = _GLANCE + dead_bytes // _BYTES_PER_LOOK
-        if len(nearby := list(islice(dependants([value]), most))) == most:
-            return
-        held = [x for x in nearby if x.is_held]
-        recipes = {x.recipe for x in held if x.recipe}
-        is_worth_it = sum(x.size for x in held) <= dead_bytes + sum(recipe.dead_bytes for recipe in recipes)
-        if is_worth_it and not any(x.is_absent for x in held):
-            for dependant in held:
-                self.residents.forget_recipe(dependant)
-        else:
-            for recipe in recipes:
-                recipe.dead_bytes += dead_bytes // len(recipes)
-
-    def _cut_loose(self, value: Value) -> None:
-        """Have its bytes, and no recipe."""
-        if value.is_absent:
-            self.residents.fetch([value])
-            self.residents.let_go()
-        self.residents.forget_recipe(value)
-
     def make_root(self, value: Value) -> None:
         if not value.is_root:
-            with self as residents:
-                self._cut_loose(value)
-                value.is_root = True
-                residents.policy.enqueue(value)
-
-    def _before_unseen_writes(self, values: list[Value]) -> None:
-        for value in values:
-            self.make_root(value)
-        self._spare_dependants(values)
-
-    # Bytes in and out
+            with self:
+                self._lifetimes.make_root(value)
 
     def allocate(self, nbytes: int) -> VmStorage:
         with self as residents:
@@ -276,9 +203,11 @@ class RematExecutor(Executor):
             residents.policy.note("a copy", [], [value], 0.0, mode.current())
             residents.place(value, ())
             residents.report()
-            self._hold(value, is_root=True)
+            self._lifetimes.hold(value, is_root=True)
             residents.policy.enqueue(value)
             return self._storage_of(value)
+
+    # Addresses
 
     @contextmanager
     def hold(
@@ -289,9 +218,9 @@ class RematExecutor(Executor):
             values = {x: x.memory.value for x in storages if type(x) is RematStorage}
             targets, block = [values[x] for x in written if x in values], Value(scratch)
             self._check_room(what, inputs := list(values.values()), 0, scratch)
-            self._before_unseen_writes(targets)
+            self._lifetimes.before_unseen_writes(targets)
             residents.policy.note(what, inputs, [], 0.0, mode.current())
-            with residents.holding(inputs, block):
+            with self._addresses.holding(inputs, block):
                 for value in targets:
                     residents.make_dirty(value)
                 at = self.plain.storage_at
@@ -299,43 +228,38 @@ class RematExecutor(Executor):
                 yield pinned, at(block.address if scratch else 0, scratch, None)
 
     def lend(self, storage: RematStorage) -> VmStorage:
-        with self as residents:
+        with self:
             self._check_room("sharing a tensor's memory", [value := value_of(storage)])
-            self._before_unseen_writes([value])
-            residents.lend(value)
+            self._lifetimes.before_unseen_writes([value])
+            self._addresses.lend(value)
             storage.address = value.address
             return self.plain.storage_at(value.address, storage.nbytes, Loan(storage), storage.tag)
 
-    def _take_back(self, storage: RematStorage) -> None:
-        self.residents.take_back(value := value_of(storage))
-        if not value.loans:
-            storage.address = MOVABLE
-            self.plain.follow_borrowers()
-
     def pin_for_life(self, storage: RematStorage) -> int:
-        with self as residents:
+        with self:
             loan = self.lend(storage)
             if not storage.memory.is_lent_for_life:
-                residents.lend(value_of(storage))
+                self._addresses.lend(value_of(storage))
                 storage.memory.is_lent_for_life = True
             return operator.index(loan.address)
 
     def data_ptr(self, storage: RematStorage) -> int:
         """It pins nothing large: a library that saves a model asks every weight for it, and then reads them all."""
-        with self as residents:
+        with self:
             handle, value = storage.memory, value_of(storage)
             if handle.token is None and not value.mapping:
                 if value.loans or value.size <= SMALL:
                     return self.pin_for_life(storage)
-                if self.plain.link:  # it is good only for comparing
-                    handle.token = RematExecutor._next_token
-                    RematExecutor._next_token += value.size
+                if self.plain.link:
+                    handle.token = Addresses.token_for(value)
                 else:
                     self._check_room("data_ptr", [value])
                     self.make_root(value)
-                    residents.map(value)
+                    self._addresses.map(value)
             address: int = handle.token or value.address
             return address
+
+    # Backings
 
     def store(self, storage: VmStorage) -> Backing:
         """The value shares it, so the recipes that read it need keep nothing in the arena."""
@@ -343,7 +267,7 @@ class RematExecutor(Executor):
             return self.plain.store(storage)
         with self as residents:
             if (value := value_of(storage)).is_absent or value.mapping:  # whose pages count as they are read
-                residents.fetch([value])
+                self._replayer.fetch([value])
             return residents.store(value)
 
     def backing_of(self, storage: VmStorage) -> Backing | None:
@@ -357,7 +281,7 @@ class RematExecutor(Executor):
                 return self.plain.adopt(backing)
             value = Value(backing.nbytes, residents.policy.clock)
             residents.transfers.set_backing(value, backing)
-            self._hold(value, is_root=True)
+            self._lifetimes.hold(value, is_root=True)
             return self._storage_of(value)
 
     def replace(self, storage: VmStorage, backing: Backing) -> None:
@@ -367,7 +291,7 @@ class RematExecutor(Executor):
             if value is None or value.loans or value.mapping:
                 with storage.pin(write=True) as pinned:
                     return backing.read(self.plain.span(pinned.address, storage.nbytes)).wait()
-            self._before_unseen_writes([value])
+            self._lifetimes.before_unseen_writes([value])
             residents.drop(value)
             return residents.transfers.set_backing(value, backing)
 

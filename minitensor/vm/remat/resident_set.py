@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
@@ -12,17 +12,14 @@ from minitensor.base.errors import OutOfMemoryError
 from minitensor.memory import host
 from minitensor.memory.allocator import MIB
 from minitensor.memory.arena import Arena
-from minitensor.memory.mapped_extent import MappedExtent
 from minitensor.memory.sizes import format_bytes
 from minitensor.vm.backing import Backing
 from minitensor.vm.device import DeviceExecutor
 from minitensor.vm.executor import Call
-from minitensor.vm.io import Span
-from minitensor.vm.remat.chains import as_one, chains
 from minitensor.vm.remat.counts import Counts
 from minitensor.vm.remat.policy import Choice, Policy
 from minitensor.vm.remat.transfers import Transfers
-from minitensor.vm.remat.values import Lineage, Recipe, Value, recipes_for
+from minitensor.vm.remat.values import Lineage, Value
 
 TRANSFER_ERRORS = OSError, OutOfMemoryError  # of a disk, and of pinned memory
 
@@ -31,8 +28,8 @@ _GRANULE = 2 * MIB  # by which the arena gives way to values that have ranges of
 
 
 class ResidentSet:
-    def __init__(self, plain: DeviceExecutor, prepare: Callable[[Call], Call]) -> None:
-        self.plain, self.rates, self._prepare = plain, plain.rates(), prepare
+    def __init__(self, plain: DeviceExecutor) -> None:
+        self.plain, self.rates = plain, plain.rates()
         self.arena = Arena(plain.reserve(), self._move, self._before_growing)
         self.policy, self.lineage, self.counts = Policy(self.rates), Lineage(), Counts()
         self.transfers = Transfers(plain, self.counts)
@@ -43,7 +40,7 @@ class ResidentSet:
         self.largest = 0  # of the values so far
         self.needed: Counter[Value] = Counter()  # by the op at hand, and by the replays still to come for it
         self.is_still = False  # whether addresses have been given out, so that nothing may move
-        self._outside: dict[Value, None] = {}  # the values that have ranges of their own
+        self.outside: dict[Value, None] = {}  # the values that have ranges of their own
         self._outside_bytes = 0
         self._blank: Collection[Value] = ()  # outputs that have room but no contents yet
 
@@ -114,9 +111,9 @@ class ResidentSet:
         if value.own_range is not None:
             if not self.plain.link:  # or a neighbour in the allocator's block would keep its pages
                 host.discard(value.address, value.nbytes)
-            del self._outside[value]
+            del self.outside[value]
             value.piece = value.own_range = None
-            self._change_outside(-value.size)
+            self.change_outside(-value.size)
         else:
             self.arena.remove(value)
 
@@ -152,7 +149,7 @@ class ResidentSet:
 
     def _occupants(self, but: Container[Value]) -> Iterator[Value]:
         occupants: Any = self.arena.occupants.values()
-        return (x for x in (*occupants, *self._outside) if x not in but and not x.loans)
+        return (x for x in (*occupants, *self.outside) if x not in but and not x.loans)
 
     def free_some(self, pinned: Container[Value] = ()) -> None:
         """Take one value out, by the cheapest means that there is."""
@@ -190,12 +187,12 @@ class ResidentSet:
     def _seconds_to_move(self, nbytes: int) -> float:
         return 1 / self.rates.launches + 3 * nbytes / self.rates.bytes
 
-    def _require_movable(self) -> None:
+    def require_movable(self) -> None:
         if self.is_still:
             raise RuntimeError("a tensor under a budget cannot be made or brought back while another is being copied")
 
     def place(self, value: Value, pinned: Container[Value]) -> None:
-        self._require_movable()
+        self.require_movable()
         arena, size, spent = self.arena, value.size, 0.0
         while self.free < size or not arena.admit(value):
             if self.free < size:
@@ -210,7 +207,7 @@ class ResidentSet:
                 clearance.carry_out()
         self.counts.peak, self.largest = max(self.counts.peak, self.used), max(self.largest, size)
 
-    def _bring_back(self, values: Collection[Value]) -> None:
+    def bring_back(self, values: Collection[Value]) -> None:
         """The values are resident, or clean."""
         reading = self.transfers.reading
         while missing := [x for x in values if x.piece is None or x in reading]:
@@ -226,88 +223,6 @@ class ResidentSet:
                 if value in reading:
                     self.wait_for(value)
                     self.policy.enqueue(value)
-
-    def fetch(self, values: Collection[Value]) -> None:
-        """Make values resident, and keep them so until `let_go`.
-
-        Each missing ancestor is made once, in the order of the first time, and is dropped after its last use unless a
-        storage holds it. So a replay holds no more at once than the first run did with nothing saved.
-        """
-        needed, reading = self.needed, self.transfers.reading
-        is_missing = False
-        for value in values:
-            needed[value] = 1
-            is_missing = is_missing or value.piece is None or value in reading
-        if is_missing:
-            recipes = recipes_for(values)
-            for recipe in recipes:
-                needed.update(recipe.inputs)
-            for group in chains(recipes, needed):
-                is_done = len(group) > 1 and self._replay_fused(group)
-                for recipe in group:
-                    if not is_done:
-                        self._replay(recipe)
-                    needed.subtract(recipe.inputs)
-                    self._drop_spare(x for x in (*recipe.inputs, *recipe.outputs) if x and not needed[x])
-            self._bring_back(values)
-
-    def let_go(self) -> None:
-        self._drop_spare([value for value in self.needed if not value.is_held])
-        self.needed.clear()
-
-    def _drop_spare(self, values: Iterable[Value]) -> None:
-        for value in values:
-            self.needed.pop(value, None)
-            if not value.is_held and value.recipe:
-                self.drop(value)
-
-    def _replay_fused(self, group: list[Recipe]) -> bool:
-        """False if all of its inputs at once would take too much of the arena."""
-        call, operands = as_one(group, self._prepare)
-        inputs, made = list(dict.fromkeys(x for x in operands if type(x) is Value)), group[-1].outputs[0]
-        assert made
-        if sum(x.size for x in (*inputs, made, Value(call.workspace_size))) > self.room:
-            return False
-        self._bring_back(inputs)
-        self.launch(call, operands, inputs, [made])
-        self.policy.enqueue(made)
-        self.counts.replays += len(group)
-        self.counts.extra_seconds += self.rates.seconds(call)
-        return True
-
-    def _replay(self, recipe: Recipe) -> None:
-        call, operands, inputs = recipe.call, recipe.operands, recipe.inputs
-        self._bring_back(inputs)
-        if call.mutates:
-            old, new = operands[0], recipe.outputs[0]
-            assert new
-            self._inherit(old, new, inputs)
-            try:
-                pinned = [new, *(x for x in inputs if x.piece and x is not old)]
-                self.launch(call, [new if x is old else x for x in operands], pinned, [])
-            except BaseException:
-                self.arena.remove(new)
-                raise
-            made = [new]
-        else:
-            pairs = zip(recipe.outputs, call.allocations, strict=True)
-            made = [value if value and value.piece is None else Value(nbytes) for value, (nbytes, _) in pairs]
-            self.launch(call, operands, inputs, made)
-        for value in made:
-            (self.policy.enqueue if value.recipe else self.arena.remove)(value)
-        self.counts.replays += 1
-        self.counts.extra_seconds += recipe.seconds
-
-    def _inherit(self, old: Value, new: Value, inputs: list[Value]) -> None:
-        """Give the result of a write in place the old bytes, or a copy of them if a later replay reads them too."""
-        if self.needed[old] > 1 or old.recipe is None:
-            if sum(x.size for x in (*inputs, new)) <= self.room:
-                self.place(new, inputs)
-                self.plain.move(new.address, old.address, old.size)
-                return
-            self.store(old)
-            self.counts.spills += 1
-        self.hand_over(old, new)
 
     def hand_over(self, old: Value, new: Value) -> None:
         self.policy.dequeue(old)
@@ -343,90 +258,6 @@ class ResidentSet:
             if call.workspace_size:
                 self.arena.remove(fresh[-1])
 
-    # Addresses that hold
-
-    @contextmanager
-    def holding(self, values: Collection[Value], scratch: Value) -> Iterator[None]:
-        """For the block, the values are resident, the scratch has room, and nothing moves."""
-        self.fetch(values)
-        if scratch.size:
-            self.place(scratch, values)
-        was_still, self.is_still = self.is_still, True
-        try:
-            self.report()
-            yield
-        finally:
-            self.is_still = was_still
-            self.arena.remove(scratch)
-
-    def lend(self, value: Value) -> None:
-        """Until `take_back`, a root stays at one address, where it may be written unseen."""
-        if not value.loans:
-            if value.own_range or value.mapping:
-                self.fetch([value])
-            else:
-                self._move_outside(value)
-            self.make_dirty(value)
-            self.policy.dequeue(value)
-            self.lent += value.size
-        value.loans += 1
-
-    def take_back(self, value: Value) -> None:
-        value.loans -= 1
-        if not value.loans:
-            self.lent -= value.size
-            self.policy.enqueue(value)
-
-    def _move_outside(self, value: Value) -> None:
-        self._make_room_for_copy(value)
-        self._spill_beyond(self._arena_limit(self._outside_bytes + value.size))
-        try:
-            self._change_outside(value.size)
-            own_range = self.plain.allocate(value.nbytes)
-            self._copy_to(self.plain.span(own_range.address, value.nbytes), value)
-        except BaseException:
-            self._change_outside(-value.size)
-            raise
-        self.discard(value)
-        value.piece, value.own_range, self._outside[value] = own_range.memory, own_range, None
-
-    def _spill_beyond(self, limit: int) -> None:
-        """If that costs less than closing the gaps below, which for loan after loan would take quadratic time."""
-        if limit < self.arena.limit:
-            topmost: list[Any] = self.arena.occupants_beyond(limit)
-            there_and_back = 2 * sum(x.size for x in topmost) / self.rates.stored_bytes
-            if there_and_back < self._seconds_to_move(self.arena.used // 2):
-                with suppress(*TRANSFER_ERRORS):
-                    for value in topmost:
-                        if not value.loans:
-                            self.spill(value)
-
-    def map(self, value: Value) -> None:
-        """From now on a root lies in the spill file, which is mapped. So its address holds even while it is dropped."""
-        self._make_room_for_copy(value)
-        mapping = MappedExtent(value.nbytes)
-        self._copy_to(self.plain.span(mapping.address, value.nbytes), value)
-        self.discard(value)
-        mapping.drop()
-        value.mapping = mapping
-
-    def _make_room_for_copy(self, value: Value) -> None:
-        self._require_movable()
-        self.wait_for(value)
-        if value.piece is not None and 2 * value.size > self.room:
-            self.spill(value)
-        self.needed[value] = 1
-        while self.free < value.size:
-            self.free_some([value])
-        self.counts.peak = max(self.counts.peak, self.used + value.size)
-
-    def _copy_to(self, span: Span, value: Value) -> None:
-        if value.piece is None:
-            assert value.backing
-            value.backing.read(span).wait()
-        elif value.nbytes:
-            self.plain.move(span.address, value.address, value.nbytes)
-
     # The arena's size
 
     def set_budget(self, budget: int | None) -> None:
@@ -434,19 +265,27 @@ class ResidentSet:
         while self.used > limit:
             self.free_some()
         self.budget, self.limit = budget, limit
-        self._change_outside(0)
+        self.change_outside(0)
 
-    def _arena_limit(self, outside_bytes: int) -> int:
-        return self.limit - outside_bytes // _GRANULE * _GRANULE
-
-    def _change_outside(self, change: int) -> None:
+    def change_outside(self, change: int) -> None:
         self._outside_bytes += change
-        if (limit := self._arena_limit(self._outside_bytes)) != self.arena.limit:
+        if (limit := self.limit - self._outside_bytes // _GRANULE * _GRANULE) != self.arena.limit:
+            if change > 0:
+                self._spill_beyond(limit)
             self._have_still([*self.transfers.reading, *self.transfers.writing])
             self.arena.resize(limit)
             self._trim(limit)
             if change < 0:
                 self.plain.empty_cache()
+
+    def _spill_beyond(self, limit: int) -> None:
+        """If that costs less than closing the gaps below, which for loan after loan would take quadratic time."""
+        topmost: list[Any] = self.arena.occupants_beyond(limit)
+        if 2 * sum(x.size for x in topmost) / self.rates.stored_bytes < self._seconds_to_move(self.arena.used // 2):
+            with suppress(*TRANSFER_ERRORS):
+                for value in topmost:
+                    if not value.loans:
+                        self.spill(value)
 
     def empty_cache(self) -> None:
         self._have_still([*self.transfers.reading, *self.transfers.writing])
