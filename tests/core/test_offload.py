@@ -229,8 +229,7 @@ def test_a_remat_tensor_comes_back_at_once_as_a_root_and_gives_up_its_copy(remat
     x = flow.ones(2048, device=remat).offload()
     backing = weakref.ref(x._storage.vm.memory.backing)
     x.load()
-    flow.remat.reset_stats()
-    assert (backing(), flow.remat.is_in_memory(x), flow.remat.stats().floor) == (None, True, x.nbytes)
+    assert (backing(), flow.remat.is_in_memory(x), x._storage.vm.memory.value.is_root) == (None, True, True)
 
 
 def test_offloaded_tensors_in_a_cycle_are_collected_quietly():
