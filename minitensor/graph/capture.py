@@ -90,8 +90,6 @@ class _Attempt:
         fresh = {"grad_enabled": True, "saved_hooks": None, "region": None, "inside": None, "observer": None}
         try:
             with tracer.installed(autocast=outer and outer.afresh(), **fresh):
-                for x in given:
-                    tracer.check_device(x.device)
                 for parameter in training.parameters():
                     tracer.borrow_grad(parameter)
                 with casting_to(config._amp_dtype), sources.following(self.watch):

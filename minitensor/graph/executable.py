@@ -82,8 +82,8 @@ class Routine:
             return (self._host_call if node.is_host_call else self._transfer)(places[0], slots)
         segment = [(self.calls[place], self._bound(place, slots)) for place in places]
         replay = runtime.plain_executor(node.specs[0].device).join(segment, len(slots))
-        has_meta = any((x.device if type(x) is Value else x) is META for x in slots)
-        return partial(_without_meta, replay) if has_meta and node.specs[0].device is not META else replay
+        has_meta = any((x.device if type(x) is Value else x)._plain is META for x in slots)
+        return partial(_without_meta, replay) if has_meta and node.specs[0].device._plain is not META else replay
 
     def _polls(self) -> dict[int, list[Callable[[], None]]]:
         """After which nodes to attend to the work that host calls have left under way.
@@ -94,7 +94,7 @@ class Routine:
         for place, (node, call) in enumerate(zip(self.nodes, self.calls, strict=True)):
             if poll := node.op.poll:
                 ends[poll] = max(ends.get(poll, 0), self.memory.uses.overwriter.get(node.outputs[0], 0))
-            elif (due := [poll for poll, end in ends.items() if end > place]) and node.specs[0].device is CPU:
+            elif (due := [poll for poll, end in ends.items() if end > place]) and node.specs[0].device._plain is CPU:
                 seconds += runtime.plain_executor(CPU).rates().seconds(call)
                 if seconds >= _POLL_SECONDS:
                     polls[place], seconds = due, 0.0

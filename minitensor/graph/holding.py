@@ -22,7 +22,11 @@ Executors = Mapping[device, RematExecutor]
 
 
 def under_budgets(devices: Iterable[device]) -> Executors:
-    return {where: x for where in devices if isinstance(x := runtime.executor_for(where), RematExecutor)}
+    executors = {where: x for where in devices if isinstance(x := runtime.executor_for(where), RematExecutor)}
+    for where in executors:
+        if where.rematable and where._plain in executors:  # a plan would take the same room twice
+            raise RuntimeError(f"a Graph cannot use both {where} and {where._plain} while they share a budget; use one")
+    return executors
 
 
 def rooms_on(

@@ -110,7 +110,6 @@ class Tracer(Executor, mode.Interceptor):
                 continue
             self.on_use(base := link.base if (link := link_of(x)) else x)
             if x._storage not in self._latest:
-                self.check_device(x.device)
                 offloading.require_loaded(x._storage.vm)
                 self.captured[x._storage] = base
                 self._add_variable(x._storage)
@@ -119,14 +118,9 @@ class Tracer(Executor, mode.Interceptor):
     def _add_variable(self, storage: Storage) -> None:
         self._latest[storage] = self.variables[storage] = Value(storage.make_row_major().nbytes, storage.device)
 
-    def check_device(self, where: device) -> None:
-        if where.rematable:
-            self.refuse(f"a tensor on {where} cannot be used; use {where._plain}, and put that under the budget")
-
     def constant(self, make: Callable[[], Any]) -> Any:
         """Eager mode would make it afresh at each call, so what `build` gets, and may write to, is a copy."""
         tensor = mode.call_using(make, interceptor=mode.EAGER, region=None)
-        self.check_device(tensor.device)
         self._add_variable(tensor._storage)
         with mode.using(region=None, autocast=None):
             return apply(CONTIGUOUS, (tensor,))
@@ -149,7 +143,6 @@ class Tracer(Executor, mode.Interceptor):
     # As an executor
 
     def prepare(self, call: Call) -> Call:
-        self.check_device(call.outputs[0].device)
         return replace(call, run=self.run)
 
     def run(self, call: Call, operands: list[Any]) -> list[VmStorage]:

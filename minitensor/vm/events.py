@@ -24,7 +24,7 @@ class Event:
     """It asks for its executor at each use, so that a forked child gets that error and never reaches the driver."""
 
     def __init__(self, device: device, timing: bool = False) -> None:
-        executor = runtime.cuda.executor(device)
+        executor = runtime.cuda.executor(device._plain)
         self.device, self._handle = executor.device, executor.gpu.create_event(timing)
         weakref.finalize(self, _destroy, executor.gpu, self._handle, os.getpid()).atexit = False
 

@@ -91,6 +91,27 @@ def test_a_gpu_streams_with_the_same_bits(cuda):
             assert isinstance(layout_of(graph), StreamedLayout) == (spare < 40 * WEIGHT)
 
 
+def test_a_remat_device_streams_with_the_same_bits(plain, remat):
+    def train(where):
+        graph = adam(where, 2, scaler=flow.amp.GradScaler(2.0))
+        graph.model.register_forward_pre_hook(lambda _, inputs: inputs[0].to(where) + flow.tensor(0.5, device=where))
+        losses = [graph(batch(plain)[0], batch(where)[1]) for _ in range(2)]
+        assert losses[0].device is where
+        resumed = Inference(graph.model.eval())
+        return bits([*losses, resumed(batch(where)[0])]), state_of(graph)
+
+    expected = train(flow.empty(0, device=plain).device)
+    for budget in (None, 6 * WEIGHT):
+        flow.remat.set_budget(budget), flow.remat.reset_stats()
+        assert train(flow.empty(0, device=remat).device) == expected
+    assert 0 < flow.remat.stats().peak <= budget and flow.remat.stats().bytes_read > 6 * WEIGHT
+
+
+def test_two_names_of_one_budget_are_refused():
+    with budgeted(None), pytest.raises(RuntimeError, match=r"both cpu\+remat and cpu while they share a budget"):
+        nn.Graph.trace(lambda x: x.to("cpu+remat") + 1)(flow.ones(2))
+
+
 def test_a_model_many_times_the_budget_is_built_traced_and_trained_inside_it():
     def train():
         graph = adam(scaler=flow.amp.GradScaler(init_scale=2.0**17, growth_interval=2))

@@ -141,7 +141,6 @@ SCHEDULE = flow.optim.lr_scheduler.StepLR(OPTIMIZER, 1)
         lambda x: next(iter(LOADER)),
         lambda x: next(OPEN),
         lambda x: flow.manual_seed(0),
-        lambda x: x.to("cpu+remat"),
         lambda x: setattr(FLAG, "data", x),
         lambda x: x + WEIGHT.grad,
         lambda x: OPTIMIZER.step(),
