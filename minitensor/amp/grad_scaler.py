@@ -33,7 +33,7 @@ class _Scaler:
         self._enabled = enabled
         # Since the last update: whether each optimizer's gradients overflowed, if that is checked, and who has stepped.
         self._unscaled: dict[Optimizer, Tensor | None] = {}
-        self._stepped: set[Optimizer] = set()
+        self._stepped: frozenset[Optimizer] = frozenset()
 
     def _variables(self, device: devices.device) -> tuple[Tensor, ...]:
         """The tensors that change from step to step."""
@@ -103,7 +103,8 @@ class _Scaler:
             raise RuntimeError("unscale_() is being called after step(); call update() first")
         if optimizer in self._unscaled:
             raise RuntimeError("unscale_() has already been called on this optimizer since the last update()")
-        self._unscaled[optimizer] = self._unscale(_gradients(optimizer))
+        mode.current().interceptor.restore_later(self)
+        self._unscaled = self._unscaled | {optimizer: self._unscale(_gradients(optimizer))}
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Unscale the gradients if that is still to do, and take the optimizer's step unless they overflowed."""
@@ -124,16 +125,16 @@ class _Scaler:
         flag = self._unscaled[optimizer]
         if flag is not None and not flag.is_meta and bool(flag):
             scale = self.get_scale()  # first, as reading it back may be refused
-            self._stepped.add(optimizer)
+            self._stepped |= {optimizer}
             self._warn_if_stuck(scale)
             return None
         result = optimizer.step(*args, **kwargs)
-        self._stepped.add(optimizer)
+        self._stepped |= {optimizer}
         return result
 
     def update(self) -> None:
         """End the iteration, after every optimizer's step."""
-        self._unscaled, self._stepped = {}, set()
+        self._unscaled, self._stepped = {}, frozenset()
 
 
 def _gradients(optimizer: Optimizer) -> list[Tensor]:
@@ -229,6 +230,7 @@ class GradScaler(_Scaler):
 
     def _variables(self, device: devices.device) -> tuple[Tensor, Tensor]:
         """The scale, and the count of good steps. They are made on first use, and replaced if asked for elsewhere."""
+        mode.current().interceptor.restore_later(self)
         scale, counter = self._tensors or (
             full((1,), self._initial[0], dtype=dtypes.float32, device=device),
             full((1,), self._initial[1], dtype=dtypes.int64, device=device),

@@ -84,10 +84,13 @@ class Interceptor:
         """The caller is about to read values that must be the true ones, as for a shape or a file."""
 
     def on_made(self, thing: Any) -> None:
-        """No executor has made it, so none can tell its age: a storage over foreign memory, or a Graph."""
+        """No executor has made it, so none can tell its age: a storage over foreign memory, or a Graph, say."""
 
     def on_change(self, what: str, things: Iterable[Any]) -> None:
         """Tensors, their gradients or their optimizer's state, or a Graph, are about to change, and not by an op."""
+
+    def restore_later(self, thing: Any) -> None:
+        """Its attributes are about to change, and a dry run puts them back as it ends."""
 
     # Gradients, as the user sees them
 

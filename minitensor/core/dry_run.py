@@ -6,13 +6,13 @@ import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 
 from minitensor.base import devices, mode
 from minitensor.base.errors import OutOfMemoryError
-from minitensor.core.generator import Generator, default_generator
+from minitensor.core.generator import default_generator
 from minitensor.core.tensor import Tensor
 from minitensor.memory.sizes import format_bytes
 from minitensor.vm import runtime
@@ -51,25 +51,24 @@ class DryRun:
 
 
 class _Guard(mode.Interceptor):
-    """Keeps the tensors and generators from before a dry run as they are."""
+    """Keeps what there was before a dry run as it is."""
 
     def __init__(self, dry: DryDevices, undo: ExitStack) -> None:
         super().__init__()
-        self.calls, self._dry, self._undo = prepared, dry, undo
+        self.calls, self._dry = prepared, dry
         self._made: WeakSet[object] = WeakSet()
-        self._generators: set[Generator] = set()
-        self._rewind_later(default_generator)
+        self._attributes: WeakKeyDictionary[object, dict[str, object]] = WeakKeyDictionary()
+        self.restore_later(default_generator)  # other threads draw from it too
+        undo.callback(self._restore)
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
 
-    def _rewind_later(self, generator: Generator) -> None:
-        if generator not in self._generators:
-            self._generators.add(generator)
-            self._undo.callback(vars(generator).update, vars(generator).copy())
+    def restore_later(self, thing: object) -> None:
+        self._attributes.setdefault(thing, vars(thing).copy())
 
-    def draw(self, generator: Generator) -> tuple[int, int]:
-        self._rewind_later(generator)
-        return super().draw(generator)
+    def _restore(self) -> None:
+        for thing, attributes in list(self._attributes.items()):
+            vars(thing).update(attributes)
 
     def needs_values(self, what: str) -> None:
         raise NoValuesError(f"dry_run: {what} depends on values, and a dry run computes none")

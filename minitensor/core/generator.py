@@ -40,7 +40,8 @@ class Generator:
 
     def _restart(self, seed: int, offset: int) -> Generator:
         mode.side_effect("a generator cannot be seeded")
-        if not mode.current().is_rerun:  # a rerun takes logged draws, and must leave later ones alone
+        if not (current := mode.current()).is_rerun:  # a rerun takes logged draws, and must leave later ones alone
+            current.interceptor.restore_later(self)
             with _drawing:
                 self._seed, self._offset = seed, offset
         return self
@@ -75,6 +76,7 @@ class Generator:
         return current.region.draw(partial(current.interceptor.draw, source))
 
     def _advance(self) -> tuple[int, int]:
+        mode.current().interceptor.restore_later(self)
         with _drawing:
             seed, offset = self._seed, self._offset
             self._offset = offset + 1

@@ -207,6 +207,51 @@ def test_the_process_is_left_as_it_was(no_budget):
         kept[0] + 1
 
 
+def test_a_generator_that_is_seeded_or_that_a_graph_draws_from_is_rewound():
+    def step():
+        seeded.manual_seed(5)
+        nn.Graph.trace(lambda x: x + flow.rand(3, generator=drawn))(flow.ones(3))
+
+    seeded, drawn = flow.Generator(), flow.Generator()
+    dry_run(step)
+    assert seeded.get_state().tolist() == drawn.get_state().tolist() == flow.Generator().get_state().tolist()
+
+
+def test_an_older_scaler_goes_on_as_if_nothing_had_happened():
+    def step():
+        weight = nn.Parameter(flow.ones(1))
+        scaler.scale(weight.sum()).backward()
+        scaler.step(flow.optim.SGD([weight], 0.25))
+        scaler.update()
+        return weight.item(), scaler.get_scale()
+
+    scaler = flow.amp.GradScaler(2.0, growth_interval=1)
+    dry_run(step)
+    assert step() == (0.75, 4)
+    with pytest.raises(RuntimeError, match="would change something from before"):
+        dry_run(step)
+    assert step() == (0.75, 8)
+
+
+def doubled(samples):
+    return flow.tensor(samples) * 2
+
+
+def test_an_older_loader_keeps_neither_the_workers_nor_the_place_of_a_dry_run():
+    def epoch():
+        return [(x + 0).tolist() for x in loader]
+
+    loader = DataLoader(range(4), 2, collate_fn=doubled, num_workers=1, persistent_workers=True)
+    dry_run(epoch)
+    assert next(iter(loader)).tolist() == [0, 2]
+    saved = loader.state_dict()
+    dry_run(lambda: (loader.load_state_dict(saved), epoch()))
+    loader.load_state_dict(saved)
+    with pytest.raises(RuntimeError, match="a loader's saved epoch would change"):
+        dry_run(epoch)
+    assert epoch() == [[4, 6]]
+
+
 def test_calls_that_a_new_setting_has_outdated_do_not_come_back(threads):
     flow.ones(3).exp()
     dry_run(lambda: (threads(flow.get_num_threads() + 1), flow.ones(3)))
