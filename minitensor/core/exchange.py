@@ -50,11 +50,15 @@ _exports: weakref.WeakSet[_Exported] = weakref.WeakSet()
 _loans: weakref.WeakKeyDictionary[Storage, int] = weakref.WeakKeyDictionary()  # how often each has been lent to write
 
 
+def may_change_unseen(storages: Sequence[Storage]) -> bool:
+    """Whether an array or another library can now write to any of these."""
+    is_foreign = any(not storage.vm.owned for storage in storages)
+    return is_foreign or bool(_exports and not exported().isdisjoint(storage.vm for storage in storages))
+
+
 def change_marks(storages: Sequence[Storage]) -> object:
     """Something that stays equal for as long as none of these can have been written, even through NumPy."""
-    if any(not storage.vm.owned for storage in storages) or (
-        _exports and not exported().isdisjoint(s.vm for s in storages)
-    ):
+    if may_change_unseen(storages):
         return object()
     return [storage.version for storage in storages], [_loans.get(storage) for storage in storages]
 

@@ -145,7 +145,8 @@ class Optimizer(StepHooks, Offloadable):
         if not clipped:
             warnings.warn("clip_grad: no parameter group has clip_grad_max_norm, so nothing is clipped", stacklevel=2)
         mode.current().interceptor.on_grads_used()
-        with Pass(("clip_grad", id(self)), _gradients(self._parameters())) as groups:
+        task = "clip_grad", *(clipping for _, clipping in clipped)
+        with Pass(task, _gradients(self._parameters()), owner=self) as groups:
             for group, clipping in clipped:
                 if not groups.done.issuperset(gradients := _gradients(group["params"])):
                     clip_gradients_(gradients, *clipping, error_if_nonfinite)
@@ -166,7 +167,7 @@ class Optimizer(StepHooks, Offloadable):
     def _update_all(self) -> None:
         parameters = [x for x in self._parameters() if x._grad is not None]
         mode.current().interceptor.on_change("an optimizer's step", parameters)
-        with Pass(("step", id(self)), _gradients(parameters), parameters) as step:
+        with Pass("step", _gradients(parameters), parameters, owner=self) as step:
             work = []
             for group in self.param_groups:
                 rates, due = self._rates(group), [x for x in group["params"] if x._grad is not None]

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import pickle
 
 import pytest
 
@@ -12,6 +13,7 @@ from minitensor.base import mode
 from minitensor.nn.utils import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
 from minitensor.vm.remat.executor import RematExecutor
 from tests.ops.checks import assert_same_bits
+from tests.support import budgeted
 
 LARGE = 20_000
 SIZES = LARGE, 5, 0, 70, LARGE + 3, LARGE, 1
@@ -65,13 +67,13 @@ def refuse(monkeypatch, doomed, error=OSError):
 
 
 def test_no_call_takes_two_large_parameters_and_the_bits_are_the_same():
-    plain, budgeted = Training("cpu"), Training("cpu+remat")
-    for action, same in zip(budgeted.actions(), plain.actions(), strict=True):
+    plain, spilling = Training("cpu"), Training("cpu+remat")
+    for action, same in zip(spilling.actions(), plain.actions(), strict=True):
         for name, inputs in calls_of(action):
             large = [x for x in inputs if isinstance(x, flow.Tensor) and x.numel() >= LARGE]
             assert len(large) <= (4 if name == "adam" else 1)
         same()
-    assert_same_bits(budgeted.snapshot(), plain.snapshot())
+    assert_same_bits(spilling.snapshot(), plain.snapshot())
 
 
 @pytest.mark.parametrize(("device", "size", "calls"), [("cpu", LARGE, 2), ("cpu+remat", 3, 2), ("cpu+remat", 1000, 13)])
@@ -140,3 +142,59 @@ def test_only_the_same_gradients_are_skipped_and_only_once(monkeypatch, change):
         before = [2] * 5
     optimizer.step()
     assert [state["step"].item() for state in optimizer.state.values()] == [count + 1 for count in before]
+
+
+def cut_short(optimizer):
+    """A step that fails as it comes to its third parameter."""
+
+    def failing(group, parameters, *rest):
+        if parameters[0] is group["params"][2]:
+            raise OSError("refused by the test")
+        return optim.SGD._prepared(optimizer, group, parameters, *rest)
+
+    optimizer._prepared = failing
+    with pytest.raises(OSError, match="refused"):
+        optimizer.step()
+    del optimizer._prepared
+
+
+@pytest.mark.parametrize(
+    ("meanwhile", "expected"),
+    [
+        ("nothing", -1),
+        ("an old array writes", -3),
+        ("a new array writes", -3),
+        ("another optimizer", -2),
+        ("pickle", -2),
+    ],
+)
+def test_a_later_step_skips_nothing_unless_it_is_the_same_one(meanwhile, expected):
+    with budgeted(None):
+        parameters = [nn.Parameter(flow.zeros(LARGE)) for _ in range(3)]
+        for x in parameters:
+            x.grad = flow.ones(LARGE)
+        array = None if meanwhile == "a new array writes" else parameters[0].grad.numpy()
+        optimizer = optim.SGD(parameters, 1.0)
+        saved = optimizer.state_dict()
+        cut_short(optimizer)
+        assert optimizer.state_dict() == saved
+        if meanwhile.endswith("writes"):
+            (parameters[0].grad.numpy() if array is None else array)[:] = 2
+        elif meanwhile == "another optimizer":
+            del optimizer  # whose address the next is likely to get
+            optimizer = optim.SGD(parameters, 1.0)
+        elif meanwhile == "pickle":
+            optimizer = pickle.loads(pickle.dumps(optimizer))
+        optimizer.step()
+        assert optimizer.param_groups[0]["params"][0][-1].item() == expected
+
+
+def test_a_new_limit_clips_again_after_an_error():
+    first, second = nn.Parameter(flow.zeros(1)), nn.Parameter(flow.zeros(1))
+    first.grad, second.grad = flow.tensor([8.0]), flow.tensor([math.inf])
+    optimizer = optim.SGD([{"params": [x], "clip_grad_max_norm": 4} for x in (first, second)], 1.0)
+    with pytest.raises(RuntimeError, match="non-finite"):
+        optimizer.clip_grad(error_if_nonfinite=True)
+    optimizer.param_groups[0]["clip_grad_max_norm"] = 1
+    optimizer.clip_grad()
+    assert first.grad.item() == pytest.approx(1)

@@ -4,16 +4,20 @@ A pass that fails leaves a mark on each gradient's storage. So nothing is kept a
 is dropped, replaced or written to counts as a new one.
 """
 
+import zlib
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
+from minitensor.core import exchange
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor
 
 
 class _Mark(NamedTuple):
-    versions: tuple[int, int]
+    owner: ref[Any] | None
+    is_shared: bool  # the gradient, with an array
+    state: object
     is_done: bool
     found: Any
 
@@ -21,19 +25,26 @@ class _Mark(NamedTuple):
 _marks: WeakKeyDictionary[Storage, dict[Hashable, _Mark]] = WeakKeyDictionary()
 
 
-def _versions(target: Tensor, gradient: Tensor) -> tuple[int, int]:
-    return target._storage.version, gradient._storage.version
+def _state_of(target: Tensor, gradient: Tensor, is_shared: bool) -> object:
+    """A write through an array changes no version, so only the bytes can tell of it."""
+    contents = (
+        zlib.crc32(exchange.peek(gradient).tobytes()) if is_shared else exchange.change_marks([gradient._storage])
+    )
+    return target._storage.version, gradient._storage.version, contents
 
 
 class Pass:
     """A `with` block that writes once to each of `targets`, which are the gradients unless others are given.
 
     The block skips those in `done`, and adds to it. In `found` it may leave what it has worked out from all the
-    gradients, which is there again if none of them has changed. `task` tells it from other passes over them.
+    gradients, which is there again if none of them has changed. `task` and `owner` tell it from other passes.
     """
 
-    def __init__(self, task: Hashable, gradients: Sequence[Tensor], targets: Sequence[Tensor] | None = None) -> None:
-        self._task, self._targets, self._gradients = task, targets or gradients, gradients
+    def __init__(
+        self, task: Hashable, gradients: Sequence[Tensor], targets: Sequence[Tensor] | None = None, owner: object = None
+    ) -> None:
+        self._task, self._targets, self._gradients = (task, id(owner)), targets or gradients, gradients
+        self._owner = owner
         self.done: set[Tensor] = set()
         self.found: Any = None
 
@@ -47,9 +58,13 @@ class Pass:
 
     def __exit__(self, error: type[BaseException] | None, *details: object) -> None:
         for x, gradient in zip(self._targets, self._gradients, strict=True) if error else ():
-            mark = _Mark(_versions(x, gradient), x in self.done, self.found)
+            owner = None if self._owner is None else ref(self._owner)  # a later one may get its id
+            is_shared = exchange.may_change_unseen([gradient._storage])
+            mark = _Mark(owner, is_shared, _state_of(x, gradient, is_shared), x in self.done, self.found)
             _marks.setdefault(gradient._storage, {})[self._task, id(x)] = mark
 
     def _take_mark(self, target: Tensor, gradient: Tensor) -> _Mark | None:
         mark = _marks.get(gradient._storage, {}).pop((self._task, id(target)), None)
-        return mark if mark and mark.versions == _versions(target, gradient) else None
+        if mark is None or (mark.owner and mark.owner()) is not self._owner:
+            return None
+        return mark if mark.state == _state_of(target, gradient, mark.is_shared) else None

@@ -148,7 +148,9 @@ class DataLoader(Generic[Sample]):
         mode.side_effect(IN_A_TRACE)
         interceptor = mode.current().interceptor
         interceptor.on_change("going on with a loader's saved epoch", [self._progress] * self._resumes)
-        interceptor.restore_later(self)  # workers that are forked in a dry run compute nothing, so they must not persist
+        interceptor.restore_later(
+            self
+        )  # workers that are forked in a dry run compute nothing, so they must not persist
         progress = self._progress if self._progress is not None and self._resumes else self._new_progress()
         progress.workers = self._progress.workers if self._progress else []
         self._progress, self._resumes = progress, False
