@@ -70,7 +70,7 @@ class Generator:
 
     def _draw(self, where: devices.device) -> tuple[int, int]:
         """The seed, as a signed word, and the offset for one op on that device."""
-        current, source = mode.current(), _META_GENERATOR if where.type == "meta" else self
+        current, source = mode.current(), meta_generator if where.type == "meta" else self
         if current.region is None:
             return current.interceptor.draw(source)
         return current.region.draw(partial(current.interceptor.draw, source))
@@ -86,7 +86,7 @@ class Generator:
 default_generator = Generator()
 default_generator.seed()
 # Draws on meta give no numbers, so they must not change later ones. They still differ, or a Graph would merge them.
-_META_GENERATOR = Generator(devices.META)
+meta_generator = Generator(devices.META)
 
 
 def generator_or_default(op: str, generator: Any) -> Generator:

@@ -15,7 +15,7 @@ from minitensor.graph import sources
 from minitensor.graph.arguments import Arguments, Write, parts_of
 from minitensor.graph.effects import DRAW, Effects
 from minitensor.graph.guard import Guard
-from minitensor.graph.holding import under_budgets
+from minitensor.graph.holding import guard_cuts
 from minitensor.graph.ir import Program, Value
 from minitensor.graph.members import Members
 from minitensor.graph.passes.amp import casting_to
@@ -43,9 +43,8 @@ def capture(members: Members, build: Callable[..., Any], arguments: Any, signatu
         _check_next_call(first, attempt)
     members.training.add_to(first.watch)
     guard = Guard(first.watch, first.effects)
-    if members.training.trainers:  # whose ops over many tensors are cut by bytes under a budget
-        devices = trace.program.devices()
-        guard.add(lambda: [under_budgets(devices).keys()], ["which devices are under a budget"])
+    if members.training.trainers:
+        guard_cuts(guard, trace.program.devices())
     return trace, guard
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from minitensor.base.devices import device
 from minitensor.graph.budgeting import Cost, Room
+from minitensor.graph.guard import Guard
 from minitensor.graph.ir import Value, size_of_copy
 from minitensor.memory.allocator import ALIGNMENT
 from minitensor.vm import runtime
@@ -27,6 +28,11 @@ def under_budgets(devices: Iterable[device]) -> Executors:
         if where.rematable and where._plain in executors:  # a plan would take the same room twice
             raise RuntimeError(f"a Graph cannot use both {where} and {where._plain} while they share a budget; use one")
     return executors
+
+
+def guard_cuts(guard: Guard, devices: Collection[device]) -> None:
+    """For a training plan, whose ops over many tensors are cut by bytes under a budget."""
+    guard.add(lambda: [under_budgets(devices).keys()], ["which devices are under a budget"])
 
 
 def rooms_on(

@@ -6,7 +6,7 @@ import hashlib
 import json
 import zlib
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,13 +17,14 @@ from minitensor.base.nesting import leaves, map_leaves
 from minitensor.base.spec import Spec, make_spec
 from minitensor.core import pickling
 from minitensor.core.exchange import peek
-from minitensor.core.generator import default_generator
+from minitensor.core.generator import default_generator, meta_generator
 from minitensor.core.storage import Storage, storage_from_bytes
 from minitensor.core.tensor import Tensor, wrap
 from minitensor.graph import state
 from minitensor.graph.effects import Effects
 from minitensor.graph.encoding import Decoder, Encoder
 from minitensor.graph.guard import Guard
+from minitensor.graph.holding import guard_cuts, under_budgets
 from minitensor.graph.ir import Value, uses_in
 from minitensor.graph.members import Members
 from minitensor.graph.plan import OUTPUT, GraphPlan, Trace
@@ -138,7 +139,7 @@ def save(members: Members, destination: dict[str, Any] | None, with_eager: bool)
     states |= {name: _raw(x._storage) for name, x in members.captured_tensors().items()}
     described = []
     for plan in plans:
-        if any(generator is not default_generator for generator in plan.trace.generators):
+        if not {default_generator, meta_generator}.issuperset(plan.trace.generators):
             raise RuntimeError("runtime_state_dict: a Graph that draws from a Generator of its own cannot be saved")
         trace, (program, folded) = plan.trace, plan.as_folded()
         facts = tuple(trace.signature), trace.outputs, trace.written_inputs, trace.built_in, trace.modes
@@ -147,6 +148,8 @@ def save(members: Members, destination: dict[str, Any] | None, with_eager: bool)
             "variables": [name_of(storage, "Constant") for storage in trace.storages],
             "folded": [name_of(storage, "Folded") for storage in folded],
             "draws": len(trace.generators),
+            "meta_draws": [at for at, generator in enumerate(trace.generators) if generator is meta_generator],
+            "under_budgets": encoder.plain([*under_budgets(program.devices())]),
             "facts": encoder.plain(facts),
             "python": {name: sorted(sums) for name, sums in sorted(plan.guard.fingerprints.items())},
             "writes": encoder.plain(trace.writes),
@@ -251,7 +254,8 @@ def _guard(members: Members, modes: tuple[bool, ...]) -> Guard:
             module.training = is_training
 
 
-def _plan(members: Members, saved: Any, decoder: Decoder, binder: _Binder, verify: Verifier) -> Callable[[], GraphPlan]:
+def _trace(members: Members, saved: Any, decoder: Decoder, binder: _Binder, verify: Verifier) -> tuple[Trace, Any]:
+    """With the prologue's results, if that cannot be run."""
     program = verify(decoder.program(saved["program"]), "loading")
     signature, outputs, written, built_in, modes = decoder.plain(saved["facts"])
     rates, ours = members.training.rates()
@@ -271,10 +275,24 @@ def _plan(members: Members, saved: Any, decoder: Decoder, binder: _Binder, verif
     if folded and not all(folded):
         raise ValueError("it lacks a folded weight")
     storages = [x or Storage(runtime.plain_executor(CPU).allocate(0)) for x in found]
-    generators = [default_generator] * saved["draws"]
+    on_meta = set(saved.get("meta_draws", ()))
+    generators = [meta_generator if at in on_meta else default_generator for at in range(saved["draws"])]
     facts = outputs, count, written, built_in, modes, decoder.plain(saved.get("writes", ["list"])), binder.captured
-    trace = Trace(Signature(*signature), program, storages, generators, *facts)
-    return lambda: GraphPlan(trace, _guard(members, modes), members.shared, members.config._budget, folded)
+    return Trace(Signature(*signature), program, storages, generators, *facts), folded
+
+
+def _plan(
+    members: Members, saved: Any, decoder: Decoder, trace: Trace, folded: Any, has_build: bool
+) -> GraphPlan | None:
+    """None if it is better traced anew."""
+    guard, used = _guard(members, trace.modes), trace.program.devices()
+    if has_build and members.training.trainers:
+        if not under_budgets(used).keys() <= {*decoder.plain(saved.get("under_budgets", ["list"]))}:
+            return None  # its largest op would be many times that of a new trace
+        guard_cuts(guard, used)
+    if not _is_for_this_python(saved, guard, has_build):
+        return None
+    return GraphPlan(trace, guard, members.shared, members.config._budget, folded)
 
 
 def _is_for_this_python(saved: Any, guard: Guard, has_build: bool) -> bool:
@@ -310,13 +328,12 @@ def load(members: Members, saved: Mapping[str, Any], has_build: bool) -> None:
             layouts = {name: layout for name, layout in description["layouts"].items() if name not in narrow}
             description |= {"plans": [], "layouts": layouts}
         binder = _Binder(members, saved, description["layouts"], decoder)
-        makers = [_plan(members, each, decoder, binder, verify) for each in description["plans"]]
+        traces = [(each, _trace(members, each, decoder, binder, verify)) for each in description["plans"]]
         name = str(saved["graph_name"])
         try:
             vars(config).update(zip(_SETTINGS, settings, strict=True))
             config._budget = budget if config._budget is None else config._budget
-            pairs = zip(description["plans"], (make() for make in makers), strict=True)
-            plans = [plan for each, plan in pairs if _is_for_this_python(each, plan.guard, has_build)]
+            plans = [plan for each, parts in traces if (plan := _plan(members, each, decoder, *parts, has_build))]
         except BaseException:
             vars(config).update(settings_before)
             raise

@@ -188,6 +188,26 @@ def test_eager_code_and_other_plans_come_between_calls(monkeypatch):
             assert run() == expected and remat.stats().peak <= budget and len(traces) == 3
 
 
+@pytest.mark.parametrize("loads_first", [False, True])
+def test_a_runtime_state_from_no_budget_does_not_raise_the_floor(loads_first):
+    (source := adam())._compile(*batch())
+    saved, expected = source.runtime_state_dict(), steps(adam())
+    if loads_first:
+        (graph := adam()).load_runtime_state_dict(saved)
+    with budgeted(6 * WEIGHT):  # less than its gradients, which the saved plan clips all at once
+        if not loads_first:
+            (graph := adam()).load_runtime_state_dict(saved)
+        assert steps(graph) == expected
+
+
+def test_a_runtime_state_on_meta_draws_nothing_from_the_default_generator():
+    model, x = nn.Dropout(), flow.ones(3, device="meta")
+    (source := Inference(model))(x)
+    (loaded := nn.Graph()).load_runtime_state_dict(source.runtime_state_dict())
+    before = bits([flow.get_rng_state()])
+    assert loaded(x).is_meta and bits([flow.get_rng_state()]) == before
+
+
 def test_tensors_that_arrays_see_or_that_are_older_than_the_budget_stay_where_they_are():
     def run(graph):
         losses, array = [graph(*batch())], graph.model[4].weight.detach().numpy()
