@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from minitensor.base import dtypes
 from minitensor.base.scope import missing
 from minitensor.base.spec import integer
-from minitensor.memory.sizes import parse_bytes
 from minitensor.module.module import Module
+from minitensor.vm.budgets import Size, parse_size
 
 
 class GraphConfig:
@@ -18,7 +18,7 @@ class GraphConfig:
         self._amp_dtype: dtypes.dtype | None = None
         self._fuses = True
         self._accumulation_steps = 1
-        self._budget: int | None = None
+        self._budget: Size = None
 
     def enable_amp(self, mode: bool = True, *, dtype: dtypes.dtype = dtypes.float16) -> None:
         """Compute as under `autocast`, on every device. Weights stay float32."""
@@ -37,8 +37,11 @@ class GraphConfig:
         self._accumulation_steps = steps
 
     def set_memory_budget(self, budget: int | str | None) -> None:
-        """Keep all that a call uses on a device within so many bytes, by computing some results twice."""
-        self._budget = None if budget is None else parse_bytes("set_memory_budget", budget)
+        """Keep all that a call uses on a device within so many bytes, by computing some results twice.
+
+        It takes the sizes that `remat.set_budget` does. "auto" goes by what is free as each plan is made.
+        """
+        self._budget = parse_size("set_memory_budget", budget)
 
     def _accept_hint(self, *setting: Any, **named: Any) -> None:
         """OneFlow's switch changes only speed or memory. Here the passes decide that for themselves."""

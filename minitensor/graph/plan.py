@@ -28,6 +28,7 @@ from minitensor.graph.spilling import StreamedLayout
 from minitensor.graph.tracer import NUMBER_BYTES
 from minitensor.graph.traffic import Traffic
 from minitensor.vm import runtime
+from minitensor.vm.budgets import Size
 from minitensor.vm.copies import COPY_
 from minitensor.vm.device import DeviceExecutor, tf32
 from minitensor.vm.fusion import Read
@@ -73,10 +74,10 @@ class _Environment(NamedTuple):
 
 class GraphPlan:
     def __init__(
-        self, trace: Trace, guard: Guard, shared: Shared, budget: int | None, given: list[Any] | None = None
+        self, trace: Trace, guard: Guard, shared: Shared, budget: Size, given: list[Any] | None = None
     ) -> None:
         """`given` are the prologue's results, if it cannot be run."""
-        self.trace, self.guard, self._shared, self._budget, self._given = trace, guard, shared, budget, given or []
+        self.trace, self.guard, self._shared, self._given = trace, guard, shared, given or []
         program = trace.program
         self._folded = shared.folded_for(program, trace.storages)
         if given:
@@ -84,12 +85,19 @@ class GraphPlan:
         self._program, self._devices = program, program.devices()
         self._variables = dict(zip(program.variables, (*trace.storages, *self._given), strict=True))
         self._executors = under_budgets(self._devices)
+        self._budget = self._available() if budget == "auto" else budget
         self._lay_out(self._rooms_now(()))
         overwritten = uses_in(program).overwriter
         self._written = {storage for value, storage in self._variables.items() if value in overwritten}
         self._has_foreign_memory = not all(storage.vm.owned for storage in trace.storages)
 
     # Laying out
+
+    def _available(self) -> int | None:
+        """What it can have on its GPUs, or with none on the CPU. A device that is under a budget needs no other limit."""
+        ours = [where for where in self._devices if where.type == "cuda"] or self._devices
+        variables = self._variables.values()
+        return min((self._shared.available(x, variables) for x in ours if x not in self._executors), default=None)
 
     def _rooms_now(self, inputs: Sequence[Tensor]) -> dict[device, Room]:
         if not self._executors:

@@ -78,6 +78,13 @@ class Shared:
         others = {storage for claim in self._claims for storage in claim.variables}.difference(own)
         return max(_bytes_by_device(others).values(), default=0)
 
+    def available(self, where: device, own: Iterable[Storage]) -> int:
+        """What a device has free or cached, and what these variables and those of the other plans hold there."""
+        variables = {storage for claim in self._claims for storage in claim.variables}.union(own)
+        counts = runtime.statistics(where)
+        spare = runtime.plain_executor(where).free_bytes() + counts.reserved - counts.live
+        return spare + _bytes_by_device(variables)[where]
+
     def is_arranged_for(self, claim: Claim) -> bool:
         return claim in self._latest
 

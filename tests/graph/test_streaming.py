@@ -14,6 +14,7 @@ import minitensor as flow
 from minitensor import nn, optim, remat
 from minitensor.graph import traffic
 from minitensor.graph.spilling import StreamedLayout
+from minitensor.memory.statistics import Statistics
 from minitensor.vm import io
 from tests.graph.support import Inference, Training, count_traces, layout_of, least_budget, weights
 from tests.support import bits, budgeted
@@ -131,6 +132,17 @@ def test_the_lower_of_two_budgets_counts():
             (graph := adam()).config.set_memory_budget(own)
             graph(*batch())
             assert 0.6 * limit < layout_of(graph).total(flow.device("cpu")) <= limit
+
+
+def test_a_graphs_own_budget_may_be_what_is_free(monkeypatch):
+    inputs, cpu = batch(size=512), flow.device("cpu")
+    (graph := adam())._compile(*inputs)
+    whole, held = layout_of(graph).total(cpu), sum(x.size for x in layout_of(graph).program.variables)
+    monkeypatch.setattr(type(flow.vm.cpu.cpu_executor), "free_bytes", lambda _: whole - held - 8 * WEIGHT)
+    monkeypatch.setattr(flow.vm.runtime, "statistics", lambda _: Statistics())  # nothing is cached
+    graph.config.set_memory_budget("auto")
+    graph(*inputs)
+    assert 0.8 * whole < layout_of(graph).total(cpu) <= whole - 8 * WEIGHT
 
 
 def test_frozen_weights_cost_no_writes_and_those_that_fit_no_reads():
