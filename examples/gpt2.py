@@ -201,7 +201,6 @@ def make_step(model: GPT2, args: argparse.Namespace) -> Callable[[flow.Tensor], 
     graph.add_optimizer(optimizer)
     graph.set_grad_scaler(scaler)
     graph.config.enable_amp(bool(args.amp), dtype=half)
-    graph.config.set_memory_budget(args.budget)
     return graph
 
 
@@ -249,7 +248,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--length", 128, "tokens in a window", least=1)
     add("--lr", 5e-5, "AdamW's learning rate", least=0)
     add("--save", None, "write the model here", metavar="FOLDER")
-    add("--budget", None, "keep the device's memory within a size such as 2GB", metavar="SIZE")
+    add("--budget", None, "keep the device's memory within a size such as 2GB, or auto", metavar="SIZE")
     add("--graph", False, "compile the training step into an nn.Graph", action="store_true")
     add("--amp", None, "train in mixed precision", nargs="?", const="float16", choices=["float16", "bfloat16"])
     return parser.parse_args(argv)
@@ -261,9 +260,8 @@ def run(args: argparse.Namespace) -> None:
     except ImportError:
         raise ImportError("this example needs the text extra: pip install '.[text]' in minitensor's checkout") from None
     device, text = args.device or ("cuda" if flow.cuda.is_available() else "cpu"), args.train and read_text(args.train)
-    if args.budget and not (args.graph and args.train):  # a Graph plans for the budget itself
-        flow.remat.set_budget(args.budget)
-        device += "+remat"
+    if args.budget:
+        flow.remat.set_budget(args.budget, devices=[device])
     if args.save:
         os.makedirs(args.save, exist_ok=True)
     model = load_model(args.model).to(device)

@@ -54,7 +54,11 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
     add("--graph", action="store_true", default=None, help="compile each step into an nn.Graph")
     add("--amp", nargs="?", const="float16", choices=["float16", "bfloat16"], help="mixed precision, with a loss scale")
-    add("--budget", metavar="SIZE", help="keep the device's memory within a size such as 600MB, with the same results")
+    add(
+        "--budget",
+        metavar="SIZE",
+        help="keep the device's memory within a size such as 600MB, or auto. The bits are the same",
+    )
     add("--checkpoint", action="store_true", default=None, help="save memory by running each block again in backward")
     add("--pretrained", metavar="SOURCE", help="start from a file of weights or a Hugging Face name")
     add("--size", type=int, help="side of the images in pixels (default: what suits the data or the weights)")
@@ -93,7 +97,7 @@ def check_arguments(args: argparse.Namespace) -> None:
 
 def complete_arguments(args: argparse.Namespace) -> dict[str, Any]:
     """Fill in the flags that were left out, from the defaults or from the run to resume. Return that run, if any."""
-    saved = flow.load(args.resume, map_location="cpu") if args.resume else {}
+    saved = flow.load(args.resume, map_location="cpu", mmap=True) if args.resume else {}
     if args.resume and not (isinstance(saved, dict) and "settings" in saved):
         raise ValueError(f"{args.resume} is not a checkpoint of this script; to start from weights, use --pretrained")
     for name, value in (SETTINGS | saved.get("settings", {})).items():
@@ -140,7 +144,6 @@ class Compiled(nn.Graph):
         super().__init__()
         self.model = model
         self.config.enable_amp(bool(args.amp), dtype=getattr(flow, args.amp or "float16"))
-        self.config.set_memory_budget(args.budget)
 
     def build(self, images: flow.Tensor, labels: flow.Tensor | None = None) -> flow.Tensor:
         """With labels, a whole training step: the Graph does the update and steps the schedule."""
@@ -195,8 +198,8 @@ def write_checkpoint(path: str, description: dict[str, Any], parts: dict[str, An
 
 def train(args: argparse.Namespace) -> None:
     saved = complete_arguments(args)
-    args.device = choose_device(args.device, None if args.graph else args.budget)
-    task = open_task(args.data)
+    task = open_task(args.data)  # first, or a budget would fetch a whole data set for each sample
+    args.device = choose_device(args.device, args.budget)
     if saved and saved["fingerprint"] != task.fingerprint:
         raise ValueError(f"{args.resume} was trained on other data than {task}")
     flow.manual_seed(args.seed + RANK)  # for the augmentation. All take rank 0's weights
@@ -253,7 +256,7 @@ def train(args: argparse.Namespace) -> None:
                 save()
             summary = f"{title}: held-out accuracy {history['accuracy'][-1]:.1%}, loss {fmean(losses[-steps:]):.3f}"
             say(summary + f", loss scale {scaler.get_scale():g}" * bool(args.amp))
-            if args.device.rematable:
+            if args.budget:
                 say(f"Memory: {flow.remat.stats()}")
             if args.plot and RANK == 0:
                 plots.plot_curves(args.plot, **history)
@@ -262,7 +265,7 @@ def train(args: argparse.Namespace) -> None:
 
 @flow.no_grad()
 def predict(args: argparse.Namespace) -> None:
-    args.device = choose_device(args.device, None if args.graph else args.budget)
+    args.device = choose_device(args.device, args.budget)
     pretrained = load_pretrained(args.pretrained)
     model = models.resnet50(num_classes=pretrained.num_classes).eval()
     pretrained.load_into(model)

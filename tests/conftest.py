@@ -9,6 +9,7 @@ import pytest
 
 import minitensor as flow
 from minitensor.memory import host
+from minitensor.vm import runtime
 from minitensor.vm.runtime import using_driver
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
@@ -94,8 +95,9 @@ def no_budget():
         gc.collect()
     flow.remat.reset_stats()
     assert flow.remat.stats().live == 0
+    before = runtime.budgets
     yield
-    flow.remat.set_budget(None)
+    runtime.set_budgets(before)
 
 
 @pytest.fixture

@@ -94,7 +94,7 @@ class GraphPlan:
     # Laying out
 
     def _available(self) -> int | None:
-        """What it can have on its GPUs, or with none on the CPU. A device that is under a budget needs no other limit."""
+        """What it can have on its GPUs, or with none on the CPU. A device under a budget needs no other limit."""
         ours = [where for where in self._devices if where.type == "cuda"] or self._devices
         variables = self._variables.values()
         return min((self._shared.available(x, variables) for x in ours if x not in self._executors), default=None)

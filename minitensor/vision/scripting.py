@@ -43,19 +43,18 @@ def check_outputs(outputs: Sequence[str]) -> None:
 
 
 def choose_device(name: str | None, budget: str | None = None) -> devices.device:
-    """The named device, or else a GPU if there is one. With a budget, this sets it and gives the remat device."""
+    """The named device, or else a GPU if there is one. A budget covers all that is made there from now on."""
     if name is None and get_rank() == 0 and (advice := cuda.advice()):
         print(f"Using the CPU: {advice}", file=sys.stderr)
     name = name or ("cuda" if cuda.is_available() else "cpu")
-    if budget:
-        remat.set_budget(budget)
-        name = name.removesuffix("+remat") + "+remat"
     try:
         device = empty(0, device=name).device
     except RuntimeError as error:
         raise ValueError(f"--device {name}: {error}") from None
     if device.type == "cuda":
         cuda.set_device(device)
+    if budget:
+        remat.set_budget(budget, devices=[device])
     return device
 
 

@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import json
 
 import pytest
@@ -15,13 +16,13 @@ TEXT = "one two three\nfour five six\n" * 20
 
 
 @pytest.fixture
-def source(tmp_path, no_budget):
+def source(tmp_path, no_budget, request):
     """A small checkpoint as distilgpt2's is laid out: with a prefix, a stored mask and transposed weights."""
-    model = example.GPT2(CONFIG)
+    model = example.GPT2(config := getattr(request, "param", CONFIG))
     weights = example.transposed_where_linear(model.state_dict()) | {"h.0.attn.bias": flow.ones(1, 1, 24, 24)}
     (folder := tmp_path / "source").mkdir()
     flow.save({f"transformer.{name}": x.contiguous() for name, x in weights.items()}, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(dataclasses.asdict(CONFIG)))
+    (folder / "config.json").write_text(json.dumps(dataclasses.asdict(config)))
     words = {"type": "WordLevel", "vocab": {word: place for place, word in enumerate(WORDS)}, "unk_token": "?"}
     tokenizer = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "Whitespace"}, "model": words}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
@@ -53,6 +54,18 @@ def test_a_budget_and_a_graph_change_no_bit(source, tmp_path):
         run(source, "--train", tmp_path / "text", "--steps", 3, "--batch-size", 32, "--save", tmp_path / "out", *flags)
         results.append(bits(flow.load(tmp_path / "out" / "model.safetensors").values()))
     assert results == [results[0]] * 4 and flow.remat.stats().replays
+
+
+@pytest.mark.parametrize("flags", [[], ["--graph"]])
+@pytest.mark.parametrize("source", [dataclasses.replace(CONFIG, n_layer=6, n_embd=64)], indirect=True)
+def test_a_budget_may_be_less_than_the_weights(flags, source, tmp_path, capsys):
+    results, common = [], ("--train", tmp_path / "text", "--steps", 2, "--batch-size", 1, "--save", tmp_path / "out")
+    for budget in ([], ["--budget", "auto"], ["--budget", "500KB"]):
+        gc.collect()  # the last run's model, which its Graph's class holds
+        flow.remat.reset_stats()
+        run(source, *common, *flags, *budget)
+        results.append((capsys.readouterr().out, (tmp_path / "out" / "model.safetensors").read_bytes()))
+    assert results == [results[0]] * 3 and 0 < flow.remat.stats().peak <= 500 << 10 < len(results[0][1]) / 2
 
 
 @pytest.mark.parametrize(("encoding", "ending"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")])

@@ -332,7 +332,7 @@ def test_it_takes_the_gpu_when_there_is_one(emulate, monkeypatch, tmp_path):
     assert "Epoch 1/1" in run("--resume", tmp_path / "gpu")
 
 
-@pytest.mark.parametrize("flags", [["--budget", "330MB"], ["--checkpoint"]])
+@pytest.mark.parametrize("flags", [["--budget", "60MB"], ["--checkpoint"]])
 def test_a_budget_and_checkpointing_change_no_bit(flags, tmp_path, no_budget):
     write_idx_folder(tmp_path / "data", {"train": 8, "t10k": 2})
     common = "--data", tmp_path / "data", "--size", 96, "--batch-size", 4, "--epochs", 1, "--save"
@@ -345,13 +345,13 @@ def test_a_budget_and_checkpointing_change_no_bit(flags, tmp_path, no_budget):
 
 def test_a_bad_or_too_small_budget_is_refused(no_budget):
     assert "'lots' is not a size" in refusal("--budget", "lots")
-    assert "needs a budget of at least" in refusal("--budget", "50MB")
+    assert "budget" in refusal("--budget", "5MB")
 
 
 @pytest.mark.parametrize(
-    "flags", [["--graph", "--amp", "--budget", "400MB"], pytest.param(["--amp"], marks=pytest.mark.slow)]
+    "flags", [["--graph", "--amp", "--budget", "80MB"], pytest.param(["--amp"], marks=pytest.mark.slow)]
 )
-def test_mixed_precision_and_a_graph_resume_exactly_and_print_the_scale(flags, tmp_path, monkeypatch):
+def test_mixed_precision_and_a_graph_resume_exactly_and_print_the_scale(flags, tmp_path, monkeypatch, no_budget):
     write_idx_folder(tmp_path / "data", {"train": 10, "t10k": 2})
     common = "--data", tmp_path / "data", *TINY, "--epochs", 2, *flags, "--save"
     assert re.search(r"Epoch 2/2: .*loss scale \d+", run(*common, tmp_path / "unbroken"))

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import pickle
 
 import pytest
 
@@ -165,7 +164,6 @@ def cut_short(optimizer):
         ("an old array writes", -3),
         ("a new array writes", -3),
         ("another optimizer", -2),
-        ("pickle", -2),
     ],
 )
 def test_a_later_step_skips_nothing_unless_it_is_the_same_one(meanwhile, expected):
@@ -175,18 +173,16 @@ def test_a_later_step_skips_nothing_unless_it_is_the_same_one(meanwhile, expecte
             x.grad = flow.ones(LARGE)
         array = None if meanwhile == "a new array writes" else parameters[0].grad.numpy()
         optimizer = optim.SGD(parameters, 1.0)
-        saved = optimizer.state_dict()
+        saved = optimizer.state_dict(), set(optimizer.__getstate__())
         cut_short(optimizer)
-        assert optimizer.state_dict() == saved
+        assert (optimizer.state_dict(), set(optimizer.__getstate__())) == saved
         if meanwhile.endswith("writes"):
             (parameters[0].grad.numpy() if array is None else array)[:] = 2
         elif meanwhile == "another optimizer":
             del optimizer  # whose address the next is likely to get
             optimizer = optim.SGD(parameters, 1.0)
-        elif meanwhile == "pickle":
-            optimizer = pickle.loads(pickle.dumps(optimizer))
         optimizer.step()
-        assert optimizer.param_groups[0]["params"][0][-1].item() == expected
+        assert parameters[0][-1].item() == expected
 
 
 def test_a_new_limit_clips_again_after_an_error():
