@@ -9,6 +9,8 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, ref
 
+import numpy as np
+
 from minitensor.core import exchange
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor
@@ -25,11 +27,13 @@ class _Mark(NamedTuple):
 _marks: WeakKeyDictionary[Storage, dict[Hashable, _Mark]] = WeakKeyDictionary()
 
 
+def _checksum(array: np.ndarray) -> int:
+    return zlib.crc32(array.tobytes())
+
+
 def _state_of(target: Tensor, gradient: Tensor, is_shared: bool) -> object:
     """A write through an array changes no version, so only the bytes can tell of it."""
-    contents = (
-        zlib.crc32(exchange.peek(gradient).tobytes()) if is_shared else exchange.change_marks([gradient._storage])
-    )
+    contents = exchange.peek(gradient, _checksum) if is_shared else exchange.change_marks([gradient._storage])
     return target._storage.version, gradient._storage.version, contents
 
 
