@@ -23,6 +23,7 @@ from minitensor.vm.remat.values import Lineage, Value
 
 TRANSFER_ERRORS = OSError, OutOfMemoryError  # of a disk, and of pinned memory
 
+_SLACK = 1 / 8  # of the budget, that may be freed beyond a request to save a move
 _EVICTION_SHARE = 1 / 3  # of its cost, that counts against a move: most such values would soon have had to go anyway
 _GRANULE = 2 * MIB  # by which the arena gives way to values that have ranges of their own
 
@@ -199,7 +200,8 @@ class ResidentSet:
                 self.free_some(pinned)
                 continue
             # More free room makes a hole cheaper, so values are taken out until that has cost as much as moving would.
-            clearance, choice = arena.plan_hole(size), self.policy.choose(self.needed)
+            clearance = arena.plan_hole(size)
+            choice = self.free < size + _SLACK * self.limit and self.policy.choose(self.needed)
             if choice and (spent := spent + _EVICTION_SHARE * choice.cost) < self._seconds_to_move(clearance.moved):
                 with suppress(*TRANSFER_ERRORS):
                     self.take_out(choice)
