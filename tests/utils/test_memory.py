@@ -43,13 +43,13 @@ def test_evictions_and_the_budget_reach_the_plot_and_the_trace(remat, tmp_path):
     flow.remat.set_budget(budget := flow.remat.stats().floor + 16384)
     flow.remat.reset_stats()
     recorder, stats = record(remat)[0], flow.remat.stats()
-    assert recorder.peak == stats.peak <= recorder.budget == budget
+    assert stats.floor <= recorder.peak <= stats.peak <= recorder.budget == budget  # the peak may come between ops
     assert min(min(x.activations, x.gradients) for x in recorder.samples) >= 0
 
     recorder.export_chrome_trace(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert sum(x["args"]["count"] for x in events if x["name"] == "eviction") == stats.evictions + stats.spills > 0
-    assert max(sum(x["args"].values()) for x in events if x["ph"] == "C") == stats.peak
+    assert max(sum(x["args"].values()) for x in events if x["name"] == f"bytes on {remat}") == recorder.peak
     assert any(x.get("cat") == "recomputed" for x in events)
 
     recorder.plot(tmp_path / "memory.png")
