@@ -12,7 +12,7 @@ from minitensor.utils.figures import drawing
 
 BATCH = 32
 PLOT = Path(__file__).parent.parent / "build" / "time-against-memory.png"
-LIMITS = {1.1: 3, 1 / 2: 10, 1 / 3: 20}  # extra time in percent, by share of the plain peak
+LIMITS = {1.1: 3, 1 / 2: 7, 1 / 3: 15}  # extra time in percent, by share of the plain peak
 # In several races, each with its own plain run, since all of the processes at once would need 20 GiB.
 RACES = {
     "targets": [("minitensor", share) for share in LIMITS],
