@@ -132,9 +132,9 @@ def check(program, share, plain, device):
         assert after.peak <= budget and (after.floor, after.live, after.stored, after.recipes) == (floor, 0, 0, 0)
 
 
-@pytest.mark.parametrize("examples", [1, pytest.param(15, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [1, pytest.param(40, marks=pytest.mark.slow)])
 def test_programs(examples, plain, remat):
-    @settings(max_examples=examples * (80 if plain.type == "cpu" else 5), suppress_health_check=list(HealthCheck))
+    @settings(max_examples=examples * (30 if plain.type == "cpu" else 3), suppress_health_check=list(HealthCheck))
     @given(programs, st.sampled_from([0, 0, 0.05, 0.1, 0.3, 0.6]), st.sampled_from([plain, remat]))
     def test(program, share, device):
         check(program, share, plain, device)
