@@ -186,12 +186,10 @@ def item(self: Tensor) -> Any:
     """The value of a tensor of one element, as a Python number."""
     if self._spec.numel != 1:
         raise RuntimeError(f"item: a tensor of shape {list(self._spec.shape)} is not a single number")
-    if self._spec.device is not CPU or self._spec.dtype not in _C_TYPES:
+    vm = self._storage.vm
+    if self._spec.device is not CPU or self._spec.dtype not in _C_TYPES or vm.can_move:
         return peek(self, np.ndarray.item)
-    if not (vm := self._storage.vm).can_move:  # which spares it the cost of a pin
-        return _C_TYPES[self._spec.dtype].from_address(vm.pin_for_life() + self._offset).value
-    with vm.pin() as pinned:
-        return _C_TYPES[self._spec.dtype].from_address(pinned.address + self._offset).value
+    return _C_TYPES[self._spec.dtype].from_address(vm.pin_for_life() + self._offset).value
 
 
 def tolist(self: Tensor) -> Any:

@@ -64,10 +64,8 @@ class Traffic:
         self._under_way.pop(copy).wait()
         counts.wait_seconds += time.perf_counter() - began
         if copy.is_read:
-            counts.reads += 1
             counts.bytes_read += copy.value.nbytes
         else:
-            counts.writes += 1
             counts.bytes_written += copy.value.nbytes
         if copy in self._last_reads:
             del self._backings[copy.original]

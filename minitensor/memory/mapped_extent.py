@@ -10,7 +10,7 @@ import threading
 import weakref
 
 from minitensor.base.forking import before_fork, fork_safe
-from minitensor.memory.host import NO_RESERVE
+from minitensor.memory.host import NO_RESERVE, discard
 from minitensor.memory.spill_file import Extent
 from minitensor_kernels.layout import round_up
 
@@ -20,7 +20,7 @@ _PART_BYTES = 4 << 20
 _libc = ctypes.CDLL(None, use_errno=True)  # Python's `mmap` chooses the address, and takes a descriptor for each map
 _range = ctypes.c_void_p, ctypes.c_size_t
 _libc.mmap.argtypes, _libc.mmap.restype = (*_range, *[ctypes.c_int] * 3, ctypes.c_int64), ctypes.c_ssize_t
-_libc.munmap.argtypes, _libc.madvise.argtypes = _range, (*_range, ctypes.c_int)
+_libc.munmap.argtypes = _range
 
 _lock = fork_safe(threading.RLock())
 _shared: weakref.WeakSet[MappedExtent] = weakref.WeakSet()  # those whose writes reach the file
@@ -49,7 +49,7 @@ class MappedExtent:
         with _lock:
             if self not in _shared:
                 self._move_to_new_extent()
-            _libc.madvise(self.address, self._size, mmap.MADV_DONTNEED)
+            discard(self.address, self._size)
 
     def _move_to_new_extent(self) -> None:
         extent = Extent(self._size, to_be_mapped=True)

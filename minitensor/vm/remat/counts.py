@@ -11,8 +11,6 @@ class Counts:
     replays: int = 0
     moves: int = 0
     spills: int = 0
-    reads: int = 0
-    writes: int = 0
     bytes_read: int = 0
     bytes_written: int = 0
     wait_seconds: float = 0.0  # measured. The other times are estimates

@@ -78,6 +78,9 @@ class ResidentSet:
                 self.wait_for(value)
         return not busy
 
+    def _end_transfers(self) -> None:
+        self._have_still([*self.transfers.reading, *self.transfers.writing])
+
     def read(self, value: Value, is_early: bool) -> None:
         try:
             self.transfers.read(value, is_early)
@@ -174,7 +177,7 @@ class ResidentSet:
     # Arriving
 
     def _before_growing(self) -> None:
-        self._have_still([*self.transfers.reading, *self.transfers.writing])  # as the whole arena may move
+        self._end_transfers()  # as the whole arena may move
         self.plain.empty_cache()  # which is no use to a program that has moved here
 
     def _move(self, value: Any, source: int) -> None:
@@ -274,7 +277,7 @@ class ResidentSet:
         if (limit := self.limit - self._outside_bytes // _GRANULE * _GRANULE) != self.arena.limit:
             if change > 0:
                 self._spill_beyond(limit)
-            self._have_still([*self.transfers.reading, *self.transfers.writing])
+            self._end_transfers()
             self.arena.resize(limit)
             self._trim(limit)
             if change < 0:
@@ -290,7 +293,7 @@ class ResidentSet:
                         self.spill(value)
 
     def empty_cache(self) -> None:
-        self._have_still([*self.transfers.reading, *self.transfers.writing])
+        self._end_transfers()
         self.arena.pack_below(self.arena.used)
         self._trim(self.arena.used)
 

@@ -52,7 +52,6 @@ class Transfers:
         """Unless it `is_early`, nothing is gained by starting it before `wait`."""
         assert value.backing
         self.reading[value] = self._queued(value.backing.read(self.span(value)), value.nbytes, is_early)
-        self._counts.reads += 1
         self._counts.bytes_read += value.nbytes
 
     def write(self, value: Value, is_early: bool) -> None:
@@ -61,7 +60,6 @@ class Transfers:
         self.set_backing(value, backing)
         if self._anchor is None and isinstance(backing, SpillBacking):
             self._anchor = Extent(1)
-        self._counts.writes += 1
         self._counts.bytes_written += value.nbytes
 
     def wait(self, value: Value) -> None:
