@@ -47,7 +47,15 @@ from minitensor.base.dtypes import (
 )
 from minitensor.base.dtypes import bool_ as bool
 from minitensor.base.errors import OutOfMemoryError
-from minitensor.base.memory_formats import channels_last, contiguous_format, memory_format, preserve_format
+from minitensor.base.layouts import jagged, layout, sparse_bsc, sparse_bsr, sparse_coo, sparse_csc, sparse_csr, strided
+from minitensor.base.memory_formats import (
+    channels_last,
+    channels_last_3d,
+    contiguous_format,
+    legacy_contiguous_format,
+    memory_format,
+    preserve_format,
+)
 from minitensor.base.scope import missing as _missing
 from minitensor.base.spec import Size
 from minitensor.compiler import compile
@@ -65,6 +73,7 @@ from minitensor.core.grad_mode import enable_grad, inference_mode, is_grad_enabl
 from minitensor.core.history import detach
 from minitensor.core.sharing import from_dlpack
 from minitensor.core.tensor import Tensor
+from minitensor.core.untyped_storage import UntypedStorage
 from minitensor.cpu import get_num_threads, set_num_threads
 from minitensor.ops.math.arithmetic import (
     add,
@@ -201,6 +210,7 @@ from minitensor.ops.selection.masking import argwhere, masked_scatter, masked_se
 from minitensor.ops.selection.rearranging import diff, flip, fliplr, flipud, repeat_interleave, roll, rot90, tile
 from minitensor.ops.selection.subscript import index_put, index_put_
 from minitensor.ops.selection.unique import bincount, bucketize, searchsorted, unique, unique_consecutive
+from minitensor.ops.tensor.buffers import asarray, frombuffer
 from minitensor.ops.tensor.copies import clone
 from minitensor.ops.tensor.creation import (
     arange,
@@ -304,6 +314,7 @@ __all__ = [
     "ShortTensor",
     "Size",
     "Tensor",
+    "UntypedStorage",
     "abs",
     "absolute",
     "accelerator",
@@ -337,6 +348,7 @@ __all__ = [
     "argwhere",
     "as_strided",
     "as_tensor",
+    "asarray",
     "asin",
     "asinh",
     "atan",
@@ -368,6 +380,7 @@ __all__ = [
     "cat",
     "ceil",
     "channels_last",
+    "channels_last_3d",
     "chunk",
     "clamp",
     "clamp_max",
@@ -439,6 +452,7 @@ __all__ = [
     "frac",
     "from_dlpack",
     "from_numpy",
+    "frombuffer",
     "full",
     "full_like",
     "gather",
@@ -482,8 +496,11 @@ __all__ = [
     "isnan",
     "isneginf",
     "isposinf",
+    "jagged",
     "kthvalue",
+    "layout",
     "le",
+    "legacy_contiguous_format",
     "lerp",
     "less",
     "less_equal",
@@ -599,6 +616,11 @@ __all__ = [
     "sinh",
     "softmax",
     "sort",
+    "sparse_bsc",
+    "sparse_bsr",
+    "sparse_coo",
+    "sparse_csc",
+    "sparse_csr",
     "split",
     "sqrt",
     "square",
@@ -606,6 +628,7 @@ __all__ = [
     "stack",
     "std",
     "std_mean",
+    "strided",
     "sub",
     "subtract",
     "sum",

@@ -44,7 +44,7 @@ from minitensor.ops.nn import activation
 from minitensor.ops.nn import softmax as softmax_ops
 from minitensor.ops.selection import diagonals, masking, rearranging, subscript
 from minitensor.ops.selection import unique as unique_ops
-from minitensor.ops.tensor import copies, creation, indexing, lookup, shaping, tensor_types, views
+from minitensor.ops.tensor import buffers, copies, creation, indexing, lookup, shaping, tensor_types, views
 from minitensor.ops.tensor import scatter as scatter_ops
 
 _OPERANDS = Tensor, float, int, np.number, np.bool_, np.ndarray
@@ -605,6 +605,8 @@ class TensorMethods:
     unsqueeze = views.unsqueeze
     view = views.view
     view_as = views.view_as
+
+    set_ = buffers.set_
 
     # Other names for the same functions
     absolute = unary.abs

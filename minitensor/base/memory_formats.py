@@ -7,11 +7,12 @@ from minitensor_kernels import layout
 
 
 class memory_format(enum.Enum):
-    """How a result is to lie in memory. `channels_last` is accepted for 4-d tensors, and changes no stride."""
+    """How a result is to lie in memory. The two kinds of `channels_last` are accepted, and change no stride."""
 
     contiguous_format = enum.auto()
     preserve_format = enum.auto()
     channels_last = enum.auto()
+    channels_last_3d = enum.auto()
 
     def __repr__(self) -> str:
         return f"minitensor.{self.name}"
@@ -20,19 +21,23 @@ class memory_format(enum.Enum):
 
 
 Format = memory_format | None  # for signatures, in which the argument's name hides the class
-contiguous_format, preserve_format, channels_last = memory_format
+contiguous_format, preserve_format, channels_last, channels_last_3d = memory_format
+legacy_contiguous_format = contiguous_format
+
+_DIMENSIONS = {channels_last: 4, channels_last_3d: 5}
 
 
-def wants_row_major(op: str, given: Format, ndim: int = 4) -> bool:
+def wants_row_major(op: str, given: Format, ndim: int | None = None) -> bool:
     if given is not None and not isinstance(given, memory_format):
         raise TypeError(f"{op}: memory_format must be one such as minitensor.contiguous_format, not {given!r}")
-    if given is channels_last and ndim != 4:
-        raise RuntimeError(f"{op}: channels_last needs a tensor of 4 dimensions, not {ndim}")
+    if given in _DIMENSIONS and ndim not in (None, _DIMENSIONS[given]):
+        raise RuntimeError(f"{op}: {given.name} needs a tensor of {_DIMENSIONS[given]} dimensions, not {ndim}")
     return given is contiguous_format
 
 
 def lies_as(spec: Spec, given: Format) -> bool:
-    if given is channels_last:
-        return spec.ndim == 4 and layout.is_dense(spec.shape, spec.strides, (0, 2, 3, 1))
     wants_row_major("is_contiguous", given)
+    if given in _DIMENSIONS:
+        order = 0, *range(2, spec.ndim), 1
+        return spec.ndim == _DIMENSIONS[given] and layout.is_dense(spec.shape, spec.strides, order)
     return spec.is_contiguous

@@ -21,7 +21,7 @@ from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor, require_tensor, wrap
 from minitensor.core.views import edge_of
 from minitensor.vm import runtime
-from minitensor.vm.storage import ForeignMemory, VmStorage
+from minitensor.vm.storage import ALIGNMENT, ForeignMemory, VmStorage
 
 _VERSION = 1, 0
 _ON_CPU, _ON_CUDA, _ON_PINNED = 1, 2, 3
@@ -29,7 +29,6 @@ _INTEGER, _BFLOAT = 0, 4
 _NO_STREAM, _DEFAULT_STREAM = -1, 1
 _READ_ONLY, _IS_COPIED = 1, 2
 _FLAGS_OFFSET = 24
-_ALIGNMENT = 16  # kernels take this for granted of a storage's address
 
 
 class _Labels(ctypes.Structure):
@@ -170,7 +169,7 @@ def _undisguised(tensor: Tensor, dtype: dtypes.dtype, where: device) -> Tensor:
     if where is not CPU:
         streams = runtime.cuda.executor(where).streams
         streams.let_go()
-        owner, offset = _Lease(owner, streams.orphans), address % _ALIGNMENT if spec.numel else 0
+        owner, offset = _Lease(owner, streams.orphans), address % ALIGNMENT if spec.numel else 0
     memory = ForeignMemory(address - offset, owner, writable)
     return wrap(spec, Storage(VmStorage(memory, offset + spec.extent, False, None, where)), offset)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from minitensor.base import devices, mode
@@ -14,7 +14,7 @@ from minitensor.base.forking import fork_safe
 from minitensor.base.spec import make_spec
 from minitensor.vm.copies import in_standard_order, row_major_copy
 from minitensor.vm.runtime import executor_for, plain_executor
-from minitensor.vm.storage import VmStorage
+from minitensor.vm.storage import ALIGNMENT, VmStorage
 from minitensor.vm.transfer import move_bytes
 
 _settling = fork_safe(threading.RLock())
@@ -48,6 +48,56 @@ class Storage:
     def nbytes(self) -> int:
         return self.vm.nbytes
 
+    def size(self) -> int:
+        return self.nbytes()
+
+    __len__ = size
+
+    def __bool__(self) -> bool:
+        return True
+
+    def element_size(self) -> int:
+        return 1
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+    def untyped(self) -> Storage:
+        return self
+
+    def clone(self) -> Storage:
+        return self.__deepcopy__({})
+
+    def tolist(self) -> list[int]:
+        return list(self._bytes(0, self.nbytes()))
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.tolist())
+
+    def _bytes(self, start: int, nbytes: int) -> bytes:
+        with in_standard_order(self.to(device=CPU).vm).pin() as pinned:
+            return bytes(memory_of(pinned)[start : start + nbytes])
+
+    def __getitem__(self, index: int | slice) -> int | Storage:
+        try:
+            chosen = range(self.nbytes())[index]
+        except IndexError:
+            raise IndexError(f"index {index} is out of range for a storage of {self.nbytes()} bytes") from None
+        if isinstance(chosen, int):
+            return self._bytes(chosen, 1)[0]
+        if chosen.step != 1:
+            raise RuntimeError(f"a slice of a storage must have a step of 1, not {chosen.step}")
+        return self.part(chosen.start, len(chosen))
+
+    def part(self, start: int, nbytes: int) -> Storage:
+        """Some of the same bytes. Under a budget, all of them stay resident while that lives."""
+        if self.device._plain is META:
+            return empty_storage(nbytes, self.device)
+        if self.is_cuda and start % ALIGNMENT:
+            raise RuntimeError(f"a slice of a GPU's storage must start at a multiple of {ALIGNMENT} bytes, not {start}")
+        return Storage(self.make_row_major().lend().window(start, nbytes))
+
     def data_ptr(self) -> int:
         return 0 if self.device._plain is META else self.make_row_major().data_ptr()
 
@@ -78,8 +128,7 @@ class Storage:
     def __reduce__(self) -> tuple[Any, ...]:
         if self.device._plain is META:
             return empty_storage, (self.nbytes(), self.device)
-        with in_standard_order(self.to(device=CPU).vm).pin() as pinned:
-            data = bytes(memory_of(pinned))
+        data = self._bytes(0, self.nbytes())
         return storage_from_bytes, (data,) if self.device is CPU else (data, self.device)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Storage:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, overload
 
+from minitensor.base import layouts
 from minitensor.base.devices import device
 from minitensor.base.dtypes import dtype
 from minitensor.base.memory_formats import Format, lies_as
@@ -72,6 +73,18 @@ class Tensor(TensorMethods):
     def is_meta(self) -> bool:
         """Whether the device is "meta", where a tensor has a shape but no values."""
         return self._spec.device.type == "meta"
+
+    @property
+    def layout(self) -> layouts.layout:
+        """Always `strided`."""
+        return layouts.strided
+
+    @property
+    def is_sparse(self) -> bool:
+        """Always False: every tensor is dense and unquantised, and is on the CPU, on CUDA or on meta."""
+        return False
+
+    is_sparse_csr = is_nested = is_quantized = is_mkldnn = is_mps = is_xla = is_xpu = is_sparse
 
     @property
     def is_local(self) -> bool:

@@ -126,7 +126,7 @@ class OpenFile:
             raise OSError(error.errno, error.strerror, self._path) from None
         if not is_whole:
             raise FileChangedError(
-                f"'{self._path}' has been written to since load(mmap=True), so the tensors that were left in it are "
+                f"'{self._path}' has been written to since it was loaded, so the tensors that were left in it are "
                 "lost; write a new file and rename it, as save does, or load without mmap"
             )
 

@@ -16,6 +16,8 @@ from minitensor.base.interrupts import Finalized
 from minitensor.base.spec import Spec
 from minitensor.memory.allocator import outside_locks
 
+ALIGNMENT = 16  # a GPU's kernels take this for granted of a storage's address
+
 DeleteHooks = tuple[Callable[[], object], ...]
 
 
@@ -118,7 +120,8 @@ class VmStorage(Finalized):
 
     def window(self, offset: int, nbytes: int) -> VmStorage:
         """Some of these bytes as they lie, with no order tag."""
-        memory = ForeignMemory(operator.index(self.address) + offset, self, True)
+        is_writable = not isinstance(self.memory, ForeignMemory) or self.memory.writable
+        memory = ForeignMemory(operator.index(self.address) + offset, self, is_writable)
         return VmStorage(memory, nbytes, False, None, self.device)
 
     def release(self) -> None:
