@@ -2,6 +2,7 @@
 
 import builtins as _builtins
 import typing as _typing
+from math import e, inf, nan, pi
 
 from minitensor import (
     accelerator,
@@ -75,6 +76,7 @@ from minitensor.core.sharing import from_dlpack
 from minitensor.core.tensor import Tensor
 from minitensor.core.untyped_storage import UntypedStorage
 from minitensor.cpu import get_num_threads, set_num_threads
+from minitensor.ops.common.assertions import _assert, _check, _check_tensor_all_with, _check_with
 from minitensor.ops.math.arithmetic import (
     add,
     addcdiv,
@@ -131,6 +133,7 @@ from minitensor.ops.math.comparison import (
 )
 from minitensor.ops.math.contractions import addbmm, addmm, addmv, addr, baddbmm, cross, inner, mv, outer, tensordot
 from minitensor.ops.math.einsum import einsum
+from minitensor.ops.math.gamma import digamma, lgamma, mvlgamma, polygamma
 from minitensor.ops.math.matmul import bmm, dot, matmul, mm
 from minitensor.ops.math.norms import dist, norm
 from minitensor.ops.math.reduction import all, amax, amin, any, mean, prod, std, sum, var
@@ -192,7 +195,7 @@ from minitensor.ops.math.unary import (
 )
 from minitensor.ops.nn.activation import relu, relu_
 from minitensor.ops.nn.convolution import conv2d
-from minitensor.ops.nn.softmax import log_softmax, softmax
+from minitensor.ops.nn.softmax import _softmax_backward_data, log_softmax, softmax
 from minitensor.ops.random import (
     bernoulli,
     multinomial,
@@ -205,11 +208,12 @@ from minitensor.ops.random import (
     randn_like,
     randperm,
 )
+from minitensor.ops.selection.combining import index_reduce, scatter_reduce
 from minitensor.ops.selection.diagonals import diag, diag_embed, diagonal, trace, tril, triu
 from minitensor.ops.selection.masking import argwhere, masked_scatter, masked_select, nonzero
 from minitensor.ops.selection.rearranging import diff, flip, fliplr, flipud, repeat_interleave, roll, rot90, tile
 from minitensor.ops.selection.subscript import index_put, index_put_
-from minitensor.ops.selection.unique import bincount, bucketize, searchsorted, unique, unique_consecutive
+from minitensor.ops.selection.unique import bincount, bucketize, histc, isin, searchsorted, unique, unique_consecutive
 from minitensor.ops.tensor.buffers import asarray, frombuffer
 from minitensor.ops.tensor.copies import clone
 from minitensor.ops.tensor.creation import (
@@ -231,8 +235,10 @@ from minitensor.ops.tensor.creation import (
     zeros,
     zeros_like,
 )
-from minitensor.ops.tensor.indexing import gather, index_select, narrow, select, unbind
+from minitensor.ops.tensor.indexing import gather, index_select, narrow, newaxis, select, unbind
 from minitensor.ops.tensor.joining import cat, stack
+from minitensor.ops.tensor.joining import cat as concat
+from minitensor.ops.tensor.joining import cat as concatenate
 from minitensor.ops.tensor.lookup import index_add, index_copy, index_fill, take, take_along_dim
 from minitensor.ops.tensor.scatter import scatter, scatter_add
 from minitensor.ops.tensor.shaping import (
@@ -315,6 +321,11 @@ __all__ = [
     "Size",
     "Tensor",
     "UntypedStorage",
+    "_assert",
+    "_check",
+    "_check_tensor_all_with",
+    "_check_with",
+    "_softmax_backward_data",
     "abs",
     "absolute",
     "accelerator",
@@ -389,6 +400,8 @@ __all__ = [
     "clone",
     "column_stack",
     "compile",
+    "concat",
+    "concatenate",
     "contiguous_format",
     "conv2d",
     "copysign",
@@ -410,6 +423,7 @@ __all__ = [
     "diag_embed",
     "diagonal",
     "diff",
+    "digamma",
     "dist",
     "distributed",
     "div",
@@ -418,6 +432,7 @@ __all__ = [
     "double",
     "dstack",
     "dtype",
+    "e",
     "einsum",
     "empty",
     "empty_like",
@@ -469,6 +484,7 @@ __all__ = [
     "gt",
     "half",
     "heaviside",
+    "histc",
     "hstack",
     "hypot",
     "iinfo",
@@ -477,7 +493,9 @@ __all__ = [
     "index_fill",
     "index_put",
     "index_put_",
+    "index_reduce",
     "index_select",
+    "inf",
     "inference_mode",
     "initial_seed",
     "inner",
@@ -492,6 +510,7 @@ __all__ = [
     "is_tensor",
     "isclose",
     "isfinite",
+    "isin",
     "isinf",
     "isnan",
     "isneginf",
@@ -504,6 +523,7 @@ __all__ = [
     "lerp",
     "less",
     "less_equal",
+    "lgamma",
     "linalg",
     "linspace",
     "load",
@@ -545,6 +565,8 @@ __all__ = [
     "multiply",
     "multiprocessing",
     "mv",
+    "mvlgamma",
+    "nan",
     "nan_to_num",
     "nanmean",
     "nanmedian",
@@ -553,6 +575,7 @@ __all__ = [
     "ne",
     "neg",
     "negative",
+    "newaxis",
     "nn",
     "no_grad",
     "nonzero",
@@ -565,6 +588,8 @@ __all__ = [
     "optim",
     "outer",
     "permute",
+    "pi",
+    "polygamma",
     "positive",
     "pow",
     "preserve_format",
@@ -596,6 +621,7 @@ __all__ = [
     "save",
     "scatter",
     "scatter_add",
+    "scatter_reduce",
     "searchsorted",
     "seed",
     "select",

@@ -30,6 +30,7 @@ from minitensor.ops.math import (
     arithmetic,
     comparison,
     contractions,
+    gamma,
     norms,
     reduction,
     scans,
@@ -42,7 +43,7 @@ from minitensor.ops.math import (
 from minitensor.ops.math import matmul as products
 from minitensor.ops.nn import activation
 from minitensor.ops.nn import softmax as softmax_ops
-from minitensor.ops.selection import diagonals, masking, rearranging, subscript
+from minitensor.ops.selection import combining, diagonals, masking, rearranging, subscript
 from minitensor.ops.selection import unique as unique_ops
 from minitensor.ops.tensor import buffers, copies, creation, indexing, lookup, shaping, tensor_types, views
 from minitensor.ops.tensor import scatter as scatter_ops
@@ -587,6 +588,7 @@ class TensorMethods:
     trunc_ = unary.trunc_
 
     bincount = unique_ops.bincount
+    histc = unique_ops.histc
     unique = unique_ops.unique
     unique_consecutive = unique_ops.unique_consecutive
 
@@ -607,6 +609,20 @@ class TensorMethods:
     view_as = views.view_as
 
     set_ = buffers.set_
+
+    index_reduce = combining.index_reduce
+    index_reduce_ = combining.index_reduce_
+    scatter_reduce = combining.scatter_reduce
+    scatter_reduce_ = combining.scatter_reduce_
+
+    digamma = gamma.digamma
+    digamma_ = gamma.digamma_
+    lgamma = gamma.lgamma
+    lgamma_ = gamma.lgamma_
+    mvlgamma = gamma.mvlgamma
+    mvlgamma_ = gamma.mvlgamma_
+    polygamma = gamma.polygamma_method
+    polygamma_ = gamma.polygamma_
 
     # Other names for the same functions
     absolute = unary.abs

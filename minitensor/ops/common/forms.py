@@ -48,10 +48,10 @@ def binary_forms(op: Op, doc: str) -> tuple[Callable[[Operand, Operand], Tensor]
 
 
 def overwriting(
-    function: Callable[Concatenate[Tensor, Parameters], Tensor],
+    function: Callable[Concatenate[Tensor, Parameters], Tensor], name: str = ""
 ) -> Callable[Concatenate[Tensor, Parameters], Tensor]:
     """The in-place form of a function that has no in-place op: it copies the result over the first argument."""
-    name = f"{function.__name__}_"
+    name = name or f"{function.__name__}_"
 
     @functools.wraps(function)
     def write(input: Tensor, /, *args: Parameters.args, **keywords: Parameters.kwargs) -> Tensor:

@@ -76,14 +76,20 @@ def _sum_grad(g: Tensor, specs: Sequence[Spec], dims: tuple[int, ...]) -> Tensor
     return with_kept_dims(g, specs[0], dims).expand(specs[0].shape)
 
 
+def product_of_others(x: Tensor, product: Tensor, count: Tensor, zeros: Tensor) -> Tensor:
+    """For each factor of a product, without dividing by zero. Zeros stay in as factors, for the second derivative.
+
+    `product` is of the factors that are not zero. Those that are have a `count`, and add up to `zeros`.
+    """
+    is_zero = x == 0
+    others = count - is_zero.long()
+    return product / where(is_zero, 1, x) * where(others == 0, 1, where(others == 1, zeros - where(is_zero, x, 0), 0))
+
+
 def _prod_grad(g: Tensor, x: Tensor, dims: tuple[int, ...]) -> Tensor:
-    """The product of the others, without dividing by zero. The zeros stay in as factors, for the second derivative."""
     x, is_zero = widen(x), x == 0
-    nonzero, zeros = where(is_zero, 1, x), where(is_zero, x, 0)
-    other_zeros = sum(is_zero, dims, keepdim=True) - is_zero.long()
-    other_zero = sum(zeros, dims, keepdim=True) - zeros
-    factor = where(other_zeros == 0, 1, where(other_zeros == 1, other_zero, 0))
-    return with_kept_dims(g, x, dims) * (prod(nonzero, dims, keepdim=True) / nonzero * factor)
+    totals = prod(where(is_zero, 1, x), dims, True), sum(is_zero, dims, True), sum(where(is_zero, x, 0), dims, True)
+    return with_kept_dims(g, x, dims) * product_of_others(x, *totals)
 
 
 def _extreme_grad(g: Tensor, x: Tensor, out: Tensor, dims: tuple[int, ...]) -> Tensor:

@@ -9,7 +9,7 @@ from minitensor.base.spec import Spec, dimension
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import numpy_keywords
-from minitensor.ops.common.pointwise import floats_only, widen
+from minitensor.ops.common.pointwise import floating_input, floats_only, widen
 from minitensor_kernels.dtypes import widened
 from minitensor_kernels.expression import Buffer, Expr, call
 from minitensor_kernels.plan import Plan
@@ -58,15 +58,8 @@ def _fused_gradient(name: str, kernel: Callable[..., None], composite: Callable[
     return rule
 
 
-SOFTMAX = Op(
-    "softmax",
-    "x",
-    _infer_softmax,
-    _softmax,
-    {"x": _fused_gradient("softmax_grad", _softmax_grad, lambda g, y, dims: y * (g - (g * y).sum(dims, keepdim=True)))},
-    attrs="dims",
-    amp="float32_on_cuda",
-)
+_softmax_rule = _fused_gradient("softmax_grad", _softmax_grad, lambda g, y, dims: y * (g - (g * y).sum(dims, True)))
+SOFTMAX = Op("softmax", "x", _infer_softmax, _softmax, {"x": _softmax_rule}, attrs="dims", amp="float32_on_cuda")
 LOG_SOFTMAX = Op(
     "log_softmax",
     "x",
@@ -96,3 +89,13 @@ def softmax(input: Tensor, dim: int, dtype: dtype | None = None) -> Tensor:
 def log_softmax(input: Tensor, dim: int, dtype: dtype | None = None) -> Tensor:
     """The logarithm of `softmax`, without its underflow."""
     return _normalise(LOG_SOFTMAX, input, dim, dtype)
+
+
+def _softmax_backward_data(grad_output: Tensor, output: Tensor, dim: int, input_dtype: dtype) -> Tensor:
+    """The gradient of `softmax`'s input, from its output and the gradient of that."""
+    op = "_softmax_backward_data"
+    given, spec = floating_input(op, grad_output, "grad_output"), floating_input(op, output, "output")
+    if given.like() is not spec.like():
+        raise RuntimeError(f"{op}: a gradient of {given} does not fit an output of {spec}")
+    dims = (dimension(op, dim, spec.ndim),)[: spec.ndim]
+    return _softmax_rule(grad_output, output, dims).to(dtypes.checked(op, input_dtype, input_dtype))

@@ -1,5 +1,6 @@
 """Distinct values, their counts, and places in sorted sequences."""
 
+import math
 from typing import Any
 
 from minitensor.base import dtypes, mode
@@ -7,13 +8,17 @@ from minitensor.base.op import Op
 from minitensor.base.spec import Spec, dimension, integer, result_dtype
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
-from minitensor.ops.common.pointwise import Operand
+from minitensor.ops.common.guards import guard
+from minitensor.ops.common.pointwise import Operand, as_number, widen
+from minitensor.ops.math.comparison import eq
 from minitensor.ops.selection.masking import true_places
 from minitensor.ops.tensor.creation import arange
 from minitensor.ops.tensor.joining import cat
 from minitensor_kernels import layout
 from minitensor_kernels.expression import Buffer, Expr, call, number, where
 from minitensor_kernels.plan import Plan
+
+_FEW = 8  # values with which it is quicker to compare than to search among
 
 
 def _distinct(op: str, input: Tensor, dim: int | None, sorts: bool, with_inverse: bool, with_counts: bool) -> Any:
@@ -133,3 +138,45 @@ def bucketize(input: Operand, boundaries: Tensor, *, out_int32: bool = False, ri
         require_tensor("bucketize", input)
         raise RuntimeError(f"bucketize: the boundaries must be a vector, not of shape {list(boundaries.shape)}")
     return searchsorted(boundaries, input, out_int32=out_int32, right=right)
+
+
+def isin(elements: Operand, test_elements: Operand, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
+    """Whether each of `elements` is among `test_elements`, or with `invert` is not. One of the two may be a number."""
+    if not isinstance(test_elements, Tensor):
+        require_tensor("isin", elements, "elements")
+        found = eq(elements, as_number("isin", test_elements))
+    elif not isinstance(elements, Tensor):
+        found = eq(test_elements, as_number("isin", elements)).any()
+    else:
+        kind = result_dtype(elements._spec, test_elements._spec)
+        elements, known = elements.detach().to(kind), test_elements.detach().to(kind).flatten()
+        if len(known) <= _FEW:
+            found = (elements.unsqueeze(-1) == known).any(-1)
+        else:
+            known = known.sort().values
+            places = searchsorted(known.nan_to_num(math.inf, math.inf, -math.inf), elements)
+            found = known.take(places.clamp(max=len(known) - 1)) == elements
+    return ~found if invert else found
+
+
+CHECK_RANGE = guard("check_range", lambda x: call("abs", x) < math.inf, RuntimeError, "the range must be finite")
+
+
+def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    """How many elements lie in each of `bins` equal parts of [min, max]. Equal bounds stand for the input's own."""
+    kind, count = require_tensor("histc", input).dtype, integer("histc", "bins", bins)
+    low: Any = as_number("histc", min)
+    high: Any = as_number("histc", max)
+    if kind is dtypes.bool_:
+        raise RuntimeError("histc: not defined for bool")
+    if count < 1 or not -math.inf < low <= high < math.inf:
+        raise RuntimeError(f"histc: cannot cut the range from {low} to {high} into {count} bins")
+    if not input.numel():
+        return input.new_zeros(count)
+    x = (widen(input) if kind.is_floating_point else input.double()).detach().flatten()
+    if low == high:
+        low, high = (apply(CHECK_RANGE, (end,), ("histc",)).to(x.dtype) for end in x.aminmax())
+        margin = (low == high).to(x.dtype)
+        low, high = low - margin, high + margin
+    places = ((x - low) * count / (high - low)).clamp(max=count - 1).where((x >= low) & (x <= high), count).long()
+    return places.new_zeros(count + 1).index_add_(0, places, places.new_ones(()).expand(x.shape))[:count].to(kind)

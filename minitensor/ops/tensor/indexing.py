@@ -14,6 +14,7 @@ from minitensor_kernels.plan import Plan
 
 # Basic indices in hashable form: an integer, None, an Ellipsis, or a slice as (start, stop, step).
 Index = tuple[Any, ...]
+newaxis = None
 
 
 def _infer_slice(x: Spec, index: Index) -> tuple[Spec, int]:

@@ -1,5 +1,7 @@
 """Writing single elements by index: the reverse of `gather`."""
 
+from typing import TypeVar
+
 from minitensor.base.op import Op, Order
 from minitensor.base.spec import Spec, dimension
 from minitensor.core.apply import apply
@@ -9,6 +11,8 @@ from minitensor.ops.tensor.indexing import GATHER, at_least_1d, check_lookup, ou
 from minitensor.ops.tensor.lookup import outlasts, ready_to_write, write
 from minitensor_kernels.expression import Buffer, Expr
 from minitensor_kernels.plan import Plan
+
+Source = TypeVar("Source", Tensor, Operand)
 
 _REDUCTIONS = {None: "set", "add": "add", "multiply": "mul"}
 
@@ -56,6 +60,21 @@ SCATTER = Op(
 SCATTER_ = SCATTER.in_place()
 
 
+def lined_up(op: str, input: Tensor, index: Tensor, source: Source) -> tuple[Tensor, Source]:
+    """The indices with at least one dimension, and the part of the source that they cover."""
+    if not require_tensor(op, index, "index").numel and index.ndim != input.ndim:
+        index = index.reshape([0] * (input.ndim or 1))
+    index = index if index.ndim else index[None]
+    if isinstance(source, Tensor):
+        source = source if source.ndim else source[None]
+        if source.ndim != index.ndim or any(ours > its for ours, its in zip(index.shape, source.shape, strict=True)):
+            raise RuntimeError(
+                f"{op}: indices of shape {list(index.shape)} do not fit in a src of shape {list(source.shape)}"
+            )
+        source = source if source.shape == index.shape else source[tuple(map(slice, index.shape))]
+    return index, source
+
+
 def _scatter(
     op: Op, input: Tensor, dim: int, index: Tensor, src: Operand | None, value: Operand | None, reduce: str | None
 ) -> Tensor:
@@ -65,16 +84,7 @@ def _scatter(
     source = value if src is None else src
     if source is None or (src is not None and value is not None):
         raise TypeError(f"{op.name}: expected either src or value")
-    if not require_tensor(op.name, index, "index").numel and index.ndim != input.ndim:
-        index = index.reshape([0] * (input.ndim or 1))
-    index = index if index.ndim else index[None]
-    if isinstance(source, Tensor):
-        source = source if source.ndim else source[None]
-        if source.ndim != index.ndim or any(ours > its for ours, its in zip(index.shape, source.shape, strict=True)):
-            raise RuntimeError(
-                f"{op.name}: indices of shape {list(index.shape)} do not fit in a src of shape {list(source.shape)}"
-            )
-        source = source if source.shape == index.shape else source[tuple(map(slice, index.shape))]
+    index, source = lined_up(op.name, input, index, source)
     return write(op, input, index, source, (dim, _REDUCTIONS[reduce]))
 
 

@@ -1,0 +1,36 @@
+"""The assertions that libraries make through PyTorch."""
+
+from collections.abc import Callable
+
+from minitensor.base import dtypes
+from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.vm.runtime import executor_for
+
+Message = Callable[[], object] | None
+
+
+def _assert(condition: object, message: str) -> None:
+    """Python's `assert`, as a function."""
+    if not condition:
+        raise AssertionError(message)
+
+
+def _check_with(error_type: type[Exception], cond: bool, message: Message) -> None:
+    """Raise `error_type(message())` unless `cond` holds."""
+    if not isinstance(cond, bool):
+        raise TypeError(f"_check: cond must be a bool, not {type(cond).__name__}")
+    if not cond:
+        raise error_type("expected the condition to hold, but it does not" if message is None else str(message()))
+
+
+def _check(cond: bool, message: Message = None) -> None:
+    """Raise `RuntimeError(message())` unless `cond` holds."""
+    _check_with(RuntimeError, cond, message)
+
+
+def _check_tensor_all_with(error_type: type[Exception], cond: Tensor, message: Message = None) -> None:
+    """Raise `error_type(message())` unless all of a bool tensor holds. One with no values, as on meta, passes."""
+    if require_tensor("_check_tensor_all_with", cond, "cond").dtype is not dtypes.bool_:
+        raise TypeError(f"_check_tensor_all_with: cond must be a bool tensor, not {cond.dtype.name}")
+    if executor_for(cond.device).has_values:
+        _check_with(error_type, bool(cond.all()), message)

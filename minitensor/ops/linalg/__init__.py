@@ -1,0 +1,1 @@
+"""Systems of equations, and decompositions of matrices."""
