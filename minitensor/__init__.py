@@ -32,8 +32,17 @@ from minitensor.base.devices import device
 from minitensor.base.dtypes import (
     bfloat16,
     can_cast,
+    complex32,
+    complex64,
+    complex128,
     dtype,
     finfo,
+    float4_e2m1fn_x2,
+    float8_e4m3fn,
+    float8_e4m3fnuz,
+    float8_e5m2,
+    float8_e5m2fnuz,
+    float8_e8m0fnu,
     float16,
     float32,
     float64,
@@ -45,8 +54,14 @@ from minitensor.base.dtypes import (
     int64,
     promote_types,
     uint8,
+    uint16,
+    uint32,
+    uint64,
 )
 from minitensor.base.dtypes import bool_ as bool
+from minitensor.base.dtypes import complex32 as chalf
+from minitensor.base.dtypes import complex64 as cfloat
+from minitensor.base.dtypes import complex128 as cdouble
 from minitensor.base.errors import OutOfMemoryError
 from minitensor.base.layouts import jagged, layout, sparse_bsc, sparse_bsr, sparse_coo, sparse_csc, sparse_csr, strided
 from minitensor.base.memory_formats import (
@@ -215,7 +230,7 @@ from minitensor.ops.selection.rearranging import diff, flip, fliplr, flipud, rep
 from minitensor.ops.selection.subscript import index_put, index_put_
 from minitensor.ops.selection.unique import bincount, bucketize, histc, isin, searchsorted, unique, unique_consecutive
 from minitensor.ops.tensor.buffers import asarray, frombuffer
-from minitensor.ops.tensor.copies import clone
+from minitensor.ops.tensor.copies import clone, is_complex, result_type
 from minitensor.ops.tensor.creation import (
     arange,
     as_tensor,
@@ -229,6 +244,7 @@ from minitensor.ops.tensor.creation import (
     linspace,
     ones,
     ones_like,
+    scalar_tensor,
     set_default_device,
     set_default_dtype,
     tensor,
@@ -389,7 +405,10 @@ __all__ = [
     "bucketize",
     "can_cast",
     "cat",
+    "cdouble",
     "ceil",
+    "cfloat",
+    "chalf",
     "channels_last",
     "channels_last_3d",
     "chunk",
@@ -400,6 +419,9 @@ __all__ = [
     "clone",
     "column_stack",
     "compile",
+    "complex32",
+    "complex64",
+    "complex128",
     "concat",
     "concatenate",
     "contiguous_format",
@@ -455,6 +477,12 @@ __all__ = [
     "fliplr",
     "flipud",
     "float",
+    "float4_e2m1fn_x2",
+    "float8_e4m3fn",
+    "float8_e4m3fnuz",
+    "float8_e5m2",
+    "float8_e5m2fnuz",
+    "float8_e8m0fnu",
     "float16",
     "float32",
     "float64",
@@ -505,6 +533,7 @@ __all__ = [
     "int32",
     "int64",
     "is_autocast_enabled",
+    "is_complex",
     "is_floating_point",
     "is_grad_enabled",
     "is_tensor",
@@ -613,12 +642,14 @@ __all__ = [
     "remat",
     "repeat_interleave",
     "reshape",
+    "result_type",
     "roll",
     "rot90",
     "round",
     "rsqrt",
     "rsub",
     "save",
+    "scalar_tensor",
     "scatter",
     "scatter_add",
     "scatter_reduce",
@@ -676,6 +707,9 @@ __all__ = [
     "true_divide",
     "trunc",
     "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
     "unbind",
     "unflatten",
     "unique",

@@ -368,6 +368,7 @@ class TensorMethods:
     cpu = copies.cpu
     cuda = copies.cuda
     fill_ = copies.fill_
+    is_complex = copies.is_complex
     is_pinned = copies.is_pinned
     pin_memory = copies.pin_memory
     to = copies.to

@@ -72,6 +72,7 @@ class Op:
     takes_expressions: str = ""
     widens: str = ""  # inputs that it takes in half precision too where it computes in float32, with no cast before it
     tags: Callable[..., tuple[Spec | None, ...]] | None = None  # from the attrs, its outputs' tags, whatever `order` is
+    only_moves: bool = False  # whether it leaves elements as they are, so that it can serve any dtype
     # A host op has no kernel to describe. Python runs it, in place of an executor: `host(call, operands)`.
     host: Callable[..., Any] | None = None
     poll: Callable[[], None] | None = None  # to call often, while it has work under way on its target

@@ -108,6 +108,11 @@ def _recent_spec(shape: tuple[int, ...], strides: tuple[int, ...] | None, dtype:
         return _interned.setdefault(key, spec)
 
 
+def as_pairs(spec: Spec) -> Spec:
+    """A complex tensor's memory as floats, with a new last dimension for the real and the imaginary part."""
+    return make_spec((*spec.shape, 2), spec.dtype.to_real(), spec.device, (*(2 * step for step in spec.strides), 1))
+
+
 class Drawn(int):
     """Stands in a trace for a random op's seed or offset. Its value is its place among the numbers of a call."""
 
@@ -117,6 +122,7 @@ class Drawn(int):
 # Python numbers among an op's inputs. These specs are not interned, which is what tells them from 0-dim tensors.
 NUMBER_SPECS: dict[type, Spec | None] = {
     float: Spec((), (), dtypes.float64, CPU),
+    complex: Spec((), (), dtypes.complex128, CPU),
     int: Spec((), (), dtypes.int64, CPU),
     bool: Spec((), (), dtypes.bool_, CPU),
     type(None): None,
@@ -130,10 +136,21 @@ def result_dtype(*specs: Spec) -> dtype:
     tiers = (
         [spec.dtype for spec in specs if spec.ndim],
         [spec.dtype for spec in specs if not spec.ndim and not spec.is_number],
-        [dtypes.default if spec.dtype.is_floating_point else spec.dtype for spec in specs if spec.is_number],
+        [number_dtype(spec.dtype) for spec in specs if spec.is_number],
     )
     first, *others = (functools.reduce(dtypes.promote_types, tier) for tier in tiers if tier)
-    return functools.reduce(lambda chosen, other: chosen if dtypes.can_cast(other, chosen) else other, others, first)
+    return functools.reduce(_with_lower_tier, others, first)
+
+
+def number_dtype(held: dtype) -> dtype:
+    """The dtype that a Python number counts as, from the one that holds it."""
+    return dtypes.default.to_complex() if held.is_complex else dtypes.default if held.is_floating_point else held
+
+
+def _with_lower_tier(chosen: dtype, other: dtype) -> dtype:
+    if dtypes.can_cast(other, chosen):
+        return chosen
+    return chosen.to_complex() if chosen.is_floating_point else other
 
 
 def broadcast(*specs: Spec) -> tuple[int, ...]:

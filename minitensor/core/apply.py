@@ -14,7 +14,7 @@ from minitensor.base.mode import Mode
 from minitensor.base.mode import current as current_mode
 from minitensor.base.op import Op
 from minitensor.base.spec import NUMBER_SPECS, Spec
-from minitensor.core import exchange
+from minitensor.core import exchange, lowering
 from minitensor.core.node import Edge
 from minitensor.core.op_node import Names, OpNode, wanted_by_rules
 from minitensor.core.saved import Packed, Saved, save
@@ -67,6 +67,8 @@ def apply(op: Op, inputs: Sequence[Any], attrs: tuple[Any, ...] = ()) -> Any:
         if call is None:
             if (gathered := _on_one_device(op, inputs, attrs)) is not None:
                 return apply(op, gathered, attrs)
+            if lowering.is_needed(key[2::3], attrs):
+                return lowering.lowered(op, inputs, attrs)
             call = prepare(tuple(key))
         may_need_grad = may_need_grad and mode.grad_enabled
 
@@ -114,6 +116,8 @@ def _converted(op: Op, inputs: Sequence[Any]) -> list[Any]:
             plain.append(int(x))
         elif isinstance(x, float | np.floating):
             plain.append(float(x))
+        elif isinstance(x, complex | np.complexfloating):
+            plain.append(complex(x))
         else:
             raise TypeError(f"{op.name}: expected a tensor or a number, not {type(x).__name__}")
     return plain

@@ -46,8 +46,8 @@ def requires_grad_(self: Tensor, requires_grad: bool = True) -> Tensor:
             # Hooks wait here for the day it is turned on again, and graphs recorded so far stop filling `grad`.
             self._idle_leaf, self._edge[0].keepers, self._edge = self._edge[0], None, None
     elif edge_of(self) is None:
-        if not self._spec.dtype.is_floating_point:
-            raise RuntimeError(f"only floating-point tensors can require gradients, not {self._spec.dtype.name}")
+        if not (kind := self._spec.dtype).is_differentiable:
+            raise RuntimeError(f"only floating-point tensors can require gradients, or complex ones, not {kind.name}")
         node = getattr(self, "_idle_leaf", None) or AccumulateGrad(self)
         node.specs = (self._spec,)
         node.keep_gradient(0, self)
@@ -85,7 +85,7 @@ def set_data(self: Tensor, data: Tensor) -> None:
     spec, edge = require_tensor("data", data, "the new data"), edge_of(self)
     if (data._storage, spec, data._offset) != (self._storage, self._spec, self._offset):
         mode.current().interceptor.on_new_data(self)
-    if edge and not spec.dtype.is_floating_point:
+    if edge and not spec.dtype.is_differentiable:
         raise RuntimeError(f"data: a tensor that requires grad cannot take {spec.dtype.name} data")
     if edge and isinstance(edge[0], AccumulateGrad):
         edge[0].specs = (spec,)

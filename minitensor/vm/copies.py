@@ -24,15 +24,16 @@ def _infer_copy(target: Spec, source: Spec) -> Spec:
 
 CLONE = Op(
     "clone", "x", _infer_clone, lambda plan, out, x, dtype: plan.map({out: x}), {"x": lambda g: g},
-    attrs="dtype", order=Order.KEEP, ends_in_map=True, takes_expressions="x",
+    attrs="dtype", order=Order.KEEP, ends_in_map=True, takes_expressions="x", only_moves=True,
 )  # fmt: skip
 CONTIGUOUS = Op(
-    "contiguous", "x", Spec.like, lambda plan, out, x: plan.map({out: x}), {"x": lambda g: g}, order=Order.ANY
-)
+    "contiguous", "x", Spec.like, lambda plan, out, x: plan.map({out: x}), {"x": lambda g: g},
+    order=Order.ANY, only_moves=True,
+)  # fmt: skip
 COPY_ = Op(
     "copy_", "target source", _infer_copy, lambda plan, out, target, source: plan.map({out: source}),
     {"target": lambda g: g.new_zeros(()).expand(g.shape), "source": lambda g: g},
-    numbers="source", mutates=1, order=Order.ANY,
+    numbers="source", mutates=1, order=Order.ANY, only_moves=True,
 )  # fmt: skip
 
 

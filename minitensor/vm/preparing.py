@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from minitensor.base import dtypes
 from minitensor.base.op import Op, Order
-from minitensor.base.spec import Spec, may_overlap_itself
+from minitensor.base.spec import Spec, as_pairs, make_spec, may_overlap_itself
 from minitensor.vm.executor import Call, Key
 from minitensor_kernels import layout
 from minitensor_kernels.dtypes import is_half, widened
 from minitensor_kernels.expression import Buffer, Expr
 from minitensor_kernels.plan import Launch, Plan
+
+_WORDS = {kind.itemsize: kind for kind in (dtypes.int8, dtypes.int16, dtypes.int32, dtypes.int64)}
 
 
 def infer(key: Key) -> Call:
@@ -39,7 +42,7 @@ def planned(plan: Plan, call: Call) -> tuple[Launch, int]:
 def outline(plan: Plan, call: Call) -> int:
     """Tell a plan of a call's operands and its work, which compiles nothing. Gives the size of its workspace."""
     inputs = [_declare(plan, call.op, *each) for each in zip(call.inputs, call.tags, call.aligned, strict=True)]
-    layouts = [tag or spec for spec, (_, tag) in zip(call.outputs, call.allocations, strict=False)]
+    layouts = [tag or _for_kernels(spec) for spec, (_, tag) in zip(call.outputs, call.allocations, strict=False)]
     results = inputs[: call.mutates] + [plan.output(spec.dtype.name, spec.shape, spec.strides) for spec in layouts]
     describe(plan, call.op, results, inputs, call.inputs, call.attrs)
     return plan.workspace_size
@@ -88,16 +91,39 @@ def _outputs_of(op: Op, specs: tuple[Spec | None, ...], attrs: tuple[Any, ...], 
                     f"cannot write to a tensor whose elements share memory (shape {list(target.shape)}, "
                     f"strides {list(target.strides)}); clone() it first"
                 )
-        outputs = op.infer(*([specs] if op.is_variadic else specs), *attrs)
+        _check_dtypes(op, specs)
+        inferred = op.infer(*([specs] if op.is_variadic else specs), *attrs)
+        outputs = inferred if isinstance(inferred, tuple) else (inferred,)
+        _check_dtypes(op, specs + outputs)
     except (RuntimeError, TypeError, ValueError, IndexError) as error:
         raise named_after(op, error) from None
-    return outputs if isinstance(outputs, tuple) else (outputs,)
+    return outputs
+
+
+def _check_dtypes(op: Op, specs: tuple[Spec | None, ...]) -> None:
+    """Elements of a dtype that has no kernels can only be moved. Complex ones can also change their width."""
+    kinds = [spec.dtype for spec in specs if spec]
+    for kind in kinds:
+        if not kind.has_kernels:
+            is_alike = all(other is kind or (other.is_complex and kind.is_complex) for other in kinds)
+            if not (op.only_moves and is_alike):
+                raise NotImplementedError(f"not implemented for {kind.name}, whose tensors can only be held and copied")
+
+
+def _for_kernels(spec: Spec) -> Spec:
+    """The same memory, in a dtype that has kernels."""
+    if spec.dtype.has_kernels:
+        return spec
+    if spec.dtype.is_complex:
+        return as_pairs(spec)
+    return make_spec(spec.shape, _WORDS[spec.dtype.itemsize], spec.device, spec.strides)
 
 
 def _declare(plan: Plan, op: Op, spec: Spec | None, tag: Spec | None, aligned: bool) -> Expr | None:
     if spec is None or spec.is_number:
         number = plan.number(spec.dtype.name if spec else "int64")
         return number if spec else None
+    spec = _for_kernels(spec)
     buffer: Buffer = plan.input(spec.dtype.name, spec.shape, (tag or spec).strides, aligned)
     return plan.dense(buffer) if tag and op.order is Order.STANDARD else buffer
 

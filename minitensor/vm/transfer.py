@@ -115,5 +115,5 @@ def _run(call: Call, operands: list[Any]) -> list[VmStorage]:
 
 TRANSFER = Op(
     "transfer", "x", arriving, lambda *nothing: None, {"x": lambda g, specs: g.to(specs[0].device)},
-    attrs="destination non_blocking", order=Order.ANY, host=_run,
+    attrs="destination non_blocking", order=Order.ANY, only_moves=True, host=_run,
 )  # fmt: skip

@@ -9,7 +9,7 @@ from minitensor.base import dtypes
 from minitensor.base.devices import CPU
 from minitensor.base.dtypes import dtype
 from minitensor.base.op import Op, Order
-from minitensor.base.spec import Spec, broadcast, make_spec, result_dtype
+from minitensor.base.spec import NUMBER_SPECS, Spec, broadcast, make_spec, result_dtype
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor_kernels import expression, layout
 from minitensor_kernels.expression import Buffer, Expr
@@ -24,6 +24,12 @@ def as_number(op: str, value: Any) -> Number:
     if not isinstance(value, int | float):
         raise TypeError(f"{op}: expected a number, not {type(value).__name__}")
     return value
+
+
+def spec_of(op: str, value: Any) -> Spec:
+    """The spec of a tensor or of a number, as promotion sees it."""
+    spec = NUMBER_SPECS.get(type(value.item() if isinstance(value, np.generic) else value))
+    return spec or require_tensor(op, value, "an operand that is no number")
 
 
 def widen(x: Tensor) -> Tensor:

@@ -7,15 +7,17 @@ import numpy as np
 from minitensor.base import devices, dtypes, mode
 from minitensor.base.dtypes import dtype
 from minitensor.base.memory_formats import Format, wants_row_major
-from minitensor.base.spec import Spec
+from minitensor.base.spec import Spec, result_dtype
 from minitensor.core.apply import apply
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor, require_tensor, wrap
-from minitensor.ops.common.pointwise import Operand
+from minitensor.ops.common.pointwise import Operand, spec_of
 from minitensor.vm import runtime
 from minitensor.vm.copies import CLONE, CONTIGUOUS, COPY_
 from minitensor.vm.transfer import TRANSFER, arriving
 from minitensor_kernels.dtypes import limits
+
+_REAL_NUMBERS = int, float, np.number
 
 
 def clone(input: Tensor, *, memory_format: Format = None) -> Tensor:
@@ -37,7 +39,7 @@ def parse_destination(
     op: str, args: tuple[Any, ...], device: Any = None, dtype: dtype | None = None
 ) -> tuple[devices.device | None, dtype | None]:
     """Sort out the forms `to(dtype)`, `to(device, dtype)` and `to(other)`."""
-    for argument in args:
+    for argument in map(dtypes.from_python, args):
         if isinstance(argument, Tensor):
             device, dtype = argument.device, argument.dtype
         elif isinstance(argument, dtypes.dtype):
@@ -107,6 +109,16 @@ def pin_memory(self: Tensor) -> Tensor:
     return self if is_pinned(self) else copy_(pinned_empty("pin_memory", arriving(self._spec, self.device)), self)
 
 
+def is_complex(input: Tensor) -> bool:
+    """Whether the dtype is a complex one."""
+    return require_tensor("is_complex", input).dtype.is_complex
+
+
+def result_type(tensor1: Operand, tensor2: Operand) -> dtype:
+    """The dtype of an arithmetic op's result, for two tensors or numbers."""
+    return result_dtype(*(spec_of("result_type", x) for x in (tensor1, tensor2)))
+
+
 def type_as(self: Tensor, other: Tensor) -> Tensor:
     """This tensor with the dtype of `other`, and on its device."""
     return to(self, require_tensor("type_as", other, "other").dtype, other.device)
@@ -114,7 +126,10 @@ def type_as(self: Tensor, other: Tensor) -> Tensor:
 
 def check_fits(op: str, value: Any, dtype: dtype) -> None:
     """A number that is to be stored must not wrap. Like PyTorch, this lets a uint8 take -1 for 255."""
-    if not dtype.is_floating_point and dtype is not dtypes.bool_ and isinstance(value, int | float | np.number):
+    if isinstance(value, complex | np.complexfloating):
+        if value.imag and not dtype.is_complex:
+            raise RuntimeError(f"{op}: the value {value} cannot be converted to {dtype.name} without overflow")
+    elif dtypes.can_cast(dtype, dtypes.int64) and dtype is not dtypes.bool_ and isinstance(value, _REAL_NUMBERS):
         lowest, highest = limits(dtype.name)
         if not (lowest or -highest) - 1 < (value.item() if isinstance(value, np.number) else value) < highest + 1:
             raise RuntimeError(f"{op}: the value {value} cannot be converted to {dtype.name} without overflow")

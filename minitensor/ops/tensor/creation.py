@@ -48,7 +48,10 @@ def factory(name: str, inputs: str, formula: Callable[..., Expr] | None) -> Op:
         if formula:
             plan.map({out: formula(out, *operands_and_spec[:-1])})
 
-    return Op(name, inputs, lambda *specs: specs[-1], kernel, attrs="spec", numbers=inputs, ends_in_map=bool(formula))
+    return Op(
+        name, inputs, lambda *specs: specs[-1], kernel,
+        attrs="spec", numbers=inputs, ends_in_map=bool(formula), only_moves=not formula,
+    )  # fmt: skip
 
 
 EMPTY = factory("empty", "", None)
@@ -142,6 +145,11 @@ def full(size: Sequence[int], fill_value: Number, **options: Unpack[Options]) ->
     return _filled("full", requested_spec("full", size, default, options), value, options)
 
 
+def scalar_tensor(s: Number, **options: Unpack[Options]) -> Tensor:
+    """A 0-dim tensor. Its dtype is the default one, whatever the type of the number."""
+    return _filled("scalar_tensor", requested_spec("scalar_tensor", [], dtypes.default, options), s, options)
+
+
 def empty_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     """An uninitialised tensor of the input's shape, and by default of its dtype and device."""
     return create(EMPTY, (), spec_like("empty_like", input, options), options)
@@ -212,7 +220,9 @@ def arange(
     if end is None:
         raise TypeError("arange: the end is missing")
     bounds: Any = [as_number("arange", x) for x in (0 if start is None else start, end, step)]
-    if options.get("dtype") is dtypes.int64:  # as in PyTorch, fractions are dropped before the steps are counted
+    if (
+        dtypes.from_python(options.get("dtype")) is dtypes.int64
+    ):  # as in PyTorch, fractions are dropped before the steps are counted
         bounds = [int(x) if math.isfinite(x) else x for x in bounds]
     whole = all(isinstance(x, int) for x in bounds)
     bounds = bounds if whole else [float(x) for x in bounds]
@@ -276,7 +286,7 @@ _PYTHON_DTYPES: dict[type, dtype] = {bool: dtypes.bool_, int: dtypes.int64, floa
 
 def set_default_dtype(d: dtype) -> None:
     """Choose the dtype of Python floats and of new floating-point tensors, for every thread."""
-    if not isinstance(d, dtype) or not d.is_floating_point:
+    if not isinstance(d, dtype) or not (d.is_floating_point and d.has_kernels):
         raise TypeError(f"set_default_dtype: expected a floating-point dtype, not {d!r}")
     dtypes.default = _PYTHON_DTYPES[float] = d
     _default_spec.cache_clear()

@@ -67,11 +67,16 @@ def set_default_tensor_type(t: type | str) -> None:
 
 def parse_type(op: str, given: Any) -> tuple[Callable[[devices.device], devices.device], dtypes.dtype]:
     """For a dtype or a tensor type: where a tensor is to go from the device that it is on, and its new dtype."""
-    if isinstance(given, dtypes.dtype):
+    if isinstance(given := dtypes.from_python(given), dtypes.dtype):
         return lambda now: now, given
     if (kind := _tensor_type(given, f"{op}: expected a dtype, or")).is_cuda:
         return lambda now: now if now.type == "cuda" else devices.resolve(devices.CUDA), kind.dtype
     return devices.for_cpu, kind.dtype
+
+
+def _old_name(kind: dtypes.dtype) -> str:
+    name = dtypes.OLD_NAMES.get(kind.to_real()) or kind.name.capitalize().replace("Uint", "UInt")
+    return f"Complex{name}" if kind.is_complex else name
 
 
 @overload
@@ -81,6 +86,6 @@ def type_(self: Tensor, dtype: dtypes.dtype | type | str, non_blocking: bool = F
 def type_(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> Tensor | str:
     """Convert to a dtype, or to a type such as `FloatTensor`. With neither, give PyTorch's name for the type."""
     if dtype is None:  # scripts compare this with strings, which a change of imports leaves as they were
-        return f"torch.{'' if self.is_cpu else self.device.type + '.'}{dtypes.OLD_NAMES[self.dtype]}Tensor"
+        return f"torch.{'' if self.is_cpu else self.device.type + '.'}{_old_name(self.dtype)}Tensor"
     place, kind = parse_type("type", dtype)
     return copies.to(self, place(self.device), kind, non_blocking=non_blocking)
