@@ -1,10 +1,20 @@
-"""`compile`, for scripts that call it. `nn.Graph` is what compiles here."""
+"""`compile` and its hints, for scripts that call them. `nn.Graph` is what compiles here."""
 
 from typing import Any
 
 from minitensor.base.notices import warn_once
 
-__all__ = ["compile"]
+__all__ = [
+    "allow_in_graph",
+    "assume_constant_result",
+    "compile",
+    "cudagraph_mark_step_begin",
+    "disable",
+    "is_compiling",
+    "is_dynamo_compiling",
+    "is_exporting",
+    "reset",
+]
 
 
 def compile(model: Any = None, *, disable: bool = False, **options: Any) -> Any:
@@ -16,3 +26,22 @@ def compile(model: Any = None, *, disable: bool = False, **options: Any) -> Any:
     if not disable:
         warn_once("compile: the model runs eagerly, as it is; wrap its step in an nn.Graph to compile it")
     return (lambda decorated: decorated) if model is None else model
+
+
+def is_compiling() -> bool:
+    """Always False, as `compile` leaves code to run eagerly."""
+    return False
+
+
+def disable(fn: Any = None, *settings: Any, **options: Any) -> Any:
+    """A hint to PyTorch's compiler. It returns the function as it is, or with none a decorator that does."""
+    return (lambda decorated: decorated) if fn is None else fn
+
+
+def reset() -> None:
+    """Do nothing, as `compile` keeps no state."""
+
+
+is_dynamo_compiling = is_exporting = is_compiling
+allow_in_graph = assume_constant_result = disable
+cudagraph_mark_step_begin = reset

@@ -1,0 +1,111 @@
+"""Names of PyTorch's that libraries import or ask about, for features that minitensor does not have.
+
+A question gets a no, a hint does nothing, and whatever would compute raises by name. Any name that is not listed is
+absent, as libraries probe with `hasattr`. A name that minitensor has for real is never looked up here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import types
+import typing
+from collections import defaultdict
+from typing import Any, NoReturn
+
+from minitensor import compiler
+from minitensor.alias.names import VERSIONS, TorchVersion
+
+# The names of each module, which has `torch.` left off.
+_FALSE = {
+    "_dynamo": "is_compiling",
+    "distributed": "is_gloo_available is_mpi_available is_nccl_available is_ucc_available is_xccl_available",
+    "distributed.distributed_c10d": "is_xccl_available",
+    "cuda": "is_current_stream_capturing",
+    "jit": "is_scripting is_tracing",
+    "mps": "is_available",
+    "onnx": "is_in_onnx_export",
+    "utils._python_dispatch": "is_traceable_wrapper_subclass",
+    "xpu": "is_available is_current_stream_capturing",
+}
+_DECORATORS = {
+    "_dynamo": "allow_in_graph assume_constant_result disable",
+    "fx": "wrap",
+    "jit": "export ignore interface script script_if_tracing unused",
+}
+_HINTS = {"_C": "_log_api_usage_once", "_dynamo": "graph_break mark_dynamic mark_static mark_static_address reset"}
+_FSDP = "BackwardPrefetch CPUOffload FullyShardedDataParallel MixedPrecision ShardingStrategy StateDictType"
+_PLACEMENTS = "Partial Placement Replicate Shard"
+_UNBUILT = {
+    "": "SymBool SymFloat SymInt Stream compiled_with_cxx11_abi sparse_coo_tensor svd_lowrank",
+    "_C": "Graph Value",
+    "_dynamo.eval_frame": "OptimizedModule",
+    "_higher_order_ops.associative_scan": "associative_scan",
+    "_subclasses": "FakeTensor",
+    "_subclasses.fake_tensor": "FakeTensor",
+    "cuda": "CUDAGraph Stream StreamContext graph",
+    "distributed": "DeviceMesh all_to_all_single get_process_group_ranks init_device_mesh",
+    "distributed._composable.fsdp": "fully_shard",
+    "distributed._functional_collectives": "all_to_all_single_autograd wait_tensor",
+    "distributed.algorithms.join": "Join",
+    "distributed.device_mesh": "DeviceMesh init_device_mesh",
+    "distributed.fsdp": f"{_FSDP} CPUOffloadPolicy FSDPModule MixedPrecisionPolicy OffloadPolicy fully_shard",
+    "distributed.fsdp.fully_sharded_data_parallel": _FSDP,
+    "distributed.tensor": f"{_PLACEMENTS} DTensor distribute_tensor",
+    "distributed.tensor._utils": "compute_local_shape_and_global_offset",
+    "distributed.tensor.placement_types": f"{_PLACEMENTS} _StridedShard",
+    "distributions.relaxed_bernoulli": "RelaxedBernoulli",
+    "distributions.wishart": "Wishart",
+    "export": "ExportedProgram export",
+    "fx": "GraphModule Proxy symbolic_trace",
+    "jit": "ScriptModule load save trace",
+    "nn.attention.flex_attention": "AuxRequest BlockMask create_block_mask flex_attention",
+    "onnx": "export",
+    "optim": "Adamax",
+    "storage": "TypedStorage",
+    "utils.data.datapipes.iter.combinatorics": "ShufflerIterDataPipe",
+}
+_VALUES: dict[str, dict[str, object]] = {
+    "_C": {"_get_privateuse1_backend_name": lambda: "privateuseone"},
+    "_dynamo": {"config": types.SimpleNamespace()},
+    "_dynamo._trace_wrapped_higher_order_op": {"TransformGetItemToIndex": contextlib.nullcontext},
+    "jit": {"Final": typing.Final, "annotate": lambda the_type, the_value: the_value},
+    "jit.annotations": {"Dict": dict, "List": list, "Optional": typing.Optional, "Tuple": tuple},
+    "nn.attention.flex_attention": {"_DEFAULT_SPARSE_BLOCK_SIZE": 128},
+    "torch_version": {"TorchVersion": TorchVersion},
+    "types": {"Number": int | float | bool},
+    # No binary that was built for PyTorch's CUDA will work, whether or not there is a GPU.
+    "version": {"__version__": VERSIONS["torch"], "cuda": None, "hip": None, "xpu": None},
+    "xpu": {"device_count": lambda: 0},
+}
+
+
+def _false(*args: object, **kwargs: object) -> bool:
+    return False
+
+
+def _ignore(*args: object, **kwargs: object) -> None:
+    pass
+
+
+def _unbuilt(module: str, name: str) -> type:
+    """A class that may be named, subclassed and given to `isinstance`, but never called. It stands for a function too."""
+
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise NotImplementedError(f"{module}.{name} is only a placeholder: torch is minitensor here, which lacks it")
+
+    return type(name, (), {"__module__": module, "__new__": refuse})
+
+
+def _modules() -> dict[str, dict[str, Any]]:
+    found: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+    for table, value in (_FALSE, _false), (_DECORATORS, compiler.disable), (_HINTS, _ignore), (_UNBUILT, None):
+        for module, names in table.items():
+            path = f"torch.{module}".rstrip(".")
+            found[path] |= {name: value or _unbuilt(path, name) for name in names.split()}
+    for module, values in _VALUES.items():
+        found[f"torch.{module}"] |= values
+    parents = {path.rsplit(".", up)[0] for path in found for up in range(1, path.count("."))}
+    return {parent: {} for parent in parents} | found
+
+
+MODULES = _modules()

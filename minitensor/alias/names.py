@@ -1,0 +1,81 @@
+"""Which of minitensor's modules answers for each of PyTorch's, and the versions that they claim."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import operator
+import re
+from collections.abc import Callable
+from types import ModuleType
+
+
+def _release(version: object) -> tuple[int, ...]:
+    """(2, 6) for "2.6.0+cpu", and for (2, 6, 0)."""
+    text = ".".join(map(str, version)) if isinstance(version, tuple) else str(version)
+    found = re.match(r"\d+(\.\d+)*", text)
+    return tuple(map(int, re.sub(r"(\.0)+$", "", found[0]).split("."))) if found else ()
+
+
+def _by_release(compare: Callable[[tuple[int, ...], tuple[int, ...]], bool]) -> Callable[[str, object], bool]:
+    return lambda self, other: compare(_release(self), _release(other))
+
+
+class TorchVersion(str):
+    """A string that is ordered as a version, for programs that ask `torch.__version__ >= "2.6"`."""
+
+    __slots__ = ()
+    __lt__, __le__, __gt__, __ge__ = map(_by_release, (operator.lt, operator.le, operator.gt, operator.ge))
+
+
+# The releases whose API is followed. The site's METADATA files say the same.
+VERSIONS = {"torch": TorchVersion("2.13.0+minitensor"), "torchvision": TorchVersion("0.28.0+minitensor")}
+
+# A module that is not here has the same place under its parent's home: `torch.nn.init` is `minitensor.nn.init`.
+HOMES = {
+    "torch": "minitensor",
+    "torch.distributed.distributed_c10d": "minitensor.distributed",
+    "torch.distributed.run": "minitensor.distributed.launch",
+    "torch.multiprocessing.spawn": "minitensor.distributed.spawning",
+    "torch.nn.parallel.data_parallel": "minitensor.nn.parallel",
+    "torch.nn.parallel.distributed": "minitensor.nn.parallel",
+    "torch.utils.data._utils.collate": "minitensor.utils.data.collate",
+    "torchvision": "minitensor.vision",
+}
+
+# Members that minitensor has under another name.
+MOVED = {"torch": {"ops": "minitensor.library:ops"}}
+
+# minitensor's own workings. PyTorch has no such packages, or means something else by them.
+PRIVATE = frozenset(
+    f"torch.{name}"
+    for name in [
+        "__main__",
+        "alias",
+        "base",
+        "core",
+        "graph",
+        "memory",
+        "methods",
+        "module",
+        "old_pickles",
+        "ops",
+        "vision",
+        "vm",
+    ]
+)
+
+
+@functools.cache
+def home_of(name: str) -> ModuleType | None:
+    """The module of minitensor that has this name under the alias, if there is one. This imports it."""
+    if name in HOMES:
+        return importlib.import_module(HOMES[name])
+    parent, _, child = name.rpartition(".")
+    if not parent or name in PRIVATE or (above := home_of(parent)) is None:
+        return None
+    if hasattr(above, "__path__") and importlib.util.find_spec(f"{above.__name__}.{child}"):
+        return importlib.import_module(f"{above.__name__}.{child}")
+    member = vars(above).get(child)
+    return member if isinstance(member, ModuleType) and child in getattr(above, "__all__", ()) else None
