@@ -53,6 +53,7 @@ _UNBUILT = {
     "distributed.tensor": f"{_PLACEMENTS} DTensor distribute_tensor",
     "distributed.tensor._utils": "compute_local_shape_and_global_offset",
     "distributed.tensor.placement_types": f"{_PLACEMENTS} _StridedShard",
+    "distributions.constraints": "Constraint",
     "distributions.relaxed_bernoulli": "RelaxedBernoulli",
     "distributions.wishart": "Wishart",
     "export": "ExportedProgram export",
@@ -88,7 +89,7 @@ def _ignore(*args: object, **kwargs: object) -> None:
 
 
 def _unbuilt(module: str, name: str) -> type:
-    """A class that may be named, subclassed and given to `isinstance`, but never called. It stands for a function too."""
+    """A class that may be subclassed and given to `isinstance`, but never called. It stands for a function too."""
 
     def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise NotImplementedError(f"{module}.{name} is only a placeholder: torch is minitensor here, which lacks it")

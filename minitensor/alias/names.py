@@ -48,23 +48,8 @@ HOMES = {
 MOVED = {"torch": {"ops": "minitensor.library:ops"}}
 
 # minitensor's own workings. PyTorch has no such packages, or means something else by them.
-PRIVATE = frozenset(
-    f"torch.{name}"
-    for name in [
-        "__main__",
-        "alias",
-        "base",
-        "core",
-        "graph",
-        "memory",
-        "methods",
-        "module",
-        "old_pickles",
-        "ops",
-        "vision",
-        "vm",
-    ]
-)
+_PRIVATE = "__main__ alias base core graph memory methods module old_pickles ops vision vm"
+PRIVATE = frozenset(f"torch.{name}" for name in _PRIVATE.split())
 
 
 @functools.cache

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, ClassVar
 
+from minitensor.base import naming
 from minitensor_kernels.dtypes import ITEMSIZE, is_float, limits
 
 
