@@ -1,15 +1,25 @@
 """Run a PyTorch program as it is, with `torch` and `torchvision` meaning minitensor."""
 
 import argparse
+import os
 
-from minitensor import alias
+from minitensor import alias, remat
 from minitensor.alias import running
+from minitensor.vm import budgets
+
+
+def _size(text: str) -> str:
+    try:
+        budgets.parse_size("SIZE", text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
 
 
 def _parser() -> argparse.ArgumentParser:
     usage = "%(prog)s [--budget SIZE] [--dry-run] (script.py | -m module | -c command) [args ...]"
     parser = argparse.ArgumentParser("python -m minitensor", usage, __doc__, allow_abbrev=False)
-    parser.add_argument("--budget", metavar="SIZE", help="the most memory for tensors, such as 600MB, or auto")
+    parser.add_argument("--budget", metavar="SIZE", type=_size, help="the most memory for tensors: 600MB, 2GB or auto")
     parser.add_argument("--dry-run", action="store_true", help="only say whether the program's first steps fit")
     kinds = parser.add_mutually_exclusive_group()
     kinds.add_argument("-m", dest="find", action="store_const", const=running.module, help="run a module")
@@ -29,6 +39,9 @@ def main() -> None:
         program = (options.find or running.script)(target)
     except running.NoProgramError as error:
         parser.error(str(error))
+    if options.budget:
+        remat.set_budget(options.budget, ["cpu", "cuda"])
+        os.environ[budgets.VARIABLE] = options.budget  # for child processes
     program.run(arguments)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 from minitensor.base import naming
 from minitensor_kernels.dtypes import ITEMSIZE, is_float, limits
@@ -13,8 +13,6 @@ class dtype:
     """The type of a tensor's elements. There is one object for each, such as `minitensor.float32`."""
 
     __slots__ = ("_category", "has_kernels", "is_complex", "is_floating_point", "is_signed", "itemsize", "name")
-
-    prefix: ClassVar[str] = "minitensor"  # of its text, from which libraries strip "torch."
 
     def __init__(self, name: str, itemsize: int, has_kernels: bool = False) -> None:
         self.name, self.itemsize, self.has_kernels = name, itemsize, has_kernels
@@ -38,7 +36,7 @@ class dtype:
         return _COMPLEX[self]
 
     def __repr__(self) -> str:
-        return f"{self.prefix}.{self.name}"
+        return naming.qualified(self.name)
 
     def __reduce__(self) -> tuple[object, ...]:
         return named, (self.name,)

@@ -2,6 +2,8 @@
 
 import enum
 
+from minitensor.base import naming
+
 
 class layout(enum.Enum):
     """How a tensor's elements are indexed. Every tensor is `strided`."""
@@ -15,7 +17,7 @@ class layout(enum.Enum):
     jagged = enum.auto()
 
     def __repr__(self) -> str:
-        return f"minitensor.{self.name}"
+        return naming.qualified(self.name)
 
     __str__ = __repr__
 

@@ -2,6 +2,7 @@
 
 import enum
 
+from minitensor.base import naming
 from minitensor.base.spec import Spec
 from minitensor_kernels import layout
 
@@ -15,7 +16,7 @@ class memory_format(enum.Enum):
     channels_last_3d = enum.auto()
 
     def __repr__(self) -> str:
-        return f"minitensor.{self.name}"
+        return naming.qualified(self.name)
 
     __str__ = __repr__
 

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, SupportsIndex, overload
 
-from minitensor.base import dtypes
+from minitensor.base import dtypes, naming
 from minitensor.base.devices import CPU, device
 from minitensor.base.dtypes import dtype
 from minitensor.base.forking import fork_safe
@@ -37,7 +37,7 @@ class Size(tuple[int, ...]):
         return Size(item) if type(item) is tuple else item
 
     def __repr__(self) -> str:
-        return f"minitensor.Size({list(self)})"
+        return naming.qualified(f"Size({list(self)})")
 
 
 class Spec:
