@@ -3,15 +3,12 @@
 import hashlib
 import http.client
 import os
-import urllib.request
 from collections.abc import Sequence
 
-from tqdm import tqdm
-
+from minitensor.hub import copy_url
 from minitensor.serialization.atomic import replacing
 
 _MOST_BYTES = 1 << 30  # several times the largest file, so that a wrong answer cannot fill the disk
-_PATIENCE_SECONDS = 60
 
 
 def _md5() -> "hashlib._Hash":
@@ -34,20 +31,10 @@ def fetch(urls: Sequence[str], path: str, md5: str) -> None:
     for url in urls:
         try:
             with replacing(path) as temporary:
-                _copy(url, temporary)
+                copy_url(url, temporary, most_bytes=_MOST_BYTES)
                 if not has_checksum(temporary, md5):
                     raise ValueError(f"what arrived does not have the MD5 checksum {md5}")
             return
         except (OSError, ValueError, http.client.HTTPException) as error:
             failures.append(f"\n  {url}: {getattr(error, 'strerror', None) or error}")
     raise RuntimeError(f"cannot download {path}; fetch it by other means and put it there.{''.join(failures)}")
-
-
-def _copy(url: str, path: str) -> None:
-    with urllib.request.urlopen(url, timeout=_PATIENCE_SECONDS) as response, open(path, "wb") as file:
-        name = url.rpartition("/")[2]
-        with tqdm(desc=name, total=response.length, unit="B", unit_scale=True, disable=None) as progress:
-            while chunk := response.read(1 << 16):
-                progress.update(file.write(chunk))
-                if file.tell() > _MOST_BYTES:
-                    raise ValueError(f"it is longer than {_MOST_BYTES} bytes")
