@@ -14,10 +14,10 @@ class RemovableHandle:
     """Takes a hook away again, by `remove()` or at the end of a `with` block."""
 
     def __init__(self, hooks: dict[Any, Any], key: object) -> None:
-        self._hooks, self._key = hooks, key
+        self._hooks, self.id = hooks, key
 
     def remove(self) -> None:
-        self._hooks.pop(self._key, None)
+        self._hooks.pop(self.id, None)
 
     def __enter__(self) -> Self:
         return self

@@ -33,6 +33,7 @@ from minitensor.graph.mentions import Depth, Mention, Use, mentions_in
 from minitensor.graph.snapshots import CONTAINERS, Array, Contents, ContextValue, Fields, Snapshot, Table, is_plain
 from minitensor.graph.sources import Frame
 from minitensor.graph.symbols import is_traced
+from minitensor.module.hooks import GLOBAL_HOOKS
 from minitensor.module.module import Module
 from minitensor.optim.lr_scheduler import LRScheduler
 
@@ -357,6 +358,7 @@ class Watch:
         if issubclass(kind, Module) and attributes:
             for registry in filter(None, map(attributes.get, _REGISTRIES)):
                 self._pending.append((registry, Depth.CONTENTS, kind.__name__))
+            self._pending.append((GLOBAL_HOOKS, Depth.CONTENTS, "the hooks of all modules"))
 
 
 def attributes_of(value: object) -> dict[str, Any] | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from minitensor.autograd.function import Function
@@ -14,14 +14,21 @@ from minitensor.core.tensor import Tensor
 from minitensor.module.protocol import ModuleLike
 
 Gradients = tuple[Tensor | None, ...]
+Registration = Literal["parameter", "buffer", "module"]
+Event = Literal[
+    "forward_pre", "forward", "backward_pre", "backward", "save_pre", "save", "load_pre", "load", Registration
+]
 
 
 class Hook(NamedTuple):
-    event: Literal["forward_pre", "forward", "backward_pre", "backward", "save_pre", "save", "load_pre", "load"]
+    event: Event
     function: Callable[..., Any]
     with_kwargs: bool = False
     always_call: bool = False
     with_module: bool = True
+
+
+GLOBAL_HOOKS: OrderedDict[object, Hook] = OrderedDict()  # of every module, ahead of its own
 
 
 def add_hook(hooks: OrderedDict[object, Hook], hook: Hook, prepend: bool) -> RemovableHandle:
@@ -35,7 +42,65 @@ def add_hook(hooks: OrderedDict[object, Hook], hook: Hook, prepend: bool) -> Rem
 
 def hooks_for(module: Any, event: str) -> list[Hook]:
     """A list of its own, as a hook may remove itself."""
-    return [hook for hook in module._hooks.values() if hook.event == event]
+    return [hook for hook in (*GLOBAL_HOOKS.values(), *module._hooks.values()) if hook.event == event]
+
+
+def registered(kind: Registration, module: ModuleLike, name: str, member: Any) -> Any:
+    """What a module is to keep, once the hooks on registration have had their say."""
+    for hook in hooks_for(module, kind) if GLOBAL_HOOKS else ():
+        member = member if (result := hook.function(module, name, member)) is None else result
+    return member
+
+
+class _HooksOfEvent(MutableMapping[object, Callable[..., Any]]):
+    """A live view of one event's functions, by their handles' ids."""
+
+    def __init__(self, hooks: OrderedDict[object, Hook], event: Event) -> None:
+        self._hooks, self._event = hooks, event
+
+    def _now(self) -> dict[object, Hook]:
+        return {key: hook for key, hook in self._hooks.items() if hook.event == self._event}
+
+    def __iter__(self) -> Iterator[object]:
+        return iter(self._now())
+
+    def __len__(self) -> int:
+        return len(self._now())
+
+    def __getitem__(self, key: object) -> Callable[..., Any]:
+        return self._now()[key].function
+
+    def __setitem__(self, key: object, function: Callable[..., Any]) -> None:
+        if (old := self._hooks.get(key, Hook(self._event, function))).event != self._event:
+            raise KeyError(f"{key!r} is already the key of a {old.event} hook")
+        self._hooks[key] = old._replace(function=function)
+
+    def __delitem__(self, key: object) -> None:
+        if key not in self._now():
+            raise KeyError(key)
+        del self._hooks[key]
+
+    def copy(self) -> OrderedDict[object, Callable[..., Any]]:
+        return OrderedDict(self)
+
+    def __repr__(self) -> str:
+        return repr(self.copy())
+
+
+class HookTable:
+    """PyTorch's dict for one event, as an attribute. A module has one for all events, so that a call tests one."""
+
+    def __init__(self, event: Event) -> None:
+        self._event = event
+
+    def __get__(self, module: Any, owner: type | None = None) -> Any:
+        return self if module is None else _HooksOfEvent(module._hooks, self._event)
+
+    def __set__(self, module: Any, functions: Mapping[object, Callable[..., Any]]) -> None:
+        table, functions = self.__get__(module), dict(functions)
+        for key in table.keys() - functions.keys():
+            del table[key]
+        table.update(functions)
 
 
 def call_with_hooks(module: ModuleLike, /, *args: Any, **kwargs: Any) -> Any:

@@ -16,10 +16,10 @@ from minitensor.base.mode import current as current_mode
 from minitensor.base.scope import missing
 from minitensor.core.history import RemovableHandle
 from minitensor.core.offload import Offloadable
-from minitensor.core.parameter import Parameter, clear_gradients
+from minitensor.core.parameter import Buffer, Parameter, clear_gradients
 from minitensor.core.tensor import Tensor
 from minitensor.module.casting import Conversion, apply_to_own, convert_in_place
-from minitensor.module.hooks import Hook, add_hook, call_with_hooks
+from minitensor.module.hooks import GLOBAL_HOOKS, Hook, HookTable, add_hook, call_with_hooks, registered
 from minitensor.module.state import ModuleState
 from minitensor.ops.tensor.copies import parse_destination
 from minitensor.ops.tensor.creation import empty_like
@@ -59,8 +59,10 @@ class Module(ModuleState, Offloadable):
     forward: Callable[..., Any] = _forward_undefined  # a variable, so that a subclass may give it any signature
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        forward = partial(call_with_hooks, self) if self._hooks else self.forward
+        forward = partial(call_with_hooks, self) if self._hooks or GLOBAL_HOOKS else self.forward
         return current_mode().interceptor.module_call(self, forward)(*args, **kwargs)
+
+    _call_impl = __call__
 
     # Members
 
@@ -87,6 +89,8 @@ class Module(ModuleState, Offloadable):
             self.register_parameter(name, value)
         elif home == "_modules":
             self.add_module(name, value)
+        elif isinstance(value, Buffer):
+            self.register_buffer(name, value, value.persistent)
         elif home == "_buffers":
             self.register_buffer(name, value, name not in self._non_persistent_buffers_set)
         else:
@@ -134,7 +138,7 @@ class Module(ModuleState, Offloadable):
         self._check_name("parameter", name, "_parameters")
         if param is not None and not isinstance(param, Parameter):
             raise self._wrong_type("parameter", name, param, "an nn.Parameter")
-        self._parameters[name] = param
+        self._parameters[name] = None if param is None else registered("parameter", self, name, param)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """Add a tensor that is not learned. It follows `to`, and if `persistent` it is in the state dict."""
@@ -143,14 +147,14 @@ class Module(ModuleState, Offloadable):
             tensor._storage.keep()
         elif tensor is not None:
             raise self._wrong_type("buffer", name, tensor, "a tensor")
-        self._buffers[name] = tensor
+        self._buffers[name] = registered("buffer", self, name, tensor)
         (self._non_persistent_buffers_set.discard if persistent else self._non_persistent_buffers_set.add)(name)
 
     def add_module(self, name: str, module: Module | None) -> None:
         """Keep a child under this name, as assigning it would. None reserves the name."""
         self._check_name("module", name, "_modules")
         self._check_child(name, module)
-        self._modules[name] = module
+        self._modules[name] = registered("module", self, name, module)
 
     register_module = add_module
 
@@ -168,6 +172,18 @@ class Module(ModuleState, Offloadable):
                 raise AttributeError(f"get_submodule: in {target!r}, {type(module).__name__} has no module {name!r}")
             module = child
         return module
+
+    def set_submodule(self, target: str, module: Module, strict: bool = False) -> None:
+        """Put a module at a dotted path. With `strict`, there must be one there already."""
+        if not target:
+            raise ValueError("set_submodule: the target is empty")
+        if not isinstance(module, Module):
+            raise ValueError(f"set_submodule: expected an nn.Module, not {type(module).__name__}")
+        path, _, name = target.rpartition(".")
+        parent = self.get_submodule(path)
+        if (strict or hasattr(parent, name)) and not isinstance(getattr(parent, name, None), Module):
+            raise AttributeError(f"set_submodule: in {target!r}, {type(parent).__name__} has no module {name!r}")
+        setattr(parent, name, module)
 
     def get_parameter(self, target: str) -> Parameter:
         """The parameter at a dotted path, such as "layer1.0.conv1.weight"."""
@@ -201,22 +217,28 @@ class Module(ModuleState, Offloadable):
         for name, child in _present(self._modules.items()):
             yield from child.named_modules(memo, _joined(prefix, name), remove_duplicate)
 
-    def _named_members(self, registry: str, prefix: str, recurse: bool, remove_duplicate: bool) -> Iterator[Any]:
+    def _named_members(
+        self,
+        get_members_fn: Callable[[Module], Iterable[tuple[str, Any]]],
+        prefix: str = "",
+        recurse: bool = True,
+        remove_duplicate: bool = True,
+    ) -> Iterator[Any]:
         modules = self.named_modules(None, prefix, remove_duplicate) if recurse else [(prefix, self)]
-        members = ((_joined(path, name), x) for path, module in modules for name, x in vars(module)[registry].items())
+        members = ((_joined(path, name), x) for path, module in modules for name, x in get_members_fn(module))
         return _present(members, remove_duplicate)
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
         """(dotted name, parameter) pairs. A tied one comes once, under its first name, by default."""
-        return self._named_members("_parameters", prefix, recurse, remove_duplicate)
+        return self._named_members(lambda module: module._parameters.items(), prefix, recurse, remove_duplicate)
 
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Tensor]]:
         """(dotted name, buffer) pairs. A shared one comes once, under its first name, by default."""
-        return self._named_members("_buffers", prefix, recurse, remove_duplicate)
+        return self._named_members(lambda module: module._buffers.items(), prefix, recurse, remove_duplicate)
 
     def children(self) -> Iterator[Module]:
         """The modules directly within this one, once each."""
@@ -354,6 +376,9 @@ class Module(ModuleState, Offloadable):
 
     # Hooks
 
+    _forward_pre_hooks, _forward_hooks = HookTable("forward_pre"), HookTable("forward")
+    _backward_pre_hooks, _backward_hooks = HookTable("backward_pre"), HookTable("backward")
+
     def register_forward_pre_hook(
         self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
     ) -> RemovableHandle:
@@ -386,15 +411,18 @@ class Module(ModuleState, Offloadable):
         """The settings that `repr` shows between the parentheses."""
         return ""
 
+    def _get_name(self) -> str:
+        return type(self).__name__
+
     def _child_reprs(self) -> list[str]:
         return [f"({name}): {child!r}" for name, child in self._modules.items()]
 
     def __repr__(self) -> str:
         settings, children = self.extra_repr().splitlines(), self._child_reprs()
         if len(settings) <= 1 and not children:
-            return f"{type(self).__name__}({''.join(settings)})"
+            return f"{self._get_name()}({''.join(settings)})"
         body = textwrap.indent("\n".join(settings + children), "  ")
-        return f"{type(self).__name__}(\n{body}\n)"
+        return f"{self._get_name()}(\n{body}\n)"
 
 
 def _joined(prefix: str, name: str) -> str:

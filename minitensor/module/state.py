@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 from minitensor.core.history import RemovableHandle
 from minitensor.core.tensor import Tensor
 from minitensor.module import loading, stepwise_loading
-from minitensor.module.hooks import Hook, add_hook, hooks_for
+from minitensor.module.hooks import Hook, HookTable, add_hook, hooks_for
 
-_EXTRA = "_extra_state"
+EXTRA_STATE_KEY = "_extra_state"
 
 
 class ModuleState:
@@ -24,6 +24,8 @@ class ModuleState:
     _hooks: OrderedDict[object, Hook]
     _optional_state: ClassVar[tuple[str, ...]] = ()  # names that a state dict may lack
     _version = 1  # of a class's state. `_load_from_state_dict` is told the one that was saved
+    _state_dict_pre_hooks, _state_dict_hooks = HookTable("save_pre"), HookTable("save")
+    _load_state_dict_pre_hooks, _load_state_dict_post_hooks = HookTable("load_pre"), HookTable("load")
 
     def _overrides(self, name: str, base: type) -> bool:
         return name in vars(self) or getattr(type(self), name) is not getattr(base, name)
@@ -65,7 +67,7 @@ class ModuleState:
         for name, tensor in self._own_state():
             destination[prefix + name] = tensor if keep_vars else tensor.detach()
         if self._overrides("get_extra_state", ModuleState):
-            destination[prefix + _EXTRA] = self.get_extra_state()
+            destination[prefix + EXTRA_STATE_KEY] = self.get_extra_state()
 
     def register_state_dict_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
         """Call `hook(module, prefix, keep_vars)` before `state_dict` takes this module's entries."""
@@ -111,9 +113,9 @@ class ModuleState:
         error_msgs += loading.load_own(self, state_dict, prefix, local_metadata.get(stepwise_loading.ASSIGNS, False))
         names = [name for name, _ in self._own_state()]
         if self._overrides("set_extra_state", ModuleState):
-            names.append(_EXTRA)
-            if prefix + _EXTRA in state_dict:
-                self.set_extra_state(state_dict[prefix + _EXTRA])
+            names.append(EXTRA_STATE_KEY)
+            if prefix + EXTRA_STATE_KEY in state_dict:
+                self.set_extra_state(state_dict[prefix + EXTRA_STATE_KEY])
         if strict:
             given = [key.removeprefix(prefix) for key in map(str, state_dict) if key.startswith(prefix)]
             children = tuple(f"{name}." for name, child in self._modules.items() if child is not None)

@@ -3,11 +3,11 @@
 from typing import TYPE_CHECKING
 
 from minitensor.base.scope import missing as _missing
-from minitensor.nn import functional, graph, init, modules, parallel, utils
+from minitensor.nn import attention, functional, graph, init, modules, parallel, utils
 from minitensor.nn.graph import Graph
 from minitensor.nn.modules import *  # noqa: F403
 from minitensor.nn.parallel import DataParallel
-from minitensor.nn.parameter import Parameter
+from minitensor.nn.parameter import Buffer, Parameter
 
 if not TYPE_CHECKING:
 
@@ -15,5 +15,16 @@ if not TYPE_CHECKING:
         raise _missing("module 'minitensor.nn'", name)
 
 
-__all__ = ["DataParallel", "Graph", "Parameter", "functional", "graph", "init", "parallel", "utils"]
+__all__ = [
+    "Buffer",
+    "DataParallel",
+    "Graph",
+    "Parameter",
+    "attention",
+    "functional",
+    "graph",
+    "init",
+    "parallel",
+    "utils",
+]
 __all__ += modules.__all__

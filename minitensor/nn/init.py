@@ -6,17 +6,21 @@ from minitensor.base import dtypes
 from minitensor.core.generator import Generator
 from minitensor.core.grad_mode import no_grad
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.linalg.qr import qr
 from minitensor.ops.random import rand_like, randn_like
 from minitensor.ops.tensor.creation import eye
 
 __all__ = [
     "calculate_gain",
     "constant_",
+    "dirac_",
     "eye_",
     "kaiming_normal_",
     "kaiming_uniform_",
     "normal_",
     "ones_",
+    "orthogonal_",
+    "sparse_",
     "trunc_normal_",
     "uniform_",
     "xavier_normal_",
@@ -59,6 +63,42 @@ def eye_(tensor: Tensor) -> Tensor:
     if require_tensor("eye_", tensor).ndim != 2:
         raise ValueError(f"eye_: expected a matrix, got shape {list(tensor.shape)}")
     return tensor.copy_(eye(*tensor.shape, dtype=tensor.dtype, device=tensor.device))
+
+
+@no_grad()
+def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
+    """Make a convolution's weight pass each channel through unchanged, as far as each group has filters."""
+    shape = list(require_tensor("dirac_", tensor).shape)
+    if len(shape) not in (3, 4, 5):
+        raise ValueError(f"dirac_: expected 3, 4 or 5 dimensions, got shape {shape}")
+    if groups < 1 or shape[0] % groups:
+        raise ValueError(f"dirac_: groups={groups} must divide the {shape[0]} filters")
+    centres = tensor.zero_()[..., *(size // 2 for size in shape[2:])]
+    centres.unflatten(0, (groups, shape[0] // groups)).diagonal(0, 1, 2).fill_(1)
+    return tensor
+
+
+@no_grad()
+def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = None) -> Tensor:
+    """Draw a matrix whose rows or columns are orthonormal, times `gain`. All dimensions but the first count as one."""
+    if require_tensor("orthogonal_", tensor).ndim < 2:
+        raise ValueError(f"orthogonal_: needs at least 2 dimensions, got shape {list(tensor.shape)}")
+    if tensor.is_meta or not tensor.numel():
+        return tensor
+    draws = randn_like(tensor, dtype=dtypes.widened(tensor.dtype), generator=generator).flatten(1)
+    is_wide = len(draws) < draws.shape[1]
+    q, r = qr(draws.T if is_wide else draws)
+    q *= r.diagonal().sign() * gain  # without these signs, not every orthogonal matrix would be as likely
+    return tensor.copy_((q.T if is_wide else q).reshape(tensor.shape))
+
+
+@no_grad()
+def sparse_(tensor: Tensor, sparsity: float, std: float = 0.01, generator: Generator | None = None) -> Tensor:
+    """Draw a matrix of normal numbers, in which a share `sparsity` of each column is zero."""
+    if require_tensor("sparse_", tensor).ndim != 2:
+        raise ValueError(f"sparse_: expected a matrix, got shape {list(tensor.shape)}")
+    places = rand_like(tensor, dtype=dtypes.float32, generator=generator).argsort(0)
+    return tensor.normal_(0, std, generator=generator).masked_fill_(places < math.ceil(sparsity * len(tensor)), 0)
 
 
 @no_grad()
@@ -122,24 +162,29 @@ def _propose(like: Tensor, low: float, high: float, generator: Generator | None)
     return draws, (draws <= high) & (rand_like(like, generator=generator) < log_ratio.exp())
 
 
-def _fans(op: str, tensor: Tensor) -> dict[str, int]:
-    """How many inputs feed an output, and the reverse. An empty tensor has nothing to scale, so 1 will do for 0."""
+def _calculate_fan_in_and_fan_out(tensor: Tensor, op: str = "init") -> tuple[int, int]:
+    """How many inputs feed an output, and the reverse. Libraries call this and the next by PyTorch's private names."""
     shape = require_tensor(op, tensor).shape
     if len(shape) < 2:
         raise ValueError(f"{op}: fan in and fan out need at least 2 dimensions, got shape {list(shape)}")
     window = math.prod(shape[2:])
-    return {"fan_in": max(shape[1] * window, 1), "fan_out": max(shape[0] * window, 1)}
+    return shape[1] * window, shape[0] * window
 
 
+def _calculate_correct_fan(tensor: Tensor, mode: str, op: str = "init") -> int:
+    fan_in, fan_out = _calculate_fan_in_and_fan_out(tensor, op)
+    if mode.lower() not in ("fan_in", "fan_out"):
+        raise ValueError(f"{op}: mode must be 'fan_in' or 'fan_out', not {mode!r}")
+    return fan_in if mode.lower() == "fan_in" else fan_out
+
+
+# An empty tensor has nothing to scale, so in these two a fan of 1 will do for 0.
 def _xavier_std(op: str, tensor: Tensor, gain: float) -> float:
-    return gain * math.sqrt(2 / sum(_fans(op, tensor).values()))
+    return gain * math.sqrt(2 / max(sum(_calculate_fan_in_and_fan_out(tensor, op)), 1))
 
 
 def _kaiming_std(op: str, tensor: Tensor, slope: float, mode: str, nonlinearity: str) -> float:
-    fans = _fans(op, tensor)
-    if mode.lower() not in fans:
-        raise ValueError(f"{op}: mode must be 'fan_in' or 'fan_out', not {mode!r}")
-    return calculate_gain(nonlinearity, slope) / math.sqrt(fans[mode.lower()])
+    return calculate_gain(nonlinearity, slope) / math.sqrt(max(_calculate_correct_fan(tensor, mode, op), 1))
 
 
 def _uniform_with_std(tensor: Tensor, std: float, generator: Generator | None) -> Tensor:

@@ -1,5 +1,5 @@
-"""`Parameter`, at PyTorch's path."""
+"""`Parameter` and `Buffer`, at PyTorch's path."""
 
-from minitensor.core.parameter import Parameter
+from minitensor.core.parameter import Buffer, Parameter
 
-__all__ = ["Parameter"]
+__all__ = ["Buffer", "Parameter"]

@@ -1,5 +1,6 @@
 """The layers, a family to a file. `minitensor.nn` publishes them, and as in PyTorch they are found here too."""
 
+from minitensor.nn.modules import utils as utils
 from minitensor.nn.modules.activation import (
     CELU,
     ELU,
