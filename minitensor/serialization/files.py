@@ -14,11 +14,12 @@ from minitensor.serialization.writer import Writer
 File = StrPath | IO[bytes]
 
 
-def save(obj: object, f: File) -> None:
+def save(obj: object, f: File, *, pickle_protocol: int = 2, _use_new_zipfile_serialization: bool = True) -> None:
     """Write `obj` as a safetensors file, to a path or to a binary file object. A path is replaced atomically.
 
     `obj` is made of tensors, dicts, lists, tuples, strings, numbers, None, sizes, dtypes, devices, and NumPy numbers
-    and arrays. Tensors that share a storage are stored once, and share one again when loaded.
+    and arrays. Tensors that share a storage are stored once, and share one again when loaded. Any other object is
+    stored as its class's name and its state. PyTorch's two options are accepted, and change nothing.
     """
     if isinstance(f, str | os.PathLike):
         Writer(obj).to_path(os.fsdecode(f))
@@ -33,8 +34,8 @@ def load(
     """Read what `save` or `torch.save` wrote, a plain safetensors file, or the shards that a JSON index lists.
 
     `map_location` is a device, a dict from saved devices' names to devices, or a function of a storage and its saved
-    device's name that returns a storage or None. Nothing in a file is ever run, whatever `weights_only` says. A
-    damaged file raises `LoadError`.
+    device's name that returns a storage or None. Whatever `weights_only` says, only plain values and the classes in
+    `safe_globals` are rebuilt. A damaged file raises `LoadError`.
 
     With `mmap` and a path, tensors for a remat device stay in the file until they are used, and are dropped again at no
     cost until they are written. The file may then be replaced, as `save` does, but must not be written in place.

@@ -14,7 +14,7 @@ from minitensor.serialization.errors import Unreadable, interpreting
 from minitensor.serialization.header import CODES, DTYPES, Header
 from minitensor.serialization.limits import natural, of_type, parse_json
 
-FORMAT = 1
+FORMAT = 2  # which adds objects. A file with none is written in format 1, so that earlier releases read it
 
 _KEY = "minitensor"
 _MARK = {"format": "pt"}  # without which Hugging Face's loaders refuse a file that has metadata
@@ -29,8 +29,9 @@ class Manifest(NamedTuple):
     crc32: dict[str, int]  # of each entry's bytes, unless another tool has rewritten the file
 
 
-def to_metadata(manifest: Manifest, entries: Mapping[str, Spec]) -> dict[str, str]:
-    fields = {_FORMAT_FIELD: FORMAT, _CHECKSUM_FIELD: _checksum(manifest, entries), **manifest._asdict()}
+def to_metadata(manifest: Manifest, entries: Mapping[str, Spec], has_objects: bool) -> dict[str, str]:
+    number = FORMAT if has_objects else 1
+    fields = {_FORMAT_FIELD: number, _CHECKSUM_FIELD: _checksum(manifest, entries), **manifest._asdict()}
     return {**_MARK, _KEY: json.dumps(fields, separators=(",", ":"))}
 
 

@@ -87,8 +87,8 @@ def _uuid(blank: None, state: Any) -> UUID:
 
 
 def _defaultdict(factory: Any = None) -> defaultdict[Any, Any]:
-    if factory is not None and factory not in _FACTORIES:
-        raise ValueError("a defaultdict's factory must be dict, list, int or float")
+    if isinstance(factory, Maker) or not (factory is None or callable(factory)):
+        raise ValueError("a defaultdict's factory must be dict, list, set, int, float, or one of the safe globals")
     return defaultdict(factory)
 
 
@@ -104,7 +104,7 @@ NAMES: dict[str, Any] = {
     "builtins.range": Maker(range),
     "builtins.xrange": Maker(range),
     "builtins.slice": Maker(slice),
-    "builtins.set": Maker(lambda members: set(of_type(list, members))),
+    "builtins.set": Maker(lambda members: set(of_type(list, members)), value=set),
     "collections.Counter": Maker(lambda counts: Counter(of_type(dict, counts))),
     "collections.OrderedDict": Maker(
         lambda pairs=None: OrderedDict([] if pairs is None else of_type(list, pairs)), with_metadata

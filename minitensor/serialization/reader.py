@@ -10,7 +10,7 @@ from minitensor.base.spec import Spec
 from minitensor.core.pickling import rebuild
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor
-from minitensor.serialization import header, manifest, packing, structure
+from minitensor.serialization import allowed, header, manifest, packing, plain_values, structure
 from minitensor.serialization.errors import Unreadable, interpreting
 from minitensor.serialization.header import Header
 from minitensor.serialization.placement import Placement, fill
@@ -26,9 +26,16 @@ def read(stream: BinaryIO, placement: Placement, allow_more: bool) -> Any:
         return {name: _whole(storages[number], spec) for number, (name, spec) in enumerate(layout.entries.items())}
     with interpreting("its manifest"):
         devices = packing.saved_devices(contents.tensors)
+        names = plain_values.NAMES | allowed.makers()
+        if refused := sorted(structure.names_in(contents.structure) - names.keys()):
+            raise Unreadable(
+                f"it holds objects of {', '.join(refused):.1000} (nothing in it was run). If you trust the file, allow "
+                "those with serialization.safe_globals or add_safe_globals"
+            )
     storages = _storages(stream, layout, contents.storages, devices, contents.crc32, placement)
     with interpreting("its manifest"):
-        return structure.decode(contents.structure, [packing.unpack(record, storages) for record in contents.tensors])
+        tensors = [packing.unpack(record, storages) for record in contents.tensors]
+        return structure.decode(contents.structure, tensors, names)
 
 
 def _whole(storage: Storage, spec: Spec) -> Tensor:

@@ -1,14 +1,19 @@
 """Nested values to JSON and back.
 
 What JSON keeps exactly stands for itself. All else is an object of one key, `{tag: payload}`, and a tensor's payload
-is its place in a list that travels beside the JSON.
+is its place in a list that travels beside the JSON. Any other object is what its `__reduce_ex__` gives: the name of its
+class, and arguments, state and items.
 """
 
+import copyreg
 import math
 import re
 import struct
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from enum import Enum
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,15 +23,18 @@ from minitensor.base.devices import CPU, device
 from minitensor.base.spec import Size
 from minitensor.core.exchange import carrier, from_numpy, to_numpy
 from minitensor.core.parameter import Parameter
+from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor
 from minitensor.serialization import limits
+from minitensor.serialization.allowed import name_of
 from minitensor.serialization.limits import natural, naturals, of_type
+from minitensor.serialization.unpickling import Maker
 
 Path = tuple[str | int, ...]  # the keys and indices that lead to a value
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _NUMPY_NUMBER = re.compile(r"[<>|][biufc]\d{1,2}")
-_SAVABLE = "tensors, dicts, lists, tuples, strings, numbers, None, sizes, dtypes, devices and numeric NumPy arrays"
+_NEW = vars(copyreg)["__newobj__"]
 
 
 class Found(NamedTuple):
@@ -34,13 +42,33 @@ class Found(NamedTuple):
     path: Path  # where it was first met
 
 
-def encode(obj: object) -> tuple[Any, list[Found]]:
+class Encoded(NamedTuple):
+    structure: Any
+    found: list[Found]
+    has_objects: bool  # which format 1 cannot hold
+
+
+def encode(obj: object) -> Encoded:
     encoder = _Encoder()
-    return encoder.encode(obj, ()), encoder.found
+    return Encoded(encoder.encode(obj, ()), encoder.found, encoder.has_objects)
 
 
-def decode(structure: Any, tensors: Sequence[Tensor]) -> Any:
-    return _Decoder(tensors).decode(structure, 0)
+def decode(structure: Any, tensors: Sequence[Tensor], names: Mapping[str, Any]) -> Any:
+    """`names` gives a `Maker` or a constant for each of `names_in(structure)`."""
+    return _Decoder(tensors, names).decode(structure, 0)
+
+
+def names_in(structure: Any) -> set[str]:
+    """Those of the classes and functions."""
+    names, pending = set(), [structure]
+    while pending:
+        if type(node := pending.pop()) is list:
+            pending += node
+        elif type(node) is dict and "global" in node:
+            names.add(of_type(str, node["global"]))
+        elif type(node) is dict:
+            pending += node.values()
+    return names
 
 
 def with_metadata(state: OrderedDict[Any, Any], attributes: Any) -> OrderedDict[Any, Any]:
@@ -63,15 +91,40 @@ def _is_int64(value: object) -> bool:
     return type(value) is int and -(2**63) <= value < 2**63
 
 
+def _refusal(value: Any, path: Path, reason: object) -> TypeError:
+    name = f"ndarray of {value.dtype}" if type(value) is np.ndarray else type(value).__qualname__
+    advice = "; save its state_dict() instead" * hasattr(type(value), "state_dict")
+    return TypeError(f"save: cannot save {_where(path)}, of type {name}: {reason}{advice}")
+
+
+def _reduced(value: Any, path: Path) -> tuple[Any, ...]:
+    """The callable, the arguments, the state and the items, as `Maker.build` takes them."""
+    if isinstance(value, Tensor | Storage | np.ndarray | np.generic):
+        raise _refusal(value, path, "data is saved only as a plain tensor, a parameter or a NumPy array of numbers")
+    if isinstance(value, Enum):
+        return type(value), [value.value], None, []
+    try:
+        parts = copyreg.dispatch_table.get(type(value), lambda x: x.__reduce_ex__(2))(value)
+    except TypeError as error:
+        raise _refusal(value, path, error) from None
+    if isinstance(parts, str) or len(parts) > 5:
+        raise _refusal(value, path, "it does not reduce to a class, arguments and a state")
+    maker, arguments, state, members, pairs = (*parts, None, None, None)[:5]
+    return maker, list(arguments), state, [*(members or ()), *(part for pair in pairs or () for part in pair)]
+
+
 class _Encoder:
     def __init__(self) -> None:
         self.found: list[Found] = []
+        self.has_objects = False
+        self._numbers: dict[int, int] = {}  # by the id of an object, in the order in which they end
+        self._kept: list[object] = []  # what reducing made, so that no id is used again
         self._places: dict[int, int] = {}  # by the id of a tensor or an array
         self._enclosing: dict[int, Path] = {}  # by the id of a container
         self._values, self._characters = 1, 0
 
     def encode(self, value: Any, path: Path) -> Any:
-        # Exact types only: a subclass would come back as something else.
+        # Exact types only: a subclass is an object, so that it comes back as itself.
         kind = type(value)
         if value is None or kind is bool or _is_int64(value) or (kind is float and math.isfinite(value)):
             return value
@@ -99,29 +152,52 @@ class _Encoder:
             return {"numpy_scalar": [value.dtype.str, value.tobytes().hex()]}
         if kind is np.ndarray and _NUMPY_NUMBER.fullmatch(value.dtype.str):
             return {"numpy_array": [value.dtype.str, list(value.shape), self._place(value, path)]}
-        name = f"ndarray of {value.dtype}" if kind is np.ndarray else kind.__qualname__
-        advice = "save its state_dict() instead" if hasattr(kind, "state_dict") else f"a file holds only {_SAVABLE}"
-        raise TypeError(f"save: cannot save {_where(path)}, of type {name}; {advice}")
+        self.has_objects = True
+        if kind is bytes:
+            self._spend(path, characters=2 * len(value))
+            return {"bytes": value.hex()}
+        if isinstance(value, type | FunctionType | BuiltinFunctionType):
+            return self._global(value, path)
+        return {"again": self._numbers[id(value)]} if id(value) in self._numbers else self._object(value, path)
 
-    def _container(self, value: Any, path: Path) -> Any:
+    def _global(self, value: Any, path: Path) -> Any:
+        if not getattr(value, "__module__", None) or not getattr(value, "__name__", "").isidentifier():
+            raise _refusal(value, path, "it has no name to be found by")
+        self._spend(path, characters=len(name := name_of(value)))
+        return {"global": name}
+
+    def _object(self, value: Any, path: Path) -> Any:
+        self._kept.append(parts := _reduced(value, path))
+        maker, arguments, state, items = parts
+        tag, (maker, *arguments) = ("object", arguments) if maker is _NEW else ("call", (maker, *arguments))
+        with self._inside(value, path):
+            self._spend(path, values=3)
+            fields = {"<arguments>": arguments, "<state>": state, "<items>": items}
+            payload = [self._global(maker, path), *(self.encode(x, (*path, step)) for step, x in fields.items())]
+        self._numbers[id(value)] = len(self._numbers)
+        return {tag: payload}
+
+    @contextmanager
+    def _inside(self, value: Any, path: Path) -> Iterator[None]:
         if id(value) in self._enclosing:
             raise ValueError(f"save: {_where(path)} is {_where(self._enclosing[id(value)])} again, which makes a cycle")
         if len(path) >= limits.MAX_DEPTH:
             raise ValueError(f"save: {_where(path)} is nested more than {limits.MAX_DEPTH} deep")
         self._enclosing[id(value)] = path
-        encoded: Any
-        if isinstance(value, dict):
+        yield
+        del self._enclosing[id(value)]
+
+    def _container(self, value: Any, path: Path) -> Any:
+        with self._inside(value, path):
+            if not isinstance(value, dict):
+                self._spend(path, values=len(value))
+                items = [self.encode(item, (*path, index)) for index, item in enumerate(value)]
+                return items if type(value) is list else {"tuple": items}
             self._spend(path, values=2 * len(value))
             pairs = [self._pair(key, item, path, index) for index, (key, item) in enumerate(value.items())]
-            encoded = {"dict" if type(value) is dict else "ordered_dict": pairs}
             if metadata := getattr(value, "_metadata", None):
-                encoded = {"state_dict": [pairs, self.encode(metadata, (*path, "_metadata"))]}
-        else:
-            self._spend(path, values=len(value))
-            items = [self.encode(item, (*path, index)) for index, item in enumerate(value)]
-            encoded = items if type(value) is list else {"tuple": items}
-        del self._enclosing[id(value)]
-        return encoded
+                return {"state_dict": [pairs, self.encode(metadata, (*path, "_metadata"))]}
+            return {"dict" if type(value) is dict else "ordered_dict": pairs}
 
     def _pair(self, key: Any, item: Any, path: Path, index: int) -> list[Any]:
         unnamed = f"<key {index}>"
@@ -155,8 +231,9 @@ def _tensor_over(array: np.ndarray) -> Tensor:
 
 
 class _Decoder:
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._tensors = tensors
+    def __init__(self, tensors: Sequence[Tensor], names: Mapping[str, Any]) -> None:
+        self._tensors, self._names = tensors, names
+        self._objects: list[Any] = []
         self._values = 1
 
     def decode(self, node: Any, depth: int) -> Any:
@@ -183,6 +260,16 @@ class _Decoder:
                 return self._array(*payload)
             case "numpy_str":
                 return np.str_(of_type(str, self.decode(payload, depth)))
+            case "global":
+                return named.as_value() if type(named := self._names[payload]) is Maker else named
+            case "object" | "call":
+                maker = of_type(Maker, self._names[payload[0]["global"]])
+                arguments, state, items = self._items(payload[1:], depth)
+                maker = maker if tag == "call" else maker.without_init()
+                self._objects.append(maker.build(of_type(list, arguments), state, of_type(list, items)))
+                return self._objects[-1]
+            case "again":
+                return self._objects[natural(payload)]
         return _LEAVES[tag](payload)
 
     def _items(self, nodes: Any, depth: int) -> list[Any]:
@@ -215,6 +302,7 @@ def _numpy_scalar(code: Any, digits: Any) -> np.generic:
 
 _LEAVES: dict[str, Callable[[Any], Any]] = {
     "str": lambda digits: bytes.fromhex(digits).decode(errors="surrogatepass"),
+    "bytes": bytes.fromhex,
     "int": lambda digits: int(digits, 16),
     "float": lambda digits: struct.unpack(">d", int(digits, 16).to_bytes(8))[0],
     "dtype": dtypes.named,

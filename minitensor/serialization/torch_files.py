@@ -13,7 +13,7 @@ from typing import IO, Any, BinaryIO, cast
 
 from minitensor.base import dtypes
 from minitensor.core.storage import Storage
-from minitensor.serialization import header, limits, unpickling
+from minitensor.serialization import allowed, header, limits, unpickling
 from minitensor.serialization.errors import Unreadable, interpreting
 from minitensor.serialization.limits import natural, of_type
 from minitensor.serialization.placement import Placement, fill
@@ -82,7 +82,7 @@ def read_older_form(stream: BinaryIO, placement: Placement, allow_more: bool) ->
         if not of_type(dict, machine)["little_endian"]:
             raise Unreadable(_BIG_ENDIAN)
     storages = _Storages(placement)
-    pickle = unpickling.parse(stream, NAMES, storages.refer)
+    pickle = unpickling.parse(stream, allowed.makers() | NAMES, storages.refer)
     keys = unpickling.build(unpickling.parse(stream, {}))
     with interpreting("its list of storages"):
         if sorted(of_type(str, key) for key in of_type(list, keys)) != sorted(storages.nbytes):
@@ -154,7 +154,8 @@ def _read_archive(archive: zipfile.ZipFile, members: dict[str, zipfile.ZipInfo],
         raise Unreadable(_BIG_ENDIAN)
     storages = _Storages(placement)
     with archive.open(members["data.pkl"]) as member:
-        pickle = unpickling.parse(cast(BinaryIO, member), NAMES, storages.refer, members["data.pkl"].file_size)
+        size = members["data.pkl"].file_size
+        pickle = unpickling.parse(cast(BinaryIO, member), allowed.makers() | NAMES, storages.refer, size)
         if member.read(1):  # reaching the end is also what checks the checksum
             raise Unreadable("it is damaged: bytes follow the end of its pickle")
     for key, nbytes in storages.nbytes.items():

@@ -1,7 +1,7 @@
 """Reading a pickle as data. Python's own unpickler is never used, and nothing is imported on a file's word.
 
 `parse` turns the instructions into a tree, in which a call is only noted down. `build` then makes values of the tree,
-with the functions of a fixed table and no others.
+with the functions of a given table and no others.
 """
 
 import pickletools
@@ -31,6 +31,34 @@ class Maker(NamedTuple):
     make: Callable[..., Any]
     finish: Callable[[Any, Any], Any] | None = None
     passable: bool = False  # whether it may be an argument of another
+    new: Callable[..., Any] | None = None  # makes an object without its `__init__`, where that differs from `make`
+    value: Any = None  # the class or the function itself, if a file may hold that
+
+    def without_init(self) -> "Maker":
+        return self._replace(make=self.new or self.make)
+
+    def as_value(self) -> Any:
+        if self.value is None and not self.passable:
+            raise ValueError("it holds a function or a class as a value")
+        return self if self.value is None else self.value
+
+    def build(self, arguments: list[Any], state: Any, items: list[Any]) -> Any:
+        """`items` are a container's members, or a dict's keys and values in turn."""
+        value = self.make(*arguments)
+        if self.finish:
+            value = self.finish(value, state)
+        elif state is not None:
+            raise ValueError(f"a {type(value).__name__} has no state")
+        if not items:
+            return value
+        if isinstance(value, dict):
+            for key, item in zip(items[::2], items[1::2], strict=True):
+                value[key] = item
+        elif isinstance(value, deque | list):
+            value.extend(items)
+        else:
+            of_type(set, value).update(items)
+        return value
 
 
 _DICT, _SET = Maker(dict), Maker(set)
@@ -40,7 +68,7 @@ _DICT, _SET = Maker(dict), Maker(set)
 class _Call:
     maker: Maker
     arguments: tuple[Any, ...] = ()
-    items: list[Any] = field(default_factory=list)  # a set's or a deque's members, or a dict's keys and values in turn
+    items: list[Any] = field(default_factory=list)
     state: Any = None
 
 
@@ -135,7 +163,8 @@ class _Parser:
                 return self._named(*(of_type(str, part) for part in self._take(2)))
             case "REDUCE" | "NEWOBJ":
                 maker, arguments = self._take(2)
-                return _Call(of_type(Maker, maker), of_type(tuple, arguments))
+                maker = of_type(Maker, maker)
+                return _Call(maker if instruction == "REDUCE" else maker.without_init(), of_type(tuple, arguments))
             case "BINPERSID" if self._outside:
                 return _Call(Maker(self._outside(self.stack.pop())))
         raise Unreadable(f"its pickle has the instruction {instruction}, which is not supported")
@@ -145,7 +174,8 @@ class _Parser:
         if full not in self._names:
             raise Unreadable(
                 f"its pickle names {full!r:.200}, which is refused (nothing in it was run). Only plain values and "
-                "dense tensors of minitensor's dtypes load; of a model, save the state_dict()"
+                "dense tensors of minitensor's dtypes load, and what serialization.add_safe_globals allows; of a "
+                "model, save the state_dict()"
             )
         return self._names[full]
 
@@ -201,8 +231,8 @@ class _Builder:
         self._values_left -= 1
         if self._values_left < 0:
             raise ValueError(f"it has more than {limits.MAX_VALUES} values")
-        if type(node) is Maker and not node.passable:
-            raise ValueError("it holds a function or a class as a value")
+        if type(node) is Maker:
+            return node.as_value()
         if type(node) not in (list, tuple, _Call):
             return node
         if depth >= limits.MAX_DEPTH:
@@ -220,19 +250,9 @@ class _Builder:
         return [self.build(node, depth + 1) for node in nodes]
 
     def _call(self, call: _Call, depth: int) -> Any:
-        value = call.maker.make(*self._each(call.arguments, depth))
-        if call.maker.finish:
-            value = call.maker.finish(value, self.build(call.state, depth + 1))
-        elif call.state is not None:
-            raise ValueError(f"a {type(value).__name__} has no state")
-        if items := self._each(call.items, depth):
-            if isinstance(value, dict):
-                for key, item in zip(items[::2], items[1::2], strict=True):
-                    value[key] = item
-            elif isinstance(value, deque):
-                value.extend(items)
-            else:
-                of_type(set, value).update(items)
+        arguments = self._each(call.arguments, depth)
+        state = None if call.state is None else self.build(call.state, depth + 1)
+        value = call.maker.build(arguments, state, self._each(call.items, depth))
         if isinstance(value, bytes | bytearray | np.ndarray):
             self._bytes_left -= value.nbytes if isinstance(value, np.ndarray) else len(value)
             if self._bytes_left < 0:

@@ -17,14 +17,14 @@ class Writer:
 
     def __init__(self, obj: object) -> None:
         mode.current().interceptor.needs_values("a file that is saved")
-        encoded, found = structure.encode(obj)
+        encoded, found, has_objects = structure.encode(obj)
         packed = packing.pack(found)
         self._entries = packed.entries
         self._crc32 = {name: _checksum(entry) for name, entry in self._entries.items()}
         specs = {name: entry.spec.like() for name, entry in self._entries.items()}
         contents = manifest.Manifest(encoded, packed.tensors, packed.storages, self._crc32)
         try:
-            self._header = header.encode(specs, manifest.to_metadata(contents, specs))
+            self._header = header.encode(specs, manifest.to_metadata(contents, specs, has_objects))
         except ValueError as error:
             raise ValueError(f"save: {error}; put long lists in tensors") from None
         self._order = header.in_file_order(specs)

@@ -89,8 +89,8 @@ def test_checksums_say_what_is_damaged(refused):
 
 
 def test_a_newer_format_is_refused_whatever_else_it_holds(refused):
-    manifest = {"minitensor": '{"minitensor_format":2}'}
-    refused(joined({"__metadata__": manifest}), "format 2, newer than this minitensor's 1")
+    manifest = {"minitensor": '{"minitensor_format":3}'}
+    refused(joined({"__metadata__": manifest}), "format 3, newer than this minitensor's 2")
 
 
 class MakesFolder:

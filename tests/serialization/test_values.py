@@ -1,5 +1,5 @@
+import argparse
 import collections
-import enum
 import math
 import re
 import struct
@@ -87,6 +87,9 @@ class Subclass(flow.Tensor):
 
 
 class Model:
+    def __reduce_ex__(self, protocol):
+        raise TypeError("it holds a lock")
+
     def state_dict(self):
         return {}
 
@@ -94,17 +97,14 @@ class Model:
 @pytest.mark.parametrize(
     ("value", "message"),
     [
-        ({1, 2}, "of type set"),
-        (Model(), "of type Model; save its state_dict()"),
-        (len, "of type builtin_function_or_method"),
-        (Path("x"), "Path"),
-        (collections.defaultdict(list), "of type defaultdict"),
-        (collections.namedtuple("Pair", "a b")(1, 2), "of type Pair"),
-        (enum.IntEnum("Level", "LOW").LOW, "of type Level"),
+        (Model(), "of type Model: it holds a lock; save its state_dict()"),
+        (lambda: 0, "of type function: it has no name"),
+        ([].append, "of type builtin_function_or_method"),
+        (argparse.Namespace(rows=(row for row in ())), "['<state>']['rows'], of type generator"),
         (object.__new__(Subclass), "of type Subclass"),
         (np.array([None]), "of type ndarray of object"),
         (np.datetime64("2020"), "of type datetime64"),
-        ({frozenset(): 1}, "['<key 0>'], of type frozenset"),
+        ({lambda: 0: 1}, "['<key 0>'], of type function"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
