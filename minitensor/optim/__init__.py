@@ -7,6 +7,7 @@ from minitensor.optim import lr_scheduler
 from minitensor.optim.adadelta import Adadelta
 from minitensor.optim.adagrad import Adagrad
 from minitensor.optim.adam import Adam, AdamW
+from minitensor.optim.adam_variants import Adamax, NAdam, RAdam
 from minitensor.optim.optimizer import Optimizer
 from minitensor.optim.rmsprop import RMSprop
 from minitensor.optim.sgd import SGD
@@ -17,4 +18,16 @@ if not TYPE_CHECKING:
         raise _missing("module 'minitensor.optim'", name)
 
 
-__all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Optimizer", "RMSprop", "lr_scheduler"]
+__all__ = [
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "NAdam",
+    "Optimizer",
+    "RAdam",
+    "RMSprop",
+    "lr_scheduler",
+]

@@ -1,4 +1,4 @@
-"""Adam, and AdamW."""
+"""Adam, AdamW, and what they share with their variants."""
 
 from collections.abc import Mapping, Sized
 from typing import Any, ClassVar
@@ -9,7 +9,25 @@ from minitensor.optim.optimizer import Group, Optimizer, Params
 __all__ = ["Adam", "AdamW"]
 
 
-class Adam(Optimizer):
+class WithBetas(Optimizer):
+    """An optimizer that keeps two running statistics of the gradient, which decay by `betas`."""
+
+    _NOT_NEGATIVE: ClassVar[tuple[str, ...]] = "lr", "eps", "weight_decay"
+
+    def _check_options(self, group: Group) -> None:
+        super()._check_options(group)
+        betas = group["betas"]
+        if not isinstance(betas, Sized) or len(betas) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
+            raise ValueError(f"{type(self).__name__}: betas must be two numbers from 0 to below 1, got {betas}")
+
+    def _rates(self, group: Group) -> tuple[float | None, ...]:
+        lr, decay, (beta1, beta2) = float(group["lr"]), float(group["weight_decay"]), map(float, group["betas"])
+        is_decoupled = decay and group.get("decoupled_weight_decay")
+        added, shrink = (None, 1 - lr * decay) if is_decoupled else (decay or None, None)
+        return added, lr, beta1, beta2, 1 - beta1, 1 - beta2, float(group["eps"]), shrink
+
+
+class Adam(WithBetas):
     """Keeps running means `m` of the gradient and `v` of its square, and moves by `lr * m / (sqrt(v) + eps)`.
 
     With `do_bias_correction`, both means are corrected for having started at zero. `amsgrad` divides by the largest `v`
@@ -25,7 +43,6 @@ class Adam(Optimizer):
         "max_exp_avg_sq": "max_v",
     }
     _STATE = "step", "exp_avg", "exp_avg_sq"
-    _NOT_NEGATIVE = "lr", "eps", "weight_decay"
     _FLAGS = "maximize", "amsgrad"
 
     def __init__(
@@ -52,17 +69,9 @@ class Adam(Optimizer):
         oneflows = {} if do_bias_correction else {"do_bias_correction": False}  # else the groups have PyTorch's keys
         super().__init__(params, rates | flags | hints | oneflows)
 
-    def _check_options(self, group: Group) -> None:
-        super()._check_options(group)
-        betas = group["betas"]
-        if not isinstance(betas, Sized) or len(betas) != 2 or not all(0 <= beta < 1 for beta in group["betas"]):
-            raise ValueError(f"{type(self).__name__}: betas must be two numbers from 0 to below 1, got {betas}")
-
     def _rates(self, group: Group) -> tuple[float | None, ...]:
-        lr, decay, (beta1, beta2) = float(group["lr"]), float(group["weight_decay"]), map(float, group["betas"])
-        added, shrink = (None, 1 - lr * decay) if decay and group["decoupled_weight_decay"] else (decay or None, None)
         uncorrected = () if group.get("do_bias_correction", True) else (0.0, 0.0)  # betas that leave no bias
-        return added, lr, beta1, beta2, 1 - beta1, 1 - beta2, float(group["eps"]), shrink, *uncorrected
+        return *super()._rates(group), *uncorrected
 
     def _state_names(self, group: Group) -> tuple[str, ...]:
         return (*self._STATE, "max_exp_avg_sq") if group["amsgrad"] else self._STATE

@@ -1,6 +1,7 @@
-"""Hooks around an optimizer's step, whichever class defines that step."""
+"""Hooks around an optimizer's step, whichever class defines that step, and around saving and loading its state."""
 
 import functools
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -53,3 +54,44 @@ class StepHooks:
     def register_step_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
         """Call `hook(optimizer, args, kwargs)` after each step."""
         return self._add_step_hook(hook, comes_first=False)
+
+
+class StateHooks:
+    _state_hooks: OrderedDict[object, tuple[str, Callable[..., Any]]] | None = None
+
+    def _add_state_hook(self, event: str, hook: Callable[..., Any], prepend: bool) -> RemovableHandle:
+        if not callable(hook):
+            raise TypeError(f"a hook on the state must be callable, not {type(hook).__name__}")
+        if self._state_hooks is None:
+            self._state_hooks = OrderedDict()
+        self._state_hooks[key := object()] = event, hook
+        self._state_hooks.move_to_end(key, last=not prepend)
+        return RemovableHandle(self._state_hooks, key)
+
+    def _state_hooks_for(self, event: str) -> list[Callable[..., Any]]:
+        return [hook for when, hook in (self._state_hooks or {}).values() if when == event]
+
+    def _announce(self, event: str) -> None:
+        for hook in self._state_hooks_for(event):
+            hook(self)
+
+    def _edited(self, event: str, state_dict: dict[str, Any]) -> dict[str, Any]:
+        for hook in self._state_hooks_for(event):
+            state_dict = state_dict if (result := hook(self, state_dict)) is None else result
+        return state_dict
+
+    def register_state_dict_pre_hook(self, hook: Callable[..., Any], prepend: bool = False) -> RemovableHandle:
+        """Call `hook(optimizer)` before `state_dict`."""
+        return self._add_state_hook("save_pre", hook, prepend)
+
+    def register_state_dict_post_hook(self, hook: Callable[..., Any], prepend: bool = False) -> RemovableHandle:
+        """Call `hook(optimizer, state_dict)` on the result of `state_dict`. It may return another."""
+        return self._add_state_hook("save", hook, prepend)
+
+    def register_load_state_dict_pre_hook(self, hook: Callable[..., Any], prepend: bool = False) -> RemovableHandle:
+        """Call `hook(optimizer, state_dict)` on a shallow copy of what is to be loaded. It may return another."""
+        return self._add_state_hook("load_pre", hook, prepend)
+
+    def register_load_state_dict_post_hook(self, hook: Callable[..., Any], prepend: bool = False) -> RemovableHandle:
+        """Call `hook(optimizer)` after `load_state_dict`."""
+        return self._add_state_hook("load", hook, prepend)

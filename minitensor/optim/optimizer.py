@@ -22,10 +22,11 @@ from minitensor.core.parameter import clear_gradients
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.optim.clipping import checked_limit, checked_order, clip_gradients_
 from minitensor.ops.optim.foreach import batches, cut
+from minitensor.ops.optim.lists import rows_by_device_and_dtype
 from minitensor.ops.optim.resuming import Pass
 from minitensor.ops.optim.updates import PendingCall, Rates, Update
 from minitensor.ops.tensor.creation import zeros, zeros_like
-from minitensor.optim.hooks import StepHooks
+from minitensor.optim.hooks import StateHooks, StepHooks
 from minitensor.vm.runtime import can_spill
 
 __all__ = ["Optimizer"]
@@ -33,6 +34,21 @@ __all__ = ["Optimizer"]
 Group = dict[str, Any]
 Params = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
 State = dict[str, Any]
+
+_SCALARS = "step", "mu_product"  # the state that is one number for each parameter
+
+# What other libraries' optimizers import from this path in PyTorch.
+ParamsT = Params
+required = object()  # the default of an option that each group has to give
+
+
+def _default_to_fused_or_foreach(params: Params, differentiable: bool, use_fused: bool = False) -> tuple[bool, bool]:
+    """Neither: the `_foreach_` functions are no faster than a loop, and hold all their results at once."""
+    return False, False
+
+
+def _get_capturable_supported_devices(supports_xla: bool = True) -> list[str]:
+    return ["cuda"]
 
 
 def _ordered(owner: str, params: Any) -> list[Any]:
@@ -43,7 +59,7 @@ def _ordered(owner: str, params: Any) -> list[Any]:
     return list(params)
 
 
-class Optimizer(StepHooks, Offloadable):
+class Optimizer(StepHooks, StateHooks, Offloadable):
     """`params` are tensors, named tensors, or dicts with "params" and the options in which they differ from `defaults`.
 
     A subclass defines `step`, and keeps what it knows of a parameter in the dict `self.state[parameter]`, and
@@ -100,9 +116,9 @@ class Optimizer(StepHooks, Offloadable):
             value = state.get(name)
             if isinstance(value, Tensor):
                 is_like_parameter = value.is_floating_point() and value.shape == parameter.shape
-                fits = value.numel() == 1 if name == "step" else is_like_parameter
+                fits = value.numel() == 1 if name in _SCALARS else is_like_parameter
             else:
-                fits = value is None or (name == "step" and isinstance(value, int | float))
+                fits = value is None or (name in _SCALARS and isinstance(value, int | float))
             if not fits:
                 found = value._spec if isinstance(value, Tensor) else type(value).__name__
                 raise ValueError(f"{where}: parameter {index} is {parameter._spec}, but its {name} is {found}")
@@ -123,6 +139,8 @@ class Optimizer(StepHooks, Offloadable):
         group = {"params": params} | self.defaults | param_group | {"params": params}
         if params and all(isinstance(item, tuple) for item in params):
             group["param_names"], group["params"] = map(list, zip(*params, strict=True))
+        if absent := [name for name, value in group.items() if value is required]:
+            raise ValueError(f"{owner}: a parameter group has no value for the required option {absent[0]}")
         seen = set(self._parameters())
         for place, parameter in enumerate(group["params"]):
             spec = require_tensor(owner, parameter, f"parameter {place}")
@@ -134,6 +152,11 @@ class Optimizer(StepHooks, Offloadable):
         self._check_options(group)
         param_group.update(group)
         self.param_groups.append(param_group)
+
+    _group_tensors_by_device_and_dtype = staticmethod(rows_by_device_and_dtype)
+
+    def _accelerator_graph_capture_health_check(self) -> None:
+        """Subclasses call this, which in PyTorch refuses a step while a CUDA graph is captured. No program can here."""
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients, or fill them with zeros. A step skips a parameter that has none."""
@@ -198,12 +221,12 @@ class Optimizer(StepHooks, Offloadable):
 
     def _width(self, group: Group) -> int:
         """How many tensors of a parameter's size its update takes."""
-        return 2 + sum(name != "step" for name in self._state_names(group))
+        return 2 + sum(name not in _SCALARS for name in self._state_names(group))
 
     def _new_state(self, group: Group, parameter: Tensor) -> dict[str, Tensor]:
         return {
             name: zeros((), dtype=dtypes.float32, device=parameter.device)
-            if name == "step"
+            if name in _SCALARS
             else zeros_like(parameter, dtype=dtypes.widened(parameter.dtype))
             for name in self._state_names(group)
         }
@@ -281,19 +304,22 @@ class Optimizer(StepHooks, Offloadable):
 
     def state_dict(self) -> dict[str, Any]:
         """The "state" by parameter number, and the "param_groups". Its tensors are the optimizer's own, not copies."""
+        self._announce("save_pre")
         numbers = {parameter: number for number, parameter in enumerate(self._parameters())}
         state = {number: self.state[x] for x, number in numbers.items() if x in self.state}
         state = {key: x for key, x in state.items() if not isinstance(x, dict) or x}
         state |= {key: x for key, x in self.state.items() if not isinstance(key, Tensor)}
-        return {
+        saved = {
             "state": {key: copy.copy(x) if isinstance(x, dict) else x for key, x in state.items()},
             "param_groups": [{**group, "params": [numbers[x] for x in group["params"]]} for group in self.param_groups],
         }
+        return self._edited("save", saved)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take a copy of saved options and state. On an error the optimizer is unchanged."""
         where = f"{type(self).__name__}.load_state_dict"
-        if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
+        state_dict = self._edited("load_pre", dict(state_dict)) if isinstance(state_dict, Mapping) else {}
+        if not {"state", "param_groups"} <= state_dict.keys():
             raise ValueError(f"{where}: expected a dict with the keys 'state' and 'param_groups'")
         mode.current().interceptor.on_change(where, self._parameters())
         saved_groups = state_dict["param_groups"]
@@ -323,6 +349,7 @@ class Optimizer(StepHooks, Offloadable):
             group.update(loaded)
         self.state = state  # a wrapper may have a property for it
         self.__setstate__({"state": state, "param_groups": self.param_groups})
+        self._announce("load")
 
     @no_grad()
     def _copy_of_state(self, parameter: Tensor, saved: Any) -> Any:
@@ -340,7 +367,7 @@ class Optimizer(StepHooks, Offloadable):
 
     def __getstate__(self) -> dict[str, Any]:
         """As in PyTorch, a copy or a pickle has no hooks."""
-        return {name: value for name, value in vars(self).items() if name != "_step_hooks"}
+        return {name: value for name, value in vars(self).items() if name not in ("_step_hooks", "_state_hooks")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Unpickling and `load_state_dict` end here, so a subclass may extend it to bring old state up to date."""
@@ -361,7 +388,7 @@ def _gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
 @functools.lru_cache(maxsize=4096)
 def _state_spec(name: str, parameter: Spec) -> Spec:
     """A count is float32, as in PyTorch's checkpoints. In half precision, squares would underflow and means stall."""
-    if name == "step":
+    if name in _SCALARS:
         return make_spec((), dtypes.float32, parameter.device)
     return make_spec(parameter.shape, dtypes.widened(parameter.dtype), parameter.device, parameter.strides)
 

@@ -15,6 +15,7 @@ from tests.support import assert_close
 KINDS = {
     "sgd": lambda p: optim.SGD(p, 0.1, momentum=0.9, dampening=0.3, weight_decay=0.01),
     "adam": lambda p: optim.AdamW(p, 0.1, amsgrad=True),
+    "nadam": lambda p: optim.NAdam(p, 0.1),
     "rmsprop": lambda p: optim.RMSprop(p, 0.1, momentum=0.9, centered=True, weight_decay=0.01),
     "adagrad": lambda p: optim.Adagrad(p, 0.1, lr_decay=0.3, initial_accumulator_value=0.2),
     "adadelta": lambda p: optim.Adadelta(p, 0.1, maximize=True),

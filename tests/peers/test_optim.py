@@ -42,6 +42,12 @@ ADAPTIVE = [
     ("Adam", {"betas": (0.5, 0.6), "amsgrad": True, "weight_decay": 0.1, "maximize": True}),
     ("Adam", {"betas": (0.0, 0.0), "weight_decay": 0.1, "decoupled_weight_decay": True}),
     ("AdamW", {"eps": 0.01}),
+    ("Adamax", {}),
+    ("Adamax", {"betas": (0.5, 0.6), "weight_decay": 0.1, "maximize": True}),
+    ("NAdam", {"weight_decay": 0.1}),
+    ("NAdam", {"momentum_decay": 2.0, "weight_decay": 0.1, "decoupled_weight_decay": True, "maximize": True}),
+    ("RAdam", {"weight_decay": 0.1}),
+    ("RAdam", {"betas": (0.5, 0.9), "weight_decay": 0.1, "decoupled_weight_decay": True, "maximize": True}),
     ("RMSprop", {}),
     ("RMSprop", {"momentum": 0.5, "weight_decay": 0.1}),
     ("RMSprop", {"alpha": 0.8, "centered": True, "momentum": 0.5, "maximize": True}),
@@ -68,7 +74,7 @@ def test_an_adaptive_optimizer_matches_and_goes_on_from_pytorchs_state(kind, opt
     assert_close(descend(flow, ours, 2), descend(torch, theirs, 2), rtol=1e-12, atol=1e-14)
 
 
-@pytest.mark.parametrize("kind", ["SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "Adadelta"])
+@pytest.mark.parametrize("kind", ["SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta"])
 def test_signatures_match(kind):
     ours, theirs = (inspect.signature(getattr(library.optim, kind)).parameters.values() for library in (flow, torch))
     ours = [x for x in ours if x.name not in ("do_bias_correction", "contiguous_params")]  # OneFlow's

@@ -3,7 +3,8 @@
 A complement, such as `1 - beta`, is a rate of its own: in float32 the subtraction would lose most of its digits.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from minitensor.base import dtypes
 from minitensor.base.dtypes import dtype
@@ -31,6 +32,14 @@ def _mean_square(old: Expr, value: Expr, keep: Expr, gain: Expr) -> Expr:
     return keep * old + gain * value * value
 
 
+def _moments(x: Element, beta1: Expr, beta2: Expr, gain1: Expr, gain2: Expr) -> tuple[Expr, Expr]:
+    return beta1 * x.state[0] + gain1 * x.gradient, _mean_square(x.state[1], x.gradient, beta2, gain2)
+
+
+def _shrunk(x: Element, shrink: Expr | None) -> Expr:
+    return shrink * x.parameter if shrink else x.parameter
+
+
 def _adam(
     x: Element,
     step_size: Expr,
@@ -43,43 +52,114 @@ def _adam(
     shrink: Expr | None,
     amsgrad: bool,
 ) -> list[Expr]:
-    mean, square = beta1 * x.state[0] + gain1 * x.gradient, _mean_square(x.state[1], x.gradient, beta2, gain2)
+    mean, square = _moments(x, beta1, beta2, gain1, gain2)
     squares = [square, call("maximum", x.state[2], square)] if amsgrad else [square]
-    start = shrink * x.parameter if shrink else x.parameter
-    return [start - step_size * (mean / (call("sqrt", squares[-1]) * root_correction + eps)), mean, *squares]
+    move = mean / (call("sqrt", squares[-1]) * root_correction + eps)
+    return [_shrunk(x, shrink) - step_size * move, mean, *squares]
 
 
-def _infer_corrections(operands: Sequence[Spec], kind: dtype) -> tuple[Spec, Spec]:
-    check_scalars(operands)
-    return (make_spec([len(operands) - 3], kind, operands[0].device),) * 2
+def _gathered(plan: Plan, numbers: Sequence[Expr]) -> Buffer:
+    vector = plan.temporary("float32", [len(numbers) * _COUNTS_APART]).slice(0, 0, len(numbers), _COUNTS_APART)
+    plan.map_each([{vector.slice(0, place, 1).reshape(): number} for place, number in enumerate(numbers)])
+    return vector
 
 
-def _corrections(plan: Plan, step_sizes: Buffer, roots: Buffer, operands: Sequence[Expr], kind: dtype) -> None:
-    *counts, lr, beta1, beta2 = operands
-    gathered = plan.temporary("float32", [len(counts) * _COUNTS_APART]).slice(0, 0, len(counts), _COUNTS_APART)
-    plan.map_each([{gathered.slice(0, place, 1).reshape(): count} for place, count in enumerate(counts)])
-    steps = gathered.to("float64") + 1.0
-    first, second = (1.0 - call("pow", beta, steps) for beta in (beta1, beta2))
-    plan.map({step_sizes: lr / first, roots: 1.0 / call("sqrt", second)})
+def _by_step(name: str, formula: Callable[..., Sequence[Expr]], outputs: str, rates: int, scalars: int = 0) -> Op:
+    """The record of an op that gives each parameter the numbers for its next step, computed in float64.
+
+    Its operands are the counts of steps, any other `scalars` of the state, and `rates`. So are the formula's, with the
+    counts increased by one.
+    """
+    results = len(outputs.split())
+
+    def infer(operands: Sequence[Spec], kind: dtype) -> tuple[Spec, ...]:
+        check_scalars(operands)
+        return (make_spec([(len(operands) - rates) // (1 + scalars)], kind, operands[0].device),) * results
+
+    def kernel(plan: Plan, *arguments: Any) -> None:
+        *outs, operands, _ = arguments
+        count = outs[0].numel
+        counts, *others = (_gathered(plan, operands[n * count : (n + 1) * count]) for n in range(1 + scalars))
+        plan.map(dict(zip(outs, formula(counts.to("float64") + 1.0, *others, *operands[-rates:]), strict=True)))
+
+    return Op(name, "*operands", infer, kernel, attrs="dtype", outputs=outputs, numbers="operands")
 
 
-# For each parameter's next step, `lr / (1 - beta1**step)` and `1 / sqrt(1 - beta2**step)`, computed in float64.
-ADAM_CORRECTIONS = Op(
-    "adam_corrections",
-    "*operands",
-    _infer_corrections,
-    _corrections,
-    attrs="dtype",
-    outputs="step_sizes roots",
-    numbers="operands",
-)
+def _numbers(op: Op, parameter: Tensor, *operands: Any) -> Sequence[Tensor]:
+    return apply(op, operands, (dtypes.widened(parameter._spec.dtype),))
 
 
-def _with_corrections(parameter: Tensor, counts: Sequence[Tensor], rates: Rates) -> Rates:
+def _correction(beta: Expr, step: Expr) -> Expr:
+    """What a running mean that started at zero has to be divided by."""
+    return 1.0 - call("pow", beta, step)
+
+
+def _corrections(step: Expr, lr: Expr, beta1: Expr, beta2: Expr) -> list[Expr]:
+    return [lr / _correction(beta1, step), 1.0 / call("sqrt", _correction(beta2, step))]
+
+
+ADAM_CORRECTIONS = _by_step("adam_corrections", _corrections, "step_sizes roots", rates=3)
+
+
+def _with_corrections(parameter: Tensor, state: object, counts: Sequence[Tensor], rates: Rates) -> Rates:
     """The betas to correct for are the first two, unless two others follow the formula's rates."""
     (decay, lr, *others), betas = rates[:8], rates[8:] or rates[2:4]
-    corrections = apply(ADAM_CORRECTIONS, (*counts, lr, *betas), (dtypes.widened(parameter._spec.dtype),))
-    return decay, *corrections, *others
+    return decay, *_numbers(ADAM_CORRECTIONS, parameter, *counts, lr, *betas), *others
+
+
+def _adamax(x: Element, step_size: Expr, _: Expr, *rates: Any) -> list[Expr]:
+    beta1, beta2, gain1, _, eps, _ = rates
+    mean = beta1 * x.state[0] + gain1 * x.gradient
+    peak = call("maximum", beta2 * x.state[1], call("abs", x.gradient) + eps)
+    return [x.parameter - step_size * (mean / peak), mean, peak]
+
+
+def _radam(x: Element, plain: Expr, adaptive: Expr, *rates: Any) -> list[Expr]:
+    *averaging, eps, shrink = rates
+    mean, square = _moments(x, *averaging)
+    rate = where(adaptive.eq(0.0), plain, adaptive / (call("sqrt", square) + eps))
+    return [_shrunk(x, shrink) - rate * mean, mean, square]
+
+
+def _rectified(step: Expr, lr: Expr, beta1: Expr, beta2: Expr) -> list[Expr]:
+    """The second rate is zero while the mean of squares spans too few steps for its variance to be bounded."""
+    plain, second, longest = lr / _correction(beta1, step), _correction(beta2, step), 2.0 / (1.0 - beta2) - 1.0
+    span = longest - 2.0 * step * call("pow", beta2, step) / second
+    ratio = (span - 4.0) * (span - 2.0) * longest / ((longest - 4.0) * (longest - 2.0) * span)
+    return [plain, where(span > 5.0, plain * call("sqrt", ratio * second), 0.0)]
+
+
+RADAM_RATES = _by_step("radam_rates", _rectified, "plain adaptive", rates=3)
+
+
+def _with_rectification(parameter: Tensor, state: object, counts: Sequence[Tensor], rates: Rates) -> Rates:
+    decay, lr, *others = rates
+    return decay, *_numbers(RADAM_RATES, parameter, *counts, lr, *others[:2]), *others
+
+
+def _nadam(x: Element, of_gradient: Expr, of_mean: Expr, root: Expr, product: Expr, *rates: Any) -> list[Expr]:
+    *averaging, eps, shrink = rates
+    mean, square = _moments(x, *averaging)
+    move = (of_gradient * x.gradient + of_mean * mean) / (call("sqrt", square) * root + eps)
+    return [_shrunk(x, shrink) - move, mean, square, product]
+
+
+def _looking_ahead(step: Expr, product: Expr, lr: Expr, beta1: Expr, beta2: Expr, decay: Expr) -> list[Expr]:
+    """`product` is that of all momenta so far, which is kept in float32."""
+    now, later = (beta1 * (1.0 - 0.5 * call("pow", 0.96, n * decay)) for n in (step, step + 1.0))
+    product = (product * now.to("float32")).to("float64")
+    root = 1.0 / call("sqrt", _correction(beta2, step))
+    return [lr * (1.0 - now) / (1.0 - product), lr * later / (1.0 - product * later), root, product]
+
+
+NADAM_RATES = _by_step("nadam_rates", _looking_ahead, "of_gradient of_mean roots products", rates=4, scalars=1)
+
+
+def _with_momenta(
+    parameter: Tensor, state: Sequence[Sequence[Tensor]], counts: Sequence[Tensor], rates: Rates
+) -> Rates:
+    decay, lr, *others, momentum_decay = rates
+    return decay, *_numbers(NADAM_RATES, parameter, *counts, *state[-1], lr, *others[:2], momentum_decay), *others
 
 
 def _rmsprop(
@@ -109,6 +189,9 @@ def _adadelta(x: Element, lr: Expr, rho: Expr, gain: Expr, eps: Expr) -> list[Ex
 
 SGD = Update(update_op("sgd", _sgd, "nesterov"))
 ADAM = Update(update_op("adam", _adam, "amsgrad"), _with_corrections)
+ADAMAX = Update(update_op("adamax", _adamax), _with_corrections)
+RADAM = Update(update_op("radam", _radam), _with_rectification)
+NADAM = Update(update_op("nadam", _nadam, scalars=1), _with_momenta)
 RMSPROP = Update(update_op("rmsprop", _rmsprop, "centered"))
 ADAGRAD = Update(update_op("adagrad", _adagrad))
 ADADELTA = Update(update_op("adadelta", _adadelta))

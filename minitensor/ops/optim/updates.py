@@ -5,6 +5,7 @@ kind of state, the counts of steps if it keeps any, and the gradients. Then come
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from minitensor.base import dtypes
@@ -31,10 +32,10 @@ class Element(NamedTuple):
 
 
 class Update(NamedTuple):
-    """An update's op. `derive(parameter, counts, rates)` turns the rates into those that its formula reads."""
+    """An update's op. `derive(parameter, state, counts, rates)` turns the rates into those that its formula reads."""
 
     op: Op
-    derive: Callable[[Tensor, Sequence[Tensor], Rates], Rates] | None = None
+    derive: Callable[[Tensor, Sequence[Sequence[Tensor]], Sequence[Tensor], Rates], Rates] | None = None
 
     def call(
         self,
@@ -50,7 +51,7 @@ class Update(NamedTuple):
         rates, running it allocates nothing. `rates` begin with the weight decay, and `variant` with `maximize`.
         """
         operands = [x for kind in (parameters, *state, counts, gradients) for x in kind]
-        numbers = self.derive(parameters[0], counts, rates) if self.derive else rates
+        numbers = self.derive(parameters[0], state, counts, rates) if self.derive else rates
         return self.op, (*operands, *numbers, skip), (len(parameters), len(state), bool(counts), *variant)
 
 
@@ -68,18 +69,18 @@ def _split(operands: Sequence[Any], count: int, state_kinds: int, has_counts: bo
     return rows, operands[gradients + count : -1]
 
 
-def _infer(operands: Sequence[Spec], *attrs: Any) -> tuple[Spec, ...]:
+def _infer(scalars: int, operands: Sequence[Spec], *attrs: Any) -> tuple[Spec, ...]:
     (rows, rates), skip = _split(operands, *attrs[:3]), operands[-1]
     for (parameter, *state), step, gradient in rows:
         floats_only(parameter)
         wide = parameter.like(dtype=dtypes.widened(parameter.dtype))
-        for other in (*state, gradient):
+        for other in (*state[: len(state) - scalars], gradient):
             if other.like(dtype=dtypes.widened(other.dtype)) is not wide:
                 raise RuntimeError(
                     f"a {parameter} parameter on {parameter.device} does not match "
                     f"its {other} gradient or state on {other.device}"
                 )
-        check_scalars([step])
+        check_scalars([step, *state[len(state) - scalars :]])
     check_scalars([rate for rate in rates if rate and rate.shape != (len(rows),)])
     if skip and (skip.ndim or skip.dtype is not dtypes.bool_):
         raise RuntimeError(f"the flag that skips a step must be a 0-dim bool tensor, not {skip}")
@@ -96,29 +97,35 @@ def _own(rate: Expr | None, place: int) -> Any:
     return rate.slice(0, place, 1).reshape() if isinstance(rate, Buffer) and rate.shape else rate
 
 
-def update_op(name: str, formula: Callable[..., Sequence[Expr]], flags: str = "") -> Op:
-    """The record of an update. `formula(element, *rates, *flags)` gives the new parameter and the new state."""
+def update_op(name: str, formula: Callable[..., Sequence[Expr]], flags: str = "", scalars: int = 0) -> Op:
+    """The record of an update. `formula(element, *rates, *flags)` gives the new parameter and the new state.
+
+    The last `scalars` kinds of state are one number for each parameter.
+    """
 
     def kernel(plan: Plan, *arguments: Any) -> None:
         operands, count, state_kinds, has_counts, maximize, *chosen = arguments[-5 - len(flags.split()) :]
         (rows, given), skip = _split(operands, count, state_kinds, has_counts), operands[-1]
         dtype = widened(operands[0].dtype)
         decay, *rates = read_scalars(plan, given, dtype)
-        updates = []
+        updates, of_numbers = [], []
         for place, (targets, step, gradient) in enumerate(rows):
             parameter, *state = (x.widen() for x in targets)
             downhill = -gradient if maximize else gradient.widen()
             direction = downhill + decay * parameter if decay else downhill
             element = Element(parameter, direction, state, step and step.to(dtype))
             values = formula(element, *(_own(rate, place) for rate in rates), *chosen)
-            updates.append({x: _unless(skip, x, value) for x, value in zip(targets, values, strict=True)})
+            writes = [(x, _unless(skip, x, value)) for x, value in zip(targets, values, strict=True)]
+            updates.append(dict(writes[: len(writes) - scalars]))
+            if step:
+                of_numbers.append({step: _unless(skip, step, step + 1.0), **dict(writes[len(writes) - scalars :])})
         plan.map_each(updates)
-        plan.map_each([{step: _unless(skip, step, step + 1.0)} for _, step, _ in rows if step])
+        plan.map_each(of_numbers)
 
     return Op(
         name,
         "*operands",
-        _infer,
+        partial(_infer, scalars),
         kernel,
         attrs=f"count state_kinds has_counts maximize {flags}",
         numbers="operands",

@@ -33,6 +33,7 @@ class LRScheduler:
     """A subclass defines `get_lr`. Making a schedule sets the rates for epoch `last_epoch + 1`."""
 
     _unsaved: tuple[str, ...] = ("optimizer", "_is_initial")
+    _step_count = 0  # of the calls of `step`, with the one that sets the first rates. accelerate adds to it
 
     @taking_last_step
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
@@ -123,6 +124,7 @@ class LRScheduler:
     def step(self, epoch: float | None = None) -> None:
         """Go on by one epoch, or to `epoch`, with the rates that this schedule alone would have given it."""
         self._side_effect()
+        self._step_count += 1
         self.last_epoch = self.last_epoch + 1 if epoch is None else self._checked_epoch(epoch)
         self._set_rates(self.get_lr() if epoch is None else self._get_closed_form_lr())
         self._last_lr = self._rates()

@@ -22,6 +22,7 @@ def update(name, kind, formula, state, **options):
         optimizer = kind([parameter], LR, **options)
         optimizer.state[parameter] = dict(zip(state, values, strict=True), step=tensor(float(STEPS_TAKEN)))
         group = optimizer.param_groups[0]
+        optimizer.state[parameter] |= optimizer._ready_state(group, parameter) if kind is flow.optim.NAdam else {}
         optimizer._update(group, [parameter], [gradient], optimizer._rates(group))
         return parameter, *values
 
@@ -47,6 +48,24 @@ def adam(p, g, m, v, *largest):
     m, v, step = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g**2, STEPS_TAKEN + 1
     squares = [v, *(np.maximum(v, x) for x in largest)]
     return p - LR * m / (1 - 0.9**step) / (np.sqrt(squares[-1] / (1 - 0.999**step)) + EPS), m, *squares
+
+
+def adamax(p, g, m, u):
+    m, u = 0.9 * m + 0.1 * g, np.maximum(0.999 * u, abs(g) + EPS)
+    return p - LR * m / (1 - 0.9 ** (STEPS_TAKEN + 1)) / u, m, u
+
+
+def radam(p, g, m, v):
+    """In the first five steps, which are not adaptive."""
+    _, m, v = adam(p, g, m, v)
+    return p - LR * m / (1 - 0.9 ** (STEPS_TAKEN + 1)), m, v
+
+
+def nadam(p, g, m, v):
+    """With no decay the momentum stays at half of the first beta, here 0.25, whose products float32 holds exactly."""
+    m, v = 0.5 * m + 0.5 * g, 0.999 * v + 0.001 * g**2
+    ahead = g + 0.25 / (1 - 0.25**2) * m
+    return p - LR * ahead / (np.sqrt(v / (1 - 0.999 ** (STEPS_TAKEN + 1))) + EPS), m, v
 
 
 def rmsprop(p, g, v, mean, velocity):
@@ -132,6 +151,9 @@ ROWS = [
         momentum=0.5,
         centered=True,
     ),
+    update("adamax", flow.optim.Adamax, adamax, {"exp_avg": X, "exp_inf": POSITIVE}, eps=EPS),
+    update("radam", flow.optim.RAdam, radam, MOMENTS, eps=EPS),
+    update("nadam", flow.optim.NAdam, nadam, MOMENTS, betas=(0.5, 0.999), eps=EPS, momentum_decay=0),
     update("adagrad", flow.optim.Adagrad, adagrad, {"sum": POSITIVE}, eps=EPS, lr_decay=0.3),
     update("adadelta", flow.optim.Adadelta, adadelta, {"square_avg": POSITIVE, "acc_delta": POSITIVE}, eps=EPS),
     each("scale_each_", 0.3, lambda x: x * 0.3),
