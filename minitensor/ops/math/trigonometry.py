@@ -29,13 +29,13 @@ def _half_exp(x: Expr) -> Expr:
     return root * 0.5 * root
 
 
-def _sinh(x: Expr) -> Expr:
+def sinh_of(x: Expr) -> Expr:
     size = call("abs", x)
     excess = call("expm1", size)
     return call("copysign", expression.where(size > 40, _half_exp(x), (excess + excess / (excess + 1)) * 0.5), x)
 
 
-def _cosh(x: Expr) -> Expr:
+def cosh_of(x: Expr) -> Expr:
     half = _half_exp(x)
     return half + 0.25 / half
 
@@ -46,7 +46,7 @@ def _log1p_or_far(size: Expr, excess: Expr) -> Expr:
     return call("log1p", expression.where(far, size, excess)) + far.to(excess.dtype) * math.log(2)
 
 
-def _asinh(x: Expr) -> Expr:
+def asinh_of(x: Expr) -> Expr:
     size, square = call("abs", x), x * x
     return call("copysign", _log1p_or_far(size, size + square / (1 + call("sqrt", 1 + square))), x)
 
@@ -60,7 +60,7 @@ def _atanh(x: Expr) -> Expr:
     return call("copysign", call("log1p", (size + size) / (1 - size)) * 0.5, x)
 
 
-def _hypot(x: Expr, y: Expr) -> Expr:
+def hypot_of(x: Expr, y: Expr) -> Expr:
     """Scaling by a power of two keeps the squares in range, and rounds nothing."""
     x, y = call("abs", x), call("abs", y)
     longer, (edge, shift) = call("maximum", x, y), (2.0**500, 2.0**600) if x.dtype == "float64" else (2.0**50, 2.0**90)
@@ -78,9 +78,9 @@ TAN = smooth("tan", lambda x: x.cos() ** -2, lambda x: call("sin", x) / call("co
 ASIN = smooth("asin", lambda x: (1 - x * x).rsqrt(), lambda x: call("atan2", x, _other_side(x)), "float32_on_cuda")
 ACOS = smooth("acos", lambda x: -(1 - x * x).rsqrt(), lambda x: call("atan2", _other_side(x), x), "float32_on_cuda")
 ATAN = smooth("atan", lambda x: 1 / (1 + x * x), lambda x: call("atan2", x, 1), "keep")
-SINH = smooth("sinh", lambda x: x.cosh(), _sinh, "float32_on_cuda")
-COSH = smooth("cosh", lambda x: x.sinh(), _cosh, "float32_on_cuda")
-ASINH = smooth("asinh", lambda x: (x * x + 1).rsqrt(), _asinh, "keep")
+SINH = smooth("sinh", lambda x: x.cosh(), sinh_of, "float32_on_cuda")
+COSH = smooth("cosh", lambda x: x.sinh(), cosh_of, "float32_on_cuda")
+ASINH = smooth("asinh", lambda x: (x * x + 1).rsqrt(), asinh_of, "keep")
 ACOSH = smooth("acosh", lambda x: (x * x - 1).rsqrt(), _acosh, "keep")
 ATANH = smooth("atanh", lambda x: 1 / (1 - x * x), _atanh, "keep")
 ATAN2 = pointwise(
@@ -94,7 +94,7 @@ HYPOT = pointwise(
     "hypot",
     "x y",
     {"x": lambda g, x, out: g * (x / out), "y": lambda g, y, out: g * (y / out)},
-    formula=_hypot,
+    formula=hypot_of,
     compute=floats_only,
 )
 
