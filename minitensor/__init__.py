@@ -28,7 +28,14 @@ from minitensor import (
 )
 from minitensor import methods as _methods
 from minitensor import old_pickles as _old_pickles
+from minitensor.accelerator import get_device_module
 from minitensor.amp import GradScaler, autocast, get_autocast_dtype, is_autocast_enabled
+from minitensor.backends.determinism import (
+    are_deterministic_algorithms_enabled,
+    get_deterministic_debug_mode,
+    set_deterministic_debug_mode,
+    use_deterministic_algorithms,
+)
 from minitensor.backends.precision import get_float32_matmul_precision, set_float32_matmul_precision
 from minitensor.base import interrupts as _interrupts
 from minitensor.base.devices import device
@@ -373,6 +380,7 @@ __all__ = [
     "arctan",
     "arctan2",
     "arctanh",
+    "are_deterministic_algorithms_enabled",
     "argmax",
     "argmin",
     "argsort",
@@ -509,6 +517,8 @@ __all__ = [
     "get_autocast_dtype",
     "get_default_device",
     "get_default_dtype",
+    "get_deterministic_debug_mode",
+    "get_device_module",
     "get_float32_matmul_precision",
     "get_num_threads",
     "get_rng_state",
@@ -666,6 +676,7 @@ __all__ = [
     "set_default_device",
     "set_default_dtype",
     "set_default_tensor_type",
+    "set_deterministic_debug_mode",
     "set_float32_matmul_precision",
     "set_grad_enabled",
     "set_num_threads",
@@ -722,6 +733,7 @@ __all__ = [
     "unique",
     "unique_consecutive",
     "unsqueeze",
+    "use_deterministic_algorithms",
     "utils",
     "var",
     "var_mean",

@@ -7,8 +7,11 @@ from minitensor.vm.executor import prepared as _prepared
 from minitensor_kernels.cpu import threads as _threads
 
 __all__ = [
+    "current_device",
+    "device_count",
     "empty_cache",
     "get_num_threads",
+    "is_available",
     "max_memory_allocated",
     "max_memory_reserved",
     "memory_allocated",
@@ -17,7 +20,27 @@ __all__ = [
     "memory_summary",
     "reset_peak_memory_stats",
     "set_num_threads",
+    "synchronize",
 ]
+
+
+def is_available() -> bool:
+    """Always True."""
+    return True
+
+
+def device_count() -> int:
+    """Always 1, however many cores there are."""
+    return 1
+
+
+def current_device() -> str:
+    """Always "cpu"."""
+    return "cpu"
+
+
+def synchronize(device: object = None) -> None:
+    """Do nothing, as an op on the CPU has ended when it returns."""
 
 
 def memory_allocated() -> int:

@@ -124,7 +124,8 @@ def patches(path):
 
 def test_no_file_patches_another():
     found = {dotted(path): patched for path in LIBRARY if (patched := list(patches(path)))}
-    assert found == {"minitensor.backends.cudnn": ["sys.modules[__name__].__class__"]}  # its way to have properties
+    own_class = ["sys.modules[__name__].__class__"]  # a module's way to have properties
+    assert found == {"minitensor.backends": own_class, "minitensor.backends.cudnn": own_class}
 
 
 def test_importing_changes_only_two_things_in_python():

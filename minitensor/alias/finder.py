@@ -11,11 +11,12 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from minitensor.alias import inert
-from minitensor.alias.names import MOVED, PRIVATE, VERSIONS, home_of
+from minitensor.alias.names import FILES, MOVED, PRIVATE, VERSIONS, home_of
 
 
 def exists(name: str) -> bool:
-    return name.partition(".")[0] in VERSIONS and (home_of(name) is not None or name in inert.MODULES)
+    is_ours = name.partition(".")[0] in VERSIONS
+    return is_ours and (home_of(name) is not None or name in MOVED or name in inert.MODULES)
 
 
 def _is_dunder(name: str) -> bool:
@@ -40,6 +41,10 @@ class Alias(ModuleType):
         if home is not None and path not in PRIVATE and hasattr(home, name):
             member = getattr(home, name)
             return importlib.import_module(path) if isinstance(member, ModuleType) and exists(path) else member
+        if self.__name__ in FILES and name in getattr(
+            package := home_of(self.__name__.rpartition(".")[0]), "__all__", ()
+        ):
+            return getattr(package, name)
         if name in (placeholders := inert.MODULES.get(self.__name__, {})):
             return placeholders[name]
         if not _is_dunder(name) and exists(path):  # PyTorch imports most of its packages unasked
@@ -68,7 +73,12 @@ class Alias(ModuleType):
             super().__delattr__(name)
 
     def __dir__(self) -> Iterable[str]:
-        names = {*vars(self), *dir(home_of(self.__name__) or self.__class__), *inert.MODULES.get(self.__name__, ())}
+        names = {
+            *vars(self),
+            *dir(home_of(self.__name__) or self.__class__),
+            *inert.MODULES.get(self.__name__, ()),
+            *MOVED.get(self.__name__, ()),
+        }
         return [name for name in names if f"{self.__name__}.{name}" not in PRIVATE]
 
 

@@ -13,13 +13,16 @@ from collections import defaultdict
 from typing import Any, NoReturn
 
 from minitensor import compiler
-from minitensor.alias.names import VERSIONS, TorchVersion
+from minitensor.alias.names import TorchVersion
 
 # The names of each module, which has `torch.` left off.
 _FALSE = {
     "_dynamo": "is_compiling",
     "distributed": "is_gloo_available is_mpi_available is_nccl_available is_ucc_available is_xccl_available",
     "distributed.distributed_c10d": "is_xccl_available",
+    "backends.mkl": "is_available",
+    "backends.mkldnn": "is_available",
+    "backends.mps": "is_macos_or_newer",
     "cuda": "is_current_stream_capturing",
     "jit": "is_scripting is_tracing",
     "mps": "is_available",
@@ -32,17 +35,26 @@ _DECORATORS = {
     "fx": "wrap",
     "jit": "export ignore interface script script_if_tracing unused",
 }
-_HINTS = {"_C": "_log_api_usage_once", "_dynamo": "graph_break mark_dynamic mark_static mark_static_address reset"}
+_HINTS = {
+    "": "set_num_interop_threads",
+    "_C": "_log_api_usage_once",
+    "_dynamo": "graph_break mark_dynamic mark_static mark_static_address reset",
+    "backends.cuda": "enable_cudnn_sdp enable_flash_sdp enable_math_sdp enable_mem_efficient_sdp",
+    "cuda": "ipc_collect",
+    "cuda.nvtx": "mark range_pop range_push",
+    "multiprocessing": "set_sharing_strategy",
+    "utils.data.graph_settings": "apply_shuffle_settings",  # of data pipes, and there are none
+}
 _FSDP = "BackwardPrefetch CPUOffload FullyShardedDataParallel MixedPrecision ShardingStrategy StateDictType"
 _PLACEMENTS = "Partial Placement Replicate Shard"
 _UNBUILT = {
-    "": "SymBool SymFloat SymInt Stream compiled_with_cxx11_abi sparse_coo_tensor svd_lowrank",
+    "": "SymBool SymFloat SymInt compiled_with_cxx11_abi sparse_coo_tensor svd_lowrank",
     "_C": "Graph Value",
     "_dynamo.eval_frame": "OptimizedModule",
     "_higher_order_ops.associative_scan": "associative_scan",
     "_subclasses": "FakeTensor",
     "_subclasses.fake_tensor": "FakeTensor",
-    "cuda": "CUDAGraph Stream StreamContext graph",
+    "cuda": "CUDAGraph StreamContext graph",
     "distributed": "DeviceMesh all_to_all_single get_process_group_ranks init_device_mesh",
     "distributed._composable.fsdp": "fully_shard",
     "distributed._functional_collectives": "all_to_all_single_autograd wait_tensor",
@@ -58,7 +70,9 @@ _UNBUILT = {
     "distributions.wishart": "Wishart",
     "export": "ExportedProgram export",
     "fx": "GraphModule Proxy symbolic_trace",
+    "hub": "help list load",
     "jit": "ScriptModule load save trace",
+    "nn": "BatchNorm3d Conv3d ConvTranspose3d SyncBatchNorm",
     "nn.attention.flex_attention": "AuxRequest BlockMask create_block_mask flex_attention",
     "onnx": "export",
     "optim": "Adamax",
@@ -69,13 +83,12 @@ _VALUES: dict[str, dict[str, object]] = {
     "_C": {"_get_privateuse1_backend_name": lambda: "privateuseone"},
     "_dynamo": {"config": types.SimpleNamespace()},
     "_dynamo._trace_wrapped_higher_order_op": {"TransformGetItemToIndex": contextlib.nullcontext},
+    "cuda": {"default_generators": ()},  # one generator serves every device
     "jit": {"Final": typing.Final, "annotate": lambda the_type, the_value: the_value},
     "jit.annotations": {"Dict": dict, "List": list, "Optional": typing.Optional, "Tuple": tuple},
     "nn.attention.flex_attention": {"_DEFAULT_SPARSE_BLOCK_SIZE": 128},
     "torch_version": {"TorchVersion": TorchVersion},
     "types": {"Number": int | float | bool},
-    # No binary that was built for PyTorch's CUDA will work, whether or not there is a GPU.
-    "version": {"__version__": VERSIONS["torch"], "cuda": None, "hip": None, "xpu": None},
     "xpu": {"device_count": lambda: 0},
 }
 

@@ -35,17 +35,47 @@ VERSIONS = {"torch": TorchVersion("2.13.0+minitensor"), "torchvision": TorchVers
 # A module that is not here has the same place under its parent's home: `torch.nn.init` is `minitensor.nn.init`.
 HOMES = {
     "torch": "minitensor",
+    "torch.autograd.profiler": "minitensor.profiler",
     "torch.distributed.distributed_c10d": "minitensor.distributed",
     "torch.distributed.run": "minitensor.distributed.launch",
     "torch.multiprocessing.spawn": "minitensor.distributed.spawning",
-    "torch.nn.parallel.data_parallel": "minitensor.nn.parallel",
-    "torch.nn.parallel.distributed": "minitensor.nn.parallel",
     "torch.utils.data._utils.collate": "minitensor.utils.data.collate",
+    "torch.version": "minitensor.alias.version",
     "torchvision": "minitensor.vision",
 }
 
+# The files of PyTorch's packages. minitensor cuts its own differently, so the package answers for what a file lacks.
+_FILES = {
+    "autograd": "anomaly_mode function grad_mode gradcheck",
+    "cuda": "graphs memory random streams",
+    "distributions": "bernoulli beta binomial categorical cauchy chi2 dirichlet distribution exponential gamma "
+    "geometric gumbel half_cauchy half_normal independent kl laplace log_normal mixture_same_family multinomial "
+    "multivariate_normal negative_binomial normal one_hot_categorical poisson relaxed_bernoulli relaxed_categorical "
+    "studentT transformed_distribution transforms uniform wishart",
+    "nn.modules": "activation batchnorm channelshuffle container conv distance dropout flatten fold instancenorm "
+    "linear loss normalization padding pixelshuffle pooling rnn sparse transformer upsampling",
+    "nn.parallel": "data_parallel distributed",
+    "nn.utils": "clip_grad convert_parameters spectral_norm weight_norm",
+    "optim": "adadelta adagrad adam adamax adamw nadam optimizer radam rmsprop sgd",
+    "utils.data": "dataloader dataset distributed sampler",
+}
+FILES = frozenset(f"torch.{package}.{file}" for package, files in _FILES.items() for file in files.split())
+
+_INTERNALS = "_assert_async _check_tensor_all get_autocast_cpu_dtype get_autocast_gpu_dtype is_autocast_cpu_enabled"
+
 # Members that minitensor has under another name.
-MOVED = {"torch": {"ops": "minitensor.library:ops"}}
+MOVED = {
+    "torch": {
+        "Event": "minitensor.cuda:Event",
+        "Stream": "minitensor.cuda:Stream",
+        "ops": "minitensor.library:ops",
+        **{name: f"minitensor.alias.internals:{name}" for name in ["typename", *_INTERNALS.split()]},
+    },
+    "torch._C": {"_get_accelerator": "minitensor.alias.internals:_get_accelerator"},
+    "torch._C._nn": {"_parse_to": "minitensor.alias.internals:_parse_to"},
+    "torch.cpu.amp": {"autocast": "minitensor.alias.internals:cpu_autocast"},
+    "torch.nn.modules.instancenorm": {"_InstanceNorm": "minitensor.nn.modules.batchnorm:_InstanceNorm"},
+}
 
 # minitensor's own workings. PyTorch has no such packages, or means something else by them.
 _PRIVATE = "__main__ alias base core graph memory methods module old_pickles ops vision vm"
@@ -62,5 +92,7 @@ def home_of(name: str) -> ModuleType | None:
         return None
     if hasattr(above, "__path__") and importlib.util.find_spec(f"{above.__name__}.{child}"):
         return importlib.import_module(f"{above.__name__}.{child}")
+    if name in FILES:
+        return above
     member = vars(above).get(child)
     return member if isinstance(member, ModuleType) and child in getattr(above, "__all__", ()) else None

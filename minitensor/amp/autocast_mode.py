@@ -1,12 +1,14 @@
 """Turning autocast on and off, for one thread and one type of device."""
 
 import warnings
-from typing import Self
+from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 from minitensor.amp.casting import Caster, Setting
 from minitensor.base import dtypes, mode
 from minitensor.base.decorating import Function, within
+from minitensor.base.nesting import map_leaves
+from minitensor.core.tensor import Tensor
 
 _DEFAULTS = {"cpu": Setting(False, dtypes.bfloat16), "cuda": Setting(False, dtypes.float16)}
 _DEFAULTS["meta"] = _DEFAULTS["cpu"]
@@ -24,6 +26,21 @@ def _setting(op: str, device_type: str) -> Setting:
         raise RuntimeError(f"{op}: device_type must be 'cpu', 'cuda' or 'meta', not {device_type!r}")
     block = _open_block()
     return (block.settings if block else _DEFAULTS)[device_type]
+
+
+def is_autocast_available(device_type: str) -> bool:
+    """Whether `autocast` takes this type of device."""
+    return device_type in _DEFAULTS
+
+
+def _cast(value: Any, device_type: str, dtype: dtypes.dtype) -> Any:
+    """The floating-point tensors of that device in a nesting, but for float64, in `dtype`."""
+
+    def cast(x: Any) -> Any:
+        is_eligible = isinstance(x, Tensor) and x.device.type == device_type and x.is_floating_point()
+        return x.to(dtype) if is_eligible and x.dtype is not dtypes.float64 else x
+
+    return map_leaves(cast, value)
 
 
 def is_autocast_enabled(device_type: str = "cuda") -> bool:

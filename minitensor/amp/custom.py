@@ -4,11 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from minitensor.amp.autocast_mode import autocast, get_autocast_dtype, is_autocast_enabled
+from minitensor.amp.autocast_mode import _cast, autocast, get_autocast_dtype, is_autocast_enabled
 from minitensor.autograd.function import FunctionCtx
 from minitensor.base import dtypes
-from minitensor.base.nesting import map_leaves
-from minitensor.core.tensor import Tensor
 
 
 def custom_fwd(
@@ -22,10 +20,6 @@ def custom_fwd(
     if fwd is None:
         return functools.partial(custom_fwd, device_type=device_type, cast_inputs=cast_inputs)
 
-    def cast(x: Any) -> Any:
-        is_eligible = isinstance(x, Tensor) and x.device.type == device_type and x.is_floating_point()
-        return x.to(cast_inputs) if is_eligible and x.dtype is not dtypes.float64 else x
-
     @functools.wraps(fwd)
     def forward(ctx: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(ctx, FunctionCtx):
@@ -35,7 +29,8 @@ def custom_fwd(
         if not is_enabled or cast_inputs is None:
             return fwd(ctx, *args, **kwargs)
         with autocast(device_type, enabled=False):
-            return fwd(ctx, *map_leaves(cast, args), **map_leaves(cast, kwargs))
+            args, kwargs = _cast((args, kwargs), device_type, cast_inputs)
+            return fwd(ctx, *args, **kwargs)
 
     return forward
 

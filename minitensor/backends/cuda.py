@@ -1,6 +1,6 @@
 """`matmul.allow_tf32`, at first False, lets float32 matrix products on a GPU round their inputs to TF32."""
 
-from minitensor.backends.flags import tf32_switch
+from minitensor.backends.flags import precision_switch, tf32_switch
 
 __all__ = ["matmul"]
 
@@ -8,6 +8,7 @@ __all__ = ["matmul"]
 class _Matmul:
     __slots__ = ()
     allow_tf32 = tf32_switch("matmul")
+    fp32_precision = precision_switch("matmul")
 
 
 matmul = _Matmul()

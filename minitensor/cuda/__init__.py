@@ -29,7 +29,16 @@ from minitensor.cuda.memory import (
     memory_summary,
     reset_peak_memory_stats,
 )
-from minitensor.cuda.random import get_rng_state, initial_seed, manual_seed, manual_seed_all, set_rng_state
+from minitensor.cuda.random import (
+    get_rng_state,
+    get_rng_state_all,
+    initial_seed,
+    manual_seed,
+    manual_seed_all,
+    set_rng_state,
+    set_rng_state_all,
+)
+from minitensor.cuda.streams import Stream, current_stream, default_stream, stream
 from minitensor.ops.tensor.tensor_types import ON_CUDA as _ON_CUDA
 
 BoolTensor, ByteTensor, CharTensor, ShortTensor, IntTensor, LongTensor, *_floating = _ON_CUDA.values()
@@ -48,9 +57,12 @@ __all__ = [
     "LongTensor",
     "OutOfMemoryError",
     "ShortTensor",
+    "Stream",
     "advice",
     "amp",
     "current_device",
+    "current_stream",
+    "default_stream",
     "device",
     "device_count",
     "empty_cache",
@@ -58,6 +70,7 @@ __all__ = [
     "get_device_name",
     "get_device_properties",
     "get_rng_state",
+    "get_rng_state_all",
     "init",
     "initial_seed",
     "is_available",
@@ -75,5 +88,7 @@ __all__ = [
     "reset_peak_memory_stats",
     "set_device",
     "set_rng_state",
+    "set_rng_state_all",
+    "stream",
     "synchronize",
 ]

@@ -2,25 +2,39 @@
 
 from __future__ import annotations
 
+from typing import Protocol
+
 from minitensor.base import devices
 from minitensor.vm import events
 
 
-class Event:
-    """It belongs to the GPU that is current when it is first recorded. `blocking` is a hint, and changes nothing."""
+class _Queue(Protocol):
+    device: devices.device
 
-    def __init__(self, enable_timing: bool = False, blocking: bool = False) -> None:
-        self._timing = bool(enable_timing)
+
+class Event:
+    """It belongs to `device`, or else to the GPU where it is first recorded. `blocking` changes nothing."""
+
+    def __init__(
+        self, enable_timing: bool = False, blocking: bool = False, *, device: devices.DeviceLike | None = None
+    ) -> None:
+        self._timing, self._chosen = bool(enable_timing), device
         self._event: events.Event | None = None
 
     @property
     def device(self) -> devices.device | None:
         return self._event.device if self._event else None
 
-    def record(self) -> None:
+    def record(self, stream: _Queue | None = None) -> None:
         """Mark the point after all the work that has been queued so far."""
-        self._event = self._event or events.Event(devices.resolve_gpu("Event.record", None), self._timing)
+        gpu = devices.resolve_gpu("Event.record", stream.device if stream else self._chosen)
+        self._event = self._event or events.Event(gpu, self._timing)
         self._event.record()
+
+    def wait(self, stream: _Queue | None = None) -> None:
+        """Make later work wait for the mark. On the event's own GPU it always does."""
+        if self.device is not devices.resolve_gpu("Event.wait", stream.device if stream else None):
+            self.synchronize()
 
     def query(self) -> bool:
         """Whether the GPU has passed the mark, or there is none."""

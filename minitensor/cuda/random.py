@@ -1,8 +1,11 @@
 """One default generator serves every device, so these act on the CPU's numbers too. They need no GPU."""
 
+from collections.abc import Iterable
+
 from minitensor.base import devices
 from minitensor.core.generator import default_generator
 from minitensor.core.tensor import Tensor
+from minitensor.cuda.gpus import device_count
 
 
 def manual_seed(seed: int) -> None:
@@ -23,3 +26,14 @@ def set_rng_state(new_state: Tensor, device: devices.DeviceLike = "cuda") -> Non
     """Restore the default generator, for the CPU as well as for every GPU."""
     devices.resolve_gpu("set_rng_state", device)
     default_generator.set_state(new_state)
+
+
+def get_rng_state_all() -> list[Tensor]:
+    """The state of the default generator, once for each GPU."""
+    return [default_generator.get_state() for _ in range(device_count())]
+
+
+def set_rng_state_all(new_states: Iterable[Tensor]) -> None:
+    """Restore the default generator from what `get_rng_state_all` gave."""
+    for state in new_states:
+        default_generator.set_state(state)

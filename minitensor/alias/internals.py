@@ -1,0 +1,54 @@
+"""Private and deprecated functions of PyTorch's that libraries call. minitensor's own programs have no use for them."""
+
+from typing import Any
+
+from minitensor import accelerator, amp
+from minitensor.base import devices, dtypes
+from minitensor.core.tensor import Tensor
+from minitensor.ops.common.assertions import Message, _check_tensor_all_with
+from minitensor.ops.tensor.copies import parse_destination
+
+
+def _parse_to(
+    *args: Any, device: Any = None, dtype: Any = None, non_blocking: bool = False, memory_format: Any = None
+) -> tuple[devices.device | None, dtypes.dtype | None, bool, Any]:
+    if args and isinstance(args[-1], bool):
+        args, non_blocking = args[:-1], args[-1]
+    return *parse_destination("to", args, device, dtype), non_blocking, memory_format
+
+
+def _get_accelerator() -> devices.device:
+    return accelerator.current_accelerator() or devices.CPU
+
+
+def _check_tensor_all(cond: Tensor, message: Message = None) -> None:
+    _check_tensor_all_with(RuntimeError, cond, message)
+
+
+def _assert_async(input: Tensor, assert_msg: str = "expected a tensor that is not zero") -> None:
+    _check_tensor_all(input.bool(), lambda: assert_msg)
+
+
+def typename(obj: object) -> str:
+    if isinstance(obj, Tensor):
+        return obj.type()
+    named: Any = obj if hasattr(obj, "__qualname__") else type(obj)
+    return f"{named.__module__}.{named.__qualname__}".removeprefix("builtins.")
+
+
+def is_autocast_cpu_enabled() -> bool:
+    return amp.is_autocast_enabled("cpu")
+
+
+def get_autocast_cpu_dtype() -> dtypes.dtype:
+    return amp.get_autocast_dtype("cpu")
+
+
+def get_autocast_gpu_dtype() -> dtypes.dtype:
+    return amp.get_autocast_dtype("cuda")
+
+
+def cpu_autocast(
+    enabled: bool = True, dtype: dtypes.dtype = dtypes.bfloat16, cache_enabled: bool = True
+) -> amp.autocast:
+    return amp.autocast("cpu", dtype, enabled, cache_enabled)
