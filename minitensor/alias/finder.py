@@ -41,9 +41,8 @@ class Alias(ModuleType):
         if home is not None and path not in PRIVATE and hasattr(home, name):
             member = getattr(home, name)
             return importlib.import_module(path) if isinstance(member, ModuleType) and exists(path) else member
-        if self.__name__ in FILES and name in getattr(
-            package := home_of(self.__name__.rpartition(".")[0]), "__all__", ()
-        ):
+        package = home_of(self.__name__.rpartition(".")[0]) if self.__name__ in FILES else None
+        if name in getattr(package, "__all__", ()):
             return getattr(package, name)
         if name in (placeholders := inert.MODULES.get(self.__name__, {})):
             return placeholders[name]
@@ -73,12 +72,8 @@ class Alias(ModuleType):
             super().__delattr__(name)
 
     def __dir__(self) -> Iterable[str]:
-        names = {
-            *vars(self),
-            *dir(home_of(self.__name__) or self.__class__),
-            *inert.MODULES.get(self.__name__, ()),
-            *MOVED.get(self.__name__, ()),
-        }
+        listed = [*MOVED.get(self.__name__, ()), *inert.MODULES.get(self.__name__, ())]
+        names = {*vars(self), *dir(home_of(self.__name__) or self.__class__), *listed}
         return [name for name in names if f"{self.__name__}.{name}" not in PRIVATE]
 
 

@@ -46,7 +46,6 @@ _HINTS = {
     "utils.data.graph_settings": "apply_shuffle_settings",  # of data pipes, and there are none
 }
 _FSDP = "BackwardPrefetch CPUOffload FullyShardedDataParallel MixedPrecision ShardingStrategy StateDictType"
-_PLACEMENTS = "Partial Placement Replicate Shard"
 _UNBUILT = {
     "": "SymBool SymFloat SymInt compiled_with_cxx11_abi sparse_coo_tensor svd_lowrank",
     "_C": "Graph Value",
@@ -62,9 +61,8 @@ _UNBUILT = {
     "distributed.device_mesh": "DeviceMesh init_device_mesh",
     "distributed.fsdp": f"{_FSDP} CPUOffloadPolicy FSDPModule MixedPrecisionPolicy OffloadPolicy fully_shard",
     "distributed.fsdp.fully_sharded_data_parallel": _FSDP,
-    "distributed.tensor": f"{_PLACEMENTS} DTensor distribute_tensor",
+    "distributed.tensor": "DTensor distribute_tensor",
     "distributed.tensor._utils": "compute_local_shape_and_global_offset",
-    "distributed.tensor.placement_types": f"{_PLACEMENTS} _StridedShard",
     "distributions.constraints": "Constraint",
     "distributions.relaxed_bernoulli": "RelaxedBernoulli",
     "distributions.wishart": "Wishart",
@@ -79,11 +77,18 @@ _UNBUILT = {
     "storage": "TypedStorage",
     "utils.data.datapipes.iter.combinatorics": "ShufflerIterDataPipe",
 }
+# These only describe, and libraries make some as they are imported. All that would take one is unbuilt.
+_PLACEMENTS: dict[str, object] = {
+    name: type(name, (), {"__init__": lambda self, *args, **kwargs: None})
+    for name in ("Partial", "Placement", "Replicate", "Shard", "_StridedShard")
+}
 _VALUES: dict[str, dict[str, object]] = {
     "_C": {"_get_privateuse1_backend_name": lambda: "privateuseone"},
     "_dynamo": {"config": types.SimpleNamespace()},
     "_dynamo._trace_wrapped_higher_order_op": {"TransformGetItemToIndex": contextlib.nullcontext},
     "cuda": {"default_generators": ()},  # one generator serves every device
+    "distributed.tensor": _PLACEMENTS,
+    "distributed.tensor.placement_types": _PLACEMENTS,
     "jit": {"Final": typing.Final, "annotate": lambda the_type, the_value: the_value},
     "jit.annotations": {"Dict": dict, "List": list, "Optional": typing.Optional, "Tuple": tuple},
     "nn.attention.flex_attention": {"_DEFAULT_SPARSE_BLOCK_SIZE": 128},
