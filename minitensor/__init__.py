@@ -14,6 +14,7 @@ from minitensor import (
     cuda,
     distributed,
     env,
+    fft,
     hub,
     library,
     linalg,
@@ -97,11 +98,17 @@ from minitensor.core.generator import (
 )
 from minitensor.core.grad_mode import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from minitensor.core.history import detach
+from minitensor.core.printing import set_printoptions
 from minitensor.core.sharing import from_dlpack
 from minitensor.core.tensor import Tensor
 from minitensor.core.untyped_storage import UntypedStorage
 from minitensor.cpu import get_num_threads, set_num_threads
 from minitensor.ops.common.assertions import _assert, _check, _check_tensor_all_with, _check_with
+from minitensor.ops.complex.arithmetic import adjoint, angle, conj, conj_physical, is_conj, isreal, resolve_conj, sgn
+from minitensor.ops.complex.pairs import complex, imag, polar, real, view_as_complex, view_as_real
+from minitensor.ops.complex.short_time import istft, stft
+from minitensor.ops.complex.totals import vdot
+from minitensor.ops.complex.windows import bartlett_window, blackman_window, hamming_window, hann_window
 from minitensor.ops.math.arithmetic import (
     add,
     addcdiv,
@@ -313,7 +320,7 @@ short, int, long, half, float, double = int16, int32, int64, float16, float32, f
 numel, is_floating_point = Tensor.numel, Tensor.is_floating_point
 BoolTensor, ByteTensor, CharTensor, ShortTensor, IntTensor, LongTensor, *_floating = _ON_CPU.values()
 HalfTensor, BFloat16Tensor, FloatTensor, DoubleTensor = _floating
-absolute, negative, fix, sgn = abs, neg, trunc, sign
+absolute, negative, fix, resolve_neg = abs, neg, trunc, resolve_conj
 clip, multiply, divide, subtract = clamp, mul, div, sub
 greater, greater_equal, less, less_equal, not_equal = gt, ge, lt, le, ne
 arcsin, arccos, arctan, arctan2 = asin, acos, atan, atan2
@@ -365,12 +372,14 @@ __all__ = [
     "addmm",
     "addmv",
     "addr",
+    "adjoint",
     "all",
     "allclose",
     "amax",
     "amin",
     "aminmax",
     "amp",
+    "angle",
     "any",
     "arange",
     "arccos",
@@ -400,6 +409,7 @@ __all__ = [
     "autograd",
     "backends",
     "baddbmm",
+    "bartlett_window",
     "bernoulli",
     "bfloat16",
     "bincount",
@@ -409,6 +419,7 @@ __all__ = [
     "bitwise_or",
     "bitwise_right_shift",
     "bitwise_xor",
+    "blackman_window",
     "bmm",
     "bool",
     "broadcast_shapes",
@@ -432,11 +443,14 @@ __all__ = [
     "column_stack",
     "compile",
     "compiler",
+    "complex",
     "complex32",
     "complex64",
     "complex128",
     "concat",
     "concatenate",
+    "conj",
+    "conj_physical",
     "contiguous_format",
     "conv2d",
     "copysign",
@@ -483,6 +497,7 @@ __all__ = [
     "exp2",
     "expm1",
     "eye",
+    "fft",
     "finfo",
     "fix",
     "flatten",
@@ -526,12 +541,15 @@ __all__ = [
     "greater_equal",
     "gt",
     "half",
+    "hamming_window",
+    "hann_window",
     "heaviside",
     "histc",
     "hstack",
     "hub",
     "hypot",
     "iinfo",
+    "imag",
     "index_add",
     "index_copy",
     "index_fill",
@@ -550,6 +568,7 @@ __all__ = [
     "int64",
     "is_autocast_enabled",
     "is_complex",
+    "is_conj",
     "is_floating_point",
     "is_grad_enabled",
     "is_tensor",
@@ -560,6 +579,8 @@ __all__ = [
     "isnan",
     "isneginf",
     "isposinf",
+    "isreal",
+    "istft",
     "jagged",
     "kthvalue",
     "layout",
@@ -635,6 +656,7 @@ __all__ = [
     "outer",
     "permute",
     "pi",
+    "polar",
     "polygamma",
     "positive",
     "pow",
@@ -652,6 +674,7 @@ __all__ = [
     "random",
     "randperm",
     "ravel",
+    "real",
     "reciprocal",
     "relu",
     "relu_",
@@ -659,6 +682,8 @@ __all__ = [
     "remat",
     "repeat_interleave",
     "reshape",
+    "resolve_conj",
+    "resolve_neg",
     "result_type",
     "roll",
     "rot90",
@@ -680,6 +705,7 @@ __all__ = [
     "set_float32_matmul_precision",
     "set_grad_enabled",
     "set_num_threads",
+    "set_printoptions",
     "set_rng_state",
     "sgn",
     "short",
@@ -703,6 +729,7 @@ __all__ = [
     "stack",
     "std",
     "std_mean",
+    "stft",
     "strided",
     "sub",
     "subtract",
@@ -737,6 +764,9 @@ __all__ = [
     "utils",
     "var",
     "var_mean",
+    "vdot",
+    "view_as_complex",
+    "view_as_real",
     "vstack",
     "where",
     "xlogy",

@@ -26,6 +26,8 @@ from minitensor.core.views import link_of
 from minitensor.ops import random
 from minitensor.ops.common.forms import cast_as_for
 from minitensor.ops.common.pointwise import Operand
+from minitensor.ops.complex import arithmetic as complex_ops
+from minitensor.ops.complex import pairs, short_time, totals
 from minitensor.ops.math import (
     arithmetic,
     comparison,
@@ -48,7 +50,7 @@ from minitensor.ops.selection import unique as unique_ops
 from minitensor.ops.tensor import buffers, copies, creation, indexing, lookup, shaping, tensor_types, views
 from minitensor.ops.tensor import scatter as scatter_ops
 
-_OPERANDS = Tensor, float, int, np.number, np.bool_, np.ndarray
+_OPERANDS = Tensor, float, int, complex, np.number, np.bool_, np.ndarray
 
 
 def _operator(op: Op) -> Callable[[Any, Any], Tensor]:
@@ -146,6 +148,36 @@ class TensorMethods:
         """The last two dimensions swapped."""
         return views.transpose(self, -2, -1)
 
+    @property
+    def H(self: Any) -> Tensor:
+        """The conjugate transpose of a matrix."""
+        if self.ndim not in (0, 2):
+            raise RuntimeError(f"H: expected a matrix, got shape {list(self.shape)}; mH takes a batch of them")
+        return complex_ops.conj(self).T
+
+    @property
+    def mH(self: Any) -> Tensor:
+        """The conjugate, with the last two dimensions swapped."""
+        return complex_ops.adjoint(self)
+
+    @property
+    def real(self: Any) -> Tensor:
+        """A view of the real parts. Assigning to it overwrites them."""
+        return pairs.real(self)
+
+    @real.setter
+    def real(self: Any, value: Operand) -> None:
+        pairs.real(self)[...] = value
+
+    @property
+    def imag(self: Any) -> Tensor:
+        """A view of the imaginary parts. Assigning to it overwrites them."""
+        return pairs.imag(self)
+
+    @imag.setter
+    def imag(self: Any, value: Operand) -> None:
+        pairs.imag(self)[...] = value
+
     def backward(
         self: Any,
         gradient: Tensor | None = None,
@@ -182,11 +214,14 @@ class TensorMethods:
     def __float__(self: Any) -> builtins.float:
         return builtins.float(exchange.item(self))
 
+    def __complex__(self: Any) -> complex:
+        return complex(exchange.item(self))
+
     def __int__(self: Any) -> builtins.int:
         return builtins.int(exchange.item(self))
 
     def __index__(self: Any) -> builtins.int:
-        if self._spec.dtype.is_floating_point or self._spec.numel != 1:
+        if not dtypes.can_cast(self._spec.dtype, dtypes.int64) or self._spec.numel != 1:
             raise TypeError(f"only an integer tensor of one element can be an index, not {self._spec}")
         return builtins.int(exchange.item(self))
 
@@ -258,6 +293,9 @@ class TensorMethods:
     bfloat16 = _cast(dtypes.bfloat16)
     float = _cast(dtypes.float32)
     double = _cast(dtypes.float64)
+    chalf = _cast(dtypes.complex32)
+    cfloat = _cast(dtypes.complex64)
+    cdouble = _cast(dtypes.complex128)
 
     relu = activation.relu
     relu_ = activation.relu_
@@ -625,6 +663,22 @@ class TensorMethods:
     polygamma = gamma.polygamma_method
     polygamma_ = gamma.polygamma_
 
+    adjoint = complex_ops.adjoint
+    angle = complex_ops.angle
+    conj = complex_ops.conj
+    conj_physical = complex_ops.conj_physical
+    conj_physical_ = complex_ops.conj_physical_
+    is_conj = complex_ops.is_conj
+    isreal = complex_ops.isreal
+    resolve_conj = complex_ops.resolve_conj
+    sgn = complex_ops.sgn
+    sgn_ = complex_ops.sgn_
+    is_neg = complex_ops.is_conj
+    resolve_neg = complex_ops.resolve_conj
+    istft = short_time.istft
+    stft = short_time.stft
+    vdot = totals.vdot
+
     # Other names for the same functions
     absolute = unary.abs
     arccos = trigonometry.acos
@@ -648,7 +702,6 @@ class TensorMethods:
     multiply_ = arithmetic.mul_
     negative = unary.neg
     not_equal = comparison.ne
-    sgn = unary.sign
     subtract = arithmetic.sub
     subtract_ = arithmetic.sub_
 

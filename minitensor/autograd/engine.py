@@ -346,6 +346,8 @@ def _seed(op: str, place: int, output: Tensor, given: Tensor | None) -> Tensor:
             raise RuntimeError(
                 f"{op}: output {place} has shape {list(output.shape)}; only a scalar's gradient can be left out"
             )
+        if output.dtype.is_complex:
+            raise RuntimeError(f"{op}: output {place} is complex; only a real scalar's gradient can be left out")
         return output.new_ones(output.shape)
     if require_tensor(op, given, "a gradient").shape != output.shape:
         raise RuntimeError(

@@ -176,7 +176,7 @@ def _record(node: _FunctionNode, args: Sequence[Any], outputs: Sequence[Any]) ->
         check_recordable_write(node.function.__name__, tensor)
 
     def differentiable(x: Any) -> bool:
-        return isinstance(x, Tensor) and x.is_floating_point() and not _among(x, context._non_differentiable)
+        return isinstance(x, Tensor) and x.dtype.is_differentiable and not _among(x, context._non_differentiable)
 
     def origin(tensor: Tensor) -> Edge | int | None:
         if _among(tensor, context._dirty) or not _among(tensor, args):

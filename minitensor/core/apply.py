@@ -68,7 +68,7 @@ def apply(op: Op, inputs: Sequence[Any], attrs: tuple[Any, ...] = ()) -> Any:
             if (gathered := _on_one_device(op, inputs, attrs)) is not None:
                 return apply(op, gathered, attrs)
             if lowering.is_needed(key[2::3], attrs):
-                return lowering.lowered(op, inputs, attrs)
+                return lowering.lowered(op, inputs, key[2::3], attrs)
             call = prepare(tuple(key))
         may_need_grad = may_need_grad and mode.grad_enabled
 

@@ -21,11 +21,16 @@ from minitensor.vm.transfer import arriving, move
 
 Result = TypeVar("Result")
 
+# NumPy lacks these two, so their values travel in wider ones. It also lacks the floats of a byte or less.
+_CARRIERS = {dtypes.bfloat16: dtypes.float32, dtypes.complex32: dtypes.complex64}
+_TINY = [kind for kind in dtypes.ALL.values() if kind.is_floating_point and kind.itemsize == 1]
+SHARED = {name: kind for name, kind in dtypes.ALL.items() if kind not in (*_CARRIERS, *_TINY)}
+
 
 def dtype_of(op: str, kind: np.dtype[Any]) -> dtypes.dtype:
-    if kind.name not in dtypes.BY_NAME:
-        raise TypeError(f"{op}: cannot take data of type {kind}; the supported types are {', '.join(dtypes.BY_NAME)}")
-    return dtypes.BY_NAME[kind.name]
+    if kind.name not in SHARED:
+        raise TypeError(f"{op}: cannot take data of type {kind}; the supported types are {', '.join(SHARED)}")
+    return SHARED[kind.name]
 
 
 class _Exported:
@@ -90,8 +95,10 @@ def _moved(tensor: Tensor, destination: device) -> Tensor:
 
 
 def carrier(dtype: dtypes.dtype) -> dtypes.dtype:
-    """The dtype in which NumPy holds these values. It has no bfloat16."""
-    return dtypes.float32 if dtype is dtypes.bfloat16 else dtype
+    """The dtype in which NumPy holds these values."""
+    if dtype in _TINY:
+        raise NotImplementedError(f"{dtype.name} values cannot be read or given; view(uint8) shows their bits")
+    return _CARRIERS.get(dtype, dtype)
 
 
 def peek(tensor: Tensor, read: Callable[[np.ndarray], Result]) -> Result:
@@ -117,8 +124,9 @@ def to_numpy(self: Tensor, *, force: bool = False) -> np.ndarray:
     `force` copies a tensor from a GPU. A "+remat" tensor's bytes may move at any time, so its array is a copy,
     which on the CPU is read-only.
     """
-    if self._spec.dtype is dtypes.bfloat16:
-        raise TypeError("numpy: NumPy has no bfloat16; use tensor.float().numpy()")
+    if (kind := self._spec.dtype).name not in SHARED:
+        advice = "cfloat()" if kind.is_complex else "float()" if kind.has_kernels else "view(uint8)"
+        raise TypeError(f"numpy: NumPy has no {kind.name}; use tensor.{advice}.numpy()")
     if not force and self.is_cuda:
         raise TypeError(f"numpy: can't convert a {self.device} tensor to an array; use tensor.cpu() to copy it first")
     moved = _moved(self, CPU)

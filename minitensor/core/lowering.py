@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from minitensor.base.dtypes import dtype
 from minitensor.base.op import Op
 from minitensor.base.spec import Spec
+from minitensor.vm.preparing import check_as_real
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -31,7 +32,8 @@ def is_needed(specs: Sequence[Spec | None], attrs: tuple[Any, ...]) -> bool:
     return any(type(kind) is dtype and kind.is_complex for kind in kinds)
 
 
-def lowered(op: Op, inputs: Sequence[Any], attrs: tuple[Any, ...]) -> Any:
+def lowered(op: Op, inputs: Sequence[Any], specs: Sequence[Spec | None], attrs: tuple[Any, ...]) -> Any:
     if op.name not in _rules:
         raise NotImplementedError(f"{op.name}: not implemented for complex numbers; view_as_real() gives their parts")
+    check_as_real(op, tuple(specs), attrs)
     return _rules[op.name](op, *inputs, *attrs)

@@ -64,7 +64,7 @@ class ViewLink:
             steps = steps[0]
         if len(listed) > _MOST_STEPS:
             base, view = listed[-1][2], listed[0][3]
-            if not may_overlap_itself(base) and not may_overlap_itself(view):
+            if base.dtype is view.dtype and not may_overlap_itself(base) and not may_overlap_itself(view):
                 offset = sum(_geometry(op, before, attrs)[1] for op, attrs, before, _ in listed)
                 listed = [(SHORTCUT, (view.shape, view.strides, offset // base.dtype.itemsize), base, view)]
                 self.steps = (), *listed[0]

@@ -95,7 +95,7 @@ class Decoder:
     def __init__(self, tables: dict[str, Any]) -> None:
         self._devices = [device(of_type(str, name)) for name in tables["devices"]]
         self._specs = [
-            make_spec(naturals(shape), dtypes.BY_NAME[name], self._devices[where], naturals(strides))
+            make_spec(naturals(shape), dtypes.ALL[name], self._devices[where], naturals(strides))
             for shape, strides, name, where in tables["specs"]
         ]
         self._calls = [(_op(name), self.plain(attrs)) for name, attrs in tables["calls"]]
@@ -120,7 +120,7 @@ class Decoder:
             "number": _NUMBERS.__getitem__,
             "spec": self.spec,
             "Op": _op,
-            "dtype": dtypes.BY_NAME.__getitem__,
+            "dtype": dtypes.ALL.__getitem__,
             "device": self._devices.__getitem__,
         }
         return readers[tag](*items)

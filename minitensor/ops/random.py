@@ -69,7 +69,7 @@ DROPOUT_ = DROPOUT.in_place()
 
 
 def _floats(name: str, op: Op, first: float, second: float, spec: Spec, generator: Any, options: Options) -> Tensor:
-    if not spec.dtype.is_floating_point:
+    if not spec.dtype.is_differentiable:
         raise RuntimeError(f"{name}: needs a floating-point dtype, not {spec.dtype.name}")
     source = default_generator if generator is None else generator_or_default(name, generator)
     seed, offset = source._draw(spec.device)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from minitensor.base import dtypes
 from minitensor.base.op import Op, Order
-from minitensor.base.spec import Spec, as_pairs, make_spec, may_overlap_itself
+from minitensor.base.spec import NUMBER_SPECS, Spec, as_pairs, make_spec, may_overlap_itself
 from minitensor.vm.executor import Call, Key
 from minitensor_kernels import layout
 from minitensor_kernels.dtypes import is_half, widened
@@ -20,13 +21,37 @@ _WORDS = {kind.itemsize: kind for kind in (dtypes.int8, dtypes.int16, dtypes.int
 def infer(key: Key) -> Call:
     """Check a call, and find its outputs."""
     op, attrs, specs, tags = key[0], key[1], key[2::3], key[3::3]
-    mutates = op.mutates(*attrs) if callable(op.mutates) else op.mutates
+    mutates = _count_written(op, attrs)
     outputs = _outputs_of(op, specs, attrs, mutates)
     sizes = [spec.extent for spec in outputs]
     allocations = () if mutates else tuple(zip(sizes, _output_tags(op, attrs, tags, outputs), strict=True))
     work = op.cost(outputs, specs, *attrs), sum(sizes) + sum(spec.extent for spec in specs if spec)
     mixes = op.compute is not None and is_half(outputs[0].dtype.name) and any(map(_is_wide_float, specs))
     return Call(op, attrs, specs, tags, key[4::3], outputs, mutates, allocations, *work, mixes)
+
+
+def _count_written(op: Op, attrs: tuple[Any, ...]) -> int:
+    return op.mutates(*attrs) if callable(op.mutates) else op.mutates
+
+
+@functools.lru_cache(maxsize=1024)
+def check_as_real(op: Op, specs: tuple[Spec | None, ...], attrs: tuple[Any, ...]) -> None:
+    """Check a complex call as if its numbers were real, so that errors give the caller's shapes and not the pairs'."""
+
+    def real(x: Any) -> Any:
+        if type(x) is Spec and x.dtype.is_complex:
+            return NUMBER_SPECS[float] if x.is_number else make_spec(x.shape, x.dtype.to_real(), x.device, x.strides)
+        return x.to_real() if type(x) is dtypes.dtype else x
+
+    _outputs_of(op, tuple(map(real, specs)), tuple(map(real, attrs)), _count_written(op, attrs))
+
+
+def on_pairs(key: Key) -> Key:
+    """For a copy of complex numbers, the key of the same copy of their parts. Any other comes back as it is."""
+    if not (key[0].only_moves and any(spec and spec.dtype.is_complex for spec in key[2::3])):
+        return key
+    attrs = tuple(x.to_real() if type(x) is dtypes.dtype else x for x in key[1])
+    return key[0], attrs, *(as_pairs(x) if type(x) is Spec else x for x in key[2:])
 
 
 def _is_wide_float(spec: Spec | None) -> bool:

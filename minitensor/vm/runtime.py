@@ -22,7 +22,7 @@ from minitensor.vm.cpu import cpu_executor
 from minitensor.vm.device import DeviceExecutor
 from minitensor.vm.executor import Call, Executor, Key, prepared, prepared_apart, remember
 from minitensor.vm.meta import meta_executor
-from minitensor.vm.preparing import infer
+from minitensor.vm.preparing import infer, on_pairs
 from minitensor.vm.remat.exclusion import exclusively
 from minitensor.vm.remat.executor import RematExecutor
 from minitensor.vm.storage import VmStorage
@@ -193,6 +193,8 @@ def warn_of_idle_budget() -> None:
 
 def prepare(key: Key) -> Call:
     """A call runs where its outputs are."""
+    if (real := on_pairs(key)) is not key:  # `apply` must never find a complex call, as it has to lower them
+        return prepared.get(real) or prepare(real)
     call = infer(key)
     return remember(key, executor_for(call.outputs[0].device).prepare(call))
 

@@ -26,6 +26,12 @@ def as_number(op: str, value: Any) -> Number:
     return value
 
 
+def as_complex_number(op: str, value: Any) -> Any:
+    """As `as_number`, for an op that takes complex ones too."""
+    value = value.item() if isinstance(value, Tensor | np.generic) else value
+    return value if isinstance(value, complex) else as_number(op, value)
+
+
 def spec_of(op: str, value: Any) -> Spec:
     """The spec of a tensor or of a number, as promotion sees it."""
     spec = NUMBER_SPECS.get(type(value.item() if isinstance(value, np.generic) else value))

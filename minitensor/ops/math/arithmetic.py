@@ -16,7 +16,7 @@ from minitensor.ops.common.forms import binary, binary_forms, overwriting
 from minitensor.ops.common.pointwise import (
     Number,
     Operand,
-    as_number,
+    as_complex_number,
     floating,
     floats_only,
     numeric,
@@ -134,11 +134,12 @@ minimum = binary(MINIMUM, "The smaller of each pair. NaN wins.")
 
 
 def _is_float(x: Operand | None) -> bool:
-    return x.is_floating_point() if isinstance(x, Tensor) else isinstance(x, float | np.floating)
+    """Or complex."""
+    return x.dtype.is_differentiable if isinstance(x, Tensor) else isinstance(x, float | complex | np.inexact)
 
 
 def _scaled(name: str, op: Op, x: Tensor, y: Operand, alpha: Number, subtract: bool = False) -> Tensor:
-    alpha = as_number(name, alpha)
+    alpha = as_complex_number(name, alpha)
     if isinstance(alpha, float) and not (_is_float(x) or _is_float(y)):
         raise RuntimeError(f"{name}: for integer operands alpha must be an integer, not {alpha}")
     if all(isinstance(operand, bool) or getattr(operand, "dtype", None) is dtypes.bool_ for operand in (x, y)):
@@ -188,7 +189,7 @@ def _power(op: Op, input: Operand, exponent: Operand) -> Tensor:
     if isinstance(input, Tensor) and isinstance(exponent, int | float | np.number):
         if input.is_floating_point() and exponent in _QUICK_POWERS:
             return apply(_QUICK_POWERS[exponent][op is POW_], (input,))
-        if not input.is_floating_point() and not _is_float(exponent):
+        if not (_is_float(input) or _is_float(exponent)):
             if exponent < 0:
                 raise RuntimeError(f"{op.name}: integers cannot be raised to the negative power {exponent}")
             check_fits(op.name, exponent, input.dtype)
@@ -246,8 +247,9 @@ def true_divide(input: Tensor, other: Operand) -> Tensor:
 
 
 def float_power(input: Operand, exponent: Operand) -> Tensor:
-    """`pow` in float64."""
-    return pow(*(x.double() if isinstance(x, Tensor) else x for x in (input, exponent)))
+    """`pow` in float64, or in complex128."""
+    operands = input, exponent
+    return pow(*(x.to(dtypes.promote_types(x.dtype, dtypes.float64)) if isinstance(x, Tensor) else x for x in operands))
 
 
 def clamp_min(input: Tensor, min: Operand) -> Tensor:

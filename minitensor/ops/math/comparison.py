@@ -117,11 +117,15 @@ def isnan(input: Tensor) -> Tensor:
 
 def isinf(input: Tensor) -> Tensor:
     """True where an element is an infinity of either sign."""
+    if require_tensor("isinf", input).dtype.is_complex:
+        return isinf(input.real) | isinf(input.imag)
     return eq(input, float("inf")) | eq(input, float("-inf"))
 
 
 def isfinite(input: Tensor) -> Tensor:
     """True where an element is neither NaN nor an infinity."""
+    if require_tensor("isfinite", input).dtype.is_complex:
+        return isfinite(input.real) & isfinite(input.imag)
     return gt(input, float("-inf")) & lt(input, float("inf"))
 
 
@@ -130,7 +134,7 @@ def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8
     specs = require_tensor("isclose", input), require_tensor("isclose", other, "other")
     if not (rtol >= 0 and atol >= 0):
         raise RuntimeError(f"isclose: rtol and atol must not be negative, got {rtol} and {atol}")
-    if not result_dtype(*specs).is_floating_point:
+    if not result_dtype(*specs).is_differentiable:
         input, other = input.double(), other.double()
     close: Tensor = apply(ISCLOSE, (input, other, rtol, atol))
     return close | (isnan(input) & isnan(other)) if equal_nan else close

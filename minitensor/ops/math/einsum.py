@@ -93,7 +93,7 @@ def _contract(a: _Term, b: _Term, wanted: Sequence[Label]) -> _Term:
     left, right = a.grouped(batch, rows, summed), b.grouped(batch, summed, columns)
     if not summed:
         product = left * right
-    elif left.is_floating_point() or right.is_floating_point():
+    elif left.dtype.is_differentiable or right.dtype.is_differentiable:
         product = bmm(left, right)
     else:  # a sum may have widened one side
         product = bmm(left.long(), right.long()).to(dtypes.promote_types(left.dtype, right.dtype))

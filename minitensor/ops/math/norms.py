@@ -45,6 +45,8 @@ def _power(size: Tensor, exponent: float) -> Tensor:
 
 
 def _measured(op: str, x: Tensor, kind: dtype | None) -> Tensor:
+    if require_tensor(op, x).dtype.is_complex:
+        x, kind = x.abs(), kind and dtypes.checked(op, kind, kind).to_real()
     floating_input(op, x)
     if kind is None:
         return cast_as_for(NORM, x)[0]

@@ -187,6 +187,9 @@ def variance(op: str, x: Tensor, dim: Dims, unbiased: bool | None, keepdim: bool
     if isinstance(dim, bool):  # PyTorch's `var(x, False)`
         dim, unbiased = None, dim
     dims = folded_dims(op, x, dim)
+    if x.dtype.is_complex:
+        real, imag = (variance(op, part, dims, unbiased, keepdim, correction) for part in (x.real, x.imag))
+        return real + imag
     floating_input(op, x)
     if correction is None:
         correction = 1 if unbiased is None or unbiased else 0
@@ -208,7 +211,7 @@ def var(
     correction: float | None = None,
 ) -> Tensor:
     """The sum of squared deviations over `count - correction`, where the correction is 1 unless given."""
-    return variance("var", input, dim, unbiased, keepdim, correction).to(input.dtype)
+    return variance("var", input, dim, unbiased, keepdim, correction).to(input.dtype.to_real())
 
 
 @numpy_keywords
@@ -221,7 +224,7 @@ def std(
     correction: float | None = None,
 ) -> Tensor:
     """The square root of `var`."""
-    return root_of(variance("std", input, dim, unbiased, keepdim, correction)).to(input.dtype)
+    return root_of(variance("std", input, dim, unbiased, keepdim, correction)).to(input.dtype.to_real())
 
 
 def root_of(square: Tensor) -> Tensor:

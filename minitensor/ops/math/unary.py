@@ -95,7 +95,7 @@ def nan_to_num(
     input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor:
     """Replace NaN and the infinities, by default with zero and the ends of the dtype's range."""
-    if not require_tensor("nan_to_num", input).dtype.is_floating_point:
+    if not require_tensor("nan_to_num", input).dtype.is_differentiable:
         return input.clone()
     largest = dtypes.finfo(input.dtype).max
     choices = zip((nan, posinf, neginf), (0.0, largest, -largest), strict=True)

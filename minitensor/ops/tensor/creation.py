@@ -8,18 +8,18 @@ from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
-from minitensor.base import devices, dtypes, mode
+from minitensor.base import devices, dtypes, layouts, mode
 from minitensor.base.dtypes import dtype
 from minitensor.base.memory_formats import Format, wants_row_major
 from minitensor.base.op import Op
-from minitensor.base.spec import MAX_DIMS, Spec, integer, integers, make_spec
+from minitensor.base.spec import MAX_DIMS, Spec, integer, integers, make_spec, number_dtype
 from minitensor.core import exchange, sharing
 from minitensor.core.apply import apply
 from minitensor.core.history import requires_grad_
 from minitensor.core.storage import memory_of
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import spread_or_named
-from minitensor.ops.common.pointwise import Number, as_number
+from minitensor.ops.common.pointwise import Number, as_complex_number, as_number, spec_of
 from minitensor.ops.tensor.copies import check_fits, pinned_empty
 from minitensor.vm.executor import prepared
 from minitensor_kernels import layout
@@ -39,6 +39,7 @@ class Options(TypedDict, total=False):
     requires_grad: bool
     pin_memory: bool
     memory_format: Format
+    layout: layouts.layout | None
 
 
 def factory(name: str, inputs: str, formula: Callable[..., Expr] | None) -> Op:
@@ -63,6 +64,7 @@ EYE = factory("eye", "", lambda out: position(out.shape, 0).eq(position(out.shap
 def requested_spec(op: str, size: Any, default: dtype, options: Options, like: Spec | None = None) -> Spec:
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"{op}() got an unexpected keyword argument {unknown.pop()!r}")
+    layouts.require_strided(op, options.get("layout"))
     shape = integers(op, "size", size)
     kind = dtypes.checked(op, options.get("dtype"), default)
     device = devices.resolve(options.get("device"), like.device if like else get_default_device())
@@ -108,7 +110,7 @@ def create(op: Op, inputs: Sequence[Any], spec: Spec, options: Options) -> Tenso
 
 
 def _filled(op: str, spec: Spec, value: Any, options: Options) -> Tensor:
-    value = as_number(op, value)
+    value = as_complex_number(op, value)
     check_fits(op, value, spec.dtype)
     return create(FULL, (value,), spec, options)
 
@@ -140,8 +142,8 @@ def ones(*sizes: Shape, size: Shape | None = None, **options: Unpack[Options]) -
 
 def full(size: Sequence[int], fill_value: Number, **options: Unpack[Options]) -> Tensor:
     """A tensor of one value, whose type also picks the default dtype."""
-    value = as_number("full", fill_value)
-    default = dtypes.bool_ if isinstance(value, bool) else dtypes.int64 if isinstance(value, int) else dtypes.default
+    value = as_complex_number("full", fill_value)
+    default = number_dtype(spec_of("full", value).dtype)
     return _filled("full", requested_spec("full", size, default, options), value, options)
 
 
@@ -220,9 +222,7 @@ def arange(
     if end is None:
         raise TypeError("arange: the end is missing")
     bounds: Any = [as_number("arange", x) for x in (0 if start is None else start, end, step)]
-    if (
-        dtypes.from_python(options.get("dtype")) is dtypes.int64
-    ):  # as in PyTorch, fractions are dropped before the steps are counted
+    if options.get("dtype") in (dtypes.int64, int):  # as in PyTorch, fractions go before the steps are counted
         bounds = [int(x) if math.isfinite(x) else x for x in bounds]
     whole = all(isinstance(x, int) for x in bounds)
     bounds = bounds if whole else [float(x) for x in bounds]
@@ -236,7 +236,14 @@ def arange(
 
 def linspace(start: Number, end: Number, steps: int, **options: Unpack[Options]) -> Tensor:
     """`steps` evenly spaced values, both ends included."""
-    spec = requested_spec("linspace", integer("linspace", "steps", steps), dtypes.default, options)
+    ends = as_complex_number("linspace", start), as_complex_number("linspace", end)
+    default = dtypes.default.to_complex() if complex in map(type, ends) else dtypes.default
+    spec = requested_spec("linspace", integer("linspace", "steps", steps), default, options)
+    if spec.dtype.is_complex:
+        line, part = empty(spec.shape, dtype=spec.dtype, device=spec.device), spec.dtype.to_real()
+        line.real = linspace(ends[0].real, ends[1].real, steps, dtype=part, device=spec.device)
+        line.imag = linspace(ends[0].imag, ends[1].imag, steps, dtype=part, device=spec.device)
+        return finished("linspace", line, options)
     first, last = float(as_number("linspace", start)), float(as_number("linspace", end))
     if not spec.dtype.is_floating_point:
         first, last = math.modf(first)[1], math.modf(last)[1]
@@ -275,13 +282,13 @@ def _plain(data: Any, depth: int, kinds: set[Any]) -> Any:
         kinds.add(_PYTHON_DTYPES[type(data)])
         return data
     array = exchange.peek(data, np.copy) if isinstance(data, Tensor) else np.asarray(data)
-    if array.dtype.kind not in "biuf":
+    if array.dtype.kind not in "biufc":
         raise TypeError(f"tensor: expected numbers, not {type(data).__name__} of {array.dtype}")
-    kinds.add(data.dtype if isinstance(data, Tensor) else dtypes.BY_NAME.get(array.dtype.name, array.dtype))
+    kinds.add(data.dtype if isinstance(data, Tensor) else exchange.SHARED.get(array.dtype.name, array.dtype))
     return array
 
 
-_PYTHON_DTYPES: dict[type, dtype] = {bool: dtypes.bool_, int: dtypes.int64, float: dtypes.default}
+_PYTHON_DTYPES = {kind: number_dtype(dtypes.from_python(kind)) for kind in (bool, int, float, complex)}
 
 
 def set_default_dtype(d: dtype) -> None:
@@ -289,6 +296,7 @@ def set_default_dtype(d: dtype) -> None:
     if not isinstance(d, dtype) or not (d.is_floating_point and d.has_kernels):
         raise TypeError(f"set_default_dtype: expected a floating-point dtype, not {d!r}")
     dtypes.default = _PYTHON_DTYPES[float] = d
+    _PYTHON_DTYPES[complex] = d.to_complex()
     _default_spec.cache_clear()
     prepared.clear()
 
@@ -329,6 +337,8 @@ def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
             array = data if isinstance(data, np.ndarray) else np.array(data, exchange.carrier(wanted).name)
     except OverflowError as error:
         raise RuntimeError(f"tensor: a value cannot be converted to {wanted.name} without overflow: {error}") from None
+    except TypeError as error:
+        raise TypeError(f"tensor: a value cannot be converted to {wanted.name}: {error}") from None
     except ValueError as error:
         raise ValueError(f"tensor: the data is not a regular grid of {wanted.name} values: {error}") from None
     return finished("tensor", exchange.copy_in(array, wanted, spec.device), options)
@@ -339,7 +349,7 @@ def as_tensor(data: Any, dtype: dtype | None = None, device: devices.DeviceLike 
     device = devices.default() if device is None else device
     if _is_cuda_array(data):
         data = sharing.from_cuda_array(data)
-    elif isinstance(data, np.ndarray) and data.dtype.name in dtypes.BY_NAME:
+    elif isinstance(data, np.ndarray) and data.dtype.name in exchange.SHARED:
         try:
             data = exchange.from_numpy(data)
         except ValueError:

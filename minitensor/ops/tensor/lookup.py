@@ -211,7 +211,7 @@ def _write_along(op: Op, input: Tensor, dim: int, index: Tensor, source: Operand
 
 def _scaled(op: Op, source: Tensor, alpha: Number) -> Tensor:
     kind = require_tensor(op.name, source, "source").dtype
-    return source if alpha == 1 else (source * (alpha if kind.is_floating_point else int(alpha))).to(kind)
+    return source if alpha == 1 else (source * (alpha if kind.is_differentiable else int(alpha))).to(kind)
 
 
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1) -> Tensor:

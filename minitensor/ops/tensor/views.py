@@ -258,7 +258,7 @@ def as_strided(input: Tensor, size: Sequence[int], stride: Sequence[int], storag
     shape, strides = integers("as_strided", "size", size), integers("as_strided", "stride", stride)
     start = input.storage_offset() if storage_offset is None else integer("as_strided", "the offset", storage_offset)
     is_valid = len(shape) == len(strides) and min(shape + strides, default=0) >= 0
-    base = input._base
+    base = input._base if input._base is not None and input._base.dtype is spec.dtype else None
     if is_valid and base is not None and not _covers(spec, spec.viewed(shape, strides), start - input.storage_offset()):
         input = base if base.requires_grad == input.requires_grad else base.detach()
     return apply(AS_STRIDED, (input,), (shape, strides, start - input.storage_offset()))
