@@ -30,6 +30,8 @@ _MOVED = {
     "minitensor.nn.modules.data_parallel": ["nn"],
     "minitensor.nn.modules.hooks": ["module.hooks"],
     "minitensor.nn.modules.loading": ["module.loading"],
+    "minitensor.vision.augmentation": ["vision.transforms"],
+    "minitensor.vision.image_ops": ["vision.transforms"],
 }
 
 

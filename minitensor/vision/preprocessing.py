@@ -3,16 +3,17 @@
 from dataclasses import dataclass
 
 from minitensor.core.tensor import Tensor
-from minitensor.vision import image_ops, transforms
+from minitensor.vision import transforms
+from minitensor.vision.imaging import images
 
 _LARGEST_SIZE = 4096
 _SMALLEST_CROP = 0.1
 _LONGEST_SHAPE = 16
 
 
-def _trim(image: image_ops.Image) -> image_ops.Image:
+def _trim(image: images.Image) -> images.Image:
     """Cut the ends off a long strip. The crop would drop them anyway, and resized they could fill the memory."""
-    sides = image_ops.dimensions("Preprocessing", image)
+    sides = images.dimensions("Preprocessing", image)
     longest = _LONGEST_SHAPE * min(sides)
     return image if max(sides) <= longest else transforms.CenterCrop([min(side, longest) for side in sides])(image)
 

@@ -12,7 +12,7 @@ from minitensor.base.extras import require
 from minitensor.base.paths import StrPath
 from minitensor.core.tensor import Tensor
 from minitensor.serialization import load
-from minitensor.vision.image_ops import PILLOW_FILTERS
+from minitensor.vision.imaging.images import PILLOW_FILTERS
 from minitensor.vision.preprocessing import Preprocessing
 from minitensor.vision.resnet import ResNet
 

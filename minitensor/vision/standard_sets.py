@@ -21,7 +21,7 @@ from minitensor.serialization.errors import LoadError, Unreadable, interpreting
 from minitensor.serialization.limits import of_type
 from minitensor.vision.downloads import fetch
 from minitensor.vision.idx import find_idx
-from minitensor.vision.image_ops import to_pillow
+from minitensor.vision.imaging.images import to_pillow
 from minitensor.vision.labelled import FASHION_CLASSES, IDXDataset, LabelledImages, Transform
 
 _DIGITS = "zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"

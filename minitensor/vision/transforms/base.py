@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from minitensor.base import dtypes
 from minitensor.base.devices import CPU
 from minitensor.ops.random import rand
-from minitensor.vision.image_ops import PILLOW_FILTERS, InterpolationMode
+from minitensor.vision.imaging.images import PILLOW_FILTERS, InterpolationMode
 
 Range = tuple[float, float]
 

@@ -4,15 +4,15 @@ from minitensor.base import dtypes
 from minitensor.base.extras import require
 from minitensor.core.tensor import Tensor
 from minitensor.ops.tensor.joining import cat
-from minitensor.vision import image_ops
-from minitensor.vision.image_ops import Image
+from minitensor.vision.imaging import images
+from minitensor.vision.imaging.images import Image
 
 _PILLOW_MODES = ("L", "LA", "RGB", "RGBA")
 
 
 def check(op: str, image: Image) -> None:
     """Refuse an image whose values are not plain intensities."""
-    image_ops.dimensions(op, image)
+    images.dimensions(op, image)
     if not isinstance(image, Tensor):
         if image.mode not in _PILLOW_MODES:
             raise ValueError(f"{op}: expected an image of mode {', '.join(_PILLOW_MODES)}, not {image.mode}")
@@ -39,14 +39,14 @@ def brightness(image: Image, factor: float) -> Image:
 def contrast(image: Image, factor: float) -> Image:
     if not isinstance(image, Tensor):
         return enhance("Contrast", image, factor)
-    grey = image_ops.grayscale("contrast", image, 1)
+    grey = images.grayscale("contrast", image, 1)
     return _blend(image, (grey if grey.is_floating_point() else grey.float()).mean((-2, -1), keepdim=True), factor)
 
 
 def saturation(image: Image, factor: float) -> Image:
     if not isinstance(image, Tensor):
         return enhance("Color", image, factor)
-    return _blend(image, image_ops.grayscale("saturation", image, 1), factor)
+    return _blend(image, images.grayscale("saturation", image, 1), factor)
 
 
 def _turned(image: Tensor, turn: float) -> Tensor:

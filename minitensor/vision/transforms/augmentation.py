@@ -11,9 +11,9 @@ from minitensor.base.spec import integers
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.random import randn, randperm
 from minitensor.ops.tensor.joining import stack
-from minitensor.vision import colours, image_ops
-from minitensor.vision.image_ops import Fill, Image, InterpolationMode
-from minitensor.vision.transform_base import Range, Transform, random_offset, random_sides, uniform
+from minitensor.vision.imaging import colours, images
+from minitensor.vision.imaging.images import Fill, Image, InterpolationMode
+from minitensor.vision.transforms.base import Range, Transform, random_offset, random_sides, uniform
 
 
 class RandomApply(Transform):
@@ -123,8 +123,8 @@ class RandAugment(Transform):
     def _edit(self, image: Image, edits: list[tuple[str, float]]) -> Image:
         if image.mode not in ("L", "RGB"):
             raise ValueError(f"RandAugment: expected an image of mode L or RGB, not {image.mode}")
-        resample = image_ops.PILLOW_FILTERS[self.interpolation.value]
-        how = {"resample": resample, "fillcolor": image_ops.pillow_colour(self._name, image, self.fill or 0)}
+        resample = images.PILLOW_FILTERS[self.interpolation.value]
+        how = {"resample": resample, "fillcolor": images.pillow_colour(self._name, image, self.fill or 0)}
         for name, level in edits:
             image = _MOVES[name](image, level, **how) if name in _MOVES else _RETOUCHES[name](image, level)
         return image
@@ -139,8 +139,8 @@ class RandAugment(Transform):
             return self._edit(image, edits)
         if image.dtype is not dtypes.uint8:
             raise TypeError(f"RandAugment: expected an image of bytes, not {image.dtype.name}; put it before ToTensor")
-        pictures = (image_ops.to_pillow(self._name, one, None) for one in image.cpu().reshape(-1, *image.shape[-3:]))
-        edited = [image_ops.channels_first(self._name, self._edit(picture, edits)) for picture in pictures]
+        pictures = (images.to_pillow(self._name, one, None) for one in image.cpu().reshape(-1, *image.shape[-3:]))
+        edited = [images.channels_first(self._name, self._edit(picture, edits)) for picture in pictures]
         return stack(edited).view(image.shape).to(image.device) if edited else image
 
 
@@ -163,7 +163,7 @@ class RandomErasing(Transform):
 
     def __call__(self, image: Tensor) -> Tensor:
         require_tensor(self._name, image)
-        height, width = image_ops.dimensions(self._name, image)
+        height, width = images.dimensions(self._name, image)
         colour = None if isinstance(self.value, str) else image.new_tensor(self.value).view(-1, 1, 1)
         if image.ndim < 3 or (colour is not None and len(colour) not in (1, image.shape[-3])):
             raise ValueError(f"{self} does not fit an image [..., C, H, W] of shape {list(image.shape)}")
@@ -172,7 +172,7 @@ class RandomErasing(Transform):
         for columns, rows in random_sides(height * width, self.scale, self.ratio):  # this ratio is height over width
             if rows < height and columns < width:
                 image = image if self.inplace else image.clone()
-                box = image_ops.crop(image, random_offset(height - rows), random_offset(width - columns), rows, columns)
+                box = images.crop(image, random_offset(height - rows), random_offset(width - columns), rows, columns)
                 box.copy_(randn(box.shape[-3:], device=CPU) if colour is None else colour)
                 break
         return image

@@ -1,7 +1,4 @@
-"""Image transforms with torchvision's names and meanings, for Pillow images and for tensors [..., C, H, W].
-
-The random ones draw from the default generator alone, so `get_rng_state` and `set_rng_state` resume them exactly.
-"""
+"""The transforms that convert, resize, crop and mirror an image."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -10,31 +7,9 @@ from minitensor.base import dtypes
 from minitensor.base.spec import integers
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.nn.images import Pair, pair
-from minitensor.vision import image_ops
-from minitensor.vision.augmentation import ColorJitter, RandAugment, RandomApply, RandomErasing
-from minitensor.vision.image_ops import Fill, Image, InterpolationMode
-from minitensor.vision.transform_base import Range, Transform, random_offset, random_sides, uniform
-
-__all__ = [
-    "CenterCrop",
-    "ColorJitter",
-    "Compose",
-    "Grayscale",
-    "InterpolationMode",
-    "Lambda",
-    "Normalize",
-    "PILToTensor",
-    "RandAugment",
-    "RandomApply",
-    "RandomCrop",
-    "RandomErasing",
-    "RandomHorizontalFlip",
-    "RandomResizedCrop",
-    "RandomVerticalFlip",
-    "Resize",
-    "ToPILImage",
-    "ToTensor",
-]
+from minitensor.vision.imaging import images
+from minitensor.vision.imaging.images import Fill, Image, InterpolationMode
+from minitensor.vision.transforms.base import Range, Transform, random_offset, random_sides, uniform
 
 
 class Compose(Transform):
@@ -65,16 +40,16 @@ class PILToTensor(Transform):
     """A Pillow image as a tensor [C, H, W] of its own values."""
 
     def __call__(self, image: Image) -> Tensor:
-        return image_ops.channels_first(self._name, image)
+        return images.channels_first(self._name, image)
 
 
 class ToTensor(Transform):
     """A Pillow image, an array [H, W, C] or a tensor [C, H, W] as a tensor [C, H, W]. Bytes become floats in [0, 1]."""
 
     def __call__(self, image: Any) -> Tensor:
-        if image_ops.is_pillow(image) and image.mode == "1":
+        if images.is_pillow(image) and image.mode == "1":
             image = image.convert("L")
-        values = image if isinstance(image, Tensor) else image_ops.channels_first(self._name, image)
+        values = image if isinstance(image, Tensor) else images.channels_first(self._name, image)
         return values / 255 if values.dtype is dtypes.uint8 else values
 
 
@@ -85,12 +60,12 @@ class ToPILImage(Transform):
         self.mode = mode
 
     def __call__(self, image: Any) -> Image:
-        values = image if isinstance(image, Tensor) else image_ops.channels_first(self._name, image)
+        values = image if isinstance(image, Tensor) else images.channels_first(self._name, image)
         if values.ndim not in (2, 3):
             raise ValueError(f"ToPILImage: expected an image [C, H, W] or [H, W], got shape {list(values.shape)}")
         if values.is_floating_point():
             values = values.float() if self.mode == "F" else (values * 255).clamp(0, 255).byte()
-        return image_ops.to_pillow(self._name, values if values.ndim == 3 else values.unsqueeze(0), self.mode)
+        return images.to_pillow(self._name, values if values.ndim == 3 else values.unsqueeze(0), self.mode)
 
 
 class Normalize(Transform):
@@ -119,7 +94,7 @@ class Grayscale(Transform):
         self.num_output_channels = num_output_channels
 
     def __call__(self, image: Image) -> Image:
-        return image_ops.grayscale(self._name, image, self.num_output_channels)
+        return images.grayscale(self._name, image, self.num_output_channels)
 
 
 class Resize(Transform):
@@ -146,8 +121,8 @@ class Resize(Transform):
         return (short, long) if height < width else (long, short)
 
     def __call__(self, image: Image) -> Image:
-        height, width = self._new_dimensions(*image_ops.dimensions(self._name, image))
-        return image_ops.resize(self._name, image, height, width, self.interpolation)
+        height, width = self._new_dimensions(*images.dimensions(self._name, image))
+        return images.resize(self._name, image, height, width, self.interpolation)
 
 
 class CenterCrop(Transform):
@@ -157,11 +132,11 @@ class CenterCrop(Transform):
         self.size = pair(self._name, "size", size)
 
     def __call__(self, image: Image) -> Image:
-        height, width = image_ops.dimensions(self._name, image)
+        height, width = images.dimensions(self._name, image)
         rows, columns = max(self.size[0] - height, 0), max(self.size[1] - width, 0)
-        image = image_ops.pad(self._name, image, (columns // 2, rows // 2, (columns + 1) // 2, (rows + 1) // 2))
+        image = images.pad(self._name, image, (columns // 2, rows // 2, (columns + 1) // 2, (rows + 1) // 2))
         top, left = round((height + rows - self.size[0]) / 2), round((width + columns - self.size[1]) / 2)
-        return image_ops.crop(image, top, left, *self.size)
+        return images.crop(image, top, left, *self.size)
 
 
 class RandomCrop(Transform):
@@ -178,17 +153,17 @@ class RandomCrop(Transform):
         sides = integers(self._name, "padding", padding or 0)
         if len(sides) not in (1, 2, 4) or min(sides) < 0:
             raise ValueError(f"RandomCrop: padding must be 1, 2 or 4 integers, none negative, not {padding}")
-        if padding_mode not in (modes := ("constant", *image_ops.BORDERS)):
+        if padding_mode not in (modes := ("constant", *images.BORDERS)):
             raise ValueError(f"RandomCrop: padding_mode must be one of {', '.join(modes)}, not {padding_mode!r}")
         self.size, self.padding = pair(self._name, "size", size), sides * (4 // len(sides))
         self.pad_if_needed, self.fill, self.padding_mode = pad_if_needed, fill, padding_mode
 
     def _pad(self, image: Image, sides: Sequence[int]) -> Image:
-        image_ops.dimensions(self._name, image)
-        return image_ops.pad(self._name, image, sides, self.fill, self.padding_mode)
+        images.dimensions(self._name, image)
+        return images.pad(self._name, image, sides, self.fill, self.padding_mode)
 
     def _room(self, image: Image) -> tuple[int, int]:
-        height, width = image_ops.dimensions(self._name, image)
+        height, width = images.dimensions(self._name, image)
         return height - self.size[0], width - self.size[1]
 
     def __call__(self, image: Image) -> Image:
@@ -198,8 +173,8 @@ class RandomCrop(Transform):
             image = self._pad(image, (max(-columns, 0), max(-rows, 0)) * 2)
             rows, columns = self._room(image)
         if min(rows, columns) < 0:
-            raise ValueError(f"RandomCrop: cannot take {self.size} from {image_ops.dimensions(self._name, image)}")
-        return image_ops.crop(image, random_offset(rows), random_offset(columns), *self.size)
+            raise ValueError(f"RandomCrop: cannot take {self.size} from {images.dimensions(self._name, image)}")
+        return images.crop(image, random_offset(rows), random_offset(columns), *self.size)
 
 
 class RandomResizedCrop(Transform):
@@ -227,8 +202,8 @@ class RandomResizedCrop(Transform):
         return (height - rows) // 2, (width - columns) // 2, rows, columns
 
     def __call__(self, image: Image) -> Image:
-        image = image_ops.crop(image, *self._box(*image_ops.dimensions(self._name, image)))
-        return image_ops.resize(self._name, image, *self.size, self.interpolation)
+        image = images.crop(image, *self._box(*images.dimensions(self._name, image)))
+        return images.resize(self._name, image, *self.size, self.interpolation)
 
 
 class _RandomFlip(Transform):
@@ -238,8 +213,8 @@ class _RandomFlip(Transform):
         self.p = self._probability(p)
 
     def __call__(self, image: Image) -> Image:
-        image_ops.dimensions(self._name, image)
-        return image_ops.flip(image, self._dim) if uniform() < self.p else image
+        images.dimensions(self._name, image)
+        return images.flip(image, self._dim) if uniform() < self.p else image
 
 
 class RandomHorizontalFlip(_RandomFlip):
