@@ -37,7 +37,7 @@ _MOVED = {
 
 def _find(old: str, name: str) -> object:
     for home in _MOVED[old]:
-        for member in vars(pkgutil.resolve_name(f"minitensor:{home}")).values():
+        for member in vars(pkgutil.resolve_name(f"minitensor.{home}".rstrip("."))).values():
             if callable(member) and getattr(member, "__name__", None) == name:
                 return member
     raise AttributeError(f"module {old!r} has no attribute {name!r}")

@@ -1,6 +1,18 @@
 """Models, data sets and transforms for images. Image files, plots and downloads need the `vision` extra."""
 
-from minitensor.vision import datasets, models, plots, pretrained, scripting, tasks, training, transforms
+from minitensor.vision import (
+    datasets,
+    io,
+    models,
+    ops,
+    plots,
+    pretrained,
+    scripting,
+    tasks,
+    training,
+    transforms,
+    utils,
+)
 from minitensor.vision.idx import read_idx
 from minitensor.vision.image_files import load_image
 from minitensor.vision.preprocessing import Preprocessing
@@ -8,8 +20,10 @@ from minitensor.vision.preprocessing import Preprocessing
 __all__ = [
     "Preprocessing",
     "datasets",
+    "io",
     "load_image",
     "models",
+    "ops",
     "plots",
     "pretrained",
     "read_idx",
@@ -17,4 +31,5 @@ __all__ = [
     "tasks",
     "training",
     "transforms",
+    "utils",
 ]

@@ -1,10 +1,12 @@
 """Data sets of (image, label) pairs."""
 
 from minitensor.vision.labelled import GeneratedPatterns, IDXDataset, ImageFolder, LabelledImages
-from minitensor.vision.standard_sets import CIFAR10, MNIST, FakeData, FashionMNIST
+from minitensor.vision.standard_sets import CIFAR10, CIFAR100, KMNIST, MNIST, FakeData, FashionMNIST
 
 __all__ = [
     "CIFAR10",
+    "CIFAR100",
+    "KMNIST",
     "MNIST",
     "FakeData",
     "FashionMNIST",

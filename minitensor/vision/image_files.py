@@ -80,7 +80,7 @@ def _to_eight_bits(image: Any) -> Any:
     return image.point(lambda value: value * (255 / white) + 0.5).convert("L")
 
 
-def _turn_to_upright(image: Any) -> str | None:
+def turn_to_upright(image: Any) -> str | None:
     """Only this tag is read, as Pillow's `exif_transpose` also writes all the others back, and fails at a bad one."""
     try:
         return _TO_UPRIGHT.get(int(image.getexif().get(_ORIENTATION_TAG, 1)))
@@ -107,7 +107,7 @@ def load_image(path: StrPath) -> Any:
     try:
         with pillow.open(path, formats=[name for name in _FORMATS if name in pillow.OPEN]) as image:
             image.load()  # which turns a TIFF, and drops its tag
-            turn = _turn_to_upright(image)
+            turn = turn_to_upright(image)
             if image.mode.startswith(("I", "F")):
                 image = _to_eight_bits(image)
             elif image.has_transparency_data:

@@ -19,7 +19,7 @@ def _trim(image: images.Image) -> images.Image:
 
 
 def _float_rgb(image: Tensor) -> Tensor:
-    return image.float().expand(3, -1, -1)
+    return image.float().expand(*image.shape[:-3], 3, -1, -1)
 
 
 @dataclass(frozen=True)

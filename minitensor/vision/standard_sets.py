@@ -21,7 +21,7 @@ from minitensor.serialization.errors import LoadError, Unreadable, interpreting
 from minitensor.serialization.limits import of_type
 from minitensor.vision.downloads import fetch
 from minitensor.vision.idx import find_idx
-from minitensor.vision.imaging.images import to_pillow
+from minitensor.vision.imaging.conversion import to_pillow
 from minitensor.vision.labelled import FASHION_CLASSES, IDXDataset, LabelledImages, Transform
 
 _DIGITS = "zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"
@@ -86,6 +86,19 @@ class FashionMNIST(MNIST):
     classes = FASHION_CLASSES
 
 
+class KMNIST(MNIST):
+    """Ten characters of cursive Japanese in MNIST's format, from `root/KMNIST/raw`."""
+
+    mirrors = ("http://codh.rois.ac.jp/kmnist/dataset/kmnist/",)
+    resources = (
+        ("train-images-idx3-ubyte.gz", "bdb82020997e1d708af4cf47b453dcf7"),
+        ("train-labels-idx1-ubyte.gz", "e144d726b3acfaa3e44228e80efcd344"),
+        ("t10k-images-idx3-ubyte.gz", "5c965bf0a639b31b8f53240b1b52f4d7"),
+        ("t10k-labels-idx1-ubyte.gz", "7320c461ea6c1c855c0b718fb2a4b134"),
+    )
+    classes = ["o", "ki", "su", "tsu", "na", "ha", "ma", "ya", "re", "wo"]  # noqa: RUF012
+
+
 class CIFAR10(LabelledImages):
     """Small photographs, from `root/cifar-10-batches-py`. `data` is a NumPy array [N, 32, 32, 3], `targets` a list."""
 
@@ -93,6 +106,7 @@ class CIFAR10(LabelledImages):
     filename, tgz_md5 = "cifar-10-python.tar.gz", "c58f30108f718f92721af3b95e74349a"
     base_folder = "cifar-10-batches-py"
     _TRAINING, _TEST, _NAMES = tuple(f"data_batch_{number}" for number in range(1, 6)), "test_batch", "batches.meta"
+    _PREFIX = ""  # of the fields that hold the labels and their names
 
     def __init__(
         self,
@@ -108,8 +122,9 @@ class CIFAR10(LabelledImages):
             if not download:
                 raise _not_found(type(self).__name__, missing[0])
             self._download()
-        classes = self._read(self._NAMES, lambda fields: [of_type(str, name) for name in fields["label_names"]])
-        images, labels = zip(*(self._read(name, _batch) for name in batches), strict=True)
+        names = f"{self._PREFIX}label_names"
+        classes = self._read(self._NAMES, lambda fields: [of_type(str, name) for name in fields[names]])
+        images, labels = zip(*(self._read(name, self._batch) for name in batches), strict=True)
         self.data = np.concatenate(images)
         super().__init__(classes, [label for batch in labels for label in batch], transform, target_transform)
 
@@ -134,15 +149,24 @@ class CIFAR10(LabelledImages):
         except Unreadable as cause:
             raise LoadError(f"{type(self).__name__}: cannot read '{self._path(name)}': {cause}") from None
 
+    def _batch(self, fields: dict[str, Any]) -> tuple[np.ndarray, list[int]]:
+        rows = of_type(np.ndarray, fields["data"])
+        labels = [of_type(int, label) for label in fields[f"{self._PREFIX}labels"]]
+        if rows.dtype != np.uint8 or rows.shape != (len(labels), 3 * 32 * 32):
+            raise ValueError(f"it has {len(labels)} labels, and images of {rows.dtype}{list(rows.shape)}")
+        return rows.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), labels
+
     def image(self, index: int) -> Any:
         return require("PIL.Image", type(self).__name__).fromarray(self.data[index])
 
 
-def _batch(fields: dict[str, Any]) -> tuple[np.ndarray, list[int]]:
-    rows, labels = of_type(np.ndarray, fields["data"]), [of_type(int, label) for label in fields["labels"]]
-    if rows.dtype != np.uint8 or rows.shape != (len(labels), 3 * 32 * 32):
-        raise ValueError(f"it has {len(labels)} labels, and images of {rows.dtype}{list(rows.shape)}")
-    return rows.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), labels
+class CIFAR100(CIFAR10):
+    """Small photographs in a hundred classes, from `root/cifar-100-python`."""
+
+    url = "https://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz"
+    filename, tgz_md5 = "cifar-100-python.tar.gz", "eb9058c3a382ffc7106e4002c42a8d85"
+    base_folder = "cifar-100-python"
+    _TRAINING, _TEST, _NAMES, _PREFIX = ("train",), "test", "meta", "fine_"
 
 
 class FakeData(LabelledImages):

@@ -125,7 +125,7 @@ def test_a_recipe_pickles_and_repeats_with_its_seed():
         (lambda: T.ColorJitter(0.1)(Image.new("P", (4, 4))), "not P"),
         (lambda: T.RandAugment(magnitude=31), "one of them"),
         (lambda: T.RandAugment(interpolation="lanczos"), "only for resizing"),
-        (lambda: T.RandAugment()(flow.ones(3, 4, 4)), "before ToTensor"),
+        (lambda: T.RandAugment()(Image.new("RGBA", (4, 4))), "not RGBA"),
         (lambda: T.RandomErasing(p=2), "between 0 and 1"),
         (lambda: T.RandomErasing(value="noise"), "'random'"),
         (lambda: T.RandomErasing(value=(1, 2))(flow.ones(3, 4, 4)), "does not fit"),

@@ -1,52 +1,96 @@
 """Changes of colour, to a Pillow image or to a tensor [..., 1 or 3, H, W] of bytes or of floats in [0, 1]."""
 
+import math
+
 from minitensor.base import dtypes
 from minitensor.base.extras import require
 from minitensor.core.tensor import Tensor
 from minitensor.ops.tensor.joining import cat
-from minitensor.vision.imaging import images
-from minitensor.vision.imaging.images import Image
+from minitensor.vision.imaging.conversion import convert_image_dtype
+from minitensor.vision.imaging.images import Image, dimensions, get_image_num_channels, through_floats, white
 
 _PILLOW_MODES = ("L", "LA", "RGB", "RGBA")
 
 
-def check(op: str, image: Image) -> None:
-    """Refuse an image whose values are not plain intensities."""
-    images.dimensions(op, image)
+def _check_channels(op: str, image: Tensor) -> None:
+    if image.ndim < 3 or image.shape[-3] not in (1, 3):
+        raise ValueError(f"{op}: expected an image [..., 1 or 3, H, W], got shape {list(image.shape)}")
+
+
+def check(op: str, image: Image, amount: float = 0) -> None:
+    """Refuse an image whose values are not plain intensities, and a negative amount of change."""
+    dimensions(op, image)
+    if not 0 <= amount < math.inf:
+        raise ValueError(f"{op}: expected a finite amount that is not negative, got {amount}")
     if not isinstance(image, Tensor):
         if image.mode not in _PILLOW_MODES:
             raise ValueError(f"{op}: expected an image of mode {', '.join(_PILLOW_MODES)}, not {image.mode}")
-    elif image.ndim < 3 or image.shape[-3] not in (1, 3):
-        raise ValueError(f"{op}: expected an image [..., 1 or 3, H, W], got shape {list(image.shape)}")
-    elif not (image.is_floating_point() or image.dtype is dtypes.uint8):
+        return
+    _check_channels(op, image)
+    if not (image.is_floating_point() or image.dtype is dtypes.uint8):
         raise TypeError(f"{op}: expected an image of bytes or floats, not {image.dtype.name}")
+
+
+def rgb_to_grayscale(img: Image, num_output_channels: int = 1) -> Image:
+    """An image's luma, in one channel or three."""
+    op = "rgb_to_grayscale"
+    dimensions(op, img)
+    if num_output_channels not in (1, 3):
+        raise ValueError(f"{op}: num_output_channels must be 1 or 3, not {num_output_channels}")
+    if not isinstance(img, Tensor):
+        if img.mode.startswith(("I", "F")):  # grey already, and Pillow would clip it to bytes
+            if num_output_channels > 1:
+                raise ValueError(f"{op}: an image of mode {img.mode} can have only one channel; put ToTensor first")
+            return img
+        return img.convert("L").convert("L" if num_output_channels == 1 else "RGB")
+    _check_channels(op, img)
+    if img.shape[-3] == 3:
+        red, green, blue = img.unbind(-3)
+        img = (0.2989 * red + 0.587 * green + 0.114 * blue).to(img.dtype).unsqueeze(-3)
+    return img.expand(*img.shape[:-3], num_output_channels, -1, -1).clone()
+
+
+def grayscale_to_rgb(inpt: Image) -> Image:
+    """Repeat a single channel three times. A tensor that has three or more stays as it is."""
+    dimensions("grayscale_to_rgb", inpt)
+    if not isinstance(inpt, Tensor):
+        return inpt.convert("RGB")
+    return inpt if get_image_num_channels(inpt) >= 3 else rgb_to_grayscale(inpt[None] if inpt.ndim == 2 else inpt, 3)
 
 
 def enhance(kind: str, image: Image, factor: float) -> Image:
     return getattr(require("PIL.ImageEnhance", "changing colours"), kind)(image).enhance(factor)
 
 
-def _blend(image: Tensor, plain: Tensor | float, factor: float) -> Tensor:
+def blend(image: Tensor, plain: Tensor | float, factor: float) -> Tensor:
     """`plain` at a factor of 0, the image at 1, and an exaggeration of their difference beyond that."""
-    white = 1 if image.is_floating_point() else 255
-    return (image * float(factor) + plain * (1.0 - factor)).clamp(0, white).to(image.dtype)
+    return (image * float(factor) + plain * (1.0 - factor)).clamp(0, white(image.dtype)).to(image.dtype)
 
 
-def brightness(image: Image, factor: float) -> Image:
-    return _blend(image, 0.0, factor) if isinstance(image, Tensor) else enhance("Brightness", image, factor)
+def adjust_brightness(img: Image, brightness_factor: float) -> Image:
+    """Multiply the intensities by a factor: 0 gives black, and 1 changes nothing."""
+    check("adjust_brightness", img, brightness_factor)
+    if not isinstance(img, Tensor):
+        return enhance("Brightness", img, brightness_factor)
+    return blend(img, 0.0, brightness_factor)
 
 
-def contrast(image: Image, factor: float) -> Image:
-    if not isinstance(image, Tensor):
-        return enhance("Contrast", image, factor)
-    grey = images.grayscale("contrast", image, 1)
-    return _blend(image, (grey if grey.is_floating_point() else grey.float()).mean((-2, -1), keepdim=True), factor)
+def adjust_contrast(img: Image, contrast_factor: float) -> Image:
+    """Scale the distance from the image's mean grey: 0 gives that grey, and 1 changes nothing."""
+    check("adjust_contrast", img, contrast_factor)
+    if not isinstance(img, Tensor):
+        return enhance("Contrast", img, contrast_factor)
+    grey = rgb_to_grayscale(img)
+    mean = (grey if grey.is_floating_point() else grey.float()).mean((-2, -1), keepdim=True)
+    return blend(img, mean, contrast_factor)
 
 
-def saturation(image: Image, factor: float) -> Image:
-    if not isinstance(image, Tensor):
-        return enhance("Color", image, factor)
-    return _blend(image, images.grayscale("saturation", image, 1), factor)
+def adjust_saturation(img: Image, saturation_factor: float) -> Image:
+    """Scale each pixel's distance from its own grey: 0 gives a grey image, and 1 changes nothing."""
+    check("adjust_saturation", img, saturation_factor)
+    if not isinstance(img, Tensor):
+        return enhance("Color", img, saturation_factor)
+    return blend(img, rgb_to_grayscale(img), saturation_factor)
 
 
 def _turned(image: Tensor, turn: float) -> Tensor:
@@ -61,17 +105,84 @@ def _turned(image: Tensor, turn: float) -> Tensor:
     return brightest - chroma * places.minimum(4 - places).clamp(0, 1)
 
 
-def hue(image: Image, turn: float) -> Image:
-    """Go round the colour wheel by a share of a whole turn."""
-    if isinstance(image, Tensor):
-        if image.shape[-3] == 1:
-            return image
-        return _turned(image, turn) if image.is_floating_point() else _turned(image.float(), turn).round().byte()
-    if image.mode in ("L", "LA"):
-        return image
+def _mapped(image: Image, levels: list[int]) -> Image:
+    """Look a Pillow image's colours up in a table, and keep its transparency."""
+    return image.point([x for band in image.getbands() for x in (range(256) if band == "A" else levels)])
+
+
+def adjust_hue(img: Image, hue_factor: float) -> Image:
+    """Go round the colour wheel by a share of a whole turn, from -0.5 to 0.5."""
+    check("adjust_hue", img)
+    if not -0.5 <= hue_factor <= 0.5:
+        raise ValueError(f"adjust_hue: hue_factor must be between -0.5 and 0.5, not {hue_factor}")
+    if get_image_num_channels(img) < 3:
+        return img
+    if isinstance(img, Tensor):
+        return through_floats(img, lambda values: _turned(values, hue_factor))
     unchanged = list(range(256))
-    moved = [(value + round(255 * turn)) % 255 for value in unchanged]  # Pillow's whole turn is 255
-    turned = image.convert("HSV").point(moved + unchanged * 2).convert("RGB")
-    if image.mode == "RGBA":
-        turned.putalpha(image.getchannel("A"))
+    moved = [(value + round(255 * hue_factor)) % 255 for value in unchanged]  # Pillow's whole turn is 255
+    turned = img.convert("HSV").point(moved + unchanged * 2).convert("RGB")
+    if img.mode == "RGBA":
+        turned.putalpha(img.getchannel("A"))
     return turned
+
+
+def adjust_gamma(img: Image, gamma: float, gain: float = 1) -> Image:
+    """Raise the intensities, on a scale of 0 to 1, to the power `gamma`, and multiply them by `gain`."""
+    check("adjust_gamma", img, gamma)
+    if not isinstance(img, Tensor):
+        return _mapped(img, [min(int(255.999 * gain * (level / 255) ** gamma), 255) for level in range(256)])
+    values = img if img.is_floating_point() else convert_image_dtype(img)
+    return convert_image_dtype((gain * values**gamma).clamp(0, 1), img.dtype)
+
+
+def invert(img: Image) -> Image:
+    """An image's negative."""
+    check("invert", img)
+    return white(img.dtype) - img if isinstance(img, Tensor) else _mapped(img, list(range(255, -1, -1)))
+
+
+def solarize(img: Image, threshold: float) -> Image:
+    """Invert the values that reach `threshold`."""
+    check("solarize", img)
+    if not isinstance(img, Tensor):
+        return _mapped(img, [level if level < threshold else 255 - level for level in range(256)])
+    if threshold > white(img.dtype):
+        raise ValueError(f"solarize: threshold {threshold} is above white, which is {white(img.dtype)} in this image")
+    return invert(img).where(img >= threshold, img)
+
+
+def posterize(img: Image, bits: int) -> Image:
+    """Keep only the highest `bits` of each value's 8."""
+    check("posterize", img)
+    if bits not in range(9):
+        raise ValueError(f"posterize: bits must be 0 to 8, not {bits}")
+    mask = 256 - (256 >> bits)
+    if not isinstance(img, Tensor):
+        return _mapped(img, [level & mask for level in range(256)])
+    return (img * 2**bits).floor().clamp(0, 2**bits - 1) / 2**bits if img.is_floating_point() else img & mask
+
+
+def autocontrast(img: Image) -> Image:
+    """Stretch each channel so that its darkest value is black and its brightest white."""
+    check("autocontrast", img)
+    if not isinstance(img, Tensor):
+        return require("PIL.ImageOps", "autocontrast").autocontrast(img)
+    values, top = img if img.is_floating_point() else img.float(), white(img.dtype)
+    darkest = values.amin((-2, -1), keepdim=True)
+    span = values.amax((-2, -1), keepdim=True) - darkest
+    stretched = (values - darkest) * top / span.where(span > 0, 1)
+    return stretched.where(span > 0, values).clamp(0, top).to(img.dtype)
+
+
+def equalize(img: Image) -> Image:
+    """Map each channel's 256 levels so that its histogram comes out as flat as it can."""
+    check("equalize", img)
+    if not isinstance(img, Tensor):
+        return require("PIL.ImageOps", "equalize").equalize(img)
+    levels = convert_image_dtype(img, dtypes.uint8).flatten(-2).long()
+    counts = levels.new_zeros(*levels.shape[:-1], 256).scatter_add_(-1, levels, levels.new_ones(()).expand_as(levels))
+    darker = counts.cumsum(-1) - counts
+    step = darker.gather(-1, levels.amax(-1, keepdim=True)) // 255  # the pixels that each new level takes
+    table = ((darker + step // 2) // step.clamp(min=1)).clamp(max=255)
+    return convert_image_dtype(table.gather(-1, levels).where(step > 0, levels).byte().view(img.shape), img.dtype)

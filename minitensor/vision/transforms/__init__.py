@@ -4,40 +4,73 @@ The random ones draw from the default generator alone, so `get_rng_state` and `s
 """
 
 from minitensor.vision.imaging.images import InterpolationMode
-from minitensor.vision.transforms.augmentation import ColorJitter, RandAugment, RandomApply, RandomErasing
+from minitensor.vision.transforms import functional, v2
+from minitensor.vision.transforms.augmentation import (
+    ColorJitter,
+    GaussianBlur,
+    Grayscale,
+    RandomAdjustSharpness,
+    RandomAutocontrast,
+    RandomEqualize,
+    RandomErasing,
+    RandomGrayscale,
+    RandomInvert,
+    RandomPosterize,
+    RandomSolarize,
+)
+from minitensor.vision.transforms.composition import Compose, Lambda, RandomApply, RandomChoice, RandomOrder
+from minitensor.vision.transforms.converting import ConvertImageDtype, Normalize, PILToTensor, ToPILImage, ToTensor
 from minitensor.vision.transforms.framing import (
     CenterCrop,
-    Compose,
-    Grayscale,
-    Lambda,
-    Normalize,
-    PILToTensor,
+    FiveCrop,
+    Pad,
     RandomCrop,
     RandomHorizontalFlip,
     RandomResizedCrop,
     RandomVerticalFlip,
     Resize,
-    ToPILImage,
-    ToTensor,
+    TenCrop,
 )
+from minitensor.vision.transforms.policies import RandAugment, TrivialAugmentWide
+from minitensor.vision.transforms.warps import RandomAffine, RandomPerspective, RandomRotation
 
 __all__ = [
     "CenterCrop",
     "ColorJitter",
     "Compose",
+    "ConvertImageDtype",
+    "FiveCrop",
+    "GaussianBlur",
     "Grayscale",
     "InterpolationMode",
     "Lambda",
     "Normalize",
     "PILToTensor",
+    "Pad",
     "RandAugment",
+    "RandomAdjustSharpness",
+    "RandomAffine",
     "RandomApply",
+    "RandomAutocontrast",
+    "RandomChoice",
     "RandomCrop",
+    "RandomEqualize",
     "RandomErasing",
+    "RandomGrayscale",
     "RandomHorizontalFlip",
+    "RandomInvert",
+    "RandomOrder",
+    "RandomPerspective",
+    "RandomPosterize",
     "RandomResizedCrop",
+    "RandomRotation",
+    "RandomSolarize",
     "RandomVerticalFlip",
     "Resize",
+    "TenCrop",
     "ToPILImage",
     "ToTensor",
+    "TrivialAugmentWide",
+    "functional",
+    "v2",
 ]

@@ -1,150 +1,172 @@
-"""The random transforms of a modern training recipe, which change an image's pixels and keep its size."""
+"""The transforms that change an image's pixels where they lie."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from minitensor.base import dtypes
 from minitensor.base.devices import CPU
-from minitensor.base.extras import require
-from minitensor.base.spec import integers
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.nn.images import Pair
 from minitensor.ops.random import randn, randperm
-from minitensor.ops.tensor.joining import stack
-from minitensor.vision.imaging import colours, images
-from minitensor.vision.imaging.images import Fill, Image, InterpolationMode
-from minitensor.vision.transforms.base import Range, Transform, random_offset, random_sides, uniform
+from minitensor.vision.imaging import colours, filters, geometry
+from minitensor.vision.imaging.images import Fill, Image, get_image_num_channels, tensor_colour
+from minitensor.vision.transforms.base import (
+    ImageTransform,
+    Occasional,
+    Params,
+    Range,
+    random_offset,
+    random_sides,
+    uniform,
+)
 
 
-class RandomApply(Transform):
-    """All of some transforms with probability `p`, and otherwise none."""
+class Grayscale(ImageTransform):
+    """An image's luma, in one channel or three."""
 
-    def __init__(self, transforms: Iterable[Callable[[Any], Any]], p: float = 0.5) -> None:
-        self.transforms, self.p = list(transforms), self._probability(p)
+    def __init__(self, num_output_channels: int = 1) -> None:
+        if num_output_channels not in (1, 3):
+            raise ValueError(f"Grayscale: num_output_channels must be 1 or 3, not {num_output_channels}")
+        self.num_output_channels = num_output_channels
 
-    def __call__(self, image: Any) -> Any:
-        for transform in self.transforms if uniform() < self.p else ():
-            image = transform(image)
-        return image
+    def transform(self, inpt: Image, params: Params) -> Image:
+        return colours.rgb_to_grayscale(inpt, self.num_output_channels)
+
+
+class RandomGrayscale(Occasional):
+    """With probability `p`, put an image's luma in all of its channels."""
+
+    def __init__(self, p: float = 0.1) -> None:
+        super().__init__(p)
+
+    def transform(self, inpt: Image, params: Params) -> Image:
+        return colours.rgb_to_grayscale(inpt, get_image_num_channels(inpt))
 
 
 def _jitter_range(
-    name: str, amount: float | Sequence[float], neutral: float, least: float, most: float
+    name: str, amount: float | Sequence[float] | None, neutral: float, least: float, most: float
 ) -> Range | None:
     """The factors to draw from, or None if they change nothing."""
+    if amount is None:
+        return None
     ends = tuple(amount) if isinstance(amount, Sequence) else (max(neutral - amount, least), neutral + amount)
     if len(ends) != 2 or not (least <= ends[0] <= ends[1] <= most and math.isfinite(ends[1])):
         raise ValueError(f"ColorJitter: {name} must give a (low, high) range within [{least}, {most}], not {amount}")
     return None if ends == (neutral, neutral) else (ends[0], ends[1])
 
 
-class ColorJitter(Transform):
+_JITTERS = colours.adjust_brightness, colours.adjust_contrast, colours.adjust_saturation, colours.adjust_hue
+
+
+class ColorJitter(ImageTransform):
     """Change brightness, contrast, saturation and hue, in a random order. Each takes a range, or its half-width."""
 
     def __init__(
         self,
-        brightness: float | Sequence[float] = 0,
-        contrast: float | Sequence[float] = 0,
-        saturation: float | Sequence[float] = 0,
-        hue: float | Sequence[float] = 0,
+        brightness: float | Sequence[float] | None = 0,
+        contrast: float | Sequence[float] | None = 0,
+        saturation: float | Sequence[float] | None = 0,
+        hue: float | Sequence[float] | None = 0,
     ) -> None:
         self.brightness = _jitter_range("brightness", brightness, 1, 0, math.inf)
         self.contrast = _jitter_range("contrast", contrast, 1, 0, math.inf)
         self.saturation = _jitter_range("saturation", saturation, 1, 0, math.inf)
         self.hue = _jitter_range("hue", hue, 0, -0.5, 0.5)
 
-    def __call__(self, image: Image) -> Image:
-        colours.check(self._name, image)
-        changes = (colours.brightness, colours.contrast, colours.saturation, colours.hue)
-        ranges = (self.brightness, self.contrast, self.saturation, self.hue)
-        for which in randperm(len(changes), device=CPU).tolist():
-            if ends := ranges[which]:
-                image = changes[which](image, uniform(*ends))
-        return image
+    @staticmethod
+    def get_params(
+        brightness: Range | None, contrast: Range | None, saturation: Range | None, hue: Range | None
+    ) -> tuple[Tensor, *tuple[float | None, ...]]:
+        """Draw the order of the four changes, and a factor for each that has a range."""
+        ranges, order = (brightness, contrast, saturation, hue), randperm(len(_JITTERS), device=CPU)
+        factors = {which: uniform(*ends) for which in order.tolist() if (ends := ranges[which])}
+        return order, *map(factors.get, range(len(ranges)))
+
+    def make_params(self, flat_inputs: list[Image]) -> Params:
+        order, *factors = self.get_params(self.brightness, self.contrast, self.saturation, self.hue)
+        return {"order": order.tolist(), "factors": factors}
+
+    def transform(self, inpt: Image, params: Params) -> Image:
+        colours.check(self._name, inpt)
+        for which in params["order"]:
+            if (factor := params["factors"][which]) is not None:
+                inpt = _JITTERS[which](inpt, factor)
+        return inpt
 
 
-def _pillow_ops() -> Any:
-    return require("PIL.ImageOps", "RandAugment")
+class GaussianBlur(ImageTransform):
+    """Blur with a deviation that is `sigma`, or is drawn from that range. `kernel_size` may be (across, down)."""
+
+    def __init__(self, kernel_size: Pair, sigma: float | Sequence[float] = (0.1, 2.0)) -> None:
+        self.kernel_size = filters.odd_sides(self._name, kernel_size)
+        self.sigma = self._range("sigma", sigma if isinstance(sigma, Sequence) else (sigma, sigma), least=0)
+
+    @staticmethod
+    def get_params(sigma_min: float, sigma_max: float) -> float:
+        """Draw a deviation."""
+        return uniform(sigma_min, sigma_max)
+
+    def make_params(self, flat_inputs: list[Image]) -> Params:
+        return {"sigma": self.get_params(*self.sigma)}
+
+    def transform(self, inpt: Image, params: Params) -> Image:
+        return filters.gaussian_blur(inpt, self.kernel_size, params["sigma"])
 
 
-def _warp(image: Image, matrix: Sequence[float], **options: Any) -> Image:
-    """`matrix` leads from each new pixel to the old one that it shows."""
-    return image.transform(image.size, require("PIL.Image", "RandAugment").Transform.AFFINE, matrix, **options)
+class RandomAdjustSharpness(Occasional):
+    """With probability `p`, blur (a factor below 1) or sharpen."""
+
+    def __init__(self, sharpness_factor: float, p: float = 0.5) -> None:
+        super().__init__(p)
+        self.sharpness_factor = sharpness_factor
+
+    def transform(self, inpt: Image, params: Params) -> Image:
+        return filters.adjust_sharpness(inpt, self.sharpness_factor)
 
 
-def _shift(side: int, level: float) -> int:
-    return -int(level * side * 150 / 331)
+class RandomAutocontrast(Occasional):
+    """With probability `p`, stretch each channel from black to white."""
+
+    def transform(self, inpt: Image, params: Params) -> Image:
+        return colours.autocontrast(inpt)
 
 
-# Each takes a level from -1 to 1. The strongest amounts are those of torchvision's RandAugment.
-_MOVES: dict[str, Callable[..., Image]] = {
-    "ShearX": lambda image, level, **how: _warp(image, (1, 0.3 * level, 0, 0, 1, 0), **how),
-    "ShearY": lambda image, level, **how: _warp(image, (1, 0, 0, 0.3 * level, 1, 0), **how),
-    "TranslateX": lambda image, level, **how: _warp(image, (1, 0, _shift(image.width, level), 0, 1, 0), **how),
-    "TranslateY": lambda image, level, **how: _warp(image, (1, 0, 0, 0, 1, _shift(image.height, level)), **how),
-    "Rotate": lambda image, level, **how: image.rotate(30 * level, **how),
-}
-_RETOUCHES: dict[str, Callable[[Image, float], Image]] = {
-    "Identity": lambda image, level: image,
-    "Brightness": lambda image, level: colours.brightness(image, 1 + 0.9 * level),
-    "Color": lambda image, level: colours.saturation(image, 1 + 0.9 * level),
-    "Contrast": lambda image, level: colours.contrast(image, 1 + 0.9 * level),
-    "Sharpness": lambda image, level: colours.enhance("Sharpness", image, 1 + 0.9 * level),
-    "Posterize": lambda image, level: _pillow_ops().posterize(image, 8 - round(4 * abs(level))),
-    "Solarize": lambda image, level: _pillow_ops().solarize(image, 255 * (1 - abs(level))),
-    "AutoContrast": lambda image, level: _pillow_ops().autocontrast(image),
-    "Equalize": lambda image, level: _pillow_ops().equalize(image),
-}
-_EDITS = (*_MOVES, *_RETOUCHES)
+class RandomEqualize(Occasional):
+    """With probability `p`, flatten each channel's histogram."""
+
+    def transform(self, inpt: Image, params: Params) -> Image:
+        return colours.equalize(inpt)
 
 
-class RandAugment(Transform):
-    """`num_ops` of 14 edits, picked at random, all at one magnitude. For greyscale and RGB images of bytes."""
+class RandomInvert(Occasional):
+    """With probability `p`, an image's negative."""
 
-    def __init__(
-        self,
-        num_ops: int = 2,
-        magnitude: int = 9,
-        num_magnitude_bins: int = 31,
-        interpolation: InterpolationMode | str | int = InterpolationMode.NEAREST,
-        fill: Fill | None = None,
-    ) -> None:
-        counts = integers(self._name, "num_ops and the magnitudes", (num_ops, magnitude, num_magnitude_bins))
-        if min(counts) < 0 or num_magnitude_bins <= max(magnitude, 1):
-            raise ValueError(
-                f"RandAugment: expected num_ops >= 0, at least 2 bins and a magnitude that is one of them, "
-                f"not {num_ops}, {num_magnitude_bins} and {magnitude}"
-            )
-        self.num_ops, self.magnitude, self.num_magnitude_bins = counts
-        self.interpolation, self.fill = self._interpolation(interpolation), fill
-        if self.interpolation.value not in ("nearest", "nearest-exact", "bilinear", "bicubic"):
-            raise ValueError(f"RandAugment: {self.interpolation.value} interpolation is only for resizing")
-
-    def _edit(self, image: Image, edits: list[tuple[str, float]]) -> Image:
-        if image.mode not in ("L", "RGB"):
-            raise ValueError(f"RandAugment: expected an image of mode L or RGB, not {image.mode}")
-        resample = images.PILLOW_FILTERS[self.interpolation.value]
-        how = {"resample": resample, "fillcolor": images.pillow_colour(self._name, image, self.fill or 0)}
-        for name, level in edits:
-            image = _MOVES[name](image, level, **how) if name in _MOVES else _RETOUCHES[name](image, level)
-        return image
-
-    def __call__(self, image: Image) -> Image:
-        colours.check(self._name, image)
-        level = self.magnitude / (self.num_magnitude_bins - 1)
-        edits = [
-            (_EDITS[random_offset(len(_EDITS) - 1)], math.copysign(level, uniform(-1))) for _ in range(self.num_ops)
-        ]
-        if not isinstance(image, Tensor):
-            return self._edit(image, edits)
-        if image.dtype is not dtypes.uint8:
-            raise TypeError(f"RandAugment: expected an image of bytes, not {image.dtype.name}; put it before ToTensor")
-        pictures = (images.to_pillow(self._name, one, None) for one in image.cpu().reshape(-1, *image.shape[-3:]))
-        edited = [images.channels_first(self._name, self._edit(picture, edits)) for picture in pictures]
-        return stack(edited).view(image.shape).to(image.device) if edited else image
+    def transform(self, inpt: Image, params: Params) -> Image:
+        return colours.invert(inpt)
 
 
-class RandomErasing(Transform):
+class RandomPosterize(Occasional):
+    """With probability `p`, keep only the highest `bits` of each value's 8."""
+
+    def __init__(self, bits: int, p: float = 0.5) -> None:
+        super().__init__(p)
+        self.bits = bits
+
+    def transform(self, inpt: Image, params: Params) -> Image:
+        return colours.posterize(inpt, self.bits)
+
+
+class RandomSolarize(Occasional):
+    """With probability `p`, invert the values that reach `threshold`."""
+
+    def __init__(self, threshold: float, p: float = 0.5) -> None:
+        super().__init__(p)
+        self.threshold = threshold
+
+    def transform(self, inpt: Image, params: Params) -> Image:
+        return colours.solarize(inpt, self.threshold)
+
+
+class RandomErasing(Occasional):
     """With probability `p`, fill a random box of a tensor: with a number, one for each channel, or "random" noise."""
 
     def __init__(
@@ -157,22 +179,25 @@ class RandomErasing(Transform):
     ) -> None:
         if isinstance(value, str) and value != "random":
             raise ValueError(f"RandomErasing: value must be numbers or 'random', not {value!r}")
-        self.p = self._probability(p)
+        super().__init__(p)
         self.scale, self.ratio = self._box_ranges(scale, ratio)
         self.value, self.inplace = value, inplace
 
-    def __call__(self, image: Tensor) -> Tensor:
+    def _colour(self, image: Tensor) -> Tensor | None:
+        return None if isinstance(self.value, str) else tensor_colour(self._name, image, self.value)
+
+    def _check(self, image: Tensor) -> None:
         require_tensor(self._name, image)
-        height, width = images.dimensions(self._name, image)
-        colour = None if isinstance(self.value, str) else image.new_tensor(self.value).view(-1, 1, 1)
-        if image.ndim < 3 or (colour is not None and len(colour) not in (1, image.shape[-3])):
-            raise ValueError(f"{self} does not fit an image [..., C, H, W] of shape {list(image.shape)}")
-        if uniform() >= self.p:
-            return image
+        self._colour(image)
+
+    def make_params(self, flat_inputs: list[Tensor]) -> Params:
+        (height, width), colour = self._common_size(flat_inputs), self._colour(flat_inputs[0])
         for columns, rows in random_sides(height * width, self.scale, self.ratio):  # this ratio is height over width
             if rows < height and columns < width:
-                image = image if self.inplace else image.clone()
-                box = images.crop(image, random_offset(height - rows), random_offset(width - columns), rows, columns)
-                box.copy_(randn(box.shape[-3:], device=CPU) if colour is None else colour)
-                break
-        return image
+                top, left = random_offset(height - rows), random_offset(width - columns)
+                values = randn(*flat_inputs[0].shape[-3:-2], rows, columns, device=CPU) if colour is None else colour
+                return {"i": top, "j": left, "h": rows, "w": columns, "v": values}
+        return {}
+
+    def transform(self, inpt: Tensor, params: Params) -> Tensor:
+        return geometry.erase(inpt, **params, inplace=self.inplace) if params else inpt
