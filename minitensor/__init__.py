@@ -25,6 +25,7 @@ from minitensor import (
     profiler,
     random,
     remat,
+    special,
     utils,
 )
 from minitensor import methods as _methods
@@ -109,6 +110,18 @@ from minitensor.ops.complex.pairs import complex, imag, polar, real, view_as_com
 from minitensor.ops.complex.short_time import istft, stft
 from minitensor.ops.complex.totals import vdot
 from minitensor.ops.complex.windows import bartlett_window, blackman_window, hamming_window, hann_window
+from minitensor.ops.linalg.cholesky import cholesky, cholesky_inverse, cholesky_solve
+from minitensor.ops.linalg.lu import lu_solve_for as lu_solve
+from minitensor.ops.linalg.lu import lu_unpack
+from minitensor.ops.linalg.powers import falling_vander as vander
+from minitensor.ops.linalg.powers import matrix_exp, matrix_power
+from minitensor.ops.linalg.qr import householder_product as orgqr
+from minitensor.ops.linalg.qr import qr_of_some as qr
+from minitensor.ops.linalg.ranks import pca_lowrank, pinverse, svd_lowrank
+from minitensor.ops.linalg.spectra import svd_with_v as svd
+from minitensor.ops.linalg.systems import det, logdet, slogdet
+from minitensor.ops.linalg.systems import inv as inverse
+from minitensor.ops.linalg.triangular import triangular_solve
 from minitensor.ops.math.arithmetic import (
     add,
     addcdiv,
@@ -134,6 +147,7 @@ from minitensor.ops.math.arithmetic import (
     sub,
     true_divide,
 )
+from minitensor.ops.math.bessel import i0
 from minitensor.ops.math.comparison import (
     allclose,
     bitwise_and,
@@ -163,9 +177,22 @@ from minitensor.ops.math.comparison import (
     ne,
     where,
 )
-from minitensor.ops.math.contractions import addbmm, addmm, addmv, addr, baddbmm, cross, inner, mv, outer, tensordot
+from minitensor.ops.math.contractions import (
+    addbmm,
+    addmm,
+    addmv,
+    addr,
+    baddbmm,
+    cross,
+    inner,
+    kron,
+    mv,
+    outer,
+    tensordot,
+)
 from minitensor.ops.math.einsum import einsum
 from minitensor.ops.math.gamma import digamma, lgamma, mvlgamma, polygamma
+from minitensor.ops.math.incomplete_gamma import igamma, igammac
 from minitensor.ops.math.matmul import bmm, dot, matmul, mm
 from minitensor.ops.math.norms import dist, norm
 from minitensor.ops.math.reduction import all, amax, amin, any, mean, prod, std, sum, var
@@ -230,9 +257,12 @@ from minitensor.ops.nn.convolution import conv2d
 from minitensor.ops.nn.softmax import _softmax_backward_data, log_softmax, softmax
 from minitensor.ops.optim.lists import *  # noqa: F403
 from minitensor.ops.random import (
+    _standard_gamma,
     bernoulli,
+    binomial,
     multinomial,
     normal,
+    poisson,
     rand,
     rand_like,
     randint,
@@ -360,6 +390,7 @@ __all__ = [
     "_check_tensor_all_with",
     "_check_with",
     "_softmax_backward_data",
+    "_standard_gamma",
     "abs",
     "absolute",
     "accelerator",
@@ -413,6 +444,7 @@ __all__ = [
     "bernoulli",
     "bfloat16",
     "bincount",
+    "binomial",
     "bitwise_and",
     "bitwise_left_shift",
     "bitwise_not",
@@ -434,6 +466,9 @@ __all__ = [
     "chalf",
     "channels_last",
     "channels_last_3d",
+    "cholesky",
+    "cholesky_inverse",
+    "cholesky_solve",
     "chunk",
     "clamp",
     "clamp_max",
@@ -466,6 +501,7 @@ __all__ = [
     "cumsum",
     "default_generator",
     "deg2rad",
+    "det",
     "detach",
     "device",
     "diag",
@@ -548,6 +584,9 @@ __all__ = [
     "hstack",
     "hub",
     "hypot",
+    "i0",
+    "igamma",
+    "igammac",
     "iinfo",
     "imag",
     "index_add",
@@ -566,6 +605,7 @@ __all__ = [
     "int16",
     "int32",
     "int64",
+    "inverse",
     "is_autocast_enabled",
     "is_complex",
     "is_conj",
@@ -582,6 +622,7 @@ __all__ = [
     "isreal",
     "istft",
     "jagged",
+    "kron",
     "kthvalue",
     "layout",
     "le",
@@ -601,6 +642,7 @@ __all__ = [
     "log_softmax",
     "logaddexp",
     "logaddexp2",
+    "logdet",
     "logical_and",
     "logical_not",
     "logical_or",
@@ -609,11 +651,15 @@ __all__ = [
     "logsumexp",
     "long",
     "lt",
+    "lu_solve",
+    "lu_unpack",
     "manual_seed",
     "masked_fill",
     "masked_scatter",
     "masked_select",
     "matmul",
+    "matrix_exp",
+    "matrix_power",
     "max",
     "maximum",
     "mean",
@@ -653,9 +699,13 @@ __all__ = [
     "ones",
     "ones_like",
     "optim",
+    "orgqr",
     "outer",
+    "pca_lowrank",
     "permute",
     "pi",
+    "pinverse",
+    "poisson",
     "polar",
     "polygamma",
     "positive",
@@ -664,6 +714,7 @@ __all__ = [
     "prod",
     "profiler",
     "promote_types",
+    "qr",
     "rad2deg",
     "rand",
     "rand_like",
@@ -715,6 +766,7 @@ __all__ = [
     "sin",
     "sinc",
     "sinh",
+    "slogdet",
     "softmax",
     "sort",
     "sparse_bsc",
@@ -722,6 +774,7 @@ __all__ = [
     "sparse_coo",
     "sparse_csc",
     "sparse_csr",
+    "special",
     "split",
     "sqrt",
     "square",
@@ -734,6 +787,8 @@ __all__ = [
     "sub",
     "subtract",
     "sum",
+    "svd",
+    "svd_lowrank",
     "swapaxes",
     "t",
     "take",
@@ -747,6 +802,7 @@ __all__ = [
     "topk",
     "trace",
     "transpose",
+    "triangular_solve",
     "tril",
     "triu",
     "true_divide",
@@ -762,6 +818,7 @@ __all__ = [
     "unsqueeze",
     "use_deterministic_algorithms",
     "utils",
+    "vander",
     "var",
     "var_mean",
     "vdot",

@@ -28,11 +28,17 @@ from minitensor.ops.common.forms import cast_as_for
 from minitensor.ops.common.pointwise import Operand
 from minitensor.ops.complex import arithmetic as complex_ops
 from minitensor.ops.complex import pairs, short_time, totals
+from minitensor.ops.linalg import cholesky as cholesky_ops
+from minitensor.ops.linalg import lu as lu_ops
+from minitensor.ops.linalg import powers, ranks, spectra, systems, triangular
+from minitensor.ops.linalg import qr as qr_ops
 from minitensor.ops.math import (
     arithmetic,
+    bessel,
     comparison,
     contractions,
     gamma,
+    incomplete_gamma,
     norms,
     reduction,
     scans,
@@ -47,7 +53,7 @@ from minitensor.ops.nn import activation
 from minitensor.ops.nn import softmax as softmax_ops
 from minitensor.ops.selection import combining, diagonals, masking, rearranging, subscript
 from minitensor.ops.selection import unique as unique_ops
-from minitensor.ops.tensor import buffers, copies, creation, indexing, lookup, shaping, tensor_types, views
+from minitensor.ops.tensor import buffers, copies, creation, indexing, lookup, reshaping, shaping, tensor_types, views
 from minitensor.ops.tensor import scatter as scatter_ops
 
 _OPERANDS = Tensor, float, int, complex, np.number, np.bool_, np.ndarray
@@ -397,6 +403,7 @@ class TensorMethods:
     baddbmm_ = contractions.baddbmm_
     cross = contractions.cross
     inner = contractions.inner
+    kron = contractions.kron
     mv = contractions.mv
     outer = contractions.outer
 
@@ -460,6 +467,7 @@ class TensorMethods:
 
     bernoulli = random.bernoulli
     bernoulli_ = random.bernoulli_
+    cauchy_ = random.cauchy_
     exponential_ = random.exponential_
     geometric_ = random.geometric_
     log_normal_ = random.log_normal_
@@ -678,6 +686,46 @@ class TensorMethods:
     istft = short_time.istft
     stft = short_time.stft
     vdot = totals.vdot
+    i0 = bessel.i0
+    i0_ = bessel.i0_
+
+    igamma = incomplete_gamma.igamma
+    igamma_ = incomplete_gamma.igamma_
+    igammac = incomplete_gamma.igammac
+    igammac_ = incomplete_gamma.igammac_
+
+    as_strided_ = reshaping.as_strided_
+    resize_ = reshaping.resize_
+    resize_as_ = reshaping.resize_as_
+    squeeze_ = reshaping.squeeze_
+    swapaxes_ = reshaping.swapaxes_
+    swapdims_ = reshaping.transpose_
+    t_ = reshaping.t_
+    transpose_ = reshaping.transpose_
+    unsqueeze_ = reshaping.unsqueeze_
+
+    cholesky = cholesky_ops.cholesky
+    cholesky_inverse = cholesky_ops.cholesky_inverse
+    cholesky_solve = cholesky_ops.cholesky_solve
+
+    lu_solve = lu_ops.lu_solve_for
+
+    det = systems.det
+    inverse = systems.inv
+    logdet = systems.logdet
+    slogdet = systems.slogdet
+
+    svd = spectra.svd_with_v
+
+    pinverse = ranks.pinverse
+
+    matrix_exp = powers.matrix_exp
+    matrix_power = powers.matrix_power
+
+    orgqr = qr_ops.householder_product
+    qr = qr_ops.qr_of_some
+
+    triangular_solve = triangular.triangular_solve
 
     # Other names for the same functions
     absolute = unary.abs

@@ -8,35 +8,36 @@ from minitensor.base import dtypes, mode
 from minitensor.base.op import Op
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.destinations import into
 from minitensor.ops.common.pointwise import Operand
 
 Parameters = ParamSpec("Parameters")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _named(function: Function, name: str, doc: str | None) -> Function:
-    """Each is also a method, and a pickle finds it there."""
-    function.__module__, function.__qualname__, function.__name__ = "minitensor", f"Tensor.{name}", name
+def _named(function: Function, name: str, doc: str | None, owner: str = "Tensor") -> Function:
+    """A pickle finds it in its owner, which is `Tensor` for those that are also methods."""
+    function.__module__, function.__qualname__, function.__name__ = "minitensor", f"{owner}.{name}", name
     function.__doc__ = doc or f"`{name[:-1]}`, written into its first argument."
     return function
 
 
-def unary(op: Op, doc: str | None = None) -> Callable[[Tensor], Tensor]:
+def unary(op: Op, doc: str | None = None, owner: str = "Tensor") -> Callable[[Tensor], Tensor]:
     """The public function of an op of one input. An in-place op needs no `doc`."""
 
-    def function(input: Tensor) -> Tensor:
-        return apply(op, (input,))
+    def function(input: Tensor, *, out: Tensor | None = None) -> Tensor:
+        return apply(op, (input,)) if out is None else into(out, function, input)
 
-    return _named(function, op.name, doc)
+    return _named(function, op.name, doc, owner)
 
 
-def binary(op: Op, doc: str | None = None) -> Callable[[Operand, Operand], Tensor]:
+def binary(op: Op, doc: str | None = None, owner: str = "Tensor") -> Callable[[Operand, Operand], Tensor]:
     """The public function of an op of two inputs. An in-place op needs no `doc`."""
 
-    def function(input: Operand, other: Operand) -> Tensor:
-        return apply(op, (input, other))
+    def function(input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
+        return apply(op, (input, other)) if out is None else into(out, function, input, other)
 
-    return _named(function, op.name, doc)
+    return _named(function, op.name, doc, owner)
 
 
 def unary_forms(op: Op, doc: str) -> tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]]:

@@ -12,9 +12,12 @@ from minitensor.base.op import Op
 from minitensor.base.spec import Spec
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
-from minitensor.ops.common.pointwise import floating_input
+from minitensor.ops.common.guards import guard
+from minitensor.ops.common.pointwise import floating_input, same_dtype
+from minitensor.ops.math.comparison import where
 from minitensor.ops.tensor.creation import eye
 from minitensor.ops.tensor.joining import cat
+from minitensor.vm.runtime import executor_for
 from minitensor_kernels.expression import Buffer
 
 PANEL = 32  # columns that are factored one by one, before a product brings the rest up to date
@@ -35,6 +38,31 @@ def working(op: str, x: Tensor, name: str = "A", *, square: bool = False) -> Ten
     """A matrix argument in float64, which autocast leaves alone."""
     require_matrices(op, x, name, square=square)
     return x.to(dtypes.float64)
+
+
+def require_same_dtype(op: str, **named: Tensor) -> None:
+    specs = {name: floating_input(op, x, name) for name, x in named.items()}
+    try:
+        same_dtype(**specs)
+    except RuntimeError as error:
+        raise RuntimeError(f"{op}: {error}") from None
+
+
+def requiring(name: str, rule: str) -> Callable[[str, Tensor, Tensor], Tensor]:
+    """A function `(op, matrices, faults)` that gives the matrices back, or raises unless each one's fault is 0."""
+    check = guard(name, lambda fault: fault.eq(0), LinAlgError, rule)
+    # A Graph would drop a check that nothing depends on.
+    return lambda op, matrices, faults: matrices - apply(check, (faults,), (op,))[..., None, None]
+
+
+def first_of(faulty: Tensor) -> Tensor:
+    """LAPACK's `info`: the first place along the last dimension that is faulty, counted from 1, or 0 for none."""
+    return where(faulty.any(-1), (faulty.cumsum(-1) == 0).sum(-1) + 1, 0).int()
+
+
+def can_read(x: Tensor) -> bool:
+    """Whether an iteration can look at values to stop early. If not, it runs on through steps that change nothing."""
+    return executor_for(x.device).has_values
 
 
 def identity(like: Tensor, rows: int, columns: int | None = None) -> Tensor:

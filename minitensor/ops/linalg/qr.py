@@ -6,7 +6,8 @@ from minitensor.base.op import Op
 from minitensor.base.spec import Spec
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
-from minitensor.ops.linalg.matrices import PANEL, block, identity, linking_factors, working
+from minitensor.ops.common.arguments import takes_out
+from minitensor.ops.linalg.matrices import PANEL, block, identity, linking_factors, require_same_dtype, working
 from minitensor.ops.linalg.triangular import solve_triangular
 from minitensor.ops.math import comparison
 from minitensor.ops.tensor.joining import cat
@@ -101,6 +102,7 @@ def _gradient(dq: Tensor, dr: Tensor, q: Tensor, r: Tensor) -> Tensor:
 _linked = linking_factors("qr", _gradient)
 
 
+@takes_out
 def qr(A: Tensor, mode: str = "reduced") -> QR:
     """Q with orthonormal columns and upper-triangular R, whose product is A.
 
@@ -113,3 +115,21 @@ def qr(A: Tensor, mode: str = "reduced") -> QR:
     q, r = orthogonalize(a.detach(), 0 if mode == "r" and not a.requires_grad else count)
     q, r = _linked(a, q, r[..., :count, :].contiguous())
     return QR(A.new_empty(0) if mode == "r" else q.to(A.dtype), r.to(A.dtype))
+
+
+@takes_out
+def qr_of_some(input: Tensor, some: bool = True) -> QR:
+    """`linalg.qr`, whose mode is "reduced" with `some` and "complete" without."""
+    return qr(input, "reduced" if some else "complete")
+
+
+@takes_out
+def householder_product(A: Tensor, tau: Tensor) -> Tensor:
+    """The leading columns of the product of reflections `I - tau * v @ v.T`, whose vectors lie below A's diagonal."""
+    op = "householder_product"
+    require_same_dtype(op, A=A, tau=tau)
+    a = working(op, A)
+    if tau.ndim + 1 != a.ndim or tau.shape[:-1] != a.shape[:-2] or not tau.shape[-1] <= a.shape[-1] <= a.shape[-2]:
+        raise RuntimeError(f"{op}: shape {list(a.shape)} does not hold reflections for tau of shape {list(tau.shape)}")
+    v, t = _combined(a[..., : tau.shape[-1]], tau.double()[..., None, :])
+    return (identity(a, *a.shape[-2:]) - v @ (t @ v[..., : a.shape[-1], :].mT)).to(A.dtype)

@@ -1,9 +1,12 @@
 """Triangular systems of equations."""
 
+from typing import NamedTuple
+
 from minitensor.base.op import Op
 from minitensor.base.spec import Spec
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
+from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.common.pointwise import same_dtype
 from minitensor.ops.linalg.matrices import block, require_matrices
 from minitensor_kernels import layout
@@ -103,6 +106,7 @@ SOLVE_TRIANGULAR: Op = Op(
 )
 
 
+@takes_out
 def solve_triangular(A: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Tensor:
     """The X of `A @ X = B`, or without `left` of `X @ A = B`. Only one triangle of A is read.
 
@@ -113,3 +117,18 @@ def solve_triangular(A: Tensor, B: Tensor, *, upper: bool, left: bool = True, un
     if left:
         return apply(SOLVE_TRIANGULAR, (A, B), (bool(upper), bool(unitriangular)))
     return solve_triangular(A.mT, B.mT, upper=not upper, unitriangular=unitriangular).mT
+
+
+class SolutionAndSystem(NamedTuple):
+    solution: Tensor
+    cloned_coefficient: Tensor
+
+
+@takes_out
+def triangular_solve(
+    b: Tensor, A: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
+) -> SolutionAndSystem:
+    """`linalg.solve_triangular` for A or its transpose, with the right-hand side first, and a copy of A."""
+    require_matrices("triangular_solve", A, square=True)
+    x = solve_triangular(A.mT if transpose else A, b, upper=bool(upper) != bool(transpose), unitriangular=unitriangular)
+    return SolutionAndSystem(x, A.expand(*x.shape[:-2], -1, -1).clone())

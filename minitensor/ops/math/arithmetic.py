@@ -12,6 +12,8 @@ from minitensor.base.op import Op
 from minitensor.base.spec import Spec
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.arguments import takes_out
+from minitensor.ops.common.destinations import into
 from minitensor.ops.common.forms import binary, binary_forms, overwriting
 from minitensor.ops.common.pointwise import (
     Number,
@@ -152,8 +154,10 @@ def _scaled(name: str, op: Op, x: Tensor, y: Operand, alpha: Number, subtract: b
         raise type(error)(str(error).replace(op.name, name, 1)) from None
 
 
-def add(input: Tensor, other: Operand, *, alpha: Number = 1) -> Tensor:
+def add(input: Tensor, other: Operand, *, alpha: Number = 1, out: Tensor | None = None) -> Tensor:
     """`input + alpha * other`."""
+    if out is not None:
+        return into(out, add, input, other, alpha=alpha)
     return apply(ADD, (input, other)) if alpha == 1 else _scaled("add", ADD_SCALED, input, other, alpha)
 
 
@@ -161,8 +165,10 @@ def add_(input: Tensor, other: Operand, *, alpha: Number = 1) -> Tensor:
     return apply(ADD_, (input, other)) if alpha == 1 else _scaled("add_", ADD_SCALED_, input, other, alpha)
 
 
-def sub(input: Tensor, other: Operand, *, alpha: Number = 1) -> Tensor:
+def sub(input: Tensor, other: Operand, *, alpha: Number = 1, out: Tensor | None = None) -> Tensor:
     """`input - alpha * other`."""
+    if out is not None:
+        return into(out, sub, input, other, alpha=alpha)
     return apply(SUB, (input, other)) if alpha == 1 else _scaled("sub", ADD_SCALED, input, other, alpha, True)
 
 
@@ -176,8 +182,10 @@ def _divisions(rounding_mode: str | None) -> tuple[Op, Op]:
     return _DIVISIONS[rounding_mode]
 
 
-def div(input: Tensor, other: Operand, *, rounding_mode: str | None = None) -> Tensor:
+def div(input: Tensor, other: Operand, *, rounding_mode: str | None = None, out: Tensor | None = None) -> Tensor:
     """True division, or with `rounding_mode` "trunc" or "floor", the rounded quotient."""
+    if out is not None:
+        return into(out, div, input, other, rounding_mode=rounding_mode)
     return apply(_divisions(rounding_mode)[0], (input, other))
 
 
@@ -196,15 +204,16 @@ def _power(op: Op, input: Operand, exponent: Operand) -> Tensor:
     return apply(op, (input, exponent))
 
 
-def pow(input: Operand, exponent: Operand) -> Tensor:
+def pow(input: Operand, exponent: Operand, *, out: Tensor | None = None) -> Tensor:
     """`input ** exponent`, element by element. Either may be a number."""
-    return _power(POW, input, exponent)
+    return _power(POW, input, exponent) if out is None else into(out, pow, input, exponent)
 
 
 def pow_(input: Tensor, exponent: Operand) -> Tensor:
     return _power(POW_, input, exponent)
 
 
+@takes_out
 def square(input: Tensor) -> Tensor:
     """Each element times itself."""
     return pow(input, 2)
@@ -225,6 +234,7 @@ def _clamp(op: Op, input: Tensor, low: Operand | None, high: Operand | None) -> 
     return apply(op, (input, low, high))
 
 
+@takes_out
 def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     """Each element, raised to `min` and then lowered to `max`."""
     return _clamp(CLAMP, input, min, max)
@@ -241,17 +251,20 @@ def rsub(input: Tensor, other: Operand, *, alpha: Number = 1) -> Tensor:
     return sub(other, input, alpha=alpha)  # type: ignore[arg-type]
 
 
+@takes_out
 def true_divide(input: Tensor, other: Operand) -> Tensor:
     """`div` with no rounding."""
     return div(input, other)
 
 
+@takes_out
 def float_power(input: Operand, exponent: Operand) -> Tensor:
     """`pow` in float64, or in complex128."""
     operands = input, exponent
     return pow(*(x.to(dtypes.promote_types(x.dtype, dtypes.float64)) if isinstance(x, Tensor) else x for x in operands))
 
 
+@takes_out
 def clamp_min(input: Tensor, min: Operand) -> Tensor:
     """Each element, raised to `min`."""
     return clamp(input, min=min)
@@ -262,6 +275,7 @@ def clamp_min_(input: Tensor, min: Operand) -> Tensor:
     return clamp_(input, min=min)
 
 
+@takes_out
 def clamp_max(input: Tensor, max: Operand) -> Tensor:
     """Each element, lowered to `max`."""
     return clamp(input, max=max)
@@ -338,6 +352,7 @@ ADDCDIV = pointwise(
 LERP_, ADDCMUL_, ADDCDIV_ = LERP.in_place(), ADDCMUL.in_place(), ADDCDIV.in_place()
 
 
+@takes_out
 def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     """`input + weight * (end - input)`."""
     return apply(LERP, (input, end, weight))
@@ -349,7 +364,11 @@ def lerp_(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
 
 
 def _accumulating(op: Op, doc: str) -> Callable[..., Tensor]:
-    def function(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
+    def function(
+        input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1, out: Tensor | None = None
+    ) -> Tensor:
+        if out is not None:
+            return into(out, function, input, tensor1, tensor2, value=value)
         return apply(op, (input, tensor1, tensor2, value))
 
     function.__name__, function.__qualname__, function.__doc__ = op.name, op.name, doc

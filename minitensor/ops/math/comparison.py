@@ -10,6 +10,8 @@ from minitensor.base.op import Op, Order
 from minitensor.base.spec import Spec, broadcast, result_dtype
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.arguments import takes_out
+from minitensor.ops.common.destinations import into
 from minitensor.ops.common.forms import binary, overwriting, unary_forms
 from minitensor.ops.common.pointwise import Operand, floating, integral, numeric, pointwise, result_spec
 from minitensor.ops.tensor.copies import check_fits
@@ -151,6 +153,7 @@ def equal(input: Tensor, other: Tensor) -> bool:
     return same_shape and bool(eq(input, other).all())
 
 
+@takes_out
 def logical_not(input: Tensor) -> Tensor:
     """True where an element is zero."""
     return eq(input, 0)
@@ -160,8 +163,12 @@ def logical_not(input: Tensor) -> Tensor:
 def where(condition: Tensor) -> tuple[Tensor, ...]: ...
 @overload
 def where(condition: Tensor, input: Operand, other: Operand) -> Tensor: ...
-def where(condition: Tensor, input: Operand | None = None, other: Operand | None = None) -> Tensor | tuple[Tensor, ...]:
+def where(
+    condition: Tensor, input: Operand | None = None, other: Operand | None = None, *, out: Tensor | None = None
+) -> Tensor | tuple[Tensor, ...]:
     """`input` where the condition holds, and `other` elsewhere. With the condition alone, the indices where it does."""
+    if out is not None:
+        return into(out, where, condition, input, other)
     if input is None and other is None:
         require_tensor("where", condition, "condition")
         return condition.nonzero(as_tuple=True)
@@ -185,16 +192,19 @@ def masked_fill_(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     return _masked_fill(MASKED_FILL_, input, mask, value)
 
 
+@takes_out
 def isposinf(input: Tensor) -> Tensor:
     """Where an element is positive infinity."""
     return eq(input, math.inf)
 
 
+@takes_out
 def isneginf(input: Tensor) -> Tensor:
     """Where an element is negative infinity."""
     return eq(input, -math.inf)
 
 
+@takes_out
 def heaviside(input: Tensor, values: Tensor) -> Tensor:
     """0 where `input` is negative, 1 where it is positive, and `values` where it is zero."""
     specs = require_tensor("heaviside", input), require_tensor("heaviside", values, "values")

@@ -6,11 +6,12 @@ from dataclasses import replace
 
 from minitensor.base import mode
 from minitensor.base.dtypes import dtype, promote_types, widened
-from minitensor.base.spec import Spec, dimension, dimensions, integer
+from minitensor.base.spec import Spec, dimension, dimensions, integer, result_dtype
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.common.forms import cast_as_for, overwriting
-from minitensor.ops.common.pointwise import Number, as_number, pointwise, widen
+from minitensor.ops.common.pointwise import Number, as_number, floating_input, pointwise, widen
 from minitensor.ops.math.matmul import MATMUL, MM, UNROUNDED_MATMUL, linear, mm
 from minitensor.ops.tensor.joining import stack
 from minitensor_kernels import expression
@@ -69,6 +70,7 @@ def _factors(op: str, input: Tensor, a: Tensor, b: Tensor, ndim: int) -> list[Te
     return cast_as_for(MM, input, a, b)
 
 
+@takes_out
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
     """`beta * input + alpha * mm(mat1, mat2)`. If `beta` is zero, NaN in `input` does not spread."""
     bias, mat1, mat2 = _factors("addmm", input, mat1, mat2, 2)
@@ -77,12 +79,14 @@ def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha:
     return _added("addmm", bias, _unrounded(mat1, mat2), mat1.dtype, beta, alpha)
 
 
+@takes_out
 def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
     """`addmm` for batches of matrices."""
     input, batch1, batch2 = _factors("baddbmm", input, batch1, batch2, 3)
     return _added("baddbmm", input, _unrounded(batch1, batch2), batch1.dtype, beta, alpha)
 
 
+@takes_out
 def addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
     """`addmm` with the sum of a batch of products."""
     input, batch1, batch2 = _factors("addbmm", input, batch1, batch2, 3)
@@ -90,12 +94,14 @@ def addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, a
     return _added("addbmm", input, product, batch1.dtype, beta, alpha)
 
 
+@takes_out
 def mv(input: Tensor, vec: Tensor) -> Tensor:
     """`matmul` for a matrix and a vector."""
     _check_ranks("mv", input=(input, 2), vec=(vec, 1))
     return apply(MV, _lowered_on_cuda("mv", input, vec))
 
 
+@takes_out
 def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
     """`beta * input + alpha * mv(mat, vec)`."""
     input, mat, vec = _lowered_on_cuda("addmv", input, mat, vec)
@@ -104,12 +110,14 @@ def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: Number = 1, alpha: N
     return _added("addmv", input, _unrounded(mat, vec.unsqueeze(1)).squeeze(1), mat.dtype, beta, alpha)
 
 
+@takes_out
 def outer(input: Tensor, vec2: Tensor) -> Tensor:
     """The product of each element of one vector with each of another."""
     _check_ranks("outer", input=(input, 1), vec2=(vec2, 1))
     return input.unsqueeze(1) * vec2
 
 
+@takes_out
 def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
     """`beta * input + alpha * outer(vec1, vec2)`."""
     input, vec1, vec2 = _lowered_on_cuda("addr", input, vec1, vec2)
@@ -133,6 +141,7 @@ def _paired_dims(dims: int | Sequence[Sequence[int]] | Tensor, a: Spec, b: Spec)
     return pairs
 
 
+@takes_out
 def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] | Tensor = 2) -> Tensor:
     """Sum products over the last `dims` dimensions of `a` and the first of `b`, or over two lists of dimensions."""
     left, right = _paired_dims(dims, require_tensor("tensordot", a, "a"), require_tensor("tensordot", b, "b"))
@@ -148,6 +157,7 @@ def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] | Tensor
     return mm(a.reshape(math.prod(height), depth), b.reshape(depth, math.prod(width))).view([*height, *width])
 
 
+@takes_out
 def inner(input: Tensor, other: Tensor) -> Tensor:
     """Sum products over the last dimension of each. A 0-dim tensor only multiplies."""
     a, b = require_tensor("inner", input), require_tensor("inner", other, "other")
@@ -158,6 +168,7 @@ def inner(input: Tensor, other: Tensor) -> Tensor:
     return tensordot(input, other, ([-1], [-1]))
 
 
+@takes_out
 def linalg_cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor:
     """The cross product of the vectors of three elements along `dim`."""
     specs = require_tensor("cross", input), require_tensor("cross", other, "other")
@@ -170,7 +181,26 @@ def linalg_cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor:
     return stack([a[i - 2] * b[i - 1] - a[i - 1] * b[i - 2] for i in range(3)], dim).to(input.dtype)
 
 
+@takes_out
 def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
     """`linalg.cross`, by default along the first dimension of size 3."""
     shape = require_tensor("cross", input).shape
     return linalg_cross(input, other, dim=(shape.index(3) if 3 in shape else -1) if dim is None else dim)
+
+
+@takes_out
+def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
+    """The dot products of the vectors along `dim`. The two are broadcast."""
+    kind = result_dtype(floating_input("vecdot", x, "x"), floating_input("vecdot", y, "y"))
+    return (widen(x) * widen(y)).sum(dim).to(kind)
+
+
+@takes_out
+def kron(input: Tensor, other: Tensor) -> Tensor:
+    """The Kronecker product: a copy of `other` for each element of `input`, and scaled by it."""
+    ndim = max(require_tensor("kron", input).ndim, require_tensor("kron", other, "other").ndim)
+    outer, inner = ((1,) * (ndim - x.ndim) + tuple(x.shape) for x in (input, other))
+    product = input.reshape([n for size in outer for n in (size, 1)]) * other.reshape(
+        [n for size in inner for n in (1, size)]
+    )
+    return product.reshape([a * b for a, b in zip(outer, inner, strict=True)])

@@ -7,6 +7,7 @@ from typing import Any
 from minitensor.base.spec import integer
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.common.forms import overwriting, unary_forms
 from minitensor.ops.common.pointwise import Operand, floating, pointwise, widen
 from minitensor.ops.math import comparison
@@ -45,25 +46,25 @@ def _angle(x: Expr) -> Expr:
     return (x - call("round", x)) * math.pi
 
 
-def stirling_excess(x: Expr) -> Expr:
-    """What Stirling's formula lacks of `lgamma(x)`, for large x."""
-    return polynomial(1 / (x * x), [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)]) / x
-
-
 def _lgamma_near_two(offset: Expr) -> Expr:
     """Taylor's series keeps the digits that the other formula cancels at a root."""
     slopes = [(-1) ** k * _hurwitz(k, 2, lambda base, k=k: base**-k) / k for k in range(2, 17)]  # type: ignore[misc]
     return offset * polynomial(offset, [1 - _EULER, *slopes])
 
 
+def log_gamma(x: Expr) -> Expr:
+    """By Stirling's series, for x above zero. Near the roots, its error is small only beside 1."""
+    far = where(x < _FAR, x + _FAR, x)
+    skipped = where(x < _FAR, math.prod((x + k for k in range(1, _FAR)), start=x), 1)
+    excess = polynomial(1 / (far * far), [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)]) / far
+    return (far - 0.5) * (call("log", far) - 1) + (math.log(math.tau) - 1) / 2 + excess - call("log", skipped)
+
+
 def _lgamma(x: Expr) -> Expr:
     size = call("abs", x)
-    far = where(size < _FAR, size + _FAR, size)
-    skipped = where(size < _FAR, math.prod((size + k for k in range(1, _FAR)), start=size), 1)
-    value = (far - 0.5) * (call("log", far) - 1) + (math.log(math.tau) - 1) / 2 + stirling_excess(far)
     root = where(size < 1.5, 1.0, 2.0)
     near = _lgamma_near_two(size - root) - call("log", where(size < 1.5, size, 1))
-    value = where(call("abs", size - root) < 0.2, near, value - call("log", skipped))
+    value = where(call("abs", size - root) < 0.2, near, log_gamma(size))
     mirrored = math.log(math.pi) - call("log", call("abs", call("sin", _angle(x)))) - call("log", size) - value
     return where(size.eq(math.inf), math.inf, where(x < 0, mirrored, value))
 
@@ -120,6 +121,7 @@ def floating_operands(op: str, *operands: Operand) -> tuple[Any, ...]:
     return floating(*(x._spec for x in tensors)), *wide
 
 
+@takes_out
 def zeta(input: Operand, other: Operand) -> Tensor:
     """Hurwitz's zeta function: the sum of `(other + k) ** -input` over k from 0 up."""
     kind, s, q = floating_operands("zeta", input, other)
@@ -133,6 +135,7 @@ def zeta(input: Operand, other: Operand) -> Tensor:
     return total.to(kind)
 
 
+@takes_out
 def polygamma(n: int, input: Tensor) -> Tensor:
     """The `n`-th derivative of `digamma`."""
     kind, order = floating(require_tensor("polygamma", input)), integer("polygamma", "n", n)
@@ -149,6 +152,7 @@ def polygamma_method(self: Tensor, n: int) -> Tensor:
     return polygamma(n, self)
 
 
+@takes_out
 def mvlgamma(input: Tensor, p: int) -> Tensor:
     """The logarithm of the gamma function in `p` dimensions, for elements above `(p - 1) / 2`."""
     kind = floating(require_tensor("mvlgamma", input))

@@ -10,6 +10,7 @@ from minitensor.base.op import Amp, Op
 from minitensor.base.spec import Spec
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
+from minitensor.ops.common.destinations import into
 from minitensor.ops.common.pointwise import same_dtype
 from minitensor.ops.tensor.views import view_strides
 from minitensor_kernels import layout
@@ -164,24 +165,24 @@ LINEAR = Op(
 )
 
 
-def matmul(input: Tensor, other: Tensor) -> Tensor:
+def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The matrix product over the last two dimensions. The others broadcast, and either side may be a vector."""
-    return apply(MATMUL, (input, other))
+    return apply(MATMUL, (input, other)) if out is None else into(out, matmul, input, other)
 
 
-def dot(input: Tensor, tensor: Tensor) -> Tensor:
+def dot(input: Tensor, tensor: Tensor, *, out: Tensor | None = None) -> Tensor:
     """`matmul` for two vectors."""
-    return apply(DOT, (input, tensor))
+    return apply(DOT, (input, tensor)) if out is None else into(out, dot, input, tensor)
 
 
-def mm(input: Tensor, mat2: Tensor) -> Tensor:
+def mm(input: Tensor, mat2: Tensor, *, out: Tensor | None = None) -> Tensor:
     """`matmul` for two matrices."""
-    return apply(MM, (input, mat2))
+    return apply(MM, (input, mat2)) if out is None else into(out, mm, input, mat2)
 
 
-def bmm(input: Tensor, mat2: Tensor) -> Tensor:
+def bmm(input: Tensor, mat2: Tensor, *, out: Tensor | None = None) -> Tensor:
     """`matmul` for two batches of matrices."""
-    return apply(BMM, (input, mat2))
+    return apply(BMM, (input, mat2)) if out is None else into(out, bmm, input, mat2)
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -8,7 +8,7 @@ from minitensor.base.dtypes import dtype
 from minitensor.base.spec import broadcast, dimensions
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
-from minitensor.ops.common.arguments import numpy_keywords
+from minitensor.ops.common.arguments import numpy_keywords, takes_out
 from minitensor.ops.common.forms import cast_as_for
 from minitensor.ops.common.pointwise import floating_input, floats_only, widen
 from minitensor.ops.math.comparison import where
@@ -65,7 +65,7 @@ def _vector_norm(op: str, x: Tensor, order: float | str, dim: Dims, keepdim: boo
     return result.to(x.dtype)
 
 
-@numpy_keywords
+@takes_out
 def vector_norm(
     x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: dtype | None = None
 ) -> Tensor:
@@ -73,6 +73,7 @@ def vector_norm(
     return _vector_norm("vector_norm", x, ord, dim, keepdim, dtype)
 
 
+@takes_out
 def matrix_norm(
     A: Tensor,
     ord: float | str = "fro",
@@ -81,21 +82,25 @@ def matrix_norm(
     *,
     dtype: dtype | None = None,
 ) -> Tensor:
-    """The norm of order "fro", 1, -1, `inf` or `-inf`. Those that need singular values are refused."""
+    """The norm of order "fro", "nuc", 1, 2 or `inf`. A negative order takes the least in place of the greatest."""
     x = _measured("matrix_norm", A, dtype)
     if len(dims := dimensions("matrix_norm", dim, x.ndim)) != 2:
         raise RuntimeError(f"matrix_norm: expected two dimensions, got {dim}")
     if ord == "fro":
         return vector_norm(x, 2, dims, keepdim, dtype=dtype)
+    if ord in ("nuc", 2, -2):
+        values = x.movedim(dims, (-2, -1)).double().svd(compute_uv=False).S
+        result = vector_norm(values, 1 if ord == "nuc" or (ord == 2 and not values.shape[-1]) else ord * math.inf, -1)
+        return (with_kept_dims(result, x, dims) if keepdim else result).to(x.dtype)
     if isinstance(ord, str) or abs(ord) not in (1, math.inf):
-        raise NotImplementedError(f"matrix_norm: the order must be 'fro', 1, -1, inf or -inf, not {ord!r}")
+        raise RuntimeError(f"matrix_norm: the order must be 'fro', 'nuc', or 1, 2 or inf with either sign, not {ord!r}")
     summed, compared = dims if abs(ord) == 1 else dims[::-1]
     sums = widen(x).abs().sum(summed, keepdim=True)
     extreme = math.copysign(math.inf, ord) if x.shape[compared] or ord < 0 else 1  # the largest of no sums is zero
     return vector_norm(sums, extreme, dims, keepdim).to(x.dtype)
 
 
-@numpy_keywords
+@takes_out
 def linalg_norm(
     A: Tensor, ord: float | str | None = None, dim: Dims = None, keepdim: bool = False, *, dtype: dtype | None = None
 ) -> Tensor:
@@ -109,10 +114,13 @@ def linalg_norm(
     return _vector_norm("norm", A, 2 if ord is None else ord, dims, keepdim, dtype)
 
 
+@takes_out
 def norm(
     input: Tensor, p: float | str | None = "fro", dim: Dims = None, keepdim: bool = False, *, dtype: dtype | None = None
 ) -> Tensor:
-    """The `p`-norm of the elements along `dim`, taken as one vector."""
+    """The `p`-norm of the elements along `dim`, taken as one vector. "nuc" is `linalg.matrix_norm`'s."""
+    if p == "nuc":
+        return linalg_norm(input, p, dim, keepdim, dtype=dtype)
     return _vector_norm("norm", input, 2 if p is None or p == "fro" else p, dim, keepdim, dtype)
 
 
@@ -136,12 +144,14 @@ def _paired(op: str, x1: Tensor, x2: Tensor) -> tuple[dtypes.dtype, Tensor, Tens
     return kind, x1.to(dtypes.widened(kind)).expand(shape), x2.to(dtypes.widened(kind)).expand(shape)
 
 
+@takes_out
 def normalize(input: Tensor, p: float = 2.0, dim: int | Sequence[int] = 1, eps: float = 1e-12) -> Tensor:
     """Divide by the p-norm along `dim`, or by `eps` if that is greater."""
     kind, x = kept_wide_on_cuda(floating_input("normalize", input).dtype, input), widen(input)
     return (x / vector_norm(x, p, dim, True).clamp(min=eps)).to(kind)
 
 
+@numpy_keywords
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     """The cosine of the angle between vectors along `dim`. Each counts as at least `eps` long."""
     op = "cosine_similarity"

@@ -11,7 +11,7 @@ from minitensor.base.op import Op
 from minitensor.base.spec import Spec, dimensions
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
-from minitensor.ops.common.arguments import numpy_keywords
+from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.common.pointwise import floating_input, floats_only, widen
 from minitensor.ops.math.comparison import where
 from minitensor_kernels.expression import Buffer, Expr
@@ -141,43 +141,43 @@ def reduce(op: Op, input: Tensor, dim: Dims, keepdim: bool, dtype: dtype | None 
     return apply(op, (input.to(dtypes.checked(op.name, dtype, dtype)),), attrs).to(dtype)
 
 
-@numpy_keywords
+@takes_out
 def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtype | None = None) -> Tensor:
     """The sum over `dim`, or over everything. Integers and bools sum to int64."""
     return reduce(SUM, input, dim, keepdim, dtype)
 
 
-@numpy_keywords
+@takes_out
 def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtype | None = None) -> Tensor:
     """The product over `dim`, or of all the elements."""
     return reduce(PROD, input, dim, keepdim, dtype)
 
 
-@numpy_keywords
+@takes_out
 def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtype | None = None) -> Tensor:
     """The average over `dim`, or of all the elements."""
     return reduce(MEAN, input, dim, keepdim, dtype)
 
 
-@numpy_keywords
+@takes_out
 def amax(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """The largest values, without their indices. NaN wins."""
     return reduce(AMAX, input, dim, keepdim)
 
 
-@numpy_keywords
+@takes_out
 def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """The smallest values, without their indices. NaN wins."""
     return reduce(AMIN, input, dim, keepdim)
 
 
-@numpy_keywords
+@takes_out
 def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Whether some element is nonzero, over `dim` or in the whole tensor."""
     return reduce(ANY, input, dim, keepdim)
 
 
-@numpy_keywords
+@takes_out
 def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Whether every element is nonzero, over `dim` or in the whole tensor."""
     return reduce(ALL, input, dim, keepdim)
@@ -201,7 +201,7 @@ def variance(op: str, x: Tensor, dim: Dims, unbiased: bool | None, keepdim: bool
     return sum(deviation * deviation, dims, keepdim) / max(element_count(x, dims) - correction, 0)
 
 
-@numpy_keywords
+@takes_out
 def var(
     input: Tensor,
     dim: Dims = None,
@@ -214,7 +214,7 @@ def var(
     return variance("var", input, dim, unbiased, keepdim, correction).to(input.dtype.to_real())
 
 
-@numpy_keywords
+@takes_out
 def std(
     input: Tensor,
     dim: Dims = None,

@@ -9,7 +9,7 @@ from minitensor.base.op import Op
 from minitensor.base.spec import Spec, dimension
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
-from minitensor.ops.common.arguments import numpy_keywords
+from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.common.forms import overwriting
 from minitensor.ops.common.pointwise import widen
 from minitensor.ops.math.comparison import where
@@ -107,13 +107,13 @@ def _total(op: Op, input: Tensor, dim: int, kind: dtype | None) -> Tensor:
     return apply(op, (input.to(dtypes.checked(op.name, kind, kind)),), attrs).to(kind)
 
 
-@numpy_keywords
+@takes_out
 def cumsum(input: Tensor, dim: int, *, dtype: dtype | None = None) -> Tensor:
     """The running sum along `dim`. Integers and bools sum to int64."""
     return _total(CUMSUM, input, dim, dtype)
 
 
-@numpy_keywords
+@takes_out
 def cumprod(input: Tensor, dim: int, *, dtype: dtype | None = None) -> Tensor:
     """The running product along `dim`."""
     return _total(CUMPROD, input, dim, dtype)
@@ -139,11 +139,13 @@ def _leaders(op: Op, input: Tensor, dim: int) -> ValuesAndIndices:
     return ValuesAndIndices(input.gather(dim, indices), indices)
 
 
+@takes_out
 def cummax(input: Tensor, dim: int) -> ValuesAndIndices:
     """The largest element so far along `dim`, and its index. NaN wins, and so does the last of equals."""
     return _leaders(CUMMAX, input, dim)
 
 
+@takes_out
 def cummin(input: Tensor, dim: int) -> ValuesAndIndices:
     """The smallest element so far along `dim`, and its index. NaN wins, and so does the last of equals."""
     return _leaders(CUMMIN, input, dim)

@@ -7,7 +7,7 @@ from minitensor.base.op import Op
 from minitensor.base.spec import Spec, dimension, integer
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
-from minitensor.ops.common.arguments import numpy_keywords
+from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.math.arithmetic import maximum, minimum
 from minitensor.ops.math.reduction import AMAX, AMIN, reduce, reduction
 from minitensor.ops.tensor.indexing import gather
@@ -39,13 +39,13 @@ ARGMAX, ARGMIN = _place_of("argmax", "maximum"), _place_of("argmin", "minimum")
 RANK = Op("rank", "x", _infer_rank, lambda plan, out, x, k, *how: plan.rank(out, x, *how), attrs="k dim largest")
 
 
-@numpy_keywords
+@takes_out
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The index of the largest element along `dim`, or in the flattened tensor."""
     return reduce(ARGMAX, input, dim if dim is None else integer("argmax", "dim", dim), keepdim)
 
 
-@numpy_keywords
+@takes_out
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The index of the smallest element along `dim`, or in the flattened tensor."""
     return reduce(ARGMIN, input, dim if dim is None else integer("argmin", "dim", dim), keepdim)
@@ -65,7 +65,7 @@ def _pick(name: str, op: Op, input: Tensor, dim: int, keepdim: bool) -> ValuesAn
 def max(input: Tensor, dim: Tensor | None = None) -> Tensor: ...
 @overload
 def max(input: Tensor, dim: int, keepdim: bool = False) -> ValuesAndIndices: ...
-@numpy_keywords
+@takes_out
 def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Tensor | ValuesAndIndices:
     """The largest element; the largest along a dimension, with their indices; or the larger of two tensors."""
     if isinstance(dim, Tensor):
@@ -77,7 +77,7 @@ def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -
 def min(input: Tensor, dim: Tensor | None = None) -> Tensor: ...
 @overload
 def min(input: Tensor, dim: int, keepdim: bool = False) -> ValuesAndIndices: ...
-@numpy_keywords
+@takes_out
 def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Tensor | ValuesAndIndices:
     """The smallest element; the smallest along a dimension, with their indices; or the smaller of two tensors."""
     if isinstance(dim, Tensor):
@@ -95,19 +95,20 @@ def _rank(op: str, input: Tensor, k: int | None, dim: int, largest: bool) -> Ten
     return apply(RANK, (input,), (k, dim, bool(largest))) if shape else input.new_zeros((), dtype=dtypes.int64)
 
 
+@takes_out
 def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> ValuesAndIndices:
     """The `k` largest, or smallest, elements along a dimension. They are always sorted."""
     indices = _rank("topk", input, integer("topk", "k", k), dim, largest)
     return ValuesAndIndices(gather(input, dim, indices), indices)
 
 
-@numpy_keywords
+@takes_out
 def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Tensor:
     """The indices that sort a dimension. The order is always stable."""
     return _rank("argsort", input, None, dim, descending)
 
 
-@numpy_keywords
+@takes_out
 def sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> ValuesAndIndices:
     """Sort along a dimension. The order is always stable."""
     indices = _rank("sort", input, None, dim, descending)

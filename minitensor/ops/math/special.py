@@ -5,27 +5,54 @@ from collections.abc import Callable
 
 from minitensor.base.op import Op
 from minitensor.core.tensor import Tensor, require_tensor
-from minitensor.ops.common.forms import binary, binary_forms, overwriting, unary_forms
+from minitensor.ops.common.arguments import takes_out
+from minitensor.ops.common.forms import binary, binary_forms, overwriting, unary, unary_forms
 from minitensor.ops.common.pointwise import Operand, floating, floats_only, pointwise, widen
 from minitensor.ops.math.comparison import where
+from minitensor.ops.math.gamma import in_float64, polynomial
 from minitensor.ops.math.trigonometry import smooth
 from minitensor_kernels import expression
 from minitensor_kernels.expression import Expr, call
+from minitensor_kernels.scalar import PEAK_DENSITY
 
 _ERF_SLOPE = 2 / math.sqrt(math.pi)  # at zero
 
 
-def _erfinv(x: Expr) -> Expr:
-    """Winitzki's estimate, which is good to 0.2%, and then Halley's method."""
-    size = call("abs", x)
-    depth = -(call("log1p", -size) + call("log1p", size))
+def _inverse_of_erf(size: Expr, rest: Expr, log_rest: Expr, steps: int) -> Expr:
+    """Winitzki's estimate, which is good to 0.2%, and then Halley's method. `rest` is `1 - size`."""
+    depth = -(log_rest + call("log1p", size))
     middle, product = 2 / (math.pi * 0.147) - depth * 0.5, call("abs", depth) / 0.147
     y = call("sqrt", product / (call("sqrt", middle * middle + product) + middle))
-    for _ in range(3 if size.dtype == "float64" else 2):
-        miss = expression.where(size < 0.5, call("erf", y) - size, 1 - size - call("erfc", y))
+    for _ in range(steps):
+        miss = expression.where(size < 0.5, call("erf", y) - size, rest - call("erfc", y))
         step = miss * call("exp", y * y) / _ERF_SLOPE
         y = y - step / (1 + y * step)
-    return call("copysign", expression.where(size.eq(1), math.inf, y), x)
+    return expression.where(rest.eq(0), math.inf, y)
+
+
+def _erfinv(x: Expr) -> Expr:
+    size = call("abs", x)
+    steps = 3 if size.dtype == "float64" else 2
+    return call("copysign", _inverse_of_erf(size, 1 - size, call("log1p", -size), steps), x)
+
+
+def _ndtri(p: Expr) -> Expr:
+    rest = 2 * call("minimum", p, 1 - p)
+    return call("copysign", _inverse_of_erf(1 - rest, rest, call("log", rest), 4) * math.sqrt(2), p - 0.5)
+
+
+def _erfcx(x: Expr) -> Expr:
+    series = polynomial(-0.5 / (x * x), [float(math.prod(range(1, 2 * k, 2))) for k in range(12)])
+    return expression.where(x < 12, call("exp", x * x) * call("erfc", x), series * (_ERF_SLOPE / 2) / x)
+
+
+def _log_ndtr(x: Expr) -> Expr:
+    t = call("abs", x) * math.sqrt(0.5)
+    return expression.where(x < 0, call("log", _erfcx(t) / 2) - t * t, call("log1p", call("erfc", t) / -2))
+
+
+def _entr(x: Expr) -> Expr:
+    return expression.where(x < 0, -math.inf, expression.where(x.eq(0), 0, -x * call("log", x)))
 
 
 def _log_of_sum(name: str, log_base: float) -> Op:
@@ -40,9 +67,18 @@ def _log_of_sum(name: str, log_base: float) -> Op:
     return pointwise(name, "x y", grad, formula=formula, compute=floats_only)
 
 
-def _xlogy_left_grad(g: Tensor, x: Tensor, y: Operand) -> Tensor:
-    y = y if isinstance(y, Tensor) else g.new_full((), y)
-    return g * where((x == 0) & (y <= 0), 1, y).to(g.dtype).log()
+def _times_logarithm(name: str, logarithm: str, pole: int) -> Op:
+    def left_grad(g: Tensor, x: Tensor, y: Operand) -> Tensor:
+        y = y if isinstance(y, Tensor) else g.new_full((), y)
+        return g * getattr(where((x == 0) & (y <= pole), pole + 1, y).to(g.dtype), logarithm)()
+
+    return pointwise(
+        name,
+        "x y",
+        {"x": left_grad, "y": lambda g, x, y: g * (x / (y - pole if pole else y))},
+        formula=lambda x, y: expression.where(x.eq(0) & y.eq(y), 0, x * call(logarithm, y)),
+        compute=floating,
+    )
 
 
 ERF = smooth("erf", lambda x: (-x * x).exp() * _ERF_SLOPE, None, "keep")
@@ -51,13 +87,17 @@ ERFINV = smooth("erfinv", lambda x: x.erfinv().square().exp() / _ERF_SLOPE, _erf
 EXP2 = smooth("exp2", lambda x: x.exp2() * math.log(2), None, "keep")
 LOG2 = smooth("log2", lambda x: math.log2(math.e) / x, None, "float32_on_cuda")
 LOG10 = smooth("log10", lambda x: math.log10(math.e) / x, None, "float32_on_cuda")
-XLOGY = pointwise(
-    "xlogy",
-    "x y",
-    {"x": _xlogy_left_grad, "y": lambda g, x, y: g * (x / y)},
-    formula=lambda x, y: expression.where(x.eq(0) & y.eq(y), 0, x * call("log", y)),
-    compute=floating,
+XLOGY, XLOG1PY = _times_logarithm("xlogy", "log", 0), _times_logarithm("xlog1py", "log1p", -1)
+ENTR = smooth("entr", lambda x: -1 - x.log(), _entr, "keep")
+ERFCX = smooth("erfcx", lambda x: 2 * x.double() * erfcx(x.double()) - _ERF_SLOPE, in_float64(_erfcx), "keep")
+NDTR = smooth(
+    "ndtr",
+    lambda x: (x * x / -2).exp() * PEAK_DENSITY,
+    in_float64(lambda x: call("erfc", x * -math.sqrt(0.5)) / 2),
+    "keep",
 )
+NDTRI = smooth("ndtri", lambda x: (ndtri(x).square() / 2).exp() / PEAK_DENSITY, in_float64(_ndtri), "keep")
+LOG_NDTR = smooth("log_ndtr", lambda x: 2 * PEAK_DENSITY / erfcx(x * -math.sqrt(0.5)), in_float64(_log_ndtr), "keep")
 
 erf, erf_ = unary_forms(ERF, "The error function.")
 erfc, erfc_ = unary_forms(ERFC, "`1 - erf(input)`, accurate where that is tiny.")
@@ -66,10 +106,17 @@ exp2, exp2_ = unary_forms(EXP2, "Two to the power of each element.")
 log2, log2_ = unary_forms(LOG2, "The logarithm to base 2.")
 log10, log10_ = unary_forms(LOG10, "The logarithm to base 10.")
 xlogy, xlogy_ = binary_forms(XLOGY, "`input * log(other)`, and zero where `input` is zero and `other` is not NaN.")
+xlog1py = binary(XLOG1PY, "`xlogy(input, 1 + other)`, accurate where `other` is near zero.", "special")
+entr = unary(ENTR, "`-input * log(input)`, which is zero at zero and minus infinity below.", "special")
+erfcx = unary(ERFCX, "`exp(input**2) * erfc(input)`, which does not underflow.", "special")
+ndtr = unary(NDTR, "The share of a standard normal distribution that lies below each element.", "special")
+ndtri = unary(NDTRI, "The inverse of `ndtr`.", "special")
+log_ndtr = unary(LOG_NDTR, "The logarithm of `ndtr`, without its underflow.", "special")
 logaddexp = binary(_log_of_sum("logaddexp", 1.0), "`log(exp(input) + exp(other))`, with no overflow on the way.")
 logaddexp2 = binary(_log_of_sum("logaddexp2", math.log(2)), "`logaddexp` in base 2.")
 
 
+@takes_out
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
     """The inverse of `sigmoid`. With `eps`, the input is first clamped to [eps, 1 - eps]."""
     kind = floating(require_tensor("logit", input))

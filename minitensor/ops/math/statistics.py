@@ -6,7 +6,7 @@ from typing import NamedTuple, overload
 from minitensor.base.dtypes import dtype
 from minitensor.base.spec import dimension, integer
 from minitensor.core.tensor import Tensor, require_tensor
-from minitensor.ops.common.arguments import numpy_keywords
+from minitensor.ops.common.arguments import numpy_keywords, takes_out
 from minitensor.ops.common.pointwise import floating, widen
 from minitensor.ops.math.comparison import where
 from minitensor.ops.math.reduction import Dims, reduce, reduction, root_of, variance, with_kept_dims
@@ -39,7 +39,7 @@ def _logsumexp_grad(g: Tensor, x: Tensor, out: Tensor, dims: tuple[int, ...]) ->
 LOGSUMEXP = reduction("logsumexp", _logsumexp, floating, _logsumexp_grad, amp="float32_on_cuda")
 
 
-@numpy_keywords
+@takes_out
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     """`log(sum(exp(input)))` over `dim`, with no overflow on the way."""
     return reduce(LOGSUMEXP, input, dim, keepdim)
@@ -75,7 +75,7 @@ def std_mean(
     return _mean_beside(root_of(variance("std_mean", input, dim, unbiased, keepdim, correction)), input, dim, keepdim)
 
 
-@numpy_keywords
+@takes_out
 def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> MinAndMax:
     """`amin` and `amax`."""
     require_tensor("aminmax", input)
@@ -89,14 +89,14 @@ def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
     return (input != 0).sum(dim)
 
 
-@numpy_keywords
+@takes_out
 def nansum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtype | None = None) -> Tensor:
     """`sum`, with NaN taken for zero."""
     require_tensor("nansum", input)
     return input.masked_fill(input != input, 0).sum(dim, keepdim, dtype=dtype)
 
 
-@numpy_keywords
+@takes_out
 def nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtype | None = None) -> Tensor:
     """The mean of the elements that are not NaN."""
     given = require_tensor("nanmean", input).dtype
@@ -113,6 +113,7 @@ def _length_along(op: str, input: Tensor, dim: int) -> int:
     return shape[dim] if shape else 1
 
 
+@takes_out
 def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
     """The `k`-th smallest element along `dim`, counting from 1, and its index."""
     length = _length_along("kthvalue", input, dim)
@@ -145,7 +146,7 @@ def _median(op: str, input: Tensor, dim: int | None, keepdim: bool) -> Tensor | 
 def median(input: Tensor) -> Tensor: ...
 @overload
 def median(input: Tensor, dim: int, keepdim: bool = False) -> ValuesAndIndices: ...
-@numpy_keywords
+@takes_out
 def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor | ValuesAndIndices:
     """The middle element, or the lower of two; along `dim`, with its index. NaN wins."""
     return _median("median", input, dim, keepdim)
@@ -155,12 +156,13 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
 def nanmedian(input: Tensor) -> Tensor: ...
 @overload
 def nanmedian(input: Tensor, dim: int, keepdim: bool = False) -> ValuesAndIndices: ...
-@numpy_keywords
+@takes_out
 def nanmedian(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor | ValuesAndIndices:
     """The `median` of the elements that are not NaN."""
     return _median("nanmedian", input, dim, keepdim)
 
 
+@takes_out
 def msort(input: Tensor) -> Tensor:
     """The values, sorted along the first dimension."""
     require_tensor("msort", input)

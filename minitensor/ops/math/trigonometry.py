@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from minitensor.base.op import Amp, Op
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.common.forms import binary_forms, overwriting, unary_forms
 from minitensor.ops.common.pointwise import Operand, floating, floats_only, pointwise, widen
 from minitensor.ops.math.comparison import where
@@ -111,18 +112,21 @@ atan2, atan2_ = binary_forms(ATAN2, "The angle of the point (other, input), from
 hypot, hypot_ = binary_forms(HYPOT, "`sqrt(input**2 + other**2)`, with no overflow on the way.")
 
 
+@takes_out
 def deg2rad(input: Tensor) -> Tensor:
     """Degrees as radians."""
     require_tensor("deg2rad", input)
     return input * (math.pi / 180)
 
 
+@takes_out
 def rad2deg(input: Tensor) -> Tensor:
     """Radians as degrees."""
     require_tensor("rad2deg", input)
     return input * (180 / math.pi)
 
 
+@takes_out
 def sinc(input: Tensor) -> Tensor:
     """`sin(pi * input) / (pi * input)`, and 1 at zero."""
     kind = floating(require_tensor("sinc", input))

@@ -5,6 +5,7 @@ import math
 from minitensor.base import dtypes
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.common.forms import overwriting, unary, unary_forms
 from minitensor.ops.common.pointwise import as_number, floating, floats_only, numeric, pointwise, widen
 from minitensor.ops.math.arithmetic import flat
@@ -66,6 +67,7 @@ frac, frac_ = unary_forms(FRAC, "`input - trunc(input)`.")
 signbit = unary(SIGNBIT, "Where the sign is negative, as it is for -0.0 too.")
 
 
+@takes_out
 def round(input: Tensor, *, decimals: int = 0) -> Tensor:
     """The nearest number with so many decimal places, and the even one on ties."""
     if not decimals:
@@ -91,6 +93,7 @@ def _finite(x: Expr, nan: Expr, posinf: Expr, neginf: Expr) -> Expr:
 NAN_TO_NUM = pointwise("nan_to_num", "x nan posinf neginf", {"x": lambda g, x: g * x.isfinite()}, formula=_finite)
 
 
+@takes_out
 def nan_to_num(
     input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor:

@@ -8,7 +8,7 @@ from minitensor.base.op import Op
 from minitensor.base.spec import Spec, dimension
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
-from minitensor.ops.common.arguments import numpy_keywords
+from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.common.pointwise import floating_input, floats_only, widen
 from minitensor_kernels.dtypes import widened
 from minitensor_kernels.expression import Buffer, Expr, call
@@ -79,13 +79,13 @@ def _normalise(op: Op, input: Tensor, dim: int, dtype: dtype | None) -> Tensor:
     return apply(op, (input.to(dtypes.checked(op.name, dtype, dtype)),), (dims,)).to(dtype)
 
 
-@numpy_keywords
+@takes_out
 def softmax(input: Tensor, dim: int, dtype: dtype | None = None) -> Tensor:
     """Exponentials, scaled to sum to 1 along `dim`."""
     return _normalise(SOFTMAX, input, dim, dtype)
 
 
-@numpy_keywords
+@takes_out
 def log_softmax(input: Tensor, dim: int, dtype: dtype | None = None) -> Tensor:
     """The logarithm of `softmax`, without its underflow."""
     return _normalise(LOG_SOFTMAX, input, dim, dtype)

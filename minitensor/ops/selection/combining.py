@@ -5,6 +5,7 @@ from minitensor.base.op import Op
 from minitensor.base.spec import Spec, dimension
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.common.forms import overwriting
 from minitensor.ops.common.pointwise import widen
 from minitensor.ops.math.comparison import where
@@ -89,6 +90,7 @@ def _combined(op: str, x: Tensor, dim: int, index: Tensor, source: Tensor, reduc
     return (total / counts if kind.is_floating_point else total // counts).to(kind)
 
 
+@takes_out
 def scatter_reduce(
     input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
@@ -102,6 +104,7 @@ def scatter_reduce(
     return _combined(op, input, dim, *lined_up(op, input, index, src), reduce, include_self)
 
 
+@takes_out
 def index_reduce(
     input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:

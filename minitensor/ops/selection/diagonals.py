@@ -7,6 +7,7 @@ from minitensor.base.op import Op, Order
 from minitensor.base.spec import Spec, dimensions, integer
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.arguments import takes_out
 from minitensor_kernels.expression import Buffer, Expr, Position, where
 from minitensor_kernels.plan import Plan
 
@@ -50,6 +51,7 @@ def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -
     return _on_diagonal(input, shape, offset, dims)
 
 
+@takes_out
 def diag(input: Tensor, diagonal: int = 0) -> Tensor:
     """The matrix with a vector on its diagonal, or a copy of a matrix's diagonal."""
     if require_tensor("diag", input).ndim not in (1, 2):
@@ -96,6 +98,7 @@ TRIL, TRIL_ = _triangle("tril")
 TRIU, TRIU_ = _triangle("triu")
 
 
+@takes_out
 def tril(input: Tensor, diagonal: int = 0) -> Tensor:
     """The matrices with zeros above a diagonal."""
     return apply(TRIL, (input, integer("tril", "diagonal", diagonal)))
@@ -105,6 +108,7 @@ def tril_(input: Tensor, diagonal: int = 0) -> Tensor:
     return apply(TRIL_, (input, integer("tril_", "diagonal", diagonal)))
 
 
+@takes_out
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     """The matrices with zeros below a diagonal."""
     return apply(TRIU, (input, integer("triu", "diagonal", diagonal)))
@@ -112,3 +116,8 @@ def triu(input: Tensor, diagonal: int = 0) -> Tensor:
 
 def triu_(input: Tensor, diagonal: int = 0) -> Tensor:
     return apply(TRIU_, (input, integer("triu_", "diagonal", diagonal)))
+
+
+def linalg_diagonal(A: Tensor, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    """`diagonal`, by default of the last two dimensions."""
+    return diagonal(A, offset, dim1, dim2)

@@ -7,6 +7,7 @@ from minitensor.base.op import Op
 from minitensor.base.spec import Spec
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.math.comparison import where
 from minitensor.ops.math.scans import cumsum
 from minitensor.ops.tensor.joining import cat, stack
@@ -60,6 +61,7 @@ def true_places(mask: Tensor) -> Tensor:
 def nonzero(input: Tensor, *, as_tuple: Literal[False] = False) -> Tensor: ...
 @overload
 def nonzero(input: Tensor, *, as_tuple: Literal[True]) -> tuple[Tensor, ...]: ...
+@takes_out
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Tensor | tuple[Tensor, ...]:
     """The indices of the elements that are not zero: a row for each, or with `as_tuple` a vector for each dimension."""
     shape = require_tensor("nonzero", input).shape
@@ -86,6 +88,7 @@ def _with_mask(op: str, input: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
     return broadcast_together(op, (input, mask))
 
 
+@takes_out
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
     """A vector of the elements at which the mask holds. The two are broadcast."""
     input, mask = _with_mask("masked_select", input, mask)

@@ -7,7 +7,7 @@ from minitensor.base.op import Op, Order
 from minitensor.base.spec import dimension, dimensions, integer, integers
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
-from minitensor.ops.common.arguments import numpy_keywords, spread_or_named
+from minitensor.ops.common.arguments import numpy_keywords, spread_or_named, takes_out
 from minitensor.ops.selection.unique import searchsorted
 from minitensor.ops.tensor.creation import Shape, arange
 from minitensor.ops.tensor.indexing import skip_to
@@ -122,7 +122,7 @@ def repeat_interleave(
     return apply(CONTIGUOUS, (spread,)).flatten(dim, dim + 1)
 
 
-@numpy_keywords
+@takes_out
 def diff(
     input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None
 ) -> Tensor:

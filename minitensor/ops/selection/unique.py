@@ -8,6 +8,7 @@ from minitensor.base.op import Op
 from minitensor.base.spec import Spec, dimension, integer, result_dtype
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.common.guards import guard
 from minitensor.ops.common.pointwise import Operand, as_number, widen
 from minitensor.ops.math.comparison import eq
@@ -105,6 +106,7 @@ def _search(plan: Plan, out: Buffer, sequence: Buffer, values: Expr, right: bool
 SEARCHSORTED = Op("searchsorted", "sequence values", _infer_search, _search, attrs="right dtype", numbers="values")
 
 
+@takes_out
 def searchsorted(
     sorted_sequence: Tensor,
     input: Operand,
@@ -132,6 +134,7 @@ def searchsorted(
     return apply(SEARCHSORTED, (sequence, input), attrs)
 
 
+@takes_out
 def bucketize(input: Operand, boundaries: Tensor, *, out_int32: bool = False, right: bool = False) -> Tensor:
     """For each value, how many of the sorted boundaries are less than it, or with `right` no greater."""
     if require_tensor("bucketize", boundaries, "boundaries").ndim != 1 or not isinstance(input, Tensor | int | float):
@@ -140,6 +143,7 @@ def bucketize(input: Operand, boundaries: Tensor, *, out_int32: bool = False, ri
     return searchsorted(boundaries, input, out_int32=out_int32, right=right)
 
 
+@takes_out
 def isin(elements: Operand, test_elements: Operand, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
     """Whether each of `elements` is among `test_elements`, or with `invert` is not. One of the two may be a number."""
     if not isinstance(test_elements, Tensor):
@@ -162,6 +166,7 @@ def isin(elements: Operand, test_elements: Operand, *, assume_unique: bool = Fal
 CHECK_RANGE = guard("check_range", lambda x: call("abs", x) < math.inf, RuntimeError, "the range must be finite")
 
 
+@takes_out
 def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
     """How many elements lie in each of `bins` equal parts of [min, max]. Equal bounds stand for the input's own."""
     kind, count = require_tensor("histc", input).dtype, integer("histc", "bins", bins)

@@ -8,6 +8,7 @@ from minitensor.base.op import Op
 from minitensor.base.spec import Spec, dimension, integer
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.arguments import numpy_keywords, takes_out
 from minitensor.ops.common.pointwise import same_dtype
 from minitensor_kernels.expression import Buffer
 from minitensor_kernels.plan import Plan
@@ -124,6 +125,7 @@ SCATTER_ADD_ = Op(
 )
 
 
+@takes_out
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """For `dim` 1, `out[i, j, k] = input[i, index[i, j, k], k]`."""
     dim = dimension("gather", dim, require_tensor("gather", input).ndim)
@@ -134,6 +136,7 @@ def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     return apply(GATHER, (input, index), (dim,))
 
 
+@takes_out
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """The slices along `dim` that a vector of indices names."""
     shape = require_tensor("index_select", input).shape
@@ -175,6 +178,7 @@ def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
     return apply(SLICE, (input,), ((*skip, (first, first + length, None)),))
 
 
+@numpy_keywords
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     """The views at every index of a dimension."""
     return tuple(select(input, dim, index) for index in range(skip_to("unbind", input, dim)[1]))

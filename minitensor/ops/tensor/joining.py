@@ -9,7 +9,7 @@ from minitensor.base.op import Op, Order
 from minitensor.base.spec import Spec, dimension, integer
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
-from minitensor.ops.common.arguments import numpy_keywords
+from minitensor.ops.common.arguments import takes_out
 from minitensor_kernels.expression import Buffer
 from minitensor_kernels.plan import Plan
 
@@ -72,7 +72,7 @@ def _fit_together(shapes: tuple[tuple[int, ...], ...], dim: int) -> tuple[int, t
     return dim, (*first[:dim], 0, *first[dim + 1 :])
 
 
-@numpy_keywords
+@takes_out
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors along a dimension. A tensor of shape `[0]` fits with any others."""
     shapes = _shapes("cat", tensors)
@@ -82,7 +82,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return _join(tensors, dim)
 
 
-@numpy_keywords
+@takes_out
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Join tensors of one shape along a new dimension."""
     shapes = _shapes("stack", tensors)

@@ -13,6 +13,7 @@ from minitensor.base.op import Amp, Op, Order
 from minitensor.base.spec import Spec, broadcast, dimension
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.arguments import numpy_keywords, takes_out
 from minitensor.ops.common.pointwise import Number, Operand, same_dtype
 from minitensor.ops.tensor.copies import check_fits
 from minitensor.ops.tensor.creation import arange
@@ -214,20 +215,24 @@ def _scaled(op: Op, source: Tensor, alpha: Number) -> Tensor:
     return source if alpha == 1 else (source * (alpha if kind.is_differentiable else int(alpha))).to(kind)
 
 
+@takes_out
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1) -> Tensor:
     """Add `alpha` times each slice of `source` to the slice that its index names, in order."""
     return _write_along(INDEX_ADD, input, dim, index, _scaled(INDEX_ADD, source, alpha), "add")
 
 
+@numpy_keywords
 def index_add_(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1) -> Tensor:
     return _write_along(INDEX_ADD_, input, dim, index, _scaled(INDEX_ADD_, source, alpha), "add")
 
 
+@takes_out
 def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """Put each slice of `source` where its index says. Of equal indices, the last wins."""
     return _write_along(INDEX_COPY, input, dim, index, source, "set")
 
 
+@numpy_keywords
 def index_copy_(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return _write_along(INDEX_COPY_, input, dim, index, source, "set")
 
@@ -245,21 +250,25 @@ def _fill_along(op: Op, input: Tensor, dim: int, index: Tensor, value: Operand) 
     return (input.masked_fill_ if op.mutates else input.masked_fill)(mask, value.to(kind))
 
 
+@numpy_keywords
 def index_fill(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
     """Fill the slices along `dim` that a vector of indices names."""
     return _fill_along(INDEX_FILL, input, dim, index, value)
 
 
+@numpy_keywords
 def index_fill_(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tensor:
     return _fill_along(INDEX_FILL_, input, dim, index, value)
 
 
+@takes_out
 def take(input: Tensor, index: Tensor) -> Tensor:
     """The elements at these places of the flattened tensor, in the shape of `index`."""
     spec = require_tensor("take", input)
     return apply(TAKE, (input, places("take", index, 0, spec.numel)), (0, spec.ndim))
 
 
+@takes_out
 def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
     """`gather`, with the other dimensions broadcast. Without `dim`, both tensors are flattened."""
     x, index = require_tensor("take_along_dim", input), require_tensor("take_along_dim", indices, "indices")

@@ -6,6 +6,7 @@ from minitensor.base.op import Op, Order
 from minitensor.base.spec import Spec, dimension
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.arguments import numpy_keywords, takes_out
 from minitensor.ops.common.pointwise import Operand, same_dtype
 from minitensor.ops.tensor.indexing import GATHER, at_least_1d, check_lookup, out_of_bounds
 from minitensor.ops.tensor.lookup import outlasts, ready_to_write, write
@@ -88,6 +89,7 @@ def _scatter(
     return write(op, input, index, source, (dim, _REDUCTIONS[reduce]))
 
 
+@takes_out
 def scatter(
     input: Tensor,
     dim: int,
@@ -104,6 +106,7 @@ def scatter(
     return _scatter(SCATTER, input, dim, index, src, value, reduce)
 
 
+@numpy_keywords
 def scatter_(
     input: Tensor,
     dim: int,
@@ -116,10 +119,12 @@ def scatter_(
     return _scatter(SCATTER_, input, dim, index, src, value, reduce)
 
 
+@takes_out
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     """For `dim` 1, `out[i, index[i, j, k], k] += src[i, j, k]` in order of j."""
     return _scatter(SCATTER, input, dim, index, src, None, "add")
 
 
+@numpy_keywords
 def scatter_add_(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     return _scatter(SCATTER_, input, dim, index, src, None, "add")

@@ -7,6 +7,7 @@ from typing import Any
 
 from minitensor.base.spec import Size, dimension, dimensions, integer, integers
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.arguments import numpy_keywords, takes_out
 from minitensor.ops.tensor.indexing import skip_to
 from minitensor.ops.tensor.joining import cat
 from minitensor_kernels import layout
@@ -35,6 +36,7 @@ def split_method(self: Tensor, split_size: int | Sequence[int], dim: int = 0) ->
     return split(self, split_size, dim)
 
 
+@numpy_keywords
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     """At most `chunks` views of one size along a dimension, of which the last may be shorter."""
     _, size = skip_to("chunk", input, dim)
@@ -43,6 +45,7 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     return split(input, layout.ceil_div(size, chunks) if size else [0] * chunks, dim)
 
 
+@numpy_keywords
 def tensor_split(input: Tensor, indices_or_sections: int | Sequence[int] | Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     """So many views of nearly equal size along a dimension, or the views between the listed indices."""
     _, size = skip_to("tensor_split", input, dim)
@@ -70,6 +73,7 @@ def swapaxes(input: Tensor, axis0: int, axis1: int) -> Tensor:
     return input.transpose(dimension("swapaxes", axis0, ndim), dimension("swapaxes", axis1, ndim))
 
 
+@numpy_keywords
 def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     """Cut one dimension into several. One of their sizes may be -1."""
     (skipped, size), given = skip_to("unflatten", input, dim), integers("unflatten", "sizes", sizes)
@@ -148,22 +152,26 @@ def atleast_3d(*tensors: Tensor | Sequence[Tensor]) -> Any:
     return _each("atleast_3d", tensors, lambda x: x if x.ndim > 2 else atleast_2d(x)[..., None])
 
 
+@takes_out
 def hstack(tensors: Sequence[Tensor]) -> Tensor:
     """Join along the second dimension, or vectors end to end."""
     parts = atleast_1d(_listed("hstack", [tensors]))
     return cat(parts, int(bool(parts) and parts[0].ndim > 1))
 
 
+@takes_out
 def vstack(tensors: Sequence[Tensor]) -> Tensor:
     """Join along the first dimension, with vectors as rows."""
     return cat(atleast_2d(_listed("vstack", [tensors])))
 
 
+@takes_out
 def dstack(tensors: Sequence[Tensor]) -> Tensor:
     """Join along the third dimension."""
     return cat(atleast_3d(_listed("dstack", [tensors])), 2)
 
 
+@takes_out
 def column_stack(tensors: Sequence[Tensor]) -> Tensor:
     """Join along the second dimension, with vectors as columns."""
     return cat([x if x.ndim > 1 else x.view(x.numel(), 1) for x in _listed("column_stack", [tensors])], 1)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from minitensor.base import dtypes
 from minitensor.base.op import Op
@@ -150,9 +151,11 @@ def squeeze(input: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
     return apply(VIEW, (input,), (tuple([size for d, size in enumerate(shape) if size != 1 or d not in dims]),))
 
 
-def unsqueeze(input: Tensor, dim: int) -> Tensor:
+def unsqueeze(input: Tensor, dim: Any = None, *, axis: int | None = None) -> Tensor:
     """Insert a dimension of size 1."""
     shape = require_tensor("unsqueeze", input).shape
+    if axis is not None:  # it is too quick an op for `numpy_keywords`
+        dim = spread_or_named("unsqueeze", () if dim is None else (dim,), axis)
     dim = dimension("unsqueeze", dim, len(shape) + 1)
     return apply(VIEW, (input,), ((*shape[:dim], 1, *shape[dim:]),))
 

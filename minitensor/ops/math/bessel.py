@@ -1,0 +1,49 @@
+"""The modified Bessel functions of the first kind, of orders 0 and 1. They are evaluated in float64."""
+
+import math
+from functools import partial
+
+from minitensor.core.tensor import Tensor
+from minitensor.ops.common.forms import unary, unary_forms
+from minitensor.ops.math import comparison
+from minitensor.ops.math.gamma import in_float64, polynomial
+from minitensor.ops.math.trigonometry import smooth
+from minitensor_kernels.expression import Expr, call, where
+
+_FAR = 20  # where the asymptotic series takes over from Taylor's
+_TAYLOR_TERMS, _ASYMPTOTIC_TERMS = 36, 22
+
+
+def _bessel(x: Expr, order: int, scaled: bool) -> Expr:
+    size, ratios = call("abs", x), [((2 * k - 1) ** 2 - 4 * order) / k for k in range(1, _ASYMPTOTIC_TERMS)]
+    near = polynomial(x * x / 4, [1 / (math.factorial(k) * math.factorial(k + order)) for k in range(_TAYLOR_TERMS)])
+    near = near * size / 2 if order else near
+    far = polynomial(0.125 / size, [math.prod(ratios[:k], start=1.0) for k in range(_ASYMPTOTIC_TERMS)])
+    far = far / call("sqrt", math.tau * size)
+    if scaled:
+        value = where(size < _FAR, near * call("exp", -size), far)
+    else:
+        root = call("exp", size / 2)  # which overflows later than the result does
+        value = where(size < _FAR, near, where(size.eq(math.inf), size, far * root * root))
+    return call("copysign", value, x) if order else value
+
+
+def _over(value: Tensor, x: Tensor) -> Tensor:
+    """A function of order 1, divided by its argument."""
+    return comparison.where(x == 0, 0.5, value / comparison.where(x == 0, 1, x))
+
+
+I0, I1, I0E, I1E = (
+    smooth(f"i{order}{'e' * scaled}", slope, in_float64(partial(_bessel, order=order, scaled=scaled)), "keep")
+    for order, scaled, slope in (
+        (0, False, lambda x: i1(x)),
+        (1, False, lambda x: i0(x) - _over(i1(x), x)),
+        (0, True, lambda x: i1e(x) - x.sign() * i0e(x)),
+        (1, True, lambda x: i0e(x) - x.sign() * i1e(x) - _over(i1e(x), x)),
+    )
+)
+
+i0, i0_ = unary_forms(I0, "The modified Bessel function of the first kind, of order 0.")
+i1 = unary(I1, "The modified Bessel function of the first kind, of order 1.", "special")
+i0e = unary(I0E, "`exp(-abs(input)) * i0(input)`, which does not overflow.", "special")
+i1e = unary(I1E, "`exp(-abs(input)) * i1(input)`, which does not overflow.", "special")
