@@ -66,23 +66,33 @@ from minitensor.ops.nn.pooling import (
     max_pool1d,
     max_pool2d,
 )
+from minitensor.ops.nn.sampling import affine_grid, grid_sample
+from minitensor.ops.nn.volume_convolution import conv3d, conv_transpose3d
+from minitensor.ops.nn.volume_pooling import adaptive_avg_pool3d, adaptive_max_pool3d, avg_pool3d, max_pool3d
+from minitensor.ops.nn.windows import fold, unfold
 from minitensor.ops.random import dropout, dropout1d, dropout2d
 
 __all__ = [
     "adaptive_avg_pool1d",
     "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
     "adaptive_max_pool1d",
     "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
+    "affine_grid",
     "avg_pool1d",
     "avg_pool2d",
+    "avg_pool3d",
     "batch_norm",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
     "celu",
     "conv1d",
     "conv2d",
+    "conv3d",
     "conv_transpose1d",
     "conv_transpose2d",
+    "conv_transpose3d",
     "cosine_embedding_loss",
     "cosine_similarity",
     "cross_entropy",
@@ -91,8 +101,10 @@ __all__ = [
     "dropout2d",
     "elu",
     "embedding",
+    "fold",
     "gelu",
     "glu",
+    "grid_sample",
     "group_norm",
     "hardshrink",
     "hardsigmoid",
@@ -112,6 +124,7 @@ __all__ = [
     "margin_ranking_loss",
     "max_pool1d",
     "max_pool2d",
+    "max_pool3d",
     "mish",
     "mse_loss",
     "nll_loss",
@@ -142,6 +155,7 @@ __all__ = [
     "tanhshrink",
     "threshold",
     "triplet_margin_loss",
+    "unfold",
 ]
 
 

@@ -68,6 +68,9 @@ class _Tracking(Module):
 
 
 class _BatchNorm(_Tracking):
+    def _normalise(self, *arguments: Any) -> Tensor:
+        return functional.batch_norm(*arguments)
+
     def forward(self, input: Tensor) -> Tensor:
         self._check(input)
         leaves_statistics = self.training and not self.track_running_stats
@@ -77,7 +80,7 @@ class _BatchNorm(_Tracking):
         if momentum is None:
             momentum = 0.0 if counter is None else 1 / (counter.double() + 1)
         from_batch = self.training or mean is None
-        output = functional.batch_norm(input, mean, variance, self.weight, self.bias, from_batch, momentum, self.eps)
+        output = self._normalise(input, mean, variance, self.weight, self.bias, from_batch, momentum, self.eps)
         if counter is not None:
             counter.add_(1)  # last, so that a refused batch does not count
         return output
@@ -96,6 +99,12 @@ class BatchNorm1d(_BatchNorm):
     """`BatchNorm2d` for [N, C] or [N, C, L]."""
 
     _shapes: ClassVar = {2: "[N, C]", 3: "[N, C, L]"}
+
+
+class BatchNorm3d(_BatchNorm):
+    """`BatchNorm2d` for [N, C, D, H, W]."""
+
+    _shapes: ClassVar = {5: "[N, C, D, H, W]"}
 
 
 class _InstanceNorm(_Tracking):
@@ -131,3 +140,9 @@ class InstanceNorm1d(_InstanceNorm):
     """`InstanceNorm2d` for [C, L] or [N, C, L]."""
 
     _shapes: ClassVar = {2: "[C, L]", 3: "[N, C, L]"}
+
+
+class InstanceNorm3d(_InstanceNorm):
+    """`InstanceNorm2d` for [C, D, H, W] or [N, C, D, H, W]."""
+
+    _shapes: ClassVar = {4: "[C, D, H, W]", 5: "[N, C, D, H, W]"}

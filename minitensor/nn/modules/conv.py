@@ -9,7 +9,7 @@ from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.nn import functional
 from minitensor.nn.modules.linear import _Affine
 from minitensor.ops.nn.convolution import transposed_size
-from minitensor.ops.nn.images import Pair, pair, single
+from minitensor.ops.nn.images import Pair, per_axis
 from minitensor_kernels.window import Axis
 
 _PADDING_MODES = "zeros", "reflect", "replicate", "circular"
@@ -60,8 +60,7 @@ class _Conv(_Affine):
 
     def _each(self, name: str, value: Pair, least: int = 1) -> tuple[int, ...]:
         """An option, with a value for each axis."""
-        op = type(self).__name__
-        return pair(op, name, value, least) if self._axes == 2 else (single(op, name, value, least),)
+        return per_axis(type(self).__name__, name, value, self._axes, least)
 
     def _margins(self) -> list[int]:
         """Before and after, from the last axis to the first."""
@@ -107,6 +106,15 @@ class Conv2d(_Conv):
 
     def forward(self, input: Tensor) -> Tensor:
         return self._convolve(functional.conv2d, input)
+
+
+class Conv3d(_Conv):
+    """Convolves [N, C, D, H, W] or [C, D, H, W] volumes. `padding` may also be "valid" or "same"."""
+
+    _axes = 3
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._convolve(functional.conv3d, input)
 
 
 class _ConvTranspose(_Conv):
@@ -169,3 +177,12 @@ class ConvTranspose2d(_ConvTranspose):
 
     def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
         return self._spread(functional.conv_transpose2d, input, output_size)
+
+
+class ConvTranspose3d(_ConvTranspose):
+    """The transpose of `Conv3d`, which a stride makes larger. A call may ask for an `output_size`."""
+
+    _axes = 3
+
+    def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
+        return self._spread(functional.conv_transpose3d, input, output_size)

@@ -54,6 +54,13 @@ class MaxPool2d(_MaxPool):
         return functional.max_pool2d(input, *self._options())
 
 
+class MaxPool3d(_MaxPool):
+    """The maximum of each window, and with `return_indices` also its place in the volume."""
+
+    def forward(self, input: Tensor) -> Any:
+        return functional.max_pool3d(input, *self._options())
+
+
 class AvgPool1d(_Pool):
     """The mean of each window of a sequence."""
 
@@ -75,9 +82,7 @@ class AvgPool1d(_Pool):
         )
 
 
-class AvgPool2d(_Pool):
-    """The mean of each window."""
-
+class _AvgPool(_Pool):
     def __init__(
         self,
         kernel_size: Pair,
@@ -90,9 +95,23 @@ class AvgPool2d(_Pool):
         super().__init__(kernel_size, stride, padding, ceil_mode)
         self.count_include_pad, self.divisor_override = count_include_pad, divisor_override
 
-    def forward(self, input: Tensor) -> Tensor:
+    def _options(self) -> tuple[Any, ...]:
         window = self.kernel_size, self.stride, self.padding, self.ceil_mode
-        return functional.avg_pool2d(input, *window, self.count_include_pad, self.divisor_override)
+        return *window, self.count_include_pad, self.divisor_override
+
+
+class AvgPool2d(_AvgPool):
+    """The mean of each window."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.avg_pool2d(input, *self._options())
+
+
+class AvgPool3d(_AvgPool):
+    """The mean of each window of a volume."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.avg_pool3d(input, *self._options())
 
 
 class _AdaptivePool(Module):
@@ -124,6 +143,13 @@ class AdaptiveMaxPool2d(_AdaptiveMaxPool):
         return functional.adaptive_max_pool2d(input, self.output_size, self.return_indices)
 
 
+class AdaptiveMaxPool3d(_AdaptiveMaxPool):
+    """`MaxPool3d` with windows that give an output of this size. A size of None keeps the input's."""
+
+    def forward(self, input: Tensor) -> Any:
+        return functional.adaptive_max_pool3d(input, self.output_size, self.return_indices)
+
+
 class AdaptiveAvgPool1d(_AdaptivePool):
     """`AvgPool1d` with windows that give an output of this length."""
 
@@ -136,3 +162,10 @@ class AdaptiveAvgPool2d(_AdaptivePool):
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.adaptive_avg_pool2d(input, self.output_size)
+
+
+class AdaptiveAvgPool3d(_AdaptivePool):
+    """`AvgPool3d` with windows that give an output of this size. A size of None keeps the input's."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.adaptive_avg_pool3d(input, self.output_size)

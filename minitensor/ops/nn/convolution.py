@@ -15,7 +15,7 @@ from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.pointwise import floats_only, same_dtype
 from minitensor.ops.nn.batch_norm import CHANNEL_SUM
-from minitensor.ops.nn.images import Pair, as_row, batched, output_size, pair
+from minitensor.ops.nn.images import Pair, as_row, batched, output_size, pair, per_axis
 from minitensor.ops.tensor.joining import cat
 from minitensor_kernels.epilogue import PLAIN, Epilogue
 from minitensor_kernels.expression import Buffer
@@ -26,7 +26,7 @@ from minitensor_kernels.window import Axis, Window
 _FEW_TAPS, _SAVING_WORTH_A_COPY = 64, 8
 
 
-def _infer_conv2d(x: Spec, weight: Spec, bias: Spec | None, window: Window, groups: int) -> Spec:
+def check_convolution(x: Spec, weight: Spec, bias: Spec | None, groups: int) -> None:
     same_dtype(input=x, weight=weight, bias=bias)
     filters, channels = weight.shape[:2]
     if groups < 1 or filters % groups:
@@ -40,7 +40,12 @@ def _infer_conv2d(x: Spec, weight: Spec, bias: Spec | None, window: Window, grou
         )
     if bias and bias.shape != (filters,):
         raise RuntimeError(f"a bias of shape {list(bias.shape)} does not fit a weight of shape {list(weight.shape)}")
-    return x.like((x.shape[0], filters, *output_size(x, window)), floats_only(x))
+    floats_only(x)
+
+
+def _infer_conv2d(x: Spec, weight: Spec, bias: Spec | None, window: Window, groups: int) -> Spec:
+    check_convolution(x, weight, bias, groups)
+    return x.like((x.shape[0], weight.shape[0], *output_size(x, window)))
 
 
 def _cost(y: Spec, weight: Spec) -> int:
@@ -129,10 +134,19 @@ CONV2D_WEIGHT_GRAD = Op(
 )
 
 
+def padding_of(op: str, padding: Pair | str, strides: Sequence[int]) -> tuple[int, ...]:
+    """For each axis. It is zero for "same", whose margins depend on the window."""
+    if not isinstance(padding, str):
+        return pair(op, "padding", padding, 0) if len(strides) == 2 else per_axis(op, "padding", padding, 3, 0)
+    if padding not in ("valid", "same"):
+        raise RuntimeError(f"{op}: padding must be 'valid', 'same' or integers, not {padding!r}")
+    if padding == "same" and max(strides) > 1:
+        raise RuntimeError(f"{op}: padding='same' needs a stride of 1, not {list(strides)}")
+    return (0,) * len(strides)
+
+
 def _same_padding(x: Tensor, window: Sequence[Axis]) -> tuple[Tensor, Window]:
     """Pad so that the output has the input's size. An even span needs one more pixel after than before."""
-    if any(axis.stride > 1 for axis in window):
-        raise RuntimeError(f"conv2d: padding='same' needs a stride of 1, not {[axis.stride for axis in window]}")
     down, along = (axis._replace(padding=(axis.span - 1) // 2) for axis in window)
     if down.span % 2 == 0 or along.span % 2 == 0:
         *leading, height, width = x.shape
@@ -155,12 +169,8 @@ def conv2d(
     shape = require_tensor("conv2d", weight, "weight").shape
     if len(shape) != 4 or 0 in shape[2:]:
         raise RuntimeError(f"conv2d: expected a weight of shape [filters, channels, kH, kW], got {list(shape)}")
-    if isinstance(padding, str) and padding not in ("valid", "same"):
-        raise RuntimeError(f"conv2d: padding must be 'valid', 'same' or integers, not {padding!r}")
-    paddings = pair("conv2d", "padding", 0 if isinstance(padding, str) else padding, 0)
-    window = tuple(
-        map(Axis, shape[2:], pair("conv2d", "stride", stride), paddings, pair("conv2d", "dilation", dilation))
-    )
+    strides, dilations = pair("conv2d", "stride", stride), pair("conv2d", "dilation", dilation)
+    window = tuple(map(Axis, shape[2:], strides, padding_of("conv2d", padding, strides), dilations))
     groups = integer("conv2d", "groups", groups)
 
     def convolve(x: Tensor) -> Tensor:
@@ -183,6 +193,56 @@ def transposed_size(size: int, axis: Axis) -> int:
     return (size - 1) * axis.stride - 2 * axis.padding + axis.span
 
 
+def transposed_window(
+    op: str,
+    axes: int,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Pair,
+    padding: Pair,
+    output_padding: Pair,
+    groups: int,
+    dilation: Pair,
+) -> tuple[tuple[Axis, ...], tuple[int, ...]]:
+    """Check all of a transposed convolution but its input. Gives the window, and the output's padding on each axis."""
+    shape, groups = require_tensor(op, weight, "weight").shape, integer(op, "groups", groups)
+    if len(shape) != 2 + axes or 0 in shape[2:] or groups < 1 or shape[0] % groups:
+        taps = ", ".join(("kD", "kH", "kW")[-axes:])
+        raise RuntimeError(
+            f"{op}: expected a weight of shape [channels, filters, {taps}] in {groups} groups, got {list(shape)}"
+        )
+    filters, extras = shape[1] * groups, per_axis(op, "output_padding", output_padding, axes, 0)
+    if bias is not None and require_tensor(op, bias, "bias").shape != (filters,):
+        raise RuntimeError(f"{op}: a bias of shape {list(bias.shape)} does not fit {filters} filters")
+    strides, dilations = per_axis(op, "stride", stride, axes), per_axis(op, "dilation", dilation, axes)
+    window = tuple(map(Axis, shape[2:], strides, per_axis(op, "padding", padding, axes, 0), dilations))
+    if any(extra >= max(axis.stride, axis.dilation) for extra, axis in zip(extras, window, strict=True)):
+        raise RuntimeError(
+            f"{op}: output_padding {output_padding} must be less than stride {stride} or dilation {dilation}"
+        )
+    return window, extras
+
+
+def transposed_sizes(
+    op: str, x: Tensor, weight: Tensor, window: Sequence[Axis], extras: Sequence[int]
+) -> tuple[int, ...]:
+    sample = list(x.shape[1:])
+    if x.shape[1] != len(weight):
+        raise RuntimeError(f"{op}: a weight of shape {list(weight.shape)} does not fit the channels of {sample}")
+    sizes = [size + extra for size, extra in zip(map(transposed_size, x.shape[2:], window), extras, strict=True)]
+    if min(*sizes, *x.shape[2:]) < 1:
+        raise RuntimeError(f"{op}: a sample of shape {sample} would give an output of size {sizes}")
+    return tuple(sizes)
+
+
+def with_bias(op: str, y: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None:
+        return y
+    if bias.dtype is not weight.dtype and not mode.is_autocasting(y.device.type):
+        raise RuntimeError(f"{op}: the weight is {weight.dtype.name}, but the bias is {bias.dtype.name}")
+    return y + bias.to(y.dtype).view(len(bias), *[1] * (y.ndim - 2))
+
+
 def _extended(x: Tensor, dim: int, count: int) -> Tensor:
     return cat([x, x.new_zeros(*x.shape[:dim], count, *x.shape[dim + 1 :])], dim) if count else x
 
@@ -202,37 +262,13 @@ def conv_transpose2d(
     Inputs of several sizes convolve to one size, and `output_padding` picks among them.
     """
     op = "conv_transpose2d"
-    shape, groups = require_tensor(op, weight, "weight").shape, integer(op, "groups", groups)
-    if len(shape) != 4 or 0 in shape[2:] or groups < 1 or shape[0] % groups:
-        raise RuntimeError(
-            f"{op}: expected a weight of shape [channels, filters, kH, kW] in {groups} groups, got {list(shape)}"
-        )
-    filters, extras = shape[1] * groups, pair(op, "output_padding", output_padding, 0)
-    if bias is not None and require_tensor(op, bias, "bias").shape != (filters,):
-        raise RuntimeError(f"{op}: a bias of shape {list(bias.shape)} does not fit {filters} filters")
-    options = pair(op, "stride", stride), pair(op, "padding", padding, 0), pair(op, "dilation", dilation)
-    window = tuple(map(Axis, shape[2:], *options))
-    if any(extra >= max(axis.stride, axis.dilation) for extra, axis in zip(extras, window, strict=True)):
-        raise RuntimeError(
-            f"{op}: output_padding {output_padding} must be less than stride {stride} or dilation {dilation}"
-        )
+    window, extras = transposed_window(op, 2, weight, bias, stride, padding, output_padding, groups, dilation)
 
     def spread(x: Tensor) -> Tensor:
-        if x.shape[1] != shape[0]:
-            raise RuntimeError(
-                f"{op}: a weight of shape {list(shape)} does not fit the channels of {list(input.shape)}"
-            )
-        sizes = [size + extra for size, extra in zip(map(transposed_size, x.shape[2:], window), extras, strict=True)]
-        if min(*sizes, *x.shape[2:]) < 1:
-            raise RuntimeError(f"{op}: an input of shape {list(input.shape)} would give images of size {sizes}")
+        shape = len(x), weight.shape[1] * int(groups), *transposed_sizes(op, x, weight, window, extras)
         for dim, extra, axis in zip((2, 3), extras, window, strict=True):
             x = _extended(x, dim, extra // axis.stride)  # to the size that the output convolves to
-        y = apply(CONV_TRANSPOSE2D, (x, weight), ((len(x), filters, *sizes), window, groups))
-        if bias is None:
-            return y
-        if bias.dtype is not weight.dtype and not mode.is_autocasting(x.device.type):
-            raise RuntimeError(f"{op}: the weight is {weight.dtype.name}, but the bias is {bias.dtype.name}")
-        return y + bias.to(y.dtype).view(filters, 1, 1)
+        return with_bias(op, apply(CONV_TRANSPOSE2D, (x, weight), (shape, window, int(groups))), weight, bias)
 
     return batched(op, input, spread)
 

@@ -1,12 +1,13 @@
-"""What convolution and pooling share: arguments in pairs, sliding windows, and any input as a batch of images."""
+"""What convolution and pooling share: arguments for each axis, sliding windows, and any input as a batch of images."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from minitensor.base.spec import Spec, integers
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor_kernels import layout
-from minitensor_kernels.window import Window
+from minitensor_kernels.window import Axis
 
 Pair = int | Sequence[int]
 
@@ -20,7 +21,27 @@ def pair(op: str, name: str, value: Pair, least: int = 1) -> tuple[int, int]:
     return values[0], values[-1]
 
 
-def output_size(x: Spec, window: Window, ceil_mode: bool = False) -> tuple[int, ...]:
+def per_axis(op: str, name: str, value: Pair, axes: int, least: int = 1) -> tuple[int, ...]:
+    """An option for any number of axes. One value stands for all."""
+    values = integers(op, name, value)
+    if len(values) not in (1, axes) or not least <= min(values) <= max(values) <= _LARGEST:
+        wanted = "one integer" if axes == 1 else f"one or {axes} integers"
+        raise RuntimeError(f"{op}: {name} must be {wanted} from {least} to {_LARGEST}, not {value}")
+    return values * (axes // len(values))
+
+
+@contextmanager
+def named(op: str, how: str = "") -> Iterator[None]:
+    """Refusals from the block start with the name of the op that was called, and say `how` it is computed."""
+    try:
+        yield
+    except RuntimeError as error:
+        if type(error) is not RuntimeError:  # such as a lack of memory, which a caller may catch by its class
+            raise
+        raise RuntimeError(f"{op}: {how}, {error}" if how else f"{op}: {error}") from None
+
+
+def output_size(x: Spec, window: Sequence[Axis], ceil_mode: bool = False) -> tuple[int, ...]:
     sizes = []
     for size, axis in zip(x.shape[2:], window, strict=True):
         room = size + 2 * axis.padding - axis.span
@@ -36,22 +57,16 @@ def output_size(x: Spec, window: Window, ceil_mode: bool = False) -> tuple[int, 
     return tuple(sizes)
 
 
-def batched(op: str, input: Tensor, compute: Callable[[Tensor], Any]) -> Any:
-    """Apply a function of [N, C, H, W] to such a batch, or to a single [C, H, W] image."""
+def batched(op: str, input: Tensor, compute: Callable[[Tensor], Any], axes: int = 2) -> Any:
+    """Apply a function of batches, such as [N, C, H, W] for two axes, to a batch or to a single sample."""
     ndim = require_tensor(op, input).ndim
-    if ndim == 4:
+    if ndim == axes + 2:
         return compute(input)
-    if ndim != 3:
-        raise RuntimeError(f"{op}: expected an input of shape [N, C, H, W] or [C, H, W], got {list(input.shape)}")
+    if ndim != axes + 1:
+        sizes = ", ".join("DHW"[-axes:])
+        raise RuntimeError(f"{op}: expected an input of shape [N, C, {sizes}] or [C, {sizes}], got {list(input.shape)}")
     result = compute(input.unsqueeze(0))
     return tuple(part.squeeze(0) for part in result) if isinstance(result, tuple) else result.squeeze(0)
-
-
-def single(op: str, name: str, value: Any, least: int = 1) -> int:
-    values = integers(op, name, value)
-    if len(values) != 1 or values[0] < least:
-        raise RuntimeError(f"{op}: {name} must be one integer of at least {least}, not {value}")
-    return values[0]
 
 
 def _along_row(op: str, name: str, value: Any) -> Any:
@@ -62,18 +77,14 @@ def _along_row(op: str, name: str, value: Any) -> Any:
         return value.unsqueeze(2)
     if value is None or isinstance(value, str) or (isinstance(value, tuple | list) and not value):
         return value
-    return 0 if "padding" in name else 1, single(op, name, value, 0)
+    return 0 if "padding" in name else 1, *per_axis(op, name, value, 1, 0)
 
 
-def as_row(op: str, function: Callable[..., Any], input: Tensor, per_axis: dict[str, Any], **others: Any) -> Any:
+def as_row(op: str, function: Callable[..., Any], input: Tensor, along: dict[str, Any], **others: Any) -> Any:
     """Apply a function of images to sequences, as images of one row."""
     if require_tensor(op, input).ndim not in (2, 3):
         raise RuntimeError(f"{op}: expected an input of shape [N, C, L] or [C, L], got {list(input.shape)}")
-    options = {name: _along_row(op, name, value) for name, value in per_axis.items()}
-    try:
+    options = {name: _along_row(op, name, value) for name, value in along.items()}
+    with named(op, "with the sequence as an image of one row"):
         result = function(input.unsqueeze(-2), **options, **others)
-    except RuntimeError as error:
-        if type(error) is not RuntimeError:  # such as a lack of memory, which a caller may catch by its class
-            raise
-        raise RuntimeError(f"{op}: with the sequence as an image of one row, {error}") from None
     return tuple(part.squeeze(-2) for part in result) if isinstance(result, tuple) else result.squeeze(-2)

@@ -1,17 +1,19 @@
 """Resizing, one axis at a time: each output is a weighted sum of a few taps, which `index_select` fetches."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from minitensor.base import dtypes
 from minitensor.base.spec import integer, integers
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.pointwise import floating_input, widen
+from minitensor.ops.math.arithmetic import mul
 from minitensor.ops.math.comparison import where
 from minitensor.ops.math.norms import kept_wide_on_cuda
 from minitensor.ops.math.weighting import weighted
 from minitensor.ops.nn.pooling import adaptive_avg_pool1d, adaptive_avg_pool2d
+from minitensor.ops.nn.volume_pooling import adaptive_avg_pool3d
 from minitensor.ops.tensor.creation import arange
 
 # How many axes each mode can resize.
@@ -24,6 +26,9 @@ _AXES = {
     "bicubic": (2,),
     "trilinear": (3,),
 }
+_AVERAGES = {1: adaptive_avg_pool1d, 2: adaptive_avg_pool2d, 3: adaptive_avg_pool3d}
+_BYTE_MODES = "bilinear", "bicubic"
+_MOST_FRACTION_BITS = 22  # so that a sum of weighted bytes fits in int32
 
 
 class _Resize(NamedTuple):
@@ -39,42 +44,54 @@ def _nearest(x: Tensor, axis: _Resize, is_exact: bool) -> Tensor:
     return x.index_select(axis.dim, sources.long().clamp(max=axis.old - 1))
 
 
-def _area(x: Tensor, sizes: Sequence[int]) -> Tensor:
-    if len(sizes) < 3:
-        return (adaptive_avg_pool1d if len(sizes) == 1 else adaptive_avg_pool2d)(x, sizes)
-    planes = adaptive_avg_pool2d(widen(x).flatten(1, 2), sizes[1:]).view(*x.shape[:3], sizes[1] * sizes[2])
-    return adaptive_avg_pool2d(planes, (sizes[0], None)).view(*x.shape[:2], *sizes).to(x.dtype)
-
-
 def _tent(distance: Tensor) -> Tensor:
     return (1 - distance).clamp(min=0)
 
 
-def _cubic(distance: Tensor, slope: float) -> Tensor:
+def cubic(distance: Tensor, slope: float) -> Tensor:
     """Keys' kernel, which has this slope at a distance of 1."""
     inner = ((slope + 2) * distance - (slope + 3)) * distance * distance + 1
     return where(distance < 1, inner, slope * (distance - 1) * (distance - 2).clamp(max=0).square())
 
 
-def _blend(x: Tensor, axis: _Resize, is_cubic: bool, align_corners: bool, antialias: bool) -> Tensor:
-    places = arange(axis.new, dtype=x.dtype, device=x.device)
+def _taps(places: Tensor, axis: _Resize, is_cubic: bool, align_corners: bool, antialias: bool) -> tuple[Tensor, Tensor]:
+    """The inputs that the outputs at these places read, and their weights. Both have a row for each tap."""
     centres = places * axis.step if align_corners and not antialias else (places + 0.5) * axis.step - 0.5
     if not is_cubic and not antialias:
         centres = centres.clamp(min=0)
     stretch = max(axis.step, 1) if antialias else 1
     reach = math.ceil((2 if is_cubic else 1) * stretch)
-    taps = centres.floor() + arange(1 - reach, reach + 1, dtype=x.dtype, device=x.device).unsqueeze(1)
+    taps = centres.floor() + arange(1 - reach, reach + 1, dtype=places.dtype, device=places.device).unsqueeze(1)
     distances = (taps - centres).abs() / stretch
-    weights = _cubic(distances, -0.5 if antialias else -0.75) if is_cubic else _tent(distances)
+    weights = cubic(distances, -0.5 if antialias else -0.75) if is_cubic else _tent(distances)
     if antialias:  # taps beyond the edge drop out, where otherwise they repeat it
         weights = where((taps >= 0) & (taps < axis.old), weights, 0)
         weights = weights / weights.sum(0)
-    weights = weights.view(*weights.shape, *[1] * (x.ndim - axis.dim - 1))
-    sources = taps.long().clamp(0, axis.old - 1)
-    terms = (
-        weighted(weight, x.index_select(axis.dim, source)) for source, weight in zip(sources, weights, strict=True)
-    )
+    return taps.long(), weights
+
+
+def _total(x: Tensor, axis: _Resize, taps: Tensor, weights: Tensor, times: Callable[..., Tensor]) -> Tensor:
+    rows = zip(taps.clamp(0, axis.old - 1), weights.view(*taps.shape, *[1] * (x.ndim - axis.dim - 1)), strict=True)
+    terms = (times(weight, x.index_select(axis.dim, source)) for source, weight in rows)
     return sum(terms, next(terms))
+
+
+def _blend(x: Tensor, axis: _Resize, *how: bool) -> Tensor:
+    return _total(x, axis, *_taps(arange(axis.new, dtype=x.dtype, device=x.device), axis, *how), weighted)
+
+
+def _blend_bytes(x: Tensor, axis: _Resize, is_cubic: bool, align_corners: bool, antialias: bool) -> Tensor:
+    """In fixed point, with as many bits as keep the greatest weight within int16. That gives PyTorch's very bytes."""
+    places = arange(axis.new, dtype=dtypes.float64, device=x.device)
+    taps, weights = _taps(places, axis, is_cubic, align_corners, antialias)
+    greatest = weights.max()
+    if not antialias:  # the weights of taps beyond the edge join that of the edge before they are rounded
+        sources = taps.clamp(0, axis.old - 1)
+        running = (weights.unsqueeze(1) * (sources.unsqueeze(1) == sources)).cumsum(0)
+        weights, greatest = running[-1] * (taps == sources), running.max()
+    unit = (((2**15 - 0.5) / greatest).log2().ceil() - 1).clamp(max=_MOST_FRACTION_BITS).exp2()
+    total = _total(x, axis, taps, (weights * unit + 0.5 * weights.sign()).int(), mul)
+    return ((total + (unit / 2).int()) >> unit.log2().int()).clamp(0, 255).to(dtypes.uint8)
 
 
 def _for_each_axis(name: str, value: Any, shape: Sequence[int]) -> Sequence[Any]:
@@ -117,7 +134,8 @@ def interpolate(
 ) -> Tensor:
     """Resize the dimensions after the first two of [N, C, ...], to `size` or by `scale_factor`.
 
-    `mode` is "nearest", "nearest-exact", "area", "linear", "bilinear", "bicubic" or "trilinear".
+    `mode` is "nearest", "nearest-exact", "area", "linear", "bilinear", "bicubic" or "trilinear". Images of uint8 can be
+    blended too, and are rounded after each axis.
     """
     shape = require_tensor("interpolate", input).shape
     if len(shape) - 2 not in _AXES.get(mode, ()):
@@ -132,13 +150,15 @@ def interpolate(
         for axis in reversed(axes):
             input = _nearest(input, axis, mode == "nearest-exact")
         return input.to(kind)
-    floating_input("interpolate", input)
+    is_bytes = input.dtype is dtypes.uint8 and mode in _BYTE_MODES
+    if not is_bytes:
+        floating_input("interpolate", input)
     if mode == "area":
-        return _area(input, [axis.new for axis in axes])
-    x = widen(input)
+        return _AVERAGES[len(axes)](input, [axis.new for axis in axes])
+    x, blend = widen(input), _blend_bytes if is_bytes else _blend
     for axis in reversed(axes):
-        is_kept = axis.old == axis.new and (axis.step == 1 or antialias or mode != "bicubic")
-        x = x if is_kept else _blend(x, axis, mode == "bicubic", bool(align_corners), antialias)
+        is_kept = axis.old == axis.new and (axis.step == 1 or antialias or is_bytes or mode != "bicubic")
+        x = x if is_kept else blend(x, axis, mode == "bicubic", bool(align_corners), antialias)
     return input.clone().to(kind) if x is input else x.to(kind)
 
 

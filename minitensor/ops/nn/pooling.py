@@ -9,7 +9,7 @@ from minitensor.base.spec import Spec, integer
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
 from minitensor.ops.common.pointwise import floating_input, floats_only, numeric
-from minitensor.ops.nn.images import Pair, as_row, batched, output_size, pair
+from minitensor.ops.nn.images import Pair, as_row, batched, output_size, pair, per_axis
 from minitensor_kernels.expression import Buffer
 from minitensor_kernels.layout import CHANNELS_LAST
 from minitensor_kernels.plan import Plan
@@ -116,13 +116,13 @@ def _window(op: str, x: Tensor, size: Pair, stride: Pair | None, padding: Pair, 
     return counts, (down, along)
 
 
-def _adapted(op: str, x: Tensor, size: OutputSize) -> tuple[int, int]:
+def adapted(op: str, x: Tensor, size: OutputSize) -> tuple[int, ...]:
     floating_input(op, x)
     if 0 in x.shape[2:]:
         raise RuntimeError(f"{op}: the images of an input of shape {list(x.shape)} have no pixels")
-    if isinstance(size, Sequence) and len(size) == 2:
+    if isinstance(size, Sequence) and len(size) == x.ndim - 2:
         size = [given if wanted is None else wanted for wanted, given in zip(size, x.shape[2:], strict=True)]
-    return pair(op, "output_size", size, 0)  # type: ignore[arg-type]
+    return per_axis(op, "output_size", size, x.ndim - 2, 0)  # type: ignore[arg-type]
 
 
 def _max_pool(x: Tensor, attrs: Any, return_indices: bool) -> Any:
@@ -147,7 +147,7 @@ def max_pool2d(
 def adaptive_max_pool2d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
     """`max_pool2d` with windows that give an output of this size. A size of None keeps the input's."""
     op = "adaptive_max_pool2d"
-    return batched(op, input, lambda x: _max_pool(x, (_adapted(op, x, output_size), None), return_indices))
+    return batched(op, input, lambda x: _max_pool(x, (adapted(op, x, output_size), None), return_indices))
 
 
 def avg_pool2d(
@@ -174,7 +174,7 @@ def avg_pool2d(
 def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
     """`avg_pool2d` with windows that give an output of this size. A size of None keeps the input's."""
     op = "adaptive_avg_pool2d"
-    return batched(op, input, lambda x: apply(AVG_POOL2D, (x,), (_adapted(op, x, output_size), (None, False, 0))))
+    return batched(op, input, lambda x: apply(AVG_POOL2D, (x,), (adapted(op, x, output_size), (None, False, 0))))
 
 
 def max_pool1d(

@@ -1,0 +1,104 @@
+"""Pooling in three dimensions, as two poolings of images: of each plane, and then along the depth."""
+
+from collections.abc import Callable
+from typing import Any
+
+from minitensor.core.tensor import Tensor
+from minitensor.ops.common.pointwise import floating_input, widen
+from minitensor.ops.nn.images import Pair, batched, named, per_axis
+from minitensor.ops.nn.pooling import (
+    OutputSize,
+    adapted,
+    adaptive_avg_pool2d,
+    adaptive_max_pool2d,
+    avg_pool2d,
+    max_pool2d,
+)
+
+# The arguments of a pooling of images, for the planes and for the depth.
+_Passes = tuple[dict[str, Any], dict[str, Any]]
+
+
+def _sliding(op: str, kernel_size: Pair, stride: Pair | None, ceil_mode: bool, **others: Pair) -> _Passes:
+    given = {"kernel_size": kernel_size, "stride": kernel_size if stride in (None, (), []) else stride, **others}
+    planes: dict[str, Any] = {"ceil_mode": ceil_mode}
+    depth = planes.copy()
+    for name, value in given.items():
+        neutral = int(name != "padding")
+        first, *rest = per_axis(op, name, value, 3, neutral)  # type: ignore[arg-type]
+        planes[name], depth[name] = rest, (first, neutral)
+    return planes, depth
+
+
+def _adaptive(op: str, x: Tensor, output_size: OutputSize) -> _Passes:
+    first, *rest = adapted(op, x, output_size)
+    return {"output_size": rest}, {"output_size": (first, None)}
+
+
+def _columns(planes: Tensor, x: Tensor) -> Tensor:
+    """The pooled planes of x as images that have a row for each plane."""
+    return planes.view(*x.shape[:3], planes.shape[2] * planes.shape[3])
+
+
+def _average(op: str, pool: Callable[..., Tensor], x: Tensor, passes: _Passes) -> Tensor:
+    floating_input(op, x)
+    with named(op, "with the volume as planes"):
+        planes = pool(widen(x).flatten(1, 2), **passes[0])
+        return pool(_columns(planes, x), **passes[1]).unflatten(3, planes.shape[2:]).to(x.dtype)
+
+
+def _maximum(op: str, pool: Callable[..., Any], x: Tensor, passes: _Passes, return_indices: bool) -> Any:
+    with named(op, "with the volume as planes"):
+        planes, within = pool(x.flatten(1, 2), **passes[0], return_indices=True)
+        out, among = pool(_columns(planes, x), **passes[1], return_indices=True)
+    out = out.unflatten(3, planes.shape[2:])
+    if not return_indices:
+        return out
+    plane = among // among.shape[3]
+    return out, (plane * x.shape[3:].numel() + _columns(within, x).gather(2, plane)).view(out.shape)
+
+
+def max_pool3d(
+    input: Tensor,
+    kernel_size: Pair,
+    stride: Pair | None = None,
+    padding: Pair = 0,
+    dilation: Pair = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """The maximum of each window, and on request its place in the flattened volume."""
+    op = "max_pool3d"
+    passes = _sliding(op, kernel_size, stride, ceil_mode, padding=padding, dilation=dilation)
+    return batched(op, input, lambda x: _maximum(op, max_pool2d, x, passes, return_indices), 3)
+
+
+def adaptive_max_pool3d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
+    """`max_pool3d` with windows that give an output of this size. A size of None keeps the input's."""
+    op = "adaptive_max_pool3d"
+    return batched(
+        op, input, lambda x: _maximum(op, adaptive_max_pool2d, x, _adaptive(op, x, output_size), return_indices), 3
+    )
+
+
+def avg_pool3d(
+    input: Tensor,
+    kernel_size: Pair,
+    stride: Pair | None = None,
+    padding: Pair = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """The mean of each window of a volume."""
+    op = "avg_pool3d"
+    planes, depth = _sliding(op, kernel_size, stride, ceil_mode, padding=padding)
+    planes |= {"count_include_pad": count_include_pad, "divisor_override": divisor_override}
+    depth |= {"count_include_pad": count_include_pad, "divisor_override": None if divisor_override is None else 1}
+    return batched(op, input, lambda x: _average(op, avg_pool2d, x, (planes, depth)), 3)
+
+
+def adaptive_avg_pool3d(input: Tensor, output_size: OutputSize) -> Tensor:
+    """`avg_pool3d` with windows that give an output of this size. A size of None keeps the input's."""
+    op = "adaptive_avg_pool3d"
+    return batched(op, input, lambda x: _average(op, adaptive_avg_pool2d, x, _adaptive(op, x, output_size)), 3)
