@@ -15,6 +15,7 @@ from minitensor import (
     distributed,
     env,
     fft,
+    func,
     hub,
     library,
     linalg,
@@ -104,6 +105,7 @@ from minitensor.core.sharing import from_dlpack
 from minitensor.core.tensor import Tensor
 from minitensor.core.untyped_storage import UntypedStorage
 from minitensor.cpu import get_num_threads, set_num_threads
+from minitensor.func import vmap
 from minitensor.ops.common.assertions import _assert, _check, _check_tensor_all_with, _check_with
 from minitensor.ops.complex.arithmetic import adjoint, angle, conj, conj_physical, is_conj, isreal, resolve_conj, sgn
 from minitensor.ops.complex.pairs import complex, imag, polar, real, view_as_complex, view_as_real
@@ -255,7 +257,7 @@ from minitensor.ops.math.unary import (
 from minitensor.ops.nn.activation import relu, relu_
 from minitensor.ops.nn.convolution import conv2d
 from minitensor.ops.nn.softmax import _softmax_backward_data, log_softmax, softmax
-from minitensor.ops.optim.lists import *  # noqa: F403
+from minitensor.ops.optim.lists import *
 from minitensor.ops.random import (
     _standard_gamma,
     bernoulli,
@@ -562,6 +564,7 @@ __all__ = [
     "frombuffer",
     "full",
     "full_like",
+    "func",
     "gather",
     "ge",
     "ger",
@@ -824,6 +827,7 @@ __all__ = [
     "vdot",
     "view_as_complex",
     "view_as_real",
+    "vmap",
     "vstack",
     "where",
     "xlogy",

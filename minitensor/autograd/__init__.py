@@ -1,7 +1,7 @@
 """Automatic differentiation."""
 
+from minitensor.autograd import functional, graph
 from minitensor.autograd import grad_mode as grad_mode
-from minitensor.autograd import graph
 from minitensor.autograd.engine import backward, grad
 from minitensor.autograd.function import Function
 from minitensor.autograd.gradcheck import GradcheckError, gradcheck, gradgradcheck
@@ -12,6 +12,7 @@ __all__ = [
     "GradcheckError",
     "backward",
     "enable_grad",
+    "functional",
     "grad",
     "gradcheck",
     "gradgradcheck",

@@ -396,6 +396,8 @@ def backward(
 
     `create_graph` records the pass, so that it can be differentiated. `retain_graph` keeps the saved tensors.
     """
+    if mode.current().batch:
+        raise RuntimeError("vmap: backward() cannot be called inside it; use func.grad, or call it on vmap's result")
     wanted = None
     if inputs is not None:
         listed = _listed(inputs)

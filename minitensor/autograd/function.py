@@ -8,8 +8,10 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from minitensor.autograd.batched import with_wholes_recorded
 from minitensor.base import mode
 from minitensor.core import history
+from minitensor.core.batching import innermost
 from minitensor.core.node import Edge, Node, already_released
 from minitensor.core.saved import Saved, save
 from minitensor.core.tensor import Tensor, require_tensor
@@ -178,6 +180,9 @@ def _record(node: _FunctionNode, args: Sequence[Any], outputs: Sequence[Any]) ->
     def differentiable(x: Any) -> bool:
         return isinstance(x, Tensor) and x.dtype.is_differentiable and not _among(x, context._non_differentiable)
 
+    if innermost((*args, *outputs)):
+        outputs = _on_recorded_wholes(node, args, outputs, differentiable)
+
     def origin(tensor: Tensor) -> Edge | int | None:
         if _among(tensor, context._dirty) or not _among(tensor, args):
             for index, output in enumerate(outputs):
@@ -212,6 +217,19 @@ def _record(node: _FunctionNode, args: Sequence[Any], outputs: Sequence[Any]) ->
     context._node = weakref.ref(node)
     context._to_save = context._dirty = context._non_differentiable = ()
     return results
+
+
+def _on_recorded_wholes(
+    node: _FunctionNode, args: Sequence[Any], outputs: Sequence[Any], differentiable: Callable[[Any], bool]
+) -> list[Any]:
+    """Inside `vmap`, the outputs that are to take the place of `forward`'s own, among the saved tensors too."""
+    context = node.context
+    if context._dirty:
+        raise NotImplementedError(f"vmap: {node.function.__name__} marks an input as dirty, which is not supported")
+    recorded = with_wholes_recorded(node, args, [x if differentiable(x) else None for x in outputs])
+    replacements = {id(old): new for old, new in zip(outputs, recorded, strict=True) if new is not None}
+    context._to_save = [x if _among(x, args) else replacements.get(id(x), x) for x in context._to_save]
+    return [old if new is None else new for old, new in zip(outputs, recorded, strict=True)]
 
 
 def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:

@@ -43,6 +43,13 @@ class Region(Protocol):
         """`how` is hashable, and with the inputs it fixes the values of the outputs."""
 
 
+class Batch(Protocol):
+    """A `vmap` whose function is running."""
+
+    def seed(self, drawn: Any, where: Any) -> Any:
+        """The seed for a random op on that device: the one that was drawn, or a batched tensor of seeds."""
+
+
 class Interceptor:
     """What a trace has to see besides calls: modules, draws, gradients and side effects.
 
@@ -136,6 +143,7 @@ class Mode:
     autocast: Autocast | None = None
     saved_hooks: SavedTensorHooks | None = None
     region: Region | None = None
+    batch: Batch | None = None
     interceptor: Interceptor = EAGER
     # Why gradients are off, if autograd turned them off: for the forward of a Function, or for a backward pass.
     inside: Literal["function", "backward"] | None = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 MOST_DEPTH = 64
@@ -43,3 +43,9 @@ def leaves(value: Any) -> list[Any]:
     found: list[Any] = []
     map_leaves(found.append, value)
     return found
+
+
+def refilled(nesting: Any, values: Iterable[Any]) -> Any:
+    """The same nesting, around other leaves."""
+    remaining = iter(values)
+    return map_leaves(lambda _: next(remaining), nesting)

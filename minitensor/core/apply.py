@@ -14,7 +14,7 @@ from minitensor.base.mode import Mode
 from minitensor.base.mode import current as current_mode
 from minitensor.base.op import Op
 from minitensor.base.spec import NUMBER_SPECS, Spec
-from minitensor.core import exchange, lowering
+from minitensor.core import batching, exchange, lowering
 from minitensor.core.node import Edge
 from minitensor.core.op_node import Names, OpNode, wanted_by_rules
 from minitensor.core.saved import Packed, Saved, save
@@ -69,7 +69,8 @@ def apply(op: Op, inputs: Sequence[Any], attrs: tuple[Any, ...] = ()) -> Any:
                 return apply(op, gathered, attrs)
             if lowering.is_needed(key[2::3], attrs):
                 return lowering.lowered(op, inputs, key[2::3], attrs)
-            call = prepare(tuple(key))
+            level = batching.innermost(inputs)
+            call = prepare(tuple(key)) if level is None else level.prepare(tuple(key), inputs)
         may_need_grad = may_need_grad and mode.grad_enabled
 
         if call.mutates:

@@ -13,6 +13,7 @@ import numpy as np
 from minitensor.base import dtypes, mode
 from minitensor.base.devices import CPU, device
 from minitensor.base.spec import Spec, make_spec
+from minitensor.core.batching import require_values
 from minitensor.core.storage import Storage, empty_storage
 from minitensor.core.tensor import Tensor, wrap
 from minitensor.vm.copies import cast
@@ -88,6 +89,7 @@ def _cast(tensor: Tensor, dtype: dtypes.dtype) -> Tensor:
 
 def _moved(tensor: Tensor, destination: device) -> Tensor:
     """The tensor itself if it is there, and otherwise a copy that has no history."""
+    require_values(tensor)
     spec = tensor._spec
     if spec.device is destination:
         return tensor

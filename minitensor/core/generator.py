@@ -72,8 +72,10 @@ class Generator:
         """The seed, as a signed word, and the offset for one op on that device."""
         current, source = mode.current(), meta_generator if where.type == "meta" else self
         if current.region is None:
-            return current.interceptor.draw(source)
-        return current.region.draw(partial(current.interceptor.draw, source))
+            drawn = current.interceptor.draw(source)
+        else:
+            drawn = current.region.draw(partial(current.interceptor.draw, source))
+        return drawn if current.batch is None else (current.batch.seed(drawn[0], where), drawn[1])
 
     def _advance(self) -> tuple[int, int]:
         mode.current().interceptor.restore_later(self)

@@ -11,7 +11,7 @@ from minitensor.base import devices, mode
 from minitensor.base.devices import CPU, META, device
 from minitensor.base.dtypes import uint8
 from minitensor.base.forking import fork_safe
-from minitensor.base.spec import make_spec
+from minitensor.base.spec import Spec, make_spec
 from minitensor.vm.copies import in_standard_order, row_major_copy
 from minitensor.vm.runtime import executor_for, plain_executor
 from minitensor.vm.storage import ALIGNMENT, VmStorage
@@ -103,7 +103,7 @@ class Storage:
 
     def make_row_major(self) -> VmStorage:
         """Put the bytes in standard order for good, as a view or an export needs. No value changes, nor the version."""
-        if self.vm.tag is not None:
+        if type(self.vm.tag) is Spec:
             with _settling:
                 self.point_at(mode.current().interceptor.reordered(self.vm, in_standard_order))
         return self.vm

@@ -123,6 +123,8 @@ class Graph:
             if self.training:
                 tracer.refuse("a Graph that has an optimizer cannot be called")
             return self.build(*args, **kwargs)
+        if mode.current().batch:
+            raise RuntimeError("vmap: a Graph cannot be called inside it; use vmap in the Graph's build()")
         with members.shared.lock:
             plan, inputs, rates = self._plan_for(args, kwargs)
             if writes := plan.trace.writes:

@@ -15,6 +15,7 @@ from minitensor.base.devices import device
 from minitensor.base.spec import Drawn, make_spec
 from minitensor.core import node as autograd
 from minitensor.core.apply import apply
+from minitensor.core.batching import level_of
 from minitensor.core.generator import Generator
 from minitensor.core.op_node import OpNode
 from minitensor.core.saved import Saved
@@ -102,7 +103,7 @@ class Tracer(Executor, mode.Interceptor):
 
     def _admit(self, inputs: Sequence[Any]) -> None:
         for x in inputs:
-            if not isinstance(x, Tensor):
+            if not isinstance(x, Tensor) or level_of(x):  # a batched call comes again, on the wholes
                 continue
             if is_traced(x):
                 if x._storage.vm.memory.tracer is not self._token:

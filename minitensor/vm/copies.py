@@ -54,4 +54,4 @@ def cast(spec: Spec, storage: VmStorage, offset: int, dtype: dtype) -> tuple[Spe
 
 def in_standard_order(storage: VmStorage) -> VmStorage:
     """The storage itself, or an untagged copy if it is tagged."""
-    return storage if storage.tag is None else row_major_copy(storage.tag.like(), storage)
+    return row_major_copy(storage.tag.like(), storage) if type(storage.tag) is Spec else storage

@@ -50,7 +50,8 @@ class VmStorage(Finalized):
     """`memory` is the allocator's piece if `owned`, and otherwise a `ForeignMemory`.
 
     `tag` is None if the bytes lie as the tensors' strides say. Otherwise they lie channels-last, `tag` is their true
-    layout, and every tensor on the storage is contiguous and covers all of it.
+    layout, and every tensor on the storage is contiguous and covers all of it. Inside `vmap`, a storage of samples has
+    no bytes, and its tag is its level (`core/batching.py`).
     """
 
     __slots__ = ("__weakref__", "address", "delete_hooks", "device", "memory", "nbytes", "owned", "tag")

@@ -12,6 +12,7 @@ from minitensor.base import dtypes
 from minitensor.base.devices import CPU
 from minitensor.base.op import Op
 from minitensor.core.apply import apply
+from minitensor.core.batching import level_of
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.pointwise import Operand
 from minitensor.ops.selection.masking import true_places
@@ -29,7 +30,7 @@ Picks = dict[int, Tensor]  # index tensors and masks, by the first dimension tha
 
 def _is_advanced(item: Any) -> bool:
     if isinstance(item, Tensor):
-        return item.ndim > 0 or item.dtype is dtypes.bool_
+        return item.ndim > 0 or item.dtype is dtypes.bool_ or level_of(item) is not None
     if isinstance(item, np.ndarray):
         return item.ndim > 0 or item.dtype == np.bool_
     return isinstance(item, list | range | tuple | bool | np.bool_)

@@ -15,6 +15,7 @@ from minitensor.base.op import Op
 from minitensor.base.spec import MAX_DIMS, Spec, integer, integers, make_spec, number_dtype
 from minitensor.core import exchange, sharing
 from minitensor.core.apply import apply
+from minitensor.core.batching import batched_like
 from minitensor.core.history import requires_grad_
 from minitensor.core.storage import memory_of
 from minitensor.core.tensor import Tensor, require_tensor
@@ -154,22 +155,22 @@ def scalar_tensor(s: Number, **options: Unpack[Options]) -> Tensor:
 
 def empty_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     """An uninitialised tensor of the input's shape, and by default of its dtype and device."""
-    return create(EMPTY, (), spec_like("empty_like", input, options), options)
+    return batched_like(input, create(EMPTY, (), spec_like("empty_like", input, options), options))
 
 
 def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     """Zeros in the input's shape, and by default of its dtype and device."""
-    return create(FULL, (0,), spec_like("zeros_like", input, options), options)
+    return batched_like(input, create(FULL, (0,), spec_like("zeros_like", input, options), options))
 
 
 def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     """Ones in the input's shape, and by default of its dtype and device."""
-    return create(FULL, (1,), spec_like("ones_like", input, options), options)
+    return batched_like(input, create(FULL, (1,), spec_like("ones_like", input, options), options))
 
 
 def full_like(input: Tensor, fill_value: Number, **options: Unpack[Options]) -> Tensor:
     """`fill_value` throughout the input's shape, and by default of its dtype and device."""
-    return _filled("full_like", spec_like("full_like", input, options), fill_value, options)
+    return batched_like(input, _filled("full_like", spec_like("full_like", input, options), fill_value, options))
 
 
 def _inherited(source: Tensor, options: Options) -> Options:
@@ -179,27 +180,27 @@ def _inherited(source: Tensor, options: Options) -> Options:
 
 def new_empty(self: Tensor, *sizes: Shape, size: Shape | None = None, **options: Unpack[Options]) -> Tensor:
     """This and the other `new_` methods take their dtype and device from the tensor."""
-    return empty(*sizes, size=size, **_inherited(self, options))
+    return batched_like(self, empty(*sizes, size=size, **_inherited(self, options)))
 
 
 def new_empty_strided(self: Tensor, size: Sequence[int], stride: Sequence[int], **options: Unpack[Options]) -> Tensor:
     """`empty_strided`, with this tensor's dtype and device as the defaults."""
-    return empty_strided(size, stride, **_inherited(self, options))
+    return batched_like(self, empty_strided(size, stride, **_inherited(self, options)))
 
 
 def new_zeros(self: Tensor, *sizes: Shape, size: Shape | None = None, **options: Unpack[Options]) -> Tensor:
     """`zeros`, with this tensor's dtype and device as the defaults."""
-    return zeros(*sizes, size=size, **_inherited(self, options))
+    return batched_like(self, zeros(*sizes, size=size, **_inherited(self, options)))
 
 
 def new_ones(self: Tensor, *sizes: Shape, size: Shape | None = None, **options: Unpack[Options]) -> Tensor:
     """`ones`, with this tensor's dtype and device as the defaults."""
-    return ones(*sizes, size=size, **_inherited(self, options))
+    return batched_like(self, ones(*sizes, size=size, **_inherited(self, options)))
 
 
 def new_full(self: Tensor, size: Sequence[int], fill_value: Number, **options: Unpack[Options]) -> Tensor:
     """`full`, with this tensor's dtype and device as the defaults."""
-    return full(size, fill_value, **_inherited(self, options))
+    return batched_like(self, full(size, fill_value, **_inherited(self, options)))
 
 
 def new_tensor(self: Tensor, data: Any, **options: Unpack[Options]) -> Tensor:
