@@ -257,7 +257,7 @@ from minitensor.ops.math.unary import (
 from minitensor.ops.nn.activation import relu, relu_
 from minitensor.ops.nn.convolution import conv2d
 from minitensor.ops.nn.softmax import _softmax_backward_data, log_softmax, softmax
-from minitensor.ops.optim.lists import *
+from minitensor.ops.optim.lists import *  # noqa: F403
 from minitensor.ops.random import (
     _standard_gamma,
     bernoulli,
