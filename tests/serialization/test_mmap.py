@@ -2,6 +2,7 @@
 
 import errno
 import gzip
+import io
 import json
 import os
 import struct
@@ -14,6 +15,7 @@ import minitensor as flow
 from minitensor.serialization import LoadError, packing, placement
 from minitensor.vm import io as vm_io
 from minitensor.vm.device import DeviceExecutor
+from minitensor.vm.remat import casts
 from tests.serialization.support import fingerprint, saved
 from tests.serialization.test_torch_files import OLDER, ZIP, vector, zipped
 from tests.support import run_python
@@ -52,6 +54,26 @@ def test_tensors_take_no_room_until_they_are_read_and_are_never_written_out(rema
     for _ in range(2):
         assert [(x.device, x[N - 1].item()) for x in loaded.values()] == [(remat, x[-1].item()) for x in state.values()]
     assert values(loaded) == values(state)
+
+
+@pytest.mark.parametrize(("stored", "used"), [(flow.bfloat16, flow.float32), (flow.float32, flow.float16)], ids=str)
+def test_a_cast_leaves_a_tensor_in_its_file(no_budget, tmp_path, state, stored, used, monkeypatch):
+    monkeypatch.setattr(casts, "_CHUNK", 1500)
+    flow.save(state := {name: x.to(stored) for name, x in state.items()}, path := tmp_path / "weights")
+    expected = {name: x.to(used) for name, x in state.items()}
+    flow.remat.set_budget(UNIT)
+    loaded = {name: x.to(used) for name, x in flow.load(path, "cpu+remat", mmap=True).items()}
+    assert flow.load(io.BytesIO(saved(loaded["a"][7:4001])), "cpu").tolist() == expected["a"][7:4001].tolist()
+    assert flow.remat.stats().peak == 0
+    assert values(loaded) == values(expected)
+    assert flow.remat.stats().bytes_written == 0
+
+
+def test_a_tensor_that_is_cast_again_is_read_in(no_budget, path):
+    weight = flow.load(path, "cpu+remat", mmap=True)["a"]
+    first = weight.half()
+    assert not flow.remat.is_in_memory(weight)
+    assert flow.equal(weight.half(), first) and flow.remat.is_in_memory(weight)
 
 
 def test_a_write_changes_the_tensor_and_not_the_file(remat, path, state):

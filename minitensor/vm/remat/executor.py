@@ -18,6 +18,7 @@ from minitensor.memory.sizes import format_bytes
 from minitensor.vm.backing import Backing
 from minitensor.vm.device import DeviceExecutor
 from minitensor.vm.executor import Call, Executor, Usage
+from minitensor.vm.remat import casts
 from minitensor.vm.remat.addresses import Addresses
 from minitensor.vm.remat.chains import is_link
 from minitensor.vm.remat.exclusion import exclusively
@@ -114,6 +115,8 @@ class RematExecutor(Executor):
             if self._is_plain_for_now:
                 return self._run_plainly(call, operands)
             values = [x.memory.value if type(x) is RematStorage else x for x in operands]
+            if call.op.name == "clone" and (cast := casts.put_off(call, values[0], self.plain)):
+                return [self.adopt(cast)]
             inputs = list({x: None for x in values if type(x) is Value})
             unseen = [x for x in values if isinstance(x, VmStorage)]
             for storage in unseen:
