@@ -1,10 +1,10 @@
 """Run a PyTorch program as it is, with `torch` and `torchvision` meaning minitensor."""
 
 import argparse
-import os
 
-from minitensor import alias, remat
+from minitensor import alias
 from minitensor.alias import running
+from minitensor.alias.budgeting import budgeted
 from minitensor.vm import budgets
 
 
@@ -39,10 +39,8 @@ def main() -> None:
         program = (options.find or running.script)(target)
     except running.NoProgramError as error:
         parser.error(str(error))
-    if options.budget:
-        remat.set_budget(options.budget, ["cpu", "cuda"])
-        os.environ[budgets.VARIABLE] = options.budget  # for child processes
-    program.run(arguments)
+    with budgeted(options.budget, options.dry_run):
+        program.run(arguments)
 
 
 if __name__ == "__main__":

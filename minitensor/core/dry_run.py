@@ -132,18 +132,19 @@ def dry_run(step: Callable[[], object], budget: int | str | None = None, device:
     with _dry(wanted if size is None else _Fixed(**vars(wanted))) as dry:
         try:
             step()
-            return _report(dry, where)
+            return report(dry, where)
         except OutOfMemoryError:
             too_small = dry.budget_of(where)
     with _dry(_Fixed(covered=wanted.covered)) as dry:
         step()
-        return replace(_report(dry, where), fits=False, budget=too_small)
+        return replace(report(dry, where), fits=False, budget=too_small)
 
 
-def _report(dry: DryDevices, where: devices.device) -> DryRun:
+def report(dry: DryDevices, where: devices.device) -> DryRun:
     counts = dry.counts_of(where)
     if not counts.peak:
         raise ValueError(f"dry_run: the function made no tensor on {where}; pass the device that it uses")
     times = counts.extra_seconds, counts.extra_seconds / (counts.useful_seconds or 1)
     sizes = counts.peak, counts.floor, counts.bytes_read, counts.bytes_written
-    return DryRun(True, dry.budget_of(where), *sizes, *times, dry.older_bytes)
+    budget = dry.too_small.get(where, dry.budget_of(where))
+    return DryRun(where not in dry.too_small, budget, *sizes, *times, dry.older_bytes)

@@ -10,12 +10,13 @@ import ctypes
 import functools
 import mmap
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from minitensor.base.devices import device
+from minitensor.base.errors import OutOfMemoryError
 from minitensor.base.spec import Spec
 from minitensor.memory.allocator import BinAllocator
 from minitensor.memory.arena import Reservation
@@ -61,7 +62,9 @@ class _Zeros:
 class DryDevices:
     """Tells the storages of a dry run from older ones, which it may read but never change."""
 
-    def __init__(self) -> None:
+    def __init__(self, lifts_budgets: bool = False) -> None:
+        self.lifts_budgets = lifts_budgets  # at a call that does not fit, for a program that cannot be run twice
+        self.too_small: dict[device, int | None] = {}  # the budgets that it has lifted
         self.older_bytes = 0  # of those that calls have read
         self._made: WeakSet[VmStorage] = WeakSet()
         self._stand_ins: WeakKeyDictionary[VmStorage, VmStorage] = WeakKeyDictionary()
@@ -164,6 +167,16 @@ class _DryRematExecutor(RematExecutor):
 
     def _storage_of(self, value: Value, tag: Spec | None = None) -> VmStorage:
         return self.plain.devices.claim(super()._storage_of(value, tag))
+
+    def _check_room(self, what: str, inputs: Collection[Value], outputs: int = 0, workspace: int = 0) -> None:
+        try:
+            super()._check_room(what, inputs, outputs, workspace)
+        except OutOfMemoryError:
+            if not self.plain.devices.lifts_budgets:
+                raise
+            self.plain.devices.too_small[self.plain.device] = self.budget
+            self.residents.set_budget(None)
+            super()._check_room(what, inputs, outputs, workspace)
 
     def run(self, call: Call, operands: list[Any]) -> list[VmStorage]:
         return super().run(call, self.plain.devices.operands_for(call, operands))
