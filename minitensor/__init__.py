@@ -19,6 +19,7 @@ from minitensor import (
     hub,
     library,
     linalg,
+    masked,
     meta,
     multiprocessing,
     nn,
@@ -106,13 +107,21 @@ from minitensor.core.tensor import Tensor
 from minitensor.core.untyped_storage import UntypedStorage
 from minitensor.cpu import get_num_threads, set_num_threads
 from minitensor.func import vmap
-from minitensor.ops.common.assertions import _assert, _check, _check_tensor_all_with, _check_with
+from minitensor.ops.common.assertions import (
+    _assert,
+    _assert_async,
+    _check,
+    _check_tensor_all,
+    _check_tensor_all_with,
+    _check_with,
+)
 from minitensor.ops.complex.arithmetic import adjoint, angle, conj, conj_physical, is_conj, isreal, resolve_conj, sgn
 from minitensor.ops.complex.pairs import complex, imag, polar, real, view_as_complex, view_as_real
 from minitensor.ops.complex.short_time import istft, stft
 from minitensor.ops.complex.totals import vdot
 from minitensor.ops.complex.windows import bartlett_window, blackman_window, hamming_window, hann_window
 from minitensor.ops.linalg.cholesky import cholesky, cholesky_inverse, cholesky_solve
+from minitensor.ops.linalg.distances import cdist, pdist
 from minitensor.ops.linalg.lu import lu_solve_for as lu_solve
 from minitensor.ops.linalg.lu import lu_unpack
 from minitensor.ops.linalg.powers import falling_vander as vander
@@ -150,6 +159,8 @@ from minitensor.ops.math.arithmetic import (
     true_divide,
 )
 from minitensor.ops.math.bessel import i0
+from minitensor.ops.math.calculus import cumulative_trapezoid, gradient, trapezoid
+from minitensor.ops.math.calculus import trapezoid as trapz
 from minitensor.ops.math.comparison import (
     allclose,
     bitwise_and,
@@ -163,6 +174,8 @@ from minitensor.ops.math.comparison import (
     ge,
     gt,
     heaviside,
+    is_nonzero,
+    is_same_size,
     isclose,
     isfinite,
     isinf,
@@ -192,25 +205,31 @@ from minitensor.ops.math.contractions import (
     outer,
     tensordot,
 )
+from minitensor.ops.math.digits import frexp, gcd, lcm, ldexp, nextafter
 from minitensor.ops.math.einsum import einsum
 from minitensor.ops.math.gamma import digamma, lgamma, mvlgamma, polygamma
 from minitensor.ops.math.incomplete_gamma import igamma, igammac
 from minitensor.ops.math.matmul import bmm, dot, matmul, mm
-from minitensor.ops.math.norms import dist, norm
+from minitensor.ops.math.norms import cosine_similarity, dist, norm, pairwise_distance, renorm
 from minitensor.ops.math.reduction import all, amax, amin, any, mean, prod, std, sum, var
-from minitensor.ops.math.scans import cummax, cummin, cumprod, cumsum
+from minitensor.ops.math.scans import cummax, cummin, cumprod, cumsum, logcumsumexp
 from minitensor.ops.math.sorting import argmax, argmin, argsort, max, min, sort, topk
 from minitensor.ops.math.special import erf, erfc, erfinv, exp2, log2, log10, logaddexp, logaddexp2, logit, xlogy
 from minitensor.ops.math.statistics import (
     aminmax,
+    corrcoef,
     count_nonzero,
+    cov,
     kthvalue,
     logsumexp,
     median,
+    mode,
     msort,
     nanmean,
     nanmedian,
+    nanquantile,
     nansum,
+    quantile,
     std_mean,
     var_mean,
 )
@@ -254,7 +273,7 @@ from minitensor.ops.math.unary import (
     tanh,
     trunc,
 )
-from minitensor.ops.nn.activation import relu, relu_
+from minitensor.ops.nn.activation import celu, hardshrink, prelu, relu, relu_, selu, threshold
 from minitensor.ops.nn.convolution import conv2d
 from minitensor.ops.nn.softmax import _softmax_backward_data, log_softmax, softmax
 from minitensor.ops.optim.lists import *  # noqa: F403
@@ -274,11 +293,47 @@ from minitensor.ops.random import (
     randperm,
 )
 from minitensor.ops.selection.combining import index_reduce, scatter_reduce
-from minitensor.ops.selection.diagonals import diag, diag_embed, diagonal, trace, tril, triu
+from minitensor.ops.selection.diagonals import block_diag, diag, diag_embed, diagflat, diagonal, trace, tril, triu
 from minitensor.ops.selection.masking import argwhere, masked_scatter, masked_select, nonzero
+from minitensor.ops.selection.places import (
+    cartesian_prod,
+    combinations,
+    nonzero_static,
+    tril_indices,
+    triu_indices,
+    unravel_index,
+)
 from minitensor.ops.selection.rearranging import diff, flip, fliplr, flipud, repeat_interleave, roll, rot90, tile
+from minitensor.ops.selection.replacing import (
+    diagonal_copy,
+    diagonal_scatter,
+    expand_copy,
+    narrow_copy,
+    permute_copy,
+    put,
+    select_copy,
+    select_scatter,
+    slice_scatter,
+    split_copy,
+    split_with_sizes_copy,
+    squeeze_copy,
+    t_copy,
+    transpose_copy,
+    unbind_copy,
+    unfold_copy,
+    unsqueeze_copy,
+)
 from minitensor.ops.selection.subscript import index_put, index_put_
-from minitensor.ops.selection.unique import bincount, bucketize, histc, isin, searchsorted, unique, unique_consecutive
+from minitensor.ops.selection.unique import (
+    bincount,
+    bucketize,
+    histc,
+    histogram,
+    isin,
+    searchsorted,
+    unique,
+    unique_consecutive,
+)
 from minitensor.ops.tensor.buffers import asarray, frombuffer
 from minitensor.ops.tensor.copies import clone, is_complex, result_type
 from minitensor.ops.tensor.creation import (
@@ -292,6 +347,7 @@ from minitensor.ops.tensor.creation import (
     full_like,
     get_default_device,
     linspace,
+    logspace,
     ones,
     ones_like,
     scalar_tensor,
@@ -315,18 +371,23 @@ from minitensor.ops.tensor.shaping import (
     broadcast_tensors,
     chunk,
     column_stack,
+    dsplit,
     dstack,
+    hsplit,
     hstack,
     meshgrid,
     moveaxis,
     movedim,
     ravel,
     split,
+    split_with_sizes,
     swapaxes,
     tensor_split,
     unflatten,
+    vsplit,
     vstack,
 )
+from minitensor.ops.tensor.shaping import vstack as row_stack
 from minitensor.ops.tensor.tensor_types import ON_CPU as _ON_CPU
 from minitensor.ops.tensor.tensor_types import set_default_tensor_type
 from minitensor.ops.tensor.views import (
@@ -340,6 +401,7 @@ from minitensor.ops.tensor.views import (
     transpose,
     unsqueeze,
 )
+from minitensor.ops.tensor.views import transpose as swapdims
 from minitensor.serialization import load, save
 
 __version__ = "0.1.0"
@@ -388,7 +450,9 @@ __all__ = [
     "Tensor",
     "UntypedStorage",
     "_assert",
+    "_assert_async",
     "_check",
+    "_check_tensor_all",
     "_check_tensor_all_with",
     "_check_with",
     "_softmax_backward_data",
@@ -454,6 +518,7 @@ __all__ = [
     "bitwise_right_shift",
     "bitwise_xor",
     "blackman_window",
+    "block_diag",
     "bmm",
     "bool",
     "broadcast_shapes",
@@ -461,9 +526,12 @@ __all__ = [
     "broadcast_to",
     "bucketize",
     "can_cast",
+    "cartesian_prod",
     "cat",
+    "cdist",
     "cdouble",
     "ceil",
+    "celu",
     "cfloat",
     "chalf",
     "channels_last",
@@ -478,6 +546,7 @@ __all__ = [
     "clip",
     "clone",
     "column_stack",
+    "combinations",
     "compile",
     "compiler",
     "complex",
@@ -491,9 +560,12 @@ __all__ = [
     "contiguous_format",
     "conv2d",
     "copysign",
+    "corrcoef",
     "cos",
     "cosh",
+    "cosine_similarity",
     "count_nonzero",
+    "cov",
     "cpu",
     "cross",
     "cuda",
@@ -501,6 +573,7 @@ __all__ = [
     "cummin",
     "cumprod",
     "cumsum",
+    "cumulative_trapezoid",
     "default_generator",
     "deg2rad",
     "det",
@@ -508,7 +581,10 @@ __all__ = [
     "device",
     "diag",
     "diag_embed",
+    "diagflat",
     "diagonal",
+    "diagonal_copy",
+    "diagonal_scatter",
     "diff",
     "digamma",
     "dist",
@@ -517,6 +593,7 @@ __all__ = [
     "divide",
     "dot",
     "double",
+    "dsplit",
     "dstack",
     "dtype",
     "e",
@@ -533,6 +610,7 @@ __all__ = [
     "erfinv",
     "exp",
     "exp2",
+    "expand_copy",
     "expm1",
     "eye",
     "fft",
@@ -559,6 +637,7 @@ __all__ = [
     "fmin",
     "fmod",
     "frac",
+    "frexp",
     "from_dlpack",
     "from_numpy",
     "frombuffer",
@@ -566,6 +645,7 @@ __all__ = [
     "full_like",
     "func",
     "gather",
+    "gcd",
     "ge",
     "ger",
     "get_autocast_dtype",
@@ -576,14 +656,18 @@ __all__ = [
     "get_float32_matmul_precision",
     "get_num_threads",
     "get_rng_state",
+    "gradient",
     "greater",
     "greater_equal",
     "gt",
     "half",
     "hamming_window",
     "hann_window",
+    "hardshrink",
     "heaviside",
     "histc",
+    "histogram",
+    "hsplit",
     "hstack",
     "hub",
     "hypot",
@@ -614,6 +698,8 @@ __all__ = [
     "is_conj",
     "is_floating_point",
     "is_grad_enabled",
+    "is_nonzero",
+    "is_same_size",
     "is_tensor",
     "isclose",
     "isfinite",
@@ -628,6 +714,8 @@ __all__ = [
     "kron",
     "kthvalue",
     "layout",
+    "lcm",
+    "ldexp",
     "le",
     "legacy_contiguous_format",
     "lerp",
@@ -645,18 +733,21 @@ __all__ = [
     "log_softmax",
     "logaddexp",
     "logaddexp2",
+    "logcumsumexp",
     "logdet",
     "logical_and",
     "logical_not",
     "logical_or",
     "logical_xor",
     "logit",
+    "logspace",
     "logsumexp",
     "long",
     "lt",
     "lu_solve",
     "lu_unpack",
     "manual_seed",
+    "masked",
     "masked_fill",
     "masked_scatter",
     "masked_select",
@@ -673,6 +764,7 @@ __all__ = [
     "min",
     "minimum",
     "mm",
+    "mode",
     "moveaxis",
     "movedim",
     "msort",
@@ -686,15 +778,19 @@ __all__ = [
     "nan_to_num",
     "nanmean",
     "nanmedian",
+    "nanquantile",
     "nansum",
     "narrow",
+    "narrow_copy",
     "ne",
     "neg",
     "negative",
     "newaxis",
+    "nextafter",
     "nn",
     "no_grad",
     "nonzero",
+    "nonzero_static",
     "norm",
     "normal",
     "not_equal",
@@ -704,8 +800,11 @@ __all__ = [
     "optim",
     "orgqr",
     "outer",
+    "pairwise_distance",
     "pca_lowrank",
+    "pdist",
     "permute",
+    "permute_copy",
     "pi",
     "pinverse",
     "poisson",
@@ -713,11 +812,14 @@ __all__ = [
     "polygamma",
     "positive",
     "pow",
+    "prelu",
     "preserve_format",
     "prod",
     "profiler",
     "promote_types",
+    "put",
     "qr",
+    "quantile",
     "rad2deg",
     "rand",
     "rand_like",
@@ -734,6 +836,7 @@ __all__ = [
     "relu_",
     "remainder",
     "remat",
+    "renorm",
     "repeat_interleave",
     "reshape",
     "resolve_conj",
@@ -742,6 +845,7 @@ __all__ = [
     "roll",
     "rot90",
     "round",
+    "row_stack",
     "rsqrt",
     "rsub",
     "save",
@@ -752,6 +856,9 @@ __all__ = [
     "searchsorted",
     "seed",
     "select",
+    "select_copy",
+    "select_scatter",
+    "selu",
     "set_default_device",
     "set_default_dtype",
     "set_default_tensor_type",
@@ -769,6 +876,7 @@ __all__ = [
     "sin",
     "sinc",
     "sinh",
+    "slice_scatter",
     "slogdet",
     "softmax",
     "sort",
@@ -779,9 +887,13 @@ __all__ = [
     "sparse_csr",
     "special",
     "split",
+    "split_copy",
+    "split_with_sizes",
+    "split_with_sizes_copy",
     "sqrt",
     "square",
     "squeeze",
+    "squeeze_copy",
     "stack",
     "std",
     "std_mean",
@@ -793,7 +905,9 @@ __all__ = [
     "svd",
     "svd_lowrank",
     "swapaxes",
+    "swapdims",
     "t",
+    "t_copy",
     "take",
     "take_along_dim",
     "tan",
@@ -801,13 +915,19 @@ __all__ = [
     "tensor",
     "tensor_split",
     "tensordot",
+    "threshold",
     "tile",
     "topk",
     "trace",
     "transpose",
+    "transpose_copy",
+    "trapezoid",
+    "trapz",
     "triangular_solve",
     "tril",
+    "tril_indices",
     "triu",
+    "triu_indices",
     "true_divide",
     "trunc",
     "uint8",
@@ -815,10 +935,14 @@ __all__ = [
     "uint32",
     "uint64",
     "unbind",
+    "unbind_copy",
     "unflatten",
+    "unfold_copy",
     "unique",
     "unique_consecutive",
+    "unravel_index",
     "unsqueeze",
+    "unsqueeze_copy",
     "use_deterministic_algorithms",
     "utils",
     "vander",
@@ -828,6 +952,7 @@ __all__ = [
     "view_as_complex",
     "view_as_real",
     "vmap",
+    "vsplit",
     "vstack",
     "where",
     "xlogy",

@@ -37,6 +37,7 @@ from minitensor.ops.math import (
     bessel,
     comparison,
     contractions,
+    digits,
     gamma,
     incomplete_gamma,
     norms,
@@ -51,7 +52,7 @@ from minitensor.ops.math import (
 from minitensor.ops.math import matmul as products
 from minitensor.ops.nn import activation
 from minitensor.ops.nn import softmax as softmax_ops
-from minitensor.ops.selection import combining, diagonals, masking, rearranging, subscript
+from minitensor.ops.selection import combining, diagonals, masking, places, rearranging, replacing, subscript
 from minitensor.ops.selection import unique as unique_ops
 from minitensor.ops.tensor import buffers, copies, creation, indexing, lookup, reshaping, shaping, tensor_types, views
 from minitensor.ops.tensor import scatter as scatter_ops
@@ -303,6 +304,8 @@ class TensorMethods:
     cfloat = _cast(dtypes.complex64)
     cdouble = _cast(dtypes.complex128)
 
+    hardshrink = activation.hardshrink
+    prelu = activation.prelu
     relu = activation.relu
     relu_ = activation.relu_
 
@@ -323,6 +326,7 @@ class TensorMethods:
     div = arithmetic.div
     div_ = arithmetic.div_
     float_power = arithmetic.float_power
+    float_power_ = arithmetic.float_power_
     floor_divide = arithmetic.floor_divide
     floor_divide_ = arithmetic.floor_divide_
     fmax = arithmetic.fmax
@@ -368,6 +372,8 @@ class TensorMethods:
     gt_ = comparison.gt_
     heaviside = comparison.heaviside
     heaviside_ = comparison.heaviside_
+    is_nonzero = comparison.is_nonzero
+    is_same_size = comparison.is_same_size
     isclose = comparison.isclose
     isfinite = comparison.isfinite
     isinf = comparison.isinf
@@ -429,7 +435,9 @@ class TensorMethods:
 
     diag = diagonals.diag
     diag_embed = diagonals.diag_embed
+    diagflat = diagonals.diagflat
     diagonal = diagonals.diagonal
+    fill_diagonal_ = diagonals.fill_diagonal_
     trace = diagonals.trace
     tril = diagonals.tril
     tril_ = diagonals.tril_
@@ -459,6 +467,8 @@ class TensorMethods:
 
     dist = norms.dist
     norm = norms.norm
+    renorm = norms.renorm
+    renorm_ = norms.renorm_
 
     bmm = products.bmm
     dot = products.dot
@@ -494,6 +504,7 @@ class TensorMethods:
     prod = reduction.prod
     std = reduction.std
     sum = reduction.sum
+    sum_to_size = reduction.sum_to_size
     var = reduction.var
 
     cummax = scans.cummax
@@ -502,6 +513,7 @@ class TensorMethods:
     cumprod_ = scans.cumprod_
     cumsum = scans.cumsum
     cumsum_ = scans.cumsum_
+    logcumsumexp = scans.logcumsumexp
 
     scatter = scatter_ops.scatter
     scatter_ = scatter_ops.scatter_
@@ -509,13 +521,17 @@ class TensorMethods:
     scatter_add_ = scatter_ops.scatter_add_
 
     chunk = shaping.chunk
+    dsplit = shaping.dsplit
+    hsplit = shaping.hsplit
     moveaxis = shaping.moveaxis
     movedim = shaping.movedim
     ravel = shaping.ravel
     split = shaping.split_method
+    split_with_sizes = shaping.split_with_sizes
     swapaxes = shaping.swapaxes
     tensor_split = shaping.tensor_split
     unflatten = shaping.unflatten
+    vsplit = shaping.vsplit
 
     log_softmax = softmax_ops.log_softmax
     softmax = softmax_ops.softmax
@@ -548,18 +564,25 @@ class TensorMethods:
     xlogy_ = special.xlogy_
 
     aminmax = statistics.aminmax
+    corrcoef = statistics.corrcoef
     count_nonzero = statistics.count_nonzero
+    cov = statistics.cov
     kthvalue = statistics.kthvalue
     logsumexp = statistics.logsumexp
     median = statistics.median
+    mode = statistics.mode
     msort = statistics.msort
     nanmean = statistics.nanmean
     nanmedian = statistics.nanmedian
+    nanquantile = statistics.nanquantile
     nansum = statistics.nansum
+    quantile = statistics.quantile
 
     index_put = subscript.index_put
     index_put_ = subscript.index_put_
 
+    is_signed = tensor_types.is_signed
+    new = tensor_types.new
     type = tensor_types.type_
 
     acos = trigonometry.acos
@@ -636,6 +659,7 @@ class TensorMethods:
 
     bincount = unique_ops.bincount
     histc = unique_ops.histc
+    histogram = unique_ops.histogram
     unique = unique_ops.unique
     unique_consecutive = unique_ops.unique_consecutive
 
@@ -727,31 +751,66 @@ class TensorMethods:
 
     triangular_solve = triangular.triangular_solve
 
+    frexp = digits.frexp
+    gcd = digits.gcd
+    gcd_ = digits.gcd_
+    lcm = digits.lcm
+    lcm_ = digits.lcm_
+    ldexp = digits.ldexp
+    ldexp_ = digits.ldexp_
+    nextafter = digits.nextafter
+    nextafter_ = digits.nextafter_
+
+    nonzero_static = places.nonzero_static
+
+    diagonal_scatter = replacing.diagonal_scatter
+    narrow_copy = replacing.narrow_copy
+    put = replacing.put
+    put_ = replacing.put_
+    select_scatter = replacing.select_scatter
+    slice_scatter = replacing.slice_scatter
+
     # Other names for the same functions
     absolute = unary.abs
+    absolute_ = unary.abs_
     arccos = trigonometry.acos
+    arccos_ = trigonometry.acos_
     arccosh = trigonometry.acosh
+    arccosh_ = trigonometry.acosh_
     arcsin = trigonometry.asin
+    arcsin_ = trigonometry.asin_
     arcsinh = trigonometry.asinh
+    arcsinh_ = trigonometry.asinh_
     arctan = trigonometry.atan
     arctan2 = trigonometry.atan2
+    arctan2_ = trigonometry.atan2_
+    arctan_ = trigonometry.atan_
     arctanh = trigonometry.atanh
+    arctanh_ = trigonometry.atanh_
     clip = arithmetic.clamp
     clip_ = arithmetic.clamp_
     divide = arithmetic.div
     divide_ = arithmetic.div_
     fix = unary.trunc
+    fix_ = unary.trunc_
     ger = contractions.outer
     greater = comparison.gt
+    greater_ = comparison.gt_
     greater_equal = comparison.ge
+    greater_equal_ = comparison.ge_
     less = comparison.lt
+    less_ = comparison.lt_
     less_equal = comparison.le
+    less_equal_ = comparison.le_
     multiply = arithmetic.mul
     multiply_ = arithmetic.mul_
     negative = unary.neg
+    negative_ = unary.neg_
     not_equal = comparison.ne
+    not_equal_ = comparison.ne_
     subtract = arithmetic.sub
     subtract_ = arithmetic.sub_
+    swapdims = views.transpose
 
 
 def install() -> None:

@@ -105,10 +105,12 @@ def difference(entry, sample, values=True):
     given = (sample.input, *sample.args), sample.kwargs
     function = counterpart(entry)
     writes = re.search("[a-z]_$", getattr(function, "__name__", ""))
+    # The signs of these vectors are open, so their samples say what to compare.
+    settled = sample.output_process_fn_grad if entry.name in ("svd", "linalg.svd", "linalg.eigh") else lambda y: y
     with warnings.catch_warnings(action="ignore"):
         try:
             theirs = _mapped(_theirs, copy.deepcopy(_mapped(_theirs, given)))  # an op may write to its arguments
-            expected = entry.op(*theirs[0], **theirs[1])
+            expected = settled(entry.op(*theirs[0], **theirs[1]))
             chosen = [place for place, y in enumerate(_leaves(expected)) if values and getattr(y, "requires_grad", 0)]
             slopes = chosen and _gradients(torch, expected, theirs, chosen)
         except RuntimeError as error:
@@ -116,7 +118,8 @@ def difference(entry, sample, values=True):
         try:
             ours = _mapped(_ours, given)
             (first, *others), keywords = ours
-            actual = function(first.clone() if writes else first, *others, **keywords)  # a leaf cannot be written
+            first = first.clone() if writes else first  # a leaf cannot be written
+            actual = settled(function(first, *others, **keywords))
             _compare("value", actual, expected, values)
             if chosen:
                 _compare("gradient", _gradients(flow, actual, ours, chosen), slopes)

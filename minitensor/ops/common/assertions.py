@@ -34,3 +34,15 @@ def _check_tensor_all_with(error_type: type[Exception], cond: Tensor, message: M
         raise TypeError(f"_check_tensor_all_with: cond must be a bool tensor, not {cond.dtype.name}")
     if executor_for(cond.device).has_values:
         _check_with(error_type, bool(cond.all()), message)
+
+
+def _check_tensor_all(cond: Tensor, message: Message = None) -> None:
+    """Raise `RuntimeError(message())` unless all of a bool tensor holds."""
+    _check_tensor_all_with(RuntimeError, cond, message)
+
+
+def _assert_async(input: Tensor, assert_msg: str = "expected a tensor that is not zero") -> None:
+    """Raise `RuntimeError` if a tensor of one element is zero. Despite its name, it waits for the value."""
+    if require_tensor("_assert_async", input).numel != 1:
+        raise RuntimeError(f"_assert_async: expected one element, got shape {list(input.shape)}")
+    _check_tensor_all(input.bool(), lambda: assert_msg)

@@ -306,7 +306,7 @@ COPYSIGN = pointwise(
     "copysign", "x y", {"x": lambda g, x, out: g * (x.sign() * out.sign()), "y": flat}, compute=floating
 )
 copysign, copysign_ = binary_forms(COPYSIGN, "The size of `input` with the sign of `other`.")
-true_divide_, square_ = overwriting(true_divide), overwriting(square)
+true_divide_, square_, float_power_ = overwriting(true_divide), overwriting(square), overwriting(float_power)
 
 
 def _lerp(start: Expr, end: Expr, weight: Expr) -> Expr:

@@ -230,3 +230,14 @@ eq_, ne_, lt_ = overwriting(eq), overwriting(ne), overwriting(lt)
 le_, gt_, ge_ = overwriting(le), overwriting(gt), overwriting(ge)
 logical_and_, logical_or_ = overwriting(logical_and), overwriting(logical_or)
 logical_xor_, logical_not_ = overwriting(logical_xor), overwriting(logical_not)
+
+
+def is_nonzero(input: Tensor) -> bool:
+    """Whether the only element is not zero."""
+    require_tensor("is_nonzero", input)
+    return bool(input)
+
+
+def is_same_size(input: Tensor, other: Tensor) -> bool:
+    """Whether two tensors have one shape."""
+    return require_tensor("is_same_size", input).shape == require_tensor("is_same_size", other, "other").shape

@@ -9,7 +9,7 @@ from minitensor.base.spec import broadcast, dimensions
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import numpy_keywords, takes_out
-from minitensor.ops.common.forms import cast_as_for
+from minitensor.ops.common.forms import cast_as_for, overwriting
 from minitensor.ops.common.pointwise import floating_input, floats_only, widen
 from minitensor.ops.math.comparison import where
 from minitensor.ops.math.reduction import Dims, folded_dims, reduction, with_kept_dims
@@ -164,3 +164,17 @@ def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6,
     """The p-norm of `x1 - x2 + eps` along the last dimension."""
     kind, first, second = _paired("pairwise_distance", x1, x2)
     return vector_norm(first - second + eps, p, -1, keepdim).to(kept_wide_on_cuda(kind, x1))
+
+
+@takes_out
+def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
+    """Each slice along `dim`, scaled down to a p-norm of `maxnorm` if it has a greater one."""
+    ndim = floating_input("renorm", input).ndim
+    if ndim < 2 or not (p > 0 and maxnorm >= 0):
+        raise RuntimeError(f"renorm: cannot bound the {p}-norms in shape {list(input.shape)} by {maxnorm}")
+    x, along = widen(input), dimensions("renorm", dim, ndim)
+    lengths = vector_norm(x, p, [d for d in range(ndim) if d not in along], True)
+    return (x * where(lengths > maxnorm, maxnorm / (lengths + 1e-7), 1)).to(input.dtype)
+
+
+renorm_ = overwriting(renorm)

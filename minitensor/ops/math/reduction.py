@@ -8,10 +8,10 @@ from typing import Any
 from minitensor.base import dtypes
 from minitensor.base.dtypes import dtype
 from minitensor.base.op import Op
-from minitensor.base.spec import Spec, dimensions
+from minitensor.base.spec import Spec, dimensions, integers
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
-from minitensor.ops.common.arguments import takes_out
+from minitensor.ops.common.arguments import spread_or_named, takes_out
 from minitensor.ops.common.pointwise import floating_input, floats_only, widen
 from minitensor.ops.math.comparison import where
 from minitensor_kernels.expression import Buffer, Expr
@@ -181,6 +181,16 @@ def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
 def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Whether every element is nonzero, over `dim` or in the whole tensor."""
     return reduce(ALL, input, dim, keepdim)
+
+
+def sum_to_size(self: Tensor, *sizes: int | Sequence[int], size: Sequence[int] | None = None) -> Tensor:
+    """Sum over the dimensions along which this shape would be broadcast to the tensor's."""
+    shape = integers("sum_to_size", "size", spread_or_named("sum_to_size", sizes, size))
+    added = self.ndim - len(shape)
+    if added < 0 or builtins.any(ours not in (1, its) for ours, its in zip(shape, self.shape[added:], strict=True)):
+        raise RuntimeError(f"sum_to_size: shape {list(shape)} does not broadcast to {list(self.shape)}")
+    dims = [dim for dim, its in enumerate(self.shape) if dim < added or shape[dim - added] != its]
+    return sum(self, dims, True).view(shape) if dims else self
 
 
 def variance(op: str, x: Tensor, dim: Dims, unbiased: bool | None, keepdim: bool, correction: float | None) -> Tensor:

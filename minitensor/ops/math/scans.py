@@ -1,7 +1,7 @@
 """Running totals along a dimension."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from minitensor.base import dtypes, mode
 from minitensor.base.dtypes import dtype
@@ -11,10 +11,12 @@ from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.common.forms import overwriting
-from minitensor.ops.common.pointwise import widen
+from minitensor.ops.common.pointwise import floats_only, widen
 from minitensor.ops.math.comparison import where
+from minitensor.ops.math.digits import times_power_of_two
 from minitensor.ops.math.reduction import total_dtype
 from minitensor.ops.math.sorting import ValuesAndIndices
+from minitensor.ops.math.special import log_of_sum
 from minitensor.ops.math.weighting import weighted
 from minitensor_kernels import expression
 from minitensor_kernels.dtypes import is_float
@@ -24,33 +26,32 @@ from minitensor_kernels.plan import Plan
 _MANY_LINES = 8
 
 
-def _scan(plan: Plan, combine: str, value: Expr, shape: tuple[int, ...], dim: int, reverse: bool = False) -> Buffer:
+def _steps(x: Buffer, dim: int, reverse: bool) -> Iterator[tuple[Buffer, Buffer]]:
     """Brent and Kung's scan: totals of blocks that double in length, and then the places between them.
 
-    It combines each element about twice, in an order that depends on the length alone.
+    In each step, later places take in earlier ones. That combines each element about twice, in an order that depends on
+    the length alone.
     """
-    length = shape[dim] if shape else 1
-    across = math.prod(shape) >= _MANY_LINES * length  # then vectors run across the lines, and read no gaps
-    totals = plan.compute(value, shape, sorted(range(len(shape)), key=lambda other: other != dim) if across else None)
+    length = x.shape[dim] if x.shape else 1
     gaps = [1 << level for level in range(length.bit_length() - 1)]
     for first, gap in [*((2 * gap - 1, gap) for gap in gaps), *((3 * gap - 1, gap) for gap in reversed(gaps))]:
         if places := range(first, length, 2 * gap):
             start, back = (length - 1 - places[-1], gap) if reverse else (first, -gap)
-            later, earlier = (totals.slice(dim, at, len(places), 2 * gap) for at in (start, start + back))
-            plan.map({later: call(combine, earlier, later)})
+            yield x.slice(dim, start, len(places), 2 * gap), x.slice(dim, start + back, len(places), 2 * gap)
+
+
+def _scan(
+    plan: Plan, combine: str | Callable[..., Expr], value: Expr, shape: tuple[int, ...], dim: int, reverse: bool = False
+) -> Buffer:
+    across = math.prod(shape) >= _MANY_LINES * (shape[dim] if shape else 1)  # then vectors run across the lines
+    totals = plan.compute(value, shape, sorted(range(len(shape)), key=lambda other: other != dim) if across else None)
+    for later, earlier in _steps(totals, dim, reverse):
+        plan.map({later: call(combine, earlier, later) if isinstance(combine, str) else combine(earlier, later)})
     return totals
 
 
 def _sums(plan: Plan, x: Buffer, dim: int, reverse: bool) -> Expr:
     return _scan(plan, "add", x.to(plan.accumulator(x.dtype)), x.shape, dim, reverse)
-
-
-def _times_power_of_two(value: Expr, exponent: Expr) -> Expr:
-    """In three steps, as one power of two does not reach from the least float64 to the greatest."""
-    exponent = call("minimum", call("maximum", exponent, -3000.0), 3000.0)
-    third = call("round", exponent / 3)
-    step = call("exp2", third)
-    return value * step * step * call("exp2", exponent - 2 * third)
 
 
 def _products(plan: Plan, x: Buffer, dim: int, reverse: bool) -> Expr:
@@ -69,7 +70,7 @@ def _products(plan: Plan, x: Buffer, dim: int, reverse: bool) -> Expr:
     drops = logarithms  # whose room it takes
     plan.map({drops.slice(dim, 0, 1): -exponents.slice(dim, 0, 1)})
     plan.map({drops.slice(dim, 1, later): exponents.slice(dim, 0, later) - exponents.slice(dim, 1, later)})
-    return _times_power_of_two(_scan(plan, "mul", _times_power_of_two(wide, drops), x.shape, dim), exponents)
+    return times_power_of_two(_scan(plan, "mul", times_power_of_two(wide, drops), x.shape, dim), exponents)
 
 
 def _running(name: str, totals: Callable[[Plan, Buffer, int, bool], Expr], grad: Callable[..., Tensor]) -> Op:
@@ -120,6 +121,47 @@ def cumprod(input: Tensor, dim: int, *, dtype: dtype | None = None) -> Tensor:
 
 
 cumsum_, cumprod_ = overwriting(cumsum), overwriting(cumprod)
+
+
+def _faded_sums(plan: Plan, out: Buffer, x: Buffer, levels: Buffer, dim: int, reverse: bool) -> None:
+    """Running sums in which a term is scaled by `exp(-abs(d))`, where d is how far the rising levels have moved."""
+    totals = plan.compute(x, x.shape)
+    for (later, earlier), (here, there) in zip(_steps(totals, dim, reverse), _steps(levels, dim, reverse), strict=True):
+        plan.map(
+            {later: later + earlier * expression.where(here.eq(there), 1, call("exp", -call("abs", here - there)))}
+        )
+    plan.map({out: totals})
+
+
+def _faded_grads(g: Tensor, x: Tensor, levels: Tensor, out: Tensor, dim: int, reverse: bool) -> tuple[Tensor, Tensor]:
+    back = apply(FADED_SUMS, (g, levels), (dim, not reverse))
+    return back, (g * out - x * back) * (1 if reverse else -1)
+
+
+FADED_SUMS: Op = Op(
+    "faded_sums", "x levels", lambda x, *_: x.like(), _faded_sums, {"x levels": _faded_grads}, attrs="dim reverse"
+)
+
+
+def _logcumsumexp_grad(g: Tensor, x: Tensor, dim: int) -> Tensor:
+    levels = logcumsumexp(x.double(), dim)  # the exponential would magnify the rounding of the result
+    return where(x == levels, 0, x - levels).exp() * apply(FADED_SUMS, (g.double(), levels), (dim, True))
+
+
+LOGCUMSUMEXP = Op(
+    "logcumsumexp",
+    "x",
+    lambda x, dim: x.like(dtype=floats_only(x)),
+    lambda plan, out, x, dim: plan.map({out: _scan(plan, log_of_sum, x.to(plan.accumulator(x.dtype)), x.shape, dim)}),
+    {"x": _logcumsumexp_grad},
+    attrs="dim",
+)
+
+
+@takes_out
+def logcumsumexp(input: Tensor, dim: int) -> Tensor:
+    """`log(cumsum(exp(input)))` along `dim`, with no overflow on the way."""
+    return apply(LOGCUMSUMEXP, (input,), (dimension("logcumsumexp", dim, require_tensor("logcumsumexp", input).ndim),))
 
 
 def _leader(name: str, combine: str) -> Op:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from minitensor.base.op import Op
 from minitensor.core.tensor import Tensor, require_tensor
@@ -55,16 +56,17 @@ def _entr(x: Expr) -> Expr:
     return expression.where(x < 0, -math.inf, expression.where(x.eq(0), 0, -x * call("log", x)))
 
 
-def _log_of_sum(name: str, log_base: float) -> Op:
-    def formula(x: Expr, y: Expr) -> Expr:
-        gap = expression.where(x.eq(y), 0, call("abs", x - y))  # equal infinities have no difference
-        return call("maximum", x, y) + call("log1p", call("exp", gap * -log_base)) / log_base
+def log_of_sum(x: Expr, y: Expr, log_base: float = 1.0) -> Expr:
+    gap = expression.where(x.eq(y), 0, call("abs", x - y))  # equal infinities have no difference
+    return call("maximum", x, y) + call("log1p", call("exp", gap * -log_base)) / log_base
 
+
+def _adding_logs(name: str, log_base: float) -> Op:
     def share(g: Tensor, ours: Tensor, theirs: Tensor) -> Tensor:
         return g * ((ours - theirs) * log_base).sigmoid()
 
     grad: dict[str, Callable[..., Tensor]] = {"x": lambda g, x, y: share(g, x, y), "y": lambda g, x, y: share(g, y, x)}
-    return pointwise(name, "x y", grad, formula=formula, compute=floats_only)
+    return pointwise(name, "x y", grad, formula=partial(log_of_sum, log_base=log_base), compute=floats_only)
 
 
 def _times_logarithm(name: str, logarithm: str, pole: int) -> Op:
@@ -112,8 +114,8 @@ erfcx = unary(ERFCX, "`exp(input**2) * erfc(input)`, which does not underflow.",
 ndtr = unary(NDTR, "The share of a standard normal distribution that lies below each element.", "special")
 ndtri = unary(NDTRI, "The inverse of `ndtr`.", "special")
 log_ndtr = unary(LOG_NDTR, "The logarithm of `ndtr`, without its underflow.", "special")
-logaddexp = binary(_log_of_sum("logaddexp", 1.0), "`log(exp(input) + exp(other))`, with no overflow on the way.")
-logaddexp2 = binary(_log_of_sum("logaddexp2", math.log(2)), "`logaddexp` in base 2.")
+logaddexp = binary(_adding_logs("logaddexp", 1.0), "`log(exp(input) + exp(other))`, with no overflow on the way.")
+logaddexp2 = binary(_adding_logs("logaddexp2", math.log(2)), "`logaddexp` in base 2.")
 
 
 @takes_out

@@ -3,13 +3,16 @@
 import math
 from typing import NamedTuple, overload
 
+from minitensor.base import dtypes
 from minitensor.base.dtypes import dtype
 from minitensor.base.spec import dimension, integer
+from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import numpy_keywords, takes_out
-from minitensor.ops.common.pointwise import floating, widen
+from minitensor.ops.common.guards import guard
+from minitensor.ops.common.pointwise import as_number, floating, floating_input, widen
 from minitensor.ops.math.comparison import where
-from minitensor.ops.math.reduction import Dims, reduce, reduction, root_of, variance, with_kept_dims
+from minitensor.ops.math.reduction import Dims, folded_dims, reduce, reduction, root_of, variance, with_kept_dims
 from minitensor.ops.math.sorting import ValuesAndIndices, picked
 from minitensor_kernels import expression
 from minitensor_kernels.dtypes import is_float
@@ -167,3 +170,115 @@ def msort(input: Tensor) -> Tensor:
     """The values, sorted along the first dimension."""
     require_tensor("msort", input)
     return input.sort(0).values
+
+
+@takes_out
+def mode(input: Tensor, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
+    """The commonest element along `dim`, or the least of those, and the last index at which it stands."""
+    length = _length_along("mode", input, dim)
+    values, order = input.detach().sort(dim)
+    if length > 1:
+        places = order.new_ones(order.shape).cumsum(dim)
+        starts = where(values != values.roll(1, dim), places, 1).cummax(dim).values
+        order = order.gather(dim, (places - starts).argmax(dim, keepdim=True))
+    return picked(input, dim, order, keepdim)
+
+
+_FRACTION_RULE = "q must lie between 0 and 1"
+CHECK_FRACTIONS = guard("check_fractions", lambda q: (q >= 0) & (q <= 1), RuntimeError, _FRACTION_RULE)
+_ROUNDINGS = {"lower": "floor", "higher": "ceil", "nearest": "round"}
+
+
+def _fractions(op: str, q: float | Tensor, like: Tensor) -> Tensor:
+    if not isinstance(q, Tensor):
+        if not 0 <= as_number(op, q) <= 1:
+            raise RuntimeError(f"{op}: {_FRACTION_RULE}, got {q}")
+        return like.new_full((), q)
+    if q.ndim > 1 or not q.is_floating_point():
+        raise RuntimeError(f"{op}: q must be a float or a vector of floats, not {q._spec}")
+    return (apply(CHECK_FRACTIONS, (q,), (op,)) + (q - q.detach())).to(like.dtype)
+
+
+def _quantile(op: str, input: Tensor, q: float | Tensor, dim: int | None, keepdim: bool, interpolation: str) -> Tensor:
+    spec = floating_input(op, input)
+    if interpolation not in (*_ROUNDINGS, "linear", "midpoint"):
+        raise RuntimeError(f"{op}: there is no interpolation {interpolation!r}")
+    dims = folded_dims(op, input, dim if dim is None else integer(op, "dim", dim))
+    lines = widen(input.flatten() if dim is None or not spec.ndim else input.movedim(dim, -1))
+    last, fractions = _length_along(op, lines, -1) - 1, _fractions(op, q, lines)
+    lines = lines.sort().values
+    numbers = (lines == lines).sum(-1, keepdim=True)  # NaN sorts after them
+    ranks = where(numbers > (0 if op == "nanquantile" else last), fractions.view(-1) * (numbers - 1), last)
+
+    def at(rounding: str) -> Tensor:
+        return lines.gather(-1, getattr(ranks.detach(), rounding)().long().clamp(max=last))
+
+    if interpolation in _ROUNDINGS:
+        found = at(_ROUNDINGS[interpolation])
+    else:
+        found = at("floor").lerp(at("ceil"), 0.5 if interpolation == "midpoint" else ranks.frac())
+    shape = [1 if d in dims else size for d, size in enumerate(spec.shape) if keepdim or d not in dims]
+    return found.movedim(-1, 0).reshape((*fractions.shape, *shape)).to(spec.dtype)
+
+
+@takes_out
+def quantile(
+    input: Tensor, q: float | Tensor, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
+) -> Tensor:
+    """The value below which the share `q` of the elements lies. A vector of shares gives a new first dimension.
+
+    Between two elements it is "linear", their "midpoint", or the "lower", "higher" or "nearest" one. NaN wins.
+    """
+    return _quantile("quantile", input, q, dim, keepdim, interpolation)
+
+
+@takes_out
+def nanquantile(
+    input: Tensor, q: float | Tensor, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
+) -> Tensor:
+    """The `quantile` of the elements that are not NaN."""
+    return _quantile("nanquantile", input, q, dim, keepdim, interpolation)
+
+
+CHECK_EMPHASES = guard("check_emphases", lambda x: x >= 0, RuntimeError, "a weight must not be negative")
+
+
+def _emphases(name: str, weights: Tensor | None, x: Tensor) -> Tensor:
+    if weights is None:
+        return x.new_ones(x.shape[1])
+    spec = require_tensor("cov", weights, name)
+    if spec.ndim > 1 or spec.numel != x.shape[1] or spec.dtype.is_floating_point != (name == "aweights"):
+        kind = "floats" if name == "aweights" else "integers"
+        raise RuntimeError(f"cov: {name} must be a vector of {x.shape[1]} {kind}, not {spec}")
+    checked = apply(CHECK_EMPHASES, (weights,), ("cov",))
+    return (checked + (weights - weights.detach())).to(x.dtype).view(-1)
+
+
+def _covariances(
+    op: str, input: Tensor, correction: int = 1, fweights: Tensor | None = None, aweights: Tensor | None = None
+) -> Tensor:
+    spec = require_tensor(op, input)
+    if spec.ndim > 2 or spec.dtype is dtypes.bool_:
+        raise RuntimeError(f"{op}: expected numbers in at most two dimensions, not {spec}")
+    x = widen(input.to(floating(spec)))
+    x = x if x.ndim == 2 else x.reshape(1, spec.numel)
+    importance = _emphases("aweights", aweights, x)
+    weights = _emphases("fweights", fweights, x) * importance
+    total = weights.sum()
+    deviations = x - (x * weights).sum(1, keepdim=True) / total
+    freedom = total - correction * (1 if aweights is None else (weights * importance).sum() / total)
+    return (deviations * weights) @ deviations.mT / freedom.clamp(min=0)
+
+
+def cov(
+    input: Tensor, *, correction: int = 1, fweights: Tensor | None = None, aweights: Tensor | None = None
+) -> Tensor:
+    """The covariance of each pair of rows. A column counts `fweights` times, with an importance of `aweights`."""
+    return _covariances("cov", input, correction, fweights, aweights).squeeze().to(floating(input._spec))
+
+
+def corrcoef(input: Tensor) -> Tensor:
+    """Pearson's correlation of each pair of rows."""
+    covariances = _covariances("corrcoef", input)
+    spreads = covariances.diagonal().sqrt()
+    return (covariances / spreads[:, None] / spreads).clamp(-1, 1).squeeze().to(floating(input._spec))

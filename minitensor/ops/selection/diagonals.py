@@ -1,5 +1,6 @@
 """Diagonals and triangles of matrices."""
 
+import functools
 from collections.abc import Sequence
 
 from minitensor.base import dtypes, mode
@@ -8,6 +9,8 @@ from minitensor.base.spec import Spec, dimensions, integer
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import takes_out
+from minitensor.ops.tensor.creation import empty
+from minitensor.ops.tensor.shaping import atleast_2d
 from minitensor_kernels.expression import Buffer, Expr, Position, where
 from minitensor_kernels.plan import Plan
 
@@ -57,6 +60,40 @@ def diag(input: Tensor, diagonal: int = 0) -> Tensor:
     if require_tensor("diag", input).ndim not in (1, 2):
         raise RuntimeError(f"diag: expected a vector or a matrix, got shape {list(input.shape)}")
     return diag_embed(input, diagonal) if input.ndim == 1 else input.diagonal(diagonal).clone()
+
+
+def diagflat(input: Tensor, offset: int = 0) -> Tensor:
+    """The matrix with all the elements on a diagonal."""
+    require_tensor("diagflat", input)
+    return diag_embed(input.flatten(), offset)
+
+
+def block_diag(*tensors: Tensor) -> Tensor:
+    """The matrix with these blocks along its diagonal. A vector is a row."""
+    if not tensors:
+        return empty(1, 0)
+    if any(require_tensor("block_diag", x).ndim > 2 for x in tensors):
+        raise RuntimeError(f"block_diag: expected matrices, got shapes {[list(x.shape) for x in tensors]}")
+    blocks = atleast_2d(list(tensors))
+    kind = functools.reduce(dtypes.promote_types, (x.dtype for x in blocks))
+    whole = blocks[0].new_zeros([sum(x.shape[dim] for x in blocks) for dim in (0, 1)], dtype=kind)
+    row = column = 0
+    for x in blocks:
+        whole[row : row + x.shape[0], column : column + x.shape[1]] = x
+        row, column = row + x.shape[0], column + x.shape[1]
+    return whole
+
+
+def fill_diagonal_(self: Tensor, fill_value: float, wrap: bool = False) -> Tensor:
+    """Set the elements whose indices are all equal. With `wrap`, a tall matrix starts again after a row's gap."""
+    if self.ndim < 2 or (self.ndim > 2 and len(set(self.shape)) > 1):
+        raise RuntimeError(f"fill_diagonal_: expected a matrix or equal sizes, got shape {list(self.shape)}")
+    for start in range(0, len(self) if wrap and self.ndim == 2 else 1, self.shape[1] + 1):
+        line = self[start:]
+        while line.ndim > 1:
+            line = diagonal(line)
+        line.fill_(fill_value)
+    return self
 
 
 def trace(input: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """Distinct values, their counts, and places in sorted sequences."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from minitensor.base import dtypes, mode
 from minitensor.base.op import Op
@@ -10,7 +11,7 @@ from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.common.guards import guard
-from minitensor.ops.common.pointwise import Operand, as_number, widen
+from minitensor.ops.common.pointwise import Operand, as_number, floating_input, widen
 from minitensor.ops.math.comparison import eq
 from minitensor.ops.selection.masking import true_places
 from minitensor.ops.tensor.creation import arange
@@ -185,3 +186,54 @@ def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Ten
         low, high = low - margin, high + margin
     places = ((x - low) * count / (high - low)).clamp(max=count - 1).where((x >= low) & (x <= high), count).long()
     return places.new_zeros(count + 1).index_add_(0, places, places.new_ones(()).expand(x.shape))[:count].to(kind)
+
+
+class Histogram(NamedTuple):
+    hist: Tensor
+    bin_edges: Tensor
+
+
+@takes_out
+def histogram(
+    input: Tensor,
+    bins: int | Tensor = 100,
+    *,
+    range: Sequence[float] | None = None,
+    weight: Tensor | None = None,
+    density: bool = False,
+) -> Histogram:
+    """The count, or the weight, in each bin, and the bins' edges. `bins` is those edges, or a number of equal bins.
+
+    `range` is by default the input's own. With `density`, the histogram's area is 1.
+    """
+    spec = floating_input("histogram", input)
+    x = widen(input).detach().flatten()
+    if weight is not None and require_tensor("histogram", weight, "weight").shape != spec.shape:
+        raise RuntimeError(f"histogram: weights of shape {list(weight.shape)} do not fit shape {list(spec.shape)}")
+    if not isinstance(bins, Tensor):
+        edges = _equal_bins(x, integer("histogram", "bins", bins), range)
+    elif bins.ndim == 1 and len(bins) > 1 and range is None:
+        edges = bins.detach().to(x.dtype, copy=True)
+    else:
+        raise RuntimeError(f"histogram: edges must be a vector of at least two, with no range, not {bins._spec}")
+    count = len(edges) - 1
+    places = searchsorted(edges[1:-1], x, right=True).where((x >= edges[0]) & (x <= edges[-1]), count)
+    terms = (
+        x.new_ones((), dtype=dtypes.float64).expand(x.shape) if weight is None else weight.detach().double().flatten()
+    )
+    totals = terms.new_zeros(count + 1).index_add_(0, places, terms)[:count]
+    return Histogram((totals / totals.sum() / edges.diff() if density else totals).to(spec.dtype), edges.to(spec.dtype))
+
+
+def _equal_bins(x: Tensor, count: int, ends: Sequence[float] | None) -> Tensor:
+    ends = (0, 1) if ends is None and not len(x) else ends
+    if count < 1 or (ends is not None and not (len(ends) == 2 and -math.inf < ends[0] <= ends[1] < math.inf)):
+        raise RuntimeError(f"histogram: cannot cut the range {ends} into {count} bins")
+    if ends is None:
+        low, high = (apply(CHECK_RANGE, (end,), ("histogram",)) for end in x.aminmax())
+    else:
+        low, high = (x.new_full((), end, dtype=dtypes.float64) for end in ends)
+    margin = (low == high).double() / 2
+    return (
+        (low - margin).lerp(high + margin, arange(count + 1, dtype=dtypes.float64, device=x.device) / count).to(x.dtype)
+    )

@@ -20,6 +20,7 @@ from minitensor.core.history import requires_grad_
 from minitensor.core.storage import memory_of
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import spread_or_named
+from minitensor.ops.common.destinations import stored
 from minitensor.ops.common.pointwise import Number, as_complex_number, as_number, spec_of
 from minitensor.ops.tensor.copies import check_fits, pinned_empty
 from minitensor.vm.executor import prepared
@@ -41,6 +42,7 @@ class Options(TypedDict, total=False):
     pin_memory: bool
     memory_format: Format
     layout: layouts.layout | None
+    out: Tensor | None
 
 
 def factory(name: str, inputs: str, formula: Callable[..., Expr] | None) -> Op:
@@ -67,6 +69,8 @@ def requested_spec(op: str, size: Any, default: dtype, options: Options, like: S
         raise TypeError(f"{op}() got an unexpected keyword argument {unknown.pop()!r}")
     layouts.require_strided(op, options.get("layout"))
     shape = integers(op, "size", size)
+    if (out := options.get("out")) is not None:
+        default, like = require_tensor(op, out, "out").dtype, out._spec
     kind = dtypes.checked(op, options.get("dtype"), default)
     device = devices.resolve(options.get("device"), like.device if like else get_default_device())
     is_row_major = wants_row_major(op, options.get("memory_format"), len(shape))
@@ -98,6 +102,8 @@ def spec_like(op: str, input: Tensor, options: Options) -> Spec:
 
 def finished(op: str, made: Tensor, options: Options) -> Tensor:
     """A new tensor, after the options that its spec does not cover."""
+    if options.get("out") is not None:
+        made = stored(op, options["out"], made)
     if options.get("pin_memory"):
         pinned = pinned_empty(op, made._spec)
         memory_of(pinned._storage.vm)[:] = memory_of(made._storage.make_row_major())[: made._spec.extent]
@@ -252,6 +258,15 @@ def linspace(start: Number, end: Number, steps: int, **options: Unpack[Options])
     if steps > 1:
         result[-1] = last
     return finished("linspace", result, options)
+
+
+def logspace(start: Number, end: Number, steps: int, base: float = 10.0, **options: Unpack[Options]) -> Tensor:
+    """`base` to the power of each of `steps` evenly spaced values, both ends included."""
+    spec = _not_bool(
+        "logspace", requested_spec("logspace", integer("logspace", "steps", steps), dtypes.default, options)
+    )
+    exponents = linspace(start, end, steps, dtype=dtypes.float64, device=spec.device)
+    return finished("logspace", (float(base) ** exponents).to(spec.dtype), options)
 
 
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:

@@ -36,6 +36,11 @@ def split_method(self: Tensor, split_size: int | Sequence[int], dim: int = 0) ->
     return split(self, split_size, dim)
 
 
+def split_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
+    """Views of the listed sizes along a dimension."""
+    return split(input, list(split_sizes), dim)
+
+
 @numpy_keywords
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     """At most `chunks` views of one size along a dimension, of which the last may be shorter."""
@@ -55,6 +60,30 @@ def tensor_split(input: Tensor, indices_or_sections: int | Sequence[int] | Tenso
     if (count := integer("tensor_split", "sections", cuts)) < 1:
         raise RuntimeError(f"tensor_split: sections must be at least 1, not {count}")
     return _between(input, dim, [part * (size // count) + min(part, size % count) for part in range(count + 1)])
+
+
+def _evenly(op: str, input: Tensor, cuts: int | Sequence[int], dim: int) -> tuple[Tensor, ...]:
+    shape = require_tensor(op, input).shape
+    if len(shape) <= dim or not (
+        isinstance(cuts, Sequence) or (integer(op, "sections", cuts) > 0 and not shape[dim] % cuts)
+    ):
+        raise RuntimeError(f"{op}: dimension {dim} of shape {list(shape)} cannot be cut into {cuts}")
+    return tensor_split(input, cuts, dim)
+
+
+def hsplit(input: Tensor, indices_or_sections: int | Sequence[int]) -> tuple[Tensor, ...]:
+    """`tensor_split` along the second dimension, or of a vector. Sections must be of one size."""
+    return _evenly("hsplit", input, indices_or_sections, int(require_tensor("hsplit", input).ndim > 1))
+
+
+def vsplit(input: Tensor, indices_or_sections: int | Sequence[int]) -> tuple[Tensor, ...]:
+    """`tensor_split` along the first dimension. Sections must be of one size."""
+    return _evenly("vsplit", input, indices_or_sections, 0)
+
+
+def dsplit(input: Tensor, indices_or_sections: int | Sequence[int]) -> tuple[Tensor, ...]:
+    """`tensor_split` along the third dimension. Sections must be of one size."""
+    return _evenly("dsplit", input, indices_or_sections, 2)
 
 
 def movedim(input: Tensor, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:

@@ -19,6 +19,16 @@ def from_sizes_or_data(args: tuple[Any, ...], dtype: dtypes.dtype, device: devic
     return creation.empty(*(args or (0,)), dtype=dtype, device=device)
 
 
+def new(self: Tensor, *args: Any, device: devices.DeviceLike | None = None) -> Tensor:
+    """The old way to make a tensor of the same dtype and device: uninitialised from sizes, or from data."""
+    return from_sizes_or_data(args, self.dtype, devices.resolve(device, self.device))
+
+
+def is_signed(self: Tensor) -> bool:
+    """Whether the dtype has negative numbers."""
+    return self.dtype.is_signed
+
+
 class TensorType(type):
     """The class of `FloatTensor` and its kin. Calling one makes a plain tensor, and `isinstance` looks at a tensor."""
 

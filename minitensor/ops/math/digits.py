@@ -1,0 +1,118 @@
+"""Ops on how numbers are written: the exponents and neighbours of floats, and the divisors of integers."""
+
+import math
+from typing import NamedTuple
+
+from minitensor.base import dtypes
+from minitensor.base.op import Op
+from minitensor.base.spec import Spec, result_dtype
+from minitensor.core.apply import apply
+from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.arguments import takes_out
+from minitensor.ops.common.forms import binary, binary_forms, overwriting
+from minitensor.ops.common.pointwise import (
+    floating,
+    floating_input,
+    floats_only,
+    integral,
+    numeric,
+    pointwise,
+    result_spec,
+)
+from minitensor.ops.math.arithmetic import flat
+from minitensor.ops.math.comparison import where
+from minitensor_kernels import expression
+from minitensor_kernels.expression import Buffer, Expr, call
+from minitensor_kernels.plan import Plan
+
+
+class MantissaAndExponent(NamedTuple):
+    mantissa: Tensor
+    exponent: Tensor
+
+
+def times_power_of_two(value: Expr, exponent: Expr) -> Expr:
+    """In three steps, as one power of two does not reach from the least float64 to the greatest."""
+    exponent = call("minimum", call("maximum", exponent, -3000.0), 3000.0)
+    third = call("round", exponent / 3)
+    step = call("exp2", third)
+    return value * step * step * call("exp2", exponent - 2 * third)
+
+
+LDEXP: Op = pointwise(
+    "ldexp",
+    "x exponent",
+    {"x": lambda g, exponent: apply(LDEXP, (g, exponent)), "exponent": lambda g, out: g * out * math.log(2)},
+    formula=lambda x, exponent: times_power_of_two(x.to("float64"), exponent.to("float64")),
+    compute=floating,
+)
+ldexp, ldexp_ = binary_forms(LDEXP, "`input * 2 ** other`, with no overflow on the way.")
+
+
+def _exponent(x: Expr) -> Expr:
+    size = call("abs", x.to("float64"))
+    is_small = size < 1  # scaled up, even a subnormal number shows its exponent
+    biased = call("bitwise_right_shift", call("float64_bits", expression.where(is_small, size * 2.0**64, size)), 52)
+    return expression.where((size > 0) & (size < math.inf), biased - expression.where(is_small, 1086, 1022), 0)
+
+
+EXPONENT = pointwise("frexp", "x", formula=_exponent, compute=floats_only, result=dtypes.int32)
+
+
+@takes_out
+def frexp(input: Tensor) -> MantissaAndExponent:
+    """Mantissas of a magnitude from 1/2 up to 1, and the powers of two that `ldexp` takes back to the input."""
+    exponent = apply(EXPONENT, (input,))
+    return MantissaAndExponent(ldexp(input.double(), -exponent).to(input.dtype), exponent)
+
+
+@takes_out
+def nextafter(input: Tensor, other: Tensor) -> Tensor:
+    """The float that is next to each element, on the side of `other`. The gradient is that of the input."""
+    kind = result_dtype(floating_input("nextafter", input), floating_input("nextafter", other, "other"))
+    return apply(NEXTAFTER, (_neighbour(input.detach().to(kind), other.detach().to(kind)), input, other))
+
+
+def _neighbour(x: Tensor, towards: Tensor) -> Tensor:
+    """Floats of one sign are ordered as their bits are."""
+    bits = getattr(dtypes, f"int{8 * x.itemsize}")
+    start = where(x == 0, x.copysign(towards), x)
+    moved = (start.view(bits) + where((towards > x) != start.signbit(), 1, -1).to(bits)).view(x.dtype)
+    return where(x == towards, towards, where(x.isnan() | towards.isnan(), math.nan, moved))
+
+
+NEXTAFTER = pointwise(
+    "nextafter",
+    "result x other",
+    {"x": lambda g, x, other: where(x == other, 0, g), "other": flat},
+    formula=lambda result, x, other: result,
+)
+
+
+def _euclid(plan: Plan, out: Buffer, x: Buffer, y: Buffer) -> None:
+    """Fibonacci's numbers take the most rounds, which is fewer than 1.5 for each bit."""
+    a, b = (plan.compute(call("abs", value.to(out.dtype).to("int64")), out.shape) for value in (x, y))
+    for _ in range(12 * out.itemsize + 1):
+        plan.map({a: expression.where(b.eq(0), a, b), b: call("fmod", a, expression.where(b.eq(0), 1, b))})
+    plan.map({out: a})
+
+
+def _infer_gcd(x: Spec, y: Spec) -> Spec:
+    integral(x, y)
+    return result_spec(numeric(x, y), x, y)
+
+
+GCD = Op("gcd", "x y", _infer_gcd, _euclid)
+gcd = binary(GCD, "The greatest common divisor of each pair of integers.")
+
+
+@takes_out
+def lcm(input: Tensor, other: Tensor) -> Tensor:
+    """The least common multiple of each pair of integers."""
+    kind = result_dtype(require_tensor("lcm", input), require_tensor("lcm", other, "other"))
+    if kind.is_floating_point or kind is dtypes.bool_:
+        raise RuntimeError(f"lcm: needs integers, not {kind.name}")
+    return (input // gcd(input, other).clamp(min=1) * other).abs()
+
+
+gcd_, lcm_, nextafter_ = overwriting(gcd), overwriting(lcm), overwriting(nextafter)
