@@ -274,8 +274,24 @@ from minitensor.ops.math.unary import (
     trunc,
 )
 from minitensor.ops.nn.activation import celu, hardshrink, prelu, relu, relu_, selu, threshold
-from minitensor.ops.nn.convolution import conv2d
+from minitensor.ops.nn.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
+from minitensor.ops.nn.grouped_products import grouped_mm as _grouped_mm
+from minitensor.ops.nn.interpolation import channel_shuffle, pixel_shuffle, pixel_unshuffle
+from minitensor.ops.nn.layer_norm import rms_norm
+from minitensor.ops.nn.pooling import adaptive_avg_pool1d, avg_pool1d, max_pool1d, max_pool2d
+from minitensor.ops.nn.sampling import affine_grid as affine_grid_generator
 from minitensor.ops.nn.softmax import _softmax_backward_data, log_softmax, softmax
+from minitensor.ops.nn.spellings import (
+    adaptive_max_pool1d,
+    batch_norm,
+    ctc_loss,
+    grid_sampler,
+    group_norm,
+    instance_norm,
+    layer_norm,
+)
+from minitensor.ops.nn.volume_convolution import conv3d, conv_transpose3d
+from minitensor.ops.nn.volume_pooling import max_pool3d
 from minitensor.ops.optim.lists import *  # noqa: F403
 from minitensor.ops.random import (
     _standard_gamma,
@@ -455,6 +471,7 @@ __all__ = [
     "_check_tensor_all",
     "_check_tensor_all_with",
     "_check_with",
+    "_grouped_mm",
     "_softmax_backward_data",
     "_standard_gamma",
     "abs",
@@ -462,6 +479,8 @@ __all__ = [
     "accelerator",
     "acos",
     "acosh",
+    "adaptive_avg_pool1d",
+    "adaptive_max_pool1d",
     "add",
     "addbmm",
     "addcdiv",
@@ -470,6 +489,7 @@ __all__ = [
     "addmv",
     "addr",
     "adjoint",
+    "affine_grid_generator",
     "all",
     "allclose",
     "amax",
@@ -504,9 +524,11 @@ __all__ = [
     "atleast_3d",
     "autocast",
     "autograd",
+    "avg_pool1d",
     "backends",
     "baddbmm",
     "bartlett_window",
+    "batch_norm",
     "bernoulli",
     "bfloat16",
     "bincount",
@@ -534,6 +556,7 @@ __all__ = [
     "celu",
     "cfloat",
     "chalf",
+    "channel_shuffle",
     "channels_last",
     "channels_last_3d",
     "cholesky",
@@ -558,7 +581,12 @@ __all__ = [
     "conj",
     "conj_physical",
     "contiguous_format",
+    "conv1d",
     "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
     "copysign",
     "corrcoef",
     "cos",
@@ -568,6 +596,7 @@ __all__ = [
     "cov",
     "cpu",
     "cross",
+    "ctc_loss",
     "cuda",
     "cummax",
     "cummin",
@@ -659,6 +688,8 @@ __all__ = [
     "gradient",
     "greater",
     "greater_equal",
+    "grid_sampler",
+    "group_norm",
     "gt",
     "half",
     "hamming_window",
@@ -687,6 +718,7 @@ __all__ = [
     "inference_mode",
     "initial_seed",
     "inner",
+    "instance_norm",
     "int",
     "int8",
     "int16",
@@ -713,6 +745,7 @@ __all__ = [
     "jagged",
     "kron",
     "kthvalue",
+    "layer_norm",
     "layout",
     "lcm",
     "ldexp",
@@ -755,6 +788,9 @@ __all__ = [
     "matrix_exp",
     "matrix_power",
     "max",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
     "maximum",
     "mean",
     "median",
@@ -807,6 +843,8 @@ __all__ = [
     "permute_copy",
     "pi",
     "pinverse",
+    "pixel_shuffle",
+    "pixel_unshuffle",
     "poisson",
     "polar",
     "polygamma",
@@ -842,6 +880,7 @@ __all__ = [
     "resolve_conj",
     "resolve_neg",
     "result_type",
+    "rms_norm",
     "roll",
     "rot90",
     "round",

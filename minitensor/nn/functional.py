@@ -35,8 +35,19 @@ from minitensor.ops.nn.activation import (
 from minitensor.ops.nn.attention import scaled_dot_product_attention
 from minitensor.ops.nn.batch_norm import batch_norm, instance_norm
 from minitensor.ops.nn.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
+from minitensor.ops.nn.ctc import ctc_loss
+from minitensor.ops.nn.derived_pooling import (
+    local_response_norm,
+    lp_pool1d,
+    lp_pool2d,
+    lp_pool3d,
+    max_unpool1d,
+    max_unpool2d,
+    max_unpool3d,
+)
 from minitensor.ops.nn.embedding import embedding, one_hot
-from minitensor.ops.nn.interpolation import interpolate, pixel_shuffle, pixel_unshuffle
+from minitensor.ops.nn.grouped_products import grouped_mm
+from minitensor.ops.nn.interpolation import channel_shuffle, interpolate, pixel_shuffle, pixel_unshuffle
 from minitensor.ops.nn.layer_norm import group_norm, layer_norm, rms_norm
 from minitensor.ops.nn.loss import (
     binary_cross_entropy,
@@ -87,6 +98,7 @@ __all__ = [
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
     "celu",
+    "channel_shuffle",
     "conv1d",
     "conv2d",
     "conv3d",
@@ -96,6 +108,7 @@ __all__ = [
     "cosine_embedding_loss",
     "cosine_similarity",
     "cross_entropy",
+    "ctc_loss",
     "dropout",
     "dropout1d",
     "dropout2d",
@@ -106,6 +119,7 @@ __all__ = [
     "glu",
     "grid_sample",
     "group_norm",
+    "grouped_mm",
     "hardshrink",
     "hardsigmoid",
     "hardswish",
@@ -119,12 +133,19 @@ __all__ = [
     "layer_norm",
     "leaky_relu",
     "linear",
+    "local_response_norm",
     "log_softmax",
     "logsigmoid",
+    "lp_pool1d",
+    "lp_pool2d",
+    "lp_pool3d",
     "margin_ranking_loss",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
+    "max_unpool1d",
+    "max_unpool2d",
+    "max_unpool3d",
     "mish",
     "mse_loss",
     "nll_loss",

@@ -175,7 +175,7 @@ def test_a_huge_mean_does_not_swamp_the_variance(layout):
     array = (np.random.default_rng(0).standard_normal((8, 3, 9, 9)) + 1e6).astype("float32")
     exact, dims = array.astype("float64"), (0, 2, 3)
     x, mean, variance = layout(array), ones(3), ones(3)
-    y = OURS.batch_norm(x, mean, variance, training=True, momentum=1)
+    y = OURS.nn.functional.batch_norm(x, mean, variance, training=True, momentum=1)
     assert_close(mean, exact.mean(dims), rtol=1e-7)
     assert_close(variance, exact.var(dims, ddof=1), rtol=1e-6)
     assert_close(to_array(y).var(dims), np.ones(3), rtol=1e-4)

@@ -106,3 +106,49 @@ def test_resized_bytes_are_the_same(mode, align_corners, antialias):
     for channels, size in ((3, (16, 11)), (1, (80, 59)), (5, (37, 3)), (3, (1, 100))):
         image = np.random.default_rng(0).integers(0, 256, (2, channels, 37, 53), "uint8")
         check(lambda f, x: f.interpolate(x, size, None, mode, align_corners, None, antialias), image)  # noqa: B023
+
+
+def test_lanczos():
+    image = np.random.default_rng(0).integers(0, 256, (2, 3, 37, 53), "uint8")
+    for x, size in itertools.product((image, image / 255), ((16, 11), (80, 53), (1, 100))):
+        check(lambda f, x: f.interpolate(x, size, mode="lanczos", antialias=True), x)  # noqa: B023
+
+
+@pytest.mark.parametrize("axes", [1, 2, 3])
+def test_norms_of_windows_and_unpooling(axes):
+    shape = (2, 5, 7, 6, 5)[: 2 + axes]
+
+    def there_and_back(f, x):
+        pooled = getattr(f, f"max_pool{axes}d")(x, 3, 2, 1, return_indices=True)
+        return getattr(f, f"max_unpool{axes}d")(*pooled, 3, 2, 1, x.shape[2:])
+
+    check(there_and_back, shape)
+    for power in (2, 1.5, np.inf, -np.inf):
+        check(lambda f, x: getattr(f, f"lp_pool{axes}d")(f.relu(x + 1), power, 2, 3, True), shape)  # noqa: B023
+    check(lambda f, x: f.local_response_norm(x, 1 + axes, 0.5, 0.6, 2.0), shape)
+    check(lambda f, x: f.channel_shuffle(x, 2), (2, 6, *shape[2:]))
+
+
+@pytest.mark.parametrize("zero_infinity", [False, True])
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+def test_ctc_loss(reduction, zero_infinity):
+    """Among the samples are repeated labels, no labels, no steps, and more labels than steps."""
+    steps, lengths = (70, 41, 3, 9, 0, 4), (9, 5, 4, 0, 0, 4)
+    rows = np.random.default_rng(0).integers(0, 3, (6, 10))
+    joined = np.concatenate([row[:length] for row, length in zip(rows, lengths, strict=True)])
+
+    def loss(*sizes):
+        return lambda f, x, targets: f.ctc_loss(x, targets, *sizes, 3, reduction, zero_infinity)
+
+    check(loss(steps, lengths), (70, 6, 5), rows)
+    check(loss(steps, lengths), (70, 6, 5), joined)
+    check(loss((8,), (3,)), (8, 5), rows[0, :3])
+
+
+@pytest.mark.parametrize("shapes", [((16, 8), (3, 8, 4)), ((3, 4, 8), (8, 16)), ((4, 16), (16, 8))])
+def test_grouped_mm(shapes):
+    """Whole numbers make the sums exact, since PyTorch takes no float64."""
+    a, b = (np.random.default_rng(0).integers(-9, 9, shape).astype("float32") for shape in shapes)
+    offs = np.array([4, 4, 16], "int32")
+    ours, theirs = (f._grouped_mm(f.tensor(a), f.tensor(b), f.tensor(offs)).numpy() for f in (flow, torch))
+    np.testing.assert_array_equal(ours, theirs, strict=True)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from minitensor_kernels.cpu import (
     convolution,
     depthwise,
+    grouped,
     indexing,
     launcher,
     matmul,
@@ -60,6 +61,10 @@ class CpuPlan(StagedPlan):
         with self.narrowing(out, epilogue) as wide:
             (a, b), bias = self._factors(a, -1, b, -2), bias and self.widened(bias)
             matmul.add_matmul(self, wide, a, b, bias, epilogue if wide is out else PLAIN)
+
+    def grouped_matmul(self, out: Buffer, a: Buffer, b: Buffer, bounds: Buffer) -> None:
+        with self.narrowing(out) as wide:
+            grouped.add_grouped_matmul(self, wide, a, b, bounds)
 
     def convolve(
         self,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from minitensor_kernels.attention import Problem
-from minitensor_kernels.cuda import depthwise, indexing, pointwise, pooling, products, reduction, rows
+from minitensor_kernels.cuda import depthwise, grouped, indexing, pointwise, pooling, products, reduction, rows
 from minitensor_kernels.cuda.attention.planning import FusedAttention
 from minitensor_kernels.cuda.finishing import Phase, Product
 from minitensor_kernels.cuda.hopper_gemm import products as hopper_products
@@ -101,6 +101,9 @@ class CudaPlan(GridPlan):
     def matmul_of_widened(self, out: Buffer, a: Buffer, b: Buffer) -> None:
         if out.numel:
             products.matmul(self, out, a, b, None, True).add(PLAIN)
+
+    def grouped_matmul(self, out: Buffer, a: Buffer, b: Buffer, bounds: Buffer) -> None:
+        grouped.add_grouped_matmul(self, out, a, b, bounds)
 
     def convolve(
         self,

@@ -41,6 +41,7 @@ from minitensor.nn.modules.batchnorm import (
 from minitensor.nn.modules.collections import ModuleDict, ParameterDict, ParameterList
 from minitensor.nn.modules.container import ModuleList, Sequential
 from minitensor.nn.modules.conv import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
+from minitensor.nn.modules.ctc import CTCLoss
 from minitensor.nn.modules.distance import CosineSimilarity, PairwiseDistance
 from minitensor.nn.modules.dropout import Dropout, Dropout1d, Dropout2d
 from minitensor.nn.modules.embedding import Embedding
@@ -65,7 +66,7 @@ from minitensor.nn.modules.loss import (
     TripletMarginLoss,
 )
 from minitensor.nn.modules.module import Module
-from minitensor.nn.modules.normalization import GroupNorm, LayerNorm, RMSNorm
+from minitensor.nn.modules.normalization import GroupNorm, LayerNorm, LocalResponseNorm, RMSNorm
 from minitensor.nn.modules.padding import (
     CircularPad1d,
     CircularPad2d,
@@ -93,12 +94,19 @@ from minitensor.nn.modules.pooling import (
     AvgPool1d,
     AvgPool2d,
     AvgPool3d,
+    LPPool1d,
+    LPPool2d,
+    LPPool3d,
     MaxPool1d,
     MaxPool2d,
     MaxPool3d,
+    MaxUnpool1d,
+    MaxUnpool2d,
+    MaxUnpool3d,
 )
 from minitensor.nn.modules.rnn import GRU, LSTM, RNN
 from minitensor.nn.modules.rnn_cells import GRUCell, LSTMCell, RNNCell
+from minitensor.nn.modules.sync_batchnorm import SyncBatchNorm
 from minitensor.nn.modules.transformer import (
     Transformer,
     TransformerDecoder,
@@ -106,7 +114,14 @@ from minitensor.nn.modules.transformer import (
     TransformerEncoder,
     TransformerEncoderLayer,
 )
-from minitensor.nn.modules.upsampling import PixelShuffle, PixelUnshuffle, Upsample
+from minitensor.nn.modules.upsampling import (
+    ChannelShuffle,
+    PixelShuffle,
+    PixelUnshuffle,
+    Upsample,
+    UpsamplingBilinear2d,
+    UpsamplingNearest2d,
+)
 
 __all__ = [
     "CELU",
@@ -131,6 +146,8 @@ __all__ = [
     "BatchNorm1d",
     "BatchNorm2d",
     "BatchNorm3d",
+    "CTCLoss",
+    "ChannelShuffle",
     "CircularPad1d",
     "CircularPad2d",
     "CircularPad3d",
@@ -166,10 +183,14 @@ __all__ = [
     "InstanceNorm3d",
     "KLDivLoss",
     "L1Loss",
+    "LPPool1d",
+    "LPPool2d",
+    "LPPool3d",
     "LSTMCell",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
+    "LocalResponseNorm",
     "LogSigmoid",
     "LogSoftmax",
     "MSELoss",
@@ -177,6 +198,9 @@ __all__ = [
     "MaxPool1d",
     "MaxPool2d",
     "MaxPool3d",
+    "MaxUnpool1d",
+    "MaxUnpool2d",
+    "MaxUnpool3d",
     "Mish",
     "Module",
     "ModuleDict",
@@ -210,6 +234,7 @@ __all__ = [
     "Softplus",
     "Softshrink",
     "Softsign",
+    "SyncBatchNorm",
     "Tanh",
     "Tanhshrink",
     "Threshold",
@@ -222,6 +247,8 @@ __all__ = [
     "Unflatten",
     "Unfold",
     "Upsample",
+    "UpsamplingBilinear2d",
+    "UpsamplingNearest2d",
     "ZeroPad1d",
     "ZeroPad2d",
     "ZeroPad3d",

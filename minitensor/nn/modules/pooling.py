@@ -1,12 +1,13 @@
 """Pooling layers."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 from minitensor.base.spec import integers
 from minitensor.core.tensor import Tensor
 from minitensor.module.module import Module
 from minitensor.nn import functional
-from minitensor.ops.nn.images import Pair
+from minitensor.ops.nn.images import Pair, per_axis
 from minitensor.ops.nn.pooling import OutputSize
 
 
@@ -169,3 +170,77 @@ class AdaptiveAvgPool3d(_AdaptivePool):
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.adaptive_avg_pool3d(input, self.output_size)
+
+
+class _LPPool(Module):
+    def __init__(
+        self, norm_type: float, kernel_size: Pair, stride: Pair | None = None, ceil_mode: bool = False
+    ) -> None:
+        super().__init__()
+        self.norm_type, self.kernel_size, self.stride, self.ceil_mode = norm_type, kernel_size, stride, ceil_mode
+
+    def extra_repr(self) -> str:
+        window = f"kernel_size={self.kernel_size}, stride={self.stride}, ceil_mode={self.ceil_mode}"
+        return f"norm_type={self.norm_type}, {window}"
+
+
+class LPPool1d(_LPPool):
+    """`LPPool2d` for sequences."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.lp_pool1d(input, self.norm_type, self.kernel_size, self.stride, self.ceil_mode)
+
+
+class LPPool2d(_LPPool):
+    """`sum(x ** p) ** (1 / p)` over each window, for a `norm_type` of p."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.lp_pool2d(input, self.norm_type, self.kernel_size, self.stride, self.ceil_mode)
+
+
+class LPPool3d(_LPPool):
+    """`LPPool2d` for volumes."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.lp_pool3d(input, self.norm_type, self.kernel_size, self.stride, self.ceil_mode)
+
+
+class _MaxUnpool(Module):
+    _axes: ClassVar[int]
+
+    def __init__(self, kernel_size: Pair, stride: Pair | None = None, padding: Pair = 0) -> None:
+        super().__init__()
+        name = type(self).__name__
+        self.kernel_size = per_axis(name, "kernel_size", kernel_size, self._axes)
+        self.stride = self.kernel_size if stride is None else per_axis(name, "stride", stride, self._axes)
+        self.padding = per_axis(name, "padding", padding, self._axes, 0)
+
+    def extra_repr(self) -> str:
+        return f"kernel_size={self.kernel_size}, stride={self.stride}, padding={self.padding}"
+
+
+class MaxUnpool1d(_MaxUnpool):
+    """`MaxUnpool2d` for sequences."""
+
+    _axes = 1
+
+    def forward(self, input: Tensor, indices: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
+        return functional.max_unpool1d(input, indices, self.kernel_size, self.stride, self.padding, output_size)
+
+
+class MaxUnpool2d(_MaxUnpool):
+    """Puts each value at the place that `MaxPool2d` gave for it, among zeros."""
+
+    _axes = 2
+
+    def forward(self, input: Tensor, indices: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
+        return functional.max_unpool2d(input, indices, self.kernel_size, self.stride, self.padding, output_size)
+
+
+class MaxUnpool3d(_MaxUnpool):
+    """`MaxUnpool2d` for volumes."""
+
+    _axes = 3
+
+    def forward(self, input: Tensor, indices: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
+        return functional.max_unpool3d(input, indices, self.kernel_size, self.stride, self.padding, output_size)

@@ -293,7 +293,7 @@ def _check(x: Spec, *specs: Spec | None) -> None:
         same_dtype(**vectors)
 
 
-def _checked(op: str, input: Tensor, vectors: Sequence[Tensor | None], training: bool, eps: float) -> Spec:
+def check_norm(op: str, input: Tensor, vectors: Sequence[Tensor | None], training: bool, eps: float) -> Spec:
     spec, (running_mean, running_var) = require_tensor(op, input), vectors[:2]
     named = zip(_VECTORS, vectors, strict=True)
     specs = [None if vector is None else require_tensor(op, vector, name) for name, vector in named]
@@ -330,7 +330,7 @@ def batch_norm(
     The four vectors share a dtype: the input's, or float32 if the input is half-precision.
     """
     running = running_mean, running_var
-    spec = _checked("batch_norm", input, (*running, weight, bias), training, eps)
+    spec = check_norm("batch_norm", input, (*running, weight, bias), training, eps)
     count = _count(spec)
     if training and count == 1:
         raise ValueError(
@@ -359,7 +359,7 @@ def instance_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Normalise each channel of each sample of [N, C, ...]. The mean of the samples' statistics moves running ones."""
-    shape = _checked("instance_norm", input, (running_mean, running_var, weight, bias), use_input_stats, eps).shape
+    shape = check_norm("instance_norm", input, (running_mean, running_var, weight, bias), use_input_stats, eps).shape
     if not use_input_stats or not input.numel():
         return batch_norm(input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
     if (count := math.prod(shape[2:])) == 1:

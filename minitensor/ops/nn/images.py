@@ -63,7 +63,7 @@ def batched(op: str, input: Tensor, compute: Callable[[Tensor], Any], axes: int 
     if ndim == axes + 2:
         return compute(input)
     if ndim != axes + 1:
-        sizes = ", ".join("DHW"[-axes:])
+        sizes = ("L", "H, W", "D, H, W")[axes - 1]
         raise RuntimeError(f"{op}: expected an input of shape [N, C, {sizes}] or [C, {sizes}], got {list(input.shape)}")
     result = compute(input.unsqueeze(0))
     return tuple(part.squeeze(0) for part in result) if isinstance(result, tuple) else result.squeeze(0)

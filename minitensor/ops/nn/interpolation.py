@@ -24,10 +24,12 @@ _AXES = {
     "linear": (1,),
     "bilinear": (2,),
     "bicubic": (2,),
+    "lanczos": (2,),
     "trilinear": (3,),
 }
 _AVERAGES = {1: adaptive_avg_pool1d, 2: adaptive_avg_pool2d, 3: adaptive_avg_pool3d}
-_BYTE_MODES = "bilinear", "bicubic"
+_IMAGE_MODES = "bilinear", "bicubic", "lanczos"  # which can antialias, and blend bytes
+_REACHES = {"bicubic": 2, "lanczos": 3}  # in pixels; that of the linear modes is 1
 _MOST_FRACTION_BITS = 22  # so that a sum of weighted bytes fits in int32
 
 
@@ -54,16 +56,26 @@ def cubic(distance: Tensor, slope: float) -> Tensor:
     return where(distance < 1, inner, slope * (distance - 1) * (distance - 2).clamp(max=0).square())
 
 
-def _taps(places: Tensor, axis: _Resize, is_cubic: bool, align_corners: bool, antialias: bool) -> tuple[Tensor, Tensor]:
+def _lanczos(distance: Tensor) -> Tensor:
+    angle = math.pi * distance
+    return where(distance == 0, 1, where(distance < 3, 3 * angle.sin() * (angle / 3).sin() / angle.square(), 0))
+
+
+def _weights(distances: Tensor, mode: str, antialias: bool) -> Tensor:
+    if mode == "bicubic":
+        return cubic(distances, -0.5 if antialias else -0.75)
+    return _lanczos(distances) if mode == "lanczos" else _tent(distances)
+
+
+def _taps(places: Tensor, axis: _Resize, mode: str, align_corners: bool, antialias: bool) -> tuple[Tensor, Tensor]:
     """The inputs that the outputs at these places read, and their weights. Both have a row for each tap."""
     centres = places * axis.step if align_corners and not antialias else (places + 0.5) * axis.step - 0.5
-    if not is_cubic and not antialias:
+    if mode != "bicubic" and not antialias:
         centres = centres.clamp(min=0)
     stretch = max(axis.step, 1) if antialias else 1
-    reach = math.ceil((2 if is_cubic else 1) * stretch)
+    reach = math.ceil(_REACHES.get(mode, 1) * stretch)
     taps = centres.floor() + arange(1 - reach, reach + 1, dtype=places.dtype, device=places.device).unsqueeze(1)
-    distances = (taps - centres).abs() / stretch
-    weights = cubic(distances, -0.5 if antialias else -0.75) if is_cubic else _tent(distances)
+    weights = _weights((taps - centres).abs() / stretch, mode, antialias)
     if antialias:  # taps beyond the edge drop out, where otherwise they repeat it
         weights = where((taps >= 0) & (taps < axis.old), weights, 0)
         weights = weights / weights.sum(0)
@@ -76,14 +88,14 @@ def _total(x: Tensor, axis: _Resize, taps: Tensor, weights: Tensor, times: Calla
     return sum(terms, next(terms))
 
 
-def _blend(x: Tensor, axis: _Resize, *how: bool) -> Tensor:
+def _blend(x: Tensor, axis: _Resize, *how: Any) -> Tensor:
     return _total(x, axis, *_taps(arange(axis.new, dtype=x.dtype, device=x.device), axis, *how), weighted)
 
 
-def _blend_bytes(x: Tensor, axis: _Resize, is_cubic: bool, align_corners: bool, antialias: bool) -> Tensor:
+def _blend_bytes(x: Tensor, axis: _Resize, mode: str, align_corners: bool, antialias: bool) -> Tensor:
     """In fixed point, with as many bits as keep the greatest weight within int16. That gives PyTorch's very bytes."""
     places = arange(axis.new, dtype=dtypes.float64, device=x.device)
-    taps, weights = _taps(places, axis, is_cubic, align_corners, antialias)
+    taps, weights = _taps(places, axis, mode, align_corners, antialias)
     greatest = weights.max()
     if not antialias:  # the weights of taps beyond the edge join that of the edge before they are rounded
         sources = taps.clamp(0, axis.old - 1)
@@ -134,23 +146,25 @@ def interpolate(
 ) -> Tensor:
     """Resize the dimensions after the first two of [N, C, ...], to `size` or by `scale_factor`.
 
-    `mode` is "nearest", "nearest-exact", "area", "linear", "bilinear", "bicubic" or "trilinear". Images of uint8 can be
-    blended too, and are rounded after each axis.
+    `mode` is "nearest", "nearest-exact", "area", "linear", "bilinear", "bicubic", "lanczos" or "trilinear". Images of
+    uint8 can be blended too, and are rounded after each axis.
     """
     shape = require_tensor("interpolate", input).shape
     if len(shape) - 2 not in _AXES.get(mode, ()):
         raise NotImplementedError(f"interpolate: there is no mode {mode!r} for an input of shape {list(shape)}")
     if align_corners is not None and mode.startswith(("nearest", "area")):
         raise ValueError(f"interpolate: mode {mode!r} takes no align_corners, got {align_corners}")
-    if antialias and mode not in ("bilinear", "bicubic"):
-        raise ValueError(f"interpolate: antialias needs mode 'bilinear' or 'bicubic', not {mode!r}")
+    if antialias and mode not in _IMAGE_MODES:
+        raise ValueError(f"interpolate: antialias needs one of the modes {_IMAGE_MODES}, not {mode!r}")
+    if mode == "lanczos" and (align_corners or not antialias):
+        raise ValueError("interpolate: mode 'lanczos' needs antialias=True, and takes no align_corners=True")
     axes = _axes(shape, size, scale_factor, bool(align_corners), bool(recompute_scale_factor))
     kind = kept_wide_on_cuda(input.dtype, input)
     if mode.startswith("nearest"):
         for axis in reversed(axes):
             input = _nearest(input, axis, mode == "nearest-exact")
         return input.to(kind)
-    is_bytes = input.dtype is dtypes.uint8 and mode in _BYTE_MODES
+    is_bytes = input.dtype is dtypes.uint8 and mode in _IMAGE_MODES
     if not is_bytes:
         floating_input("interpolate", input)
     if mode == "area":
@@ -158,7 +172,7 @@ def interpolate(
     x, blend = widen(input), _blend_bytes if is_bytes else _blend
     for axis in reversed(axes):
         is_kept = axis.old == axis.new and (axis.step == 1 or antialias or is_bytes or mode != "bicubic")
-        x = x if is_kept else blend(x, axis, mode == "bicubic", bool(align_corners), antialias)
+        x = x if is_kept else blend(x, axis, mode, bool(align_corners), antialias)
     return input.clone().to(kind) if x is input else x.to(kind)
 
 
@@ -193,3 +207,12 @@ def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
         raise RuntimeError(f"pixel_unshuffle: images of {height} x {width} do not form squares of side {r}")
     down, along = height // r, width // r
     return _rearranged(input, (channels, down, r, along, r), (1, 3, 5, 2, 4), (channels * r * r, down, along))
+
+
+def channel_shuffle(input: Tensor, groups: int) -> Tensor:
+    """Interleave the channels of so many groups in [N, C, ...]."""
+    shape, groups = require_tensor("channel_shuffle", input).shape, integer("channel_shuffle", "groups", groups)
+    if len(shape) < 3 or groups < 1 or shape[1] % groups:
+        raise RuntimeError(f"channel_shuffle: expected [N, C, L, ...] with C in {groups} groups, got {list(shape)}")
+    x = input.reshape(shape[0], shape[1], 1, math.prod(shape[2:]))
+    return _rearranged(x, (groups, shape[1] // groups, x.shape[3]), (2, 1, 3), shape[1:])

@@ -11,7 +11,7 @@ from minitensor.ops.math.comparison import where
 from minitensor.ops.nn.interpolation import cubic
 from minitensor.ops.tensor.creation import arange
 
-_MODES, _PADDINGS = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
+MODES, PADDINGS = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
 
 # Along one axis: the pixel to read, whether it is on the image if that is in doubt, and its weight unless that is 1.
 _Tap = tuple[Tensor, Tensor | None, Tensor | None]
@@ -61,7 +61,7 @@ def _joined(outer: _Tap, inner: _Tap, size: int) -> _Tap:
 
 def _check_sampling(input: Tensor, grid: Tensor, mode: str, padding_mode: str) -> None:
     x, points = floating_input("grid_sample", input), floating_input("grid_sample", grid, "grid")
-    for name, given, known in (("mode", mode, _MODES), ("padding_mode", padding_mode, _PADDINGS)):
+    for name, given, known in (("mode", mode, MODES), ("padding_mode", padding_mode, PADDINGS)):
         if given not in known:
             raise ValueError(f"grid_sample: {name} must be one of {known}, not {given!r}")
     if x.ndim not in (4, 5) or points.shape[:1] + points.shape[x.ndim - 1 :] != (x.shape[0], x.ndim - 2):

@@ -6,6 +6,7 @@ import numpy as np
 
 from tests.ops import references
 from tests.ops.references import adaptive, sliding
+from tests.ops.table.layers import functional
 from tests.ops.table.row import FLOATS, NUMBERS, Input, N, Refusal, Row, function, ones, with_indices
 
 PICTURES, PICTURE = Input((N, 3, 7, 8)), Input((3, 7, 8))
@@ -27,7 +28,11 @@ def pool(name, reference, *arguments, x=PICTURES, **options):
 
 def train(library, x, mean, variance, weight, bias):
     mean, variance = mean.clone(), variance.clone()
-    return library.batch_norm(x, mean, variance, weight, bias, training=True, momentum=0.25), mean, variance
+    return (
+        library.nn.functional.batch_norm(x, mean, variance, weight, bias, training=True, momentum=0.25),
+        mean,
+        variance,
+    )
 
 
 def trained(x, mean, variance, weight, bias):
@@ -37,7 +42,9 @@ def trained(x, mean, variance, weight, bias):
 
 
 def bare_batch_norm(name, shape):
-    return Row(name, function("batch_norm", None, None, training=True), references.batch_norm, (Input(shape),), FLOATS)
+    return Row(
+        name, functional("batch_norm", None, None, training=True), references.batch_norm, (Input(shape),), FLOATS
+    )
 
 
 ROWS = [
@@ -92,7 +99,7 @@ ROWS = [
     Row("batch_norm training", train, trained, (PICTURES, MEAN, VARIANCE, CHANNEL, CHANNEL), FLOATS, lambda t: [t] * 3),
     Row(
         "batch_norm",
-        function("batch_norm"),
+        functional("batch_norm"),
         references.batch_norm,
         (PICTURES, MEAN, VARIANCE, CHANNEL, CHANNEL),
         FLOATS,
@@ -132,10 +139,20 @@ REFUSALS = [
     Refusal(
         lambda f: f.adaptive_avg_pool2d(images(1, 1, 0, 2), 1), RuntimeError, r"adaptive_avg_pool2d: .*\[1, 1, 0, 2\]"
     ),
-    Refusal(lambda f: f.batch_norm(images(), ones(3), ones(4)), RuntimeError, r"batch_norm: .*running_mean.*\[3\]"),
-    Refusal(lambda f: f.batch_norm(images(), ones(4), ones(4).double()), RuntimeError, "batch_norm: .*float64"),
-    Refusal(lambda f: f.batch_norm(ones(4), ones(4), ones(4)), RuntimeError, r"batch_norm: .*got \[4\]"),
-    Refusal(lambda f: f.batch_norm(images(), None, None), ValueError, "batch_norm: .*running_mean"),
-    Refusal(lambda f: f.batch_norm(ones(1, 4), None, None, training=True), ValueError, r"batch_norm: .*\[1, 4\]"),
-    Refusal(lambda f: f.batch_norm(images(), ones(4), ones(4), eps=-1), ValueError, "batch_norm: .*-1"),
+    Refusal(
+        lambda f: f.nn.functional.batch_norm(images(), ones(3), ones(4)),
+        RuntimeError,
+        r"batch_norm: .*running_mean.*\[3\]",
+    ),
+    Refusal(
+        lambda f: f.nn.functional.batch_norm(images(), ones(4), ones(4).double()), RuntimeError, "batch_norm: .*float64"
+    ),
+    Refusal(lambda f: f.nn.functional.batch_norm(ones(4), ones(4), ones(4)), RuntimeError, r"batch_norm: .*got \[4\]"),
+    Refusal(lambda f: f.nn.functional.batch_norm(images(), None, None), ValueError, "batch_norm: .*running_mean"),
+    Refusal(
+        lambda f: f.nn.functional.batch_norm(ones(1, 4), None, None, training=True),
+        ValueError,
+        r"batch_norm: .*\[1, 4\]",
+    ),
+    Refusal(lambda f: f.nn.functional.batch_norm(images(), ones(4), ones(4), eps=-1), ValueError, "batch_norm: .*-1"),
 ]

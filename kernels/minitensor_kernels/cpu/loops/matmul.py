@@ -21,7 +21,7 @@ from minitensor_kernels.cpu.tile import ROWS
 _read_product = reader(Product)
 
 
-class _Block(NamedTuple):
+class Block(NamedTuple):
     """What a task reads for one block of the depth."""
 
     a: int  # its corner
@@ -81,22 +81,22 @@ def _pack_windows(job: Product, scratch: int, b: int, start: int, depth: int, le
 
 
 @helper
-def _block_at(job: Product, task: int, start: int) -> _Block:
+def _block_at(job: Product, task: int, start: int) -> Block:
     """A task's block at `start` along the depth, or its first if its split begins after that."""
     blocks = job.blocks
     if task >= blocks.tasks:
-        return _Block(0, 0, NOTHING)
+        return Block(0, 0, NOTHING)
     matrix, top, _, left, columns = describe_task(blocks, task)
     split, batch = divmod(matrix, job.batches)
     start = max(start, split * job.split_depth)
     depth = min(blocks.depth_block, blocks.depth - start)
     a = job.a.address + batch * job.a.batch_step + top * job.a.row_step + start * job.a.column_step
     b = job.b.address + batch * job.b.batch_step + start * job.b.row_step + left * job.b.column_step
-    return _Block(a, depth, matrix_region(b, depth, job.b.row_step, columns, job.b.column_step, blocks.item))
+    return Block(a, depth, matrix_region(b, depth, job.b.row_step, columns, job.b.column_step, blocks.item))
 
 
 @helper
-def _multiply_rows(
+def multiply_rows(
     job: Product,
     scratch: int,
     multiply: int,
@@ -106,7 +106,7 @@ def _multiply_rows(
     depth: int,
     columns: int,
     addends: int,
-    following: _Block,
+    following: Block,
 ) -> None:
     """Meanwhile, each tile prefetches its share of the next strip of a, and of the next block of b."""
     blocks, packs_strips = job.blocks, job.a.column_step != job.blocks.item
@@ -161,9 +161,9 @@ def build(windows: bool) -> llvm.ModuleRef:
                 # The threads mostly take the tasks in turn.
                 upcoming = (task, start + depth) if start + depth < last else (task + blocks.threads, 0)
                 next_a, next_depth, next_b = _block_at(job, *upcoming)
-                following = _Block(next_a, next_depth, NOTHING if windows else next_b)
+                following = Block(next_a, next_depth, NOTHING if windows else next_b)
                 block_a = a + start * job.a.column_step
                 multiply = job.finish.multiply if start + depth == last else blocks.multiply
-                _multiply_rows(job, scratch, multiply, out, block_a, bottom - top, depth, columns, addends, following)
+                multiply_rows(job, scratch, multiply, out, block_a, bottom - top, depth, columns, addends, following)
 
     return compile_kernel(kernel)
