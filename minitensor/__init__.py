@@ -34,6 +34,7 @@ from minitensor import methods as _methods
 from minitensor import old_pickles as _old_pickles
 from minitensor.accelerator import get_device_module
 from minitensor.amp import GradScaler, autocast, get_autocast_dtype, is_autocast_enabled
+from minitensor.autograd.anomaly_mode import is_anomaly_check_nan_enabled, is_anomaly_enabled
 from minitensor.backends.determinism import (
     are_deterministic_algorithms_enabled,
     get_deterministic_debug_mode,
@@ -725,6 +726,8 @@ __all__ = [
     "int32",
     "int64",
     "inverse",
+    "is_anomaly_check_nan_enabled",
+    "is_anomaly_enabled",
     "is_autocast_enabled",
     "is_complex",
     "is_conj",

@@ -2,6 +2,7 @@
 
 from minitensor.autograd import functional, graph
 from minitensor.autograd import grad_mode as grad_mode
+from minitensor.autograd.anomaly_mode import detect_anomaly, set_detect_anomaly
 from minitensor.autograd.engine import backward, grad
 from minitensor.autograd.function import Function
 from minitensor.autograd.gradcheck import GradcheckError, gradcheck, gradgradcheck
@@ -11,6 +12,7 @@ __all__ = [
     "Function",
     "GradcheckError",
     "backward",
+    "detect_anomaly",
     "enable_grad",
     "functional",
     "grad",
@@ -18,5 +20,6 @@ __all__ = [
     "gradgradcheck",
     "graph",
     "no_grad",
+    "set_detect_anomaly",
     "set_grad_enabled",
 ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from minitensor.base import mode
 from minitensor.core.batching import Level, innermost
 from minitensor.core.history import detach
 from minitensor.core.node import Node
@@ -21,6 +22,8 @@ class _OnWholes(Node):
         edges = [edge and edge_of(x) for edge, x in zip(inner.edges, inputs, strict=True)]
         super().__init__(edges, [None if x is None else x._spec for x in outputs])
         self.inner, self.level = inner, level
+        if on_node := mode.current().interceptor.on_node:
+            on_node(self)
 
     def name(self) -> str:
         return self.inner.name()

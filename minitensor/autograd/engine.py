@@ -123,7 +123,7 @@ class _Pass:
         self, roots: Sequence[Edge], wanted: Collection[Edge] | None, retain_graph: bool, fills_grads: bool
     ) -> None:
         self._wanted, self._retain_graph, self._fills_grads = wanted, retain_graph, fills_grads
-        self._on_visit = mode.current().interceptor.on_visit
+        self._on_visit, self._detector = mode.current().interceptor.on_visit, mode.current().interceptor.detector
         self._arrived: dict[Node, dict[int, _Gradient]] = {}
         self._nestings = tallies.Nestings()
         self._looked_up: set[Edge] = set()
@@ -211,6 +211,8 @@ class _Pass:
                 gradient = _as(spec.dtype, gradient)
             if node.hooks:
                 gradient = _after_hooks(node, index, gradient)
+            if self._detector is not None:
+                self._detector.on_arrival(node, gradient.tensor)
             if node.keepers or self._wanted is not None:
                 gradient = self._hand_over(node, index, gradient)
             grads[index] = gradient.tensor
@@ -230,7 +232,12 @@ class _Pass:
         elif type(node) is OpNode and tallies.takes_a_part(node) and self._tally_part(node, gradient.tensor):
             results = ()
         else:
-            results = node.backward(grads, needs)
+            try:
+                results = node.backward(grads, needs)
+            except Exception as error:
+                if hasattr(node, "site"):
+                    error.add_note(f"detect_anomaly: this was in {node.name()}, whose forward ran here{node.site}")
+                raise
         if not self._retain_graph:
             node.release()
 
@@ -240,6 +247,8 @@ class _Pass:
                 edge: Any = node.edges[place]
                 spec = edge[0].specs[edge[1]]
                 result = result if result._spec is spec else _fit(result, spec, node)
+                if self._detector is not None:
+                    self._detector.on_result(node, place, result)
                 fitted.append((edge, result))
                 holders.append(result._storage)
         for edge, result in fitted:

@@ -172,6 +172,8 @@ def _without_history(output: Any, context: FunctionCtx) -> Any:
 
 def _record(node: _FunctionNode, args: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
     context = node.context
+    if on_node := mode.current().interceptor.on_node:
+        on_node(node)
     for tensor in context._dirty:
         if not _among(tensor, args) or not _among(tensor, outputs):
             raise RuntimeError(f"{node.function.__name__}: a tensor marked dirty must be both an input and an output")

@@ -59,8 +59,10 @@ class Interceptor:
     def __init__(self) -> None:
         self.calls: dict[Any, Any] = {}  # the prepared ones, by their keys
         self.executor: Any = None  # which stands in for those of all devices
+        self.detector: Any = None  # of anomalies, which backward shows each gradient
         # These two would be called for each op, so they are None unless there is something to do.
-        self.on_inputs: Callable[[Sequence[Any]], None] | None = None  # a call's, before its key is made
+        # Told `(op, inputs, attrs)` before the key is made. It may make the call itself, and return the result.
+        self.on_call: Callable[..., Any] | None = None
         self.on_node: Callable[[Any], None] | None = None  # one that autograd has just recorded
 
     def side_effect(self, what: str = READING) -> None:
@@ -84,6 +86,12 @@ class Interceptor:
 
     def on_new_data(self, tensor: Any) -> None:
         """It is about to be pointed at other memory."""
+
+    def detect_with(self, detector: Any) -> Any:
+        """Look for anomalies with this, or with None stop. Returns the detector before it."""
+        before, EAGER.detector = EAGER.detector, detector
+        EAGER.on_call, EAGER.on_node = (detector.on_call, detector.on_node) if detector else (None, None)
+        return before
 
     # For a dry run, whose values are all zeros, and which must leave older tensors as they are
 

@@ -45,8 +45,8 @@ def apply(op: Op, inputs: Sequence[Any], attrs: tuple[Any, ...] = ()) -> Any:
         if mode.autocast is not None:
             inputs = mode.autocast(op, inputs)
         interceptor = mode.interceptor
-        if interceptor.on_inputs is not None:
-            interceptor.on_inputs(inputs)
+        if interceptor.on_call is not None and (result := interceptor.on_call(op, inputs, attrs)) is not None:
+            return result
         key: list[Any] = [op, attrs]
         operands: list[Any] = []
         may_need_grad = False

@@ -18,13 +18,14 @@ _sequence = itertools.count()
 class Node:
     """One step of a computation. `edges` leads to its inputs, with None for those that need no gradient."""
 
-    __slots__ = ("__weakref__", "edges", "hooks", "keepers", "owners", "sequence", "specs")
+    __slots__ = ("__weakref__", "edges", "hooks", "keepers", "owners", "sequence", "site", "specs")
 
     # Whether nothing else holds a gradient that `backward` returns, unless it shares memory with one that came in.
     returns_fresh_gradients = True
     # Whether `backward` is the user's code, which may run a pass of its own to leaves that this graph does not show.
     is_opaque = False
     owners: set[object]  # if set, what has to outlive it, such as the wrapper that will average its gradients
+    site: object  # set only under `detect_anomaly`: the module and the line that recorded it
 
     def __init__(self, edges: Sequence[Edge | None], specs: Sequence[Spec | None]) -> None:
         self.edges = edges

@@ -50,7 +50,8 @@ def bundled(nodes: Sequence[Node], results: Sequence[Read] = (), homes: Mapping[
     attrs = tuple(map(part, nodes)), layouts, tuple(read.spec for read in scratch), len(targets)
     outputs = [read.memory for read in results] or [value for node in nodes for value in node.outputs]
     specs = tuple(read.spec for read in results or targets)
-    return replace(nodes[0], op=BUNDLE, attrs=attrs, inputs=(*operands.values(),), outputs=(*outputs,), specs=specs)
+    first = replace(nodes[0], origin=next((node.origin for node in nodes if node.op.fault and node.origin), ""))
+    return replace(first, op=BUNDLE, attrs=attrs, inputs=(*operands.values(),), outputs=(*outputs,), specs=specs)
 
 
 class Schedule:

@@ -95,6 +95,7 @@ class _Attempt:
                     outputs, writes = self._in_parts(inputs, config._accumulation_steps)
                 with mode.using(autocast=None):
                     report = training.trace_update(tracer, self._scaled) if training.trainers else []
+                report += tracer.checks.finish()
                 tensors = [leaf for leaf in leaves(outputs) if _is_tensor(leaf)]
                 written = [place for place, x in enumerate(aliases) if tracer.read(x) != reads[place]]
                 results = tuple(map(tracer.read, (*tensors, *(aliases[place] for place in written), *report)))
@@ -105,7 +106,8 @@ class _Attempt:
         program = Program(tuple(reads), variables, tables, tuple(tracer.nodes), results)
         nesting = map_leaves(lambda leaf: OUTPUT if isinstance(leaf, Tensor) else leaf, outputs)
         facts = nesting, len(tensors), written, self._built_in, modes, writes, list(tracer.captured.values())
-        return Trace(self._signature, program, list(tracer.variables), tracer.generators, *facts)
+        checks = tracer.checks if tracer.checks.findings else None
+        return Trace(self._signature, program, list(tracer.variables), tracer.generators, *facts, checks)
 
     def _in_parts(self, inputs: list[Tensor], parts: int) -> tuple[Any, list[Write]]:
         """Call `build` on each part of the batch, and join what it returns. See `Trace.outputs`."""

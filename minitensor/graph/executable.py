@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -29,6 +30,13 @@ def prices_of(nodes: Sequence[Node]) -> dict[Node, Price]:
     return {node: Price(rates[node.specs[0].device].seconds(call), call.workspace_size) for node, call in calls}
 
 
+def _with_origin(call: Call, node: Node) -> Call:
+    """It is prepared again, as a GPU's launch holds the tag by which its fault is known."""
+    if not (node.origin and call.op.fault):
+        return call
+    return runtime.plain_executor(call.outputs[0].device).prepare(replace(call, origin=node.origin))
+
+
 class Routine:
     """A list of nodes, with its prepared calls and its `MemoryPlan`."""
 
@@ -42,7 +50,8 @@ class Routine:
     ) -> None:
         self.nodes = nodes
         prepared = [call_on(node.op, node.attrs, node.inputs) for node in nodes]
-        self.calls, self._operands = [call for call, _ in prepared], [operands for _, operands in prepared]
+        self.calls = [_with_origin(call, node) for (call, _), node in zip(prepared, nodes, strict=True)]
+        self._operands = [operands for _, operands in prepared]
         for node, call in zip(nodes, self.calls, strict=True):
             if any(now.dtype is not traced.dtype for now, traced in zip(call.outputs, node.specs, strict=False)):
                 raise RuntimeError(f"{node.op.name}: the default dtype has changed since this Graph was traced")

@@ -135,6 +135,8 @@ class Graph:
                     outputs, made = outputs
                     arguments.repeat(writes, parts, iter(made))
                 plan.guard.repeat_changes()
+                if checks := plan.trace.checks:
+                    checks.read(report.pop())
                 if members.training.trainers:
                     members.training.finish_step(report)
         return outputs
@@ -147,6 +149,8 @@ class Graph:
     def _plan_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[GraphPlan, list[Tensor], list[float]]:
         mode.current().interceptor.on_change("calling a Graph", (self,))
         (signature, inputs), (rates, built_in) = signature_of(args, kwargs), self._members.training.rates()
+        if (detector := mode.EAGER.detector) and type(self).build is not Graph.build:  # a loaded plan has no checks
+            signature = signature._replace(rest=(*signature.rest, "detect_anomaly", detector.checks_nan))
         plan = self._found_or_compiled(args, kwargs, signature, built_in)
         # Whether a write reaches an input can depend on its strides, as `contiguous()` and `reshape()` may copy it.
         if not all(inputs[place]._spec.is_contiguous for place in plan.trace.written_inputs):

@@ -55,6 +55,7 @@ class Node:
     phase: Phase = "forward"
     scope: str = ""  # the module that it was traced in
     is_recomputed: bool = False  # so that it is never merged with its original
+    origin: str = ""  # for the error of an op that can fault: its module, and the user's line
 
     @property
     def reads(self) -> list[Read]:

@@ -16,6 +16,7 @@ from minitensor.core import exchange
 from minitensor.core.generator import Generator
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor, wrap
+from minitensor.graph.anomalies import TracedChecks
 from minitensor.graph.arguments import Write
 from minitensor.graph.budgeting import Room, within_budget
 from minitensor.graph.guard import Guard
@@ -58,6 +59,7 @@ class Trace:
     modes: tuple[bool, ...]  # whether each of the Graph's modules was training
     writes: list[Write]  # to the containers among the arguments
     captured: list[Tensor]  # the tensors from outside that it uses
+    checks: TracedChecks | None = None  # of `detect_anomaly`. With them, the last result has their flags
 
 
 class _Environment(NamedTuple):

@@ -115,11 +115,12 @@ def _reading(op: str) -> Iterator[None]:
 
 def save(members: Members, destination: dict[str, Any] | None, with_eager: bool) -> dict[str, Any]:
     members.cache.drop_stale()
-    plans = [plan for plan in members.cache.plans() if not plan.guard.changes_more_than_modes]
+    plans = [plan for plan in members.cache.plans() if not (plan.guard.changes_more_than_modes or plan.trace.checks)]
     if not members.saves_runtime_state or not plans:
         raise RuntimeError(
             "runtime_state_dict: call enable_save_runtime_state_dict(), and then the Graph, first. "
-            "A call counts only if no attribute of its modules has changed during it, or since."
+            "A call counts only if no attribute of its modules has changed during it, or since, and "
+            "detect_anomaly was off."
         )
     encoder, in_modules = Encoder(), members.module_tensors()
     named = members.captured_tensors() | members.training_tensors() | in_modules

@@ -8,10 +8,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
+from minitensor.autograd.anomaly_mode import Detector
 from minitensor.autograd.checkpoint import checkpoint
 from minitensor.base import dtypes, mode
 from minitensor.base.callers import users_line
 from minitensor.base.devices import device
+from minitensor.base.op import Op
 from minitensor.base.spec import Drawn, make_spec
 from minitensor.core import node as autograd
 from minitensor.core.apply import apply
@@ -22,6 +24,7 @@ from minitensor.core.saved import Saved
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor, wrap
 from minitensor.core.views import CopySlices, link_of
+from minitensor.graph.anomalies import TracedChecks
 from minitensor.graph.ir import Node, Phase, Value
 from minitensor.graph.symbols import Symbol, TracedStorage, is_traced
 from minitensor.module.module import Module
@@ -65,6 +68,8 @@ class Tracer(Executor, mode.Interceptor):
         self.beginning = self.previous_call = autograd.Node((), ()).sequence
         self.on_loss: Callable[[Tensor, bool], Tensor] = lambda loss, has_gradient: loss
         self.on_grad_use: Callable[[], None] = lambda: None
+        self.checks = TracedChecks()
+        self.detect_with(mode.EAGER.detector)
         self._is_in_backward = False
         self._latest: dict[Storage, Value] = {}  # of variables
         self._owners: dict[VmStorage, Storage] = {}  # of the variables, which a call knows by their vm-side storages
@@ -74,17 +79,23 @@ class Tracer(Executor, mode.Interceptor):
     @contextmanager
     def installed(self, **changes: Any) -> Iterator[None]:
         try:
-            self.executor, self.on_inputs, self.on_node = self, self._admit, self._note_node
+            self.executor, self.on_call, self.on_node = self, self._on_call, self._note_node
             with mode.using(interceptor=self, **changes):
                 yield
         finally:  # these refer back to it, and would keep the tensors that it has seen until a collection
-            self.executor = self.on_inputs = self.on_node = None
+            self.executor = self.on_call = self.on_node = None
             self.calls.clear()
 
     def side_effect(self, what: str = mode.READING) -> NoReturn:
         raise TraceError(f"In a Graph, {what}: build() runs only once, on tensors with no values.\n  {users_line()}")
 
     refuse = side_effect
+
+    def detect_with(self, detector: Any) -> Any:
+        before = self.detector and Detector(self.checks.checks_nan)
+        self.detector = detector and self.checks
+        self.checks.checks_nan = bool(detector and detector.checks_nan)
+        return before
 
     # Tensors and values
 
@@ -100,6 +111,10 @@ class Tracer(Executor, mode.Interceptor):
 
     def _value_in(self, vm: VmStorage) -> Value:
         return vm.memory.value if type(vm) is TracedStorage else self._latest[self._owners[vm]]
+
+    def _on_call(self, op: Op, inputs: Sequence[Any], attrs: tuple[Any, ...]) -> Any:
+        self._admit(inputs)
+        return self.detector and self.detector.on_call(op, inputs, attrs)
 
     def _admit(self, inputs: Sequence[Any]) -> None:
         for x in inputs:
@@ -172,6 +187,8 @@ class Tracer(Executor, mode.Interceptor):
         phase: Phase = self.phase or ("backward" if is_rerun or current.inside == "backward" else "forward")
         scope = self._scope_in_backward if phase == "backward" and not is_rerun else self._scope
         node = Node(call.op, call.attrs, tuple(reads), (), call.outputs, phase, scope, is_rerun)
+        if call.op.fault:
+            node.origin = f", in module {scope}" * bool(scope) + f"\n  {users_line()}"
         fresh = (Value(nbytes, call.outputs[0].device, tag) for nbytes, tag in call.allocations)
         node.outputs = (*fresh, *(value.twin() for value in node.targets))
         self.nodes.append(node)
@@ -215,6 +232,8 @@ class Tracer(Executor, mode.Interceptor):
     def _note_node(self, node: Any) -> None:
         """Of autograd's. Its gradient's ops will count as those of the module that is running now."""
         self._scopes_of_nodes[node.sequence] = self._scope
+        if self.detector:
+            self.detector.on_node(node)
 
     def on_visit(self, node: Any) -> None:
         if node.sequence < self.beginning and (node.sequence > self.previous_call or _has_saved_tensors(node)):

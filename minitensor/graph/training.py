@@ -126,7 +126,10 @@ class Training:
                 "optimizer and Graph"
             )
         tracer.phase = "update"
-        skip, first = scaled.finish(), 0
+        skip = overflowed = scaled.finish()
+        if (has_nan := tracer.checks.any_error(self.device)) is not None:
+            skip = has_nan if skip is None else skip | has_nan
+        first = 0
         for optimizer, group in self.groups():
             updated = [x for x in group["params"] if x._grad is not None]
             with mode.using(interceptor=mode.EAGER):  # for those that `build` itself has thawed
@@ -147,7 +150,7 @@ class Training:
                     skips = [flag.to(where) for flag in (skip, tracer.maybe_absent.get(batch[0])) if flag is not None]
                     optimizer._update(group, batch, gradients, rates, reduce(operator.or_, skips) if skips else None)
         self.step_count().add_(1 if skip is None else ~skip)
-        return self.scaling.advance(skip, self.device)
+        return self.scaling.advance(overflowed, self.device)
 
     def finish_step(self, report: list[Tensor]) -> None:
         schedules = [schedule for _, schedule in self.trainers if schedule]

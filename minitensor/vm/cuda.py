@@ -10,7 +10,6 @@ from typing import Any
 
 from minitensor.base.devices import device
 from minitensor.base.errors import OutOfMemoryError
-from minitensor.base.op import Op
 from minitensor.memory import available
 from minitensor.memory.arena import Reservation
 from minitensor.memory.cuda import GpuMemory
@@ -48,13 +47,13 @@ class CudaExecutor(DeviceExecutor):
         self.queue.allows = partial(verdicts.allows, gpu, device.index or 0)
         self.queue.make_room = self.empty_cache
         self._aside = gpu.create_stream()  # for looking at the record without waiting for other work
-        self._tags: dict[tuple[Op, tuple[Any, ...]], int] = {}  # from 1, in order, for the calls that can fault
+        self._tags: dict[tuple[Any, ...], tuple[int, Call]] = {}  # from 1, in order, for the calls that can fault
         self._tagging, self._checking = threading.RLock(), threading.RLock()
 
     def lower(self, call: Call) -> tuple[Launch, int]:
-        op, arguments = call.op, (*call.inputs, *call.attrs)
+        key = call.op, call.inputs, call.attrs, call.origin
         with self._tagging:
-            tag = self._tags.setdefault((op, arguments), len(self._tags) + 1) if op.fault else _NO_TAG
+            tag = self._tags.setdefault(key, (len(self._tags) + 1, call))[0] if call.op.fault else _NO_TAG
         return planned(self._plan(tag), call)
 
     def workspace_size(self, call: Call) -> int:
@@ -83,9 +82,8 @@ class CudaExecutor(DeviceExecutor):
             self.gpu.clear(record, _RECORD_BYTES, stream)
         if tag == STUCK_TAG:
             raise CudaError(f"a kernel on {self.device} gave up waiting for its data, so results since are undefined")
-        op, arguments = list(self._tags)[tag - 1]
-        assert op.fault
-        error = op.fault(value, *arguments)
+        _, call = list(self._tags.values())[tag - 1]
+        error, op = call.fault(value), call.op
         error.add_note(f"{self.device} met this earlier, as it ran {op.name}; what came of that call is undefined.")
         raise error
 

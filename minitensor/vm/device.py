@@ -107,8 +107,7 @@ class DeviceExecutor(Executor):
 
     def failure(self, call: Call, value: int) -> Exception:
         """The error for a launch that returned this value."""
-        assert call.op.fault, f"{call.op.name} reported a fault but has no message for it"
-        return call.op.fault(value, *call.inputs, *call.attrs)
+        return call.fault(value)
 
     @abstractmethod
     def lower(self, call: Call) -> tuple[Launch, int]:

@@ -44,6 +44,13 @@ class Call:
     run: Callable[[Call, list[Any]], list[VmStorage]] = _unprepared  # its executor's, or a host op's own
     launch: Launch = _unprepared
     workspace_size: int = 0
+    origin: str = ""  # in a Graph, where it was traced, since no traceback will tell
+
+    def fault(self, value: int) -> Exception:
+        """The error for a bad value that its kernel met."""
+        assert self.op.fault, f"{self.op.name} reported a fault but has no message for it"
+        error = self.op.fault(value, *self.inputs, *self.attrs)
+        return type(error)(f"{error}{self.origin}") if self.origin else error
 
 
 class Usage(NamedTuple):
