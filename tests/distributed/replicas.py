@@ -136,6 +136,24 @@ def ranks_whose_models_differ_all_get_an_error():
 
 
 @check
+def synchronised_batch_norm_sees_the_batches_of_all_ranks():
+    """The ranks' batches differ in size, and in the last step one has no samples."""
+    flow.manual_seed(0)
+    alone = nn.Sequential(nn.Linear(5, 5), nn.BatchNorm1d(3, momentum=None), nn.Tanh(), nn.BatchNorm1d(3, affine=False))
+    shared = DDP(nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(alone)), bucket_cap_mb=TINY)
+    for sizes in (range(2, 2 + SIZE), range(1, 1 + SIZE), range(0, 3 * SIZE, 3)):
+        x, seed = flow.randn(2, sum(sizes), 3, 5)
+        expected, actual = alone(x), shared(x.split([*sizes])[RANK])
+        expected.backward(seed / SIZE)
+        actual.backward(seed.split([*sizes])[RANK])
+        assert_close(actual, expected.split([*sizes])[RANK], 1e-5, 1e-5)
+    for ours, theirs in zip(shared.parameters(), alone.parameters(), strict=True):
+        assert_close(ours.grad, theirs.grad, 1e-4, 1e-4)
+    for ours, theirs in zip(shared.buffers(), alone.buffers(), strict=True):
+        assert_close(ours.double(), theirs.double(), 1e-5, 1e-5)
+
+
+@check
 def ranks_equal_one_process_on_the_whole_batch():
     alone = mlp()
     whole_step, models = eager(alone), [DDP(mlp(), bucket_cap_mb=size) for size in (None, TINY)]

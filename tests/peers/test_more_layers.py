@@ -12,7 +12,7 @@ from tests.support import assert_close
 
 torch = pytest.importorskip("torch")
 
-LINES = IMAGES[:3]
+LINES, VOLUMES = IMAGES[:3], (*IMAGES, 5)
 PLAIN = "SiLU Mish ELU CELU SELU ReLU6 LeakyReLU Hardtanh Hardswish"
 ACTIVATIONS = f"{PLAIN} Hardsigmoid GELU Softplus Softsign LogSigmoid Hardshrink Softshrink Tanhshrink".split()
 
@@ -63,6 +63,22 @@ LAYERS = [
     layer("Upsample", (9, 4), None, "bilinear", True),
     layer("Upsample", None, 1.7, "bicubic", False, True),
     layer("Upsample", (3, 4, 5), None, "area", shape=(2, 3, 5, 7, 3)),
+    layer("Conv3d", 4, 6, (3, 2, 1), 2, 1, padding_mode="replicate", shape=VOLUMES),
+    layer("ConvTranspose3d", 4, 6, 3, 2, 1, 1, 2, shape=VOLUMES[1:]),
+    layer("BatchNorm3d", 4, shape=VOLUMES),
+    layer("SyncBatchNorm", 4, momentum=None, shape=VOLUMES),
+    layer("InstanceNorm3d", 4, affine=True, track_running_stats=True, shape=VOLUMES),
+    layer("MaxPool3d", 2, shape=VOLUMES),
+    layer("AvgPool3d", 3, 2, 1, shape=VOLUMES),
+    layer("AdaptiveMaxPool3d", 2, True, shape=VOLUMES),
+    layer("AdaptiveAvgPool3d", (1, None, 2), shape=VOLUMES),
+    layer("LPPool2d", 2, 3, 2),
+    layer("LocalResponseNorm", 2, 0.5),
+    layer("Unfold", (2, 3), 2, 1),
+    layer("Fold", (3, 4), 2, shape=(3, 8, 6)),
+    layer("UpsamplingNearest2d", scale_factor=2),
+    layer("UpsamplingBilinear2d", (9, 4)),
+    layer("ChannelShuffle", 2),
     layer("PixelShuffle", 2),
     layer("PixelUnshuffle", 2, shape=(3, 4, 6)),
 ]

@@ -52,7 +52,7 @@ def lp_pool3d(
 
 
 def _bad_place(value: int, zeros: Spec, *_: object) -> Exception:
-    return RuntimeError(f"max_unpool: index {value} is not among the {zeros.shape[-1]} places of an output's channel")
+    return RuntimeError(f"index {value} is not among the {zeros.shape[-1]} places of an output's channel")
 
 
 # Windows that overlap may share a maximum. As in PyTorch, each of them then gets its gradient.

@@ -49,6 +49,7 @@ def conv3d(
 ) -> Tensor:
     """Slide `weight`, [filters, channels / groups, kD, kH, kW], over volumes. `padding` may be "valid" or "same"."""
     op = "conv3d"
+    require_tensor(op, input)
     shape, groups = require_tensor(op, weight, "weight").shape, integer(op, "groups", groups)
     if len(shape) != 5 or 0 in shape[2:]:
         raise RuntimeError(f"{op}: expected a weight of shape [filters, channels, kD, kH, kW], got {list(shape)}")
@@ -89,6 +90,7 @@ def conv_transpose3d(
 ) -> Tensor:
     """The transpose of `conv3d`, with a `weight` of shape [channels, filters / groups, kD, kH, kW]."""
     op = "conv_transpose3d"
+    require_tensor(op, input)
     window, extras = transposed_window(op, 3, weight, bias, stride, padding, output_padding, groups, dilation)
     _, strides, paddings, dilations = zip(*window[1:], strict=True)
 
