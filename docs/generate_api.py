@@ -23,6 +23,7 @@ HEAD = "# API reference\n\n`make docs` writes this page from the docstrings. `he
 # What cannot have a docstring of its own.
 CASTS = {"bool": "bool", "byte": "uint8", "char": "int8", "short": "int16", "int": "int32", "long": "int64"}
 CASTS |= {"half": "float16", "bfloat16": "bfloat16", "float": "float32", "double": "float64"}
+CASTS |= {"chalf": "complex32", "cfloat": "complex64", "cdouble": "complex128"}
 DTYPE_KINDS = {"bool": "truth values", "uint8": "unsigned integers", "bfloat16": "floats with float32's range"}
 SUMMARIES = {
     "minitensor.backends.cuda.matmul": "Holds `allow_tf32`, the switch for matrix products.",

@@ -120,7 +120,7 @@ from minitensor.ops.complex.arithmetic import adjoint, angle, conj, conj_physica
 from minitensor.ops.complex.pairs import complex, imag, polar, real, view_as_complex, view_as_real
 from minitensor.ops.complex.short_time import istft, stft
 from minitensor.ops.complex.totals import vdot
-from minitensor.ops.complex.windows import bartlett_window, blackman_window, hamming_window, hann_window
+from minitensor.ops.complex.windows import bartlett_window, blackman_window, hamming_window, hann_window, kaiser_window
 from minitensor.ops.linalg.cholesky import cholesky, cholesky_inverse, cholesky_solve
 from minitensor.ops.linalg.distances import cdist, pdist
 from minitensor.ops.linalg.lu import lu_solve_for as lu_solve
@@ -746,6 +746,7 @@ __all__ = [
     "isreal",
     "istft",
     "jagged",
+    "kaiser_window",
     "kron",
     "kthvalue",
     "layer_norm",

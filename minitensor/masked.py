@@ -39,7 +39,7 @@ def _kept(op: str, input: Tensor, mask: Tensor | None) -> Tensor:
 def _filled(op: str, input: Tensor, kind: dtype | None, mask: Tensor | None, combine: str) -> Tensor:
     """The input, with what the mask leaves out replaced by a value that does not count."""
     kept, x = _kept(op, input, mask), input.to(kind)
-    return where(kept, x, x.new_full((), identity(combine, x.dtype.name)))
+    return where(kept, x, x.new_full((), identity(combine, x.dtype.to_real().name)))
 
 
 def sum(

@@ -11,6 +11,7 @@ from minitensor.core.generator import Generator
 from minitensor.core.grad_mode import enable_grad
 from minitensor.core.tensor import Tensor
 from minitensor.ops import random
+from minitensor.ops.complex.pairs import view_as_real
 from minitensor.ops.math import comparison
 from minitensor.ops.tensor import creation, joining
 
@@ -23,8 +24,13 @@ def _as_tuple(values: Any) -> tuple[Any, ...]:
     return tuple(values) if isinstance(values, tuple | list) else (values,)
 
 
+def _as_real(x: Tensor) -> Tensor:
+    """The two parts of a complex number count as two variables, or as two outputs."""
+    return view_as_real(x) if x.dtype.is_complex else x
+
+
 def _float_outputs(function: Callable[..., Any], inputs: Sequence[Any]) -> list[Tensor]:
-    return [x for x in _as_tuple(function(*inputs)) if isinstance(x, Tensor) and x.is_floating_point()]
+    return [_as_real(x) for x in _as_tuple(function(*inputs)) if isinstance(x, Tensor) and x.dtype.is_differentiable]
 
 
 def _variables(inputs: Sequence[Any]) -> list[Tensor]:
@@ -32,13 +38,13 @@ def _variables(inputs: Sequence[Any]) -> list[Tensor]:
 
 
 def _flat(tensors: Sequence[Tensor]) -> Tensor:
-    return joining.cat([x.detach().double().flatten() for x in tensors])
+    return joining.cat([_as_real(x.detach()).double().flatten() for x in tensors])
 
 
 def _numerical(function: Callable[..., Any], inputs: Sequence[Any], variable: Tensor, eps: float) -> list[Tensor]:
     """For each element of a variable, the derivative of all outputs. It is nudged in place, as a module may hold it."""
-    data, columns = variable.detach(), []
-    for index in itertools.product(*map(range, variable.shape)):
+    data, columns = _as_real(variable.detach()), []
+    for index in itertools.product(*map(range, data.shape)):
         value, sides = data[index].item(), []
         try:
             for nudge in (eps, -eps):
@@ -79,7 +85,7 @@ def gradcheck(
     variables = _variables(inputs)
     if not variables:
         raise ValueError("gradcheck: at least one input must require grad")
-    if any(x.dtype is not dtypes.float64 for x in variables):
+    if any(x.dtype.to_real() is not dtypes.float64 for x in variables):
         warnings.warn("gradcheck: an input is not float64, so rounding will probably fail the check", stacklevel=3)
     rows = _analytical(_float_outputs(func, inputs), variables)
     columns = [column for x in variables for column in _numerical(func, inputs, x, eps)] if rows else []
@@ -111,7 +117,7 @@ def gradgradcheck(func: Callable[..., Any], inputs: Any, grad_outputs: Any = Non
         ]
 
     def gradients(*arguments: Any) -> tuple[Any, ...]:
-        given, seeds = arguments[: len(inputs)], arguments[len(inputs) :]
+        given, seeds = arguments[: len(inputs)], [*map(_as_real, arguments[len(inputs) :])]
         return grad(differentiable_outputs(given), _variables(given), seeds, create_graph=True, allow_unused=True)
 
     return gradcheck(gradients, (*inputs, *_as_tuple(grad_outputs)), **options)

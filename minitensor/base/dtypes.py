@@ -87,7 +87,7 @@ _FLOAT_LIMITS = {
     float8_e4m3fn: (2.0**-3, 2.0**-6, 448.0),
     float8_e4m3fnuz: (2.0**-3, 2.0**-7, 240.0),
     float8_e5m2: (2.0**-2, 2.0**-14, 57344.0),
-    float8_e5m2fnuz: (2.0**-2, 2.0**-15, 57344.0),
+    float8_e5m2fnuz: (2.0**-3, 2.0**-15, 57344.0),  # PyTorch reports half of the true step
     float8_e8m0fnu: (1.0, 2.0**-127, 2.0**127),
 }
 

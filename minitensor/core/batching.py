@@ -16,7 +16,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from minitensor.base import mode
-from minitensor.base.spec import Spec, make_spec, may_overlap_itself
+from minitensor.base.op import REGISTRY
+from minitensor.base.spec import Spec, as_pairs, make_spec, may_overlap_itself
 from minitensor.core.history import detach, requires_grad_
 from minitensor.core.node import AccumulateGrad, Node
 from minitensor.core.storage import Storage
@@ -117,6 +118,10 @@ def _is_cut_off(x: Tensor) -> bool:
 
 def _viewed(whole: Tensor, spec: Spec, offset: int) -> Tensor:
     """The same view of every sample, by the steps that have the cheapest gradient."""
+    if whole.dtype.is_complex and spec.dtype is whole.dtype.to_real():
+        return _viewed(make_view(REGISTRY["view_as_real"], whole, (), True), spec, offset)
+    if spec.dtype.is_complex and whole.dtype is spec.dtype.to_real():
+        return make_view(REGISTRY["view_as_complex"], _viewed(whole, as_pairs(spec), offset), (), True)
     step, rest = divmod(whole.stride(0) * whole.itemsize, spec.dtype.itemsize)
     shape, strides = (len(whole), *spec.shape), (step, *spec.strides)
     if spec.dtype is not whole.dtype:

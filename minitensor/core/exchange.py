@@ -24,8 +24,8 @@ Result = TypeVar("Result")
 
 # NumPy lacks these two, so their values travel in wider ones. It also lacks the floats of a byte or less.
 _CARRIERS = {dtypes.bfloat16: dtypes.float32, dtypes.complex32: dtypes.complex64}
-_TINY = [kind for kind in dtypes.ALL.values() if kind.is_floating_point and kind.itemsize == 1]
-SHARED = {name: kind for name, kind in dtypes.ALL.items() if kind not in (*_CARRIERS, *_TINY)}
+UNREADABLE = [kind for kind in dtypes.ALL.values() if kind.is_floating_point and kind.itemsize == 1]
+SHARED = {name: kind for name, kind in dtypes.ALL.items() if kind not in (*_CARRIERS, *UNREADABLE)}
 
 
 def dtype_of(op: str, kind: np.dtype[Any]) -> dtypes.dtype:
@@ -98,7 +98,7 @@ def _moved(tensor: Tensor, destination: device) -> Tensor:
 
 def carrier(dtype: dtypes.dtype) -> dtypes.dtype:
     """The dtype in which NumPy holds these values."""
-    if dtype in _TINY:
+    if dtype in UNREADABLE:
         raise NotImplementedError(f"{dtype.name} values cannot be read or given; view(uint8) shows their bits")
     return _CARRIERS.get(dtype, dtype)
 

@@ -128,7 +128,8 @@ def _notes(tensor: Tensor) -> Iterator[str]:
 
 def describe(self: Tensor) -> str:
     absence = self._storage.vm.absence
-    text = _PREFIX + ("..." if self.is_meta else f"<{absence} {self._spec}>" if absence else _values(self))
+    has_no_text = self.is_meta or self.dtype in exchange.UNREADABLE
+    text = _PREFIX + ("..." if has_no_text else f"<{absence} {self._spec}>" if absence else _values(self))
     for note in _notes(self):
         fits = len(text.rpartition("\n")[2] + note) + 4 <= _options.linewidth
         text += f", {note}" if fits else f",\n{' ' * len(_PREFIX)}{note}"

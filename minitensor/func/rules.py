@@ -158,9 +158,10 @@ def _put(level: Level, call: Call, inputs: Sequence[Any]) -> Tensor:
 
 _NAMES: list[tuple[Rule, str]] = [
     (_broadcasting, "contiguous copy_ transfer index_places solve_triangular"),
+    (_broadcasting, "conj complex_mul complex_div complex_function complex_abs"),
     (_masked_fill, "masked_fill masked_fill_"),
     (_leading(), "sum prod mean amax amin any all argmax argmin norm logsumexp cumsum cumprod cummax cummin rank"),
-    (_leading(), "softmax log_softmax softmax_grad log_softmax_grad cat flip one_hot"),
+    (_leading(), "softmax log_softmax softmax_grad log_softmax_grad cat flip one_hot fft"),
     (_leading(), "gather index_select pick_label scatter scatter_ scatter_add_ scatter_reduce"),
     (_leading("diagonal"), "tril tril_ triu triu_"),
     (_leading("eps weight bias"), "layer_statistics layer_norm layer_norm_grad"),

@@ -23,7 +23,9 @@ class Conversion:
     floats_only: bool = True  # whether other tensors keep their dtypes
 
     def destination(self, x: Tensor) -> tuple[device, dtypes.dtype]:
-        is_cast = x.is_floating_point() or not self.floats_only
+        is_cast = (
+            x.is_floating_point() or not self.floats_only or (x.is_complex() and self.dtype and self.dtype.is_complex)
+        )
         return self.place(x.device), self.dtype if self.dtype and is_cast else x.dtype
 
     def __call__(self, x: Tensor) -> Tensor:

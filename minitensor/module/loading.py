@@ -97,7 +97,7 @@ def mismatch(key: str, source: object, target: Tensor, assign: bool) -> str | No
         return f'size mismatch for "{key}": the state dict has {list(source.shape)}, the model {list(target.shape)}.'
     if source.is_meta and not (assign or target.is_meta):
         return f'"{key}" is a meta tensor, which has no values to copy.'
-    if assign and target.requires_grad and not source.is_floating_point():
+    if assign and target.requires_grad and not source.dtype.is_differentiable:
         return f'"{key}" requires grad, so it cannot be assigned a tensor of {source.dtype.name}.'
     return None
 

@@ -304,7 +304,7 @@ class Module(ModuleState, Offloadable):
             return self if args[0] is Module else args[0]._of_module(self)
         wants_row_major("Module.to", memory_format)  # only checked: parameters keep their strides
         device, dtype = parse_destination("Module.to", args, device, dtype)
-        if dtype is not None and not dtype.is_floating_point:
+        if dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
             raise TypeError(f"Module.to: expected a floating-point dtype, not {dtype.name}")
         return self._convert(Conversion(lambda now: device or now, dtype, non_blocking))
 
@@ -354,7 +354,7 @@ class Module(ModuleState, Offloadable):
     def type(self, dst_type: dtypes.dtype | builtins.type | str) -> Self:
         """Cast all parameters and buffers in place, integers too, to a dtype or to a type such as `FloatTensor`."""
         place, dtype = parse_type("Module.type", dst_type)
-        if not dtype.is_floating_point and any(x.requires_grad for x in (*self.parameters(), *self.buffers())):
+        if not dtype.is_differentiable and any(x.requires_grad for x in (*self.parameters(), *self.buffers())):
             raise TypeError(f"Module.type: a tensor that requires grad cannot be cast to {dtype.name}")
         return self._convert(Conversion(place, dtype, floats_only=False))
 

@@ -143,7 +143,7 @@ def _flips(op: str, like: Tensor, p: float | Tensor, generator: Generator | None
 
 def whole_numbers(kind: dtypes.dtype) -> tuple[float, float]:
     """The range in which a dtype holds every integer."""
-    if not kind.is_floating_point:
+    if dtypes.can_cast(kind, dtypes.int64):
         return limits(kind.name)
     reach = int(2 / dtypes.finfo(kind).eps)
     return -reach, reach

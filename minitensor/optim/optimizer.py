@@ -115,7 +115,7 @@ class Optimizer(StepHooks, StateHooks, Offloadable):
         for name in self._GRAPH_KEYS:
             value = state.get(name)
             if isinstance(value, Tensor):
-                is_like_parameter = value.is_floating_point() and value.shape == parameter.shape
+                is_like_parameter = value.dtype.is_differentiable and value.shape == parameter.shape
                 fits = value.numel() == 1 if name in _SCALARS else is_like_parameter
             else:
                 fits = value is None or (name in _SCALARS and isinstance(value, int | float))
@@ -251,7 +251,7 @@ class Optimizer(StepHooks, StateHooks, Offloadable):
         return x
 
     def _checked_gradients(self, parameters: list[Any]) -> list[Tensor]:
-        if not parameters[0]._spec.dtype.is_floating_point:
+        if not parameters[0]._spec.dtype.is_differentiable:
             raise RuntimeError(f"{type(self).__name__}: cannot update a parameter of dtype {parameters[0].dtype.name}")
         return [
             x._grad if x._grad._spec is x._spec else self._fitting(x._spec, "gradient", x._grad) for x in parameters

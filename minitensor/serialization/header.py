@@ -28,8 +28,19 @@ DTYPES = {
     "BF16": dtypes.bfloat16,
     "F32": dtypes.float32,
     "F64": dtypes.float64,
+    "C64": dtypes.complex64,
+    "U16": dtypes.uint16,
+    "U32": dtypes.uint32,
+    "U64": dtypes.uint64,
+    "F8_E4M3": dtypes.float8_e4m3fn,
+    "F8_E4M3FNUZ": dtypes.float8_e4m3fnuz,
+    "F8_E5M2": dtypes.float8_e5m2,
+    "F8_E5M2FNUZ": dtypes.float8_e5m2fnuz,
+    "F8_E8M0": dtypes.float8_e8m0fnu,
 }
-CODES = {dtype: code for code, dtype in DTYPES.items()}
+# Safetensors has no code for these. Only a manifest names them, and their entries are pairs of floats, or bytes.
+TENSOR_DTYPES = DTYPES | {"C32": dtypes.complex32, "C128": dtypes.complex128, "F4_X2": dtypes.float4_e2m1fn_x2}
+CODES = {dtype: code for code, dtype in TENSOR_DTYPES.items()}
 
 CHUNK_BYTES = 1 << 20  # still in the cache for its checksum, and all that a decompressing stream has to buffer
 

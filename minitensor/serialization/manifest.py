@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from minitensor.base.spec import Spec
 from minitensor.serialization.errors import Unreadable, interpreting
-from minitensor.serialization.header import CODES, DTYPES, Header
+from minitensor.serialization.header import CODES, TENSOR_DTYPES, Header
 from minitensor.serialization.limits import natural, of_type, parse_json
 
 FORMAT = 2  # which adds objects. A file with none is written in format 1, so that earlier releases read it
@@ -75,7 +75,7 @@ def _was_rewritten(header: Header, manifest: Manifest, checksum: int) -> bool:
 
 def _as_saved(manifest: Manifest, entries: Mapping[str, Spec], checksum: int) -> dict[str, Spec] | None:
     """The entries with the dtypes that they were saved in, if all that has changed is the dtypes of whole storages."""
-    dtypes = {record["storage"]: DTYPES[record["dtype"]] for record in manifest.tensors}
+    dtypes = {record["storage"]: TENSOR_DTYPES[record["dtype"]] for record in manifest.tensors}
     if entries.keys() != manifest.crc32.keys():
         return None
     saved: dict[str, Spec] = {}
@@ -90,7 +90,7 @@ def _recast(manifest: Manifest, entries: Mapping[str, Spec]) -> Manifest:
     records = []
     for record in manifest.tensors:
         dtype = entries[manifest.storages[record["storage"]][0]].dtype
-        requires_grad = record["requires_grad"] and dtype.is_floating_point
+        requires_grad = record["requires_grad"] and dtype.is_differentiable
         records.append(record | {"dtype": CODES[dtype], "requires_grad": requires_grad})
     return manifest._replace(tensors=records)
 

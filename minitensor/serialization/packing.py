@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from minitensor.base import dtypes
 from minitensor.base.devices import CPU, device
-from minitensor.base.spec import Spec, make_spec
+from minitensor.base.spec import Spec, as_pairs, make_spec
 from minitensor.core import history
 from minitensor.core.parameter import Parameter
 from minitensor.core.pickling import rebuild
 from minitensor.core.storage import Storage, memory_of
 from minitensor.core.tensor import Tensor
-from minitensor.serialization.header import CHUNK_BYTES, CODES, DTYPES, METADATA, spec_from
+from minitensor.serialization.header import CHUNK_BYTES, CODES, DTYPES, METADATA, TENSOR_DTYPES, spec_from
 from minitensor.serialization.limits import natural, naturals, of_type
 from minitensor.serialization.structure import Found, Path, is_unicode
 from minitensor.vm.copies import row_major_copy
@@ -84,7 +84,7 @@ def pack(found: Sequence[Found]) -> Packed:
             entry, owner = _covering(group)
             name = namer.name((*paths[id(group[0])], "storage") if owner is None else paths[id(owner)])
             names.append(name)
-            entries[name] = entry
+            entries[name] = entry._replace(spec=_storable(entry.spec))
             for tensor in group:
                 spec = entry.spec.like() if tensor._spec is entry.spec else tensor._spec
                 offset = position + tensor._offset - entry.offset
@@ -92,6 +92,13 @@ def pack(found: Sequence[Found]) -> Packed:
             position += entry.spec.like().extent
         storages.append(names)
     return Packed(entries, storages, [records[id(tensor)] for tensor, _ in found])
+
+
+def _storable(spec: Spec) -> Spec:
+    """The same memory, in a dtype that safetensors has."""
+    if CODES[spec.dtype] in DTYPES:
+        return spec
+    return as_pairs(spec) if spec.dtype.is_complex else make_spec(spec.shape, dtypes.uint8, spec.device, spec.strides)
 
 
 def _end(tensor: Tensor) -> int:
@@ -172,7 +179,7 @@ def saved_devices(records: Any) -> dict[int, device]:
 
 
 def unpack(record: Any, storages: Sequence[Storage]) -> Tensor:
-    spec = spec_from(record["shape"], DTYPES[record["dtype"]])
+    spec = spec_from(record["shape"], TENSOR_DTYPES[record["dtype"]])
     storage = storages[natural(record["storage"])]
     return rebuild(
         Parameter if of_type(bool, record["parameter"]) else Tensor,

@@ -120,8 +120,8 @@ def test_the_stride_of_a_single_element_does_not_matter():
 
 @pytest.mark.parametrize("share", [flow.from_numpy, flow.from_dlpack])
 def test_other_types_are_refused_by_name(share):
-    with pytest.raises(TypeError, match=f"{share.__name__}: .*complex64"):
-        share(np.zeros(2, "complex64"))
+    with pytest.raises(TypeError, match=r"from_numpy: .*datetime64"):
+        flow.from_numpy(np.zeros(2, "datetime64[s]"))
     with pytest.raises(TypeError, match=f"{share.__name__}: .*list"):
         share([1])
 

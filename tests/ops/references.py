@@ -112,3 +112,10 @@ def random_words(seed, offset, shape):
     index = np.arange(math.prod(shape)).reshape(shape)
     a, b, c, d = philox((index, 0, offset % 2**32, offset >> 32), (seed % 2**32, seed >> 32))
     return a | (b << 32), c | (d << 32)
+
+
+def short_time_spectra(signals, window, hop):
+    """Of frames that are centred on every `hop`th sample, with the signals mirrored at their ends."""
+    padded = np.pad(signals, [(0, 0), (len(window) // 2,) * 2], "reflect")
+    frames = np.lib.stride_tricks.sliding_window_view(padded, len(window), -1)[:, ::hop]
+    return np.fft.rfft(frames * window).swapaxes(1, 2)

@@ -11,6 +11,7 @@ import torch
 import minitensor as flow
 
 TOLERANCE = {"float32": 1e-4, "float64": 1e-7, "float16": 2e-3, "bfloat16": 2e-2}  # absolute: a tenth of it
+TOLERANCE |= {"complex64": TOLERANCE["float32"], "complex128": TOLERANCE["float64"]}
 
 
 def _at(root, path):

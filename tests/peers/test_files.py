@@ -85,8 +85,7 @@ def test_a_file_without_checksums_loads():
     ("make", "cause"),
     [
         (lambda: torch.nn.Linear(1, 1), "torch.nn.modules.linear.Linear.*state_dict"),
-        (lambda: torch.ones(2, dtype=torch.complex64), "ComplexFloatStorage"),
-        (lambda: torch.zeros(2, dtype=torch.float8_e4m3fn), "torch.float8_e4m3fn"),
+        (lambda: torch.ones(2, dtype=torch.complex64).conj(), "conjugated"),
         (lambda: torch.ones(2).to_sparse(), "_rebuild_sparse_tensor"),
         (lambda: torch.ones(2)._neg_view(), "negated"),
     ],

@@ -121,8 +121,8 @@ def entry(shape=(2,), offsets=(0, 8), dtype="F32"):
 
 
 BAD_HEADERS = {
-    "tensor 'x' has dtype U16": {"x": entry([4], dtype="U16")},
-    "tensor 'x' has dtype F8_E4M3": {"x": entry([8], dtype="F8_E4M3")},
+    "tensor 'x' has dtype F4": {"x": entry([16], dtype="F4")},
+    "tensor 'x' has dtype C128": {"x": entry([1], dtype="C128")},
     r"'x'.*float32\[3\] takes 12 bytes": {"x": entry([3])},
     "truncated": {"ok": entry(), "x": entry([2**38], [8, 8 + 2**40])},
     "'x'.*too large": {"x": entry([2**40, 2**40, 0], [0, 0])},

@@ -47,7 +47,7 @@ def widen(x: Tensor) -> Tensor:
 def floating(*specs: Spec) -> dtype:
     """Integers and bools are computed in the default dtype."""
     promoted = result_dtype(*specs)
-    return promoted if promoted.is_floating_point else dtypes.default
+    return promoted if promoted.is_differentiable else dtypes.default
 
 
 def numeric(*specs: Spec) -> dtype:

@@ -11,6 +11,7 @@ from minitensor.base.spec import Spec, result_dtype
 from minitensor.core.apply import apply
 from minitensor.core.lowering import lowers
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.common.forms import overwriting
 from minitensor.ops.common.pointwise import floating, result_spec, spec_of
 from minitensor.ops.complex import formulas
@@ -115,6 +116,7 @@ def conj(input: Tensor) -> Tensor:
     return result_from(_conj(view_as_real(input))) if require_tensor("conj", input).dtype.is_complex else input
 
 
+@takes_out
 def conj_physical(input: Tensor) -> Tensor:
     """The same as `conj`, which is never lazy here."""
     require_tensor("conj_physical", input)
@@ -139,6 +141,7 @@ def adjoint(input: Tensor) -> Tensor:
     return conj(input).mT
 
 
+@takes_out
 def angle(input: Tensor) -> Tensor:
     """Each element's angle in the complex plane, from -pi to pi."""
     if (spec := require_tensor("angle", input)).dtype.is_complex:
@@ -147,6 +150,7 @@ def angle(input: Tensor) -> Tensor:
     return where(x != x, x, (x < 0).to(x.dtype) * math.pi)
 
 
+@takes_out
 def sgn(input: Tensor) -> Tensor:
     """Each element divided by its magnitude, and zero for zero."""
     if not require_tensor("sgn", input).dtype.is_complex:
@@ -221,10 +225,6 @@ def _lerp(start: Tensor, end: Tensor, weight: Any) -> Tensor:
     return start + weight * (end - start)
 
 
-def _abs(z: Tensor) -> Tensor:
-    return apply(ABS, (view_as_real(z),))
-
-
 def _define(functions: Mapping[str, Callable[..., Tensor]]) -> None:
     """Make each function the rule for the op of that name, and for its in-place form."""
     for name, function in functions.items():
@@ -240,6 +240,7 @@ _define(
         "pow": _pow,
         "lerp": _lerp,
         "add_scaled": lambda x, y, alpha: x + y * alpha,
+        "add_product": lambda x, product, beta, alpha: x * beta + product * alpha if beta else product * alpha,
         "addcmul": lambda x, a, b, value: x + a * b * value,
         "addcdiv": lambda x, a, b, value: x + a / b * value,
         "reciprocal": lambda z: 1 / z,
@@ -250,7 +251,7 @@ _define(
         "log10": lambda z: z.log() / math.log(10),
     }
 )
-lowers("abs")(lambda op, z: _abs(z))
+lowers("abs")(lambda op, z: apply(ABS, (view_as_real(z),)))
 lowers("nan_to_num")(lambda op, z, *values: result_from(apply(op, (view_as_real(z), *values))))
 
 

@@ -8,6 +8,7 @@ from minitensor.base import dtypes
 from minitensor.base.spec import dimension, dimensions, integer, integers
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.complex.dft import DFT, RealSide
 from minitensor.ops.complex.pairs import result_from, view_as_real
 from minitensor.ops.selection.rearranging import roll
@@ -82,7 +83,7 @@ def _family(name: str, kind: Kind, inverse: bool, doc: str) -> tuple[Callable[..
     for function, suffix, text in zip((one, two, many), ("", "2", "n"), docs, strict=True):
         function.__name__ = function.__qualname__ = name + suffix
         function.__doc__ = text
-    return one, two, many
+    return takes_out(one), takes_out(two), takes_out(many)
 
 
 fft, fft2, fftn = _family("fft", "complex", False, "The Fourier transform of `n` points, cut or padded with zeros.")
@@ -103,11 +104,13 @@ def _frequencies(op: str, n: int, count: int, d: float, options: Options) -> Ten
     return finished(op, (cycles / (n * d)).to(spec.dtype), options)
 
 
+@takes_out
 def fftfreq(n: int, d: float = 1.0, **options: Unpack[Options]) -> Tensor:
     """The frequency of each term of `fft`, for `n` samples that lie `d` apart."""
     return _frequencies("fftfreq", n, integer("fftfreq", "n", n), d, options)
 
 
+@takes_out
 def rfftfreq(n: int, d: float = 1.0, **options: Unpack[Options]) -> Tensor:
     """The frequency of each term of `rfft`, for `n` samples that lie `d` apart."""
     return _frequencies("rfftfreq", n, integer("rfftfreq", "n", n) // 2 + 1 if n >= 0 else n, d, options)

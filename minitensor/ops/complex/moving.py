@@ -11,7 +11,15 @@ from minitensor.base.spec import Spec, as_pairs
 from minitensor.core.apply import apply
 from minitensor.core.lowering import lowers
 from minitensor.core.tensor import Tensor
-from minitensor.ops.complex.pairs import complex, filled, pairs_of, promoted_pairs, result_from, view_as_real
+from minitensor.ops.complex.pairs import (
+    complex,
+    filled,
+    pairs_of,
+    promoted_pairs,
+    require_one_dtype,
+    result_from,
+    view_as_real,
+)
 from minitensor.ops.tensor.copies import check_fits
 
 
@@ -88,6 +96,12 @@ def _masked_fill(op: Op, x: Tensor, mask: Tensor, value: Any) -> Tensor:
     return x.copy_(result) if op.mutates else result
 
 
+@lowers("tril", "triu", "tril_", "triu_")
+def _triangle(op: Op, x: Tensor, diagonal: int) -> Tensor:
+    parts = apply(op, (view_as_real(x).movedim(-1, 0), diagonal))
+    return x if op.mutates else result_from(parts.movedim(0, -1))
+
+
 def _for_each_part(index: Tensor) -> Tensor:
     return index[..., None].expand(*index.shape, 2)
 
@@ -99,15 +113,14 @@ def _gather(op: Op, x: Tensor, index: Tensor, dim: int) -> Tensor:
     return result_from(apply(op, (view_as_real(x), _for_each_part(index)), (dim,)))
 
 
-@lowers("take")
+@lowers("take", "masked_scatter")
 def _take(op: Op, x: Tensor, index: Tensor, *span: int) -> Tensor:
     return result_from(apply(op, (view_as_real(x), index), span))
 
 
 @lowers(*(f"index_{verb}{mark}" for verb in ("put", "copy", "add", "fill") for mark in ("", "_")))
 def _put(op: Op, x: Tensor, index: Tensor, source: Any, *attrs: Any) -> Tensor:
-    if isinstance(source, Tensor) and source.dtype is not x.dtype:
-        raise RuntimeError(f"{op.name}: the dtypes must be the same, not {x.dtype.name} and {source.dtype.name}")
+    require_one_dtype(op, x, source)
     if not x.dtype.is_complex:
         return apply(op, (x, index, _for_real(op, source, x.dtype)), attrs)
     written = apply(op, (view_as_real(x), index, pairs_of(source, x.dtype, x.device)), attrs)

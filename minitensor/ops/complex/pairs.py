@@ -13,6 +13,7 @@ from minitensor.base.op import Op
 from minitensor.base.spec import Spec, as_pairs, broadcast, make_spec, result_dtype
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.common.pointwise import spec_of
 from minitensor.ops.tensor.creation import factory
 from minitensor.ops.tensor.joining import stack
@@ -93,6 +94,12 @@ def promoted_pairs(*operands: Any, place: device = CPU) -> list[Tensor]:
     return [pairs_of(x, kind, place) for x in operands]
 
 
+def require_one_dtype(op: Op, *operands: Any) -> None:
+    """For an op that does not promote its tensors."""
+    if len(names := dict.fromkeys(x.dtype.name for x in operands if isinstance(x, Tensor))) > 1:
+        raise RuntimeError(f"{op.name}: the dtypes must be the same, not {' and '.join(names)}")
+
+
 def real(input: Tensor) -> Tensor:
     """A view of the real parts. A tensor that is not complex comes back as it is."""
     return view_as_real(input)[..., 0] if require_tensor("real", input).dtype.is_complex else input
@@ -115,12 +122,14 @@ def _common_shape(op: str, **parts: Tensor) -> tuple[int, ...]:
         raise RuntimeError(f"{op}: {error}") from None
 
 
+@takes_out
 def complex(real: Tensor, imag: Tensor) -> Tensor:
     """`real + 1j * imag`, for two floating-point tensors of one dtype."""
     shape = _common_shape("complex", real=real, imag=imag)
     return result_from(stack([real.expand(shape), imag.expand(shape)], -1))
 
 
+@takes_out
 def polar(abs: Tensor, angle: Tensor) -> Tensor:
     """The complex numbers with these magnitudes and angles."""
     _common_shape("polar", abs=abs, angle=angle)

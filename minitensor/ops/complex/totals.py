@@ -1,4 +1,4 @@
-"""The rules for sums, products and matrix products of complex numbers."""
+"""The rules for sums, products, matrix products and convolutions of complex numbers."""
 
 import math
 from typing import Any
@@ -8,8 +8,9 @@ from minitensor.base.op import Op
 from minitensor.core.apply import apply
 from minitensor.core.lowering import lowers
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.complex.arithmetic import conj
-from minitensor.ops.complex.pairs import result_from, view_as_real
+from minitensor.ops.complex.pairs import complex, require_one_dtype, result_from, view_as_real
 from minitensor.ops.math.matmul import dot
 from minitensor.ops.tensor.joining import cat, stack
 
@@ -50,11 +51,10 @@ def _cumprod(op: Op, x: Tensor, dim: int, reverse: bool) -> Tensor:
     return result
 
 
-@lowers("matmul", "mm", "bmm", "dot")
+@lowers("matmul", "mm", "bmm", "mv", "dot")
 def _matmul(op: Op, a: Tensor, b: Tensor) -> Tensor:
     """One real product: a row of pairs, times a matrix in which each number has become a block of 2 x 2."""
-    if a.dtype is not b.dtype:
-        raise RuntimeError(f"{op.name}: the dtypes must be the same, not {a.dtype.name} and {b.dtype.name}")
+    require_one_dtype(op, a, b)
     real, imag = view_as_real(b if b.ndim > 1 else b[:, None]).unbind(-1)
     blocks = stack([stack([real, imag], -1), stack([-imag, real], -1)], -3).flatten(-2).flatten(-3, -2)
     with mode.using(autocast=None):
@@ -64,10 +64,26 @@ def _matmul(op: Op, a: Tensor, b: Tensor) -> Tensor:
 
 @lowers("linear")
 def _linear(op: Op, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    require_one_dtype(op, x, bias)
     product = _matmul(op, x, weight.mT)
     return product if bias is None else product + bias
 
 
+@lowers("conv2d", "conv_transpose2d")
+def _convolve(op: Op, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    bias, attrs = (rest[0], rest[1:]) if op.name == "conv2d" else (None, rest)
+    require_one_dtype(op, x, weight, bias)
+
+    def product(image: Tensor, filters: Tensor) -> Tensor:
+        with mode.using(autocast=None):
+            return apply(op, (image, filters, None)[: len(op.inputs.split())], attrs)
+
+    (a, b), (c, d) = view_as_real(x).unbind(-1), view_as_real(weight).unbind(-1)
+    result = complex(product(a, c) - product(b, d), product(a, d) + product(b, c))
+    return result if bias is None else result + bias[:, None, None]
+
+
+@takes_out
 def vdot(input: Tensor, other: Tensor) -> Tensor:
     """`dot`, with the first vector conjugated."""
     require_tensor("vdot", input)

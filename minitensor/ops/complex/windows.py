@@ -7,6 +7,7 @@ from typing import Unpack
 from minitensor.base import dtypes
 from minitensor.base.spec import integer
 from minitensor.core.tensor import Tensor
+from minitensor.ops.math.bessel import i0e
 from minitensor.ops.tensor.creation import Options, arange, finished, ones, requested_spec
 
 
@@ -46,3 +47,13 @@ def blackman_window(window_length: int, periodic: bool = True, **options: Unpack
 def bartlett_window(window_length: int, periodic: bool = True, **options: Unpack[Options]) -> Tensor:
     """A triangle, from 0 to 1 and back."""
     return _window("bartlett_window", window_length, periodic, options, lambda x: 1 - x.abs())
+
+
+def kaiser_window(window_length: int, periodic: bool = True, beta: float = 12.0, **options: Unpack[Options]) -> Tensor:
+    """Kaiser's window of Bessel functions. A greater `beta` leaks less, and has a wider peak."""
+
+    def height(x: Tensor) -> Tensor:
+        rise, top = abs(beta) * (1 - x * x).sqrt(), x.new_full((), abs(beta))
+        return i0e(rise) / i0e(top) * (rise - top).exp()
+
+    return _window("kaiser_window", window_length, periodic, options, height)

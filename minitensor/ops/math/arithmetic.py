@@ -223,7 +223,7 @@ def _clamp(op: Op, input: Tensor, low: Operand | None, high: Operand | None) -> 
     if low is None and high is None:
         raise RuntimeError(f"{op.name}: at least one of min and max must be given")
     kind = require_tensor(op.name, input).dtype
-    if not kind.is_floating_point and kind is not dtypes.bool_ and not (_is_float(low) or _is_float(high)):
+    if dtypes.can_cast(kind, dtypes.int64) and kind is not dtypes.bool_ and not (_is_float(low) or _is_float(high)):
         # The bounds are read in the tensor's dtype, where those out of its range would wrap.
         lowest, highest = limits(kind.name)
         low = max(low, lowest) if isinstance(low, int) else low

@@ -11,7 +11,7 @@ from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.common.forms import cast_as_for, overwriting
-from minitensor.ops.common.pointwise import Number, as_number, floating_input, pointwise, widen
+from minitensor.ops.common.pointwise import Number, as_complex_number, floating_input, pointwise, widen
 from minitensor.ops.math.matmul import MATMUL, MM, UNROUNDED_MATMUL, linear, mm
 from minitensor.ops.tensor.joining import stack
 from minitensor_kernels import expression
@@ -55,7 +55,7 @@ def _added(op: str, input: Tensor, product: Tensor, kind: dtype, beta: Number, a
     if input.dtype is not kind or input.ndim > product.ndim or any(a not in (1, b) for a, b in sizes):
         rounded = product._spec.like(dtype=kind)
         raise RuntimeError(f"{op}: an input of {input._spec} does not fit a product of {rounded}")
-    return apply(ADD_PRODUCT, (input, product, as_number(op, beta), as_number(op, alpha)))
+    return apply(ADD_PRODUCT, (input, product, as_complex_number(op, beta), as_complex_number(op, alpha)))
 
 
 def _check_product(op: str, a: Tensor, b: Tensor) -> None:

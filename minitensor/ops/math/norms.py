@@ -87,8 +87,10 @@ def matrix_norm(
     if len(dims := dimensions("matrix_norm", dim, x.ndim)) != 2:
         raise RuntimeError(f"matrix_norm: expected two dimensions, got {dim}")
     if ord == "fro":
-        return vector_norm(x, 2, dims, keepdim, dtype=dtype)
+        return vector_norm(x, 2, dims, keepdim, dtype=dtype and x.dtype)
     if ord in ("nuc", 2, -2):
+        if A.dtype.is_complex:
+            raise NotImplementedError(f"matrix_norm: the order {ord!r} is not implemented for complex numbers")
         values = x.movedim(dims, (-2, -1)).double().svd(compute_uv=False).S
         result = vector_norm(values, 1 if ord == "nuc" or (ord == 2 and not values.shape[-1]) else ord * math.inf, -1)
         return (with_kept_dims(result, x, dims) if keepdim else result).to(x.dtype)

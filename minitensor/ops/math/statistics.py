@@ -49,7 +49,7 @@ def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
 
 
 def _mean_beside(spread: Tensor, input: Tensor, dim: Dims, keepdim: bool) -> tuple[Tensor, Tensor]:
-    return spread.to(input.dtype), input.mean(None if isinstance(dim, bool) else dim, keepdim)
+    return spread.to(input.dtype.to_real()), input.mean(None if isinstance(dim, bool) else dim, keepdim)
 
 
 @numpy_keywords
@@ -267,7 +267,7 @@ def _covariances(
     total = weights.sum()
     deviations = x - (x * weights).sum(1, keepdim=True) / total
     freedom = total - correction * (1 if aweights is None else (weights * importance).sum() / total)
-    return (deviations * weights) @ deviations.mT / freedom.clamp(min=0)
+    return (deviations * weights) @ deviations.mH / freedom.real.clamp(min=0)
 
 
 def cov(

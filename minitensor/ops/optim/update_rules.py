@@ -86,7 +86,7 @@ def _by_step(name: str, formula: Callable[..., Sequence[Expr]], outputs: str, ra
 
 
 def _numbers(op: Op, parameter: Tensor, *operands: Any) -> Sequence[Tensor]:
-    return apply(op, operands, (dtypes.widened(parameter._spec.dtype),))
+    return apply(op, operands, (dtypes.widened(parameter._spec.dtype.to_real()),))
 
 
 def _correction(beta: Expr, step: Expr) -> Expr:

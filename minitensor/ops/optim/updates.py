@@ -11,8 +11,11 @@ from typing import Any, NamedTuple
 from minitensor.base import dtypes
 from minitensor.base.op import Op, Order
 from minitensor.base.spec import Spec
+from minitensor.core.apply import apply
+from minitensor.core.lowering import lowers
 from minitensor.core.tensor import Tensor
 from minitensor.ops.common.pointwise import floats_only
+from minitensor.ops.complex.pairs import view_as_real
 from minitensor.ops.optim.foreach import Scalar, check_scalars, read_scalars
 from minitensor_kernels.dtypes import widened
 from minitensor_kernels.expression import Buffer, Call, Expr
@@ -97,6 +100,14 @@ def _own(rate: Expr | None, place: int) -> Any:
     return rate.slice(0, place, 1).reshape() if isinstance(rate, Buffer) and rate.shape else rate
 
 
+def _on_each_part(op: Op, *given: Any) -> Any:
+    """The two parts of a complex parameter are updated as two real ones."""
+    count = len(given) - len(op.attrs.split())
+    operands = [view_as_real(x) if isinstance(x, Tensor) and x.dtype.is_complex else x for x in given[:count]]
+    apply(op, operands, given[count:])
+    return given[0]
+
+
 def update_op(name: str, formula: Callable[..., Sequence[Expr]], flags: str = "", scalars: int = 0) -> Op:
     """The record of an update. `formula(element, *rates, *flags)` gives the new parameter and the new state.
 
@@ -122,6 +133,7 @@ def update_op(name: str, formula: Callable[..., Sequence[Expr]], flags: str = ""
         plan.map_each(updates)
         plan.map_each(of_numbers)
 
+    lowers(name)(_on_each_part)
     return Op(
         name,
         "*operands",

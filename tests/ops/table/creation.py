@@ -87,7 +87,7 @@ REFUSALS = [
     Refusal(lambda f: f.zeros(2, size=(2,)), TypeError, "zeros: .*twice"),
     Refusal(lambda f: f.ones(2**40, 2**40), RuntimeError, f"ones: .*{2**40}.*too large"),
     Refusal(lambda f: f.ones([1] * 65), RuntimeError, "ones: .*64 .*65"),
-    Refusal(lambda f: f.ones(2, dtype=float), TypeError, "ones: .*float"),
+    Refusal(lambda f: f.ones(2, dtype=str), TypeError, "ones: .*str"),
     Refusal(lambda f: f.ones(2, shape=3), TypeError, "ones.*'shape'"),
     Refusal(lambda f: f.ones(2, dtype=f.int64, requires_grad=True), RuntimeError, "int64"),
     Refusal(lambda f: f.empty_strided((2, 3), (1,)), RuntimeError, r"empty_strided: .*\[2, 3\].*\[1\]"),
