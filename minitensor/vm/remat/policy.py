@@ -50,6 +50,8 @@ class Policy:
         self.position = 0.0  # the clock during forward, and during backward how far back it has come
         # By whether they are roots, and by their class of cost.
         self._queues: defaultdict[tuple[bool, int], list[tuple[float, int, Value]]] = defaultdict(list)
+        # Those to be filed before the next choice, each with the schedule's time. Most are gone before there is one.
+        self._unfiled: dict[Value, float] = {}
 
     def note(self, what: object, inputs: Sequence[Value], outputs: Sequence[Value], seconds: float, mode: Mode) -> None:
         """The program makes a call."""
@@ -67,18 +69,31 @@ class Policy:
 
     # The queues
 
-    def enqueue(self, value: Value, cost: float | None = None) -> None:
+    def enqueue(self, value: Value) -> None:
         """Make a resident value a candidate, or enqueue it again after a change."""
-        self.dequeue(value)
         if value.piece is not None and value.size and not value.loans:
-            if cost is None:
-                cost = self._storing_cost(value)
-                cost = min(cost, value.recipe.seconds) if value.recipe and not value.is_clean else cost
-            time = (self.schedule.next_read(value) or self.schedule.now) if value.is_root else value.stamp
-            value.entry = queue, _ = (value.is_root, _class_of(cost, value)), time
-            insort(self._queues[queue], (time, value.serial, value))
+            self._unfiled[value] = self.schedule.now
+        else:
+            self.dequeue(value)
 
     def dequeue(self, value: Value) -> None:
+        self._unfiled.pop(value, None)
+        self._take_from_queue(value)
+
+    def _file_newcomers(self) -> None:
+        for value, then in self._unfiled.items():
+            cost = self._storing_cost(value)
+            cost = min(cost, value.recipe.seconds) if value.recipe and not value.is_clean else cost
+            self._file(value, cost, then)
+        self._unfiled.clear()
+
+    def _file(self, value: Value, cost: float, last_use: float) -> None:
+        self._take_from_queue(value)
+        time = (self.schedule.next_read(value) or last_use) if value.is_root else value.stamp
+        value.entry = queue, _ = (value.is_root, _class_of(cost, value)), time
+        insort(self._queues[queue], (time, value.serial, value))
+
+    def _take_from_queue(self, value: Value) -> None:
         if value.entry is not None:
             queue, time = value.entry
             entries = self._queues[queue]
@@ -129,13 +144,14 @@ class Policy:
                         break
 
     def choose(self, needed: Container[Value]) -> Choice | None:
+        self._file_newcomers()
         while best := min(self._ends(needed), default=None):
             _, _, distance, value = best
             storing, replaying = self._storing_cost(value), math.inf if value.is_clean else self.replay_cost(value)
             cost, (_, number) = min(storing, replaying), value.entry[0]
             if _class_of(cost, value) <= number:
                 return Choice(value, cost, distance, replaying < storing)
-            self.enqueue(value, cost)
+            self._file(value, cost, self.schedule.now)
         return None
 
 
