@@ -1,6 +1,6 @@
 """Data sets of (image, label) pairs."""
 
-from minitensor.vision.labelled import GeneratedPatterns, IDXDataset, ImageFolder, LabelledImages
+from minitensor.vision.labelled import DatasetFolder, GeneratedPatterns, IDXDataset, ImageFolder, LabelledImages
 from minitensor.vision.standard_sets import CIFAR10, CIFAR100, KMNIST, MNIST, FakeData, FashionMNIST
 
 __all__ = [
@@ -8,6 +8,7 @@ __all__ = [
     "CIFAR100",
     "KMNIST",
     "MNIST",
+    "DatasetFolder",
     "FakeData",
     "FashionMNIST",
     "GeneratedPatterns",

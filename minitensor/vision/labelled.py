@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +63,47 @@ class LabelledImages(Dataset[tuple[Any, Any]]):
         )
 
 
-class ImageFolder(LabelledImages):
+class DatasetFolder(LabelledImages):
+    """The files `root/<class>/**/<file>`, as `loader` reads them. Hidden files and folders are passed over."""
+
+    def __init__(
+        self,
+        root: StrPath,
+        loader: Callable[[str], Any],
+        extensions: str | Sequence[str] | None = None,
+        transform: Transform = None,
+        target_transform: Transform = None,
+        is_valid_file: Callable[[str], bool] | None = None,
+        allow_empty: bool = False,
+    ) -> None:
+        if (extensions is None) == (is_valid_file is None):
+            raise ValueError("DatasetFolder: give either extensions or is_valid_file")
+        endings = (extensions,) if isinstance(extensions, str) else tuple(extensions or ())
+        is_wanted = is_valid_file or (lambda path: path.lower().endswith(endings))
+        self.root, self.loader, self.extensions = os.path.expanduser(root), loader, extensions
+        classes, labels = self.find_classes(self.root)
+        if not classes:
+            raise FileNotFoundError(f"{self.root} has no class folders: images belong in {self.root}/<class>/")
+        self.samples: list[tuple[str, int]] = []
+        self.imgs = self.samples
+        for name, label in sorted(labels.items()):
+            paths = list(filter(is_wanted, files_below(self.root, name)))
+            if not paths and not allow_empty:
+                raise FileNotFoundError(f"the class folder {os.path.join(self.root, name)} has no images")
+            self.samples += [(path, label) for path in paths]
+        super().__init__(classes, [label for _, label in self.samples], transform, target_transform)
+        self.class_to_idx = labels
+
+    def find_classes(self, directory: str) -> tuple[list[str], dict[str, int]]:
+        """The names of the class folders, and each one's label. A subclass may choose others."""
+        classes = subfolders(directory)
+        return classes, {name: label for label, name in enumerate(classes)}
+
+    def image(self, index: int) -> Any:
+        return self.loader(self.samples[index][0])
+
+
+class ImageFolder(DatasetFolder):
     """The files `root/<class>/**/<image>`, as RGB Pillow images. Hidden files and folders are passed over."""
 
     def __init__(
@@ -75,21 +115,7 @@ class ImageFolder(LabelledImages):
         is_valid_file: Callable[[str], bool] | None = None,
         allow_empty: bool = False,
     ) -> None:
-        self.root, self.loader = os.path.expanduser(root), loader
-        classes = subfolders(self.root)
-        if not classes:
-            raise FileNotFoundError(f"{self.root} has no class folders: images belong in {self.root}/<class>/")
-        self.samples: list[tuple[str, int]] = []
-        self.imgs = self.samples
-        for label, name in enumerate(classes):
-            paths = list(filter(is_valid_file or is_image_file, files_below(self.root, name)))
-            if not paths and not allow_empty:
-                raise FileNotFoundError(f"the class folder {os.path.join(self.root, name)} has no images")
-            self.samples += [(path, label) for path in paths]
-        super().__init__(classes, [label for _, label in self.samples], transform, target_transform)
-
-    def image(self, index: int) -> Any:
-        return self.loader(self.samples[index][0])
+        super().__init__(root, loader, None, transform, target_transform, is_valid_file or is_image_file, allow_empty)
 
 
 def _read_split(root: str, train: bool, kind: str) -> tuple[Path, Tensor]:

@@ -35,9 +35,14 @@ def test_jitter_blends_with_the_plain_image(form, factor, name, plain):
     assert abs(levels(result) - expected).max() < (0.05 if form == "floats" else 2)
 
 
-@pytest.mark.parametrize(
-    ("form", "error"), [("floats", 0.01), ("bytes", 0.51), ("pillow", 9)]
-)  # Pillow's hue is a byte
+@pytest.mark.parametrize(("turn", "steps"), [(-0.5, 129), (-0.1, 231), (0.25, 63)])
+def test_the_hue_of_a_pillow_image_is_a_byte_that_wraps(turn, steps):
+    image = FORMS["pillow"]()
+    hsv = np.asarray(image.convert("HSV")) + np.uint8([steps, 0, 0])
+    assert T.ColorJitter(hue=(turn, turn))(image) == Image.frombytes("HSV", image.size, hsv.tobytes()).convert("RGB")
+
+
+@pytest.mark.parametrize(("form", "error"), [("floats", 0.01), ("bytes", 0.51)])
 @pytest.mark.parametrize("turn", [-0.5, -0.1, 0.25])
 def test_jitter_turns_the_hue(form, error, turn):
     def turned(pixel):
@@ -67,13 +72,17 @@ def test_rand_augment_has_fourteen_edits_in_both_directions():
     assert len(results) == 9 * 2 + 5  # five of the edits have no direction
 
 
-def test_rand_augment_treats_bytes_as_it_does_pillow_images():
-    augment = T.RandAugment(num_ops=3, interpolation=T.InterpolationMode.BILINEAR, fill=(9, 99, 199))
-    for seed in range(10):
+@pytest.mark.slow
+@pytest.mark.parametrize("policy", [T.RandAugment(1, fill=(9, 99, 199)), T.TrivialAugmentWide()])
+def test_a_policy_edits_a_batch_of_bytes_as_it_does_a_pillow_image(policy):
+    """Pillow rounds its blends in another way, and may take the other pixel where two are as near."""
+    for seed in range(40):
         flow.manual_seed(seed)
-        expected = T.PILToTensor()(augment(FORMS["pillow"]()))
+        expected = T.PILToTensor()(policy(FORMS["pillow"]())).numpy().astype(int)
         flow.manual_seed(seed)
-        assert flow.equal(augment(flow.tensor(PIXELS).expand(2, -1, -1, -1)), flow.stack([expected] * 2))
+        first, second = policy(flow.tensor(PIXELS).expand(2, -1, -1, -1))
+        assert flow.equal(first, second)
+        assert (abs(first.numpy() - expected) <= 2).mean() > 0.95
 
 
 @pytest.mark.parametrize("inplace", [False, True])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from minitensor.vision import load_image
-from minitensor.vision.datasets import ImageFolder
+from minitensor.vision.datasets import DatasetFolder, ImageFolder
 from tests.support import assert_same
 from tests.vision.files import write_image_folder
 
@@ -159,3 +159,16 @@ def test_bad_tags_do_not_spoil_an_image(tmp_path):
 def test_an_int32_tiff_is_scaled_from_the_bits_that_it_uses(tmp_path, white):
     Image.fromarray(np.array([[0, white // 5, white]], np.int32)).save(tmp_path / "a.tif")
     assert np.asarray(load_image(tmp_path / "a.tif"))[0, :, 0].tolist() == [0, 51, 255]
+
+
+def test_a_folder_of_other_files_with_classes_of_its_own_choosing(tmp_path):
+    class Chosen(DatasetFolder):
+        def find_classes(self, directory):
+            return ["c", "a"], {"c": 0, "a": 1}
+
+    for name in "a/1.TXT", "a/2.csv", "b/3.txt", "c/4.txt":
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    assert list(Chosen(tmp_path, os.path.basename, (".txt",))) == [("1.TXT", 1), ("4.txt", 0)]
+    with pytest.raises(ValueError, match="either extensions or is_valid_file"):
+        Chosen(tmp_path, os.path.basename)

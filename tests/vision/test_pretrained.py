@@ -84,6 +84,22 @@ def test_a_timm_repository(hub):
     assert loaded.class_names()[10] == "n10"
 
 
+def test_weights_name_their_categories(hub):
+    hub("microsoft/resnet-50", {}, config={"id2label": {0: "tench, Tinca tinca", 1: "goldfish"}})
+    assert models.ResNet18_Weights.DEFAULT.meta["categories"] == ["tench", "goldfish"]
+
+
+def test_models_and_weights_by_name():
+    assert models.list_models(include="resnet1*", exclude=["*2"]) == ["resnet101", "resnet18"]
+    assert models.get_model("ResNet18", num_classes=3).fc.out_features == 3
+    assert models.get_model_weights("resnet34") is models.get_model_weights(models.resnet34) is models.ResNet34_Weights
+    assert models.get_weight("ResNet50_Weights.DEFAULT") is models.ResNet50_Weights.IMAGENET1K_V2
+    with pytest.raises(ValueError, match="no model 'vgg16', only resnet18"):
+        models.get_model("vgg16")
+    with pytest.raises(ValueError, match="names none of"):
+        models.get_weight("ResNet18_Weights.IMAGENET1K_V2")
+
+
 def test_a_transformers_repository(hub):
     names = {
         "resnet.embedder.embedder.convolution.weight": "conv1.weight",
@@ -118,7 +134,7 @@ def test_a_model_takes_the_weights_that_its_name_stands_for(hub):
 
 @pytest.mark.parametrize(("name", "resized"), [("IMAGENET1K_V1", 256), ("DEFAULT", 232), ("A1_IN1K", 235)])
 def test_weights_know_their_preprocessing(name, resized):
-    assert f"Resize(size=({resized},)" in repr(models.ResNet50_Weights[name].transforms())
+    assert f"Resize(size={resized}," in repr(models.ResNet50_Weights[name].transforms())
 
 
 @pytest.mark.slow

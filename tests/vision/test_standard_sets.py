@@ -37,7 +37,7 @@ def server(monkeypatch):
         served.shutdown()
 
 
-@pytest.fixture(params=[datasets.MNIST, datasets.FashionMNIST])
+@pytest.fixture(params=[datasets.MNIST, datasets.FashionMNIST, datasets.KMNIST])
 def served_mnist(request, server, tmp_path, monkeypatch):
     origin = write_idx_folder(tmp_path / "origin", {"train": 5, "t10k": 3}, size=28, suffix=".gz")
     server.files = {name: (origin / name).read_bytes() for name, _ in request.param.resources}
@@ -125,3 +125,13 @@ def test_fake_data_depends_on_the_index_alone():
     assert (len(pairs), pairs[0][0].size, {label for _, label in pairs}) == (30, (5, 4), {0, 1, 2})
     assert pairs[7] == datasets.FakeData(30, (3, 4, 5), 3, random_offset=5)[2] != pairs[2]
     assert_same(flow.get_rng_state(), state)
+
+
+def test_cifar100_takes_the_fine_labels(tmp_path):
+    rows = np.random.default_rng(0).integers(0, 256, (2, 3072), np.uint8)
+    (folder := tmp_path / "cifar-100-python").mkdir()
+    (folder / "test").write_bytes(pickle.dumps({"data": rows, "fine_labels": [2, 0], "coarse_labels": [1, 1]}, 3))
+    (folder / "meta").write_bytes(pickle.dumps({"fine_label_names": list("abc"), "coarse_label_names": list("xy")}))
+    data = datasets.CIFAR100(tmp_path, train=False, transform=transforms.PILToTensor())
+    assert (data.classes, data.targets) == (list("abc"), [2, 0])
+    assert_same(data[1][0], rows[1].reshape(3, 32, 32))

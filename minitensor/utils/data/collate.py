@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -59,7 +60,7 @@ def _rebuilt(like: Any, path: Path, part: Callable[[Any], Any]) -> Any:
     if len(path) >= MAX_DEPTH:
         raise ValueError(f"a sample is nested more than {MAX_DEPTH} deep, or contains itself")
     if isinstance(like, Mapping):
-        result: Any = copy.copy(like) if isinstance(like, dict) else {}
+        result: Any = copy.copy(like) if isinstance(like, dict | UserDict) else {}
         for key in like:
             result[key] = part(key)
         return result

@@ -52,6 +52,7 @@ class DataLoader(Generic[Sample]):
 
     # The samplers are built from these, and would not follow a change.
     _FIXED = "dataset", "batch_size", "drop_last", "sampler", "batch_sampler"
+    __initialized = True  # subclasses written for PyTorch, as timm's is, clear this while they wrap the sampler
 
     _seeds: Mapping[str, int] = MappingProxyType({})  # by these, ranks tell whether their data sets were seeded alike
 
@@ -122,7 +123,7 @@ class DataLoader(Generic[Sample]):
         self._seeds = self._new_progress().seeds()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._FIXED and name in vars(self):
+        if name in self._FIXED and name in vars(self) and self.__initialized:
             raise ValueError(f"DataLoader: {name} cannot be changed; make a new loader")
         super().__setattr__(name, value)
 

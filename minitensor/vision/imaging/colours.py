@@ -120,7 +120,7 @@ def adjust_hue(img: Image, hue_factor: float) -> Image:
     if isinstance(img, Tensor):
         return through_floats(img, lambda values: _turned(values, hue_factor))
     unchanged = list(range(256))
-    moved = [(value + round(255 * hue_factor)) % 255 for value in unchanged]  # Pillow's whole turn is 255
+    moved = [(value + int(255 * hue_factor)) % 256 for value in unchanged]  # it wraps as a byte does, in torchvision
     turned = img.convert("HSV").point(moved + unchanged * 2).convert("RGB")
     if img.mode == "RGBA":
         turned.putalpha(img.getchannel("A"))

@@ -128,12 +128,11 @@ def affine(
 
 
 def _room_for(turn: Map, height: int, width: int) -> tuple[int, int]:
-    """The height and width that hold an image which was turned about its middle."""
-    cos, sin = abs(turn[0][0]), abs(turn[0][1])
-    if not cos:
+    """The height and width that hold a turned image, counted in the whole pixels that Pillow would count."""
+    if not turn[0][0]:
         return width, height
-    reaches = (height, height * cos + width * sin), (width, width * cos + height * sin)
-    rows, columns = (math.ceil((side + reach) / 2) - math.floor((side - reach) / 2) for side, reach in reaches)
+    corners = [[round(a * x + b * y + c, 6) for x in (0, width) for y in (0, height)] for a, b, c in turn[:2]]
+    columns, rows = (math.ceil(max(places)) - math.floor(min(places)) for places in corners)
     return rows, columns
 
 

@@ -1,4 +1,5 @@
-from collections import namedtuple
+import itertools
+from collections import UserDict, namedtuple
 
 import numpy as np
 import pytest
@@ -196,3 +197,28 @@ def test_a_sample_that_contains_itself_is_refused():
     sample += [sample, sample]
     with pytest.raises(ValueError, match="more than 32 deep"):
         default_collate([sample])
+
+
+def test_a_subclass_may_wrap_its_sampler_as_timms_does():
+    class Endless(DataLoader):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self._DataLoader__initialized = False
+            self.batch_sampler = itertools.cycle(self.batch_sampler)
+            self._DataLoader__initialized = True
+
+    loader = Endless(range(3), 2)
+    assert [batch.tolist() for batch in itertools.islice(loader, 3)] == [[0, 1], [2], [0, 1]]
+    with pytest.raises(ValueError, match="cannot be changed"):
+        loader.batch_sampler = None
+
+
+def test_a_batch_of_user_dicts_keeps_their_class():
+    """A tokenizer's results are such, and programs call the batch's `to`."""
+
+    class Encoding(UserDict):
+        pass
+
+    samples = [Encoding(ids=1), Encoding(ids=2)]
+    (batch,) = DataLoader(samples, 2)
+    assert (type(batch), batch["ids"].tolist(), samples[0]["ids"]) == (Encoding, [1, 2], 1)

@@ -8,7 +8,7 @@ import numpy as np
 from minitensor.base import dtypes
 from minitensor.core.tensor import Tensor
 from minitensor.vision.imaging import colours, conversion
-from minitensor.vision.imaging.images import Image
+from minitensor.vision.imaging.images import Image, is_pillow
 from minitensor.vision.transforms import composition
 from minitensor.vision.transforms.base import Params
 from minitensor.vision.transforms.v2.samples import Transform
@@ -28,11 +28,9 @@ class ToPureTensor(Identity):
 class ToImage(Transform):
     """A Pillow image or an array [H, W, C] as a tensor [C, H, W] of its own values."""
 
-    def _takes(self, part: Any) -> bool:
-        return super()._takes(part) or isinstance(part, np.ndarray)
-
     def _places(self, parts: list[Any]) -> list[int]:
-        places = super()._places(parts)
+        arrays = [place for place, part in enumerate(parts) if is_pillow(part) or isinstance(part, np.ndarray)]
+        places = arrays or super()._places(parts)
         if len(places) > 1 or (places and any(isinstance(part, Tensor) for part in parts[: places[0]])):
             raise NotImplementedError(
                 "ToImage: there are no tv_tensors to mark an image by, so later transforms take only a sample's first "

@@ -9,7 +9,7 @@ from typing import Any, TypedDict, Unpack
 
 from minitensor.base.paths import StrPath
 from minitensor.vision.preprocessing import Preprocessing
-from minitensor.vision.pretrained import load_pretrained
+from minitensor.vision.pretrained import imagenet_classes, load_pretrained
 from minitensor.vision.resnet import BasicBlock, Bottleneck, ResNet
 
 __all__ = [
@@ -41,6 +41,11 @@ class _Weights(enum.Enum):
     def transforms(self) -> Any:
         """The preprocessing to evaluate these weights with, at 224 pixels."""
         return _PREPROCESSING[self.name].transform()
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        """Holds "categories", the names of the classes. Each is the first of ImageNet's names for it."""
+        return {"categories": [names.partition(",")[0] for names in imagenet_classes()]}
 
 
 class ResNet18_Weights(_Weights):
