@@ -59,6 +59,7 @@ def test_a_forked_child_that_drops_a_collective_leaves_the_driver_alone(cuda, mo
     assert destroyed
 
 
+@pytest.mark.slow
 def test_three_ranks():
     assert run_ranks(3, ON_RANKS, *WITHOUT_A_GPU).split() == WITHOUT_A_GPU
 

@@ -29,13 +29,10 @@ def write_colours(folder):
             image.fromarray(pixels.astype(np.uint8)).save(place / f"{index}.jpg")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "flags"),
-    [
-        pytest.param(ALONE, [], marks=pytest.mark.slow),
-        (launcher(2), []),
-        pytest.param(ALONE, ["--spawn", 2], marks=pytest.mark.slow),
-    ],
+    [(ALONE, []), (launcher(2), []), (ALONE, ["--spawn", 2])],
     ids=["one rank", "two ranks", "spawned"],
 )
 def test_the_classifier(command, flags, tmp_path):

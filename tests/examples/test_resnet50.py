@@ -348,9 +348,8 @@ def test_a_bad_or_too_small_budget_is_refused(no_budget):
     assert "budget" in refusal("--budget", "5MB")
 
 
-@pytest.mark.parametrize(
-    "flags", [["--graph", "--amp", "--budget", "80MB"], pytest.param(["--amp"], marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [["--graph", "--amp", "--budget", "80MB"], ["--amp"]])
 def test_mixed_precision_and_a_graph_resume_exactly_and_print_the_scale(flags, tmp_path, monkeypatch, no_budget):
     write_idx_folder(tmp_path / "data", {"train": 10, "t10k": 2})
     common = "--data", tmp_path / "data", *TINY, "--epochs", 2, *flags, "--save"

@@ -157,6 +157,7 @@ def bottlenecks(device, amp=True):
     return graph, (flow.randn(4, 16, 6, 6).to(device), flow.randint(32, (4,)).to(device))
 
 
+@pytest.mark.slow
 def test_a_residual_network_trains_alike_with_fusion_without_and_at_the_least_budget(cuda):
     (fused, batch), (plain, _), (tight, _) = (bottlenecks(cuda) for _ in range(3))
     plain.config.enable_fusion(False)

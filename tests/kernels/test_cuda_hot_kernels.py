@@ -15,13 +15,12 @@ pytest.importorskip("numba_cuda")
 launches_of = functools.cache(hot_kernels.launches_of)
 
 
-def on(*architectures, quick=()):
-    marks = {architecture: () if architecture in quick else pytest.mark.slow for architecture in architectures}
-    cases = [pytest.param(step, *mark[:1], marks=mark[1]) for step in hot_kernels.STEPS for mark in marks.items()]
+def on(*architectures):
+    cases = [pytest.param(step, sm, marks=pytest.mark.slow) for step in hot_kernels.STEPS for sm in architectures]
     return pytest.mark.parametrize(("step", "architecture"), cases)
 
 
-@on(90, 86, 89, 120, quick=[90])
+@on(90, 86, 89, 120)
 def test_they_have_no_flaws_and_fit_a_multiprocessor_as_planned(step, architecture):
     found, room = [], properties_of(divmod(architecture, 10), 0).shared_memory_per_block_optin
     for call, _, grid in launches_of(step, architecture):

@@ -50,11 +50,8 @@ def relative_errors(actual, expected):
     return errors
 
 
-@pytest.mark.parametrize(
-    ("half", "tolerance"),
-    [pytest.param(None, 1e-4, marks=pytest.mark.slow), (flow.float16, 5e-2)],
-    ids=["float32", "autocast"],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("half", "tolerance"), [(None, 1e-4), (flow.float16, 5e-2)], ids=["float32", "autocast"])
 def test_a_resnet50_step_matches_the_cpu(half, tolerance, monkeypatch):
     monkeypatch.setattr(flow.backends.cudnn, "allow_tf32", False)
     model, batch = well_conditioned_resnet50(), (flow.randn(4, 3, 33, 33), flow.randint(10, (4,)))

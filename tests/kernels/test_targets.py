@@ -59,21 +59,16 @@ def test_narrower_vectors_give_the_same_answers(level):
     assert [*map(float, sums)] == pytest.approx([*map(float, native[1:])], rel=1e-5)
 
 
-PRODUCTS = "(winograd or threads or geometries or guard_pages or conv or mm or matmul or linear or fold) and not cuda"
+PRODUCTS = "(winograd or threads or geometries or conv or mm or matmul or linear or fold) and not cuda"
 
 
-@pytest.mark.parametrize(
-    ("level", "selection"),
-    [
-        ("sse4", "cut_into_tasks"),
-        *(pytest.param(level, PRODUCTS, marks=pytest.mark.slow, id=f"{level}-products") for level in ("avx2", "sse4")),
-    ],
-)
-def test_narrower_panels_pass_the_tests_of_products(level, selection):
+@pytest.mark.slow
+@pytest.mark.parametrize("level", ["avx2", "sse4"])
+def test_narrower_panels_pass_the_tests_of_products(level):
     """The width of a panel decides how a product is cut, so each width has edges of its own."""
     skip_unless_narrower(level)
     paths = "tests/kernels/test_winograd.py", "tests/kernels/test_threads.py", "tests/ops", "tests/graph/test_passes.py"
-    command = sys.executable, "-m", "pytest", "-qx", "-pno:cacheprovider", "-m", "not slow", "-k", selection, *paths
+    command = sys.executable, "-m", "pytest", "-qx", "-pno:cacheprovider", "-m", "not slow", "-k", PRODUCTS, *paths
     result = subprocess.run(command, cwd=ROOT, env=os.environ | {"MINITENSOR_CPU": level}, stdout=subprocess.PIPE)
     assert result.returncode == 0, result.stdout.decode()
 

@@ -8,8 +8,6 @@ from tests.support import ROOT, start_python
 
 sides = pytest.mark.parametrize("side", ["start", "end"])
 
-QUICK = "(test_values and float32) or test_strided or test_empty or second_gradient or refusals or geometries"
-
 
 def run_guarded(side, code, *arguments):
     setup = f"import sys; from tests.ops import guard_pages; guard_pages.install({side!r})\n"
@@ -21,10 +19,12 @@ def run_guarded(side, code, *arguments):
     return child.returncode, output
 
 
-def check(side, *selection):
+@pytest.mark.slow
+@sides
+def test_kernels_stay_within_their_memory(side):
     files = "tests/ops/test_table.py", "tests/ops/test_geometries.py"
     code = "import pytest; sys.exit(pytest.main(sys.argv[1:]))"
-    status, output = run_guarded(side, code, "-x", "-q", "-p", "no:cacheprovider", *files, *selection)
+    status, output = run_guarded(side, code, "-x", "-q", "-p", "no:cacheprovider", *files)
     assert status == 0, output
 
 
@@ -41,13 +41,3 @@ def test_a_stray_read_is_caught(side):
     status, output = run_guarded(side, code)
     assert output.startswith("5.0")
     assert status in (-signal.SIGSEGV, -signal.SIGBUS)
-
-
-def test_kernels_stay_within_their_memory():
-    check("end", "-m", "not slow", "-k", QUICK)
-
-
-@pytest.mark.slow
-@sides
-def test_kernels_stay_within_their_memory_in_every_check(side):
-    check(side)

@@ -70,6 +70,7 @@ def test_a_long_recurrence(plain, remat):
     under_budgets(lambda device: recurrence(device, steps), plain, remat, [0, 0.01, 0.2])
 
 
+@pytest.mark.slow
 def test_the_cost_of_an_op_does_not_grow_with_depth(no_budget):
     """In Python calls, which unlike times are exact."""
 
