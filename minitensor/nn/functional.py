@@ -66,6 +66,7 @@ from minitensor.ops.nn.loss import (
     soft_margin_loss,
     triplet_margin_loss,
 )
+from minitensor.ops.nn.multi_head import multi_head_attention_forward
 from minitensor.ops.nn.padding import pad
 from minitensor.ops.nn.pooling import (
     adaptive_avg_pool1d,
@@ -148,6 +149,7 @@ __all__ = [
     "max_unpool3d",
     "mish",
     "mse_loss",
+    "multi_head_attention_forward",
     "nll_loss",
     "normalize",
     "one_hot",

@@ -104,7 +104,7 @@ from minitensor.nn.modules.pooling import (
     MaxUnpool2d,
     MaxUnpool3d,
 )
-from minitensor.nn.modules.rnn import GRU, LSTM, RNN
+from minitensor.nn.modules.rnn import GRU, LSTM, RNN, RNNBase
 from minitensor.nn.modules.rnn_cells import GRUCell, LSTMCell, RNNCell
 from minitensor.nn.modules.sync_batchnorm import SyncBatchNorm
 from minitensor.nn.modules.transformer import (
@@ -215,6 +215,7 @@ __all__ = [
     "PixelUnshuffle",
     "PoissonNLLLoss",
     "RMSNorm",
+    "RNNBase",
     "RNNCell",
     "ReLU",
     "ReLU6",

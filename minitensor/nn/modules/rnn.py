@@ -2,12 +2,14 @@
 
 import math
 import warnings
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from minitensor.base import devices, dtypes
 from minitensor.core.parameter import Parameter
 from minitensor.core.tensor import Tensor
 from minitensor.nn.modules.rnn_cells import MODES, Recurrent, State, plain_mode
+from minitensor.nn.utils.rnn import PackedSequence
 from minitensor.ops.math.matmul import linear
 from minitensor.ops.random import dropout
 from minitensor.ops.tensor.creation import empty
@@ -18,13 +20,22 @@ from minitensor.ops.tensor.joining import cat, stack
 _MOST_RUNS, _LEAST_RUN = 8, 16
 
 
-def _steps(x: Tensor) -> tuple[Tensor, ...]:
-    """`x.unbind()`, by halves. A view's gradient is as large as what it views, so one cut would cost length squared."""
-    half = len(x) // 2
-    return x.unbind() if half < 3 else _steps(x[:half]) + _steps(x[half:])
+def _steps(x: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
+    """`x.split(sizes)`, by halves. A view's gradient is as large as its base, so one cut would cost length squared."""
+    half = len(sizes) // 2
+    if half < 3:
+        return x.split(sizes)
+    rows = sum(sizes[:half])
+    return _steps(x[:rows], sizes[:half]) + _steps(x[rows:], sizes[half:])
 
 
-class _Network(Recurrent):
+def _reordered(state: State, order: Tensor | None) -> State:
+    return state if order is None else tuple(part.index_select(1, order) for part in state)
+
+
+class RNNBase(Recurrent):
+    """What `RNN`, `LSTM` and `GRU` derive from."""
+
     _defaults: ClassVar[dict[str, Any]] = {
         "proj_size": 0,
         "num_layers": 1,
@@ -80,57 +91,100 @@ class _Network(Recurrent):
     def flatten_parameters(self) -> None:
         """Does nothing. In PyTorch it lays the weights out for cuDNN."""
 
-    def _sweep(self, x: Tensor, state: State, suffix: str) -> tuple[Tensor, State]:
-        """One layer in one direction. The inputs' share of the gates is one product for each run of steps."""
-        step, recurrence = MODES[self.mode][1], self._affine(f"hh{suffix}")
-        direction, outputs = -1 if suffix.endswith("_reverse") else 1, []
-        length = max(_LEAST_RUN, math.ceil(len(x) / _MOST_RUNS))
-        for run in x.split(length)[::direction] if len(x) > length else [x]:
-            for from_input in _steps(linear(run, *self._affine(f"ih{suffix}")))[::direction]:
-                state = step(from_input, linear(state[0], *recurrence), state)
-                if self.proj_size:
-                    state = linear(state[0], getattr(self, f"weight_hr{suffix}")), state[1]
-                outputs.append(state[0])
-        return stack(outputs[::direction]), state
+    @property
+    def all_weights(self) -> list[list[Tensor]]:
+        """The weights and biases of each layer in each direction."""
+        names = ["weight_ih", "weight_hh", *["bias_ih", "bias_hh"] * self.bias, *["weight_hr"] * bool(self.proj_size)]
+        suffixes = [suffix for layer in range(self.num_layers) for suffix in self._suffixes(layer)]
+        return [[getattr(self, name + suffix) for name in names] for suffix in suffixes]
 
-    def forward(self, input: Tensor, hx: Any = None) -> tuple[Tensor, Any]:
-        is_batch = self._is_batch(input, 3)
-        x = (input.transpose(0, 1) if self.batch_first else input) if is_batch else input.unsqueeze(1)
-        if not len(x):
-            raise RuntimeError(f"{type(self).__name__}: an input of shape {list(input.shape)} has no steps")
-        sweeps = self.num_layers * len(self._suffixes(0))
-        initial = self._initial(input, hx, (sweeps, x.shape[1])[: 1 + is_batch], self.proj_size or self.hidden_size)
-        states = zip(*(part if is_batch else part.unsqueeze(1) for part in initial), strict=True)
-        finals: list[State] = []
+    def _from_inputs(self, x: Tensor, sizes: list[int], suffix: str, direction: int) -> Iterator[Tensor]:
+        """The inputs' share of the gates at each step, from one product for each run of steps."""
+        length, affine = max(_LEAST_RUN, math.ceil(len(sizes) / _MOST_RUNS)), self._affine(f"ih{suffix}")
+        runs = [sizes[start : start + length] for start in range(0, len(sizes), length)]
+        pieces = x.split([*map(sum, runs)]) if len(runs) > 1 else [x]
+        for piece, run in list(zip(pieces, runs, strict=True))[::direction]:
+            yield from _steps(linear(piece, *affine), run)[::direction]
+
+    def _sweep(self, x: Tensor, sizes: list[int], initial: State, suffix: str) -> tuple[Tensor, State]:
+        """One layer in one direction, over packed rows. Forwards sequences end as it goes, and backwards they join."""
+        step, recurrence = MODES[self.mode][1], self._affine(f"hh{suffix}")
+        projection = getattr(self, f"weight_hr{suffix}") if self.proj_size else None
+        direction, outputs, ended = -1 if suffix.endswith("_reverse") else 1, [], []
+        rows = sizes[::direction][0]
+        state = initial if rows == sizes[0] else tuple(part[:rows] for part in initial)
+        for size, from_input in zip(sizes[::direction], self._from_inputs(x, sizes, suffix, direction), strict=True):
+            if size < rows:
+                ended.append(tuple(part[size:] for part in state))
+                state = tuple(part[:size] for part in state)
+            elif size > rows:
+                state = tuple(cat([part, first[rows:size]]) for part, first in zip(state, initial, strict=True))
+            rows, state = size, step(from_input, linear(state[0], *recurrence), state)
+            if projection is not None:
+                state = linear(state[0], projection), state[1]
+            outputs.append(state[0])
+        return cat(outputs[::direction]), tuple(map(cat, zip(state, *ended[::-1], strict=True))) if ended else state
+
+    def _layers(self, x: Tensor, sizes: list[int], initial: State) -> tuple[Tensor, State]:
+        """`x` has `sizes[0]` rows for the first step, then those of the second, and so on."""
+        states, finals = zip(*initial, strict=True), list[State]()
         for layer in range(self.num_layers):
             x = dropout(x, self.dropout, self.training) if layer else x
-            outputs, ends = zip(
-                *(self._sweep(x, next(states), suffix) for suffix in self._suffixes(layer)), strict=True
-            )
-            x = cat(outputs, 2) if self.bidirectional else outputs[0]
+            sweeps = [self._sweep(x, sizes, next(states), suffix) for suffix in self._suffixes(layer)]
+            outputs, ends = zip(*sweeps, strict=True)
+            x = cat(outputs, 1) if self.bidirectional else outputs[0]
             finals += ends
-        final = tuple(stack(parts) if is_batch else cat(parts) for parts in zip(*finals, strict=True))
-        output = (x.transpose(0, 1) if self.batch_first else x) if is_batch else x.squeeze(1)
+        return x, tuple(map(stack, zip(*finals, strict=True)))
+
+    def _first_state(self, input: Tensor, hx: Any, *batch: int) -> State:
+        sweeps = self.num_layers * len(self._suffixes(0))
+        return self._initial(input, hx, (sweeps, *batch), self.proj_size or self.hidden_size)
+
+    def _of_packed(self, input: PackedSequence, hx: Any) -> tuple[PackedSequence, State]:
+        if not self._is_batch(input.data, 2):
+            raise RuntimeError(f"{type(self).__name__}: packed data must be a matrix, not {input.data._spec}")
+        sizes = input.batch_sizes.tolist()
+        initial = _reordered(self._first_state(input.data, hx, sizes[0]), input.sorted_indices)
+        data, final = self._layers(input.data, sizes, initial)
+        return input._replace(data=data), _reordered(final, input.unsorted_indices)
+
+    def _of_padded(self, input: Tensor, hx: Any) -> tuple[Tensor, State]:
+        is_batch = self._is_batch(input, 3)
+        x = (input.transpose(0, 1) if self.batch_first else input) if is_batch else input.unsqueeze(1)
+        steps, batch, _ = x.shape
+        if not steps:
+            raise RuntimeError(f"{type(self).__name__}: an input of shape {list(input.shape)} has no steps")
+        if not is_batch:
+            initial = tuple(part.unsqueeze(1) for part in self._first_state(input, hx))
+            output, final = self._layers(input, [1] * steps, initial)
+            return output, tuple(part.squeeze(1) for part in final)
+        rows, final = self._layers(x.flatten(0, 1), [batch] * steps, self._first_state(input, hx, batch))
+        output = rows.unflatten(0, (steps, batch))
+        return output.transpose(0, 1) if self.batch_first else output, final
+
+    def forward(self, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
+        output, final = self._of_packed(input, hx) if isinstance(input, PackedSequence) else self._of_padded(input, hx)
         return output, final if self.mode == "LSTM" else final[0]
 
 
-class LSTM(_Network):
+class LSTM(RNNBase):
     """Long short-term memory, over [L, N, input_size], or [N, L, input_size] with `batch_first`, or [L, input_size].
 
     A call returns the last layer's `h` at every step, and the final `(h, c)`, each [layers * directions, N, size].
-    It may be given the first `(h, c)`. With `proj_size`, `h` is projected to that size at each step.
+    It may be given the first `(h, c)`. With `proj_size`, `h` is projected to that size at each step. A
+    `PackedSequence` gives a packed output, and the state at each sequence's own end.
     """
 
     mode = "LSTM"
 
 
-class GRU(_Network):
+class GRU(RNNBase):
     """Gated recurrent units. It is called as `LSTM` is, but its state is `h` alone."""
 
     mode = "GRU"
 
 
-class RNN(_Network):
+class RNN(RNNBase):
     """Elman's network, with a `nonlinearity` of "tanh" or "relu". It is called as `GRU` is."""
 
     def __init__(

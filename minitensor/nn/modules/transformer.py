@@ -19,6 +19,12 @@ from minitensor.ops.tensor.creation import full
 Activation = Callable[[Tensor], Tensor]
 
 
+def _get_activation_fn(activation: str, layer: str = "Transformer") -> Activation:
+    if activation not in ("relu", "gelu"):
+        raise RuntimeError(f"{layer}: activation must be 'relu', 'gelu' or a function, not {activation!r}")
+    return getattr(functional, activation)
+
+
 def _attend(
     attention: Module, x: Tensor, source: Tensor, mask: Tensor | None, padding: Tensor | None, is_causal: bool
 ) -> Tensor:
@@ -51,10 +57,7 @@ class _Layer(Module):
         dtype: dtypes.dtype | None = None,
     ) -> None:
         super().__init__()
-        if not callable(activation) and activation not in ("relu", "gelu"):
-            raise RuntimeError(
-                f"{type(self).__name__}: activation must be 'relu', 'gelu' or a function, not {activation!r}"
-            )
+        activation = activation if callable(activation) else _get_activation_fn(activation, type(self).__name__)
         shared: dict[str, Any] = {"bias": bias, "device": device, "dtype": dtype}
         for name in self._attentions:
             self.add_module(name, MultiheadAttention(d_model, nhead, dropout, batch_first=batch_first, **shared))
@@ -67,7 +70,7 @@ class _Layer(Module):
         for block in blocks:
             self.add_module(f"dropout{block}", Dropout(dropout))
         self.norm_first = norm_first
-        self.activation: Activation = getattr(functional, activation) if isinstance(activation, str) else activation
+        self.activation = activation
 
     def _residual(self, x: Tensor, norm: Module, dropout: Module, block: Activation) -> Tensor:
         return x + dropout(block(norm(x))) if self.norm_first else norm(x + dropout(block(x)))
