@@ -12,3 +12,10 @@ def device(request, monkeypatch):
         monkeypatch.setattr(flow.backends.cudnn, "allow_tf32", False)
     monkeypatch.setattr(row, "DEVICE", request.param)
     return request.param
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` looks at the marks
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if hasattr(item, "callspec") and getattr(item.callspec.params.get("row"), "slow", False):
+            item.add_marker(pytest.mark.slow)

@@ -27,6 +27,7 @@ from tests.ops.checks import (
     with_gradients,
 )
 from tests.ops.table import REFUSALS, ROWS
+from tests.ops.table import row as table_row
 from tests.ops.table.row import OURS, N, tensor
 from tests.support import assert_same, run_python, to_array
 
@@ -207,7 +208,7 @@ def test_rows_have_distinct_names():
     assert len({row.name for row in ROWS}) == len(ROWS)
 
 
-def test_every_registered_op_has_a_row():
+def test_every_registered_op_has_a_row(monkeypatch):
     # Another process lists the ops, since other tests register some of their own in this one.
     registered = run_python("""
         import importlib, pkgutil, minitensor.ops
@@ -219,10 +220,14 @@ def test_every_registered_op_has_a_row():
     seen = set()
     with mode.using(observer=lambda op, *_: seen.add(op.name)):
         for row in ROWS:
+            on_meta = row.slow and row.traces  # where nothing compiles
+            monkeypatch.setattr(table_row, "DEVICE", "meta" if on_meta else "cpu")
             row.run(inputs_of(row))
             if row.in_place:
                 row.in_place(*inputs_of(row))
-            if row.has_gradient:
+            if on_meta:
+                results_and_gradients(row, with_gradients(row, inputs_of(row)))
+            elif row.has_gradient:
                 check_second_gradient(row)
     assert "conv2d" in registered
     # The row "to cpu-and-back" meets the first on CUDA alone, rows meet the second in a Graph, and the rest need ranks.

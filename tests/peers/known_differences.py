@@ -5,13 +5,13 @@ import re
 # Random or uninitialised results, of which only the shape and the dtype are compared.
 UNPREDICTABLE = re.compile(
     r"(new_)?empty.*|rand.*|.*dropout.*|.*rrelu|bernoulli|multinomial|normal|uniform|exponential|geometric|log_normal"
+    r"|cauchy|resize_|resize_as_|(svd|pca)_lowrank"
 )
 
 # A pattern for the names of ops, one for the line that describes the difference, and the reason.
 KNOWN = [
     ("topk|kthvalue|sort|(nan)?median", "^value 1", "Of equals, the first comes first. PyTorch promises no order."),
     ("argsort", "^value 0", "The sort is always stable, which PyTorch's is only on request."),
-    (r"(linalg\.)?(matrix_)?norm", "not ('nuc'|-?2)$", "These norms need singular values."),
     (r"nn\.functional\.(conv|avg_pool).*", "floating-point.*int64", "Convolution and pooling take only floats."),
     (r"nn\.functional\..*_(loss|distance)", "floating-point.*(int64|bool)", "Losses and distances take only floats."),
     (r"nn\.functional\.interpolate", "no mode 'area'", "There is no pooling over three dimensions."),

@@ -10,6 +10,7 @@ from minitensor.ops.linalg.matrices import (
     PANEL,
     block,
     diagonals,
+    dtype_for,
     first_of,
     identity,
     linking,
@@ -62,7 +63,7 @@ def _decomposed(op: str, A: Tensor, upper: bool, checks: bool) -> Cholesky:
             rows -= u[..., :start, start:stop].mT @ u[..., :start, start:]
         rows.copy_(apply(FACTOR_PANEL, (rows,)))
     info, lower = first_of(~(diagonals(u) > 0)), u.mT.tril()
-    lower = apply(CHOLESKY, (_definite(op, lower, info) if checks else lower, a)).to(A.dtype)
+    lower = apply(CHOLESKY, (_definite(op, lower, info) if checks else lower, a)).to(dtype_for(A))
     return Cholesky(lower.mT if upper else lower, info)
 
 
@@ -88,11 +89,11 @@ def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Tensor
     """The X of `A @ X = input`, where `input2` is the Cholesky factor of A."""
     op = "cholesky_solve"
     require_same_dtype(op, input=input, input2=input2)
-    return _solved(working(op, input2, "input2", square=True), working(op, input, "input"), upper).to(input.dtype)
+    return _solved(working(op, input2, "input2", square=True), working(op, input, "input"), upper).to(dtype_for(input))
 
 
 @takes_out
 def cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
     """The inverse of the matrix that has this Cholesky factor."""
     factor = working("cholesky_inverse", input, "input", square=True)
-    return _solved(factor, identity(factor, factor.shape[-1]), upper).to(input.dtype)
+    return _solved(factor, identity(factor, factor.shape[-1]), upper).to(dtype_for(input))

@@ -12,6 +12,7 @@ from minitensor.ops.linalg.matrices import (
     PANEL,
     block,
     diagonals,
+    dtype_for,
     first_of,
     identity,
     linking,
@@ -184,7 +185,7 @@ def _factor(op: str, A: Tensor, pivot: bool, checks: bool) -> FactoredWithInfo:
     factors = factored(a)
     lu = invertible(op, factors.lu, factors.info) if checks else factors.lu
     return FactoredWithInfo(
-        apply(LU, (lu, a, factors.order)).to(A.dtype), (factors.pivots[..., 0] + 1).int(), factors.info
+        apply(LU, (lu, a, factors.order)).to(dtype_for(A)), (factors.pivots[..., 0] + 1).int(), factors.info
     )
 
 
@@ -231,7 +232,7 @@ def lu_solve(LU: Tensor, pivots: Tensor, B: Tensor, *, left: bool = True, adjoin
     require_same_dtype("lu_solve", LU=LU, B=B)
     lu, b = working("lu_solve", LU, "LU", square=True), working("lu_solve", B, "B")
     x = substituted(lu, _order_of("lu_solve", LU, pivots), b if left else b.mT, bool(adjoint) == bool(left))
-    return (x if left else x.mT).to(B.dtype)
+    return (x if left else x.mT).to(dtype_for(B))
 
 
 @takes_out

@@ -40,8 +40,13 @@ def working(op: str, x: Tensor, name: str = "A", *, square: bool = False) -> Ten
     return x.to(dtypes.float64)
 
 
+def dtype_for(x: Tensor) -> dtypes.dtype:
+    """That of the results for an argument. Under autocast, half precision counts as float32."""
+    return dtypes.widened(x.dtype) if mode.is_autocasting(x.device.type) else x.dtype
+
+
 def require_same_dtype(op: str, **named: Tensor) -> None:
-    specs = {name: floating_input(op, x, name) for name, x in named.items()}
+    specs = {name: floating_input(op, x, name).like(dtype=dtype_for(x)) for name, x in named.items()}
     try:
         same_dtype(**specs)
     except RuntimeError as error:
@@ -62,7 +67,7 @@ def first_of(faulty: Tensor) -> Tensor:
 
 def can_read(x: Tensor) -> bool:
     """Whether an iteration can look at values to stop early. If not, it runs on through steps that change nothing."""
-    return executor_for(x.device).has_values
+    return executor_for(x.device).has_values and mode.current().batch is None
 
 
 def identity(like: Tensor, rows: int, columns: int | None = None) -> Tensor:

@@ -23,6 +23,8 @@ def matrix_power(input: Tensor, n: int) -> Tensor:
     shape, n = require_tensor("matrix_power", input).shape, integer("matrix_power", "n", n)
     if len(shape) < 2 or shape[-1] != shape[-2]:
         raise RuntimeError(f"matrix_power: expected square matrices, not shape {list(shape)}")
+    if input.dtype is bool_:
+        raise RuntimeError("matrix_power: not defined for bool")
     if n == 0:
         return input.masked_fill(input.new_ones((), dtype=bool_), 0) + identity(input, shape[-1])
     result = base = inv(input) if n < 0 else input.clone()

@@ -7,7 +7,15 @@ from minitensor.base.spec import Spec
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
 from minitensor.ops.common.arguments import takes_out
-from minitensor.ops.linalg.matrices import PANEL, block, identity, linking_factors, require_same_dtype, working
+from minitensor.ops.linalg.matrices import (
+    PANEL,
+    block,
+    dtype_for,
+    identity,
+    linking_factors,
+    require_same_dtype,
+    working,
+)
 from minitensor.ops.linalg.triangular import solve_triangular
 from minitensor.ops.math import comparison
 from minitensor.ops.tensor.joining import cat
@@ -114,7 +122,7 @@ def qr(A: Tensor, mode: str = "reduced") -> QR:
     count = a.shape[-2] if mode == "complete" else min(a.shape[-2:])
     q, r = orthogonalize(a.detach(), 0 if mode == "r" and not a.requires_grad else count)
     q, r = _linked(a, q, r[..., :count, :].contiguous())
-    return QR(A.new_empty(0) if mode == "r" else q.to(A.dtype), r.to(A.dtype))
+    return QR(A.new_empty(0) if mode == "r" else q.to(dtype_for(A)), r.to(dtype_for(A)))
 
 
 @takes_out
@@ -132,4 +140,4 @@ def householder_product(A: Tensor, tau: Tensor) -> Tensor:
     if tau.ndim + 1 != a.ndim or tau.shape[:-1] != a.shape[:-2] or not tau.shape[-1] <= a.shape[-1] <= a.shape[-2]:
         raise RuntimeError(f"{op}: shape {list(a.shape)} does not hold reflections for tau of shape {list(tau.shape)}")
     v, t = _combined(a[..., : tau.shape[-1]], tau.double()[..., None, :])
-    return (identity(a, *a.shape[-2:]) - v @ (t @ v[..., : a.shape[-1], :].mT)).to(A.dtype)
+    return (identity(a, *a.shape[-2:]) - v @ (t @ v[..., : a.shape[-1], :].mT)).to(dtype_for(A))

@@ -7,7 +7,7 @@ from minitensor.base.spec import integer
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
 from minitensor.ops.common.arguments import takes_out
-from minitensor.ops.linalg.matrices import linking, mirrored, require_matrices, require_same_dtype, working
+from minitensor.ops.linalg.matrices import dtype_for, linking, mirrored, require_matrices, require_same_dtype, working
 from minitensor.ops.linalg.qr import qr
 from minitensor.ops.linalg.spectra import USV, decompose, singular_values, svd_with_v
 from minitensor.ops.linalg.systems import inv_ex
@@ -59,12 +59,12 @@ def pinv(
 
     `rcond` is another name for `rtol`. With `hermitian`, only the lower triangle is read.
     """
-    return _pseudoinverse("pinv", A, atol, rcond if rtol is None else rtol, hermitian)[0].to(A.dtype)
+    return _pseudoinverse("pinv", A, atol, rcond if rtol is None else rtol, hermitian)[0].to(dtype_for(A))
 
 
 def pinverse(input: Tensor, rcond: float = 1e-15) -> Tensor:
     """`linalg.pinv`, with another default."""
-    return _pseudoinverse("pinverse", input, None, rcond, False)[0].to(input.dtype)
+    return _pseudoinverse("pinverse", input, None, rcond, False)[0].to(dtype_for(input))
 
 
 @takes_out
@@ -93,10 +93,10 @@ def lstsq(A: Tensor, B: Tensor, rcond: float | None = None, *, driver: str | Non
     x, nothing = inverse @ b, A.new_empty(0)
     has_residuals = A.shape[-2] > A.shape[-1] and (driver == "gels" or (driver != "gelsy" and bool(counts.all())))
     return LeastSquares(
-        (x[..., 0] if is_vector else x).to(A.dtype),
-        (A.double() @ x - b).square().sum(-2).to(A.dtype) if has_residuals else nothing,
+        (x[..., 0] if is_vector else x).to(dtype_for(A)),
+        (A.double() @ x - b).square().sum(-2).to(dtype_for(A)) if has_residuals else nothing,
         nothing.long() if driver == "gels" else counts.sum(-1),
-        values.to(A.dtype) if driver in ("gelsd", "gelss") else nothing,
+        values.to(dtype_for(A)) if driver in ("gelsd", "gelss") else nothing,
     )
 
 
@@ -108,10 +108,10 @@ def cond(A: Tensor, p: float | str | None = None) -> Tensor:
         return A.new_zeros(a.shape[:-2])
     if p is None or p in (2, -2):
         values = singular_values("cond", a)
-        return (values[..., -1] / values[..., 0] if p == -2 else values[..., 0] / values[..., -1]).to(A.dtype)
+        return (values[..., -1] / values[..., 0] if p == -2 else values[..., 0] / values[..., -1]).to(dtype_for(A))
     inverse, info = inv_ex(a)
     product = matrix_norm(a, p) * matrix_norm(where(info[..., None, None] == 0, inverse, 0), p)
-    return where(info == 0, product, float("inf")).to(A.dtype)
+    return where(info == 0, product, float("inf")).to(dtype_for(A))
 
 
 def svd_lowrank(A: Tensor, q: int | None = 6, niter: int | None = 2, M: Tensor | None = None) -> USV:

@@ -9,7 +9,7 @@ from minitensor.base import mode
 from minitensor.core.tensor import Tensor
 from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.linalg.jacobi import orthogonal_rows
-from minitensor.ops.linalg.matrices import diagonals, identity, linking_factors, mirrored, requiring, working
+from minitensor.ops.linalg.matrices import diagonals, dtype_for, identity, linking_factors, mirrored, requiring, working
 from minitensor.ops.linalg.qr import magnitudes, orthogonalize
 from minitensor.ops.math.comparison import where
 from minitensor.ops.tensor.joining import cat
@@ -73,7 +73,7 @@ def _eigh(op: str, A: Tensor, triangle: str) -> Eigen:
     rows = rows / rows.norm(dim=-1, keepdim=True)
     values, order = ((rows @ x) * rows).sum(-1).sort()
     vectors = rows.gather(-2, order[..., None].expand(rows.shape)).mT
-    return Eigen(*(x.to(A.dtype) for x in _linked_eigh(a, values * unit, vectors * _signs(vectors))))
+    return Eigen(*(x.to(dtype_for(A)) for x in _linked_eigh(a, values * unit, vectors * _signs(vectors))))
 
 
 @takes_out
@@ -138,7 +138,7 @@ def svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> 
     `full_matrices` makes U and Vh square, with further vectors that have no gradient.
     """
     _refuse_driver("svd", driver)
-    u, s, v = (x.to(A.dtype) for x in decompose("svd", working("svd", A), full_matrices))
+    u, s, v = (x.to(dtype_for(A)) for x in decompose("svd", working("svd", A), full_matrices))
     return SVD(u, s, v.mT)
 
 
@@ -146,7 +146,7 @@ def svd(A: Tensor, full_matrices: bool = True, *, driver: str | None = None) -> 
 def svdvals(A: Tensor, *, driver: str | None = None) -> Tensor:
     """The singular values of each matrix, from the largest down."""
     _refuse_driver("svdvals", driver)
-    return singular_values("svdvals", working("svdvals", A)).to(A.dtype)
+    return singular_values("svdvals", working("svdvals", A)).to(dtype_for(A))
 
 
 @takes_out
@@ -154,6 +154,6 @@ def svd_with_v(input: Tensor, some: bool = True, compute_uv: bool = True) -> USV
     """`linalg.svd` with `full_matrices=not some`, and V in place of Vh. Without `compute_uv`, U and V are zeros."""
     a = working("svd", input, "input")
     if compute_uv:
-        return USV(*(x.to(input.dtype) for x in decompose("svd", a, not some)))
+        return USV(*(x.to(dtype_for(input)) for x in decompose("svd", a, not some)))
     u, v = (input.new_zeros(*a.shape[:-2], size, size) for size in a.shape[-2:])
-    return USV(u, singular_values("svd", a).to(input.dtype), v)
+    return USV(u, singular_values("svd", a).to(dtype_for(input)), v)

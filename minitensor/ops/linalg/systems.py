@@ -9,7 +9,7 @@ from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.linalg.lu import factored, invertible, substituted
-from minitensor.ops.linalg.matrices import diagonals, identity, linking, require_same_dtype, working
+from minitensor.ops.linalg.matrices import diagonals, dtype_for, identity, linking, require_same_dtype, working
 from minitensor.ops.linalg.triangular import infer_solution
 from minitensor.ops.math.comparison import where
 
@@ -55,7 +55,7 @@ def _solve(op: str, A: Tensor, B: Tensor, left: bool, checks: bool) -> Solution:
     except RuntimeError as error:
         raise RuntimeError(f"{op}: {error}") from None
     lu, order, _ = factors = factored(a)
-    x = _solved(a, b, invertible(op, lu, factors.info) if checks else lu, order, not left).to(A.dtype)
+    x = _solved(a, b, invertible(op, lu, factors.info) if checks else lu, order, not left).to(dtype_for(A))
     return Solution(x[..., 0] if is_vector else x if left else x.mT, factors.info)
 
 
@@ -74,7 +74,7 @@ def solve_ex(A: Tensor, B: Tensor, *, left: bool = True, check_errors: bool = Fa
 def _invert(op: str, A: Tensor, checks: bool) -> Inverse:
     a = working(op, A, square=True)
     x, info = _solve(op, a, identity(a, a.shape[-1]), True, checks)
-    return Inverse(x.to(A.dtype), info)
+    return Inverse(x.to(dtype_for(A)), info)
 
 
 @takes_out
@@ -112,7 +112,7 @@ LOG_DET = linking("slogdet", "a lu order", {"a": _log_det_grad})
 def det(A: Tensor) -> Tensor:
     """The determinant of each matrix."""
     factors = factored(a := working("det", A, square=True))
-    return _determinant(a, factors.lu, factors.order, factors.parity).to(A.dtype)
+    return _determinant(a, factors.lu, factors.order, factors.parity).to(dtype_for(A))
 
 
 @takes_out
@@ -121,13 +121,13 @@ def slogdet(A: Tensor) -> SignAndLog:
     factors = factored(a := working("slogdet", A, square=True))
     pivots = diagonals(factors.lu)
     logarithm = apply(LOG_DET, (pivots.abs().log().sum(-1), a, factors.lu, factors.order))
-    return SignAndLog((pivots.sign().prod(-1) * factors.parity + 0.0).to(A.dtype), logarithm.to(A.dtype))
+    return SignAndLog((pivots.sign().prod(-1) * factors.parity + 0.0).to(dtype_for(A)), logarithm.to(dtype_for(A)))
 
 
 def logdet(input: Tensor) -> Tensor:
     """The logarithm of each determinant, which is NaN for a negative one."""
     sign, logarithm = slogdet(working("logdet", input, "input", square=True))
-    return (logarithm + sign.log()).to(input.dtype)
+    return (logarithm + sign.log()).to(dtype_for(input))
 
 
 def _as_square(op: str, A: Tensor, leading: int) -> Tensor:

@@ -190,7 +190,7 @@ def sum_to_size(self: Tensor, *sizes: int | Sequence[int], size: Sequence[int] |
     if added < 0 or builtins.any(ours not in (1, its) for ours, its in zip(shape, self.shape[added:], strict=True)):
         raise RuntimeError(f"sum_to_size: shape {list(shape)} does not broadcast to {list(self.shape)}")
     dims = [dim for dim, its in enumerate(self.shape) if dim < added or shape[dim - added] != its]
-    return sum(self, dims, True).view(shape) if dims else self
+    return sum(self, dims, True).view(shape) if dims or not shape else self
 
 
 def variance(op: str, x: Tensor, dim: Dims, unbiased: bool | None, keepdim: bool, correction: float | None) -> Tensor:

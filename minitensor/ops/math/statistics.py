@@ -5,6 +5,7 @@ from typing import NamedTuple, overload
 
 from minitensor.base import dtypes
 from minitensor.base.dtypes import dtype
+from minitensor.base.mode import is_autocasting
 from minitensor.base.spec import dimension, integer
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
@@ -201,6 +202,7 @@ def _fractions(op: str, q: float | Tensor, like: Tensor) -> Tensor:
 
 def _quantile(op: str, input: Tensor, q: float | Tensor, dim: int | None, keepdim: bool, interpolation: str) -> Tensor:
     spec = floating_input(op, input)
+    kind = dtypes.widened(spec.dtype) if is_autocasting(spec.device.type) else spec.dtype
     if interpolation not in (*_ROUNDINGS, "linear", "midpoint"):
         raise RuntimeError(f"{op}: there is no interpolation {interpolation!r}")
     dims = folded_dims(op, input, dim if dim is None else integer(op, "dim", dim))
@@ -218,7 +220,7 @@ def _quantile(op: str, input: Tensor, q: float | Tensor, dim: int | None, keepdi
     else:
         found = at("floor").lerp(at("ceil"), 0.5 if interpolation == "midpoint" else ranks.frac())
     shape = [1 if d in dims else size for d, size in enumerate(spec.shape) if keepdim or d not in dims]
-    return found.movedim(-1, 0).reshape((*fractions.shape, *shape)).to(spec.dtype)
+    return found.movedim(-1, 0).reshape((*fractions.shape, *shape)).to(kind)
 
 
 @takes_out

@@ -233,7 +233,8 @@ def _equal_bins(x: Tensor, count: int, ends: Sequence[float] | None) -> Tensor:
         low, high = (apply(CHECK_RANGE, (end,), ("histogram",)) for end in x.aminmax())
     else:
         low, high = (x.new_full((), end, dtype=dtypes.float64) for end in ends)
-    margin = (low == high).double() / 2
+    low, high = low.to(x.dtype), high.to(x.dtype)
+    margin = (low == high).to(x.dtype) / 2
     return (
         (low - margin).lerp(high + margin, arange(count + 1, dtype=dtypes.float64, device=x.device) / count).to(x.dtype)
     )

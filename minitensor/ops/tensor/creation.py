@@ -265,6 +265,8 @@ def logspace(start: Number, end: Number, steps: int, base: float = 10.0, **optio
     spec = _not_bool(
         "logspace", requested_spec("logspace", integer("logspace", "steps", steps), dtypes.default, options)
     )
+    if not spec.dtype.is_floating_point:  # as in PyTorch, the ends lose their fractions
+        start, end = int(start), int(end)
     exponents = linspace(start, end, steps, dtype=dtypes.float64, device=spec.device)
     return finished("logspace", (float(base) ** exponents).to(spec.dtype), options)
 

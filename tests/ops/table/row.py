@@ -100,6 +100,7 @@ class Row:
     strides: bool = False  # has PyTorch's strides
     peer: bool = True  # PyTorch gives the same values
     traces: bool = True  # False if it reads values on the host, as for a shape that depends on them
+    slow: bool = False  # all its checks are, since it compiles many kernels or is seldom used
 
     def __str__(self):
         return self.name.replace(" ", "-")
