@@ -78,8 +78,8 @@ def argmax(
     dtype: dtype | None = None,
     mask: Tensor | None = None,
 ) -> Tensor:
-    """`argmax` of the elements at which the mask holds."""
-    return _filled("argmax", input, dtype, mask, "maximum").argmax(dim, keepdim)
+    """`argmax` of the elements at which the mask holds. As in PyTorch, it has the input's dtype."""
+    return _filled("argmax", input, dtype, mask, "maximum").argmax(dim, keepdim).to(dtype or input.dtype)
 
 
 def argmin(
@@ -90,15 +90,15 @@ def argmin(
     dtype: dtype | None = None,
     mask: Tensor | None = None,
 ) -> Tensor:
-    """`argmin` of the elements at which the mask holds."""
-    return _filled("argmin", input, dtype, mask, "minimum").argmin(dim, keepdim)
+    """`argmin` of the elements at which the mask holds. As in PyTorch, it has the input's dtype."""
+    return _filled("argmin", input, dtype, mask, "minimum").argmin(dim, keepdim).to(dtype or input.dtype)
 
 
 def logsumexp(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtype | None = None, mask: Tensor | None = None
 ) -> Tensor:
-    """`logsumexp` of the elements at which the mask holds."""
-    return _filled("logsumexp", input, dtype, mask, "maximum").logsumexp(dim, keepdim)
+    """`logsumexp` of the elements at which the mask holds. As in PyTorch, it has the input's dtype."""
+    return _filled("logsumexp", input, dtype, mask, "maximum").logsumexp(dim, keepdim).to(dtype or input.dtype)
 
 
 def cumsum(input: Tensor, dim: int, *, dtype: dtype | None = None, mask: Tensor | None = None) -> Tensor:

@@ -10,7 +10,22 @@ UNPREDICTABLE = re.compile(
 
 # A pattern for the names of ops, one for the line that describes the difference, and the reason.
 KNOWN = [
-    ("topk|kthvalue|sort|(nan)?median", "^value 1", "Of equals, the first comes first. PyTorch promises no order."),
+    (
+        "topk|kthvalue|sort|mode|(nan)?median",
+        "^value 1",
+        "Of equals, the first comes first. PyTorch promises no order.",
+    ),
+    (
+        "cholesky_(solve|inverse)",
+        r"^gradient \d: \[0\. ",
+        "The triangle of the factor that is not read has no gradient.",
+    ),
+    (r"linalg\.norm", r"^gradient 0: \[0\. ", "At a matrix of zeros, any small gradient is right for these norms."),
+    (
+        r"logcumsumexp|linalg\.(householder_product|lstsq)",
+        r"^gradient 0: \[ ?(-?\d\.\d\d).*not \[ ?\1",
+        "PyTorch's gradient loses digits in float32, and ours is found in float64.",
+    ),
     ("argsort", "^value 0", "The sort is always stable, which PyTorch's is only on request."),
     (r"nn\.functional\.(conv|avg_pool).*", "floating-point.*int64", "Convolution and pooling take only floats."),
     (r"nn\.functional\..*_(loss|distance)", "floating-point.*(int64|bool)", "Losses and distances take only floats."),

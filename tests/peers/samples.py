@@ -18,8 +18,30 @@ def _at(root, path):
     return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), root)
 
 
+# What the entries of these names and variants do around their op.
+WRAPPERS = {
+    ("linalg.lstsq", "grad_oriented"): lambda a, b, driver: flow.linalg.lstsq(a, b, driver=driver)[:2],
+    ("linalg.pinv", "singular"): lambda a, b: flow.linalg.pinv(a @ b.mT),
+    ("pca_lowrank", ""): lambda a, b, **options: flow.pca_lowrank(a @ b.mT, **options),
+    ("svd_lowrank", ""): lambda a, b, **options: flow.svd_lowrank(a @ b.mT, **options),
+    ("special.polygamma", "special_polygamma_n_0"): lambda x, n: flow.special.polygamma(n, x),
+}
+
+
+def _settled(entry, sample, results):
+    """What is compared of the results."""
+    if entry.name in ("svd", "linalg.svd", "linalg.eigh"):  # the signs of their vectors are open
+        return sample.output_process_fn_grad(results)
+    if entry.name in ("linalg.slogdet", "linalg.lstsq"):  # PyTorch gives a history to results with no gradient
+        constant = (0,) if entry.name == "linalg.slogdet" else (2, 3) if results[1].numel() else (1, 2, 3)
+        return [y.detach() if place in constant else y for place, y in enumerate(results)]
+    return results
+
+
 def counterpart(entry):
     """Our function for an entry of `op_db`, or None. An entry that wraps its op takes a method's order of arguments."""
+    if wrapper := WRAPPERS.get((entry.name, entry.variant_test_name)):
+        return wrapper
     if entry.name == "einsum":
         return lambda operands, equation: flow.einsum(equation, operands)
     if entry.name == "nn.functional.embedding" and _at(flow, entry.name):
@@ -106,12 +128,10 @@ def difference(entry, sample, values=True):
     given = (sample.input, *sample.args), sample.kwargs
     function = counterpart(entry)
     writes = re.search("[a-z]_$", getattr(function, "__name__", ""))
-    # The signs of these vectors are open, so their samples say what to compare.
-    settled = sample.output_process_fn_grad if entry.name in ("svd", "linalg.svd", "linalg.eigh") else lambda y: y
     with warnings.catch_warnings(action="ignore"):
         try:
             theirs = _mapped(_theirs, copy.deepcopy(_mapped(_theirs, given)))  # an op may write to its arguments
-            expected = settled(entry.op(*theirs[0], **theirs[1]))
+            expected = _settled(entry, sample, entry.op(*theirs[0], **theirs[1]))
             chosen = [place for place, y in enumerate(_leaves(expected)) if values and getattr(y, "requires_grad", 0)]
             slopes = chosen and _gradients(torch, expected, theirs, chosen)
         except RuntimeError as error:
@@ -120,7 +140,7 @@ def difference(entry, sample, values=True):
             ours = _mapped(_ours, given)
             (first, *others), keywords = ours
             first = first.clone() if writes else first  # a leaf cannot be written
-            actual = settled(function(first, *others, **keywords))
+            actual = _settled(entry, sample, function(first, *others, **keywords))
             _compare("value", actual, expected, values)
             if chosen:
                 _compare("gradient", _gradients(flow, actual, ours, chosen), slopes)

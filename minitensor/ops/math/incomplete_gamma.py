@@ -15,7 +15,7 @@ from minitensor.ops.math.gamma import floating_operands, log_gamma, no_gradient
 from minitensor_kernels.expression import Buffer, Expr, call, position, where
 from minitensor_kernels.plan import Plan
 
-_NODES, _STEP, _FIRST = 64, 0.125, -3.75  # of the trapezoidal rule in t, where u = exp(t - exp(-t))
+_NODES, _STEP, _FIRST = 96, 1 / 12, -3.75  # of the trapezoidal rule in t, where u = exp(t - exp(-t))
 
 
 def _integrals(plan: Plan, a: Buffer, x: Buffer) -> tuple[Expr, Expr, Expr]:

@@ -235,6 +235,4 @@ def _equal_bins(x: Tensor, count: int, ends: Sequence[float] | None) -> Tensor:
         low, high = (x.new_full((), end, dtype=dtypes.float64) for end in ends)
     low, high = low.to(x.dtype), high.to(x.dtype)
     margin = (low == high).to(x.dtype) / 2
-    return (
-        (low - margin).lerp(high + margin, arange(count + 1, dtype=dtypes.float64, device=x.device) / count).to(x.dtype)
-    )
+    return (low - margin).lerp(high + margin, arange(count + 1, dtype=x.dtype, device=x.device) / count)

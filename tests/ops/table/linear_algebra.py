@@ -85,7 +85,7 @@ def distances(p):
 
 
 def cdist(name, p, *mode):
-    inputs = TALL, Input((1, 5, 3), 2, 4)
+    inputs = TALL, Input((1, 5, 3), 1, 4)
     return row(name, distances(p), lambda x: x, inputs, call=lambda f, a, b: f.cdist(a, b, p, *mode))
 
 

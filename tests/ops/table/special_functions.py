@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from minitensor.ops.math.incomplete_gamma import quantile_slope
+from minitensor.ops.random import _standard_gamma
 from tests.ops.references import random_words
 from tests.ops.table.creation import SEED, drawn, uniform
 from tests.ops.table.maths import erfc, erfinv, real
@@ -101,9 +102,11 @@ ROWS = [
     special("xlog1py", lambda x, y: x * np.log1p(y), X, POSITIVE),
     real("ldexp", lambda x, y: x * 2**y, X, X),
     replace(named("frexp", np.frexp, (POSITIVE,), FLOATS, lambda dtype: (dtype, "int32")), strides=False),
-    replace(named("nextafter", lambda x, y: x, (POSITIVE, Input(low=5, high=6, constant=True)), FLOATS), strides=False),
+    replace(
+        named("nextafter", lambda x, y: x, (POSITIVE, Input(low=-1, high=0, constant=True)), FLOATS), strides=False
+    ),
     *(named(name, getattr(np, name), (Input(low=-11, high=11),) * 2, INTEGERS) for name in ("gcd", "lcm")),
-    drawn("_standard_gamma", function("_standard_gamma"), gamma, x=Input(low=1)),
+    drawn("_standard_gamma", lambda _, x: _standard_gamma(x), gamma, x=Input(low=1)),
     drawn("poisson", function("poisson"), poisson, x=POSITIVE),
     drawn("binomial", lambda f, p: f.binomial(f.full_like(p, 12), p), binomial, x=Input(low=0, high=0.5)),
     drawn(
