@@ -205,6 +205,7 @@ def rotary(x, turns):
     return turned, flow.fft.fft(turned).real
 
 
+@pytest.mark.parametrize("plain", ["cpu", pytest.param("cuda", marks=slow)], indirect=True)
 def test_complex_tensors_go_into_a_graph_and_come_out(plain):
     x, turns = flow.randn(3, 4, device=plain), flow.randn(2, 3, dtype=flow.complex64, device=plain).T
     graph = flow.nn.Graph.trace(rotary)
