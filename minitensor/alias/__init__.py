@@ -27,6 +27,7 @@ def install() -> None:
     if not any(isinstance(finder, Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, Finder())
     naming.library = "torch"
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")  # or transformers fetches binaries that are built for PyTorch
     # The site has the versions that `importlib.metadata` reports, and the packages that a child process finds.
     if SITE not in sys.path:
         sys.path.insert(0, SITE)
