@@ -36,7 +36,7 @@ def make_trainer(args: argparse.Namespace) -> Trainer:
     if not windows:
         raise SystemExit(f"the text has {len(tokens)} tokens, and a sample takes {args.length}")
 
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_kernels=False)
     if args.lora:
         from peft import LoraConfig, get_peft_model
 

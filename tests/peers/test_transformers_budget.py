@@ -23,6 +23,10 @@ def run(*words):
     return done
 
 
+def in_pytorch(folder, **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, use_kernels=False, **options)
+
+
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     from tokenizers import Tokenizer, models, pre_tokenizers
@@ -57,8 +61,7 @@ def test_training_gives_the_same_bits_under_a_budget_and_after_a_resume(model, t
     assert 3 < float(re.search(r"minitensor: peak (\S+) MiB of a budget", done.stderr)[1]) <= BUDGET / MIB
 
     tokens = torch.tensor([transformers.AutoTokenizer.from_pretrained(model).encode((model / "text").read_text()[:64])])
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    before, after = (load(folder, dtype=torch.float32)(tokens, labels=tokens).loss for folder in (model, resumed))
+    before, after = (in_pytorch(x, dtype=torch.float32)(tokens, labels=tokens).loss for x in (model, resumed))
     assert after < before
 
 
@@ -87,7 +90,7 @@ def test_weights_stay_in_their_file_which_may_then_be_saved_over(model, tmp_path
     done = run("--budget", f"{budget}B", "-c", LOADING, model, folder := tmp_path / "copy", dtype)
     read_to_load, read_to_run, written, peak, logits = json.loads(done.stdout)
     assert (read_to_load, read_to_run > 3 * budget, written < budget // 8, peak <= budget) == (0, True, True, True)
-    saved = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    saved = in_pytorch(folder)
     assert saved.dtype is getattr(torch, dtype)
     tolerance = 1e-5 if dtype == "float32" else 3e-2
     expected = saved(torch.arange(8)[None]).logits.float() / 2
