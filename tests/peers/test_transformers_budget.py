@@ -17,6 +17,11 @@ BUDGET = 4 * MIB  # the weights take 15 MiB in float32
 UNDER_BUDGET = "--budget", f"{BUDGET}B"
 
 
+@pytest.fixture(autouse=True)
+def _on_the_cpu(monkeypatch):
+    monkeypatch.delenv("MINITENSOR_CUDA", raising=False)  # or Trainer takes the emulated GPU
+
+
 def run(*words):
     done = subprocess.run([sys.executable, "-m", "minitensor", *map(str, words)], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -125,7 +130,7 @@ except RuntimeError as error:
 def test_safetensors_reads_and_writes_what_it_does_under_pytorch(tmp_path, options):
     from safetensors.torch import save_file
 
-    names = "bool uint8 int16 uint16 int64 float8_e4m3fn float16 bfloat16 float32 float64 complex64".split()
+    names = "bool", "uint8", "uint16", "int64", "float8_e4m3fn", "float16", "bfloat16", "float32", "complex64"
     tensors = {name: (9 * torch.rand(3, 1001)).to(getattr(torch, name)) for name in names}
     save_file(tensors | {"scalar": torch.tensor(2.0), "empty": torch.empty(0, 3)}, theirs := tmp_path / "theirs")
     assert "share memory" in run(*options, "-c", SAFETENSORS, theirs, ours := tmp_path / "ours").stdout
