@@ -61,7 +61,7 @@ class Distribution:
         if not (_may_hold(holds) if isinstance(holds, Tensor) else holds):
             raise ValueError(
                 f"Expected {what} of distribution {type(self).__name__} to satisfy the constraint {constraint}, "
-                f"but found invalid values:\n{value}"
+                f"but found invalid values:\n{value!r}"
             )
 
     def _validate_sample(self, value: Tensor) -> None:

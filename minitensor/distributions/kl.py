@@ -25,7 +25,13 @@ from minitensor.distributions.continuous import (
 )
 from minitensor.distributions.discrete import Bernoulli, Binomial, Categorical, Geometric, OneHotCategorical, Poisson
 from minitensor.distributions.distribution import Distribution
-from minitensor.distributions.multivariate import Dirichlet, MultivariateNormal, half_log_det, log_multivariate_beta
+from minitensor.distributions.multivariate import (
+    Dirichlet,
+    MultivariateNormal,
+    Wishart,
+    half_log_det,
+    log_multivariate_beta,
+)
 from minitensor.distributions.utils import sum_last
 from minitensor.nn.functional import logsigmoid
 from minitensor.ops.math.comparison import where
@@ -172,6 +178,13 @@ def _multivariate_normals(p: MultivariateNormal, q: MultivariateNormal) -> Tenso
     trace = (q._whitened(p._factor) ** 2).sum((-2, -1))
     spread = half_log_det(q._factor) - half_log_det(p._factor)
     return spread + (trace + q._squared_distance(p.loc) - p.event_shape[0]) / 2
+
+
+@register_kl(Wishart, Wishart)
+def _wisharts(p: Wishart, q: Wishart) -> Tensor:
+    trace = (q._whitened(p._factor) ** 2).sum((-2, -1))
+    shapes = (p.df - q.df) * p._mean_log_det() + p.df * (trace - p.event_shape[0])
+    return shapes / 2 + q._log_normalizer() - p._log_normalizer()
 
 
 @register_kl(Independent, Independent)

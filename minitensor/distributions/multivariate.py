@@ -220,7 +220,9 @@ class Wishart(_Covariant):
         trace = (self.precision_matrix * self._checked(value)).sum((-2, -1))
         return ((self.df - self._event_shape[0] - 1) * linalg.slogdet(value)[1] - trace) / 2 - self._log_normalizer()
 
+    def _mean_log_det(self) -> Tensor:
+        return ((self._degrees() / 2).digamma() + math.log(2)).sum(-1) + 2 * half_log_det(self._factor)
+
     def entropy(self) -> Tensor:
         size = self._event_shape[0]
-        mean_log_det = (self._degrees() / 2).digamma().sum(-1) + size * math.log(2) + 2 * half_log_det(self._factor)
-        return self._log_normalizer() - (self.df - size - 1) / 2 * mean_log_det + self.df * size / 2
+        return self._log_normalizer() - (self.df - size - 1) / 2 * self._mean_log_det() + self.df * size / 2

@@ -54,7 +54,7 @@ CASES = {
     "squashed": transformed(lambda D, t: [D.TanhTransform(cache_size=1), D.AffineTransform(1, 2)]),
     "powered": transformed(lambda D, t: [D.SoftplusTransform(), D.PowerTransform(t(SCALE))]),
     "undone": transformed(lambda D, t: D.ComposeTransform([D.SigmoidTransform(), D.ExpTransform().inv])),
-    "broadcast": transformed(lambda D, t: D.AffineTransform(t(WEIGHTS).mT, t(2.0), event_dim=1)),
+    "broadcast": transformed(lambda D, t: D.AffineTransform(t(WEIGHTS).mT, t(SCALE), event_dim=1)),
     "broken-stick": transformed(lambda D, t: [D.IndependentTransform(D.ExpTransform(), 1), D.StickBreakingTransform()]),
 }
 

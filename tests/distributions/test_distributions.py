@@ -32,12 +32,14 @@ def in_float64(case, factor=1.0):
 
 @cases()
 def test_draws_follow_the_density_and_the_moments(case):
-    family = in_float64(case)
+    family, nearby = in_float64(case), in_float64(case, 1.1)
     draws = family.sample([COUNT])
     log_probs = family.log_prob(draws)
     # Under the true density, and no other, the mean ratio of a nearby one to it is 1.
     if case != "Uniform":  # whose support would move
-        assert_mean_is((in_float64(case, 1.02).log_prob(draws) - log_probs).exp(), 1)
+        assert_mean_is((nearby.log_prob(draws) - log_probs).exp(), 1)
+    if (divergence := or_none(lambda: D.kl_divergence(family, nearby))) is not None and case != "Uniform":
+        assert_mean_is(log_probs - nearby.log_prob(draws), divergence)
     if (entropy := or_none(family.entropy)) is not None:
         assert_mean_is(-log_probs, entropy)
     if (variance := or_none(lambda: family.variance)) is not None and variance.isfinite().all():
