@@ -283,6 +283,7 @@ class TensorMethods:
     detach = history.detach
     detach_ = history.detach_
     register_hook = history.register_hook
+    register_post_accumulate_grad_hook = history.register_post_accumulate_grad_hook
     requires_grad_ = history.requires_grad_
     retain_grad = history.retain_grad
 

@@ -6,11 +6,13 @@ from minitensor.autograd.anomaly_mode import detect_anomaly, set_detect_anomaly
 from minitensor.autograd.engine import backward, grad
 from minitensor.autograd.function import Function
 from minitensor.autograd.gradcheck import GradcheckError, gradcheck, gradgradcheck
+from minitensor.autograd.variable import Variable
 from minitensor.core.grad_mode import enable_grad, no_grad, set_grad_enabled
 
 __all__ = [
     "Function",
     "GradcheckError",
+    "Variable",
     "backward",
     "detect_anomaly",
     "enable_grad",

@@ -14,7 +14,7 @@ from minitensor.base.forking import fork_safe
 from minitensor.base.spec import Spec
 from minitensor.core import history
 from minitensor.core.apply import apply
-from minitensor.core.node import Edge, Node
+from minitensor.core.node import AccumulateGrad, Edge, Node
 from minitensor.core.op_node import OpNode
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor, require_tensor, wrap
@@ -330,6 +330,8 @@ class _Pass:
             self.captured[node, index] = gradient.tensor
         elif node.keepers and index in node.keepers and (tensor := node.keepers[index]()) is not None:
             _accumulate(tensor, _Gradient(gradient.tensor, False) if node.edges else gradient, self._seeds)
+            for hook in list(node.post_hooks.values()) if type(node) is AccumulateGrad else ():
+                hook(tensor)
         return _Gradient(gradient.tensor, False)
 
 

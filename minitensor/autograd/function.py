@@ -44,6 +44,9 @@ class FunctionCtx:
                 require_tensor("save_for_backward", tensor, f"argument {place}")
         self._to_save = tensors
 
+    def save_for_forward(self, *tensors: Tensor | None) -> None:
+        """Keeps nothing: `func.jvp` differentiates `backward`, and never calls a Function's own `jvp`."""
+
     @property
     def saved_tensors(self) -> tuple[Any, ...]:
         if self._node is None:

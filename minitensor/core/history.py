@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Self
 
 from minitensor.base import mode
@@ -109,6 +110,17 @@ def register_hook(self: Tensor, hook: Hook) -> RemovableHandle:
     key = object()
     node.hooks[key] = index, hook
     return RemovableHandle(node.hooks, key)
+
+
+def register_post_accumulate_grad_hook(self: Tensor, hook: Callable[[Tensor], None]) -> RemovableHandle:
+    """Call `hook(self)` whenever backward has added to this leaf's `grad`. It may update the leaf, and clear that."""
+    if not callable(hook):
+        raise TypeError(f"register_post_accumulate_grad_hook: the hook must be callable, not {type(hook).__name__}")
+    node, _ = _recorded_edge("register_post_accumulate_grad_hook", self)
+    if not isinstance(node, AccumulateGrad):
+        raise RuntimeError("register_post_accumulate_grad_hook: the tensor must be a leaf")
+    node.post_hooks[key := object()] = hook
+    return RemovableHandle(node.post_hooks, key)
 
 
 def retain_grad(self: Tensor) -> None:

@@ -62,10 +62,11 @@ class Node:
 class AccumulateGrad(Node):
     """The end of the way, for a leaf tensor."""
 
-    __slots__ = ()
+    __slots__ = ("post_hooks",)
 
     def __init__(self, tensor: Tensor) -> None:
         super().__init__((), (tensor._spec,))
+        self.post_hooks: dict[object, Callable[[Tensor], object]] = {}
         self.keep_gradient(0, tensor)
 
 

@@ -388,3 +388,21 @@ def test_grad_does_not_walk_the_history_behind_its_inputs():
     x = first * 1
     first.grad_fn.edges = None  # which no walk could pass
     assert lists(grad([x * x, first], x)) == [[6]]
+
+
+def test_a_hook_after_accumulation_may_update_the_leaf():
+    x = flow.autograd.Variable(flow.ones(2), requires_grad=True)
+
+    def update(leaf):
+        leaf.sub_(leaf.grad)
+        leaf.grad = None
+
+    with x.register_post_accumulate_grad_hook(update):
+        flow.autograd.grad((x * 5).sum(), x)
+        (x * 2 + x).sum().backward()
+    assert (x.tolist(), x.grad) == ([-2, -2], None)
+    x.sum().backward()
+    assert x.grad.tolist() == [1, 1]
+    assert isinstance(x, flow.autograd.Variable)
+    with pytest.raises(RuntimeError, match="must be a leaf"):
+        (x * 2).register_post_accumulate_grad_hook(update)
