@@ -1,3 +1,4 @@
+import collections
 import colorsys
 import pickle
 
@@ -83,6 +84,19 @@ def test_a_policy_edits_a_batch_of_bytes_as_it_does_a_pillow_image(policy):
         first, second = policy(flow.tensor(PIXELS).expand(2, -1, -1, -1))
         assert flow.equal(first, second)
         assert (abs(first.numpy() - expected) <= 2).mean() > 0.95
+
+
+def test_auto_augment_draws_from_its_policy():
+    flow.manual_seed(0)
+    image, names = FORMS["pillow"](), {}
+    for policy in T.AutoAugmentPolicy:
+        augment = T.AutoAugment(policy)
+        names[policy.name] = collections.Counter(
+            name for _ in range(300) for name, _ in augment.make_params([])["edits"]
+        )
+        assert len({augment(image).tobytes() for _ in range(30)}) > 10
+    assert names["SVHN"]["Invert"] > 5 * names["CIFAR10"]["Invert"] > 0
+    assert names["IMAGENET"].most_common(1)[0][0] == "Equalize"
 
 
 @pytest.mark.parametrize("inplace", [False, True])

@@ -59,6 +59,10 @@ def test_conversions_leave_what_is_converted_already():
     assert v2.Lambda(abs, int)(-1, [-2.0, -3]) == (1, [-2.0, 3])
 
 
+def test_only_v2_blurs_each_axis_by_its_own_draw():
+    assert [len(set(kind(3).make_params([PICTURE])["sigma"])) for kind in (T.GaussianBlur, v2.GaussianBlur)] == [1, 2]
+
+
 def test_subclasses_in_either_style():
     class Shifted(v2.Transform):
         def make_params(self, flat_inputs):

@@ -31,10 +31,13 @@ from minitensor.vision.transforms.framing import (
     Resize,
     TenCrop,
 )
-from minitensor.vision.transforms.policies import RandAugment, TrivialAugmentWide
+from minitensor.vision.transforms.learned import AutoAugmentPolicy
+from minitensor.vision.transforms.policies import AutoAugment, RandAugment, TrivialAugmentWide
 from minitensor.vision.transforms.warps import RandomAffine, RandomPerspective, RandomRotation
 
 __all__ = [
+    "AutoAugment",
+    "AutoAugmentPolicy",
     "CenterCrop",
     "ColorJitter",
     "Compose",

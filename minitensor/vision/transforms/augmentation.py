@@ -96,6 +96,8 @@ class ColorJitter(ImageTransform):
 class GaussianBlur(ImageTransform):
     """Blur with a deviation that is `sigma`, or is drawn from that range. `kernel_size` may be (across, down)."""
 
+    _draws_each_axis = False
+
     def __init__(self, kernel_size: Pair, sigma: float | Sequence[float] = (0.1, 2.0)) -> None:
         self.kernel_size = filters.odd_sides(self._name, kernel_size)
         self.sigma = self._range("sigma", sigma if isinstance(sigma, Sequence) else (sigma, sigma), least=0)
@@ -106,7 +108,7 @@ class GaussianBlur(ImageTransform):
         return uniform(sigma_min, sigma_max)
 
     def make_params(self, flat_inputs: list[Image]) -> Params:
-        return {"sigma": self.get_params(*self.sigma)}
+        return {"sigma": [self.get_params(*self.sigma) for _ in range(2 if self._draws_each_axis else 1)]}
 
     def transform(self, inpt: Image, params: Params) -> Image:
         return filters.gaussian_blur(inpt, self.kernel_size, params["sigma"])

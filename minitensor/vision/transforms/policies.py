@@ -9,6 +9,7 @@ from minitensor.core.tensor import Tensor
 from minitensor.vision.imaging import colours, filters, warping
 from minitensor.vision.imaging.images import Fill, Image, Interpolation, InterpolationMode, dimensions, white
 from minitensor.vision.transforms.base import ImageTransform, Params, random_offset, uniform
+from minitensor.vision.transforms.learned import AutoAugmentPolicy, sub_policies
 
 Edit = tuple[str, float]  # a name, and a level from -1 to 1
 
@@ -29,12 +30,17 @@ _ENHANCEMENTS: dict[str, Callable[[Image, float], Image]] = {
     "Contrast": colours.adjust_contrast,
     "Sharpness": filters.adjust_sharpness,
 }
+_OF_ONE_STRENGTH = {"AutoContrast": colours.autocontrast, "Equalize": colours.equalize, "Invert": colours.invert}
 _MOVES = "ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate"
 _EDITS = *_MOVES, "Identity", *_ENHANCEMENTS, "Posterize", "Solarize", "AutoContrast", "Equalize"
 
 
+def _either_way(level: float) -> float:
+    return math.copysign(level, uniform(-1))
+
+
 def _any_edit(level: float) -> Edit:
-    return _EDITS[random_offset(len(_EDITS) - 1)], math.copysign(level, uniform(-1))
+    return _EDITS[random_offset(len(_EDITS) - 1)], _either_way(level)
 
 
 class _Policy(ImageTransform):
@@ -65,9 +71,7 @@ class _Policy(ImageTransform):
             return colours.solarize(
                 image, (white(image.dtype) if isinstance(image, Tensor) else 255) * (1 - abs(level))
             )
-        if name == "AutoContrast":
-            return colours.autocontrast(image)
-        return colours.equalize(image) if name == "Equalize" else image
+        return image if name == "Identity" else _OF_ONE_STRENGTH[name](image)
 
     def transform(self, inpt: Image, params: Params) -> Image:
         colours.check(self._name, inpt)
@@ -118,3 +122,21 @@ class TrivialAugmentWide(_Policy):
     def make_params(self, flat_inputs: list[Image]) -> Params:
         highest = self.num_magnitude_bins - 1
         return {"edits": [_any_edit(random_offset(highest) / highest)]}
+
+
+class AutoAugment(_Policy):
+    """One of the 25 pairs of edits that were learned for a data set. Each edit has its own chance and magnitude."""
+
+    def __init__(
+        self,
+        policy: AutoAugmentPolicy = AutoAugmentPolicy.IMAGENET,
+        interpolation: Interpolation = InterpolationMode.NEAREST,
+        fill: Fill = None,
+    ) -> None:
+        self.policy = AutoAugmentPolicy(policy)
+        super().__init__(interpolation, fill)
+
+    def make_params(self, flat_inputs: list[Image]) -> Params:
+        pairs = sub_policies(self.policy)
+        pair = pairs[random_offset(len(pairs) - 1)]
+        return {"edits": [(name, _either_way(level)) for name, chance, level in pair if uniform() < chance]}

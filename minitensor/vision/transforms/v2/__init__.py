@@ -6,6 +6,7 @@ A sample's images are its Pillow images, or if it has none its first tensor. The
 from minitensor.vision.imaging.images import InterpolationMode
 from minitensor.vision.transforms import augmentation, converting, framing, policies, warps
 from minitensor.vision.transforms.composition import Compose, RandomApply, RandomChoice, RandomOrder
+from minitensor.vision.transforms.learned import AutoAugmentPolicy
 from minitensor.vision.transforms.v2 import functional
 from minitensor.vision.transforms.v2.extras import RGB, Identity, Lambda, ToDtype, ToImage, ToPureTensor
 from minitensor.vision.transforms.v2.mixing import CutMix, MixUp
@@ -13,6 +14,8 @@ from minitensor.vision.transforms.v2.samples import Transform, for_samples
 
 __all__ = [
     "RGB",
+    "AutoAugment",
+    "AutoAugmentPolicy",
     "CenterCrop",
     "ColorJitter",
     "Compose",
@@ -60,7 +63,7 @@ __all__ = [
 ]
 
 ColorJitter = for_samples(augmentation.ColorJitter)
-GaussianBlur = for_samples(augmentation.GaussianBlur)
+GaussianBlur = for_samples(augmentation.GaussianBlur, _draws_each_axis=True)
 Grayscale = for_samples(augmentation.Grayscale)
 RandomAdjustSharpness = for_samples(augmentation.RandomAdjustSharpness)
 RandomAutocontrast = for_samples(augmentation.RandomAutocontrast)
@@ -87,6 +90,7 @@ RandomVerticalFlip = for_samples(framing.RandomVerticalFlip)
 Resize = for_samples(framing.Resize, _keeps_bytes=True)
 TenCrop = for_samples(framing.TenCrop)
 
+AutoAugment = for_samples(policies.AutoAugment)
 RandAugment = for_samples(policies.RandAugment)
 TrivialAugmentWide = for_samples(policies.TrivialAugmentWide)
 
