@@ -29,6 +29,7 @@ from minitensor import (
     random,
     remat,
     special,
+    testing,
     utils,
 )
 from minitensor import methods as _methods
@@ -960,6 +961,7 @@ __all__ = [
     "tensor",
     "tensor_split",
     "tensordot",
+    "testing",
     "threshold",
     "tile",
     "topk",

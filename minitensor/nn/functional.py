@@ -34,6 +34,7 @@ from minitensor.ops.nn.activation import (
 )
 from minitensor.ops.nn.attention import scaled_dot_product_attention
 from minitensor.ops.nn.batch_norm import batch_norm, instance_norm
+from minitensor.ops.nn.bilinear import bilinear
 from minitensor.ops.nn.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
 from minitensor.ops.nn.ctc import ctc_loss
 from minitensor.ops.nn.derived_pooling import (
@@ -45,28 +46,36 @@ from minitensor.ops.nn.derived_pooling import (
     max_unpool2d,
     max_unpool3d,
 )
-from minitensor.ops.nn.embedding import embedding, one_hot
+from minitensor.ops.nn.embedding import embedding, embedding_bag, one_hot
 from minitensor.ops.nn.grouped_products import grouped_mm
 from minitensor.ops.nn.interpolation import channel_shuffle, interpolate, pixel_shuffle, pixel_unshuffle
 from minitensor.ops.nn.layer_norm import group_norm, layer_norm, rms_norm
 from minitensor.ops.nn.loss import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
-    cosine_embedding_loss,
     cross_entropy,
-    hinge_embedding_loss,
+    gaussian_nll_loss,
     huber_loss,
     kl_div,
     l1_loss,
-    margin_ranking_loss,
     mse_loss,
+    multilabel_soft_margin_loss,
     nll_loss,
     poisson_nll_loss,
     smooth_l1_loss,
     soft_margin_loss,
+)
+from minitensor.ops.nn.margins import (
+    cosine_embedding_loss,
+    hinge_embedding_loss,
+    margin_ranking_loss,
+    multi_margin_loss,
+    multilabel_margin_loss,
     triplet_margin_loss,
+    triplet_margin_with_distance_loss,
 )
 from minitensor.ops.nn.multi_head import multi_head_attention_forward
+from minitensor.ops.nn.noise import alpha_dropout, feature_alpha_dropout, gumbel_softmax, rrelu
 from minitensor.ops.nn.padding import pad
 from minitensor.ops.nn.pooling import (
     adaptive_avg_pool1d,
@@ -82,7 +91,7 @@ from minitensor.ops.nn.sampling import affine_grid, grid_sample
 from minitensor.ops.nn.volume_convolution import conv3d, conv_transpose3d
 from minitensor.ops.nn.volume_pooling import adaptive_avg_pool3d, adaptive_max_pool3d, avg_pool3d, max_pool3d
 from minitensor.ops.nn.windows import fold, unfold
-from minitensor.ops.random import dropout, dropout1d, dropout2d
+from minitensor.ops.random import dropout, dropout1d, dropout2d, dropout3d
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -92,10 +101,12 @@ __all__ = [
     "adaptive_max_pool2d",
     "adaptive_max_pool3d",
     "affine_grid",
+    "alpha_dropout",
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
     "batch_norm",
+    "bilinear",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
     "celu",
@@ -113,14 +124,19 @@ __all__ = [
     "dropout",
     "dropout1d",
     "dropout2d",
+    "dropout3d",
     "elu",
     "embedding",
+    "embedding_bag",
+    "feature_alpha_dropout",
     "fold",
+    "gaussian_nll_loss",
     "gelu",
     "glu",
     "grid_sample",
     "group_norm",
     "grouped_mm",
+    "gumbel_softmax",
     "hardshrink",
     "hardsigmoid",
     "hardswish",
@@ -150,6 +166,9 @@ __all__ = [
     "mish",
     "mse_loss",
     "multi_head_attention_forward",
+    "multi_margin_loss",
+    "multilabel_margin_loss",
+    "multilabel_soft_margin_loss",
     "nll_loss",
     "normalize",
     "one_hot",
@@ -163,6 +182,7 @@ __all__ = [
     "relu6",
     "relu_",
     "rms_norm",
+    "rrelu",
     "scaled_dot_product_attention",
     "selu",
     "sigmoid",
@@ -178,6 +198,7 @@ __all__ = [
     "tanhshrink",
     "threshold",
     "triplet_margin_loss",
+    "triplet_margin_with_distance_loss",
     "unfold",
 ]
 

@@ -216,6 +216,12 @@ def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: boo
     return _drop_channels("dropout2d", input, input.ndim - 2, p, training, inplace)
 
 
+def dropout3d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """`dropout` of whole channels of [N, C, D, H, W]. With any other number of dimensions, the channels come first."""
+    ndim = require_tensor("dropout3d", input).ndim
+    return _drop_channels("dropout3d", input, 3 if ndim == 5 else max(ndim - 1, 0), p, training, inplace)
+
+
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """While training, zero each element with probability `p`, and scale the others to keep the mean."""
     require_tensor("dropout", input)

@@ -1,4 +1,4 @@
-"""The fully connected layer, and the identity."""
+"""The fully connected layers, and the identity."""
 
 import math
 from typing import Any
@@ -39,9 +39,12 @@ class _Affine(Module):
         self.weight = Parameter(empty(shape, device=device, dtype=dtype))
         self.register_parameter("bias", Parameter(self.weight.new_empty(outputs)) if bias else None)
 
+    def _fan_in(self) -> int:
+        return math.prod(self.weight.shape[1:])
+
     def reset_parameters(self) -> None:
         """Draw every value uniformly within 1 / sqrt(fan in) of zero."""
-        fan_in = math.prod(self.weight.shape[1:])
+        fan_in = self._fan_in()
         bound = 1 / math.sqrt(fan_in) if fan_in else 0.0
         init.uniform_(self.weight, -bound, bound)
         if self.bias is not None:
@@ -68,3 +71,30 @@ class Linear(_Affine):
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+
+
+class Bilinear(_Affine):
+    """`input1 @ weight[k] @ input2 + bias[k]` for each output k, over the last dimensions."""
+
+    def __init__(
+        self,
+        in1_features: int,
+        in2_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: devices.DeviceLike | None = None,
+        dtype: dtypes.dtype | None = None,
+    ) -> None:
+        super().__init__((out_features, in1_features, in2_features), bias, device, dtype, out_features)
+        self.in1_features, self.in2_features, self.out_features = in1_features, in2_features, out_features
+        self.reset_parameters()
+
+    def _fan_in(self) -> int:
+        return self.in1_features
+
+    def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
+        return functional.bilinear(input1, input2, self.weight, self.bias)
+
+    def extra_repr(self) -> str:
+        sizes = (f"{name}={getattr(self, name)}" for name in ("in1_features", "in2_features", "out_features"))
+        return f"{', '.join(sizes)}, bias={self.bias is not None}"

@@ -8,10 +8,9 @@ from minitensor.base import dtypes, mode
 from minitensor.base.spec import Spec, broadcast, integer
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.assertions import _check_tensor_all_with
 from minitensor.ops.common.pointwise import floats_only, pointwise, widen
-from minitensor.ops.math.arithmetic import minimum
 from minitensor.ops.math.comparison import where
-from minitensor.ops.math.norms import pairwise_distance
 from minitensor.ops.math.weighting import weighted
 from minitensor.ops.nn.activation import logsigmoid
 from minitensor.ops.nn.cross_entropy import CROSS_ENTROPY, bad_label
@@ -243,6 +242,10 @@ def binary_cross_entropy(
     )
 
 
+def _logistic(x: Tensor, target: Tensor, boost: Tensor | None) -> Tensor:
+    return weighted(target - 1, logsigmoid(-x)) - weighted(target if boost is None else target * boost, logsigmoid(x))
+
+
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -257,8 +260,7 @@ def binary_cross_entropy_with_logits(
         op, input=input, target=target, weight=weight, pos_weight=pos_weight
     )
     _check_binary(op, x, target, weight, boost)
-    losses = weighted(target - 1, logsigmoid(-x)) - weighted(target if boost is None else target * boost, logsigmoid(x))
-    return _scaled(op, losses, weight, reduction).to(kind)
+    return _scaled(op, _logistic(x, target, boost), weight, reduction).to(kind)
 
 
 def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
@@ -297,65 +299,30 @@ def soft_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") 
     return reduced("soft_margin_loss", -logsigmoid(input * target), reduction).to(kind)
 
 
-def _check_ranks(op: str, *tensors: Tensor) -> None:
-    if len({x.ndim for x in tensors}) > 1:
-        shapes = ", ".join(str(list(x.shape)) for x in tensors)
-        raise RuntimeError(f"{op}: shapes {shapes} must have the same number of dimensions")
-
-
-def margin_ranking_loss(
-    input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0.0, *, reduction: str = "mean"
+def multilabel_soft_margin_loss(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
-    """How far `input1` is from leading `input2` by `margin`, or for a target of -1 from trailing it."""
-    op = "margin_ranking_loss"
-    kind, (first, second, target) = loss_operands(op, input1=input1, input2=input2, target=target)
-    _check_ranks(op, first, second, target)
-    return reduced(op, (margin - target * (first - second)).clamp(min=0), reduction).to(kind)
+    """`binary_cross_entropy_with_logits`, averaged over the classes in the last dimension."""
+    op = "multilabel_soft_margin_loss"
+    kind, (x, target, weight) = loss_operands(op, input=input, target=target, weight=weight)
+    losses = _logistic(x, target, None)
+    return reduced(op, (losses if weight is None else losses * weight).mean(-1), reduction).to(kind)
 
 
-def hinge_embedding_loss(input: Tensor, target: Tensor, margin: float = 1.0, *, reduction: str = "mean") -> Tensor:
-    """For a target of 1 the input, a distance, and for -1 how far it falls short of `margin`."""
-    kind, (input, target) = loss_operands("hinge_embedding_loss", input=input, target=target)
-    losses = where(target != 1, (margin - input).clamp(min=0), 0) + where(target != -1, input, 0)
-    return reduced("hinge_embedding_loss", losses, reduction).to(kind)
-
-
-def cosine_embedding_loss(
-    input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0.0, *, reduction: str = "mean"
+def gaussian_nll_loss(
+    input: Tensor, target: Tensor, var: Tensor | float, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
 ) -> Tensor:
-    """For a target of 1, one less the cosine of two rows, and for -1 how far it exceeds `margin`."""
-    op = "cosine_embedding_loss"
-    kind, (first, second) = loss_operands(op, input1=input1, input2=input2)
-    if require_tensor(op, target, "target").ndim > 1 or not first.ndim == second.ndim == target.ndim + 1:
-        shapes = ", ".join(str(list(x.shape)) for x in (first, second, target))
-        raise RuntimeError(f"{op}: expected shapes [N, D], [N, D], [N], or those without N, got {shapes}")
-    squares = [(x * x).sum(-1) + 1e-12 for x in (first, second)]
-    cosine = (first * second).sum(-1) / (squares[0] * squares[1]).sqrt()
-    losses = where(target == 1, 1 - cosine, where(target == -1, (cosine - margin).clamp(min=0), 0))
-    return reduced(op, losses, reduction).to(kind)
+    """The negative log-likelihood under normal distributions with the means `input`. `full` adds the constant term.
 
-
-def triplet_margin_loss(
-    anchor: Tensor,
-    positive: Tensor,
-    negative: Tensor,
-    margin: float = 1.0,
-    p: float = 2.0,
-    eps: float = 1e-6,
-    swap: bool = False,
-    *,
-    reduction: str = "mean",
-) -> Tensor:
-    """How far the positive is from being nearer to the anchor than the negative is, by `margin`.
-
-    With `swap`, the negative's distance from the positive counts instead if it is smaller.
+    `var` may lack the input's last dimension. It counts as at least `eps`, which its gradient does not see.
     """
-    op = "triplet_margin_loss"
-    kind, (anchor, positive, negative) = loss_operands(op, anchor=anchor, positive=positive, negative=negative)
-    _check_ranks(op, anchor, positive, negative)
-    if not margin > 0:
-        raise ValueError(f"{op}: margin must be positive, got {margin}")
-    far = pairwise_distance(anchor, negative, p, eps)
-    if swap:
-        far = minimum(far, pairwise_distance(positive, negative, p, eps))
-    return reduced(op, (margin + pairwise_distance(anchor, positive, p, eps) - far).clamp(min=0), reduction).to(kind)
+    op, shape = "gaussian_nll_loss", require_tensor("gaussian_nll_loss", input).shape
+    var = var if isinstance(var, Tensor) else input.new_full([1] * len(shape), var)
+    var = var.unsqueeze(-1) if shape and var.shape == shape[:-1] else var
+    if var.ndim != len(shape) or any(size not in (1, wanted) for size, wanted in zip(var.shape, shape, strict=True)):
+        raise ValueError(f"{op}: var of shape {list(var.shape)} does not fit an input of shape {list(shape)}")
+    kind, (input, target, var) = loss_operands(op, input=input, target=target, var=var)
+    _check_tensor_all_with(ValueError, ~(var < 0), lambda: f"{op}: var must not be negative, got {var.min().item()}")
+    var = where(var < eps, var - var.detach() + eps, var)
+    losses = 0.5 * (var.log() + (input - target).square() / var)
+    return reduced(op, losses + 0.5 * math.log(math.tau) if full else losses, reduction).to(kind)
