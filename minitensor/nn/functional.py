@@ -48,7 +48,15 @@ from minitensor.ops.nn.derived_pooling import (
 )
 from minitensor.ops.nn.embedding import embedding, embedding_bag, one_hot
 from minitensor.ops.nn.grouped_products import grouped_mm
-from minitensor.ops.nn.interpolation import channel_shuffle, interpolate, pixel_shuffle, pixel_unshuffle
+from minitensor.ops.nn.interpolation import (
+    channel_shuffle,
+    interpolate,
+    pixel_shuffle,
+    pixel_unshuffle,
+    upsample,
+    upsample_bilinear,
+    upsample_nearest,
+)
 from minitensor.ops.nn.layer_norm import group_norm, layer_norm, rms_norm
 from minitensor.ops.nn.loss import (
     binary_cross_entropy,
@@ -200,6 +208,9 @@ __all__ = [
     "triplet_margin_loss",
     "triplet_margin_with_distance_loss",
     "unfold",
+    "upsample",
+    "upsample_bilinear",
+    "upsample_nearest",
 ]
 
 

@@ -152,3 +152,22 @@ def test_grouped_mm(shapes):
     offs = np.array([4, 4, 16], "int32")
     ours, theirs = (f._grouped_mm(f.tensor(a), f.tensor(b), f.tensor(offs)).numpy() for f in (flow, torch))
     np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+def test_top_level_spellings():
+    """Each takes its arguments in another order than its namesake in `nn.functional`, or numbers for its words."""
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal((2, 4, 3, 2)), *rng.uniform(1, 2, (4, 4)), rng.standard_normal((2, 2, 3))]
+
+    def results(f):
+        x, weight, bias, mean, variance, theta = map(f.tensor, arrays)
+        grid, labels = f.affine_grid_generator(theta, (2, 1, 3, 3), True), f.tensor([[1]] * 4)
+        yield f.batch_norm(x, weight, bias, mean, variance, False, 0.1, 0.5, True)
+        yield f.instance_norm(x, weight, bias, mean, variance, True, 0.3, 0.5, True)
+        yield from (mean, variance, *f.adaptive_max_pool1d(x[0], 1))
+        yield from (f.layer_norm(x[..., 0].mT, (4,), weight, bias, 0.5, False), f.group_norm(x, 2, weight, bias))
+        yield from (f.grid_sampler(x, grid, *modes, False) for modes in ((0, 1), (1, 2), (2, 0)))
+        yield from (f.ctc_loss(x[..., 0], labels, (2,) * 4, (1,) * 4, 0, reduction) for reduction in range(3))
+
+    for ours, theirs in zip(results(flow), results(torch), strict=True):
+        np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=1e-9, atol=1e-11, strict=True)

@@ -10,7 +10,7 @@ from minitensor.nn import functional, init
 from minitensor.ops.tensor.creation import empty
 
 
-class _Tracking(Module):
+class _NormBase(Module):
     _shapes: ClassVar[dict[int, str]]  # of the inputs that it takes, by their number of dimensions
     _optional_state = ("num_batches_tracked",)  # many published weights are older than the counter
 
@@ -54,7 +54,7 @@ class _Tracking(Module):
         if self.bias is not None:
             init.zeros_(self.bias)
 
-    def _check(self, input: Tensor) -> None:
+    def _check_input_dim(self, input: Tensor) -> None:
         name = type(self).__name__
         if require_tensor(name, input).ndim not in self._shapes:
             shapes = " or ".join(self._shapes.values())
@@ -67,12 +67,12 @@ class _Tracking(Module):
         )
 
 
-class _BatchNorm(_Tracking):
+class _BatchNorm(_NormBase):
     def _normalise(self, *arguments: Any) -> Tensor:
         return functional.batch_norm(*arguments)
 
     def forward(self, input: Tensor) -> Tensor:
-        self._check(input)
+        self._check_input_dim(input)
         leaves_statistics = self.training and not self.track_running_stats
         mean, variance = (None, None) if leaves_statistics else (self.running_mean, self.running_var)
         counter = self.num_batches_tracked if self.training and self.track_running_stats else None
@@ -107,7 +107,7 @@ class BatchNorm3d(_BatchNorm):
     _shapes: ClassVar = {5: "[N, C, D, H, W]"}
 
 
-class _InstanceNorm(_Tracking):
+class _InstanceNorm(_NormBase):
     def __init__(
         self,
         num_features: int,
@@ -121,7 +121,7 @@ class _InstanceNorm(_Tracking):
         super().__init__(num_features, eps, momentum, affine, track_running_stats, *args, **options)
 
     def forward(self, input: Tensor) -> Tensor:
-        self._check(input)
+        self._check_input_dim(input)
         is_single = input.ndim == min(self._shapes)
         vectors = self.running_mean, self.running_var, self.weight, self.bias
         from_input = self.training or not self.track_running_stats

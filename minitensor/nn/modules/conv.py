@@ -1,7 +1,7 @@
 """Convolution layers."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from minitensor.base import devices, dtypes
 from minitensor.base.spec import integers
@@ -15,9 +15,9 @@ from minitensor_kernels.window import Axis
 _PADDING_MODES = "zeros", "reflect", "replicate", "circular"
 
 
-class _Conv(_Affine):
+class _ConvNd(_Affine):
     _axes: ClassVar[int]
-    _is_transposed: ClassVar[bool] = False
+    transposed: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class _Conv(_Affine):
             raise ValueError(f"{name}: padding='same' needs a stride of 1, not {stride}")
         if padding_mode not in _PADDING_MODES:
             raise ValueError(f"{name}: padding_mode must be one of {_PADDING_MODES}, not {padding_mode!r}")
-        first, second = (in_channels, out_channels) if self._is_transposed else (out_channels, in_channels)
+        first, second = (in_channels, out_channels) if self.transposed else (out_channels, in_channels)
         super().__init__((first, second // groups, *kernel_size), bias, device, dtype, out_channels)
         self.output_padding = (0,) * self._axes
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
@@ -62,7 +62,8 @@ class _Conv(_Affine):
         """An option, with a value for each axis."""
         return per_axis(type(self).__name__, name, value, self._axes, least)
 
-    def _margins(self) -> list[int]:
+    @property
+    def _reversed_padding_repeated_twice(self) -> list[int]:
         """Before and after, from the last axis to the first."""
         if isinstance(self.padding, str):
             spans = zip(self.kernel_size, self.dilation, strict=True)
@@ -70,12 +71,6 @@ class _Conv(_Affine):
         else:
             totals = [2 * margin for margin in self.padding]
         return [margin for total in reversed(totals) for margin in (total // 2, total - total // 2)]
-
-    def _convolve(self, function: Any, input: Tensor) -> Tensor:
-        padding: Pair | str = self.padding
-        if self.padding_mode != "zeros":
-            input, padding = functional.pad(input, self._margins(), self.padding_mode), 0
-        return function(input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
     def extra_repr(self) -> str:
         options = [
@@ -90,35 +85,39 @@ class _Conv(_Affine):
         return f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, stride={self.stride}{unusual}"
 
 
-class Conv1d(_Conv):
+class _Convolving(_ConvNd):
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Subclasses written for PyTorch call this with a weight of their own."""
+        padding: Pair | str = self.padding
+        if self.padding_mode != "zeros":
+            input, padding = functional.pad(input, self._reversed_padding_repeated_twice, self.padding_mode), 0
+        convolve = (functional.conv1d, functional.conv2d, functional.conv3d)[self._axes - 1]
+        return convolve(input, weight, bias, self.stride, padding, self.dilation, self.groups)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._conv_forward(input, self.weight, self.bias)
+
+
+class Conv1d(_Convolving):
     """Convolves [N, C, L] or [C, L] sequences. `padding` may also be "valid" or "same"."""
 
     _axes = 1
 
-    def forward(self, input: Tensor) -> Tensor:
-        return self._convolve(functional.conv1d, input)
 
-
-class Conv2d(_Conv):
+class Conv2d(_Convolving):
     """Convolves [N, C, H, W] or [C, H, W] images. `padding` may also be "valid" or "same"."""
 
     _axes = 2
 
-    def forward(self, input: Tensor) -> Tensor:
-        return self._convolve(functional.conv2d, input)
 
-
-class Conv3d(_Conv):
+class Conv3d(_Convolving):
     """Convolves [N, C, D, H, W] or [C, D, H, W] volumes. `padding` may also be "valid" or "same"."""
 
     _axes = 3
 
-    def forward(self, input: Tensor) -> Tensor:
-        return self._convolve(functional.conv3d, input)
 
-
-class _ConvTranspose(_Conv):
-    _is_transposed = True
+class _ConvTransposeNd(_ConvNd):
+    transposed = True
     padding: tuple[int, ...]
 
     def __init__(
@@ -156,33 +155,25 @@ class _ConvTranspose(_Conv):
             )
         return extras
 
-    def _spread(self, function: Any, input: Tensor, output_size: Sequence[int] | None) -> Tensor:
+    def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
         extras = self.output_padding if output_size is None else self._padding_for(input, output_size)
-        return function(input, self.weight, self.bias, self.stride, self.padding, extras, self.groups, self.dilation)
+        spread = (functional.conv_transpose1d, functional.conv_transpose2d, functional.conv_transpose3d)[self._axes - 1]
+        return spread(input, self.weight, self.bias, self.stride, self.padding, extras, self.groups, self.dilation)
 
 
-class ConvTranspose1d(_ConvTranspose):
+class ConvTranspose1d(_ConvTransposeNd):
     """The transpose of `Conv1d`, which a stride makes longer. A call may ask for an `output_size`."""
 
     _axes = 1
 
-    def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
-        return self._spread(functional.conv_transpose1d, input, output_size)
 
-
-class ConvTranspose2d(_ConvTranspose):
+class ConvTranspose2d(_ConvTransposeNd):
     """The transpose of `Conv2d`, which a stride makes larger. A call may ask for an `output_size`."""
 
     _axes = 2
 
-    def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
-        return self._spread(functional.conv_transpose2d, input, output_size)
 
-
-class ConvTranspose3d(_ConvTranspose):
+class ConvTranspose3d(_ConvTransposeNd):
     """The transpose of `Conv3d`, which a stride makes larger. A call may ask for an `output_size`."""
 
     _axes = 3
-
-    def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
-        return self._spread(functional.conv_transpose3d, input, output_size)

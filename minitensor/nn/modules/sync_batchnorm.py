@@ -64,7 +64,7 @@ class SyncBatchNorm(_BatchNorm):
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, bias=bias)
         self.process_group = process_group
 
-    def _check(self, input: Tensor) -> None:
+    def _check_input_dim(self, input: Tensor) -> None:
         if require_tensor("SyncBatchNorm", input).ndim < 2:
             raise ValueError(f"SyncBatchNorm: expected an input of shape [N, C, ...], got {list(input.shape)}")
 

@@ -8,14 +8,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from minitensor.base import mode
+from minitensor.base import dtypes, mode
 from minitensor.base.op import Op, Order
 from minitensor.base.spec import Spec, integer
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.pointwise import floats_only, same_dtype
+from minitensor.ops.nn import integer_windows
 from minitensor.ops.nn.batch_norm import CHANNEL_SUM
-from minitensor.ops.nn.images import Pair, as_row, batched, output_size, pair, per_axis
+from minitensor.ops.nn.images import Pair, as_row, batched, named, output_size, pair, per_axis
 from minitensor.ops.tensor.joining import cat
 from minitensor_kernels.epilogue import PLAIN, Epilogue
 from minitensor_kernels.expression import Buffer
@@ -40,12 +41,11 @@ def check_convolution(x: Spec, weight: Spec, bias: Spec | None, groups: int) -> 
         )
     if bias and bias.shape != (filters,):
         raise RuntimeError(f"a bias of shape {list(bias.shape)} does not fit a weight of shape {list(weight.shape)}")
-    floats_only(x)
 
 
 def _infer_conv2d(x: Spec, weight: Spec, bias: Spec | None, window: Window, groups: int) -> Spec:
     check_convolution(x, weight, bias, groups)
-    return x.like((x.shape[0], weight.shape[0], *output_size(x, window)))
+    return x.like((x.shape[0], weight.shape[0], *output_size(x, window)), floats_only(x))
 
 
 def _cost(y: Spec, weight: Spec) -> int:
@@ -156,6 +156,13 @@ def _same_padding(x: Tensor, window: Sequence[Axis]) -> tuple[Tensor, Window]:
     return x, (down, along)
 
 
+def _convolve_integers(x: Tensor, weight: Tensor, bias: Tensor | None, window: Sequence[Axis], groups: int) -> Tensor:
+    with named("conv2d"):
+        check_convolution(x._spec, weight._spec, None if bias is None else require_tensor("conv2d", bias), groups)
+        counts = output_size(x._spec, window)
+    return with_bias("conv2d", integer_windows.convolve(x, weight, window, counts, groups), weight, bias)
+
+
 def conv2d(
     input: Tensor,
     weight: Tensor,
@@ -175,6 +182,8 @@ def conv2d(
 
     def convolve(x: Tensor) -> Tensor:
         x, axes = _same_padding(x, window) if padding == "same" else (x, window)
+        if x._spec.dtype is dtypes.int64:
+            return _convolve_integers(x, weight, bias, axes, groups)
         return apply(CONV2D, (x, weight, bias), (axes, groups))
 
     return batched("conv2d", input, convolve)
@@ -266,6 +275,8 @@ def conv_transpose2d(
 
     def spread(x: Tensor) -> Tensor:
         shape = len(x), weight.shape[1] * int(groups), *transposed_sizes(op, x, weight, window, extras)
+        if x.dtype is weight.dtype is dtypes.int64:
+            return with_bias(op, integer_windows.spread(x, weight, window, shape[2:], int(groups)), weight, bias)
         for dim, extra, axis in zip((2, 3), extras, window, strict=True):
             x = _extended(x, dim, extra // axis.stride)  # to the size that the output convolves to
         return with_bias(op, apply(CONV_TRANSPOSE2D, (x, weight), (shape, window, int(groups))), weight, bias)

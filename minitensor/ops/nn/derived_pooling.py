@@ -7,7 +7,7 @@ from dataclasses import replace
 from minitensor.base.spec import Spec, integers
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
-from minitensor.ops.common.pointwise import floating_input, widen
+from minitensor.ops.common.pointwise import floating, floating_input, widen
 from minitensor.ops.math.comparison import where
 from minitensor.ops.nn.images import Pair, batched, named, per_axis
 from minitensor.ops.nn.pooling import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
@@ -132,11 +132,12 @@ def max_unpool3d(
 def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
     """Divide [N, C, ...] by `(k + alpha * m) ** beta`, where m is the mean square over `size` neighbouring channels."""
     op = "local_response_norm"
-    spec, (size,) = floating_input(op, input), per_axis(op, "size", size, 1)
+    spec, (size,) = require_tensor(op, input), per_axis(op, "size", size, 1)
     if spec.ndim < 3:
         raise ValueError(f"{op}: expected an input of shape [N, C, L, ...], got {list(spec.shape)}")
     if not spec.numel:
         return input.clone()
     x = widen(input)
-    means = avg_pool2d(x.square().flatten(2), (size, 1), 1, (size // 2, 0))[:, : spec.shape[1]]
-    return (x / (k + alpha * means.unflatten(2, spec.shape[2:])) ** beta).to(spec.dtype)
+    with named(op):
+        means = avg_pool2d(x.square().flatten(2), (size, 1), 1, (size // 2, 0))[:, : spec.shape[1]]
+    return (x / (k + alpha * means.unflatten(2, spec.shape[2:])) ** beta).to(floating(spec))

@@ -176,6 +176,31 @@ def interpolate(
     return input.clone().to(kind) if x is input else x.to(kind)
 
 
+def upsample(
+    input: Tensor,
+    size: int | Sequence[int] | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+) -> Tensor:
+    """An older name for `interpolate`."""
+    return interpolate(input, size, scale_factor, mode, align_corners)
+
+
+def upsample_nearest(
+    input: Tensor, size: int | Sequence[int] | None = None, scale_factor: float | Sequence[float] | None = None
+) -> Tensor:
+    """`interpolate` in mode "nearest"."""
+    return interpolate(input, size, scale_factor)
+
+
+def upsample_bilinear(
+    input: Tensor, size: int | Sequence[int] | None = None, scale_factor: float | Sequence[float] | None = None
+) -> Tensor:
+    """`interpolate` in mode "bilinear", with `align_corners`."""
+    return interpolate(input, size, scale_factor, "bilinear", True)
+
+
 def _image_sizes(op: str, input: Tensor, factor: int) -> Sequence[int]:
     if require_tensor(op, input).ndim < 3 or integer(op, "the factor", factor) < 1:
         raise RuntimeError(

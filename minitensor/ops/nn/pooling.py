@@ -9,6 +9,7 @@ from minitensor.base.spec import Spec, integer
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
 from minitensor.ops.common.pointwise import floating_input, floats_only, numeric
+from minitensor.ops.nn import integer_windows
 from minitensor.ops.nn.images import Pair, as_row, batched, output_size, pair, per_axis
 from minitensor_kernels.expression import Buffer
 from minitensor_kernels.layout import CHANNELS_LAST
@@ -166,6 +167,8 @@ def avg_pool2d(
 
     def pool(x: Tensor) -> Tensor:
         size, window = _window("avg_pool2d", x, kernel_size, stride, padding, 1, ceil_mode)
+        if x._spec.dtype is dtypes.int64:
+            return integer_windows.average(x, window, size, count_include_pad, divisor)
         return apply(AVG_POOL2D, (x,), (size, (window, bool(count_include_pad), divisor)))
 
     return batched("avg_pool2d", input, pool)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from minitensor.base import dtypes
 from minitensor.base.spec import integer
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
@@ -23,6 +24,11 @@ from minitensor.ops.nn.windows import FOLD, WINDOWS
 from minitensor_kernels.window import Axis
 
 _PIXEL = Axis(1), Axis(1)
+
+
+def _check_dtype(x: Tensor, weight: Tensor) -> None:
+    if same_dtype(input=x._spec, weight=weight._spec) is not dtypes.int64:
+        floats_only(x._spec)
 
 
 def _are_patches(window: Sequence[Axis], groups: int, padding: Pair | str) -> bool:
@@ -62,6 +68,7 @@ def conv3d(
         x, filters, *offsets = cast_as_for(CONV2D, x, weight, *([] if bias is None else [bias]))
         offset, depth = offsets[0] if offsets else None, window[0]
         with named(op):
+            _check_dtype(x, filters)
             check_convolution(x._spec, filters._spec, None if offset is None else offset._spec, groups)
             counts = x.shape[2:] if padding == "same" else output_size(x._spec, window)
         if _are_patches(window, groups, padding):
@@ -98,8 +105,7 @@ def conv_transpose3d(
         sizes = transposed_sizes(op, x, weight, window, extras)
         x, filters = cast_as_for(CONV2D, x, weight)
         with named(op):
-            same_dtype(input=x._spec, weight=filters._spec)
-            floats_only(x._spec)
+            _check_dtype(x, filters)
         planes = x.transpose(1, 2).flatten(0, 1)
         y = conv_transpose2d(planes, filters.flatten(1, 2), None, strides, paddings, extras[1:], groups, dilations)
         taps = y.view(len(x), x.shape[2], y.shape[1] // window[0].size, window[0].size, 1, 1, *sizes[1:])

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+from minitensor.base import dtypes
 from minitensor.core.tensor import Tensor
 from minitensor.ops.common.pointwise import floating_input, widen
+from minitensor.ops.nn import integer_windows
 from minitensor.ops.nn.images import Pair, batched, named, per_axis
 from minitensor.ops.nn.pooling import (
     OutputSize,
@@ -14,6 +16,7 @@ from minitensor.ops.nn.pooling import (
     avg_pool2d,
     max_pool2d,
 )
+from minitensor_kernels.window import Axis
 
 # The arguments of a pooling of images, for the planes and for the depth.
 _Passes = tuple[dict[str, Any], dict[str, Any]]
@@ -95,7 +98,18 @@ def avg_pool3d(
     planes, depth = _sliding(op, kernel_size, stride, ceil_mode, padding=padding)
     planes |= {"count_include_pad": count_include_pad, "divisor_override": divisor_override}
     depth |= {"count_include_pad": count_include_pad, "divisor_override": None if divisor_override is None else 1}
-    return batched(op, input, lambda x: _average(op, avg_pool2d, x, (planes, depth)), 3)
+
+    def pool(x: Tensor) -> Tensor:
+        if x.dtype is not dtypes.int64:
+            return _average(op, avg_pool2d, x, (planes, depth))
+        # Two passes would round twice. Pooling no samples checks the options, and gives the size.
+        counts = pool(x[:0].float()).shape[2:]
+        options = ((depth[name][0], *planes[name]) for name in ("kernel_size", "stride", "padding"))
+        return integer_windows.average(
+            x, tuple(map(Axis, *options)), tuple(counts), count_include_pad, divisor_override
+        )
+
+    return batched(op, input, pool, 3)
 
 
 def adaptive_avg_pool3d(input: Tensor, output_size: OutputSize) -> Tensor:

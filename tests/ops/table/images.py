@@ -6,7 +6,7 @@ import numpy as np
 
 from tests.ops import references
 from tests.ops.references import adaptive, sliding
-from tests.ops.table.layers import functional
+from tests.ops.table.layers import also_int64, functional
 from tests.ops.table.row import FLOATS, NUMBERS, Input, N, Refusal, Row, function, ones, with_indices
 
 PICTURES, PICTURE = Input((N, 3, 7, 8)), Input((3, 7, 8))
@@ -15,15 +15,15 @@ CHANNEL, MEAN, VARIANCE = Input((3,)), Input((3,), constant=True), Input((3,), l
 
 def convolution(name, *shapes, reference=None, **options):
     inputs = tuple(Input(shape, -1, 1) for shape in shapes)
-    return Row(name, function("conv2d", **options), reference or partial(references.conv2d, **options), inputs, FLOATS)
+    reference = reference or partial(references.conv2d, **options)
+    return also_int64(Row(name, function("conv2d", **options), reference, inputs))
 
 
 def pool(name, reference, *arguments, x=PICTURES, **options):
     op = name.split()[0]
     result = {"result": with_indices} if options.get("return_indices") else {}
-    return Row(
-        name, function(op, *arguments, **options), reference, (x,), NUMBERS if op == "max_pool2d" else FLOATS, **result
-    )
+    dtypes = {"max_pool2d": NUMBERS, "avg_pool2d": (*FLOATS, "int64")}.get(op, FLOATS)
+    return Row(name, function(op, *arguments, **options), reference, (x,), dtypes, **result)
 
 
 def train(library, x, mean, variance, weight, bias):

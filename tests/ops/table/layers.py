@@ -42,6 +42,10 @@ def composed(name, reference, inputs, *arguments, **keywords):
     return Row(name, functional(name.split()[0], *arguments, **keywords), reference, inputs, FLOATS)
 
 
+def also_int64(row):
+    return replace(row, dtypes=(*FLOATS, "int64"))
+
+
 def unit(x):
     return x / np.linalg.norm(x, axis=1, keepdims=True)
 
@@ -123,21 +127,25 @@ ROWS = [
     composed("binary_cross_entropy", lambda p, y: -np.mean(y * np.log(p) + (1 - y) * np.log1p(-p)), (SHARES, SHARES)),
     composed("binary_cross_entropy_with_logits", lambda x, y: np.mean(np.logaddexp(0, x) - x * y), (X, SHARES)),
     composed("instance_norm", lambda x: standardised(x, 2), (LINES,)),
-    composed(
-        "conv1d",
-        lambda x, w: conv2d(x[:, :, None], w[:, :, None], None, (1, 2), (0, 1))[:, :, 0],
-        (LINES, Input((2, 3, 3))),
-        None,
-        2,
-        1,
+    also_int64(
+        composed(
+            "conv1d",
+            lambda x, w: conv2d(x[:, :, None], w[:, :, None], None, (1, 2), (0, 1))[:, :, 0],
+            (LINES, Input((2, 3, 3))),
+            None,
+            2,
+            1,
+        )
     ),
-    composed(
-        "conv_transpose2d",
-        spread,
-        (Input((N, 3, 3, 5), -1, 1), Input((3, 2, 3, 2), -1, 1), Input((2,), -1, 1)),
-        2,
-        (1, 0),
-        (1, 0),
+    also_int64(
+        composed(
+            "conv_transpose2d",
+            spread,
+            (Input((N, 3, 3, 5), -1, 1), Input((3, 2, 3, 2), -1, 1), Input((2,), -1, 1)),
+            2,
+            (1, 0),
+            (1, 0),
+        )
     ),
     composed("interpolate linear", stretched, (LINES,), 8, mode="linear"),
 ]

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from tests.ops.table.layers import composed, functional, refusal
+from tests.ops.table.layers import also_int64, composed, functional, refusal
 from tests.ops.table.row import FLOATS, NUMBERS, Input, N, Row, ones, tensor, with_indices
 
 
@@ -25,7 +25,7 @@ def conv3d(name, shapes, stride, padding):
         y = np.einsum("ncdhwijk,fcijk->nfdhw", windows(x, weight.shape[2:], stride, padding), weight)
         return y + bias[:, None, None, None]
 
-    return composed(name, reference, small(*shapes), stride, padding)
+    return also_int64(composed(name, reference, small(*shapes), stride, padding))
 
 
 def spread(x, weight):
@@ -100,14 +100,18 @@ VOLUMES = Input((N, 2, 3, 4, 5))
 ROWS = [
     conv3d("conv3d", [(N, 2, 3, 4, 5), (3, 2, 3, 2, 2), (3,)], (2, 1, 2), (1, 0, 1)),
     conv3d("conv3d patches", [(N, 2, 2, 4, 5), (3, 2, 2, 2, 2), (3,)], (2, 2, 2), (0, 0, 0)),
-    composed("conv_transpose3d", spread, small((N, 3, 3, 2, 3), (3, 2, 3, 2, 1)), None, (2, 1, 1), (1, 0, 0)),
-    composed(
-        "avg_pool3d",
-        lambda x: windows(x, (3, 2, 2), (2, 2, 2), (1, 0, 1)).mean((5, 6, 7)),
-        (VOLUMES,),
-        (3, 2, 2),
-        2,
-        (1, 0, 1),
+    also_int64(
+        composed("conv_transpose3d", spread, small((N, 3, 3, 2, 3), (3, 2, 3, 2, 1)), None, (2, 1, 1), (1, 0, 0))
+    ),
+    also_int64(
+        composed(
+            "avg_pool3d",
+            lambda x: windows(x, (3, 2, 2), (2, 2, 2), (1, 0, 1)).mean((5, 6, 7)),
+            (VOLUMES,),
+            (3, 2, 2),
+            2,
+            (1, 0, 1),
+        )
     ),
     Row(
         "max_pool3d",
