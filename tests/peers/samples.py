@@ -148,3 +148,23 @@ def difference(entry, sample, values=True):
             kind = "" if isinstance(error, AssertionError) else f"{type(error).__name__}: "
             return kind + str(error).partition("\n")[0]
     return None
+
+
+def difference_with_out(entry, sample):
+    """None if `out=` gets just what a call without it returns."""
+    function, ((first, *others), keywords) = (
+        counterpart(entry),
+        _mapped(_ours, ((sample.input, *sample.args), sample.kwargs)),
+    )
+    flow.manual_seed(0)
+    expected = function(first, *others, **keywords)
+    out = _mapped(lambda y: y.new_empty(0), expected)
+    flow.manual_seed(0)
+    try:
+        function(first, *others, **keywords, out=out)
+    except (TypeError, RuntimeError) as error:
+        return f"{type(error).__name__}: {error}"
+    for x, y in zip(_leaves(out), _leaves(expected), strict=True):
+        if x.shape != y.shape or not ("empty" in entry.name or x.allclose(y, 0, 0, equal_nan=True)):
+            return f"{x}, not {y}"
+    return None

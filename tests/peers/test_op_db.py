@@ -10,11 +10,11 @@ torch = pytest.importorskip("torch")
 pytest.importorskip("expecttest")  # which op_db imports
 
 from tests.peers.known_differences import KNOWN, UNPREDICTABLE  # noqa: E402
-from tests.peers.samples import Unusable, counterpart, difference  # noqa: E402
+from tests.peers.samples import WRAPPERS, Unusable, counterpart, difference, difference_with_out  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
-LEAST_OPS, LEAST_SHARE = 180, 0.97
+LEAST_OPS, LEAST_SHARE = 450, 0.99
 
 
 class Outcome(NamedTuple):
@@ -66,3 +66,14 @@ def test_enough_ops_and_samples_match(outcomes):
     print(f"\n{len(ops)} distinct ops; {matches} of {len(compared)} samples match ({matches / len(compared):.2%})")
     assert len(ops) >= LEAST_OPS
     assert matches >= LEAST_SHARE * len(compared)
+
+
+def test_out_is_taken_wherever_pytorch_takes_it():
+    found = {}
+    for entry in offered():
+        is_plain = entry.name != "equal" and (entry.name, entry.variant_test_name) not in WRAPPERS
+        if entry.supports_out and is_plain and not entry.name.startswith("nn.functional"):
+            dtype = torch.float32 if entry.supports_dtype(torch.float32, "cpu") else torch.int64
+            found[entry.name] = difference_with_out(entry, next(iter(entry.sample_inputs("cpu", dtype))))
+    assert len(found) > 200
+    assert {name: line for name, line in found.items() if line} == {}

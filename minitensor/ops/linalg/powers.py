@@ -26,7 +26,7 @@ def matrix_power(input: Tensor, n: int) -> Tensor:
     if input.dtype is bool_:
         raise RuntimeError("matrix_power: not defined for bool")
     if n == 0:
-        return input.masked_fill(input.new_ones((), dtype=bool_), 0) + identity(input, shape[-1])
+        return where(input.new_ones((), dtype=bool_), identity(input, shape[-1]), input)  # with a gradient of zero
     result = base = inv(input) if n < 0 else input.clone()
     for bit in f"{abs(n):b}"[1:]:
         result = result @ result @ base if bit == "1" else result @ result

@@ -88,7 +88,7 @@ def orthogonalize(a: Tensor, columns: int) -> tuple[Tensor, Tensor]:
         rest = r[..., start:, stop:]
         rest -= v @ (t.mT @ (v.mT @ rest))
         reflections.append((start, v, t))
-    q = identity(a, a.shape[-2], columns).clone().contiguous()
+    q = a.new_empty(*a.shape[:-1], columns).copy_(identity(a, a.shape[-2], columns))
     for start, v, t in reversed(reflections) if columns else ():
         rest = q[..., start:, start:]
         rest -= v @ (t @ (v.mT @ rest))

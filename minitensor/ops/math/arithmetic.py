@@ -213,10 +213,9 @@ def pow_(input: Tensor, exponent: Operand) -> Tensor:
     return _power(POW_, input, exponent)
 
 
-@takes_out
-def square(input: Tensor) -> Tensor:
+def square(input: Tensor, *, out: Tensor | None = None) -> Tensor:
     """Each element times itself."""
-    return pow(input, 2)
+    return pow(input, 2, out=out)
 
 
 def _clamp(op: Op, input: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
@@ -234,10 +233,11 @@ def _clamp(op: Op, input: Tensor, low: Operand | None, high: Operand | None) -> 
     return apply(op, (input, low, high))
 
 
-@takes_out
-def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+def clamp(
+    input: Tensor, min: Operand | None = None, max: Operand | None = None, *, out: Tensor | None = None
+) -> Tensor:
     """Each element, raised to `min` and then lowered to `max`."""
-    return _clamp(CLAMP, input, min, max)
+    return _clamp(CLAMP, input, min, max) if out is None else into(out, clamp, input, min, max)
 
 
 def clamp_(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
@@ -264,10 +264,9 @@ def float_power(input: Operand, exponent: Operand) -> Tensor:
     return pow(*(x.to(dtypes.promote_types(x.dtype, dtypes.float64)) if isinstance(x, Tensor) else x for x in operands))
 
 
-@takes_out
-def clamp_min(input: Tensor, min: Operand) -> Tensor:
+def clamp_min(input: Tensor, min: Operand, *, out: Tensor | None = None) -> Tensor:
     """Each element, raised to `min`."""
-    return clamp(input, min=min)
+    return clamp(input, min=min, out=out)
 
 
 def clamp_min_(input: Tensor, min: Operand) -> Tensor:
@@ -275,10 +274,9 @@ def clamp_min_(input: Tensor, min: Operand) -> Tensor:
     return clamp_(input, min=min)
 
 
-@takes_out
-def clamp_max(input: Tensor, max: Operand) -> Tensor:
+def clamp_max(input: Tensor, max: Operand, *, out: Tensor | None = None) -> Tensor:
     """Each element, lowered to `max`."""
-    return clamp(input, max=max)
+    return clamp(input, max=max, out=out)
 
 
 def clamp_max_(input: Tensor, max: Operand) -> Tensor:

@@ -369,3 +369,16 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     if approximate not in ("none", "tanh"):
         raise RuntimeError(f"gelu: approximate must be 'none' or 'tanh', not {approximate!r}")
     return (GELU if approximate == "none" else GELU_TANH)(input)
+
+
+def _in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def write(input: Tensor, *args: float, **keywords: float) -> Tensor:
+        return function(input, *args, **keywords, inplace=True)
+
+    write.__name__ = write.__qualname__ = f"{function.__name__}_"
+    write.__doc__ = f"`{function.__name__}`, written into its first argument."
+    return write
+
+
+celu_, elu_, selu_ = _in_place(celu), _in_place(elu), _in_place(selu)
+hardtanh_, leaky_relu_, threshold_ = _in_place(hardtanh), _in_place(leaky_relu), _in_place(threshold)

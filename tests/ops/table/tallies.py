@@ -138,6 +138,7 @@ ROWS = [
     combined("prod", np.multiply, Input((N, 7), 0.5, 1.5)),
     Row("mean masked", masked("mean"), lambda x: x[:, KEPT].mean(1), (LINES,), FLOATS),
     Row("var masked", masked("var"), lambda x: x[:, KEPT].var(1, ddof=1), (LINES,), result=floating),
+    Row("leaky_relu_", lambda f, x: f.leaky_relu_(x.clone(), 0.5), lambda x: np.maximum(x, x / 2), (LINES,), FLOATS),
     Row("kron", function("kron"), np.kron, (MATRIX, VECTOR)),
     Row("block_diag", function("block_diag"), blocks, (MATRIX, VECTOR)),
     Row("slice_scatter", function("slice_scatter", 1, 1, None, 2), replaced(np.s_[:, 1::2]), (LINES, Input((N, 3)))),
