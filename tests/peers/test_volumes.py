@@ -171,3 +171,22 @@ def test_top_level_spellings():
 
     for ours, theirs in zip(results(flow), results(torch), strict=True):
         np.testing.assert_allclose(ours.numpy(), theirs.numpy(), rtol=1e-9, atol=1e-11, strict=True)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda f, x: f.conv3d(x.float(), x.float()),
+        lambda f, x: f.conv_transpose3d(x, x.float()),
+        lambda f, x: f.max_pool3d(x, 2),
+        lambda f, x: f.adaptive_avg_pool3d(x, 2),
+        lambda f, x: f.max_unpool2d(*f.max_pool2d(x[0], 2, return_indices=True), 2),
+        lambda f, x: f.grid_sample(x, x, align_corners=True),
+    ],
+)
+def test_dtypes_under_autocast(call):
+    def name(library):
+        with library.autocast("cpu"):
+            return str(call(library.nn.functional, library.ones(1, 1, 3, 3, 3).bfloat16()).dtype).partition(".")[2]
+
+    assert name(flow) == name(torch)

@@ -11,7 +11,7 @@ from minitensor.ops.common.pointwise import floating, floating_input, widen
 from minitensor.ops.math.comparison import where
 from minitensor.ops.nn.images import Pair, batched, named, per_axis
 from minitensor.ops.nn.pooling import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
-from minitensor.ops.nn.volume_pooling import avg_pool3d, max_pool3d
+from minitensor.ops.nn.volume_pooling import avg_pool3d, max_pool3d, wide_under_cpu_autocast
 from minitensor.ops.tensor.scatter import SCATTER
 
 _AVERAGES, _MAXIMA = (avg_pool1d, avg_pool2d, avg_pool3d), (max_pool1d, max_pool2d, max_pool3d)
@@ -90,7 +90,7 @@ def _max_unpool(
         with named(op):
             return apply(MAX_UNPOOL, (zeros, indices.reshape(values.shape), values), (2, "set")).unflatten(2, sizes)
 
-    return batched(op, input, spread, axes)
+    return batched(op, wide_under_cpu_autocast(input), spread, axes)
 
 
 def max_unpool1d(

@@ -43,8 +43,11 @@ def _taps(coordinates: Tensor, size: int, mode: str, padding: str, align_corners
 
     places = (coordinates + 1) * ((size - 1) / 2) if align_corners else (coordinates + 1) * (size / 2) - 0.5
     if mode == "bicubic":
-        pixels = [places.detach().floor() + step for step in range(-1, 3)]
-        return [tap(_padded(at, size, padding, align_corners), cubic((places - at).abs(), -0.75)) for at in pixels]
+        before = places.detach().floor()
+        return [
+            tap(_padded(before + step, size, padding, align_corners), cubic((places - before - step).abs(), -0.75))
+            for step in range(-1, 3)
+        ]
     places = _padded(places, size, padding, align_corners)
     if mode == "nearest":
         return [tap(places.detach().round(), None)]

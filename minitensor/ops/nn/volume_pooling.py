@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from minitensor.base import dtypes
+from minitensor.base import dtypes, mode
 from minitensor.core.tensor import Tensor
 from minitensor.ops.common.pointwise import floating_input, widen
 from minitensor.ops.nn import integer_windows
@@ -38,13 +38,18 @@ def _adaptive(op: str, x: Tensor, output_size: OutputSize) -> _Passes:
     return {"output_size": rest}, {"output_size": (first, None)}
 
 
+def wide_under_cpu_autocast(x: Tensor) -> Tensor:
+    """PyTorch then pools volumes, and unpools, in float32."""
+    return widen(x) if x.device.type != "cuda" and mode.is_autocasting(x.device.type) else x
+
+
 def _columns(planes: Tensor, x: Tensor) -> Tensor:
     """The pooled planes of x as images that have a row for each plane."""
     return planes.view(*x.shape[:3], planes.shape[2] * planes.shape[3])
 
 
 def _average(op: str, pool: Callable[..., Tensor], x: Tensor, passes: _Passes) -> Tensor:
-    floating_input(op, x)
+    floating_input(op, x := wide_under_cpu_autocast(x))
     with named(op, "with the volume as planes"):
         planes = pool(widen(x).flatten(1, 2), **passes[0])
         return pool(_columns(planes, x), **passes[1]).unflatten(3, planes.shape[2:]).to(x.dtype)
@@ -52,7 +57,7 @@ def _average(op: str, pool: Callable[..., Tensor], x: Tensor, passes: _Passes) -
 
 def _maximum(op: str, pool: Callable[..., Any], x: Tensor, passes: _Passes, return_indices: bool) -> Any:
     with named(op, "with the volume as planes"):
-        planes, within = pool(x.flatten(1, 2), **passes[0], return_indices=True)
+        planes, within = pool(wide_under_cpu_autocast(x).flatten(1, 2), **passes[0], return_indices=True)
         out, among = pool(_columns(planes, x), **passes[1], return_indices=True)
     out = out.unflatten(3, planes.shape[2:])
     if not return_indices:
