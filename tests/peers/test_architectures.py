@@ -1,0 +1,60 @@
+"""Small models of every transformers type and timm family give PyTorch's outputs and gradients."""
+
+import os
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT
+
+# PyTorch's results are slow to record, so they are kept. Delete them after a change to the recipes.
+RECORDINGS = ROOT / "build" / "zoo" / "-".join(map(version, ("torch", "transformers", "timm")))
+SHARDS = 8
+# Between them, these need each of the larger things that the libraries ask for.
+SHARE = {
+    "text": "llama bert t5 mixtral qwen3_next llama4_text mamba2 tapas",
+    "signals": "whisper wavlm fnet deformable_detr videomae swin",
+}
+TIMM_SHARE = "resnet efficientnet convnext vision_transformer volo"
+
+
+def python(*arguments):
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def verdicts(names):
+    """For those of which PyTorch can run a small model repeatably."""
+    paths = [RECORDINGS / name for name in names]
+    if new := [x for x in paths if not any(Path(f"{x}.{suffix}").exists() for suffix in ("json", "skipped"))]:
+        python("-m", "tests.peers.zoo.recording", *new)
+    recorded = [x for x in paths if Path(f"{x}.json").exists()]
+    lines = python("-m", "minitensor", "-m", "tests.peers.zoo.models", *recorded).splitlines()
+    found = dict(line.split("\t", 1) for line in lines if line.partition("\t")[0] in names)
+    assert len(found) == len(recorded)
+    return found
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        *(pytest.param([f"transformers/{x}" for x in names.split()], id=kind) for kind, names in SHARE.items()),
+        pytest.param([f"timm/{x}" for x in TIMM_SHARE.split()], id="timm"),
+    ],
+)
+def test_a_share(names):
+    assert verdicts(names) == dict.fromkeys(names, "ok")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_all(shard):
+    names = python("-c", "from tests.peers.zoo.recipes import all_names; print(*all_names())").split()[shard::SHARDS]
+    found = verdicts(names)
+    assert len(found) > len(names) / 2
+    assert {name: verdict for name, verdict in found.items() if verdict != "ok"} == {}
