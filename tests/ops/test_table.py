@@ -201,7 +201,11 @@ def test_a_list_is_not_taken_for_a_tensor(name):
     required = [p for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
     others = [tensor([[[[1.0]]]]) if "Tensor" in str(p.annotation) else 1 for p in required[1:]]
     with pytest.raises(TypeError, match=r"tensor.* not list"):
-        function([1.0], *others, **({"min": 0} if name in ("clamp", "clip") else {}))
+        function(
+            [1.0],
+            *others,
+            **({"min": 0} if name in ("clamp", "clip") else {"size": 1} if name == "nonzero_static" else {}),
+        )
 
 
 def test_rows_have_distinct_names():

@@ -71,7 +71,10 @@ def test_enough_ops_and_samples_match(outcomes):
 def test_out_is_taken_wherever_pytorch_takes_it():
     found = {}
     for entry in offered():
-        is_plain = entry.name != "equal" and (entry.name, entry.variant_test_name) not in WRAPPERS
+        # The first gives no tensor, and the samples of the others are for their methods.
+        is_plain = (
+            entry.name not in ("equal", "polygamma", "where") and (entry.name, entry.variant_test_name) not in WRAPPERS
+        )
         if entry.supports_out and is_plain and not entry.name.startswith("nn.functional"):
             dtype = torch.float32 if entry.supports_dtype(torch.float32, "cpu") else torch.int64
             found[entry.name] = difference_with_out(entry, next(iter(entry.sample_inputs("cpu", dtype))))

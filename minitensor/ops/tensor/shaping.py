@@ -38,7 +38,7 @@ def split_method(self: Tensor, split_size: int | Sequence[int], dim: int = 0) ->
 
 def split_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
     """Views of the listed sizes along a dimension."""
-    return split(input, list(split_sizes), dim)
+    return split(input, integers("split_with_sizes", "split_sizes", split_sizes), dim)
 
 
 @numpy_keywords
