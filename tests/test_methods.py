@@ -14,7 +14,7 @@ from tests.support import ROOT, assert_same
 NOT_METHODS = {
     *("broadcast_tensors", "bucketize", "meshgrid", "searchsorted", "atleast_1d", "atleast_2d", "atleast_3d"),
     *("column_stack", "dstack", "hstack", "vstack"),
-    *("complex", "imag", "polar", "real", "view_as_complex", "view_as_real"),
+    *("complex", "imag", "polar", "real", "result_type", "view_as_complex", "view_as_real"),
     "conv2d",
     *("einsum", "normal", "randint_like", "rsub", "std_mean", "tensordot", "var_mean"),
     "set_rng_state",

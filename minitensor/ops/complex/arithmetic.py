@@ -36,7 +36,7 @@ def _record(
 
 class _Function(NamedTuple):
     formula: Callable[[Complex], Complex]
-    slope: Callable[[Tensor], Tensor]
+    slope: Callable[[Any], Tensor]
 
 
 _FUNCTIONS = {
@@ -196,7 +196,7 @@ def _div(x: Any, y: Any) -> Tensor:
     return result_from(apply(DIV, promoted_pairs(x, y)))
 
 
-_QUICK_POWERS: dict[Any, Callable[[Tensor], Tensor]] = {
+_QUICK_POWERS: dict[Any, Callable[[Any], Tensor]] = {
     -2: lambda z: 1 / (z * z),
     -1: lambda z: 1 / z,
     -0.5: lambda z: z.rsqrt(),

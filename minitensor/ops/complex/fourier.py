@@ -58,10 +58,9 @@ def _transform(op: str, x: Tensor, sizes: Any, dims: Any, norm: str | None, kind
     usual = [spec.shape[dim] for dim in dims]
     usual[-1] = 2 * (usual[-1] - 1) if kind == "to_real" else usual[-1]
     lengths = [n if given == -1 else given for n, given in zip(usual, sizes or usual, strict=True)]
-    kinds: list[Kind] = [*["complex" for _ in dims[1:]], kind]
-    steps = list(zip(dims, lengths, kinds, strict=True))
-    for dim, n, step in steps if kind == "to_real" else reversed(steps):
-        x = _along(op, x, dim, n, norm, step, inverse)
+    steps = list(zip(dims, lengths, strict=True))  # the last one has the real side, if there is any
+    for dim, n in steps if kind == "to_real" else reversed(steps):
+        x = _along(op, x, dim, n, norm, kind if dim == dims[-1] else "complex", inverse)
     return x
 
 

@@ -306,7 +306,9 @@ def _plain(data: Any, depth: int, kinds: set[Any]) -> Any:
     return array
 
 
-_PYTHON_DTYPES = {kind: number_dtype(dtypes.from_python(kind)) for kind in (bool, int, float, complex)}
+_PYTHON_DTYPES: dict[type, dtype] = {
+    kind: number_dtype(dtypes.from_python(kind)) for kind in (bool, int, float, complex)
+}
 
 
 def set_default_dtype(d: dtype) -> None:
