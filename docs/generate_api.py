@@ -25,7 +25,28 @@ CASTS = {"bool": "bool", "byte": "uint8", "char": "int8", "short": "int16", "int
 CASTS |= {"half": "float16", "bfloat16": "bfloat16", "float": "float32", "double": "float64"}
 CASTS |= {"chalf": "complex32", "cfloat": "complex64", "cdouble": "complex128"}
 DTYPE_KINDS = {"bool": "truth values", "uint8": "unsigned integers", "bfloat16": "floats with float32's range"}
+CONSTRAINTS = {
+    "boolean": "0 and 1",
+    "lower_cholesky": "The lower triangular matrices with a positive diagonal",
+    "lower_triangular": "The matrices with zeros above the diagonal",
+    "nonnegative": "The numbers from 0 upwards",
+    "nonnegative_integer": "The whole numbers from 0 upwards",
+    "one_hot": "The vectors of zeros with a single 1",
+    "positive": "The numbers above 0",
+    "positive_definite": "The symmetric matrices whose eigenvalues are all positive",
+    "positive_integer": "The whole numbers from 1 upwards",
+    "positive_semidefinite": "The symmetric matrices with no negative eigenvalue",
+    "real": "Every number but NaN",
+    "real_vector": "The vectors with no NaN",
+    "simplex": "The vectors of probabilities that add up to 1",
+    "symmetric": "The matrices that equal their transposes",
+    "unit_interval": "The numbers from 0 to 1",
+}
 SUMMARIES = {
+    **{f"minitensor.distributions.constraints.{name}": f"{text}." for name, text in CONSTRAINTS.items()},
+    "minitensor.distributions.identity_transform": "The transform that changes nothing.",
+    "minitensor.distributions.transforms.identity_transform": "The transform that changes nothing.",
+    "minitensor.library.ops": "The ops that `custom_op` has defined, as `ops.namespace.name`.",
     "minitensor.backends.cuda.matmul": "Holds `allow_tf32`, the switch for matrix products.",
     "minitensor.backends.cudnn.allow_tf32": "Whether float32 convolutions on a GPU may round their inputs to TF32.",
     "minitensor.backends.cudnn.benchmark": "Changes nothing: kernels are chosen by size, never by timing.",

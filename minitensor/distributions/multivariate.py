@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from minitensor import linalg, special
@@ -70,7 +71,7 @@ def _identity_like(matrix: Tensor) -> Tensor:
 class _Covariant(Distribution):
     """A family that is given a covariance matrix, its inverse, or its Cholesky factor."""
 
-    arg_constraints = {
+    arg_constraints: Mapping[str, constraints.Constraint] = {
         "covariance_matrix": constraints.positive_definite,
         "precision_matrix": constraints.positive_definite,
         "scale_tril": constraints.lower_cholesky,

@@ -36,7 +36,8 @@ class _Recording:
         self._keeps_history = is_enabled and _leads_beyond(own, leaves(result))
         if not self._keeps_history:
             result = map_leaves(lambda x: detach(x) if isinstance(x, Tensor) else x, result)
-        self.output, self.aux = (result[0], result[1:]) if has_aux else (result, ())
+        self.output = result[0] if has_aux else result
+        self.aux: tuple[Any, ...] = result[1:] if has_aux else ()
 
     def _records(self, vectors: Sequence[Tensor]) -> bool:
         return mode.current().grad_enabled and (self._keeps_history or any(map(edge_of, vectors)))

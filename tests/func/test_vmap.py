@@ -114,6 +114,19 @@ def test_gradients_pass_through_views_and_writes_and_stop_at_detach(no_loops):
         assert_close(ours, theirs, atol=1e-5)
 
 
+@pytest.mark.slow
+def test_complex_samples_have_gradients():
+    def function(z):
+        y = z.new_zeros(4)
+        y[1:] = z * z.real
+        return y
+
+    z = flow.randn(2, 3, dtype=flow.complex64, requires_grad=True)
+    mapped, expected = vmap(function)(z), looped(function, z)
+    assert_close(mapped, expected)
+    assert_close(*(flow.autograd.grad((y * (1 + 2j)).real.sum(), z)[0] for y in (mapped, expected)))
+
+
 def test_a_write_to_a_sample_reaches_the_input():
     x = flow.zeros(2, 3)
     vmap(lambda column, at: column.index_fill_(0, at, 1), (1, 0))(x, flow.tensor([[0], [1], [0]]))
