@@ -118,7 +118,7 @@ from minitensor.ops.common.assertions import (
     _check_tensor_all_with,
     _check_with,
 )
-from minitensor.ops.complex.arithmetic import adjoint, angle, conj, conj_physical, is_conj, isreal, resolve_conj, sgn
+from minitensor.ops.complex.arithmetic import adjoint, angle, conj, conj_physical, is_conj, isreal, resolve_conj
 from minitensor.ops.complex.pairs import complex, imag, polar, real, view_as_complex, view_as_real
 from minitensor.ops.complex.short_time import istft, stft
 from minitensor.ops.complex.totals import vdot
@@ -433,7 +433,7 @@ short, int, long, half, float, double = int16, int32, int64, float16, float32, f
 numel, is_floating_point = Tensor.numel, Tensor.is_floating_point
 BoolTensor, ByteTensor, CharTensor, ShortTensor, IntTensor, LongTensor, *_floating = _ON_CPU.values()
 HalfTensor, BFloat16Tensor, FloatTensor, DoubleTensor = _floating
-absolute, negative, fix, resolve_neg = abs, neg, trunc, resolve_conj
+absolute, negative, fix, sgn, resolve_neg = abs, neg, trunc, sign, resolve_conj
 clip, multiply, divide, subtract = clamp, mul, div, sub
 greater, greater_equal, less, less_equal, not_equal = gt, ge, lt, le, ne
 arcsin, arccos, arctan, arctan2 = asin, acos, atan, atan2

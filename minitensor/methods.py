@@ -704,8 +704,6 @@ class TensorMethods:
     is_conj = complex_ops.is_conj
     isreal = complex_ops.isreal
     resolve_conj = complex_ops.resolve_conj
-    sgn = complex_ops.sgn
-    sgn_ = complex_ops.sgn_
     is_neg = complex_ops.is_conj
     resolve_neg = complex_ops.resolve_conj
     istft = short_time.istft
@@ -809,6 +807,8 @@ class TensorMethods:
     negative_ = unary.neg_
     not_equal = comparison.ne
     not_equal_ = comparison.ne_
+    sgn = unary.sign
+    sgn_ = unary.sign_
     subtract = arithmetic.sub
     subtract_ = arithmetic.sub_
     swapdims = views.transpose

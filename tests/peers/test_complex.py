@@ -13,8 +13,8 @@ from tests.support import assert_close, to_array
 
 torch = pytest.importorskip("torch")
 
-# Their samples reach outside their tensors, or give a dtype that NumPy lacks.
-UNCOMPARABLE = re.compile(r"as_strided.*|chalf")
+# Their samples reach outside their tensors, give a dtype that NumPy lacks, or hold a function of PyTorch's.
+UNCOMPARABLE = re.compile(r"as_strided.*|chalf|.*with_distance_loss")
 REFUSAL = re.compile(r"\w+Error: \w+: .*complex")
 LEAST_OPS = 230
 

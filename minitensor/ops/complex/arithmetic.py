@@ -150,14 +150,6 @@ def angle(input: Tensor) -> Tensor:
     return where(x != x, x, (x < 0).to(x.dtype) * math.pi)
 
 
-@takes_out
-def sgn(input: Tensor) -> Tensor:
-    """Each element divided by its magnitude, and zero for zero."""
-    if not require_tensor("sgn", input).dtype.is_complex:
-        return input.sign()
-    return result_from(_directions(view_as_real(input), input.abs()))
-
-
 def isreal(input: Tensor) -> Tensor:
     """Where an element has no imaginary part."""
     if require_tensor("isreal", input).dtype.is_complex:
@@ -165,7 +157,7 @@ def isreal(input: Tensor) -> Tensor:
     return input.new_ones(input.shape, dtype=dtypes.bool_)
 
 
-conj_physical_, sgn_ = overwriting(conj_physical), overwriting(sgn)
+conj_physical_ = overwriting(conj_physical)
 
 
 @lowers("add", "sub", "neg", "add_", "sub_", "neg_")
@@ -244,6 +236,7 @@ _define(
         "addcmul": lambda x, a, b, value: x + a * b * value,
         "addcdiv": lambda x, a, b, value: x + a / b * value,
         "reciprocal": lambda z: 1 / z,
+        "sign": lambda z: result_from(_directions(view_as_real(z), z.abs())),
         "rsqrt": lambda z: 1 / z.sqrt(),
         "sigmoid": lambda z: 1 / (1 + (-z).exp()),
         "exp2": lambda z: (z * math.log(2)).exp(),

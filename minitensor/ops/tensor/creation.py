@@ -265,9 +265,10 @@ def logspace(start: Number, end: Number, steps: int, base: float = 10.0, **optio
     spec = _not_bool(
         "logspace", requested_spec("logspace", integer("logspace", "steps", steps), dtypes.default, options)
     )
-    if not spec.dtype.is_floating_point:  # as in PyTorch, the ends lose their fractions
+    if not spec.dtype.is_differentiable:  # as in PyTorch, the ends lose their fractions
         start, end = int(start), int(end)
-    exponents = linspace(start, end, steps, dtype=dtypes.float64, device=spec.device)
+    wide = dtypes.promote_types(spec.dtype, dtypes.float64)
+    exponents = linspace(start, end, steps, dtype=wide, device=spec.device)
     return finished("logspace", (float(base) ** exponents).to(spec.dtype), options)
 
 
