@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Self, cast
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar, NoReturn, Self, cast
 
-from minitensor.base import devices, mode
+from minitensor.base import devices, dtypes, mode
 from minitensor.core import history
 from minitensor.core.tensor import Tensor, require_tensor, wrap
 
@@ -46,6 +46,74 @@ class Buffer(Tensor):
 
     def __init__(self, data: Tensor | None = None, *, persistent: bool = True) -> None:
         self.persistent = persistent
+
+
+class Uninitialized(Tensor):
+    """A tensor of a lazy layer, which has a dtype and a device but no shape yet."""
+
+    _to_become: ClassVar[type[Tensor]]
+
+    @property
+    def shape(self) -> NoReturn:
+        raise RuntimeError(f"an {type(self).__name__} has no shape yet; first call its module on an input")
+
+    def size(self, dim: Any = None) -> Any:
+        return self.shape
+
+    def numel(self) -> int:
+        return self.shape
+
+    def materialize(
+        self, shape: Sequence[int], device: devices.DeviceLike | None = None, dtype: dtypes.dtype | None = None
+    ) -> None:
+        """Become an ordinary tensor of this shape, with no values yet. It stays the same object."""
+        self.data = self.new_empty(shape, device=device, dtype=dtype)
+        self.__class__ = self._to_become  # type: ignore[assignment]
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}>"
+
+
+def _nothing(device: devices.DeviceLike | None, dtype: dtypes.dtype | None) -> Tensor:
+    return Tensor(device=devices.default()).new_empty(0, device=device, dtype=dtype)
+
+
+class UninitializedParameter(Uninitialized, Parameter):
+    """A parameter whose shape is yet to be learned from an input. `materialize` gives it one."""
+
+    __module__ = "minitensor.nn.parameter"
+    _to_become = Parameter
+
+    def __new__(
+        cls, requires_grad: bool = True, device: devices.DeviceLike | None = None, dtype: dtypes.dtype | None = None
+    ) -> Self:
+        return cast(Self, _leaf_on(cls, _nothing(device, dtype), requires_grad))
+
+
+class UninitializedBuffer(Uninitialized, Buffer):
+    """A buffer whose shape is yet to be learned from an input. `materialize` gives it one."""
+
+    __module__ = "minitensor.nn.parameter"
+    _to_become = Buffer
+
+    def __new__(
+        cls,
+        requires_grad: bool = False,
+        device: devices.DeviceLike | None = None,
+        dtype: dtypes.dtype | None = None,
+        persistent: bool = True,
+    ) -> Self:
+        buffer = cast(Self, _leaf_on(cls, _nothing(device, dtype), requires_grad))
+        buffer.persistent = persistent
+        return buffer
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        """Stands in for Buffer's, which takes other arguments."""
+
+
+def is_lazy(param: object) -> bool:
+    """Whether a parameter or a buffer has no shape yet."""
+    return isinstance(param, Uninitialized)
 
 
 def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:

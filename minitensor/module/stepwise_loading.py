@@ -29,6 +29,7 @@ def _undoing(root: ModuleLike) -> Callable[[], None]:
     tables: list[Any] = [table for x in root.modules() for table in (vars(x), x._parameters, x._buffers, x._modules)]
     contents = list(map(copy.copy, tables))
     memory = {x: x.detach() for x in (*root.parameters(), *root.buffers())}
+    kinds = {x: type(x) for x in memory}  # loading changes that of a lazy tensor
     spares = {
         x: (data._version, data.to(devices.for_cpu(x.device), copy=True)) for x, data in memory.items() if not x.is_meta
     }
@@ -42,7 +43,7 @@ def _undoing(root: ModuleLike) -> Callable[[], None]:
                 memory[x].copy_(values)
         for x, data in memory.items():
             if loading.place(x) != loading.place(data):
-                x.data = data
+                x.data, x.__class__ = data, kinds[x]
 
     return undo
 

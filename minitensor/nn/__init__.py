@@ -7,7 +7,7 @@ from minitensor.nn import attention, functional, graph, init, modules, parallel,
 from minitensor.nn.graph import Graph
 from minitensor.nn.modules import *  # noqa: F403
 from minitensor.nn.parallel import DataParallel
-from minitensor.nn.parameter import Buffer, Parameter
+from minitensor.nn.parameter import Buffer, Parameter, UninitializedBuffer, UninitializedParameter
 
 if not TYPE_CHECKING:
 
@@ -20,6 +20,8 @@ __all__ = [
     "DataParallel",
     "Graph",
     "Parameter",
+    "UninitializedBuffer",
+    "UninitializedParameter",
     "attention",
     "functional",
     "graph",

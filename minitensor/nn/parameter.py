@@ -1,5 +1,5 @@
 """`Parameter` and `Buffer`, at PyTorch's path."""
 
-from minitensor.core.parameter import Buffer, Parameter
+from minitensor.core.parameter import Buffer, Parameter, UninitializedBuffer, UninitializedParameter, is_lazy
 
-__all__ = ["Buffer", "Parameter"]
+__all__ = ["Buffer", "Parameter", "UninitializedBuffer", "UninitializedParameter", "is_lazy"]

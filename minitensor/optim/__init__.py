@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from minitensor.base.scope import missing as _missing
-from minitensor.optim import lr_scheduler
+from minitensor.optim import lr_scheduler, swa_utils
 from minitensor.optim.adadelta import Adadelta
 from minitensor.optim.adagrad import Adagrad
 from minitensor.optim.adam import Adam, AdamW
@@ -30,4 +30,5 @@ __all__ = [
     "RAdam",
     "RMSprop",
     "lr_scheduler",
+    "swa_utils",
 ]

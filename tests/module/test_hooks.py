@@ -2,6 +2,8 @@ import pytest
 
 import minitensor as flow
 from minitensor import nn
+from minitensor.nn.modules import module as everywhere
+from tests.graph.support import Inference
 from tests.support import assert_same
 
 
@@ -96,3 +98,39 @@ def test_backward_hooks_that_cannot_work_say_so():
     in_place.register_full_backward_hook(lambda *_: None)
     with pytest.raises(RuntimeError, match="clone"):
         in_place(x * 2)
+
+
+def test_global_hooks_run_for_every_module_ahead_of_its_own():
+    model, seen = nn.Sequential(Scale()), []
+    model[0].register_forward_hook(lambda _, args, output: output * 10)
+    with (
+        everywhere.register_module_forward_pre_hook(lambda module, _: seen.append(type(module))),
+        everywhere.register_module_forward_hook(lambda _, args, output: output + 1),
+        everywhere.register_module_full_backward_hook(lambda _, grads, __: (grads[0] * 3,)),
+    ):
+        (y := model(x := flow.ones((), requires_grad=True))).backward()
+    assert (y.item(), x.grad.item(), seen, model(1)) == (31, 180, [nn.Sequential, Scale], 20)
+
+
+def test_a_graph_notices_a_global_hook():
+    graph, x = Inference(Scale()), flow.ones(2)
+    assert graph(x).tolist() == [2, 2]
+    with everywhere.register_module_forward_hook(lambda _, args, output: output + 1):
+        assert graph(x).tolist() == [3, 3]
+    assert graph(x).tolist() == [2, 2]
+
+
+def test_a_registration_hook_replaces_what_a_module_takes():
+    with everywhere.register_module_parameter_registration_hook(lambda _, name, x: nn.Parameter(x.to("meta"))):
+        assert nn.Linear(2, 2).weight.is_meta
+    assert not nn.Linear(2, 2).weight.is_meta
+
+
+def test_pytorchs_dicts_of_hooks_are_live():
+    module = Scale()
+    before, after = module.register_forward_pre_hook(lambda _, args: args[0] + 1), module.register_forward_hook(print)
+    assert module._forward_hooks == {after.id: print} and not module._backward_hooks
+    module._forward_hooks = {}
+    assert module(1) == 4
+    del module._forward_pre_hooks[before.id]
+    assert module(1) == 2

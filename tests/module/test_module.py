@@ -215,3 +215,20 @@ def test_dropping_a_model_frees_its_memory(without_gc):
     model(flow.ones(3, dtype=flow.float64, requires_grad=True)).sum().backward()
     del model
     assert flow.cpu.memory_allocated() == start
+
+
+def test_a_buffer_registers_itself():
+    module = nn.Module()
+    module.kept, module.cache = nn.Buffer(flow.ones(2)), nn.Buffer(flow.ones(2), persistent=False)
+    module.cache = flow.zeros(3)
+    assert [name for name, _ in module.named_buffers()] == ["kept", "cache"] and list(module.state_dict()) == ["kept"]
+    assert module.double().kept.dtype is flow.float64
+
+
+def test_set_submodule():
+    model, layer = nn.Sequential(nn.Sequential(nn.Linear(1, 1))), nn.ReLU()
+    for target, strict in (("0.0.weight", False), ("0.1", True)):
+        with pytest.raises(AttributeError, match="has no module"):
+            model.set_submodule(target, layer, strict)
+    model.set_submodule("0.0", layer)
+    assert model[0][0] is layer

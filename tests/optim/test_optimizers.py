@@ -313,3 +313,21 @@ def test_step_hooks_run_once_around_the_outermost_step():
             assert optimizer.step() == "loss"
         optimizer.step()
         assert seen == pytest.approx([-0.3])
+
+
+def test_hooks_edit_the_state_that_is_saved_and_loaded():
+    optimizer, seen = made("sgd"), []
+    optimizer.register_state_dict_pre_hook(lambda _: seen.append("saving"))
+    optimizer.register_state_dict_post_hook(lambda _, state: {"inner": state})
+    optimizer.register_load_state_dict_pre_hook(lambda _, state: state.pop("inner"))
+    optimizer.register_load_state_dict_post_hook(lambda x: seen.append(x.param_groups[0]["lr"]))
+    optimizer.register_load_state_dict_post_hook(lambda _: seen.append("first"), prepend=True)
+    saved = optimizer.state_dict()
+    optimizer.param_groups[0]["lr"] = 5
+    optimizer.load_state_dict(saved)
+    assert seen == ["saving", "first", 0.1] and list(saved) == ["inner"]
+
+
+def test_a_required_option_must_be_given():
+    with pytest.raises(ValueError, match="required option lr"):
+        optim.Optimizer([nn.Parameter(flow.ones(1))], {"lr": optim.optimizer.required})

@@ -5,7 +5,7 @@ import re
 # Random or uninitialised results, of which only the shape and the dtype are compared.
 UNPREDICTABLE = re.compile(
     r"(new_)?empty.*|rand.*|.*dropout.*|.*rrelu|bernoulli|multinomial|normal|uniform|exponential|geometric|log_normal"
-    r"|cauchy|resize_|resize_as_|(svd|pca)_lowrank"
+    r"|cauchy|resize_|resize_as_|(svd|pca)_lowrank|.*multi_head_attention_forward"
 )
 
 # A pattern for the names of ops, one for the line that describes the difference, and the reason.

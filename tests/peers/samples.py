@@ -22,6 +22,9 @@ def _at(root, path):
 WRAPPERS = {
     ("linalg.lstsq", "grad_oriented"): lambda a, b, driver: flow.linalg.lstsq(a, b, driver=driver)[:2],
     ("linalg.pinv", "singular"): lambda a, b: flow.linalg.pinv(a @ b.mT),
+    ("nn.functional.embedding_bag", ""): lambda w, index, **options: flow.nn.functional.embedding_bag(
+        index, w, **options
+    ),
     ("pca_lowrank", ""): lambda a, b, **options: flow.pca_lowrank(a @ b.mT, **options),
     ("svd_lowrank", ""): lambda a, b, **options: flow.svd_lowrank(a @ b.mT, **options),
     ("special.polygamma", "special_polygamma_n_0"): lambda x, n: flow.special.polygamma(n, x),
@@ -86,6 +89,8 @@ def _ours(value):
         return made.requires_grad_(value.requires_grad)
     if isinstance(value, torch.dtype | torch.memory_format | torch.layout):
         return getattr(flow, _name(value))
+    if isinstance(value, torch.nn.PairwiseDistance):
+        return flow.nn.PairwiseDistance(value.norm, value.eps, value.keepdim)
     return str(value) if isinstance(value, torch.device) else value
 
 

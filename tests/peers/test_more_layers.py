@@ -43,6 +43,8 @@ LAYERS = [
     layer("PReLU", 4),
     layer("PReLU", shape=()),
     layer("GLU", 1),
+    layer("Softmax2d"),
+    layer("RReLU", 0.25, 0.25),
     layer("Softmin", 1),
     layer("Dropout1d", 0.0, shape=LINES),
     layer("Dropout2d", 0.0),
@@ -167,6 +169,11 @@ LOSSES = [
     ("CosineEmbeddingLoss", {}, normal(3, 3), [np.array(1)]),
     ("TripletMarginLoss", {}, ROWS, []),
     ("TripletMarginLoss", {"margin": 0.5, "p": 3, "eps": 0.1, "swap": True}, ROWS, []),
+    ("TripletMarginWithDistanceLoss", {"distance_function": lambda x, y: (x - y).abs().sum(1), "swap": True}, ROWS, []),
+    ("MultiMarginLoss", {"p": 2, "margin": 0.5, "weight": WEIGHT}, ROWS[:1], [np.array([0, 2, 1, 1, 0])]),
+    ("MultiLabelMarginLoss", {}, ROWS[:1], [np.array([[0, -1, 2], [-1, 0, 1], [2, 0, -1], [0, 1, 2], [1, 1, -1]])]),
+    ("MultiLabelSoftMarginLoss", {"weight": WEIGHT}, ROWS[:1], [SHARES[0].round()]),
+    ("GaussianNLLLoss", {"full": True, "eps": 0.3}, [*ROWS[:2], SHARES[0]], []),
 ]
 
 

@@ -1,4 +1,4 @@
-"""Parametrizations, weight and spectral norm, packed sequences, folding and initialisers."""
+"""Parametrizations, weight and spectral norm, packed sequences, folding, initialisers and the rarer layers."""
 
 import numpy as np
 import pytest
@@ -153,3 +153,70 @@ def test_multi_head_attention_forward_with_separate_weights(static):
         )
 
     assert_agree(run(flow), run(torch))
+
+
+@pytest.mark.parametrize("trivialized", [True, False])
+@pytest.mark.parametrize("orthogonal_map", [None, "matrix_exp", "cayley", "householder"])
+@pytest.mark.parametrize("outputs", [2, 4, 6])
+def test_orthogonal(outputs, orthogonal_map, trivialized):
+    def make(nn):
+        linear = nn.Linear(4, outputs).double()
+        return nn.utils.parametrizations.orthogonal(linear, "weight", orthogonal_map, use_trivialization=trivialized)
+
+    ours, theirs = twins(make)
+    assert_agree(trained(flow, ours, (2, 4)), trained(torch, theirs, (2, 4)))
+    if trivialized or orthogonal_map == "householder":
+        ours.weight = wanted = flow.nn.init.orthogonal_(flow.empty(outputs, 4).double())
+        assert_close(ours.weight, wanted, atol=1e-12)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+@pytest.mark.parametrize("options", [{}, {"padding_idx": 2, "include_last_offset": True, "max_norm": 1.5}], ids=str)
+def test_embedding_bag(mode, options):
+    def run(library, model):
+        bags = model(library.tensor([1, 2, 4, 5, 4, 3, 2, 1]), library.tensor([0, 3, 3, 7, 8]))
+        (bags * draw(library, *bags.shape)).sum().backward()
+        return [bags, model(library.tensor([[2, 2], [0, 5]])), model.weight, model.weight.grad]
+
+    pair = twins(lambda nn: nn.EmbeddingBag(6, 3, mode=mode, **options))
+    assert repr(twins(lambda nn: nn.EmbeddingBag(6, 3, mode=mode))[0]) == repr(torch.nn.EmbeddingBag(6, 3, mode=mode))
+    assert_agree(*map(run, (flow, torch), pair))
+
+
+def test_adaptive_softmax():
+    def run(library, model):
+        x = 3 * draw(library, 6, 8)
+        output, loss = model(x, library.tensor([0, 9, 3, 1, 11, 8]))
+        loss.backward()
+        return [output, loss, model.log_prob(x), model.predict(x), *(x.grad for x in model.parameters())]
+
+    assert_agree(*map(run, (flow, torch), twins(lambda nn: nn.AdaptiveLogSoftmaxWithLoss(8, 12, [2, 5], 2.0, True))))
+
+
+def test_lazy_layers_load_pytorchs_state():
+    def make(nn):
+        first = nn.LazyConv1d(4, 3, groups=2), nn.LazyBatchNorm1d(), nn.LazyConvTranspose1d(3, 2), nn.LazyLinear(2)
+        return nn.Sequential(*first).double()
+
+    ours, theirs = make(flow.nn), make(torch.nn)
+    theirs(draw(torch, 2, 6, 5))
+    ours.load_state_dict(state_of(theirs))
+    assert_agree(trained(flow, ours, (2, 6, 5)), trained(torch, theirs, (2, 6, 5)))
+    assert [type(x).__name__ for x in ours] == [type(x).__name__ for x in theirs]
+
+
+@pytest.mark.parametrize("average", ["swa", "ema"])
+@pytest.mark.parametrize(("epochs", "curve"), [(0, "cos"), (3, "cos"), (3, "linear")])
+def test_weight_averaging(average, epochs, curve):
+    def run(library, model):
+        swa, optimizer = library.optim.swa_utils, library.optim.SGD(model.parameters(), 0.1)
+        options = {"multi_avg_fn": swa.get_ema_multi_avg_fn(0.7), "use_buffers": True} if average == "ema" else {}
+        averaged, schedule = swa.AveragedModel(model, **options), swa.SWALR(optimizer, 0.02, epochs, curve)
+        for batch in (batches := [draw(library, 5, 4, seed=seed) for seed in range(5)]):
+            model(batch).sin().sum().backward()
+            optimizer.step(), schedule.step(), averaged.update_parameters(model)
+        before = [x.clone() for x in averaged.state_dict().values()]
+        swa.update_bn(batches, averaged)
+        return [*before, *averaged.state_dict().values()]
+
+    assert_agree(*map(run, (flow, torch), twins(lambda nn: nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)))))

@@ -216,3 +216,22 @@ def test_loss_scaling_matches():
     (ours, states), (theirs, peer_states) = run(flow), run(torch)
     assert_close(ours, theirs)
     assert states == peer_states
+
+
+def foreach_arguments(library, name):
+    x, y, z = ([library.linspace(start, 3, size).double() for size in (2, 3)] for start in (0.5, 1, 2))
+    if name.startswith("addc"):
+        return [(x, y, z), (x, y, z, 0.5), (x, y, z, [2, 3]), (x, y, z, library.tensor([2.0, 3.0]))]
+    if name.startswith(("lerp", "copy")):
+        return [(x, y)] if name == "copy_" else [(x, y, 0.3), (x, y, z)]
+    if name.strip("_") in ("add", "sub", "mul", "div", "pow", "maximum", "minimum", "clamp_min", "clamp_max"):
+        return [(x, y), (x, 1.5), (x, [0.7, 2.0]), *[(0.9, x)] * (name == "pow")]
+    return [(x,), *[(x, 1)] * (name == "norm")]
+
+
+@pytest.mark.parametrize("name", [name for name in dir(flow) if name.startswith("_foreach_")])
+def test_a_foreach_function_matches(name):
+    cases = (foreach_arguments(library, name.removeprefix("_foreach_")) for library in (flow, torch))
+    for ours, theirs in zip(*cases, strict=True):
+        for x, y in zip(getattr(flow, name)(*ours), getattr(torch, name)(*theirs), strict=True):
+            assert_close(x, y.numpy(), 1e-12, 1e-14)

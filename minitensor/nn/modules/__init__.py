@@ -50,6 +50,18 @@ from minitensor.nn.modules.dropout import AlphaDropout, Dropout, Dropout1d, Drop
 from minitensor.nn.modules.embedding import Embedding, EmbeddingBag
 from minitensor.nn.modules.flatten import Flatten, Unflatten
 from minitensor.nn.modules.fold import Fold, Unfold
+from minitensor.nn.modules.lazy import (
+    LazyBatchNorm1d,
+    LazyBatchNorm2d,
+    LazyBatchNorm3d,
+    LazyConv1d,
+    LazyConv2d,
+    LazyConv3d,
+    LazyConvTranspose1d,
+    LazyConvTranspose2d,
+    LazyConvTranspose3d,
+    LazyLinear,
+)
 from minitensor.nn.modules.linear import Bilinear, Identity, Linear
 from minitensor.nn.modules.loss import (
     BCELoss,
@@ -203,6 +215,16 @@ __all__ = [
     "LPPool3d",
     "LSTMCell",
     "LayerNorm",
+    "LazyBatchNorm1d",
+    "LazyBatchNorm2d",
+    "LazyBatchNorm3d",
+    "LazyConv1d",
+    "LazyConv2d",
+    "LazyConv3d",
+    "LazyConvTranspose1d",
+    "LazyConvTranspose2d",
+    "LazyConvTranspose3d",
+    "LazyLinear",
     "LeakyReLU",
     "Linear",
     "LocalResponseNorm",

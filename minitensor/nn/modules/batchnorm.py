@@ -68,6 +68,8 @@ class _NormBase(Module):
 
 
 class _BatchNorm(_NormBase):
+    _is_batch_norm = True  # for `swa_utils.update_bn`, which lies below the layers
+
     def _normalise(self, *arguments: Any) -> Tensor:
         return functional.batch_norm(*arguments)
 

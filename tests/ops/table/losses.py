@@ -28,7 +28,23 @@ def soft(scores, probabilities, weight):
     return -(log_softmax(scores, 1) * (0.8 * probabilities + 0.2 / 3) * weight[:, None, None]).sum(1).mean()
 
 
+def several_margins(scores, labels):
+    """A row's labels end at its first -1."""
+    losses = []
+    for x, row in zip(scores, labels, strict=True):
+        listed = row[np.cumsum(row == -1) == 0]
+        losses.append(np.maximum(1 - x[listed, None] + np.delete(x, listed), 0).sum() / len(x))
+    return np.sum(losses)
+
+
 ROWS = [
+    Row(
+        "multilabel_margin_loss",
+        function("multilabel_margin_loss", reduction="sum"),
+        several_margins,
+        (SCORES, Input((N, 3), -1, 2, "int64")),
+        FLOATS,
+    ),
     labelled("cross_entropy", (SCORES, LABELS)),
     labelled("cross_entropy options", (X, PIXEL_LABELS, WEIGHT), ignore_index=1, label_smoothing=0.2),
     labelled("cross_entropy none", (X, PIXEL_LABELS), ignore_index=0, reduction="none"),
@@ -51,6 +67,9 @@ ROWS = [
 ]
 
 REFUSALS = [
+    Refusal(lambda f: f.gaussian_nll_loss(ones(2), ones(2), -ones(2)), ValueError, "gaussian_nll_loss: .*-1"),
+    Refusal(lambda f: f.gaussian_nll_loss(ones(2), ones(2), ones(3)), ValueError, r"gaussian_nll_loss: .*\[3\]"),
+    Refusal(lambda f: f.multi_margin_loss(ones(2, 3), tensor([0])), RuntimeError, r"multi_margin_loss: .*\[1\]"),
     Refusal(lambda f: f.cross_entropy(ones(2, 3), tensor([0, 3])), IndexError, "cross_entropy.*target 3 .*3 classes"),
     Refusal(lambda f: f.cross_entropy(ones(2, 3), tensor([-1, 0])), IndexError, "cross_entropy.*target -1 "),
     Refusal(lambda f: f.nll_loss(ones(2, 3), tensor([0, 7]), ones(3)), IndexError, "nll_loss.*target 7 "),
