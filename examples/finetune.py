@@ -10,7 +10,14 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments, set_seed
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    Trainer,
+    TrainingArguments,
+    default_data_collator,
+    set_seed,
+)
 
 
 def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
@@ -52,7 +59,7 @@ def make_trainer(args: argparse.Namespace) -> Trainer:
         dataloader_pin_memory=False,
     )
     samples = [{"input_ids": window, "labels": window} for window in windows]
-    return Trainer(model, settings, train_dataset=samples, processing_class=tokenizer)
+    return Trainer(model, settings, default_data_collator, samples, processing_class=tokenizer)
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ def model(tmp_path_factory):
     letters = {letter: number for number, letter in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     tokenizer = Tokenizer(models.BPE(letters, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="~").save_pretrained(folder)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
     torch.manual_seed(0)
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 6, "num_attention_heads": 4}
     config = transformers.LlamaConfig(vocab_size=256, tie_word_embeddings=True, attention_dropout=0.1, **sizes)
