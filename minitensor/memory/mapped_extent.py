@@ -7,7 +7,10 @@ import mmap
 import os
 import sys
 import threading
+import time
 import weakref
+from contextlib import suppress
+from pathlib import Path
 
 from minitensor.base.forking import before_fork, fork_safe
 from minitensor.memory.host import NO_RESERVE, discard
@@ -16,6 +19,7 @@ from minitensor_kernels.layout import round_up
 
 _MAP_FIXED, _MAP_FAILED = 0x10, -1
 _PART_BYTES = 4 << 20
+_SWEEP_SECONDS, _MOST_QUIET_SWEEPS = 0.005, 1000
 
 _libc = ctypes.CDLL(None, use_errno=True)  # Python's `mmap` chooses the address, and takes a descriptor for each map
 _range = ctypes.c_void_p, ctypes.c_size_t
@@ -37,6 +41,7 @@ class MappedExtent:
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes, self.address, self._size = nbytes, 0, round_up(max(nbytes, 1), mmap.PAGESIZE)
+        self._is_dropped = False
         with _lock:
             self._move_to_new_extent()
 
@@ -50,6 +55,11 @@ class MappedExtent:
             if self not in _shared:
                 self._move_to_new_extent()
             discard(self.address, self._size)
+            self._is_dropped = True
+
+    def bring_back(self) -> None:
+        """Its pages are wanted again, and come back as they are touched."""
+        self._is_dropped = sweeper.is_wanted = False
 
     def _move_to_new_extent(self) -> None:
         extent = Extent(self._size, to_be_mapped=True)
@@ -77,6 +87,54 @@ class MappedExtent:
     def __del__(self) -> None:
         if self.address and not sys.is_finalizing():  # when other finalizers may still read it
             _libc.munmap(self.address, self._size)
+
+
+class _Sweeper:
+    """Code that has been given addresses brings pages back unseen, and a library that saves a model reads them all.
+
+    So a thread drops them again behind it, until the program goes back to its own work or nothing more is being read.
+    """
+
+    def __init__(self) -> None:
+        self.is_wanted, self._quiet = False, 0
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        with _lock, suppress(RuntimeError):  # the system has no thread to give
+            self.is_wanted, self._quiet = True, 0
+            if not (self._thread and self._thread.is_alive()):
+                self._thread = threading.Thread(target=self._run, name="minitensor-sweeper", daemon=True)
+                self._thread.start()
+
+    def _run(self) -> None:
+        least, is_last = _mapped_bytes(), False
+        while not is_last:
+            time.sleep(_SWEEP_SECONDS)
+            with _lock:
+                self._quiet += 1
+                if is_last := not self.is_wanted or self._quiet > _MOST_QUIET_SWEEPS:
+                    self._thread = None
+            least = min(least, now := _mapped_bytes())
+            if is_last or now > least + _PART_BYTES:
+                _sweep()
+                least, self._quiet = _mapped_bytes(), 0
+
+
+def _sweep() -> None:
+    with _lock:
+        for mapped in _shared:
+            if mapped._is_dropped:
+                discard(mapped.address, mapped._size)
+
+
+def _mapped_bytes() -> int:
+    """Of files, in this process's resident memory. Only Linux tells."""
+    with suppress(OSError):
+        return int(Path("/proc/self/statm").read_bytes().split()[2]) * mmap.PAGESIZE
+    return 0
+
+
+sweeper = _Sweeper()
 
 
 def _stop_sharing() -> None:

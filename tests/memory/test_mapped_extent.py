@@ -4,11 +4,12 @@ import mmap
 import os
 import re
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
-from minitensor.memory.mapped_extent import MappedExtent
+from minitensor.memory.mapped_extent import MappedExtent, sweeper
 from tests.support import run_python
 
 NBYTES = 40 * mmap.PAGESIZE + 5
@@ -33,6 +34,21 @@ def test_a_drop_frees_the_pages_and_loses_nothing_and_destruction_unmaps(without
     assert "(deleted)" not in "".join(
         re.findall(rf"^{address:x}-.*", Path("/proc/self/maps").read_text(), re.MULTILINE)
     )
+
+
+def test_pages_that_other_code_has_read_are_dropped_again_unless_they_are_wanted():
+    dropped, wanted = both = [MappedExtent(16 << 20) for _ in range(2)]
+    for mapped in both:
+        ctypes.memset(mapped.address, 7, mapped.nbytes)
+        mapped.drop()
+    wanted.bring_back()
+    sweeper.start()
+    assert all(ctypes.string_at(x.address, x.nbytes).count(7) == x.nbytes for x in (wanted, dropped))
+    deadline = time.monotonic() + 60
+    while resident(dropped.address) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert (resident(dropped.address), resident(wanted.address)) == (0, wanted.nbytes)
+    dropped.bring_back()
 
 
 def test_a_full_disk_is_an_error_at_once(monkeypatch):

@@ -82,6 +82,7 @@ class Addresses:
         self._residents.discard(value)
         mapping.drop()
         value.mapping = mapping
+        self._residents.counts.bytes_written += value.nbytes
 
     def _make_room_for_copy(self, value: Value) -> None:
         residents = self._residents

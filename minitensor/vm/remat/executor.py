@@ -14,6 +14,7 @@ from minitensor.base import devices, mode
 from minitensor.base.errors import OutOfMemoryError
 from minitensor.base.spec import Spec
 from minitensor.memory.allocator import ALIGNMENT
+from minitensor.memory.mapped_extent import sweeper
 from minitensor.memory.sizes import format_bytes
 from minitensor.vm.backing import Backing
 from minitensor.vm.device import DeviceExecutor
@@ -259,6 +260,8 @@ class RematExecutor(Executor):
                     self._check_room("data_ptr", [value])
                     self.make_root(value)
                     self._addresses.map(value)
+            if value.mapping:
+                sweeper.start()
             address: int = handle.token or value.address
             return address
 

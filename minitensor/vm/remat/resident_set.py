@@ -220,7 +220,8 @@ class ResidentSet:
                 if value.piece is None:
                     self.place(value, values)
                     self.policy.enqueue(value)
-                    if value.mapping:  # whose pages come back as they are touched
+                    if value.mapping:
+                        value.mapping.bring_back()
                         host.discard(value.piece.address, value.size)  # type: ignore[attr-defined]
                     else:
                         self.read(value, is_early=value is not missing[-1])
