@@ -29,10 +29,10 @@ def process_options(name, checkout, environment):
 
 
 class Side:
-    def __init__(self, name, checkout=THIS_CHECKOUT, **environment):
+    def __init__(self, name, checkout=THIS_CHECKOUT, command=None, **environment):
         self.name, self.result = name, None  # what the latest step returned
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "benchmarks.sides", name],
+            [sys.executable, *(command or ["-m", "benchmarks.sides", name])],
             **process_options(name, checkout, environment),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -46,7 +46,7 @@ class Side:
         self._process.kill()
         self._process.communicate()
 
-    def _ask(self, *request):
+    def ask(self, *request):
         print(json.dumps(request), file=self._process.stdin, flush=True)
         answer = self._process.stdout.readline()
         assert answer, f"the {self.name} process died"
@@ -54,28 +54,28 @@ class Side:
 
     def set_up(self, workload, *arguments):
         """Returns the seconds that it took, which the first time include importing the framework."""
-        return self._ask("set up", workload, *arguments)
+        return self.ask("set up", workload, *arguments)
 
     def step(self, count=1):
         """The seconds that each of some steps took, and what the last one returned."""
         time.sleep(_SETTLING_SECONDS)
-        seconds, self.result = self._ask("step", count)
+        seconds, self.result = self.ask("step", count)
         return seconds, self.result
 
     def counters(self, device="cpu"):
         """The allocator's peak, and `remat.stats()`."""
-        return self._ask("counters", device)
+        return self.ask("counters", device)
 
     def memory(self):
         """The process's peak resident bytes, and how many of them it held just after importing the framework."""
-        return self._ask("memory")
+        return self.ask("memory")
 
     def peak(self, device):
         """In bytes: of the whole process on the CPU, and of the tensors on a GPU."""
         return self.memory()[0] if device == "cpu" else self.counters(device)["allocated"]
 
 
-def _peak_resident_bytes():
+def peak_resident_bytes():
     if sys.platform != "linux":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     # On Linux, getrusage would include the peak of the process that started this one.
@@ -90,7 +90,7 @@ def _serve(name):
             from benchmarks import workloads
 
             framework = framework or workloads.Framework(name)
-            imported_bytes = imported_bytes or _peak_resident_bytes()
+            imported_bytes = imported_bytes or peak_resident_bytes()
             step = getattr(workloads, arguments[0])(framework, *arguments[1:])
             answer = time.perf_counter() - start
         elif command == "step":
@@ -103,7 +103,7 @@ def _serve(name):
         elif command == "counters":
             answer = framework.counters(*arguments)
         else:
-            answer = _peak_resident_bytes(), imported_bytes
+            answer = peak_resident_bytes(), imported_bytes
         print(json.dumps(answer), flush=True)
 
 

@@ -6,6 +6,7 @@ python -m minitensor --budget 500MB examples/finetune.py --lora
 """
 
 import argparse
+import random
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -42,6 +43,7 @@ def make_trainer(args: argparse.Namespace) -> Trainer:
     windows = [tokens[end - args.length : end] for end in range(args.length, len(tokens) + 1, args.length)]
     if not windows:
         raise SystemExit(f"the text has {len(tokens)} tokens, and a sample takes {args.length}")
+    random.shuffle(windows)  # here, so that either library sees them in the same order
 
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_kernels=False)
     if args.lora:
@@ -53,6 +55,7 @@ def make_trainer(args: argparse.Namespace) -> Trainer:
         max_steps=args.steps,
         per_device_train_batch_size=args.batch_size,
         learning_rate=1e-3 if args.lora else 1e-4,
+        train_sampling_strategy="sequential",
         logging_steps=1,
         save_strategy="steps" if args.save_steps else "no",
         save_steps=args.save_steps,
