@@ -28,7 +28,7 @@ def _sliding(op: str, kernel_size: Pair, stride: Pair | None, ceil_mode: bool, *
     depth = planes.copy()
     for name, value in given.items():
         neutral = int(name != "padding")
-        first, *rest = per_axis(op, name, value, 3, neutral)  # type: ignore[arg-type]
+        first, *rest = per_axis(op, name, value, 3, neutral)
         planes[name], depth[name] = rest, (first, neutral)
     return planes, depth
 

@@ -79,7 +79,7 @@ WINDOWS: Op = Op(
     attrs="window counts",
     order=Order.ANY,
 )
-FOLD = Op(
+FOLD: Op = Op(
     "fold",
     "x",
     lambda x, window, sizes: x.like((*x.shape[:2], *sizes)),
