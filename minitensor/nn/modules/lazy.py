@@ -94,7 +94,7 @@ class _LazyConv(_LazyLayer):
                 f"more dimensions; got shape {list(shape)}"
             )
         self.in_channels = channels
-        first, second = (channels, self.out_channels)[:: 1 if self._is_transposed else -1]
+        first, second = (channels, self.out_channels)[:: 1 if self.transposed else -1]
         return {"weight": (first, second // self.groups, *self.kernel_size), "bias": (self.out_channels,)}
 
 

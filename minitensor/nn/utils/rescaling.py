@@ -24,7 +24,7 @@ def with_lengths(lengths: Tensor, directions: Tensor, dim: int) -> Tensor:
 
 def output_dim(module: Module, dim: int | None) -> int:
     """`dim`, or by default the one that counts a layer's outputs in its weight."""
-    return int(getattr(module, "_is_transposed", False)) if dim is None else dim
+    return int(getattr(module, "transposed", False)) if dim is None else dim
 
 
 def check_iterations(count: int) -> int:
