@@ -19,6 +19,13 @@ SHARE = {
     "signals": "whisper wavlm fnet deformable_detr videomae swin",
 }
 TIMM_SHARE = "resnet efficientnet convnext vision_transformer volo"
+KNOWN = {
+    # It assigns to one place several times, and PyTorch gives gradients to the values that are overwritten.
+    "transformers/lightglue",
+    # Their queries are the top k of scores that are a rounding error apart.
+    "transformers/rt_detr",
+    "transformers/rt_detr_v2",
+}
 
 
 def python(*arguments):
@@ -57,4 +64,4 @@ def test_all(shard):
     names = python("-c", "from tests.peers.zoo.recipes import all_names; print(*all_names())").split()[shard::SHARDS]
     found = verdicts(names)
     assert len(found) > len(names) / 2
-    assert {name: verdict for name, verdict in found.items() if verdict != "ok"} == {}
+    assert {name: verdict for name, verdict in found.items() if verdict != "ok" and name not in KNOWN} == {}
