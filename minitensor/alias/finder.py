@@ -97,7 +97,8 @@ class Finder(MetaPathFinder, Loader):
             members["__version__"] = VERSIONS[name]
         if (home := home_of(name)) is not None:
             # Copies make a look-up as quick as in any module, and serve `models.__dict__[name]`.
-            members |= {key: value for key, value in vars(home).items() if _may_be_copied(key, value)}
+            moved = MOVED.get(name, ())
+            members |= {key: x for key, x in vars(home).items() if _may_be_copied(key, x) and key not in moved}
             members["__doc__"] = home.__doc__
 
     def get_code(self, fullname: str) -> CodeType:

@@ -69,12 +69,14 @@ MOVED = {
         "Event": "minitensor.cuda:Event",
         "Stream": "minitensor.cuda:Stream",
         "ops": "minitensor.library:ops",
+        "save": "minitensor.serialization:save_for_pytorch",
         **{name: f"minitensor.alias.internals:{name}" for name in ["typename", *_INTERNALS.split()]},
     },
     "torch._C": {"_get_accelerator": "minitensor.alias.internals:_get_accelerator"},
     "torch._C._nn": {"_parse_to": "minitensor.alias.internals:_parse_to"},
     "torch.cpu.amp": {"autocast": "minitensor.alias.internals:cpu_autocast"},
     "torch.nn.modules.instancenorm": {"_InstanceNorm": "minitensor.nn.modules.batchnorm:_InstanceNorm"},
+    "torch.serialization": {"save": "minitensor.serialization:save_for_pytorch"},
 }
 
 # minitensor's own workings. PyTorch has no such packages, or means something else by them.

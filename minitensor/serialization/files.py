@@ -3,10 +3,13 @@
 import contextlib
 import io
 import os
+from collections.abc import Callable
+from functools import partial
 from typing import IO, Any, BinaryIO, cast
 
+from minitensor.base import mode
 from minitensor.base.paths import StrPath
-from minitensor.serialization import header, reader, shards, torch_files
+from minitensor.serialization import atomic, header, reader, shards, structure, torch_files, torch_writer
 from minitensor.serialization.errors import LoadError, Unreadable
 from minitensor.serialization.placement import MapLocation, Placement
 from minitensor.serialization.writer import Writer
@@ -21,11 +24,36 @@ def save(obj: object, f: File, *, pickle_protocol: int = 2, _use_new_zipfile_ser
     and arrays. Tensors that share a storage are stored once, and share one again when loaded. Any other object is
     stored as its class's name and its state. PyTorch's two options are accepted, and change nothing.
     """
-    if isinstance(f, str | os.PathLike):
-        Writer(obj).to_path(os.fsdecode(f))
+    _write(f, Writer(_encoded(obj)).to_stream)
+
+
+def save_for_pytorch(
+    obj: object, f: File, *, pickle_protocol: int = 2, _use_new_zipfile_serialization: bool = True
+) -> None:
+    """As `save`, but in the form that PyTorch's `load` opens. It is what `torch.save` means under the alias.
+
+    A file that holds objects, or whose name ends with ".safetensors", is written as `save` writes it.
+    """
+    contents = _encoded(obj)
+    if contents.has_objects or (isinstance(f, str | os.PathLike) and os.fsdecode(f).endswith(".safetensors")):
+        _write(f, Writer(contents).to_stream)
     else:
-        stream = _binary("save", f, "write")
-        Writer(obj).to_stream(stream)
+        _write(f, partial(torch_writer.write, obj, contents.found))
+
+
+def _encoded(obj: object) -> structure.Encoded:
+    mode.current().interceptor.needs_values("a file that is saved")
+    return structure.encode(obj)
+
+
+def _write(f: File, write: Callable[[BinaryIO], None]) -> None:
+    if not isinstance(f, str | os.PathLike):
+        return write(_binary("save", f, "write"))
+    path = os.fsdecode(f)
+    # A pipe or a device must not be replaced, and `open` refuses a folder.
+    is_special = not os.path.basename(path) or (os.path.exists(path) and not os.path.isfile(path))
+    with contextlib.nullcontext(path) if is_special else atomic.replacing(path) as place, open(place, "wb") as stream:
+        return write(stream)
 
 
 def load(

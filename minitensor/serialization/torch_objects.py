@@ -52,14 +52,14 @@ def _tensor_with_attributes(maker: Any, kind: Any, arguments: Any, attributes: A
     return _tensor(*of_type(tuple, arguments))
 
 
-_COMPLEX_NAMES = {dtypes.complex64: "ComplexFloat", dtypes.complex128: "ComplexDouble"}
+STORAGE_NAMES = dtypes.OLD_NAMES | {dtypes.complex64: "ComplexFloat", dtypes.complex128: "ComplexDouble"}
 NAMES: dict[str, Any] = {
     **plain_values.NAMES,
     **{f"torch.{name}": dtype for name, dtype in dtypes.ALL.items()},
     **{
         f"{package}.{kind}Storage": dtype
         for package in ("torch", "torch.cuda")
-        for dtype, kind in (dtypes.OLD_NAMES | _COMPLEX_NAMES).items()
+        for dtype, kind in STORAGE_NAMES.items()
     },
     "torch.storage.UntypedStorage": dtypes.uint8,
     "torch.Size": Maker(lambda sizes: Size(of_type(int, size) for size in of_type(tuple, sizes))),

@@ -1,39 +1,29 @@
 """From an object to a file, entry by entry: one pass for the header's checksums, and one that writes the bytes."""
 
 import io
-import os
 import zlib
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import BinaryIO
 
-from minitensor.base import mode
-from minitensor.serialization import atomic, header, manifest, packing, structure
+from minitensor.serialization import header, manifest, packing, structure
 
 
 class Writer:
     """An object that is ready to be written. All that could be wrong with it is found before any file is touched."""
 
-    def __init__(self, obj: object) -> None:
-        mode.current().interceptor.needs_values("a file that is saved")
-        encoded, found, has_objects = structure.encode(obj)
+    def __init__(self, contents: structure.Encoded) -> None:
+        encoded, found, has_objects = contents
         packed = packing.pack(found)
         self._entries = packed.entries
         self._crc32 = {name: _checksum(entry) for name, entry in self._entries.items()}
         specs = {name: entry.spec.like() for name, entry in self._entries.items()}
-        contents = manifest.Manifest(encoded, packed.tensors, packed.storages, self._crc32)
+        listing = manifest.Manifest(encoded, packed.tensors, packed.storages, self._crc32)
         try:
-            self._header = header.encode(specs, manifest.to_metadata(contents, specs, has_objects))
+            self._header = header.encode(specs, manifest.to_metadata(listing, specs, has_objects))
         except ValueError as error:
             raise ValueError(f"save: {error}; put long lists in tensors") from None
         self._order = header.in_file_order(specs)
-
-    def to_path(self, path: str) -> None:
-        # A pipe or a device must not be replaced, and `open` refuses a folder.
-        is_special = not os.path.basename(path) or (os.path.exists(path) and not os.path.isfile(path))
-        with nullcontext(path) if is_special else atomic.replacing(path) as place, open(place, "wb") as stream:
-            self.to_stream(stream)
 
     def to_stream(self, stream: BinaryIO) -> None:
         _write_all(stream, self._header)

@@ -66,6 +66,28 @@ def test_our_state_dict_loads_into_the_same_pytorch_model(tmp_path):
         assert_same(ours.state_dict()[key], value.numpy())
 
 
+def opened_by_pytorch(obj, path, **options):
+    flow.serialization.save_for_pytorch(obj, path)
+    return torch.load(path, **options)
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_pytorch_opens_what_is_saved_for_it(tmp_path, mmap):
+    ours, theirs = training(flow), training(torch)
+    train(flow, *ours)
+    grid = flow.arange(12.0).view(3, 4)
+    others = [grid, grid.t(), grid[1, ::2], flow.nn.Parameter(flow.ones(2)), flow.ones(0), grid[:, 1] * 1j]
+    others += [flow.Size([2]), flow.int8, flow.device("cpu"), (None, 2**70, "é", 0.1), {}]
+    state = [ours[0].state_dict(), ours[1].state_dict(), others]
+    loaded = opened_by_pytorch(state, tmp_path / "state.pt", weights_only=True, mmap=mmap)
+    theirs[0].load_state_dict(loaded[0])
+    assert fingerprint(carried(loaded)) == fingerprint(state)
+    assert loaded[2][0].data_ptr() == loaded[2][1].data_ptr()
+    assert all(x.data_ptr() % 64 == 0 for x in loaded[0].values())
+    whole, halves = opened_by_pytorch([grid, grid.view(flow.int16)[1]], tmp_path / "mixed.pt", mmap=mmap)
+    assert (whole.tolist(), halves.tolist()) == (grid.tolist(), grid.view(flow.int16)[1].tolist())
+
+
 def test_tensors_with_attributes_load_without_them():
     tensor, parameter = torch.ones(2), torch.nn.Parameter(torch.ones(2))
     tensor.note = parameter.note = "x"

@@ -65,6 +65,7 @@ def test_training_gives_the_same_bits_under_a_budget_and_after_a_resume(model, t
     assert weights[0] != next((tight / "checkpoint-2").glob("*.safetensors")).read_bytes()
     assert 3 < float(re.search(r"minitensor: peak (\S+) MiB of a budget", done.stderr)[1]) <= BUDGET / MIB
 
+    assert torch.load(tight / "checkpoint-2" / "optimizer.pt", weights_only=True)["state"][0]["step"] == 2
     tokens = torch.tensor([transformers.AutoTokenizer.from_pretrained(model).encode((model / "text").read_text()[:64])])
     before, after = (in_pytorch(x, dtype=torch.float32)(tokens, labels=tokens).loss for x in (model, resumed))
     assert after < before

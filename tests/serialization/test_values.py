@@ -1,5 +1,6 @@
 import argparse
 import collections
+import io
 import math
 import re
 import struct
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
 
@@ -42,6 +43,20 @@ def containers(items):
 @given(st.recursive(leaves, containers, max_leaves=12))
 def test_nested_values_come_back_exactly(value):
     assert fingerprint(round_trip(value)) == fingerprint(value)
+
+
+@settings(max_examples=30)
+@given(st.recursive(leaves, containers, max_leaves=12))
+def test_nested_values_come_back_exactly_from_pytorchs_form(value):
+    flow.serialization.save_for_pytorch(value, file := io.BytesIO())
+    assert file.getvalue().startswith(b"PK")
+    assert fingerprint(flow.load(io.BytesIO(file.getvalue()))) == fingerprint(value)
+
+
+def test_objects_and_safetensors_names_keep_our_own_form(tmp_path):
+    for name, value in {"args.bin": argparse.Namespace(), "w.safetensors": flow.ones(1)}.items():
+        flow.serialization.save_for_pytorch(value, tmp_path / name)
+        assert (tmp_path / name).read_bytes() == saved(value)
 
 
 EDGES = {

@@ -1,0 +1,126 @@
+"""From an object to the zip form of `torch.save`, which PyTorch's own `load` opens."""
+
+import io
+import pickle
+import struct
+import zipfile
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import Any, BinaryIO
+
+from minitensor.base import dtypes
+from minitensor.base.devices import device
+from minitensor.base.spec import Size
+from minitensor.core.tensor import Tensor
+from minitensor.serialization import packing
+from minitensor.serialization.structure import Found
+from minitensor.serialization.torch_objects import STORAGE_NAMES
+
+_PROTOCOL = 2  # the only one that `weights_only` reads in full
+_ALIGNMENT = 64  # of each member's bytes, as PyTorch may map the file
+_HEADER_BYTES = 30 + 4 + 20  # of a member, without its name: the fixed part, the padding's own, and zip64's sizes
+
+
+def write(obj: object, found: list[Found], stream: BinaryIO) -> None:
+    """`structure.encode` has accepted `obj`, and met no objects in it."""
+    # A NumPy array goes in the pickle. `encode` gives it a tensor too, which no pickle will then refer to.
+    packed = packing.pack(found)
+    pickler = _Pickler(found, packed)
+    data = pickle.PROTO + bytes([_PROTOCOL]) + pickler.dump(obj) + pickle.STOP
+    with zipfile.ZipFile(stream, "w") as archive:
+        for name, contents in {"data.pkl": data, "byteorder": b"little", "version": b"3\n"}.items():
+            _add(archive, name, [contents])
+        for number in sorted(pickler.storages):
+            chunks = (chunk for name in packed.storages[number] for chunk in packed.entries[name].chunks())
+            _add(archive, f"data/{number}", chunks)
+
+
+def _add(archive: zipfile.ZipFile, name: str, chunks: Iterable[bytes]) -> None:
+    member = zipfile.ZipInfo(f"archive/{name}")
+    padding = -(archive.start_dir + _HEADER_BYTES + len(member.filename)) % _ALIGNMENT
+    member.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)
+    with archive.open(member, "w", force_zip64=True) as contents:
+        contents.writelines(chunks)
+
+
+def _global(name: str) -> bytes:
+    module, _, member = name.rpartition(".")
+    return pickle.GLOBAL + f"{module}\n{member}\n".encode()
+
+
+def _tuple(*members: bytes) -> bytes:
+    return pickle.MARK + b"".join(members) + pickle.TUPLE
+
+
+def _call(name: str, *arguments: bytes) -> bytes:
+    return _global(name) + _tuple(*arguments) + pickle.REDUCE
+
+
+def _plain(value: object) -> bytes:
+    """Python's own instructions for a value, with no use of the memo."""
+    pickler = pickle.Pickler(buffer := io.BytesIO(), _PROTOCOL)
+    pickler.fast = True
+    pickler.dump(value)
+    return buffer.getvalue()[2:-1]
+
+
+_ORDERED_DICT = _call("collections.OrderedDict")
+
+
+class _Pickler:
+    """Python's pickler names only what it can import, so this gives the instructions itself."""
+
+    def __init__(self, found: list[Found], packed: packing.Packed) -> None:
+        self.storages: set[int] = set()  # those that it has referred to
+        self._records = {id(tensor): record for (tensor, _), record in zip(found, packed.tensors, strict=True)}
+        self._sizes = [sum(packed.entries[name].spec.like().extent for name in names) for names in packed.storages]
+        self._memo: dict[int, bytes] = {}
+        # PyTorch gives a storage one dtype, and one that has several is bytes.
+        self._dtypes: dict[int, dtypes.dtype | None] = {}
+        for (tensor, _), record in zip(found, packed.tensors, strict=True):
+            if self._dtypes.setdefault(record["storage"], tensor.dtype) is not tensor.dtype:
+                self._dtypes[record["storage"]] = None
+
+    def dump(self, value: Any) -> bytes:
+        match value:
+            case Tensor() if id(value) in self._memo:
+                return pickle.LONG_BINGET + self._memo[id(value)]
+            case Tensor():
+                place = self._memo[id(value)] = struct.pack("<I", len(self._memo))
+                return self._tensor(value) + pickle.LONG_BINPUT + place
+            case Size():
+                return _call("torch.Size", _plain(tuple(value)))
+            case tuple():
+                return _tuple(*map(self.dump, value))
+            case list():
+                return pickle.EMPTY_LIST + pickle.MARK + b"".join(map(self.dump, value)) + pickle.APPENDS
+            case dict():
+                return self._dict(value)
+            case dtypes.dtype():
+                return _global(f"torch.{value.name}")
+            case device():
+                return _call("torch.device", _plain(str(value._plain)))
+        return _plain(value)
+
+    def _dict(self, value: dict[Any, Any]) -> bytes:
+        empty = _ORDERED_DICT if isinstance(value, OrderedDict) else pickle.EMPTY_DICT
+        filled = empty + pickle.MARK + b"".join(self.dump(part) for pair in value.items() for part in pair)
+        metadata = getattr(value, "_metadata", None)
+        return filled + pickle.SETITEMS + (self.dump({"_metadata": metadata}) + pickle.BUILD if metadata else b"")
+
+    def _tensor(self, tensor: Tensor) -> bytes:
+        record = self._records[id(tensor)]
+        self.storages.add(number := record["storage"])
+        is_typed = self._dtypes[number] in STORAGE_NAMES
+        kind = f"torch.{STORAGE_NAMES[tensor.dtype]}Storage" if is_typed else "torch.storage.UntypedStorage"
+        where = str(number), str(tensor.device._plain), self._sizes[number] // (tensor.itemsize if is_typed else 1)
+        storage = _tuple(_plain("storage"), _global(kind), *map(_plain, where)) + pickle.BINPERSID
+        layout = record["offset"], tuple(record["shape"]), tuple(record["strides"]), record["requires_grad"]
+        parts = storage, *map(_plain, layout), _ORDERED_DICT
+        if is_typed:
+            data = _call("torch._utils._rebuild_tensor_v2", *parts)
+        else:
+            data = _call("torch._utils._rebuild_tensor_v3", *parts, self.dump(tensor.dtype))
+        if not record["parameter"]:
+            return data
+        return _call("torch._utils._rebuild_parameter", data, _plain(record["requires_grad"]), _ORDERED_DICT)
