@@ -63,6 +63,7 @@ def _name(dtype):
 
 
 def _array(x):
+    x = x.cfloat() if _name(x.dtype) == "complex32" else x
     x = x.detach().float() if _name(x.dtype) == "bfloat16" else x.detach()
     return np.array(x.numpy(force=True) if isinstance(x, torch.Tensor) else x.numpy())
 
