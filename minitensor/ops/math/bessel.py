@@ -1,8 +1,11 @@
 """The modified Bessel functions of the first kind, of orders 0 and 1. They are evaluated in float64."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
+from minitensor.base.op import Op
+from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
 from minitensor.ops.common.forms import unary, unary_forms
 from minitensor.ops.math import comparison
@@ -33,15 +36,14 @@ def _over(value: Tensor, x: Tensor) -> Tensor:
     return comparison.where(x == 0, 0.5, value / comparison.where(x == 0, 1, x))
 
 
-I0, I1, I0E, I1E = (
-    smooth(f"i{order}{'e' * scaled}", slope, in_float64(partial(_bessel, order=order, scaled=scaled)), "keep")
-    for order, scaled, slope in (
-        (0, False, lambda x: i1(x)),
-        (1, False, lambda x: i0(x) - _over(i1(x), x)),
-        (0, True, lambda x: i1e(x) - x.sign() * i0e(x)),
-        (1, True, lambda x: i0e(x) - x.sign() * i1e(x) - _over(i1e(x), x)),
-    )
-)
+def _record(order: int, scaled: bool, slope: Callable[[Tensor], Tensor]) -> Op:
+    return smooth(f"i{order}{'e' * scaled}", slope, in_float64(partial(_bessel, order=order, scaled=scaled)), "keep")
+
+
+I0: Op = _record(0, False, lambda x: apply(I1, (x,)))
+I1: Op = _record(1, False, lambda x: apply(I0, (x,)) - _over(apply(I1, (x,)), x))
+I0E: Op = _record(0, True, lambda x: apply(I1E, (x,)) - x.sign() * apply(I0E, (x,)))
+I1E: Op = _record(1, True, lambda x: apply(I0E, (x,)) - x.sign() * (y := apply(I1E, (x,))) - _over(y, x))
 
 i0, i0_ = unary_forms(I0, "The modified Bessel function of the first kind, of order 0.")
 i1 = unary(I1, "The modified Bessel function of the first kind, of order 1.", "special")

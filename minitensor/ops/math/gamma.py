@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from minitensor.base.op import Op
 from minitensor.base.spec import integer
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
@@ -96,10 +97,10 @@ def no_gradient(op: str, name: str) -> Callable[[], Tensor]:
     return refuse
 
 
-LGAMMA = smooth("lgamma", lambda x: digamma(x), in_float64(_lgamma), "keep")
-DIGAMMA = smooth("digamma", lambda x: polygamma(1, x), in_float64(_digamma), "keep")
-TRIGAMMA = smooth("trigamma", lambda x: polygamma(2, x), in_float64(_trigamma), "keep")
-ZETA = pointwise(  # for q above zero
+LGAMMA = smooth("lgamma", lambda x: x.digamma(), in_float64(_lgamma), "keep")
+DIGAMMA: Op = smooth("digamma", lambda x: x.polygamma(1), in_float64(_digamma), "keep")
+TRIGAMMA: Op = smooth("trigamma", lambda x: x.polygamma(2), in_float64(_trigamma), "keep")
+ZETA: Op = pointwise(  # for q above zero
     "zeta",
     "s q",
     {"s": no_gradient("zeta", "the exponent"), "q": lambda g, s, q: -g * s * apply(ZETA, (s + 1, q))},

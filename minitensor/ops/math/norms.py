@@ -92,7 +92,9 @@ def matrix_norm(
         if A.dtype.is_complex:
             raise NotImplementedError(f"matrix_norm: the order {ord!r} is not implemented for complex numbers")
         values = x.movedim(dims, (-2, -1)).double().svd(compute_uv=False).S
-        result = vector_norm(values, 1 if ord == "nuc" or (ord == 2 and not values.shape[-1]) else ord * math.inf, -1)
+        result = vector_norm(
+            values, 1 if ord == "nuc" or (ord == 2 and not values.shape[-1]) else float(ord) * math.inf, -1
+        )
         return (with_kept_dims(result, x, dims) if keepdim else result).to(x.dtype)
     if isinstance(ord, str) or abs(ord) not in (1, math.inf):
         raise RuntimeError(f"matrix_norm: the order must be 'fro', 'nuc', or 1, 2 or inf with either sign, not {ord!r}")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from minitensor.base.op import Op
+from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.common.forms import binary, binary_forms, overwriting, unary, unary_forms
@@ -91,15 +92,21 @@ LOG2 = smooth("log2", lambda x: math.log2(math.e) / x, None, "float32_on_cuda")
 LOG10 = smooth("log10", lambda x: math.log10(math.e) / x, None, "float32_on_cuda")
 XLOGY, XLOG1PY = _times_logarithm("xlogy", "log", 0), _times_logarithm("xlog1py", "log1p", -1)
 ENTR = smooth("entr", lambda x: -1 - x.log(), _entr, "keep")
-ERFCX = smooth("erfcx", lambda x: 2 * x.double() * erfcx(x.double()) - _ERF_SLOPE, in_float64(_erfcx), "keep")
+ERFCX: Op = smooth(
+    "erfcx", lambda x: 2 * x.double() * apply(ERFCX, (x.double(),)) - _ERF_SLOPE, in_float64(_erfcx), "keep"
+)
 NDTR = smooth(
     "ndtr",
     lambda x: (x * x / -2).exp() * PEAK_DENSITY,
     in_float64(lambda x: call("erfc", x * -math.sqrt(0.5)) / 2),
     "keep",
 )
-NDTRI = smooth("ndtri", lambda x: (ndtri(x).square() / 2).exp() / PEAK_DENSITY, in_float64(_ndtri), "keep")
-LOG_NDTR = smooth("log_ndtr", lambda x: 2 * PEAK_DENSITY / erfcx(x * -math.sqrt(0.5)), in_float64(_log_ndtr), "keep")
+NDTRI: Op = smooth(
+    "ndtri", lambda x: (apply(NDTRI, (x,)).square() / 2).exp() / PEAK_DENSITY, in_float64(_ndtri), "keep"
+)
+LOG_NDTR = smooth(
+    "log_ndtr", lambda x: 2 * PEAK_DENSITY / apply(ERFCX, (x * -math.sqrt(0.5),)), in_float64(_log_ndtr), "keep"
+)
 
 erf, erf_ = unary_forms(ERF, "The error function.")
 erfc, erfc_ = unary_forms(ERFC, "`1 - erf(input)`, accurate where that is tiny.")

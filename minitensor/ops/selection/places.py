@@ -28,7 +28,9 @@ def triangle_places(rows: int, columns: int, offset: int, upper: bool, place: de
 
 def _triangle_indices(op: str, row: int, col: int, offset: int, options: Options) -> Tensor:
     spec = requested_spec(op, (row, col), dtypes.int64, options)
-    places = triangle_places(*spec.shape, integer(op, "offset", offset), op == "triu_indices", spec.device)
+    places = triangle_places(
+        spec.shape[0], spec.shape[1], integer(op, "offset", offset), op == "triu_indices", spec.device
+    )
     return finished(op, stack(places).to(spec.dtype), options)
 
 
