@@ -34,9 +34,10 @@ def budgeted(budget: str | None, dry_run: bool) -> AbstractContextManager[None]:
     return _dry() if dry_run else _accounted()
 
 
-def _say(line: str) -> None:
+def _say(line: str, is_interrupting: bool = False) -> None:
+    """A program that is interrupted may be in the middle of a line, as a progress bar always is."""
     with suppress(OSError, ValueError):  # the program may have closed it
-        print(f"minitensor: {line}", file=sys.stderr, flush=True)
+        print("\n" * is_interrupting + f"minitensor: {line}", file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -128,7 +129,7 @@ def _dry() -> Iterator[None]:
                 yield
             if os.getpid() == process:
                 status, verdict = _verdict(dry, steps)
-                _say(f"dry run, until {steps.reason or 'the program ended'}: {verdict}")
+                _say(f"dry run, until {steps.reason or 'the program ended'}: {verdict}", bool(steps.reason))
         except OutOfMemoryError as error:  # a Graph's plan, which cannot go on under another budget
             status = _DOES_NOT_FIT
             _say(f"dry run: does not fit: {error}")

@@ -67,7 +67,7 @@ finally:
 """
     done = run("--budget 2MB --dry-run", program)
     assert (done.returncode, done.stdout, contents(tmp_path)) == (0, "", before)
-    assert re.fullmatch(r"minitensor: dry run, until it had taken 3 steps: fits in 2.*\n", done.stderr)
+    assert re.fullmatch(r"\nminitensor: dry run, until it had taken 3 steps: fits in 2.*\n", done.stderr)
 
 
 @pytest.mark.slow
