@@ -18,12 +18,12 @@ from minitensor.alias.names import TorchVersion
 # The names of each module, which has `torch.` left off.
 _FALSE = {
     "_dynamo": "is_compiling",
-    "distributed": "is_gloo_available is_mpi_available is_nccl_available is_ucc_available is_xccl_available",
-    "distributed.distributed_c10d": "is_xccl_available",
     "backends.mkl": "is_available",
     "backends.mkldnn": "is_available",
     "backends.mps": "is_macos_or_newer",
     "cuda": "is_current_stream_capturing",
+    "distributed": "is_gloo_available is_mpi_available is_nccl_available is_ucc_available is_xccl_available",
+    "distributed.distributed_c10d": "is_xccl_available",
     "jit": "is_scripting is_tracing",
     "mps": "is_available",
     "onnx": "is_in_onnx_export",
@@ -67,10 +67,11 @@ _UNBUILT = {
     "fx": "GraphModule Proxy symbolic_trace",
     "hub": "help list load",
     "jit": "ScriptModule load save trace",
-    "nn": "BatchNorm3d Conv3d ConvTranspose3d SyncBatchNorm",
+    "nn": "SyncBatchNorm",
     "nn.attention.flex_attention": "AuxRequest BlockMask create_block_mask flex_attention",
+    "nn.modules": "SyncBatchNorm",
+    "nn.modules.batchnorm": "SyncBatchNorm",
     "onnx": "export",
-    "optim": "Adamax",
     "storage": "TypedStorage",
     "utils.data.datapipes.iter.combinatorics": "ShufflerIterDataPipe",
 }

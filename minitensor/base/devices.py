@@ -9,8 +9,16 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 TYPES = "cpu", "cuda", "meta"
-_NAME = re.compile(f"({'|'.join(TYPES)})" + r"(?::(0|[1-9][0-9]{0,2}))?(\+remat)?")
+_ONLY_NAMED = ("mps",)  # libraries compare devices with it, on any machine
+_NAME = re.compile(f"({'|'.join(TYPES + _ONLY_NAMED)})" + r"(?::(0|[1-9][0-9]{0,2}))?(\+remat)?")
 _known: dict[str, device] = {}
+
+
+def _unknown(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"there is no device {name!r}: minitensor runs on 'cpu', 'cuda', 'cuda:<index>' and 'meta', "
+        "each with or without '+remat'"
+    )
 
 
 class device:
@@ -39,10 +47,7 @@ class device:
         if name in _known:
             return _known[name]
         if not (parts := _NAME.fullmatch(name)) or (parts[1] != "cuda" and parts[2] not in (None, "0")):
-            raise RuntimeError(
-                f"there is no device {name!r}: minitensor runs on 'cpu', 'cuda', 'cuda:<index>' and 'meta', "
-                "each with or without '+remat'"
-            )
+            raise _unknown(name)
         made = object.__new__(cls)
         made.type, made.rematable = parts[1], bool(parts[3])
         made.index = int(parts[2]) if parts[1] == "cuda" and parts[2] else None
@@ -86,6 +91,8 @@ def resolve(given: DeviceLike | None, default: device = CPU) -> device:
     """The device that a tensor would report: a GPU always has its index."""
     named = default if given is None else device(given)
     if named._plain is not CUDA:
+        if named.type in _ONLY_NAMED:
+            raise _unknown(str(named))
         return named
     return with_remat(current.gpu) if named.rematable else current.gpu
 
