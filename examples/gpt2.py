@@ -265,7 +265,9 @@ def run(args: argparse.Namespace) -> None:
     if args.save:
         os.makedirs(args.save, exist_ok=True)
     model = load_model(args.model).to(device)
-    tokenizer = Tokenizer.from_file(fetch(args.model, "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(fetch(args.model, "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # tokenizers 1 needs it, and the 0.23 that transformers installs lacks it
+        tokenizer = tokenizer.compile()
     end = model.config.vocab_size - 1  # of a text, which is also what one starts after
     tokens = tokenizer.encode(args.prompt).ids or [end]
     if len(tokens) + args.tokens > model.config.n_positions:

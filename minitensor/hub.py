@@ -11,7 +11,7 @@ from urllib.parse import urlparse
 
 from tqdm import tqdm
 
-from minitensor.serialization import load
+from minitensor import serialization
 from minitensor.serialization.atomic import replacing
 from minitensor.serialization.placement import MapLocation
 
@@ -80,4 +80,4 @@ def load_state_dict_from_url(
         os.makedirs(folder, exist_ok=True)
         found = HASH_REGEX.search(name) if check_hash else None
         download_url_to_file(url, path, found[1] if found else None, progress)
-    return load(path, map_location, weights_only=weights_only)
+    return serialization.load(path, map_location, weights_only=weights_only)

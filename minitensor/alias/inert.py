@@ -47,7 +47,7 @@ _HINTS = {
 }
 _FSDP = "BackwardPrefetch CPUOffload FullyShardedDataParallel MixedPrecision ShardingStrategy StateDictType"
 _UNBUILT = {
-    "": "SymBool SymFloat SymInt compiled_with_cxx11_abi sparse_coo_tensor svd_lowrank",
+    "": "SymBool SymFloat SymInt compiled_with_cxx11_abi sparse_coo_tensor",
     "_C": "Graph Value",
     "_dynamo.eval_frame": "OptimizedModule",
     "_higher_order_ops.associative_scan": "associative_scan",
@@ -67,10 +67,7 @@ _UNBUILT = {
     "fx": "GraphModule Proxy symbolic_trace",
     "hub": "help list load",
     "jit": "ScriptModule load save trace",
-    "nn": "SyncBatchNorm",
     "nn.attention.flex_attention": "AuxRequest BlockMask create_block_mask flex_attention",
-    "nn.modules": "SyncBatchNorm",
-    "nn.modules.batchnorm": "SyncBatchNorm",
     "onnx": "export",
     "storage": "TypedStorage",
     "utils.data.datapipes.iter.combinatorics": "ShufflerIterDataPipe",

@@ -26,7 +26,7 @@ def test_the_loss_and_its_gradients():
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["distilbert/distilgpt2", "openai-community/gpt2"])
 def test_published_weights_give_the_same_logits_and_sensible_text(source):
-    tokenizer = pytest.importorskip("tokenizers").Tokenizer.from_file(example.fetch(source, "tokenizer.json")).compile()
+    tokenizer = pytest.importorskip("tokenizers").Tokenizer.from_file(example.fetch(source, "tokenizer.json"))
     model, tokens = example.load_model(source).eval(), tokenizer.encode("Monday, Tuesday, Wednesday, Thursday,").ids
     twin = twin_of(model)
     with flow.no_grad(), torch.no_grad():
