@@ -1,5 +1,6 @@
 """The layer that is linear in each of two inputs."""
 
+from minitensor.base import dtypes
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.math.matmul import linear
 
@@ -14,6 +15,8 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
         )
     if bias is not None and list(require_tensor("bilinear", bias, "bias").shape) != sizes[:1]:
         raise RuntimeError(f"bilinear: {sizes[0]} outputs need a bias each, got shape {list(bias.shape)}")
+    if weight.dtype is dtypes.bool_:
+        raise RuntimeError("bilinear: expected numbers, not bool")
     halfway = linear(input2, weight.flatten(0, 1)).unflatten(-1, sizes[:2])
     out = (halfway @ input1.unsqueeze(-1)).squeeze(-1)
     return out if bias is None else out + bias.to(out.dtype)

@@ -8,7 +8,7 @@ from minitensor.base.spec import Spec, integer
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.assertions import _check_tensor_all_with
-from minitensor.ops.common.pointwise import widen
+from minitensor.ops.common.pointwise import floating_input, widen
 from minitensor.ops.math.comparison import where
 from minitensor.ops.selection.unique import searchsorted
 from minitensor.ops.tensor.creation import arange
@@ -137,6 +137,7 @@ def embedding_bag(
     if mode not in ("sum", "mean", "max"):
         raise ValueError(f"{op}: mode must be 'sum', 'mean' or 'max', not {mode!r}")
     require_tensor(op, input)
+    floating_input(op, weight, "weight")
     if shares is not None and mode != "sum":
         raise NotImplementedError(f"{op}: per_sample_weights needs mode='sum', not {mode!r}")
     if shares is not None and require_tensor(op, shares, "per_sample_weights").shape != input.shape:

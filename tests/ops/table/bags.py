@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.ops.table.row import FLOATS, Input, N, Refusal, Row, function, ones, tensor
+from tests.ops.table.row import FLOATS, NUMBERS, Input, N, Refusal, Row, function, ones, tensor
 
 INDEX, TABLE = Input((N, 3), 0, 4, "int64"), Input((5, 4))
 
@@ -30,7 +30,7 @@ ROWS = [
         function("bilinear"),
         lambda x, y, weight, bias: np.einsum("na,kab,nb->nk", x, weight, y) + bias,
         (Input((N, 2), -1, 1), Input((N, 3), -1, 1), Input((4, 2, 3), -1, 1), Input((4,))),
-        FLOATS,
+        NUMBERS,
     ),
 ]
 
