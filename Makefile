@@ -82,8 +82,11 @@ build/gpu-cache/unpacked: $(KIT)
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-# Two pips must not run at once.
-$(VENV)/has-peers: | $(FOR_TESTS)
+# Two pips must not run at once. timm asks for torchvision, which the tests do without.
+$(VENV)/has-peers: setup.cfg | $(FOR_TESTS)
+	$(BIN)/pip install --quiet --editable ".[peers]"
+	$(BIN)/pip install --quiet --no-deps "timm==1.0.*"
+	@touch $@
 
 # A stamp for each list of extras, so that pip runs only when the requirements change.
 $(VENV)/has-%: setup.cfg | $(BIN)/pip
