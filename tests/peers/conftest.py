@@ -20,13 +20,14 @@ def hugging_face(tmp_path):
         if importlib.util.find_spec(library) is None:
             pytest.skip(f"{library} is not installed")
 
-    def run(side, *names, options=(), python=sys.executable, env=os.environ):
+    def run(side, *names, options=(), python=sys.executable, env=os.environ, gpu=False):
         runner = [] if side == "theirs" else ["-m", "minitensor", *options]
-        kernels = {"USE_HUB_KERNELS": "NO"} if side == "theirs" else {}  # or it would fetch some
+        if side == "theirs":
+            env = env | {"USE_HUB_KERNELS": "NO"}  # or it would fetch some
+        if not gpu:
+            env = env | {"MINITENSOR_CUDA": "", "CUDA_VISIBLE_DEVICES": ""}
         command = [python, *runner, PROGRAMS, tmp_path / side, *names]
-        done = subprocess.run(
-            command, cwd=tmp_path, env={**env, **kernels}, capture_output=True, text=True, timeout=1500
-        )
+        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=1500)
         assert done.returncode == 0, done.stderr
         return {name: json.loads((tmp_path / side / name / "results.json").read_text()) for name in names}
 

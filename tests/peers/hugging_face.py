@@ -20,6 +20,7 @@ WORDS = ["<pad>", "<eos>", "<unk>", *(f"w{number}" for number in range(61))]
 TOKENS = {"vocab_size": len(WORDS), "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1}
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4} | TOKENS
 PROMPTS = ["w1 w2 w3 w4 w5", "w9 w8"]
+GPU = torch.cuda.is_available()
 PROGRAMS = {}
 
 
@@ -79,7 +80,7 @@ def trainer_for(base, folder, lora=False, dropout=0.0, **options):
         "gradient_accumulation_steps": 2,
         "train_sampling_strategy": "sequential",
     }
-    usual |= {"eval_strategy": "steps", "eval_steps": 3, "save_steps": 3, "disable_tqdm": True, "use_cpu": True}
+    usual |= {"eval_strategy": "steps", "eval_steps": 3, "save_steps": 3, "disable_tqdm": True, "use_cpu": not GPU}
     return Trainer(
         model,
         TrainingArguments(folder / "run", **usual | options),
@@ -130,6 +131,18 @@ PROGRAMS |= {
     "resume_lora": functools.partial(resume, lora=True, bf16=True, gradient_checkpointing=True),
     "resume_with_workers": functools.partial(resume, dataloader_num_workers=2),
 }
+
+
+@program
+def train_briefly(folder):
+    """With few shapes, for the emulated GPU."""
+    options = {"lora": True, "max_steps": 2, "gradient_accumulation_steps": 1, "warmup_steps": 0, "save_steps": 1}
+    trainer = trainer_for(llama(folder), folder, eval_strategy="no", tf32=False if GPU else None, **options)
+    trainer.train()
+    trainer.train(str(folder / "run/checkpoint-1"))
+    assert trainer.model.device.type == ("cuda" if GPU else "cpu")
+    prompt = torch.arange(3, 11, device=trainer.model.device)[None]
+    return outcome(trainer) | {"written": trainer.model.generate(prompt, max_new_tokens=2).tolist()}
 
 
 @program

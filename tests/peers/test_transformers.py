@@ -61,6 +61,11 @@ def test_trainer_in_bfloat16(hugging_face):
 
 
 @pytest.mark.slow
+def test_trainer_on_a_gpu(hugging_face, cuda):
+    assert_alike(hugging_face("ours", "train_briefly", gpu=True), hugging_face("theirs", "train_briefly"), 1e-4)
+
+
+@pytest.mark.slow
 def test_a_resumed_run_has_the_same_bits_and_so_has_one_under_a_budget(hugging_face):
     names = "resume_full", "resume_lora", "resume_with_workers"
     plain = hugging_face("ours", *names)
