@@ -127,7 +127,9 @@ class Module(ModuleState, Offloadable):
             raise TypeError(f"a {kind}'s name must be a string, not {type(name).__name__}")
         if not name or "." in name:
             raise KeyError(f"a {kind}'s name must not be empty or contain a dot, got {name!r}")
-        if name in vars(self)[registry] or not hasattr(self, name):
+        # A subclass's `__getattr__` is not asked, as it may need the very member that is being added.
+        is_taken = name in vars(self) or self._registry_of(name) or (hasattr(type(self), name) and hasattr(self, name))
+        if name in vars(self)[registry] or not is_taken:
             return
         gives_way = isinstance(inspect.getattr_static(self, name, None), _UnlessMember) and not self._registry_of(name)
         if not gives_way:

@@ -96,6 +96,16 @@ def test_assigning_replaces_a_member_in_its_place():
     assert not hasattr(model, "plain")
 
 
+def test_a_wrapper_may_forward_attributes_to_its_first_child():
+    class Wrapper(nn.Module):
+        def __getattr__(self, name):
+            return super().__getattr__(name) if name in self._modules else getattr(self.inner, name)
+
+    wrapper = Wrapper()
+    wrapper.inner = nn.Linear(2, 3)
+    assert wrapper.in_features == 2
+
+
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [

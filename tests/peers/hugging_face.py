@@ -177,7 +177,9 @@ def load(folder):
 @program
 def adapt(folder):
     base, found = llama(folder), {}
-    config = peft.LoraConfig(task_type="CAUSAL_LM", r=4, target_modules=["q_proj", "down_proj"])
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", r=4, target_modules=["q_proj", "down_proj"], modules_to_save=["norm"]
+    )
     model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
     draw(x for x in model.parameters() if x.requires_grad)
     model.save_pretrained(folder / "saved")
@@ -203,6 +205,9 @@ def generate(folder):
     }
     found = {name: model.generate(**batch, max_new_tokens=8, **way).tolist() for name, way in ways.items()}
     found["assisted"] = model.generate(**one, max_new_tokens=8, prompt_lookup_num_tokens=2).tolist()
+    found["speculated"] = model.generate(
+        **one, max_new_tokens=4, assistant_model=model, do_sample=True, top_k=1
+    ).tolist()
     warped = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.9, "min_p": 0.05, "typical_p": 0.95}
     first = model.generate(**batch, max_new_tokens=1, output_scores=True, return_dict_in_generate=True, **warped)
     return found | {"chances": first.scores[0].softmax(-1).tolist()}

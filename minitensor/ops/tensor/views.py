@@ -144,10 +144,10 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
 
 
 @numpy_keywords
-def squeeze(input: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
+def squeeze(input: Tensor, dim: Any = None, *more: int) -> Tensor:
     """Drop the dimensions of size 1: all of them, or those among `dim`."""
     shape = require_tensor("squeeze", input).shape
-    dims = range(len(shape)) if dim is None else dimensions("squeeze", dim, len(shape))
+    dims = range(len(shape)) if dim is None else dimensions("squeeze", (dim, *more) if more else dim, len(shape))
     return apply(VIEW, (input,), (tuple([size for d, size in enumerate(shape) if size != 1 or d not in dims]),))
 
 
