@@ -24,6 +24,9 @@ _PUBLIC = ["", "nn.functional", "linalg", "Tensor"]
 # For each old file, where its members are now. Those of `ops` go by their public names, but results' types have none.
 _MOVED = {
     **{f"minitensor.ops.{name}": _PUBLIC for name in _OPS.split()},
+    # Other functions have since taken some of these files' names.
+    **{f"minitensor.ops.{name}": ["nn.functional", *_PUBLIC] for name in ("layer_norm", "normalization", "sequences")},
+    "minitensor.ops.windows": ["Tensor", *_PUBLIC],
     "minitensor.ops.ranking": [*_PUBLIC, "ops.math.sorting"],
     "minitensor.ops.statistics": [*_PUBLIC, "ops.math.statistics"],
     "minitensor.cuda.cards": ["cuda"],
