@@ -74,6 +74,8 @@ MOVED = {
     },
     "torch._C": {"_get_accelerator": "minitensor.alias.internals:_get_accelerator"},
     "torch._C._nn": {"_parse_to": "minitensor.alias.internals:_parse_to"},
+    "torch.nn.utils.spectral_norm": {"SpectralNorm": "minitensor.nn.utils.weight_hooks:SpectralNorm"},
+    "torch.nn.utils.weight_norm": {"WeightNorm": "minitensor.nn.utils.weight_hooks:WeightNorm"},
     "torch.cpu.amp": {"autocast": "minitensor.alias.internals:cpu_autocast"},
     "torch.nn.modules.instancenorm": {"_InstanceNorm": "minitensor.nn.modules.batchnorm:_InstanceNorm"},
     "torch.serialization": {"save": "minitensor.serialization:save_for_pytorch"},

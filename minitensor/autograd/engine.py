@@ -430,6 +430,7 @@ def grad(
     retain_graph: bool | None = None,
     create_graph: bool = False,
     *,
+    only_inputs: bool = True,
     allow_unused: bool = False,
     materialize_grads: bool = False,
 ) -> tuple[Any, ...]:
@@ -437,6 +438,8 @@ def grad(
 
     An input that the outputs do not depend on is an error, None with `allow_unused`, or zeros with `materialize_grads`.
     """
+    if not only_inputs:
+        raise NotImplementedError("grad: only_inputs=False is not supported; call backward to fill every grad")
     tensors = _listed(inputs)
     edges = _edges("grad", "input", tensors)
     captured = _run("grad", outputs, grad_outputs, edges, retain_graph, create_graph)

@@ -51,7 +51,7 @@ class AdaptiveLogSoftmaxWithLoss(Module):
 
     def reset_parameters(self) -> None:
         """Draw the values of every linear layer again."""
-        for layer in (self.head, *itertools.chain(*self.tail)):  # type: ignore[arg-type]
+        for layer in (self.head, *itertools.chain(*self.tail)):
             layer.reset_parameters()
 
     def forward(self, input_: Tensor, target_: Tensor) -> ASMoutput:

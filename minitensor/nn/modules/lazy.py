@@ -43,7 +43,7 @@ class LazyModuleMixin(Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination |= {prefix + name: x for name, x in self._uninitialized().items() if prefix + name in destination}
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         for name, x in self._uninitialized().items():
             if isinstance(saved := state_dict.get(prefix + name), Tensor):
                 x.materialize(saved.shape)
@@ -54,7 +54,7 @@ class _LazyLayer(LazyModuleMixin):
     """Is made as the ordinary layer with an input size of 0, whose tensors then lose their shapes."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(0, *args, **kwargs)
+        super().__init__(0, *args, **kwargs)  # type: ignore[call-arg]
         for name, x in (self._parameters | self._buffers).items():
             if x is not None and x.ndim:
                 kind = UninitializedParameter if isinstance(x, Parameter) else UninitializedBuffer

@@ -6,7 +6,7 @@ import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, SupportsIndex
 
 from minitensor.core.grad_mode import no_grad
 from minitensor.core.parameter import Parameter
@@ -141,7 +141,7 @@ def _parametrized(base: Any) -> type[Module]:
             else:
                 super().__setattr__(name, value)
 
-        def __reduce_ex__(self, protocol: int) -> tuple[Any, ...]:
+        def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
             return _blank, (base,), *super().__reduce_ex__(2)[2:]
 
     Parametrized.__name__ = Parametrized.__qualname__ = f"Parametrized{base.__name__}"
@@ -186,7 +186,7 @@ def register_parametrization(
     delattr(module, tensor_name)
     if not is_parametrized(module):
         module.parametrizations = ModuleDict()
-        module.__class__ = _parametrized(type(module))
+        module.__class__ = _parametrized(type_before_parametrizations(module))
     module.parametrizations[tensor_name] = steps
     return module
 

@@ -149,7 +149,7 @@ def pad_sequence(
         raise RuntimeError(f"{op}: expected tensors that differ only in their first dimension, got shapes {shapes}")
     if padding_side not in ("left", "right"):
         raise ValueError(f"{op}: padding_side must be 'left' or 'right', not {padding_side!r}")
-    longest, trailing, pieces = max(shape[0] for shape in shapes), shapes[0][1:], []
+    longest, trailing, pieces = max(shape[0] for shape in shapes), shapes[0][1:], list[Tensor]()
     margin = sequences[0].new_full((), padding_value)
     for x in sequences:
         pair = x.to(margin.dtype), margin.expand(longest - len(x), *trailing)

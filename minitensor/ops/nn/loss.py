@@ -321,8 +321,10 @@ def gaussian_nll_loss(
     var = var.unsqueeze(-1) if shape and var.shape == shape[:-1] else var
     if var.ndim != len(shape) or any(size not in (1, wanted) for size, wanted in zip(var.shape, shape, strict=True)):
         raise ValueError(f"{op}: var of shape {list(var.shape)} does not fit an input of shape {list(shape)}")
-    kind, (input, target, var) = loss_operands(op, input=input, target=target, var=var)
-    _check_tensor_all_with(ValueError, ~(var < 0), lambda: f"{op}: var must not be negative, got {var.min().item()}")
-    var = where(var < eps, var - var.detach() + eps, var)
-    losses = 0.5 * (var.log() + (input - target).square() / var)
+    kind, (input, target, variance) = loss_operands(op, input=input, target=target, var=var)
+    _check_tensor_all_with(
+        ValueError, ~(variance < 0), lambda: f"{op}: var must not be negative, got {variance.min().item()}"
+    )
+    variance = where(variance < eps, variance - variance.detach() + eps, variance)
+    losses = 0.5 * (variance.log() + (input - target).square() / variance)
     return reduced(op, losses + 0.5 * math.log(math.tau) if full else losses, reduction).to(kind)
