@@ -28,11 +28,8 @@ KNOWN = [
     ),
     ("argsort", "^value 0", "The sort is always stable, which PyTorch's is only on request."),
     (".*conv_transpose3d", r"^(value|gradient) 0: \[-?0\.", "Large terms cancel, and leave their rounding."),
-    (r"nn\.functional\..*_(loss|distance)", "floating-point.*(int64|bool)", "Losses and distances take only floats."),
     (r"nn\.functional\.layer_norm", r"^gradient 1: \[0\.\]", "Over one element it is zero, less PyTorch's rounding."),
     (".*_attention", r"^gradient 0: \[-?(0\.000\d+|\S+e-0\d)\]", "Large terms cancel, and leave their rounding."),
     ("as_strided", "^value 0|reaches outside", "The sample reaches into its base, which is not copied across."),
     (r"nn\.functional\.batch_norm", r"got \[0\]", "An input needs a channel dimension, even when it is empty."),
-    (".*", "channels_last|(memory|contiguous|preserve)_format", "The order in memory is the library's own choice."),
-    (".*", "'strided'|'layout'", "Every tensor is strided, so there is no layout to choose."),
 ]

@@ -1,7 +1,7 @@
 """Norms of vectors and matrices, and the distances and angles between vectors."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from minitensor.base import dtypes, mode
 from minitensor.base.dtypes import dtype
@@ -10,7 +10,7 @@ from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import numpy_keywords, takes_out
 from minitensor.ops.common.forms import cast_as_for, overwriting
-from minitensor.ops.common.pointwise import floating_input, floats_only, widen
+from minitensor.ops.common.pointwise import floating, floating_input, floats_only, widen
 from minitensor.ops.math.comparison import where
 from minitensor.ops.math.reduction import Dims, folded_dims, reduction, with_kept_dims
 from minitensor_kernels.expression import Buffer, Expr, call
@@ -139,10 +139,12 @@ def kept_wide_on_cuda(kind: dtypes.dtype, x: Tensor) -> dtypes.dtype:
     return dtypes.widened(kind) if x.device.type == "cuda" and mode.is_autocasting("cuda") else kind
 
 
-def _paired(op: str, x1: Tensor, x2: Tensor) -> tuple[dtypes.dtype, Tensor, Tensor]:
+def _paired(
+    op: str, x1: Tensor, x2: Tensor, promote: Callable[..., dtype] = floats_only
+) -> tuple[dtypes.dtype, Tensor, Tensor]:
     specs = require_tensor(op, x1, "x1"), require_tensor(op, x2, "x2")
     try:
-        kind, shape = floats_only(*specs), broadcast(*specs)
+        kind, shape = promote(*specs), broadcast(*specs)
     except RuntimeError as error:
         raise RuntimeError(f"{op}: {error}") from None
     return kind, x1.to(dtypes.widened(kind)).expand(shape), x2.to(dtypes.widened(kind)).expand(shape)
@@ -166,7 +168,7 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
 
 def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
     """The p-norm of `x1 - x2 + eps` along the last dimension."""
-    kind, first, second = _paired("pairwise_distance", x1, x2)
+    kind, first, second = _paired("pairwise_distance", x1, x2, floating)
     return vector_norm(first - second + eps, p, -1, keepdim).to(kept_wide_on_cuda(kind, x1))
 
 

@@ -2,14 +2,15 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from minitensor.base import dtypes, mode
-from minitensor.base.spec import Spec, broadcast, integer
+from minitensor.base.spec import Spec, broadcast, integer, result_dtype
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.assertions import _check_tensor_all_with
-from minitensor.ops.common.pointwise import floats_only, pointwise, widen
+from minitensor.ops.common.pointwise import floating, floats_only, pointwise, widen
 from minitensor.ops.math.comparison import where
 from minitensor.ops.math.weighting import weighted
 from minitensor.ops.nn.activation import logsigmoid
@@ -132,16 +133,20 @@ def cross_entropy(
     return reduced(op, -weighted(_by_class(target, weight, dim), scores).sum(dim), reduction).to(kind)
 
 
-def loss_operands(op: str, **named: Any) -> tuple[dtypes.dtype, list[Any]]:
+def loss_operands(
+    op: str, promote: Callable[..., dtypes.dtype] = floats_only, /, **named: Any
+) -> tuple[dtypes.dtype, list[Any]]:
     """The dtype of an elementwise loss, and its tensors widened to compute it. Weights may be None."""
     tensors = autocast_wide(*named.values())
     given = [(name, x) for name, x in zip(named, tensors, strict=True) if x is not None or "weight" not in name]
     specs = [require_tensor(op, x, name) for name, x in given]
     try:
-        kind = floats_only(*specs)
+        kind = promote(*specs)
         broadcast(*specs)
     except RuntimeError as error:
         raise RuntimeError(f"{op}: {error}") from None
+    if not result_dtype(*specs).is_floating_point:
+        tensors = [None if x is None else x.to(kind) for x in tensors]
     return kind, [None if x is None else widen(x) for x in tensors]
 
 
@@ -285,7 +290,7 @@ def poisson_nll_loss(
     reduction: str = "mean",
 ) -> Tensor:
     """The negative log-likelihood of counts under Poisson rates. `full` adds Stirling's estimate of log(count!)."""
-    kind, (input, target) = loss_operands("poisson_nll_loss", input=input, target=target)
+    kind, (input, target) = loss_operands("poisson_nll_loss", floating, input=input, target=target)
     losses = input.exp() - weighted(target, input) if log_input else input - weighted(target, (input + eps).log())
     if full:
         count = target.to(losses.dtype).clamp(min=1)

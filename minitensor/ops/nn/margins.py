@@ -6,6 +6,7 @@ from functools import partial
 
 from minitensor.base import dtypes
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.common.pointwise import floating
 from minitensor.ops.math.arithmetic import minimum
 from minitensor.ops.math.comparison import where
 from minitensor.ops.math.norms import pairwise_distance
@@ -28,7 +29,7 @@ def margin_ranking_loss(
 ) -> Tensor:
     """How far `input1` is from leading `input2` by `margin`, or for a target of -1 from trailing it."""
     op = "margin_ranking_loss"
-    kind, (first, second, target) = loss_operands(op, input1=input1, input2=input2, target=target)
+    kind, (first, second, target) = loss_operands(op, floating, input1=input1, input2=input2, target=target)
     _check_ranks(op, first, second, target)
     return reduced(op, (margin - target * (first - second)).clamp(min=0), reduction).to(kind)
 
@@ -45,7 +46,7 @@ def cosine_embedding_loss(
 ) -> Tensor:
     """For a target of 1, one less the cosine of two rows, and for -1 how far it exceeds `margin`."""
     op = "cosine_embedding_loss"
-    kind, (first, second) = loss_operands(op, input1=input1, input2=input2)
+    kind, (first, second) = loss_operands(op, floating, input1=input1, input2=input2)
     if require_tensor(op, target, "target").ndim > 1 or not first.ndim == second.ndim == target.ndim + 1:
         shapes = ", ".join(str(list(x.shape)) for x in (first, second, target))
         raise RuntimeError(f"{op}: expected shapes [N, D], [N, D], [N], or those without N, got {shapes}")
@@ -90,7 +91,9 @@ def triplet_margin_loss(
     With `swap`, the negative's distance from the positive counts instead if it is smaller.
     """
     op = "triplet_margin_loss"
-    kind, (anchor, positive, negative) = loss_operands(op, anchor=anchor, positive=positive, negative=negative)
+    kind, (anchor, positive, negative) = loss_operands(
+        op, floating, anchor=anchor, positive=positive, negative=negative
+    )
     distance = partial(pairwise_distance, p=p, eps=eps)
     return _triplets(op, anchor, positive, negative, distance, margin, swap, reduction).to(kind)
 
