@@ -78,7 +78,7 @@ def get_size(inpt: Image) -> list[int]:
 
 def white(dtype: dtypes.dtype) -> int:
     """The brightest value that an image of this dtype holds."""
-    return 1 if dtype.is_floating_point or dtype is dtypes.bool_ else dtypes.iinfo(dtype).max
+    return 1 if dtype.is_floating_point or dtype is dtypes.bool_ else int(dtypes.iinfo(dtype).max)
 
 
 def through_floats(image: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
