@@ -1,6 +1,7 @@
 """Running a program under `python -m minitensor`, with the photograph and the models that such programs use."""
 
 import importlib.util
+import os
 import pickle
 import subprocess
 import sys
@@ -33,6 +34,8 @@ def results_of(source, folder, *arguments):
     ending = "\nimport pathlib, pickle\npathlib.Path('results').write_bytes(pickle.dumps(results))\n"
     (folder / "program.py").write_text(f"import sys\n{textwrap.dedent(source)}{ending}")
     command = [sys.executable, "-m", "minitensor", "program.py", *map(str, arguments)]
-    run = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=900)
+    # A pipeline takes any GPU that it finds, and the emulated one would need many minutes.
+    environment = {name: value for name, value in os.environ.items() if name != "MINITENSOR_CUDA"}
+    run = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=900)
     assert run.returncode == 0, run.stderr
     return pickle.loads((folder / "results").read_bytes())

@@ -32,7 +32,7 @@ def test_processors_agree_with_their_pillow_versions(tmp_path):
 
 def pipeline(task, repository, folder):
     fetch(repository)
-    program = "import transformers\nresults = transformers.pipeline(*sys.argv[1:3])(sys.argv[3])"
+    program = "import transformers\nresults = transformers.pipeline(*sys.argv[1:3], device='cpu')(sys.argv[3])"
     return results_of(program, folder, task, repository, photograph())
 
 
