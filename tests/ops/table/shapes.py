@@ -36,7 +36,7 @@ ROWS = [
     Row("flatten middle", function("flatten", 1, 2), lambda x: x.reshape(len(x), 12, 5), strides=True),
     view("squeeze", function("squeeze"), np.squeeze, (THIN,), zero_dim=True),
     view("squeeze dims", function("squeeze", (1, 2)), lambda x: x[:, 0], (THIN,)),
-    view("squeeze spread", function("squeeze", 1, 2), lambda x: x[:, 0], (THIN,)),
+    view("squeeze spread", lambda f, x: x.squeeze(1, 2), lambda x: x[:, 0], (THIN,)),
     view("unsqueeze", function("unsqueeze", -1), lambda x: x[..., None], zero_dim=True),
     view("permute", function("permute", dims=(2, 0, -1, 1)), lambda x: x.transpose(2, 0, 3, 1)),
     view("transpose", function("transpose", 1, -1), lambda x: x.swapaxes(1, 3)),
