@@ -123,7 +123,7 @@ ROWS = [
 REFUSALS = [
     Refusal(lambda f: f.cumsum(ones(2, 3), 2), IndexError, "cumsum: dimension 2"),
     Refusal(lambda f: f.norm(ones(2), "nuc"), RuntimeError, "norm: .*'nuc'"),
-    Refusal(lambda f: f.linalg.norm(ones(2, 2), 2), NotImplementedError, "matrix_norm: .*not 2"),
+    Refusal(lambda f: f.linalg.norm(ones(2, 2), 3), RuntimeError, "matrix_norm: .*not 3"),
     Refusal(lambda f: f.norm(ones(2), dtype=f.float16), RuntimeError, "norm: float32 .*float16"),
     Refusal(lambda f: f.median(ones(2, 0), 1), IndexError, r"median: .*\[2, 0\]"),
     Refusal(lambda f: f.kthvalue(ones(3), 4), RuntimeError, "kthvalue: k is 4.*3"),
