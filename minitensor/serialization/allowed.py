@@ -16,7 +16,7 @@ def name_of(thing: Any) -> str:
     return f"{thing.__module__}.{thing.__qualname__}"
 
 
-def _named(entry: Global) -> tuple[Callable[..., Any], str]:
+def _named(entry: Global) -> tuple[Any, str]:
     match entry:
         case (thing, str(name)) if callable(thing):
             return thing, name

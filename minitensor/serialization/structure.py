@@ -109,7 +109,8 @@ def _reduced(value: Any, path: Path) -> tuple[Any, ...]:
         raise _refusal(value, path, error) from None
     if isinstance(parts, str) or len(parts) > 5:
         raise _refusal(value, path, "it does not reduce to a class, arguments and a state")
-    maker, arguments, state, members, pairs = (*parts, None, None, None)[:5]
+    maker, arguments, *rest = parts
+    state, members, pairs = (*rest, None, None, None)[:3]
     return maker, list(arguments), state, [*(members or ()), *(part for pair in pairs or () for part in pair)]
 
 
