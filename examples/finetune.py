@@ -9,7 +9,6 @@ import argparse
 import random
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
 
 import torch
 from transformers import (
@@ -46,7 +45,7 @@ def make_trainer(args: argparse.Namespace) -> Trainer:
         raise SystemExit(f"the text has {len(tokens)} tokens, and a sample takes {args.length}")
     random.shuffle(windows)  # here, so that either library sees them in the same order
 
-    model: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_kernels=False)
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_kernels=False)
     if args.lora:
         from peft import LoraConfig, get_peft_model
 
