@@ -25,6 +25,7 @@ CASTS = {"bool": "bool", "byte": "uint8", "char": "int8", "short": "int16", "int
 CASTS |= {"half": "float16", "bfloat16": "bfloat16", "float": "float32", "double": "float64"}
 CASTS |= {"chalf": "complex32", "cfloat": "complex64", "cdouble": "complex128"}
 DTYPE_KINDS = {"bool": "truth values", "uint8": "unsigned integers", "bfloat16": "floats with float32's range"}
+ABSENT_LAYOUTS = "jagged", "sparse_bsc", "sparse_bsr", "sparse_coo", "sparse_csc", "sparse_csr"
 CONSTRAINTS = {
     "boolean": "0 and 1",
     "lower_cholesky": "The lower triangular matrices with a positive diagonal",
@@ -53,6 +54,12 @@ SUMMARIES = {
     "minitensor.backends.cudnn.deterministic": "Changes nothing: every kernel repeats its bits.",
     "minitensor.backends.cudnn.enabled": "Changes nothing: cuDNN is never used.",
     "minitensor.channels_last": "A `memory_format` that is accepted for 4-d tensors, and changes no stride.",
+    "minitensor.channels_last_3d": "The same for 5-d tensors.",
+    "minitensor.legacy_contiguous_format": "An older `memory_format` that asks for row-major strides.",
+    "minitensor.strided": "The `layout` of every tensor.",
+    **{f"minitensor.{name}": "A `layout` that no tensor has, to compare with." for name in ABSENT_LAYOUTS},
+    **{f"minitensor.{name}": f"`math.{name}`." for name in ("e", "inf", "nan", "pi")},
+    "minitensor.newaxis": "None, which as an index adds a dimension.",
     "minitensor.contiguous_format": "The `memory_format` that asks for row-major strides.",
     "minitensor.default_generator": "The `Generator` that random ops draw from on every device, unless given another.",
     "minitensor.preserve_format": "The `memory_format` that asks for no change of order.",

@@ -10,17 +10,6 @@ import pytest
 import minitensor as flow
 from tests.support import ROOT, assert_same
 
-# PyTorch offers these as functions only.
-NOT_METHODS = {
-    *("broadcast_tensors", "bucketize", "meshgrid", "searchsorted", "atleast_1d", "atleast_2d", "atleast_3d"),
-    *("column_stack", "dstack", "hstack", "vstack"),
-    *("complex", "imag", "polar", "real", "result_type", "view_as_complex", "view_as_real"),
-    "conv2d",
-    *("einsum", "normal", "randint_like", "rsub", "std_mean", "tensordot", "var_mean"),
-    "set_rng_state",
-    *(f"{name}_like" for name in ["empty", "full", "ones", "rand", "randn", "zeros"]),
-}
-
 TENSOR = "minitensor.core.tensor.Tensor"
 REVEALED = {
     "x.sum()": TENSOR,
@@ -53,17 +42,11 @@ def test_editors_see_the_methods(tmp_path):
     assert 'no attribute "summ"' in error
 
 
-def takes_a_tensor_first(function):
-    parameters = list(inspect.signature(function).parameters.values()) if inspect.isfunction(function) else []
-    annotation = parameters[0].annotation if parameters else None
-    return annotation in ("Tensor", "Operand") or flow.Tensor in (annotation, *getattr(annotation, "__args__", ()))
-
-
-def test_functions_of_a_tensor_are_methods_too():
-    names = {name for name in flow.__all__ if takes_a_tensor_first(getattr(flow, name))} - {"cat", "stack"}
+def test_a_method_is_the_function_of_its_name():
+    names = {name for name in flow.__all__ if inspect.isfunction(getattr(flow, name)) and hasattr(flow.Tensor, name)}
     assert {"sum", "pow", "detach", "topk"} <= names
-    different = {name for name in names if getattr(flow.Tensor, name, None) is not getattr(flow, name)}
-    assert different - NOT_METHODS == {"where", "split"}  # their methods order or name the arguments differently
+    different = {name for name in names if getattr(flow.Tensor, name) is not getattr(flow, name)}
+    assert different == {"imag", "real", "where", "split"}  # properties, and methods with other arguments
     assert [part.tolist() for part in flow.arange(3).split(split_size=2, dim=0)] == [[0, 1], [2]]
     assert flow.ones(2).where(flow.tensor([True, False]), 5).tolist() == [1, 5]
 

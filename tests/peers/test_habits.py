@@ -1,5 +1,7 @@
 """The same lines under both libraries."""
 
+import inspect
+
 import pytest
 
 import minitensor as flow
@@ -29,3 +31,8 @@ def test_a_line_gives_the_same(line, default):
             library.set_default_dtype(library.float32)
 
     assert result(flow) == result(torch)
+
+
+def test_our_functions_are_methods_wherever_pytorchs_are():
+    functions = [name for name in flow.__all__ if inspect.isfunction(getattr(flow, name))]
+    assert [name for name in functions if hasattr(torch.Tensor, name) and not hasattr(flow.Tensor, name)] == []
