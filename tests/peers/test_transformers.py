@@ -130,7 +130,7 @@ def test_installed_from_a_wheel_and_from_git_with_no_pytorch(hugging_face, tmp_p
     (documented,) = re.findall(r"(?m)^pip (install --no-deps .*)", (ROOT / "docs/pytorch-programs.md").read_text())
 
     theirs = hugging_face("theirs", "train_lora")
-    for side, requirement in ("wheel", f"{wheel}[hf]"), ("git", f"minitensor[hf] @ git+{source.as_uri()}"):
+    for side, requirement in ("wheel", f"{wheel}[hf]"), ("git", f"minitensor[hf] @ git+file://localhost{source}"):
         call(pip, "install", "--no-compile", requirement)
         call(pip, *shlex.split(documented), "--no-compile")
         assert call(python, "-c", "import importlib.util as x; print(x.find_spec('torch'))") == "None\n"
