@@ -46,7 +46,7 @@ def test_a_method_is_the_function_of_its_name():
     names = {name for name in flow.__all__ if inspect.isfunction(getattr(flow, name)) and hasattr(flow.Tensor, name)}
     assert {"sum", "pow", "detach", "topk"} <= names
     different = {name for name in names if getattr(flow.Tensor, name) is not getattr(flow, name)}
-    assert different == {"imag", "real", "where", "split"}  # properties, and methods with other arguments
+    assert different == {"imag", "real", "load", "polygamma", "split", "where"}  # properties, or with other arguments
     assert [part.tolist() for part in flow.arange(3).split(split_size=2, dim=0)] == [[0, 1], [2]]
     assert flow.ones(2).where(flow.tensor([True, False]), 5).tolist() == [1, 5]
 
