@@ -102,7 +102,14 @@ from minitensor.core.generator import (
     seed,
     set_rng_state,
 )
-from minitensor.core.grad_mode import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
+from minitensor.core.grad_mode import (
+    enable_grad,
+    inference_mode,
+    is_grad_enabled,
+    is_inference_mode_enabled,
+    no_grad,
+    set_grad_enabled,
+)
 from minitensor.core.history import detach
 from minitensor.core.printing import set_printoptions
 from minitensor.core.sharing import from_dlpack
@@ -736,6 +743,7 @@ __all__ = [
     "is_conj",
     "is_floating_point",
     "is_grad_enabled",
+    "is_inference_mode_enabled",
     "is_nonzero",
     "is_same_size",
     "is_tensor",

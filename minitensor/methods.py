@@ -583,7 +583,10 @@ class TensorMethods:
     index_put_ = subscript.index_put_
 
     is_signed = tensor_types.is_signed
+    apply_ = tensor_types.apply_
+    as_subclass = tensor_types.as_subclass
     new = tensor_types.new
+    storage = tensor_types.storage
     type = tensor_types.type_
 
     acos = trigonometry.acos

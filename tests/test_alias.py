@@ -105,7 +105,7 @@ def test_the_names(run):
             assert flow.nn.init.zeros_ is torch.nn.init.zeros_ is patched
         assert flow.nn.init.zeros_ is torch.nn.init.zeros_ is original
 
-        for module in names.FILES:
+        for module in *names.FILES, *names.HOMES:
             importlib.import_module(module)
         for module, members in [*names.MOVED.items(), *inert.MODULES.items()]:
             for name in members:
@@ -120,6 +120,22 @@ def test_the_names(run):
             with pytest.raises(NotImplementedError, match=name):
                 placeholder()
         assert torch._C._nn._parse_to("meta", torch.half, True) == (torch.device("meta"), torch.half, True, None)
+    """
+    run("-c", textwrap.dedent(script))
+
+
+def test_older_spellings(run):
+    script = """
+        import torch
+        from torch.utils.data._utils.collate import default_collate
+
+        x = torch.tensor([[-1.0], [2.0]], requires_grad=True)
+        torch.embedding(x, torch.tensor([1, 1, 0]), 0).sum().backward()
+        assert x.grad.tolist() == [[0], [2]] and torch.fill(x, 3).tolist() == [[3], [3]]
+        assert torch.dropout(x, 1.0, False) is x and not torch.dropout(x, 1.0, train=True).any()
+        assert torch.clamp_(y := x.detach(), 0, 1) is y and x.tolist() == [[0], [1]]
+        assert torch.nn.init.constant(x, 5).tolist() == [[5], [5]]
+        assert torch.is_storage(x.storage()) and torch.is_storage(x.untyped_storage()) and not torch.is_storage(x)
     """
     run("-c", textwrap.dedent(script))
 

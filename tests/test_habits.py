@@ -48,6 +48,44 @@ def test_inference_mode_is_a_context_and_a_decorator():
     assert flow.is_grad_enabled()
 
 
+def test_inference_mode_can_be_asked_for():
+    asked = flow.is_inference_mode_enabled
+    with flow.inference_mode(), flow.enable_grad():
+        assert asked() and not flow.inference_mode(False)(asked)()
+    assert flow.inference_mode(asked)() and not flow.no_grad(asked)() and not asked()
+
+
+def test_a_tensor_as_a_subclass_shares_its_memory_and_gradient():
+    class Mine(flow.Tensor):
+        pass
+
+    x = flow.ones(2, requires_grad=True)
+    mine = x.as_subclass(Mine)
+    (3 * mine).sum().backward()
+    assert (type(mine), type(x), mine.data_ptr(), x.grad.tolist()) == (Mine, flow.Tensor, x.data_ptr(), [3, 3])
+    with pytest.raises(TypeError, match="as_subclass"):
+        x.as_subclass(list)
+
+
+def test_the_old_storage_counts_elements():
+    x = flow.ones(2, 3)
+    storage = x[1].storage()
+    assert (storage.size(), storage.nbytes(), storage.data_ptr()) == (6, 24, x.data_ptr())
+
+
+def test_a_python_function_is_applied_in_place():
+    x = flow.arange(4).view(2, 2)
+    x.T[0].apply_({0: 7, 2: 9}.get)
+    assert x.tolist() == [[7, 1], [9, 3]]
+    with pytest.raises(RuntimeError, match="requires grad"):
+        flow.ones(1, requires_grad=True).apply_(abs)
+
+
+def test_a_module_compiles_to_itself():
+    with pytest.warns(UserWarning, match="runs eagerly"):
+        assert nn.ReLU().compile(mode="max-autotune") is None
+
+
 def default_typed():
     whole = flow.arange(3)
     made = [flow.zeros(2), flow.ones((2,)), flow.rand(2), flow.eye(2), flow.full([2], 0.5), flow.arange(0.5)]

@@ -14,9 +14,11 @@ from typing import Any, NoReturn
 
 from minitensor import compiler
 from minitensor.alias.names import TorchVersion
+from minitensor.base import devices
 
 # The names of each module, which has `torch.` left off.
 _FALSE = {
+    "": "set_flush_denormal",  # which answers whether it can
     "_dynamo": "is_compiling",
     "backends.mkl": "is_available",
     "backends.mkldnn": "is_available",
@@ -36,7 +38,7 @@ _DECORATORS = {
     "jit": "export ignore interface script script_if_tracing unused",
 }
 _HINTS = {
-    "": "set_num_interop_threads",
+    "": "set_num_interop_threads set_warn_always",
     "_C": "_log_api_usage_once",
     "_dynamo": "graph_break mark_dynamic mark_static mark_static_address reset",
     "backends.cuda": "enable_cudnn_sdp enable_flash_sdp enable_math_sdp enable_mem_efficient_sdp",
@@ -69,7 +71,6 @@ _UNBUILT = {
     "jit": "ScriptModule load save trace",
     "nn.attention.flex_attention": "AuxRequest BlockMask create_block_mask flex_attention",
     "onnx": "export",
-    "storage": "TypedStorage",
     "utils.data.datapipes.iter.combinatorics": "ShufflerIterDataPipe",
 }
 # These only describe, and libraries make some as they are imported. All that would take one is unbuilt.
@@ -78,17 +79,24 @@ _PLACEMENTS: dict[str, object] = {
     for name in ("Partial", "Placement", "Replicate", "Shard", "_StridedShard")
 }
 _VALUES: dict[str, dict[str, object]] = {
+    "": {"get_num_interop_threads": lambda: 1},  # ops run on the caller's thread
     "_C": {"_get_privateuse1_backend_name": lambda: "privateuseone"},
     "_dynamo": {"config": types.SimpleNamespace()},
     "_dynamo._trace_wrapped_higher_order_op": {"TransformGetItemToIndex": contextlib.nullcontext},
+    "backends.cuda": {"sdp_kernel": lambda *args, **kwargs: contextlib.nullcontext()},
     "cuda": {"default_generators": ()},  # one generator serves every device
     "distributed.tensor": _PLACEMENTS,
     "distributed.tensor.placement_types": _PLACEMENTS,
     "jit": {"Final": typing.Final, "annotate": lambda the_type, the_value: the_value},
     "jit.annotations": {"Dict": dict, "List": list, "Optional": typing.Optional, "Tuple": tuple},
     "nn.attention.flex_attention": {"_DEFAULT_SPARSE_BLOCK_SIZE": 128},
+    "nn.common_types": {
+        f"_{name}_{count}_t": kind | tuple[kind, ...]  # type: ignore[valid-type]
+        for name, kind in (("size", int), ("ratio", float))
+        for count in (*"123456", "any")
+    },
     "torch_version": {"TorchVersion": TorchVersion},
-    "types": {"Number": int | float | bool},
+    "types": {"Device": devices.device | str | int | None, "Number": int | float | bool},
     "xpu": {"device_count": lambda: 0},
 }
 
@@ -117,7 +125,7 @@ def _modules() -> dict[str, dict[str, Any]]:
             path = f"torch.{module}".rstrip(".")
             found[path] |= {name: value or _unbuilt(path, name) for name in names.split()}
     for module, values in _VALUES.items():
-        found[f"torch.{module}"] |= values
+        found[f"torch.{module}".rstrip(".")] |= values
     parents = {path.rsplit(".", up)[0] for path in found for up in range(1, path.count("."))}
     return {parent: {} for parent in parents} | found
 

@@ -4,9 +4,12 @@ from typing import Any
 
 from minitensor import accelerator, amp
 from minitensor.base import devices, dtypes
+from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor
+from minitensor.nn import functional
 from minitensor.ops.common.assertions import Message, _check_tensor_all_with
 from minitensor.ops.tensor.copies import parse_destination
+from minitensor.ops.tensor.tensor_types import TypedStorage
 
 
 def _parse_to(
@@ -34,6 +37,29 @@ def typename(obj: object) -> str:
         return obj.type()
     named: Any = obj if hasattr(obj, "__qualname__") else type(obj)
     return f"{named.__module__}.{named.__qualname__}".removeprefix("builtins.")
+
+
+def is_storage(obj: object) -> bool:
+    return isinstance(obj, Storage | TypedStorage)
+
+
+def fill(input: Tensor, value: float | Tensor) -> Tensor:
+    return input.clone().fill_(value)
+
+
+def dropout(input: Tensor, p: float, train: bool) -> Tensor:
+    return functional.dropout(input, p, train)
+
+
+def dropout_(input: Tensor, p: float, train: bool) -> Tensor:
+    return functional.dropout(input, p, train, inplace=True)
+
+
+def embedding(
+    weight: Tensor, indices: Tensor, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
+) -> Tensor:
+    padding = None if padding_idx < 0 else padding_idx
+    return functional.embedding(indices, weight, padding, scale_grad_by_freq=scale_grad_by_freq, sparse=sparse)
 
 
 def is_autocast_cpu_enabled() -> bool:

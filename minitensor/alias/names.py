@@ -36,10 +36,12 @@ VERSIONS = {"torch": TorchVersion("2.13.0+minitensor"), "torchvision": TorchVers
 HOMES = {
     "torch": "minitensor",
     "torch.autograd.profiler": "minitensor.profiler",
+    "torch.cuda.amp.autocast_mode": "minitensor.cuda.amp",
+    "torch.cuda.amp.grad_scaler": "minitensor.cuda.amp",
     "torch.distributed.distributed_c10d": "minitensor.distributed",
     "torch.distributed.run": "minitensor.distributed.launch",
     "torch.multiprocessing.spawn": "minitensor.distributed.spawning",
-    "torch.utils.data._utils.collate": "minitensor.utils.data.collate",
+    "torch.utils.data._utils": "minitensor.utils.data",
     "torch.version": "minitensor.alias.version",
     "torchvision": "minitensor.vision",
 }
@@ -62,6 +64,15 @@ _FILES = {
 FILES = frozenset(f"torch.{package}.{file}" for package, files in _FILES.items() for file in files.split())
 
 _INTERNALS = "_assert_async _check_tensor_all get_autocast_cpu_dtype get_autocast_gpu_dtype is_autocast_cpu_enabled"
+_INTERNALS += " dropout dropout_ embedding fill is_storage typename"
+# The in-place methods that are functions too, and the initialisers that had no underscore at first.
+_IN_PLACE = (
+    "abs acos acosh addmv asin asinh atan atanh ceil clamp clamp_max clamp_min clip cos cosh detach erf erfc exp exp2 "
+    "expm1 fill floor frac log log10 log1p log2 logit nan_to_num neg reciprocal round rsqrt sigmoid sin sinh sqrt "
+    "square tan tanh trunc xlogy zero"
+)
+_INITIALISERS = "constant dirac eye kaiming_normal kaiming_uniform normal orthogonal sparse uniform xavier_normal"
+_INITIALISERS += " xavier_uniform"
 
 # Members that minitensor has under another name.
 MOVED = {
@@ -70,15 +81,20 @@ MOVED = {
         "Stream": "minitensor.cuda:Stream",
         "ops": "minitensor.library:ops",
         "save": "minitensor.serialization:save_for_pytorch",
-        **{name: f"minitensor.alias.internals:{name}" for name in ["typename", *_INTERNALS.split()]},
+        **{name: f"minitensor.alias.internals:{name}" for name in _INTERNALS.split()},
+        **{f"{name}_": f"minitensor:Tensor.{name}_" for name in _IN_PLACE.split()},
     },
     "torch._C": {"_get_accelerator": "minitensor.alias.internals:_get_accelerator"},
     "torch._C._nn": {"_parse_to": "minitensor.alias.internals:_parse_to"},
+    "torch.nn.init": {name: f"minitensor.nn.init:{name}_" for name in _INITIALISERS.split()},
+    "torch.nn.utils": {"clip_grad_norm": "minitensor.nn.utils:clip_grad_norm_"},
     "torch.nn.utils.spectral_norm": {"SpectralNorm": "minitensor.nn.utils.weight_hooks:SpectralNorm"},
     "torch.nn.utils.weight_norm": {"WeightNorm": "minitensor.nn.utils.weight_hooks:WeightNorm"},
     "torch.cpu.amp": {"autocast": "minitensor.alias.internals:cpu_autocast"},
     "torch.nn.modules.instancenorm": {"_InstanceNorm": "minitensor.nn.modules.batchnorm:_InstanceNorm"},
     "torch.serialization": {"save": "minitensor.serialization:save_for_pytorch"},
+    "torch.storage": {"TypedStorage": "minitensor.ops.tensor.tensor_types:TypedStorage"},
+    "torch.utils.model_zoo": {"load_url": "minitensor.hub:load_state_dict_from_url"},
 }
 
 # minitensor's own workings. PyTorch has no such packages, or means something else by them.

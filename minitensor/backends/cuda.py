@@ -2,7 +2,12 @@
 
 from minitensor.backends.flags import precision_switch, tf32_switch
 
-__all__ = ["matmul"]
+__all__ = ["is_built", "matmul"]
+
+
+def is_built() -> bool:
+    """Always True: there is one build, and `cuda.is_available` tells whether a GPU can be used."""
+    return True
 
 
 class _Matmul:

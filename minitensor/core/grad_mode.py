@@ -68,10 +68,19 @@ class inference_mode(_Switch):
     def __new__(cls, mode: Function) -> Function: ...  # type: ignore[misc]
     def __new__(cls, mode: Any = True) -> Any:
         if callable(mode):
-            return no_grad(mode)
+            return cls()(mode)
         switch = super().__new__(cls)
         switch._enabled = not mode
         return switch
+
+    def __call__(self, function: Function) -> Function:
+        return within(lambda: self, function)
+
+
+def is_inference_mode_enabled() -> bool:
+    """Whether the innermost `inference_mode` of this thread is on."""
+    switches = (switch for switch, _ in reversed(_open_blocks.get()) if isinstance(switch, inference_mode))
+    return next((not switch._enabled for switch in switches), False)
 
 
 class set_grad_enabled(_Switch):

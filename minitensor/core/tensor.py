@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, overload
+from typing import TYPE_CHECKING, Self, overload
 
 from minitensor.base import layouts
 from minitensor.base.devices import device
@@ -85,6 +85,21 @@ class Tensor(TensorMethods):
         return False
 
     is_sparse_csr = is_nested = is_quantized = is_mkldnn = is_mps = is_xla = is_xpu = is_sparse
+
+    def to_dense(self) -> Self:
+        """The tensor itself, which is dense."""
+        return self
+
+    def is_inference(self) -> bool:
+        """Always False, as the results of `inference_mode` are ordinary tensors."""
+        return False
+
+    def is_shared(self) -> bool:
+        """Always False: another process gets a copy of a tensor."""
+        return False
+
+    def record_stream(self, stream: object) -> None:
+        """Do nothing. Every stream of a GPU is its one queue, so memory is never reused too early."""
 
     @property
     def is_local(self) -> bool:

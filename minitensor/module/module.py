@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
+from minitensor import compiler
 from minitensor.base import devices, dtypes
 from minitensor.base.memory_formats import Format, wants_row_major
 from minitensor.base.mode import current as current_mode
@@ -266,6 +267,10 @@ class Module(ModuleState, Offloadable):
             child.apply(fn)
         fn(self)
         return self
+
+    def compile(self, **options: Any) -> None:
+        """As `minitensor.compile`, this changes nothing, and warns once."""
+        compiler.compile(self, **options)
 
     def train(self, mode: bool = True) -> Self:
         """Choose how layers such as dropout and batch norm behave."""

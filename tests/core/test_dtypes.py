@@ -41,9 +41,24 @@ def test_other_dtypes_are_held_copied_and_saved(dtype):
 @pytest.mark.parametrize("dtype", ONLY_HELD, ids=str)
 def test_other_dtypes_refuse_to_compute(dtype):
     x = flow.empty(2, dtype=dtype)
-    for compute in (lambda: x + x, x.float, x.sum, lambda: flow.ones(2).to(dtype), lambda: flow.ones(2, dtype=dtype)):
+    for compute in (lambda: x + x, x.abs, x.sum, lambda: flow.ones(2).to(dtype), lambda: flow.ones(2, dtype=dtype)):
         with pytest.raises(NotImplementedError, match=dtype.name):
             compute()
+
+
+@pytest.mark.parametrize("kind", ["uint16", "uint32"])
+def test_unsigned_tokens_can_be_cast(kind):
+    most = np.iinfo(kind).max
+    tokens = np.array([[0, 7], [most // 2 + 1, most]], kind)
+    x = flow.from_numpy(tokens).T
+    assert x.long().tolist() == x.double().tolist() == tokens.T.tolist()
+    assert (x.int().dtype, x.int().tolist()) == (flow.int32, tokens.T.astype("int32").tolist())
+
+
+@pytest.mark.parametrize("dtype", [flow.uint64, flow.float8_e4m3fn], ids=str)
+def test_the_rest_cannot_be_cast(dtype):
+    with pytest.raises(NotImplementedError, match=dtype.name):
+        flow.empty(2, dtype=dtype).float()
 
 
 def test_unsigned_values_pass_through_numpy_but_tiny_floats_do_not():

@@ -18,6 +18,7 @@ from minitensor.vm.transfer import TRANSFER, arriving
 from minitensor_kernels.dtypes import limits
 
 _REAL_NUMBERS = int, float, np.number
+_SIGNED_TWINS = {dtypes.uint16: (dtypes.int16, dtypes.int32), dtypes.uint32: (dtypes.int32, dtypes.int64)}
 
 
 def clone(input: Tensor, *, memory_format: Format = None) -> Tensor:
@@ -51,6 +52,12 @@ def parse_destination(
     return None if device is None else devices.resolve(device), dtype and dtypes.checked(op, dtype, dtype)
 
 
+def _widened(x: Tensor) -> Tensor:
+    """Files of tokens hold uint16 or uint32. Those have no kernels, but their bits can be read as signed."""
+    twin, wider = _SIGNED_TWINS[x.dtype]
+    return to(x.view(twin), wider).bitwise_and_(2 ** (8 * x.itemsize) - 1)
+
+
 def to(
     self: Tensor,
     *args: Any,
@@ -72,7 +79,11 @@ def to(
     destination, dtype = parse_destination("to", args, device, dtype)
     dtype = dtype or self._spec.dtype
     if destination is None or destination is self._spec.device:
-        return apply(CLONE, (self,), (dtype,)) if copy or dtype is not self._spec.dtype else self
+        if dtype is self._spec.dtype:
+            return apply(CLONE, (self,), (dtype,)) if copy else self
+        if self._spec.dtype in _SIGNED_TWINS and dtype.has_kernels:
+            return to(_widened(self), dtype)
+        return apply(CLONE, (self,), (dtype,))
     # A GPU does the casting: it is the faster, and the host could not cast what has yet to arrive.
     source = to(self, dtype) if destination.type == "cpu" else self
     return to(apply(TRANSFER, (source,), (destination, bool(non_blocking))), dtype)

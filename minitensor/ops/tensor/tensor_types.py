@@ -1,14 +1,18 @@
 """The old way to name a dtype and a device together: `FloatTensor`, `cuda.LongTensor` and `Tensor.type`."""
 
 from collections.abc import Callable
-from typing import Any, overload
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast, overload
 
 import numpy as np
 
 from minitensor.base import devices, dtypes
 from minitensor.base.spec import Size
+from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor
-from minitensor.ops.tensor import copies, creation
+from minitensor.ops.tensor import copies, creation, views
+
+Subclass = TypeVar("Subclass", bound=Tensor)
 
 
 def from_sizes_or_data(args: tuple[Any, ...], dtype: dtypes.dtype, device: devices.DeviceLike | None) -> Tensor:
@@ -27,6 +31,57 @@ def new(self: Tensor, *args: Any, device: devices.DeviceLike | None = None) -> T
 def is_signed(self: Tensor) -> bool:
     """Whether the dtype has negative numbers."""
     return self.dtype.is_signed
+
+
+def as_subclass(self: Tensor, cls: type[Subclass]) -> Subclass:
+    """A view of the whole tensor, through which gradients flow, as an instance of `cls`. Ops give plain tensors."""
+    if not (isinstance(cls, type) and issubclass(cls, Tensor)):
+        raise TypeError(f"as_subclass: expected Tensor or a subclass of it, not {cls!r}")
+    alias = views.view(self, self.shape)
+    alias.__class__ = cls
+    return cast(Subclass, alias)
+
+
+def apply_(self: Tensor, callable: Callable[[Any], Any]) -> Tensor:
+    """Replace each element by what a Python function returns for it. That is slow, and has no gradient."""
+    if self.requires_grad:
+        raise RuntimeError("apply_: the tensor requires grad; call it on detach()")
+    results = [callable(value) for value in self.flatten().tolist()]
+    return self.copy_(creation.tensor(results, dtype=self.dtype, device=self.device).view(self.shape))
+
+
+@dataclass(frozen=True)
+class TypedStorage:
+    """A storage that is measured in elements."""
+
+    _untyped: Storage
+    dtype: dtypes.dtype
+
+    @property
+    def device(self) -> devices.device:
+        return self._untyped.device
+
+    def untyped(self) -> Storage:
+        return self._untyped
+
+    def data_ptr(self) -> int:
+        return self._untyped.data_ptr()
+
+    def nbytes(self) -> int:
+        return self._untyped.nbytes()
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    def size(self) -> int:
+        return self.nbytes() // self.element_size()
+
+    __len__ = size
+
+
+def storage(self: Tensor) -> TypedStorage:
+    """The old form of `untyped_storage`, whose size counts elements. It gives no access to them."""
+    return TypedStorage(self._storage, self.dtype)
 
 
 class TensorType(type):
