@@ -19,6 +19,7 @@ from minitensor.memory.sizes import format_bytes
 from minitensor_kernels.layout import round_up
 
 _REACH = 64  # pieces on each side of the largest hole that are searched
+_MOST_WINDOWS = 4  # that are tried, the emptiest first
 _COMMIT_STEP = 16 * MIB
 
 
@@ -148,7 +149,7 @@ class Arena:
         windows = [(place, bisect_left(starts, starts[place] + size)) for place in places]
         windows += [(bisect_right(starts, starts[place + 1] - size) - 1, place + 1) for place in places]
         holes = sorted((pieces[place].size, place) for place in places)
-        for occupied, low, high in sorted(priced(windows)):
+        for occupied, low, high in sorted(set(priced(windows)))[:_MOST_WINDOWS]:
             if occupied >= moved:
                 break
             if _fit(pieces[low:high], [hole for hole, place in holes if not low <= place < high]):

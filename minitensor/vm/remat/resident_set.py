@@ -25,6 +25,7 @@ TRANSFER_ERRORS = OSError, OutOfMemoryError  # of a disk, and of pinned memory
 
 _SLACK = 1 / 8  # of the budget, that may be freed beyond a request to save a move
 _EVICTION_SHARE = 1 / 3  # of its cost, that counts against a move: most such values would soon have had to go anyway
+_SEARCH_SECONDS = 5e-4  # to find the cheapest way to a hole
 _GRANULE = 2 * MIB  # by which the arena gives way to values that have ranges of their own
 
 
@@ -197,20 +198,29 @@ class ResidentSet:
 
     def place(self, value: Value, pinned: Container[Value]) -> None:
         self.require_movable()
+        while self.free < value.size:
+            self.free_some(pinned)
+        if not self.arena.admit(value):
+            self._place_in_new_hole(value)
+        self.counts.peak, self.largest = max(self.counts.peak, self.used), max(self.largest, value.size)
+
+    def _place_in_new_hole(self, value: Value) -> None:
+        """More free room makes a hole cheaper, so values are taken out until that has cost as much as moving would."""
         arena, size, spent = self.arena, value.size, 0.0
-        while self.free < size or not arena.admit(value):
-            if self.free < size:
-                self.free_some(pinned)
-                continue
-            # More free room makes a hole cheaper, so values are taken out until that has cost as much as moving would.
-            clearance = arena.plan_hole(size)
+        clearance, moving = None, _SEARCH_SECONDS + self._seconds_to_move(size)  # a guess, which may spare the search
+        while not arena.admit(value):
             choice = self.free < size + _SLACK * self.limit and self.policy.choose(self.needed)
-            if choice and (spent := spent + _EVICTION_SHARE * choice.cost) < self._seconds_to_move(clearance.moved):
+            if choice and spent + _EVICTION_SHARE * choice.cost < moving:
+                clearance, spent = None, spent + _EVICTION_SHARE * choice.cost
                 with suppress(*TRANSFER_ERRORS):
                     self.take_out(choice)
-            elif self._have_still(clearance.occupants):
-                clearance.carry_out()
-        self.counts.peak, self.largest = max(self.counts.peak, self.used), max(self.largest, size)
+            elif clearance is None:
+                clearance = arena.plan_hole(size)
+                moving = self._seconds_to_move(clearance.moved)
+            else:
+                if self._have_still(clearance.occupants):
+                    clearance.carry_out()
+                clearance = None
 
     def bring_back(self, values: Collection[Value]) -> None:
         """The values are resident, or clean."""
