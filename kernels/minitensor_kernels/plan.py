@@ -196,6 +196,14 @@ class Plan(ABC):
         self.matmul(out, a, b)
 
     @abstractmethod
+    def grouped_matmul(self, out: Buffer, a: Buffer, b: Buffer, bounds: Buffer) -> None:
+        """A product for each group g, from `bounds[g]` up to `bounds[g + 1]`. The bounds are int64, and rise from 0.
+
+        With b[G, K, N] they cut the rows of a and of `out`, whose other rows get zeros. With b[K, N] they cut the
+        depth, and `out` is [G, M, N]. Neither `out` nor a is empty.
+        """
+
+    @abstractmethod
     def convolve(
         self,
         y: Buffer,

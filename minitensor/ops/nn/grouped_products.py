@@ -1,7 +1,6 @@
 """A matrix product for each group of rows, as in a mixture of experts. Where the groups end is data, not shape."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from minitensor.base import dtypes, mode
 from minitensor.base.op import Op
@@ -13,6 +12,7 @@ from minitensor.ops.math.matmul import bmm
 from minitensor.ops.tensor.indexing import require_indices
 from minitensor.ops.tensor.lookup import check_range
 from minitensor_kernels.expression import Buffer, where
+from minitensor_kernels.plan import Plan
 
 
 def _cut_size(a: Spec | Buffer, b: Spec | Buffer) -> int:
@@ -26,7 +26,7 @@ def _infer(a: Spec, b: Spec, offs: Spec) -> Spec:
     return a.like((*(offs.shape if b.ndim == 2 else ()), a.shape[0], b.shape[-1]))
 
 
-def _kernel(plan: Any, out: Buffer, a: Buffer, b: Buffer, offs: Buffer) -> None:
+def _kernel(plan: Plan, out: Buffer, a: Buffer, b: Buffer, offs: Buffer) -> None:
     groups = offs.numel
     if not (groups and out.numel and a.numel):
         plan.map({out: 0})
