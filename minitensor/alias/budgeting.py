@@ -23,6 +23,9 @@ from minitensor.vm.executor import prepared
 
 _STEPS = 3  # the first makes the optimizer's state, and transfers run ahead from the third
 _MOST_MODULE_CALLS = 20_000  # with no backward pass. Generating from zeros may never end
+_SPAWNERS = "multiprocessing.popen_spawn_posix", "multiprocessing.popen_forkserver"
+_SHELLS = "sh", "bash", "dash", "zsh"
+_WRITERS = "accelerate", "cp", "curl", "mv", "rm", "rsync", "tar", "torchrun", "unzip", "wget"
 _FITS, _DOES_NOT_FIT, _CANNOT_TELL = range(3)  # exit statuses
 
 
@@ -109,8 +112,22 @@ class _FirstSteps(mode.Interceptor):
                 self.needs_values("a file that is saved")
 
     def hear(self, event: str, details: tuple[Any, ...]) -> None:
-        if event in ("subprocess.Popen", "os.exec") and sys.executable in details[1]:
-            self.stop("it would start another Python, which would run for real", is_cut_short=True)
+        if started := _started(event, details):
+            self.stop(f"it would start {started}, which would run for real", is_cut_short=True)
+
+
+def _started(event: str, details: tuple[Any, ...]) -> str | None:
+    """The program that an audit event starts, if it is apt to change files. Libraries ask others about the machine."""
+    if event == "import" and details[0] in _SPAWNERS:  # they start it with no event of its own
+        return "another Python"
+    if event == "os.system":
+        return "a shell"
+    if event not in ("subprocess.Popen", "os.exec", "os.posix_spawn"):
+        return None
+    name = os.path.basename(os.fsdecode(details[0]))
+    if name.startswith("python") or sys.executable in details[1]:
+        return "another Python"
+    return "a shell" if name in _SHELLS else name if name in _WRITERS else None
 
 
 @contextmanager

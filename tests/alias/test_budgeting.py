@@ -70,6 +70,44 @@ finally:
     assert re.fullmatch(r"\nminitensor: dry run, until it had taken 3 steps: fits in 2.*\n", done.stderr)
 
 
+def test_a_dry_run_that_is_killed_leaves_files_as_they_were(run, tmp_path):
+    for name in ("log", "forked"):
+        (tmp_path / name).write_text(name)
+    before = contents(tmp_path)
+    program = """
+import os, signal
+if not os.fork():
+    open("forked", "w")
+    os._exit(0)
+os.wait()
+os.mkdir("runs")
+print("lost", file=open("log", "w"), flush=True)
+os.setpgid(0, 0)
+os.killpg(0, signal.SIGKILL)
+"""
+    assert (run("--dry-run", program).returncode, contents(tmp_path)) == (-9, before)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("program", "words"),
+    [
+        ("os.remove('best', dir_fd=os.open('.', os.O_RDONLY))", "would replace or remove"),
+        ("os.link('best', 'copy'); open('copy', 'w')", "would link to"),
+        ("os.symlink('best', 'link'); os.truncate('link', 0)", "the program ended"),
+        ("os.system('rm best')", "would start a shell"),
+        ("subprocess.run(['rm', 'best'])", "would start rm"),
+        ("multiprocessing.get_context('spawn').Pool(1).apply(os.remove, ['best'])", "another Python"),
+    ],
+    ids=["dir_fd", "link", "symlink", "system", "rm", "spawn"],
+)
+def test_a_dry_run_keeps_a_file_from_harm(run, tmp_path, program, words):
+    (tmp_path / "best").write_text("best")
+    before = contents(tmp_path)
+    done = run("--dry-run", f"import multiprocessing, os, subprocess; {program}")
+    assert (words in done.stderr, contents(tmp_path)) == (True, before), done.stderr
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("program", "status", "words"),
