@@ -4,7 +4,6 @@ import contextlib
 import io
 import os
 from collections.abc import Callable
-from functools import partial
 from typing import IO, Any, BinaryIO, cast
 
 from minitensor.base import mode
@@ -32,13 +31,13 @@ def save_for_pytorch(
 ) -> None:
     """As `save`, but in the form that PyTorch's `load` opens. It is what `torch.save` means under the alias.
 
-    A file that holds objects, or whose name ends with ".safetensors", is written as `save` writes it.
+    A file is written as `save` writes it if it holds objects, if its name ends with ".safetensors", or if its pickle
+    would pass the limits of `load`.
     """
     contents = _encoded(obj)
-    if contents.has_objects or (isinstance(f, str | os.PathLike) and os.fsdecode(f).endswith(".safetensors")):
-        _write(f, Writer(contents).to_stream)
-    else:
-        _write(f, partial(torch_writer.write, obj, contents.found))
+    is_ours = contents.has_objects or (isinstance(f, str | os.PathLike) and os.fsdecode(f).endswith(".safetensors"))
+    write = None if is_ours else torch_writer.prepare(obj, contents.found)
+    _write(f, write or Writer(contents).to_stream)
 
 
 def _encoded(obj: object) -> structure.Encoded:

@@ -34,6 +34,8 @@ Path = tuple[str | int, ...]  # the keys and indices that lead to a value
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _NUMPY_NUMBER = re.compile(r"[<>|][biufc]\d{1,2}")
+# A file repeats these in full. If it could refer back to one, a short file could be copied or hashed without end.
+_NEVER_AGAIN = frozenset, slice, bytes, bytearray, np.ndarray, np.bytes_, np.str_
 _NEW = vars(copyreg)["__newobj__"]
 
 
@@ -119,7 +121,7 @@ class _Encoder:
         self.found: list[Found] = []
         self.has_objects = False
         self._numbers: dict[int, int] = {}  # by the id of an object, in the order in which they end
-        self._kept: list[object] = []  # what reducing made, so that no id is used again
+        self._kept: list[object] = []  # each object and what reducing made, so that no id is used again
         self._places: dict[int, int] = {}  # by the id of a tensor or an array
         self._enclosing: dict[int, Path] = {}  # by the id of a container
         self._values, self._characters = 1, 0
@@ -168,14 +170,15 @@ class _Encoder:
         return {"global": name}
 
     def _object(self, value: Any, path: Path) -> Any:
-        self._kept.append(parts := _reduced(value, path))
-        maker, arguments, state, items = parts
+        maker, arguments, state, items = parts = _reduced(value, path)
         tag, (maker, *arguments) = ("object", arguments) if maker is _NEW else ("call", (maker, *arguments))
         with self._inside(value, path):
             self._spend(path, values=3)
             fields = {"<arguments>": arguments, "<state>": state, "<items>": items}
             payload = [self._global(maker, path), *(self.encode(x, (*path, step)) for step, x in fields.items())]
-        self._numbers[id(value)] = len(self._numbers)
+        if type(value) not in _NEVER_AGAIN:
+            self._numbers[id(value)] = len(self._kept)
+        self._kept.append((value, parts))
         return {tag: payload}
 
     @contextmanager
@@ -270,7 +273,9 @@ class _Decoder:
                 self._objects.append(maker.build(of_type(list, arguments), state, of_type(list, items)))
                 return self._objects[-1]
             case "again":
-                return self._objects[natural(payload)]
+                if type(earlier := self._objects[natural(payload)]) in _NEVER_AGAIN:
+                    raise ValueError(f"it refers back to a {type(earlier).__name__}")
+                return earlier
         return _LEAVES[tag](payload)
 
     def _items(self, nodes: Any, depth: int) -> list[Any]:

@@ -5,32 +5,45 @@ import pickle
 import struct
 import zipfile
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, BinaryIO
+
+import numpy as np
 
 from minitensor.base import dtypes
 from minitensor.base.devices import device
 from minitensor.base.spec import Size
 from minitensor.core.tensor import Tensor
-from minitensor.serialization import packing
+from minitensor.serialization import limits, packing, unpickling
+from minitensor.serialization.errors import Unreadable
 from minitensor.serialization.structure import Found
-from minitensor.serialization.torch_objects import STORAGE_NAMES
+from minitensor.serialization.torch_objects import NAMES, STORAGE_NAMES
 
 _PROTOCOL = 2  # the only one that `weights_only` reads in full
 _ALIGNMENT = 64  # of each member's bytes, as PyTorch may map the file
 _HEADER_BYTES = 30 + 4 + 20  # of a member, without its name: the fixed part, the padding's own, and zip64's sizes
+_WITHOUT_TENSORS = NAMES | {name: unpickling.Maker(lambda *parts: object()) for name in NAMES if "._rebuild_" in name}
 
 
-def write(obj: object, found: list[Found], stream: BinaryIO) -> None:
-    """`structure.encode` has accepted `obj`, and met no objects in it."""
+def prepare(obj: object, found: list[Found]) -> Callable[[BinaryIO], None] | None:
+    """What writes `obj`, in which `structure.encode` has met no objects. None if `load` would refuse the pickle."""
     # A NumPy array goes in the pickle. `encode` gives it a tensor too, which no pickle will then refer to.
     packed = packing.pack(found)
     pickler = _Pickler(found, packed)
-    data = pickle.PROTO + bytes([_PROTOCOL]) + pickler.dump(obj) + pickle.STOP
+    try:
+        data = pickle.PROTO + bytes([_PROTOCOL]) + pickler.dump(obj) + pickle.STOP
+        unpickling.build(unpickling.parse(io.BytesIO(data), _WITHOUT_TENSORS, lambda reference: object))
+    except Unreadable:
+        return None
+    return partial(_write, data, packed, sorted(pickler.storages))
+
+
+def _write(data: bytes, packed: packing.Packed, storages: list[int], stream: BinaryIO) -> None:
     with zipfile.ZipFile(stream, "w") as archive:
         for name, contents in {"data.pkl": data, "byteorder": b"little", "version": b"3\n"}.items():
             _add(archive, name, [contents])
-        for number in sorted(pickler.storages):
+        for number in storages:
             chunks = (chunk for name in packed.storages[number] for chunk in packed.entries[name].chunks())
             _add(archive, f"data/{number}", chunks)
 
@@ -100,6 +113,8 @@ class _Pickler:
                 return _global(f"torch.{value.name}")
             case device():
                 return _call("torch.device", _plain(str(value._plain)))
+            case np.ndarray() if value.nbytes > limits.MAX_PICKLE_BYTES:  # before it is copied several times
+                raise Unreadable
         return _plain(value)
 
     def _dict(self, value: dict[Any, Any]) -> bytes:

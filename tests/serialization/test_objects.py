@@ -17,7 +17,7 @@ import pytest
 import minitensor as flow
 from minitensor import nn
 from minitensor.serialization import LoadError, add_safe_globals, clear_safe_globals, get_safe_globals, safe_globals
-from tests.serialization.support import round_trip, saved, split
+from tests.serialization.support import round_trip, saved, split, with_manifest
 
 
 class Strategy(enum.StrEnum):
@@ -121,6 +121,15 @@ def test_a_module_keeps_its_shared_layers():
         loaded = round_trip(model)
     assert loaded[0] is loaded[1]
     assert flow.equal(loaded(x := flow.ones(2)), model(x))
+
+
+def test_a_file_cannot_copy_one_run_of_bytes_over_and_over():
+    data, shared = bytearray(b"ab"), argparse.Namespace()
+    loaded = round_trip([data, data, shared, shared])
+    assert (loaded[:2], loaded[2] is loaded[3]) == ([data, data], True)
+    copies = [{"call": [{"global": "builtins.bytearray"}, [x], None, []]} for x in ({"bytes": "ff"}, {"again": 0})]
+    with pytest.raises(LoadError, match="refers back to a bytearray"):
+        flow.load(io.BytesIO(with_manifest(saved(b""), structure=copies)))
 
 
 def test_a_cycle_through_an_object_is_refused():

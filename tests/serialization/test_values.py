@@ -59,6 +59,14 @@ def test_objects_and_safetensors_names_keep_our_own_form(tmp_path):
         assert (tmp_path / name).read_bytes() == saved(value)
 
 
+@pytest.mark.parametrize("value", [2**3000, np.arange(999), [np.float64(0.5)] * 99], ids=["int", "array", "scalars"])
+def test_what_would_not_load_from_a_pickle_keeps_our_own_form(monkeypatch, value):
+    monkeypatch.setattr(limits, "MAX_PICKLE_BYTES", 6000 if type(value) is np.ndarray else limits.MAX_PICKLE_BYTES)
+    monkeypatch.setattr(limits, "MAX_VALUES", 500)
+    flow.serialization.save_for_pytorch(value, file := io.BytesIO())
+    assert fingerprint(flow.load(io.BytesIO(file.getvalue()))) == fingerprint(value)
+
+
 EDGES = {
     "floats": [math.inf, -math.inf, math.nan, -0.0, 5e-324, 0.1, struct.unpack(">d", b"\xff\xf8\0\0\0\0\0\7")[0]],
     "integers": [2**63 - 1, 2**63, -(2**63) - 1, -(10**5000), True],
