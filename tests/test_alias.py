@@ -104,6 +104,10 @@ def test_the_names(run):
         with mock.patch("torch.nn.init.zeros_") as patched:
             assert flow.nn.init.zeros_ is torch.nn.init.zeros_ is patched
         assert flow.nn.init.zeros_ is torch.nn.init.zeros_ is original
+        original = flow.save
+        with mock.patch("torch.save") as patched:
+            assert (flow.save, torch.save) == (original, patched)
+        assert (flow.save, torch.save) == (original, flow.serialization.save_for_pytorch)
 
         for module in *names.FILES, *names.HOMES:
             importlib.import_module(module)

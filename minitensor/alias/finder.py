@@ -23,6 +23,11 @@ def _is_dunder(name: str) -> bool:
     return name.startswith("__") and name.endswith("__")
 
 
+def _differs(module: str, name: str) -> bool:
+    """Whether the home means something else by the name, so that an assignment must not reach it."""
+    return f"{module}.{name}" in PRIVATE or name in MOVED.get(module, ())
+
+
 def _may_be_copied(name: str, value: object) -> bool:
     """A plain value may be a setting that changes, and a module is reached by its own alias."""
     return not _is_dunder(name) and not isinstance(value, ModuleType | int | float | str | None)
@@ -55,7 +60,7 @@ class Alias(ModuleType):
         if isinstance(value, Alias):  # an import binds a submodule, which must not hide a function of its name
             if not callable(getattr(home, name, None)):
                 vars(self)[name] = value
-        elif home is None or _is_dunder(name) or f"{self.__name__}.{name}" in PRIVATE:
+        elif home is None or _is_dunder(name) or _differs(self.__name__, name):
             vars(self)[name] = value
         else:
             setattr(home, name, value)
@@ -65,7 +70,7 @@ class Alias(ModuleType):
 
     def __delattr__(self, name: str) -> None:
         home = home_of(self.__name__)
-        if home is not None and name in vars(home) and f"{self.__name__}.{name}" not in PRIVATE:
+        if home is not None and name in vars(home) and not _differs(self.__name__, name):
             vars(self).pop(name, None)
             delattr(home, name)
         else:
