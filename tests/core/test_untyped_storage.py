@@ -94,8 +94,9 @@ def test_set_points_a_tensor_at_other_memory():
     assert (y.set_(x.untyped_storage()).shape, y.set_().shape) == ((6,), (0,))
     with pytest.raises(RuntimeError, match="does not fit"):
         y.set_(x.untyped_storage(), 3, (4,))
-    with pytest.raises(RuntimeError, match="no_grad"):
-        flow.ones(1, requires_grad=True).set_(x)
+    for target, source in (flow.ones(1, requires_grad=True), x), (y, flow.ones(1, requires_grad=True)):
+        with pytest.raises(RuntimeError, match="no_grad"):
+            target.set_(source)
 
 
 def test_every_tensor_is_strided():

@@ -104,7 +104,7 @@ def set_(
     stride: Sequence[int] | None = None,
 ) -> Tensor:
     """Make this tensor a view of another's memory, or of a storage. With no source it becomes empty."""
-    if history.requires_grad(self) and mode.current().grad_enabled:
+    if mode.current().grad_enabled and any(isinstance(x, Tensor) and x.requires_grad for x in (self, source)):
         raise RuntimeError("set_: this cannot be recorded for a tensor that requires grad; do it under no_grad()")
     source = empty_storage(0, self.device) if source is None else source
     if not isinstance(source, Tensor | Storage):
