@@ -7,7 +7,6 @@ from minitensor.base import devices, dtypes
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor
 from minitensor.nn import functional
-from minitensor.ops.common.assertions import Message, _check_tensor_all_with
 from minitensor.ops.tensor.copies import parse_destination
 from minitensor.ops.tensor.tensor_types import TypedStorage
 
@@ -22,14 +21,6 @@ def _parse_to(
 
 def _get_accelerator() -> devices.device:
     return accelerator.current_accelerator() or devices.CPU
-
-
-def _check_tensor_all(cond: Tensor, message: Message = None) -> None:
-    _check_tensor_all_with(RuntimeError, cond, message)
-
-
-def _assert_async(input: Tensor, assert_msg: str = "expected a tensor that is not zero") -> None:
-    _check_tensor_all(input.bool(), lambda: assert_msg)
 
 
 def typename(obj: object) -> str:

@@ -63,7 +63,7 @@ _FILES = {
 }
 FILES = frozenset(f"torch.{package}.{file}" for package, files in _FILES.items() for file in files.split())
 
-_INTERNALS = "_assert_async _check_tensor_all get_autocast_cpu_dtype get_autocast_gpu_dtype is_autocast_cpu_enabled"
+_INTERNALS = "get_autocast_cpu_dtype get_autocast_gpu_dtype is_autocast_cpu_enabled"
 _INTERNALS += " dropout dropout_ embedding fill is_storage typename"
 # The in-place methods that are functions too, and the initialisers that had no underscore at first.
 _IN_PLACE = (

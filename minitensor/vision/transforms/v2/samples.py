@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar, cast
 
-from minitensor.base.nesting import leaves, map_leaves
+from minitensor.base.nesting import leaves, refilled
 from minitensor.core.tensor import Tensor
 from minitensor.vision.imaging.images import is_pillow
 from minitensor.vision.transforms.base import ImageTransform
@@ -22,8 +22,7 @@ def image_places(parts: list[Any]) -> list[int]:
 
 def with_parts(sample: Any, new: dict[int, Any]) -> Any:
     """A sample with other parts at some of the places in `leaves(sample)`."""
-    parts = (new.get(place, part) for place, part in enumerate(leaves(sample)))
-    return map_leaves(lambda _: next(parts), sample)
+    return refilled(sample, (new.get(place, part) for place, part in enumerate(leaves(sample))))
 
 
 class Transform(ImageTransform):
