@@ -7,21 +7,13 @@ from typing import Any, Self
 
 from minitensor.base import mode
 from minitensor.base.spec import Size
-from minitensor.core.batching import level_of
 from minitensor.core.tensor import Tensor
 from minitensor.distributions.constraints import Constraint
 from minitensor.distributions.utils import lazy_property
-from minitensor.vm.runtime import executor_for
+from minitensor.ops.common.assertions import may_hold
 
 Shape = Sequence[int]
 Parameter = Tensor | float
-
-
-def _may_hold(valid: Tensor) -> bool:
-    """True also where there are no values to tell by: on meta, and in a Graph."""
-    while level := level_of(valid):
-        valid = level.whole(valid)
-    return not executor_for(valid.device).has_values or not (~valid).any()  # a dry run reads zeros
 
 
 class Distribution:
@@ -58,7 +50,7 @@ class Distribution:
     def _require(self, what: str, value: Any, constraint: Constraint) -> None:
         with mode.using(grad_enabled=False):
             holds = constraint.check(value)
-        if not (_may_hold(holds) if isinstance(holds, Tensor) else holds):
+        if not (may_hold(holds) if isinstance(holds, Tensor) else holds):
             raise ValueError(
                 f"Expected {what} of distribution {type(self).__name__} to satisfy the constraint {constraint}, "
                 f"but found invalid values:\n{value!r}"

@@ -353,3 +353,9 @@ def test_refusals(call, error, message):
     with pytest.raises(error, match=message):
         call()
     assert flow.ones(2).sum().item() == 2
+
+
+def test_an_assertion_on_values_passes_though_they_read_as_zero():
+    assert dry_run(lambda: flow._assert_async(flow.ones(1)), "1MB").fits
+    with pytest.raises(RuntimeError, match="not zero"):
+        flow._assert_async(flow.zeros(1))

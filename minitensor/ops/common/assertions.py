@@ -3,10 +3,18 @@
 from collections.abc import Callable
 
 from minitensor.base import dtypes
+from minitensor.core.batching import level_of
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.vm.runtime import executor_for
 
 Message = Callable[[], object] | None
+
+
+def may_hold(valid: Tensor) -> bool:
+    """True also where there are no values to tell by: on meta, and in a Graph."""
+    while level := level_of(valid):
+        valid = level.whole(valid)
+    return not executor_for(valid.device).has_values or not (~valid).any()  # a dry run reads zeros
 
 
 def _assert(condition: object, message: str) -> None:
@@ -32,8 +40,7 @@ def _check_tensor_all_with(error_type: type[Exception], cond: Tensor, message: M
     """Raise `error_type(message())` unless all of a bool tensor holds. One with no values, as on meta, passes."""
     if require_tensor("_check_tensor_all_with", cond, "cond").dtype is not dtypes.bool_:
         raise TypeError(f"_check_tensor_all_with: cond must be a bool tensor, not {cond.dtype.name}")
-    if executor_for(cond.device).has_values:
-        _check_with(error_type, bool(cond.all()), message)
+    _check_with(error_type, may_hold(cond), message)
 
 
 def _check_tensor_all(cond: Tensor, message: Message = None) -> None:
