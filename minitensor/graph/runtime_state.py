@@ -69,7 +69,7 @@ def _structures(members: Members) -> dict[str, int]:
     def facts(root: Module) -> Iterator[object]:
         yield root
         for module in root.modules():
-            yield _plain_attributes(vars(module)), len(module._hooks)
+            yield _plain_attributes(vars(module)), len(module._hook_records)
         yield [x.requires_grad for x in root.parameters()] * bool(members.training.trainers)
 
     return {name: zlib.crc32(repr([*facts(module)]).encode()) for name, module in members.modules().items()}

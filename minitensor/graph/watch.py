@@ -38,8 +38,8 @@ from minitensor.module.module import Module
 from minitensor.optim.lr_scheduler import LRScheduler
 
 _MOST_HELD_ITEMS = 256  # a longer container that no user's code names is data, such as a vocabulary
-_REGISTRIES = "_parameters", "_buffers", "_modules", "_hooks"
-_ENTRY_POINTS = "build", "function", "forward", "backward", "__call__", "_hooks"
+_REGISTRIES = "_parameters", "_buffers", "_modules", "_hook_records"
+_ENTRY_POINTS = "build", "function", "forward", "backward", "__call__", "_hook_records"
 _OF_FUNCTION = {name: vars(types.FunctionType)[name] for name in ("__code__", "__defaults__", "__kwdefaults__")}
 # The standard library's holders of state, whose methods read attributes that no user's code names.
 _COLLECTIONS = (

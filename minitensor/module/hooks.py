@@ -42,7 +42,7 @@ def add_hook(hooks: OrderedDict[object, Hook], hook: Hook, prepend: bool) -> Rem
 
 def hooks_for(module: Any, event: str) -> list[Hook]:
     """A list of its own, as a hook may remove itself."""
-    return [hook for hook in (*GLOBAL_HOOKS.values(), *module._hooks.values()) if hook.event == event]
+    return [hook for hook in (*GLOBAL_HOOKS.values(), *module._hook_records.values()) if hook.event == event]
 
 
 def registered(kind: Registration, module: ModuleLike, name: str, member: Any) -> Any:
@@ -94,7 +94,7 @@ class HookTable:
         self._event = event
 
     def __get__(self, module: Any, owner: type | None = None) -> Any:
-        return self if module is None else _HooksOfEvent(module._hooks, self._event)
+        return self if module is None else _HooksOfEvent(module._hook_records, self._event)
 
     def __set__(self, module: Any, functions: Mapping[object, Callable[..., Any]]) -> None:
         table, functions = self.__get__(module), dict(functions)

@@ -50,7 +50,7 @@ class Module(ModuleState, Offloadable):
 
     def __init__(self) -> None:
         vars(self).update({registry: {} for registry in _REGISTRIES})
-        vars(self).update(training=True, _non_persistent_buffers_set=set(), _hooks=OrderedDict())
+        vars(self).update(training=True, _non_persistent_buffers_set=set(), _hook_records=OrderedDict())
         self._is_checkpointed = False  # in a Graph
 
     def _forward_undefined(self, *args: Any, **kwargs: Any) -> Any:
@@ -60,7 +60,7 @@ class Module(ModuleState, Offloadable):
     forward: Callable[..., Any] = _forward_undefined  # a variable, so that a subclass may give it any signature
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        forward = partial(call_with_hooks, self) if self._hooks or GLOBAL_HOOKS else self.forward
+        forward = partial(call_with_hooks, self) if self._hook_records or GLOBAL_HOOKS else self.forward
         return current_mode().interceptor.module_call(self, forward)(*args, **kwargs)
 
     _call_impl = __call__
@@ -75,6 +75,8 @@ class Module(ModuleState, Offloadable):
             return members[name]
         if name in own["_buffers"]:
             return own["_buffers"][name]
+        if name == "_hook_records" and "_hooks" in own:  # a subclass's `__setstate__` has not called ours
+            return _brought_up_to_date(own)[name]
         raise missing(f"{type(self).__name__!r} object", name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -106,7 +108,7 @@ class Module(ModuleState, Offloadable):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A subclass may extend this to bring an old pickle up to date."""
-        vars(self).update(state)
+        vars(self).update(_brought_up_to_date(dict(state)))
 
     def __dir__(self) -> list[str]:
         names = [*super().__dir__(), *self._parameters, *self._buffers, *self._modules]
@@ -128,7 +130,9 @@ class Module(ModuleState, Offloadable):
             raise TypeError(f"a {kind}'s name must be a string, not {type(name).__name__}")
         if not name or "." in name:
             raise KeyError(f"a {kind}'s name must not be empty or contain a dot, got {name!r}")
-        # A subclass's `__getattr__` is not asked, as it may need the very member that is being added.
+        # Neither a subclass's `__getattr__` nor its property is asked for a child, as it may need that very child.
+        if registry == "_modules" and isinstance(getattr(type(self), name, None), property):
+            return
         is_taken = name in vars(self) or self._registry_of(name) or (hasattr(type(self), name) and hasattr(self, name))
         if name in vars(self)[registry] or not is_taken:
             return
@@ -313,9 +317,9 @@ class Module(ModuleState, Offloadable):
         device, dtype = parse_destination("Module.to", args, device, dtype)
         if dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
             raise TypeError(f"Module.to: expected a floating-point dtype, not {dtype.name}")
-        return self._convert(Conversion(lambda now: device or now, dtype, non_blocking))
+        return self._convert_members(Conversion(lambda now: device or now, dtype, non_blocking))
 
-    def _convert(self, convert: Conversion) -> Self:
+    def _convert_members(self, convert: Conversion) -> Self:
         """Tensors are converted all together, which keeps their overlaps, except in a module with its own `_apply`."""
         tensors = list[Any]()
         pending, seen = list[Module]([self]), set[Module]([self])
@@ -343,12 +347,12 @@ class Module(ModuleState, Offloadable):
 
     def cpu(self) -> Self:
         """Move the parameters and buffers to the CPU, in place."""
-        return self._convert(Conversion(devices.for_cpu))
+        return self._convert_members(Conversion(devices.for_cpu))
 
     def cuda(self, device: devices.DeviceLike | None = None) -> Self:
         """Move the parameters and buffers to a GPU, in place."""
         devices.resolve_gpu("Module.cuda", device)
-        return self._convert(Conversion(lambda now: devices.for_cuda("Module.cuda", device, now)))
+        return self._convert_members(Conversion(lambda now: devices.for_cuda("Module.cuda", device, now)))
 
     if not TYPE_CHECKING:
         offload, load = _UnlessMember(Offloadable.offload), _UnlessMember(Offloadable.load)
@@ -363,7 +367,7 @@ class Module(ModuleState, Offloadable):
         place, dtype = parse_type("Module.type", dst_type)
         if not dtype.is_differentiable and any(x.requires_grad for x in (*self.parameters(), *self.buffers())):
             raise TypeError(f"Module.type: a tensor that requires grad cannot be cast to {dtype.name}")
-        return self._convert(Conversion(place, dtype, floats_only=False))
+        return self._convert_members(Conversion(place, dtype, floats_only=False))
 
     def half(self) -> Self:
         """Cast the floating-point parameters and buffers to float16, in place."""
@@ -390,7 +394,7 @@ class Module(ModuleState, Offloadable):
         self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
     ) -> RemovableHandle:
         """Call `hook(module, args[, kwargs])` before `forward`. It may return new `args`, or `(args, kwargs)`."""
-        return add_hook(self._hooks, Hook("forward_pre", hook, with_kwargs), prepend)
+        return add_hook(self._hook_records, Hook("forward_pre", hook, with_kwargs), prepend)
 
     def register_forward_hook(
         self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False, always_call: bool = False
@@ -399,18 +403,18 @@ class Module(ModuleState, Offloadable):
 
         It may return a new output.
         """
-        return add_hook(self._hooks, Hook("forward", hook, with_kwargs, always_call), prepend)
+        return add_hook(self._hook_records, Hook("forward", hook, with_kwargs, always_call), prepend)
 
     def register_full_backward_pre_hook(self, hook: Callable[..., Any], prepend: bool = False) -> RemovableHandle:
         """Call `hook(module, grad_output)` when backward reaches the outputs. It may return a new `grad_output`."""
-        return add_hook(self._hooks, Hook("backward_pre", hook), prepend)
+        return add_hook(self._hook_records, Hook("backward_pre", hook), prepend)
 
     def register_full_backward_hook(self, hook: Callable[..., Any], prepend: bool = False) -> RemovableHandle:
         """Call `hook(module, grad_input, grad_output)` when backward reaches the positional arguments.
 
         It may return a new `grad_input`. The inputs and outputs of a module with backward hooks cannot be written to.
         """
-        return add_hook(self._hooks, Hook("backward", hook), prepend)
+        return add_hook(self._hook_records, Hook("backward", hook), prepend)
 
     # Printing
 
@@ -430,6 +434,13 @@ class Module(ModuleState, Offloadable):
             return f"{self._get_name()}({''.join(settings)})"
         body = textwrap.indent("\n".join(settings + children), "  ")
         return f"{self._get_name()}(\n{body}\n)"
+
+
+def _brought_up_to_date(state: dict[str, Any]) -> dict[str, Any]:
+    """0.1 kept a module's hooks as `_hooks`, which programs take for their own lists of handles."""
+    if "_hook_records" not in state and "_hooks" in state:
+        state["_hook_records"] = state.pop("_hooks")
+    return state
 
 
 def _joined(prefix: str, name: str) -> str:

@@ -21,7 +21,7 @@ class ModuleState:
     _buffers: dict[str, Tensor | None]
     _modules: dict[str, Any]
     _non_persistent_buffers_set: set[str]
-    _hooks: OrderedDict[object, Hook]
+    _hook_records: OrderedDict[object, Hook]
     _optional_state: ClassVar[tuple[str, ...]] = ()  # names that a state dict may lack
     _version = 1  # of a class's state. `_load_from_state_dict` is told the one that was saved
     _state_dict_pre_hooks, _state_dict_hooks = HookTable("save_pre"), HookTable("save")
@@ -71,11 +71,11 @@ class ModuleState:
 
     def register_state_dict_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
         """Call `hook(module, prefix, keep_vars)` before `state_dict` takes this module's entries."""
-        return add_hook(self._hooks, Hook("save_pre", hook), False)
+        return add_hook(self._hook_records, Hook("save_pre", hook), False)
 
     def register_state_dict_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
         """Call `hook(module, state_dict, prefix, local_metadata)` once it has this module's and its children's."""
-        return add_hook(self._hooks, Hook("save", hook), False)
+        return add_hook(self._hook_records, Hook("save", hook), False)
 
     _register_state_dict_hook = register_state_dict_post_hook
 
@@ -129,8 +129,8 @@ class ModuleState:
     def _register_load_state_dict_pre_hook(
         self, hook: Callable[..., Any], with_module: bool = False
     ) -> RemovableHandle:
-        return add_hook(self._hooks, Hook("load_pre", hook, with_module=with_module), False)
+        return add_hook(self._hook_records, Hook("load_pre", hook, with_module=with_module), False)
 
     def register_load_state_dict_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
         """Call `hook(module, incompatible_keys)` once this module and its children are loaded. It may edit the keys."""
-        return add_hook(self._hooks, Hook("load", hook), False)
+        return add_hook(self._hook_records, Hook("load", hook), False)

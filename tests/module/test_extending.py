@@ -130,3 +130,38 @@ def test_a_copy_goes_through_setstate():
             super().__setstate__({"added": 3} | state)
 
     assert copy.deepcopy(Upgraded(1, 1)).added == 3
+
+
+def test_a_property_may_stand_in_front_of_a_child():
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.original = nn.ReLU()
+            self.adapter = nn.Sequential(self.original)
+            self.original = None
+
+        @property
+        def original(self):
+            return self._modules["original"] or self.adapter[0]
+
+    wrapper = Wrapper()
+    assert list(wrapper.children()) == [wrapper.adapter] and type(wrapper.original) is nn.ReLU
+
+
+def test_a_subclass_may_use_the_private_names_that_are_free_in_pytorch():
+    class Watched(nn.Linear):
+        def __init__(self):
+            super().__init__(1, 1)
+            self._hooks = [self.register_forward_hook(lambda module, args, output: self._convert(output))]
+
+        def _convert(self, output):
+            return output.shape
+
+    layer = Watched().double()
+    assert layer(flow.ones(3, 1).double()) == (3, 1) and len(layer._hooks) == 1
+
+
+def test_the_hooks_of_an_old_pickle_are_found_whatever_restores_its_state():
+    (layer := nn.Identity()).register_forward_hook(lambda module, args, output: output + 1)
+    vars(layer)["_hooks"] = vars(layer).pop("_hook_records")
+    assert layer(1) == 2
