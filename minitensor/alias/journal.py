@@ -57,14 +57,14 @@ class Journal:
                 if self._is_listening:
                     try:
                         self._is_listening = False  # to its own work
-                        self._note(event, details)
+                        self._note((event, *details))
                     finally:
                         self._is_listening = True
 
-    def _note(self, event: str, details: tuple[Any, ...]) -> None:
-        if not details or not isinstance(details[0], str | bytes | os.PathLike):
+    def _note(self, call: tuple[Any, ...]) -> None:
+        if len(call) < 2 or not isinstance(call[1], str | bytes | os.PathLike):
             return
-        match event, *details:
+        match call:
             case "open", name, _, flags if flags & _WRITING:
                 self._before_writing(_target(name), flags)
             case "os.truncate", name, _:
