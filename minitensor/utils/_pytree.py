@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-PyTree = Context = Any
+PyTree = Any
+Context = Any
 Flatten = Callable[[Any], tuple[list[Any], Context]]
 Unflatten = Callable[[list[Any], Context], Any]
 IsLeaf = Callable[[Any], bool] | None

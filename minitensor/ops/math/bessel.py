@@ -11,6 +11,7 @@ from minitensor.ops.common.forms import unary, unary_forms
 from minitensor.ops.math import comparison
 from minitensor.ops.math.gamma import in_float64, polynomial
 from minitensor.ops.math.trigonometry import smooth
+from minitensor.ops.math.unary import sign
 from minitensor_kernels.expression import Expr, call, where
 
 _FAR = 20  # where the asymptotic series takes over from Taylor's
@@ -42,8 +43,8 @@ def _record(order: int, scaled: bool, slope: Callable[[Tensor], Tensor]) -> Op:
 
 I0: Op = _record(0, False, lambda x: apply(I1, (x,)))
 I1: Op = _record(1, False, lambda x: apply(I0, (x,)) - _over(apply(I1, (x,)), x))
-I0E: Op = _record(0, True, lambda x: apply(I1E, (x,)) - x.sign() * apply(I0E, (x,)))
-I1E: Op = _record(1, True, lambda x: apply(I0E, (x,)) - x.sign() * (y := apply(I1E, (x,))) - _over(y, x))
+I0E: Op = _record(0, True, lambda x: apply(I1E, (x,)) - sign(x) * apply(I0E, (x,)))
+I1E: Op = _record(1, True, lambda x: apply(I0E, (x,)) - sign(x) * (y := apply(I1E, (x,))) - _over(y, x))
 
 i0, i0_ = unary_forms(I0, "The modified Bessel function of the first kind, of order 0.")
 i1 = unary(I1, "The modified Bessel function of the first kind, of order 1.", "special")
