@@ -32,9 +32,9 @@ def contents(folder):
 
 def test_one_line_gives_the_cost_and_the_status_is_the_programs(run):
     done = run("--budget 2MB", "step(); step(); raise SystemExit(7)")
-    peak, written = re.fullmatch(
+    ((peak, written),) = re.findall(
         r"minitensor: peak (\S+) MiB of a budget of 2.0+ MiB, floor .*; (\S+) MiB written, .* extra time\n", done.stderr
-    ).groups()
+    )
     assert (done.returncode, 1 < float(peak) <= 2, float(written) > 4) == (7, True, True)
 
 

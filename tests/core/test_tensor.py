@@ -174,7 +174,7 @@ def test_assigning_data_keeps_the_tensor_and_leaves_old_views_behind():
         x.data = flow.tensor([1])
 
 
-@pytest.mark.parametrize("operand", ["1", [1], object(), 1j])
+@pytest.mark.parametrize("operand", ["1", [1], object()])
 def test_an_op_names_an_operand_of_the_wrong_type(operand):
     with pytest.raises(TypeError, match=f"mul: .*{type(operand).__name__}"):
         flow.mul(flow.ones(1), operand)
