@@ -8,6 +8,8 @@ from minitensor.optim.adadelta import Adadelta
 from minitensor.optim.adagrad import Adagrad
 from minitensor.optim.adam import Adam, AdamW
 from minitensor.optim.adam_variants import Adamax, NAdam, RAdam
+from minitensor.optim.for_matrices import Adafactor, Muon
+from minitensor.optim.lbfgs import LBFGS
 from minitensor.optim.optimizer import Optimizer
 from minitensor.optim.rmsprop import RMSprop
 from minitensor.optim.sgd import SGD
@@ -19,12 +21,15 @@ if not TYPE_CHECKING:
 
 
 __all__ = [
+    "LBFGS",
     "SGD",
     "Adadelta",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
     "Adamax",
+    "Muon",
     "NAdam",
     "Optimizer",
     "RAdam",

@@ -235,3 +235,37 @@ def test_a_foreach_function_matches(name):
     for ours, theirs in zip(*cases, strict=True):
         for x, y in zip(getattr(flow, name)(*ours), getattr(torch, name)(*theirs), strict=True):
             assert_close(x, y.numpy(), 1e-12, 1e-14)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "tolerance"),
+    [
+        ("LBFGS", {"lr": 0.3, "max_iter": 4, "history_size": 3}, 1e-9),
+        ("LBFGS", {"max_iter": 4, "line_search_fn": "strong_wolfe"}, 1e-9),
+        ("LBFGS", {"lr": 30, "max_iter": 3, "max_eval": 30, "line_search_fn": "strong_wolfe"}, 1e-9),
+        ("LBFGS", {"lr": 1e-3, "max_iter": 3, "max_eval": 30, "line_search_fn": "strong_wolfe"}, 1e-9),
+        ("Adafactor", {}, 1e-12),
+        ("Adafactor", {"lr": 0.8, "d": 1.2, "eps": (0.1, 2), "weight_decay": 0.1, "maximize": True}, 1e-12),
+        ("Muon", {"lr": 0.01}, 2e-3),  # of moves of about 0.01, each rounded to bfloat16 at every product
+        ("Muon", {"lr": 0.01, "nesterov": False, "adjust_lr_fn": "match_rms_adamw"}, 2e-3),
+    ],
+)
+def test_the_composed_optimizers_match(kind, options, tolerance):
+    def result(library):
+        shapes = [(5, 3), (2, 4)] if kind == "Muon" else [(2, 5, 3), (4,)]
+        random = np.random.default_rng(0)
+        weights = [library.nn.Parameter(library.tensor(random.standard_normal(shape))) for shape in shapes]
+        optimizer = getattr(library.optim, kind)(weights, **options)
+
+        def closure():
+            optimizer.zero_grad()
+            (loss := sum((x.sin() + x**4 / 9).sum() for x in weights)).backward()
+            return loss
+
+        for _ in range(3):
+            optimizer.step(closure)
+        return library.cat([x.flatten() for x in weights]).detach().numpy(), optimizer.state_dict()["param_groups"]
+
+    (ours, groups), (theirs, peer_groups) = result(flow), result(torch)
+    assert_close(ours, theirs, rtol=0, atol=tolerance)
+    assert groups == peer_groups
