@@ -15,7 +15,7 @@ from minitensor.alias import undoing
 from minitensor.base.forking import fork_safe
 from minitensor_kernels import cache
 
-_WRITING = os.O_WRONLY | os.O_RDWR
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 
 def _caches() -> list[Path]:
@@ -33,6 +33,11 @@ def _entry(name: Any, dir_fd: int | None) -> Path:
 
 def _target(name: Any) -> Path:
     return Path(os.path.realpath(os.fsdecode(name)))
+
+
+def _may_have_dir_fd(name: Any) -> bool:
+    """The event of `os.open` leaves out its `dir_fd`, so a relative name may lie in any folder that is open."""
+    return not os.path.isabs(name) and any(entry.is_dir() for entry in list(Path("/proc/self/fd").iterdir()))
 
 
 class Journal:
@@ -65,6 +70,8 @@ class Journal:
         if len(call) < 2 or not isinstance(call[1], str | bytes | os.PathLike):
             return
         match call:
+            case "open", name, None, flags if flags & _WRITING and _may_have_dir_fd(name):
+                self._refuse(f"it would write '{os.fsdecode(name)}', perhaps in a folder given by dir_fd")
             case "open", name, _, flags if flags & _WRITING:
                 self._before_writing(_target(name), flags)
             case "os.truncate", name, _:

@@ -93,13 +93,15 @@ os.killpg(0, signal.SIGKILL)
     ("program", "words"),
     [
         ("os.remove('best', dir_fd=os.open('.', os.O_RDONLY))", "would replace or remove"),
+        ("os.mkdir('a'); fd = os.open('.', 0); os.chdir('a'); os.open('best', os.O_TRUNC | 1, dir_fd=fd)", "by dir_fd"),
+        ("os.open('best', os.O_TRUNC); os.open('new', os.O_CREAT)", "the program ended"),
         ("os.link('best', 'copy'); open('copy', 'w')", "would link to"),
         ("os.symlink('best', 'link'); os.truncate('link', 0)", "the program ended"),
         ("os.system('rm best')", "would start a shell"),
         ("subprocess.run(['rm', 'best'])", "would start rm"),
         ("multiprocessing.get_context('spawn').Pool(1).apply(os.remove, ['best'])", "another Python"),
     ],
-    ids=["dir_fd", "link", "symlink", "system", "rm", "spawn"],
+    ids=["dir_fd", "open at", "read only", "link", "symlink", "system", "rm", "spawn"],
 )
 def test_a_dry_run_keeps_a_file_from_harm(run, tmp_path, program, words):
     (tmp_path / "best").write_text("best")
