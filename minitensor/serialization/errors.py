@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 from minitensor.base.errors import OutOfMemoryError
 
+MALFORMED = ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError  # what bad values cause
+
 
 class LoadError(RuntimeError):
     """A file is damaged, or is not of a kind that `load` reads. The message names the file and the cause."""
@@ -23,6 +25,6 @@ def interpreting(part: str) -> Iterator[None]:
         yield
     except OutOfMemoryError:
         raise
-    except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+    except MALFORMED as error:
         reason = f"{error} is missing or unknown" if isinstance(error, KeyError) else str(error)
         raise Unreadable(f"{part} is malformed: {reason:.300}") from None

@@ -31,12 +31,12 @@ def save_for_pytorch(
 ) -> None:
     """As `save`, but in the form that PyTorch's `load` opens. It is what `torch.save` means under the alias.
 
-    A file is written as `save` writes it if it holds objects, if its name ends with ".safetensors", or if its pickle
-    would pass the limits of `load`.
+    A file is written as `save` writes it if it holds objects that `load` must be allowed to rebuild, if its name ends
+    with ".safetensors", or if its pickle would pass the limits of `load`.
     """
     contents = _encoded(obj)
-    is_ours = contents.has_objects or (isinstance(f, str | os.PathLike) and os.fsdecode(f).endswith(".safetensors"))
-    write = None if is_ours else torch_writer.prepare(obj, contents.found)
+    is_ours = isinstance(f, str | os.PathLike) and os.fsdecode(f).endswith(".safetensors")
+    write = None if is_ours else torch_writer.prepare(obj, contents)
     _write(f, write or Writer(contents).to_stream)
 
 

@@ -8,11 +8,12 @@ from typing import Any
 MAX_HEADER_BYTES = 32 << 20
 MAX_VALUES = 1_000_000  # containers and dict keys count too
 MAX_DEPTH = 64  # containers within containers
+MAX_DECIMAL_LENGTH = 1000  # in characters: one text can be made into any number of them
+MAX_TERM_BITS = 8192  # of each integer of a Fraction or a range. Making one divides them, in quadratic time
 
 # These apply only to PyTorch's files.
 MAX_PICKLE_BYTES = 256 << 20  # NumPy arrays are inside the pickle, and tensors' bytes are not
 MAX_INSTRUCTIONS = 4_000_000
-MAX_DECIMAL_LENGTH = 1000  # in characters: one text can be made into any number of them
 MAX_INFLATION = 100  # of a zip archive that someone has compressed
 
 _MAX_JSON_DEPTH = 3 * MAX_DEPTH + 8  # a dict takes three levels of JSON, and the manifest and a leaf a few more

@@ -14,19 +14,32 @@ from uuid import UUID, SafeUUID
 
 import numpy as np
 
-from minitensor.serialization.limits import MAX_DECIMAL_LENGTH, naturals, of_type
-from minitensor.serialization.structure import numpy_dtype, with_metadata
+from minitensor.serialization.allowed import name_of
+from minitensor.serialization.limits import MAX_DECIMAL_LENGTH, MAX_TERM_BITS, naturals, of_type
 from minitensor.serialization.unpickling import Maker
 
+NUMPY_NUMBER = re.compile(r"[<>|][biufc]\d{1,2}")
 _TEXT = re.compile(r"[<>|][US]\d{1,8}")
 _OBJECT_FLAGS = 63
-_FACTORIES = dict, list, int, float
 _PATHS: dict[str, type[pathlib.PurePath]] = {
     "PosixPath": pathlib.PosixPath,
     "PurePosixPath": pathlib.PurePosixPath,
     "PureWindowsPath": pathlib.PureWindowsPath,
     "WindowsPath": pathlib.PureWindowsPath,  # the other kind can only be made on Windows
 }
+
+
+def numpy_dtype(code: Any) -> np.dtype[Any]:
+    if not NUMPY_NUMBER.fullmatch(code):
+        raise ValueError(f"{code!r} is not a NumPy type of number")
+    return np.dtype(code)
+
+
+def with_metadata(state: OrderedDict[Any, Any], attributes: Any) -> OrderedDict[Any, Any]:
+    """A module's state dict carries the versions of its layers as an attribute. Any other attribute is dropped."""
+    if isinstance(attributes, dict) and isinstance(metadata := attributes.get("_metadata"), dict):
+        vars(state)["_metadata"] = metadata
+    return state
 
 
 def _bytes(data: str | bytes | bytearray = b"", encoding: str = "latin1") -> bytes:
@@ -69,7 +82,7 @@ def _with_attributes(namespace: Any, state: Any) -> Any:
 
 
 def _path(kind: type[pathlib.PurePath]) -> Maker:
-    return Maker(lambda *parts: kind(*(of_type(str, part) for part in parts)))
+    return Maker(lambda *parts: kind(*(of_type(str, part) for part in parts)), value=kind)
 
 
 def _moment(kind: type) -> Maker:
@@ -82,46 +95,52 @@ def _decimal(text: Any) -> Decimal:
     return Decimal(text)
 
 
+def _term(number: Any) -> int:
+    term = int(number if isinstance(number, np.integer) else of_type(int, number))
+    if term.bit_length() > MAX_TERM_BITS:
+        raise ValueError(f"a Fraction or a range has an integer of more than {MAX_TERM_BITS} bits")
+    return term
+
+
 def _uuid(blank: None, state: Any) -> UUID:
     return UUID(int=of_type(int, of_type(dict, state)["int"]), is_safe=SafeUUID(state.get("is_safe")))
 
 
 def _defaultdict(factory: Any = None) -> defaultdict[Any, Any]:
     if isinstance(factory, Maker) or not (factory is None or callable(factory)):
-        raise ValueError("a defaultdict's factory must be dict, list, set, int, float, or one of the safe globals")
+        raise ValueError("a defaultdict's factory must be the class of a plain value, or one of the safe globals")
     return defaultdict(factory)
 
 
-NAMES: dict[str, Any] = {
-    "_codecs.encode": Maker(_bytes),
-    "argparse.Namespace": Maker(lambda: argparse.Namespace(), _with_attributes),
-    **{f"builtins.{kind.__name__}": kind for kind in _FACTORIES},  # values, which no pickle can call
-    "builtins.long": int,  # its name in protocol 2
-    "builtins.bytearray": Maker(lambda *parts: bytearray(_bytes(*parts))),
-    "builtins.bytes": Maker(_bytes),
-    "builtins.complex": Maker(lambda real, imaginary: complex(of_type(float, real), of_type(float, imaginary))),
-    "builtins.frozenset": Maker(lambda members: frozenset(of_type(list, members))),
-    "builtins.range": Maker(range),
-    "builtins.xrange": Maker(range),
-    "builtins.slice": Maker(slice),
-    "builtins.set": Maker(lambda members: set(of_type(list, members)), value=set),
-    "collections.Counter": Maker(lambda counts: Counter(of_type(dict, counts))),
-    "collections.OrderedDict": Maker(
-        lambda pairs=None: OrderedDict([] if pairs is None else of_type(list, pairs)), with_metadata
-    ),
-    "collections.defaultdict": Maker(_defaultdict),
-    "collections.deque": Maker(lambda nothing=(), maxlen=None: deque(of_type(tuple, nothing), maxlen)),
-    **{f"datetime.{kind.__name__}": _moment(kind) for kind in (datetime.date, datetime.datetime, datetime.time)},
-    "datetime.timedelta": Maker(datetime.timedelta),
-    "datetime.timezone": Maker(datetime.timezone),
-    "decimal.Decimal": Maker(_decimal),
-    "fractions.Fraction": Maker(lambda above, below: Fraction(of_type(int, above), of_type(int, below))),
-    **{f"{module}.{name}": _path(kind) for module in ("pathlib", "pathlib._local") for name, kind in _PATHS.items()},
-    "types.SimpleNamespace": Maker(lambda: SimpleNamespace(), _with_attributes),
-    "uuid.UUID": Maker(lambda: None, _uuid),
-    "numpy.dtype": Maker(lambda code, *flags: of_type(str, code), _dtype),
-    "numpy.ndarray": None,  # only ever an argument of `_reconstruct`
+_CLASSES: dict[type, Maker] = {
+    bytearray: Maker(lambda *parts: bytearray(_bytes(*parts))),
+    bytes: Maker(_bytes),
+    complex: Maker(lambda real, imaginary: complex(of_type(float, real), of_type(float, imaginary))),
+    frozenset: Maker(lambda members: frozenset(of_type(list, members))),
+    range: Maker(lambda *terms: range(*map(_term, terms))),
+    set: Maker(lambda members: set(of_type(list, members))),
+    slice: Maker(slice),
+    Counter: Maker(lambda counts: Counter(of_type(dict, counts))),
+    OrderedDict: Maker(lambda pairs=None: OrderedDict([] if pairs is None else of_type(list, pairs)), with_metadata),
+    defaultdict: Maker(_defaultdict),
+    deque: Maker(lambda nothing=(), maxlen=None: deque(of_type(tuple, nothing), maxlen)),
+    argparse.Namespace: Maker(lambda: argparse.Namespace(), _with_attributes),
+    SimpleNamespace: Maker(lambda: SimpleNamespace(), _with_attributes),
+    **{kind: _moment(kind) for kind in (datetime.date, datetime.datetime, datetime.time)},
+    datetime.timedelta: Maker(datetime.timedelta),
+    datetime.timezone: Maker(datetime.timezone),
+    Decimal: Maker(_decimal),
+    Fraction: Maker(lambda above, below: Fraction(_term(above), _term(below))),
+    UUID: Maker(lambda: None, _uuid),
+    np.dtype: Maker(lambda code, *flags: of_type(str, code), _dtype),
 }
+NAMES: dict[str, Any] = {
+    **{name_of(kind): maker._replace(value=kind) for kind, maker in _CLASSES.items()},
+    **{name_of(kind): kind for kind in (dict, list, int, float, np.ndarray)},  # values, which no file can call
+    **{f"{module}.{name}": _path(kind) for module in ("pathlib", "pathlib._local") for name, kind in _PATHS.items()},
+    "_codecs.encode": Maker(_bytes),
+}
+NAMES |= {"builtins.long": int, "builtins.xrange": NAMES["builtins.range"]}  # their names in protocol 2
 for _core in ("numpy.core", "numpy._core"):
     NAMES[f"{_core}.multiarray._reconstruct"] = Maker(lambda *placeholders: None, _filled_array)
     NAMES[f"{_core}.multiarray.scalar"] = Maker(_scalar)

@@ -9,7 +9,7 @@ import copyreg
 import math
 import re
 import struct
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import Enum
@@ -25,15 +25,16 @@ from minitensor.core.exchange import carrier, from_numpy, to_numpy
 from minitensor.core.parameter import Parameter
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor
-from minitensor.serialization import limits
+from minitensor.serialization import limits, plain_values
 from minitensor.serialization.allowed import name_of
+from minitensor.serialization.errors import MALFORMED
 from minitensor.serialization.limits import natural, naturals, of_type
+from minitensor.serialization.plain_values import NUMPY_NUMBER, numpy_dtype, with_metadata
 from minitensor.serialization.unpickling import Maker
 
 Path = tuple[str | int, ...]  # the keys and indices that lead to a value
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_NUMPY_NUMBER = re.compile(r"[<>|][biufc]\d{1,2}")
 # A file repeats these in full. If it could refer back to one, a short file could be copied or hashed without end.
 _NEVER_AGAIN = frozenset, slice, bytes, bytearray, np.ndarray, np.bytes_, np.str_
 _NEW = vars(copyreg)["__newobj__"]
@@ -44,15 +45,26 @@ class Found(NamedTuple):
     path: Path  # where it was first met
 
 
+class Reduction(NamedTuple):
+    """An object as `pickle` describes it."""
+
+    maker: Any
+    is_called: bool  # or the object is made without its `__init__`
+    arguments: list[Any]
+    state: Any
+    items: list[Any]  # a container's members, or a dict's keys and values in turn
+
+
 class Encoded(NamedTuple):
     structure: Any
     found: list[Found]
     has_objects: bool  # which format 1 cannot hold
+    reductions: dict[int, tuple[object, Reduction]]  # by id. Each object is kept, so that no id is used again
 
 
 def encode(obj: object) -> Encoded:
     encoder = _Encoder()
-    return Encoded(encoder.encode(obj, ()), encoder.found, encoder.has_objects)
+    return Encoded(encoder.encode(obj, ()), encoder.found, encoder.has_objects, encoder.reductions)
 
 
 def decode(structure: Any, tensors: Sequence[Tensor], names: Mapping[str, Any]) -> Any:
@@ -71,13 +83,6 @@ def names_in(structure: Any) -> set[str]:
         elif type(node) is dict:
             pending += node.values()
     return names
-
-
-def with_metadata(state: OrderedDict[Any, Any], attributes: Any) -> OrderedDict[Any, Any]:
-    """A module's state dict carries the versions of its layers as an attribute. Any other attribute is dropped."""
-    if isinstance(attributes, dict) and isinstance(metadata := attributes.get("_metadata"), dict):
-        vars(state)["_metadata"] = metadata
-    return state
 
 
 def is_unicode(text: str) -> bool:
@@ -99,12 +104,13 @@ def _refusal(value: Any, path: Path, reason: object) -> TypeError:
     return TypeError(f"save: cannot save {_where(path)}, of type {name}: {reason}{advice}")
 
 
-def _reduced(value: Any, path: Path) -> tuple[Any, ...]:
-    """The callable, the arguments, the state and the items, as `Maker.build` takes them."""
-    if isinstance(value, Tensor | Storage | np.ndarray | np.generic):
-        raise _refusal(value, path, "data is saved only as a plain tensor, a parameter or a NumPy array of numbers")
+def _reduced(value: Any, path: Path) -> Reduction:
+    is_text_or_objects = type(value) in (np.ndarray, np.bytes_) and value.dtype.kind in "USO"
+    if isinstance(value, Tensor | Storage | np.ndarray | np.generic) and not is_text_or_objects:
+        reason = "data is saved only as a plain tensor, a parameter or a NumPy array of numbers, strings or objects"
+        raise _refusal(value, path, reason)
     if isinstance(value, Enum):
-        return type(value), [value.value], None, []
+        return Reduction(type(value), True, [value.value], None, [])
     try:
         parts = copyreg.dispatch_table.get(type(value), lambda x: x.__reduce_ex__(2))(value)
     except TypeError as error:
@@ -113,15 +119,40 @@ def _reduced(value: Any, path: Path) -> tuple[Any, ...]:
         raise _refusal(value, path, "it does not reduce to a class, arguments and a state")
     maker, arguments, *rest = parts
     state, members, pairs = (*rest, None, None, None)[:3]
-    return maker, list(arguments), state, [*(members or ()), *(part for pair in pairs or () for part in pair)]
+    members, entries = list(members or ()), [part for pair in pairs or () for part in pair]
+    if (members and not isinstance(value, list | deque)) or (entries and not isinstance(value, dict)):
+        raise _refusal(value, path, "it reduces to items, but is not a list, a deque or a dict")
+    if maker is _NEW:
+        return Reduction(arguments[0], False, list(arguments[1:]), state, members + entries)
+    return Reduction(maker, True, list(arguments), state, members + entries)
+
+
+def _rehearse(value: Any, path: Path, name: str, use: Callable[[Any], object]) -> None:
+    """Do with a plain value's name what `load` will, so that every limit of `load` is one of `save` too."""
+    if name in plain_values.NAMES:
+        try:
+            use(plain_values.NAMES[name])
+        except MALFORMED as error:
+            raise ValueError(*_refusal(value, path, f"load would refuse it: {error}").args) from None
+
+
+def _as_value(named: Any) -> Any:
+    return named.as_value() if type(named) is Maker else named
+
+
+def _made(named: Any, is_called: bool, arguments: list[Any], state: Any, items: list[Any]) -> Any:
+    if type(named) is not Maker:
+        raise TypeError(f"a file may not call {named.__name__}")
+    return (named if is_called else named.without_init()).build(arguments, state, items)
 
 
 class _Encoder:
     def __init__(self) -> None:
         self.found: list[Found] = []
         self.has_objects = False
+        self.reductions: dict[int, tuple[object, Reduction]] = {}
         self._numbers: dict[int, int] = {}  # by the id of an object, in the order in which they end
-        self._kept: list[object] = []  # each object and what reducing made, so that no id is used again
+        self._objects = 0
         self._places: dict[int, int] = {}  # by the id of a tensor or an array
         self._enclosing: dict[int, Path] = {}  # by the id of a container
         self._values, self._characters = 1, 0
@@ -151,16 +182,18 @@ class _Encoder:
             return {"device": str(value)}
         if kind is np.str_:
             return {"numpy_str": self.encode(str.__str__(value), path)}
-        if isinstance(value, np.generic) and _NUMPY_NUMBER.fullmatch(value.dtype.str):
+        if isinstance(value, np.generic) and NUMPY_NUMBER.fullmatch(value.dtype.str):
             return {"numpy_scalar": [value.dtype.str, value.tobytes().hex()]}
-        if kind is np.ndarray and _NUMPY_NUMBER.fullmatch(value.dtype.str):
+        if kind is np.ndarray and NUMPY_NUMBER.fullmatch(value.dtype.str):
             return {"numpy_array": [value.dtype.str, list(value.shape), self._place(value, path)]}
         self.has_objects = True
         if kind is bytes:
             self._spend(path, characters=2 * len(value))
             return {"bytes": value.hex()}
         if isinstance(value, type | FunctionType | BuiltinFunctionType):
-            return self._global(value, path)
+            node = self._global(value, path)
+            _rehearse(value, path, node["global"], _as_value)
+            return node
         return {"again": self._numbers[id(value)]} if id(value) in self._numbers else self._object(value, path)
 
     def _global(self, value: Any, path: Path) -> Any:
@@ -170,16 +203,18 @@ class _Encoder:
         return {"global": name}
 
     def _object(self, value: Any, path: Path) -> Any:
-        maker, arguments, state, items = parts = _reduced(value, path)
-        tag, (maker, *arguments) = ("object", arguments) if maker is _NEW else ("call", (maker, *arguments))
+        if id(value) not in self.reductions:
+            self.reductions[id(value)] = value, _reduced(value, path)
+        maker, is_called, arguments, state, items = self.reductions[id(value)][1]
         with self._inside(value, path):
             self._spend(path, values=3)
             fields = {"<arguments>": arguments, "<state>": state, "<items>": items}
             payload = [self._global(maker, path), *(self.encode(x, (*path, step)) for step, x in fields.items())]
+        _rehearse(value, path, name_of(maker), lambda named: _made(named, is_called, arguments, state, items))
         if type(value) not in _NEVER_AGAIN:
-            self._numbers[id(value)] = len(self._kept)
-        self._kept.append((value, parts))
-        return {tag: payload}
+            self._numbers[id(value)] = self._objects
+        self._objects += 1
+        return {"call" if is_called else "object": payload}
 
     @contextmanager
     def _inside(self, value: Any, path: Path) -> Iterator[None]:
@@ -200,6 +235,7 @@ class _Encoder:
             self._spend(path, values=2 * len(value))
             pairs = [self._pair(key, item, path, index) for index, (key, item) in enumerate(value.items())]
             if metadata := getattr(value, "_metadata", None):
+                self._spend(path, values=1)
                 return {"state_dict": [pairs, self.encode(metadata, (*path, "_metadata"))]}
             return {"dict" if type(value) is dict else "ordered_dict": pairs}
 
@@ -265,12 +301,11 @@ class _Decoder:
             case "numpy_str":
                 return np.str_(of_type(str, self.decode(payload, depth)))
             case "global":
-                return named.as_value() if type(named := self._names[payload]) is Maker else named
+                return _as_value(self._names[payload])
             case "object" | "call":
-                maker = of_type(Maker, self._names[payload[0]["global"]])
+                named = self._names[payload[0]["global"]]
                 arguments, state, items = self._items(payload[1:], depth)
-                maker = maker if tag == "call" else maker.without_init()
-                self._objects.append(maker.build(of_type(list, arguments), state, of_type(list, items)))
+                self._objects.append(_made(named, tag == "call", of_type(list, arguments), state, of_type(list, items)))
                 return self._objects[-1]
             case "again":
                 if type(earlier := self._objects[natural(payload)]) in _NEVER_AGAIN:
@@ -293,12 +328,6 @@ class _Decoder:
         # Unless it travelled as bytes, it has the tensor's dtype, to which another tool may have cast it.
         array, saved = to_numpy(tensor.to(CPU, carrier(tensor.dtype)), force=True).reshape(-1), numpy_dtype(code)
         return (array.view(saved) if tensor.dtype is dtypes.uint8 else array).reshape(naturals(shape))
-
-
-def numpy_dtype(code: Any) -> np.dtype[Any]:
-    if not _NUMPY_NUMBER.fullmatch(code):
-        raise ValueError(f"{code!r} is not a NumPy type of number")
-    return np.dtype(code)
 
 
 def _numpy_scalar(code: Any, digits: Any) -> np.generic:

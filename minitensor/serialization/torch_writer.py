@@ -15,9 +15,10 @@ from minitensor.base import dtypes
 from minitensor.base.devices import device
 from minitensor.base.spec import Size
 from minitensor.core.tensor import Tensor
-from minitensor.serialization import limits, packing, unpickling
+from minitensor.serialization import limits, packing, plain_values, unpickling
+from minitensor.serialization.allowed import name_of
 from minitensor.serialization.errors import Unreadable
-from minitensor.serialization.structure import Found
+from minitensor.serialization.structure import Encoded, Reduction, names_in
 from minitensor.serialization.torch_objects import NAMES, STORAGE_NAMES
 
 _PROTOCOL = 2  # the only one that `weights_only` reads in full
@@ -26,11 +27,13 @@ _HEADER_BYTES = 30 + 4 + 20  # of a member, without its name: the fixed part, th
 _WITHOUT_TENSORS = NAMES | {name: unpickling.Maker(lambda *parts: object()) for name in NAMES if "._rebuild_" in name}
 
 
-def prepare(obj: object, found: list[Found]) -> Callable[[BinaryIO], None] | None:
-    """What writes `obj`, in which `structure.encode` has met no objects. None if `load` would refuse the pickle."""
+def prepare(obj: object, contents: Encoded) -> Callable[[BinaryIO], None] | None:
+    """What writes `obj`, which was encoded as `contents`. None if `load`, with nothing allowed, would refuse it."""
+    if contents.has_objects and not names_in(contents.structure) <= plain_values.NAMES.keys():
+        return None
     # A NumPy array goes in the pickle. `encode` gives it a tensor too, which no pickle will then refer to.
-    packed = packing.pack(found)
-    pickler = _Pickler(found, packed)
+    packed = packing.pack(contents.found)
+    pickler = _Pickler(contents, packed)
     try:
         data = pickle.PROTO + bytes([_PROTOCOL]) + pickler.dump(obj) + pickle.STOP
         unpickling.build(unpickling.parse(io.BytesIO(data), _WITHOUT_TENSORS, lambda reference: object))
@@ -83,7 +86,8 @@ _ORDERED_DICT = _call("collections.OrderedDict")
 class _Pickler:
     """Python's pickler names only what it can import, so this gives the instructions itself."""
 
-    def __init__(self, found: list[Found], packed: packing.Packed) -> None:
+    def __init__(self, contents: Encoded, packed: packing.Packed) -> None:
+        found, self._reductions = contents.found, contents.reductions
         self.storages: set[int] = set()  # those that it has referred to
         self._records = {id(tensor): record for (tensor, _), record in zip(found, packed.tensors, strict=True)}
         self._sizes = [sum(packed.entries[name].spec.like().extent for name in names) for names in packed.storages]
@@ -95,12 +99,15 @@ class _Pickler:
                 self._dtypes[record["storage"]] = None
 
     def dump(self, value: Any) -> bytes:
+        if id(value) in self._memo:
+            return pickle.LONG_BINGET + self._memo[id(value)]
+        if id(value) in self._reductions:
+            return self._object(*self._reductions[id(value)]) + self._remember(value)
         match value:
-            case Tensor() if id(value) in self._memo:
-                return pickle.LONG_BINGET + self._memo[id(value)]
             case Tensor():
-                place = self._memo[id(value)] = struct.pack("<I", len(self._memo))
-                return self._tensor(value) + pickle.LONG_BINPUT + place
+                return self._tensor(value) + self._remember(value)
+            case type():
+                return _global(name_of(value))
             case Size():
                 return _call("torch.Size", _plain(tuple(value)))
             case tuple():
@@ -116,6 +123,18 @@ class _Pickler:
             case np.ndarray() if value.nbytes > limits.MAX_PICKLE_BYTES:  # before it is copied several times
                 raise Unreadable
         return _plain(value)
+
+    def _remember(self, value: object) -> bytes:
+        place = self._memo[id(value)] = struct.pack("<I", len(self._memo))
+        return pickle.LONG_BINPUT + place
+
+    def _object(self, value: object, reduction: Reduction) -> bytes:
+        maker, is_called, arguments, state, items = reduction
+        data = _global(name_of(maker)) + self.dump(tuple(arguments)) + (pickle.REDUCE if is_called else pickle.NEWOBJ)
+        if items:
+            add = pickle.SETITEMS if isinstance(value, dict) else pickle.APPENDS
+            data += pickle.MARK + b"".join(map(self.dump, items)) + add
+        return data if state is None else data + self.dump(state) + pickle.BUILD
 
     def _dict(self, value: dict[Any, Any]) -> bytes:
         empty = _ORDERED_DICT if isinstance(value, OrderedDict) else pickle.EMPTY_DICT

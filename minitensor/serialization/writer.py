@@ -13,14 +13,13 @@ class Writer:
     """An object that is ready to be written. All that could be wrong with it is found before any file is touched."""
 
     def __init__(self, contents: structure.Encoded) -> None:
-        encoded, found, has_objects = contents
-        packed = packing.pack(found)
+        packed = packing.pack(contents.found)
         self._entries = packed.entries
         self._crc32 = {name: _checksum(entry) for name, entry in self._entries.items()}
         specs = {name: entry.spec.like() for name, entry in self._entries.items()}
-        listing = manifest.Manifest(encoded, packed.tensors, packed.storages, self._crc32)
+        listing = manifest.Manifest(contents.structure, packed.tensors, packed.storages, self._crc32)
         try:
-            self._header = header.encode(specs, manifest.to_metadata(listing, specs, has_objects))
+            self._header = header.encode(specs, manifest.to_metadata(listing, specs, contents.has_objects))
         except ValueError as error:
             raise ValueError(f"save: {error}; put long lists in tensors") from None
         self._order = header.in_file_order(specs)

@@ -1,5 +1,7 @@
 """Files that go from PyTorch to minitensor, and back. Run as a module, this writes the fixtures of the main tests."""
 
+import argparse
+import collections
 import io
 
 import pytest
@@ -8,6 +10,7 @@ import safetensors
 import minitensor as flow
 from minitensor.serialization import LoadError
 from tests.serialization.support import fingerprint
+from tests.serialization.test_objects import MORE_PLAIN, PLAIN
 from tests.serialization.torch_sample import checkpoint
 from tests.support import ROOT, assert_close, assert_same
 
@@ -86,6 +89,22 @@ def test_pytorch_opens_what_is_saved_for_it(tmp_path, mmap):
     assert all(x.data_ptr() % 64 == 0 for x in loaded[0].values())
     whole, halves = opened_by_pytorch([grid, grid.view(flow.int16)[1]], tmp_path / "mixed.pt", mmap=mmap)
     assert (whole.tolist(), halves.tolist()) == (grid.tolist(), grid.view(flow.int16)[1].tolist())
+
+
+def test_pytorch_opens_plain_values_and_the_tensors_in_them(tmp_path):
+    weight = flow.tensor([1.5, 2.0])
+    args = argparse.Namespace(weight=weight, dtype=flow.half, recent=collections.deque([weight[1]], 3))
+    state = [PLAIN + MORE_PLAIN, args, args, weight]
+    plain, args, again, weight = opened_by_pytorch(state, tmp_path / "state.pt", weights_only=False)
+    assert repr(plain) == repr(PLAIN + MORE_PLAIN)
+    assert (args is again, args.weight is weight, args.dtype) == (True, True, torch.half)
+    assert (weight.tolist(), args.recent[0].item(), args.recent.maxlen) == ([1.5, 2.0], 2.0, 3)
+
+
+def test_pytorchs_weights_only_takes_the_same_values_from_us_as_from_itself(tmp_path):
+    values = [{1}, 1j, b"\xff", bytearray(b"a"), collections.Counter("aab"), argparse.Namespace(rate=0.1)]
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        assert opened_by_pytorch(values, tmp_path / "state.pt", weights_only=True) == values
 
 
 def test_tensors_with_attributes_load_without_them():

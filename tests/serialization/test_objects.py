@@ -1,4 +1,5 @@
 import argparse
+import codecs
 import collections
 import dataclasses
 import datetime
@@ -12,6 +13,7 @@ import pickle
 import uuid
 import zipfile
 
+import numpy as np
 import pytest
 
 import minitensor as flow
@@ -69,12 +71,64 @@ PLAIN = [
 ]
 
 
+MORE_PLAIN = [
+    collections.defaultdict(collections.Counter, a=collections.Counter("a")),
+    [np.ndarray, pathlib.PosixPath, int],
+    [np.array(["cat", "é"]), np.array([[None, {1}]]), np.bytes_(b"a"), np.dtype("f2")],
+    [b"", bytearray(), set(), argparse.Namespace(), datetime.timedelta(1), decimal.Decimal("1" * 1000)],
+]
+
+
+class Reducing:
+    def __init__(self, *parts):
+        self.parts = parts
+
+    def __reduce__(self):
+        return self.parts
+
+
 def format_of(file):
     return json.loads(split(file)[0]["__metadata__"]["minitensor"])["minitensor_format"]
 
 
-def test_plain_values_need_no_allowing():
-    assert repr(round_trip(PLAIN)) == repr(PLAIN)
+@pytest.mark.parametrize("save", [flow.save, flow.serialization.save_for_pytorch])
+def test_plain_values_need_no_allowing(save):
+    save(PLAIN + MORE_PLAIN, file := io.BytesIO())
+    assert file.getvalue().startswith(b"PK") == (save is not flow.save)
+    assert repr(flow.load(io.BytesIO(file.getvalue()))) == repr(PLAIN + MORE_PLAIN)
+
+
+@pytest.mark.parametrize("save", [flow.save, flow.serialization.save_for_pytorch])
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        (decimal.Decimal("1" * 1001), "more than 1000 characters"),
+        (fractions.Fraction(1, 2**8192), "more than 8192 bits"),
+        (range(2**8192), "more than 8192 bits"),
+        (np.dtype("M8[s]"), "not a NumPy type of number"),
+        (codecs.encode, "as a value"),
+        (Reducing(dict, ()), "may not call dict"),
+        (Reducing(Reducing, (), None, [1]), "reduces to items"),
+    ],
+    ids=["Decimal", "Fraction", "range", "dtype", "function", "call", "items"],
+)
+def test_what_would_not_load_is_not_saved(tmp_path, save, value, cause):
+    with pytest.raises((TypeError, ValueError), match=rf"cannot save obj\['x'\].*{cause}"):
+        save({"x": value}, tmp_path / "file")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["fractions.Fraction", "builtins.range", "builtins.xrange"])
+def test_long_integers_are_refused_before_they_are_divided(name):
+    terms = [{"int": hex(2**8192)}, 3]
+    with pytest.raises(LoadError, match="more than 8192 bits"):
+        flow.load(io.BytesIO(with_manifest(saved(b""), structure={"call": [{"global": name}, terms, None, []]})))
+
+
+def test_the_longest_integers_load_in_either_kind_of_save():
+    values = [fractions.Fraction(2**8192 - 1, 2), range(1 - 2**8192, 0), fractions.Fraction(np.int64(1), 3)]
+    flow.serialization.save_for_pytorch(values, file := io.BytesIO())
+    assert round_trip(values) == flow.load(io.BytesIO(file.getvalue())) == values
 
 
 def test_only_a_file_with_objects_is_format_2():

@@ -53,8 +53,8 @@ def test_nested_values_come_back_exactly_from_pytorchs_form(value):
     assert fingerprint(flow.load(io.BytesIO(file.getvalue()))) == fingerprint(value)
 
 
-def test_objects_and_safetensors_names_keep_our_own_form(tmp_path):
-    for name, value in {"args.bin": argparse.Namespace(), "w.safetensors": flow.ones(1)}.items():
+def test_other_objects_and_safetensors_names_keep_our_own_form(tmp_path):
+    for name, value in {"args.bin": argparse.Namespace(f=len), "w.safetensors": flow.ones(1)}.items():
         flow.serialization.save_for_pytorch(value, tmp_path / name)
         assert (tmp_path / name).read_bytes() == saved(value)
 
@@ -125,7 +125,7 @@ class Model:
         ([].append, "of type builtin_function_or_method"),
         (argparse.Namespace(rows=(row for row in ())), "['<state>']['rows'], of type generator"),
         (object.__new__(Subclass), "of type Subclass"),
-        (np.array([None]), "of type ndarray of object"),
+        (np.zeros(1, "M8[s]"), "of type ndarray of datetime64"),
         (np.datetime64("2020"), "of type datetime64"),
         ({lambda: 0: 1}, "['<key 0>'], of type function"),
     ],
@@ -160,6 +160,16 @@ def test_the_largest_object_that_saves_also_loads(monkeypatch):
     assert round_trip(value) == value
     value["a"].append(0)
     with pytest.raises(ValueError, match=re.escape("obj['a'] goes past the limit of 100 values")):
+        saved(value)
+
+
+def test_a_state_dicts_metadata_counts_as_it_does_in_load(monkeypatch):
+    value = collections.OrderedDict()
+    value._metadata = {"": 1}
+    monkeypatch.setattr(limits, "MAX_VALUES", 4)
+    assert round_trip(value)._metadata == {"": 1}
+    monkeypatch.setattr(limits, "MAX_VALUES", 3)
+    with pytest.raises(ValueError, match="limit of 3 values"):
         saved(value)
 
 
