@@ -123,6 +123,10 @@ def test_the_names(run):
         for name, placeholder in ("torch.jit.trace", torch.jit.trace), ("DTensor", Mine):
             with pytest.raises(NotImplementedError, match=name):
                 placeholder()
+        counter = torch.utils.flop_counter.FlopCounterMode(display=False)
+        assert (counter.get_total_flops(), counter.get_flop_counts()) == (0, {})
+        with pytest.raises(NotImplementedError, match="FlopCounterMode"), counter:
+            pass
         assert torch._C._nn._parse_to("meta", torch.half, True) == (torch.device("meta"), torch.half, True, None)
     """
     run("-c", textwrap.dedent(script))

@@ -35,8 +35,8 @@ class Tensor(TensorMethods):
     _idle_leaf: Node  # set only once `requires_grad` has been turned off
 
     def __init_subclass__(cls, **options: object) -> None:
-        if vars(cls).get("__torch_function__"):
-            raise NotImplementedError(f"{cls.__name__}: __torch_function__ is not supported; no op would call it")
+        if getattr(cls, "__torch_function__", None):  # libraries define such classes as they are imported
+            cls.__new__ = staticmethod(check_subclass)  # type: ignore[assignment]
         super().__init_subclass__(**options)
 
     @property
@@ -195,6 +195,11 @@ class Tensor(TensorMethods):
         return self._spec.shape[0]
 
     __hash__ = object.__hash__
+
+
+def check_subclass(cls: type, *args: object, **kwargs: object) -> None:
+    if getattr(cls, "__torch_function__", None):
+        raise NotImplementedError(f"{cls.__name__}: __torch_function__ is not supported; no op would call it")
 
 
 _new = object.__new__

@@ -18,6 +18,9 @@ class ReduceOp(enum.Enum):
     BXOR = 7
 
 
+ReduceOp.RedOpType = ReduceOp  # type: ignore[attr-defined]  # in PyTorch, the type of its members
+
+
 def check_op(name: str, op: object, kind: dtype) -> None:
     if not isinstance(op, ReduceOp):
         raise TypeError(f"{name}: op must be a ReduceOp, such as ReduceOp.SUM, not {op!r}")

@@ -15,8 +15,8 @@ IsLeaf = Callable[[Any], bool] | None
 
 
 class _Container(NamedTuple):
-    flatten: Flatten
-    unflatten: Unflatten
+    flatten_fn: Flatten
+    unflatten_fn: Unflatten
 
 
 @dataclass(frozen=True)
@@ -77,8 +77,8 @@ class TreeSpec:
         """What another tree has in the places of this one's leaves."""
         if self.is_leaf():
             return [tree]
-        if _kind(tree) is self.type:
-            items, context = SUPPORTED_NODES[self.type].flatten(tree)
+        if _get_node_type(tree) is self.type:
+            items, context = SUPPORTED_NODES[self.type].flatten_fn(tree)
             if self.type is dict and set(context) == set(self.context):  # the order of keys is no part of a structure
                 items, context = [tree[key] for key in self.context], self.context
             if len(items) == len(self.children) and context == self.context:
@@ -88,20 +88,24 @@ class TreeSpec:
     def _filled(self, leaves: Iterator[Any]) -> PyTree:
         if self.is_leaf():
             return next(leaves)
-        return SUPPORTED_NODES[self.type].unflatten([child._filled(leaves) for child in self.children], self.context)
+        return SUPPORTED_NODES[self.type].unflatten_fn([child._filled(leaves) for child in self.children], self.context)
 
 
-def _kind(value: object) -> Any:
+def LeafSpec() -> TreeSpec:
+    return TreeSpec()
+
+
+def _get_node_type(value: object) -> Any:
     is_named_tuple = isinstance(value, tuple) and hasattr(value, "_fields") and type(value) not in SUPPORTED_NODES
     return NamedTuple if is_named_tuple else type(value)
 
 
 def _spec_of(tree: PyTree, is_leaf: IsLeaf, leaves: list[Any]) -> TreeSpec:
-    kind = _kind(tree)
+    kind = _get_node_type(tree)
     if kind not in SUPPORTED_NODES or (is_leaf and is_leaf(tree)):
         leaves.append(tree)
         return TreeSpec()
-    items, context = SUPPORTED_NODES[kind].flatten(tree)
+    items, context = SUPPORTED_NODES[kind].flatten_fn(tree)
     return TreeSpec(kind, context, tuple(_spec_of(item, is_leaf, leaves) for item in items))
 
 

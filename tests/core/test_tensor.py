@@ -181,5 +181,8 @@ def test_an_op_names_an_operand_of_the_wrong_type(operand):
 
 
 def test_a_subclass_that_expects_to_intercept_ops_is_refused():
-    with pytest.raises(NotImplementedError, match="Logged: __torch_function__"):
-        type("Logged", (flow.Tensor,), {"__torch_function__": classmethod(print)})
+    logged = type("Logged", (flow.nn.Parameter,), {"__torch_function__": classmethod(print)})
+    heir = type("Logged", (logged,), {"__new__": lambda cls, data: flow.nn.Parameter.__new__(cls, data)})
+    for make in logged, heir, lambda x: x.as_subclass(logged):
+        with pytest.raises(NotImplementedError, match="Logged: __torch_function__"):
+            make(flow.ones(1))

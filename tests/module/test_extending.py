@@ -165,3 +165,8 @@ def test_the_hooks_of_an_old_pickle_are_found_whatever_restores_its_state():
     (layer := nn.Identity()).register_forward_hook(lambda module, args, output: output + 1)
     vars(layer)["_hooks"] = vars(layer).pop("_hook_records")
     assert layer(1) == 2
+
+
+@pytest.mark.parametrize("kind", [nn.ModuleDict, nn.ModuleList, nn.ParameterDict, nn.ParameterList])
+def test_an_empty_container_calls_no_method_that_a_subclass_may_have_redefined(kind):
+    assert len(type("Metrics", (kind,), {"update": None, "extend": None})()) == 0

@@ -63,7 +63,8 @@ class ModuleDict(_Dict):
 
     def __init__(self, modules: Entries | None = None) -> None:
         super().__init__()
-        self.update(() if modules is None else modules)
+        if modules is not None:  # a subclass's `update` may mean something else
+            self.update(modules)
 
     def keys(self) -> Any:
         return self._modules.keys()
@@ -97,7 +98,8 @@ class ParameterList(Module):
     def __init__(self, values: Iterable[Any] | None = None) -> None:
         super().__init__()
         self._length = 0
-        self.extend(() if values is None else values)
+        if values is not None:
+            self.extend(values)
 
     def __len__(self) -> int:
         return self._length
@@ -141,7 +143,8 @@ class ParameterDict(_Dict):
     def __init__(self, parameters: Entries | None = None) -> None:
         super().__init__()
         self._keys: dict[str, None] = {}
-        self.update(() if parameters is None else parameters)
+        if parameters is not None:
+            self.update(parameters)
 
     def keys(self) -> Any:
         return self._keys.keys()

@@ -92,7 +92,8 @@ class ModuleList(_Listing):
 
     def __init__(self, modules: Iterable[Module] | None = None) -> None:
         super().__init__()
-        self.extend(() if modules is None else modules)
+        if modules is not None:
+            self.extend(modules)
 
     def _sliced(self, index: slice) -> ModuleList:
         return ModuleList(list(self)[index])

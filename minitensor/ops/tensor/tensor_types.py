@@ -9,7 +9,7 @@ import numpy as np
 from minitensor.base import devices, dtypes
 from minitensor.base.spec import Size
 from minitensor.core.storage import Storage
-from minitensor.core.tensor import Tensor
+from minitensor.core.tensor import Tensor, check_subclass
 from minitensor.ops.tensor import copies, creation, views
 
 Subclass = TypeVar("Subclass", bound=Tensor)
@@ -37,6 +37,7 @@ def as_subclass(self: Tensor, cls: type[Subclass]) -> Subclass:
     """A view of the whole tensor, through which gradients flow, as an instance of `cls`. Ops give plain tensors."""
     if not (isinstance(cls, type) and issubclass(cls, Tensor)):
         raise TypeError(f"as_subclass: expected Tensor or a subclass of it, not {cls!r}")
+    check_subclass(cls)
     alias = views.view(self, self.shape)
     alias.__class__ = cls
     return cast(Subclass, alias)
