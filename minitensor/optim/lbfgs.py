@@ -167,6 +167,7 @@ class LBFGS(Optimizer):
         if closure is None:
             raise TypeError("LBFGS.step: needs a closure, which computes the loss and its gradients")
         mode.side_effect("LBFGS cannot be stepped")
+        mode.current().interceptor.needs_values("a step of LBFGS")
         (group,), state = self.param_groups, self.state[self._parameters()[0]]
         state.setdefault("n_iter", 0)
         last_evaluation, least_change = state.setdefault("func_evals", 0) + group["max_eval"], group["tolerance_change"]

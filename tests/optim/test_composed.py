@@ -67,3 +67,8 @@ def test_a_resumed_run_has_the_same_bits(kind):
 def test_refusals(call, error, pattern):
     with pytest.raises(error, match=pattern):
         call(nn.Parameter(flow.ones(2)))
+
+
+def test_a_dry_run_cannot_tell_how_long_lbfgs_goes_on():
+    with pytest.raises(NotImplementedError, match="LBFGS"):
+        flow.remat.dry_run(lambda: descend(optim.LBFGS([nn.Parameter(flow.ones(2))]), flow.sum, 1))
