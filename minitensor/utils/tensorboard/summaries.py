@@ -40,7 +40,7 @@ def histogram(values: Any, bins: Any) -> bytes:
     first, end = used[0], used[-1] + 1
     totals = x.min(), x.max(), x.numel(), x.sum(), x.dot(x)
     # Only right edges are stored, so an empty bin goes first.
-    fields = [*enumerate(totals, 1), *((6, edge) for edge in edges[first : end + 1])]
+    fields: list[tuple[int, Any]] = [*enumerate(totals, 1), *((6, edge) for edge in edges[first : end + 1])]
     fields += [(7, count) for count in (0, *counts[first:end])]
     return field(5, b"".join(field(number, float(value)) for number, value in fields))
 
