@@ -43,7 +43,7 @@ class Stats:
     moves: int  # tensors shifted to close gaps
     spills: int  # tensors that gave up their room, with a copy in pinned memory or on disk
     recipes: int  # ops that are kept in case they have to be run again
-    extra_seconds: float  # the estimated time of the replays and moves, and of the transfers that no kernel hid
+    extra_seconds: float  # the estimated time of the replays, moves and transfers, but not of each op's bookkeeping
     extra_time: float  # the same, as a share of the estimated time of the program's own ops
     stored: int  # in such copies now
     bytes_written: int
@@ -95,7 +95,7 @@ def stats(device: DeviceLike | None = None) -> Stats:
             executor.collect()
         resident_sets = [executor.residents for executor in executors]
         counts = [residents.counts for residents in resident_sets]
-        extra, useful = sum(each.extra_seconds for each in counts), sum(each.useful_seconds for each in counts)
+        extra, useful = sum(each.cost for each in counts), sum(each.useful_seconds for each in counts)
         return Stats(
             live=max((residents.used for residents in resident_sets), default=0),
             peak=max((each.peak for each in counts), default=0),

@@ -144,7 +144,7 @@ def report(dry: DryDevices, where: devices.device) -> DryRun:
     counts = dry.counts_of(where)
     if not counts.peak:
         raise ValueError(f"dry_run: the function made no tensor on {where}; pass the device that it uses")
-    times = counts.extra_seconds, counts.extra_seconds / (counts.useful_seconds or 1)
+    times = counts.cost, counts.cost / (counts.useful_seconds or 1)
     sizes = counts.peak, counts.floor, counts.bytes_read, counts.bytes_written
     budget = dry.too_small.get(where, dry.budget_of(where))
     return DryRun(where not in dry.too_small, budget, *sizes, *times, dry.older_bytes)

@@ -44,7 +44,9 @@ class CpuExecutor(DeviceExecutor):
 
     def rates(self) -> Rates:
         cores = threads.pool().count
-        return Rates(launches=2e5, operations=150e9 * cores, bytes=18e9 * cores, stored_bytes=4e9)
+        return Rates(
+            launches=2e5, operations=150e9 * cores, bytes=18e9 * cores, stored_bytes=4e9, copied_bytes=4e9 * cores
+        )
 
     def reserve(self) -> Reservation:
         moving.copier(1)  # compiled now, since nothing may fail while an arena is moving its occupants

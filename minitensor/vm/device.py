@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -41,6 +42,7 @@ class Rates(NamedTuple):
     operations: float
     bytes: float  # read and written by kernels
     stored_bytes: float  # written to a backing, or read from one
+    copied_bytes: float = math.inf  # the same for all cores together, where transfers take their time from the kernels
 
     def seconds(self, call: Call) -> float:
         return 1 / self.launches + call.operations / self.operations + call.traffic / self.bytes

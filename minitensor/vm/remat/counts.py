@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass, fields
 
+_SPILL_SECONDS = 2e-4  # of Python, to choose a value, write it out and read it back
+
 
 @dataclass(slots=True)
 class Counts:
+    copied_bytes: float  # a second, as in the device's `Rates`
     peak: int = 0
     floor: int = 0
     evictions: int = 0
@@ -22,7 +25,13 @@ class Counts:
     def now(self) -> float:
         return self.earlier_seconds + self.useful_seconds + self.extra_seconds
 
+    @property
+    def cost(self) -> float:
+        """The estimated seconds that the budget has added. A transfer costs some even if nothing waits for it."""
+        copying = (self.bytes_read + self.bytes_written) / self.copied_bytes
+        return self.extra_seconds + copying + self.spills * _SPILL_SECONDS
+
     def reset(self, peak: int, floor: int) -> None:
-        fresh = Counts(peak, floor, earlier_seconds=self.now)
+        fresh = Counts(self.copied_bytes, peak, floor, earlier_seconds=self.now)
         for field in fields(self):
             setattr(self, field.name, getattr(fresh, field.name))

@@ -33,7 +33,7 @@ class ResidentSet:
     def __init__(self, plain: DeviceExecutor) -> None:
         self.plain, self.rates = plain, plain.rates()
         self.arena = Arena(plain.reserve(), self._move, self._before_growing)
-        self.policy, self.lineage, self.counts = Policy(self.rates), Lineage(), Counts()
+        self.policy, self.lineage, self.counts = Policy(self.rates), Lineage(), Counts(self.rates.copied_bytes)
         self.transfers = Transfers(plain, self.counts)
         self.budget: int | None = None
         self.limit = 0  # the budget, or what the device has
