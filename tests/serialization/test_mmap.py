@@ -183,7 +183,7 @@ def test_a_write_in_place_is_an_error_that_names_the_file_and_spoils_nothing_els
     written = loaded["b"].add_(1)
     path.write_bytes(bytes(length * path.stat().st_size))
     for use in (flow.Tensor.tolist, flow.Tensor.neg_, saved):
-        with pytest.raises(OSError, match=f"{path}' has been written to since load"):
+        with pytest.raises(OSError, match=f"{path}' has been written to since it was loaded"):
             use(loaded["a"])
     assert (loaded["a"]._version, flow.remat.stats().live) == (0, UNIT)
     assert written.tolist() == (state["b"] + 1).tolist()
