@@ -35,16 +35,18 @@ def pytest_collection_modifyitems(items):
             item.add_marker("gpu")
 
 
-def pytest_collection_finish():
-    """Or every full collection of garbage would walk through the thousands of tests."""
-    gc.collect()
-    gc.freeze()
-
-
 def pytest_terminal_summary(terminalreporter):
     reasons = [str(report.longrepr) for report in terminalreporter.stats.get("skipped", ())]
     if count := sum("'numba_cuda'" in reason or "'cuda.bindings" in reason for reason in reasons):
         terminalreporter.write_line(f"{count} CUDA tests or whole files were skipped: the cuda extra is not installed")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _small_heap():
+    """Or each collection of garbage and each fork would pay for all that the files before have left."""
+    gc.collect()
+    gc.freeze()
+    flow.cpu.empty_cache()
 
 
 @pytest.fixture(autouse=True)
