@@ -50,7 +50,7 @@ class Policy:
         self.position = 0.0  # the clock during forward, and during backward how far back it has come
         # By whether they are roots, and by their class of cost.
         self._queues: defaultdict[tuple[bool, int], list[tuple[float, int, Value]]] = defaultdict(list)
-        # Those to be filed before the next choice, each with the schedule's time. Most are gone before there is one.
+        # Those to be filed before the next choice, each with its time. Most are gone before there is one.
         self._unfiled: dict[Value, float] = {}
 
     def note(self, what: object, inputs: Sequence[Value], outputs: Sequence[Value], seconds: float, mode: Mode) -> None:
@@ -72,7 +72,7 @@ class Policy:
     def enqueue(self, value: Value) -> None:
         """Make a resident value a candidate, or enqueue it again after a change."""
         if value.piece is not None and value.size and not value.loans:
-            self._unfiled[value] = self.schedule.now
+            self._unfiled[value] = self._time_of(value)
         else:
             self.dequeue(value)
 
@@ -80,16 +80,18 @@ class Policy:
         self._unfiled.pop(value, None)
         self._take_from_queue(value)
 
+    def _time_of(self, value: Value) -> float:
+        return (self.schedule.next_read(value) or self.schedule.now) if value.is_root else value.stamp
+
     def _file_newcomers(self) -> None:
-        for value, then in self._unfiled.items():
+        for value, time in self._unfiled.items():
             cost = self._storing_cost(value)
             cost = min(cost, value.recipe.seconds) if value.recipe and not value.is_clean else cost
-            self._file(value, cost, then)
+            self._file(value, cost, time)
         self._unfiled.clear()
 
-    def _file(self, value: Value, cost: float, last_use: float) -> None:
+    def _file(self, value: Value, cost: float, time: float) -> None:
         self._take_from_queue(value)
-        time = (self.schedule.next_read(value) or last_use) if value.is_root else value.stamp
         value.entry = queue, _ = (value.is_root, _class_of(cost, value)), time
         insort(self._queues[queue], (time, value.serial, value))
 
@@ -151,7 +153,7 @@ class Policy:
             cost, (_, number) = min(storing, replaying), value.entry[0]
             if _class_of(cost, value) <= number:
                 return Choice(value, cost, distance, replaying < storing)
-            self._file(value, cost, self.schedule.now)
+            self._file(value, cost, self._time_of(value))
         return None
 
 

@@ -210,7 +210,7 @@ class ResidentSet:
         clearance, moving = None, _SEARCH_SECONDS + self._seconds_to_move(size)  # a guess, which may spare the search
         while not arena.admit(value):
             choice = self.free < size + _SLACK * self.limit and self.policy.choose(self.needed)
-            if choice and spent + _EVICTION_SHARE * choice.cost < moving:
+            if choice and (clearance or choice.is_at_once) and spent + _EVICTION_SHARE * choice.cost < moving:
                 clearance, spent = None, spent + _EVICTION_SHARE * choice.cost
                 with suppress(*TRANSFER_ERRORS):
                     self.take_out(choice)
