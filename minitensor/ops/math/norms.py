@@ -169,7 +169,7 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
 def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
     """The p-norm of `x1 - x2 + eps` along the last dimension."""
     kind, first, second = _paired("pairwise_distance", x1, x2, floating)
-    return vector_norm(first - second + eps, p, -1, keepdim).to(kept_wide_on_cuda(kind, x1))
+    return vector_norm(first - second + eps, p, -1, keepdim).to(kept_wide_on_cuda(kind.to_real(), x1))
 
 
 @takes_out

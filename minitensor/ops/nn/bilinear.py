@@ -1,6 +1,6 @@
 """The layer that is linear in each of two inputs."""
 
-from minitensor.base import dtypes
+from minitensor.base import dtypes, mode
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.math.matmul import linear
 
@@ -17,6 +17,10 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
         raise RuntimeError(f"bilinear: {sizes[0]} outputs need a bias each, got shape {list(bias.shape)}")
     if weight.dtype is dtypes.bool_:
         raise RuntimeError("bilinear: expected numbers, not bool")
-    halfway = linear(input2, weight.flatten(0, 1)).unflatten(-1, sizes[:2])
-    out = (halfway @ input1.unsqueeze(-1)).squeeze(-1)
+    if mode.is_autocasting(weight.device.type):  # which takes the widest of the three, as PyTorch's does
+        widest = dtypes.promote_types(dtypes.promote_types(input1.dtype, input2.dtype), weight.dtype)
+        input1, input2, weight = input1.to(widest), input2.to(widest), weight.to(widest)
+    with mode.using(autocast=None):
+        halfway = linear(input2, weight.flatten(0, 1)).unflatten(-1, sizes[:2])
+        out = (halfway @ input1.unsqueeze(-1)).squeeze(-1)
     return out if bias is None else out + bias.to(out.dtype)

@@ -56,8 +56,10 @@ def _average(op: str, pool: Callable[..., Tensor], x: Tensor, passes: _Passes) -
 
 
 def _maximum(op: str, pool: Callable[..., Any], x: Tensor, passes: _Passes, return_indices: bool) -> Any:
+    if not (return_indices and pool is max_pool2d):  # which PyTorch's autocast leaves as it is
+        x = wide_under_cpu_autocast(x)
     with named(op, "with the volume as planes"):
-        planes, within = pool(wide_under_cpu_autocast(x).flatten(1, 2), **passes[0], return_indices=True)
+        planes, within = pool(x.flatten(1, 2), **passes[0], return_indices=True)
         out, among = pool(_columns(planes, x), **passes[1], return_indices=True)
     out = out.unflatten(3, planes.shape[2:])
     if not return_indices:

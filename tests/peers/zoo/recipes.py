@@ -135,5 +135,5 @@ def model_classes() -> dict[str, str]:
 
 def all_names() -> list[str]:
     """Such as "transformers/bert" and "timm/resnet"."""
-    families = load("timm").list_modules()
-    return [*(f"transformers/{name}" for name in sorted(model_classes())), *(f"timm/{name}" for name in families)]
+    types = sorted(model_classes())  # first, as transformers must not meet the placeholder that timm gets
+    return [*(f"transformers/{name}" for name in types), *(f"timm/{name}" for name in load("timm").list_modules())]
