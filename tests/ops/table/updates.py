@@ -20,9 +20,11 @@ def update(name, kind, formula, state, **options):
     def call(_, parameter, gradient, *values):
         parameter, values = parameter.clone(), [x.clone() for x in values]
         optimizer = kind([parameter], LR, **options)
-        optimizer.state[parameter] = dict(zip(state, values, strict=True), step=tensor(float(STEPS_TAKEN)))
         group = optimizer.param_groups[0]
-        optimizer.state[parameter] |= optimizer._ready_state(group, parameter) if kind is flow.optim.NAdam else {}
+        given = dict(zip(state, values, strict=True), step=tensor(float(STEPS_TAKEN)))
+        optimizer.state[parameter] = (
+            optimizer._new_state(group, parameter) if kind is flow.optim.NAdam else {}
+        ) | given
         optimizer._update(group, [parameter], [gradient], optimizer._rates(group))
         return parameter, *values
 
