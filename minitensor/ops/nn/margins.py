@@ -95,7 +95,7 @@ def triplet_margin_loss(
         op, floating, anchor=anchor, positive=positive, negative=negative
     )
     distance = partial(pairwise_distance, p=p, eps=eps)
-    return _triplets(op, anchor, positive, negative, distance, margin, swap, reduction).to(kind)
+    return _triplets(op, anchor, positive, negative, distance, margin, swap, reduction).to(kind.to_real())
 
 
 def triplet_margin_with_distance_loss(
