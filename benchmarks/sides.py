@@ -2,6 +2,7 @@
 
 import json
 import os
+import pkgutil
 import resource
 import subprocess
 import sys
@@ -53,7 +54,10 @@ class Side:
         return json.loads(answer)
 
     def set_up(self, workload, *arguments):
-        """Returns the seconds that it took, which the first time include importing the framework."""
+        """`workload` is a function of `workloads.py`, or is "file.function" for another file of this folder.
+
+        Returns the seconds that it took, which the first time include importing the framework.
+        """
         return self.ask("set up", workload, *arguments)
 
     def step(self, count=1):
@@ -91,7 +95,8 @@ def _serve(name):
 
             framework = framework or workloads.Framework(name)
             imported_bytes = imported_bytes or peak_resident_bytes()
-            step = getattr(workloads, arguments[0])(framework, *arguments[1:])
+            file, _, function = arguments[0].rpartition(".")
+            step = pkgutil.resolve_name(f"benchmarks.{file or 'workloads'}:{function}")(framework, *arguments[1:])
             answer = time.perf_counter() - start
         elif command == "step":
             seconds = []
