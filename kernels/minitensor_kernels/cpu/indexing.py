@@ -1,4 +1,4 @@
-"""Plans gathers, scatters and rankings."""
+"""Plans gathers and scatters."""
 
 import math
 from typing import Any, NamedTuple
@@ -36,15 +36,6 @@ class Lookup(NamedTuple):
     indices: Any
 
 
-class Ranking(NamedTuple):
-    indices: Any
-    x: Any
-    rows: int
-    length: int
-    kept: int
-    largest: int
-
-
 def add_lookup(plan: StagedPlan, builder: str, listed: Buffer, indexed: Buffer, index: Buffer, dim: int) -> None:
     if index.numel == 0:
         return
@@ -59,15 +50,3 @@ def add_lookup(plan: StagedPlan, builder: str, listed: Buffer, indexed: Buffer, 
     )
     kernel = Kernel("cpu.loops.indexing", builder, (listed.dtype, index.dtype))
     plan.add_stage(kernel, [*record, *operands.table([*outer, along, inner])], 4 * index.numel, tasks)
-
-
-def add_rank(plan: StagedPlan, indices: Buffer, x: Buffer, dim: int, largest: bool) -> None:
-    if indices.numel == 0:
-        return
-    order = [*(other for other in range(len(x.shape)) if other != dim), dim]
-    x, ranked = plan.dense(x, order), plan.temporary("int64", indices.shape, order)
-    rows = x.numel // x.shape[dim]
-    record = Ranking(ranked.address, x.address, rows, x.shape[dim], indices.shape[dim], int(largest))
-    kernel = Kernel("cpu.loops.ranking", "build", ("uint8" if x.dtype == "bool" else x.dtype,))
-    plan.add_stage(kernel, record, 4 * x.numel + 64 * indices.numel, rows)
-    plan.map({indices: ranked})

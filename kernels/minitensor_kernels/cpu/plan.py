@@ -12,6 +12,7 @@ from minitensor_kernels.cpu import (
     pairs,
     pointwise,
     pooling,
+    ranking,
     reduction,
     threads,
     winograd,
@@ -128,4 +129,4 @@ class CpuPlan(StagedPlan):
         indexing.add_lookup(self, f"build_scatter_{how.removesuffix('_unordered')}", source, out, index, dim)
 
     def rank(self, indices: Buffer, x: Buffer, dim: int, largest: bool) -> None:
-        indexing.add_rank(self, indices, self.widened(x), dim, largest)
+        ranking.add_rank(self, indices, self.widened(x), dim, largest)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from minitensor_kernels.attention import Problem
-from minitensor_kernels.cuda import depthwise, grouped, indexing, pointwise, pooling, products, reduction, rows
+from minitensor_kernels.cuda import depthwise, grouped, indexing, pointwise, pooling, products, ranking, reduction, rows
 from minitensor_kernels.cuda.attention.planning import FusedAttention
 from minitensor_kernels.cuda.finishing import Phase, Product
 from minitensor_kernels.cuda.hopper_gemm import products as hopper_products
@@ -203,4 +203,4 @@ class CudaPlan(GridPlan):
         indexing.add_scatter(self, how, source, out, index, dim)
 
     def rank(self, indices: Buffer, x: Buffer, dim: int, largest: bool) -> None:
-        indexing.add_rank(self, indices, x, dim, largest)
+        ranking.add_rank(self, indices, x, dim, largest)

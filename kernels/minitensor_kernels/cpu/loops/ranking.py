@@ -4,8 +4,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from minitensor_kernels.cpu.indexing import Ranking
 from minitensor_kernels.cpu.loops.support import compile_kernel, helper, pointer_to, reader, words
+from minitensor_kernels.cpu.ranking import Ranking
 from minitensor_kernels.dtypes import ITEMSIZE
 
 _read_ranking = reader(Ranking)
