@@ -19,6 +19,12 @@ ALL_ENVIRONMENTS = ENVIRONMENTS | {
     # Tuned PyTorch under torch.compile. Freezing lets it fold and pack the weights for inference.
     "compiled": ENVIRONMENTS["tuned"] | {"TORCHINDUCTOR_FREEZING": "1"},
 }
+HELD_TO_AVX2 = {
+    "MINITENSOR_CPU": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
 _SETTLING_SECONDS = 0.03  # for the threads of the side that has just run to stop spinning
 THIS_CHECKOUT = Path(__file__).parent.parent
 

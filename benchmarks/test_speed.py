@@ -11,7 +11,7 @@ from PIL import Image
 import minitensor as flow
 from benchmarks import peak, table
 from benchmarks.ranks import Ranks
-from benchmarks.sides import Side
+from benchmarks.sides import HELD_TO_AVX2, Side
 from benchmarks.targets import at_most
 from minitensor_kernels.cpu import target
 
@@ -20,12 +20,6 @@ GPT = 6, 4, 256, 0  # layers, batch, length, dropout
 # What direct algorithms would do, so a share of the peak can pass 100%.
 INFERENCE_FLOPS, TRAINING_FLOPS = 8.18e9, 24.3e9  # for each image
 GPT_FLOPS = 6 * 4 * 256 * (6 * (12 * 768 + 256) * 768 + 768 * 50257)
-HELD_TO_AVX2 = {
-    "MINITENSOR_CPU": "avx2",
-    "ATEN_CPU_CAPABILITY": "avx2",
-    "ONEDNN_MAX_CPU_ISA": "AVX2",
-    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
-}
 _SECONDS_IN_A_TURN = 0.4  # short steps are taken several at a time
 _BESIDE_TENSORS = 350 << 20  # the interpreter, LLVM, and what is left of loading the weights
 

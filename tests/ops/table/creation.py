@@ -1,5 +1,6 @@
 """Factories and random ops. Their input lends its shape, dtype and device."""
 
+import functools
 from functools import partial
 
 import numpy as np
@@ -16,6 +17,7 @@ def like(x):
 
 
 def seeded(call):
+    @functools.wraps(call)
     def run(library, *tensors):
         library.manual_seed(SEED)
         return call(library, *tensors)
