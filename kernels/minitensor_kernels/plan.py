@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from minitensor_kernels import expression, layout, pooling
 from minitensor_kernels.attention import Problem, TiledAttention
@@ -28,6 +28,13 @@ FAULT = -2  # the address of two words for a kernel to set: a flag, and the offe
 
 
 _SHORT_FOLD = 8  # a folded loop shorter than this would waste most of each vector
+
+
+class Multiplier(NamedTuple):
+    """A right operand that is ready for many products, and the room for their results."""
+
+    b: Buffer  # in the device's own form
+    out: Buffer
 
 
 class Plan(ABC):
@@ -194,6 +201,16 @@ class Plan(ABC):
     def matmul_of_widened(self, out: Buffer, a: Buffer, b: Buffer) -> None:
         """`matmul` in float32 for operands that need no more digits than float16 has."""
         self.matmul(out, a, b)
+
+    def multiplier(self, b: Buffer, rows: int, uses: int) -> Multiplier:
+        """Get a matrix ready to `multiply` others of so many rows by it. It must not change meanwhile."""
+        return Multiplier(b, self.temporary(b.dtype, [rows, b.shape[1]]))
+
+    def multiply(self, a: Buffer, by: Multiplier) -> Buffer:
+        """A product, which lasts until the next by the same multiplier. Half precision may come as float32."""
+        with self.scope():
+            self.matmul(by.out, a, by.b)
+        return by.out
 
     @abstractmethod
     def grouped_matmul(self, out: Buffer, a: Buffer, b: Buffer, bounds: Buffer) -> None:

@@ -90,7 +90,8 @@ def test_a_recurrent_network_gives_the_same_bits_in_a_graph(make):
 def test_the_work_of_a_recurrent_backward_is_not_quadratic():
     def elements_written(length):
         loss = nn.RNN(4, 4)(flow.randn(length, 2, 4))[0].sum()
-        return sum(y.numel() for op, y in ops_of(loss.backward) if op.kernel)
+        results = (y if isinstance(y, tuple) else (y,) for op, y in ops_of(loss.backward) if op.kernel)
+        return sum(y.numel() for each in results for y in each)
 
     assert elements_written(256) < 8 * 8 / 5 * elements_written(32)  # as length * log2(length) grows
 

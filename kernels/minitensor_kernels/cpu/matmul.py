@@ -4,7 +4,7 @@ import math
 
 from minitensor_kernels import layout
 from minitensor_kernels.cache import Kernel
-from minitensor_kernels.cpu import blocking
+from minitensor_kernels.cpu import blocking, pairs, small_products
 from minitensor_kernels.cpu.blocking import Matrices, Problem, Product, Sweep
 from minitensor_kernels.cpu.stage import StagedPlan
 from minitensor_kernels.dtypes import ITEMSIZE
@@ -52,6 +52,7 @@ def add_matmul(plan: StagedPlan, out: Buffer, a: Buffer, b: Buffer, bias: Buffer
     if out.numel == 0:
         return
     *batch, rows, columns = out.shape
+    (a, b), bias = pairs.factors(plan, a, -1, b, -2), bias and plan.widened(bias)
 
     def matrices(x: Buffer) -> Matrices:
         x = x.expand([*batch, *x.shape[-2:]])
@@ -63,5 +64,12 @@ def add_matmul(plan: StagedPlan, out: Buffer, a: Buffer, b: Buffer, bias: Buffer
         )
         return Matrices(x.address, loops[0][1][0] if loops else 0, *steps)
 
-    out = out.reshape(math.prod(batch), rows, columns)
-    add_product(plan, out, a.dtype, matrices(a), matrices(b), a.shape[-1], bias, epilogue=epilogue)
+    flat = out.reshape(math.prod(batch), rows, columns)
+    operands, epilogue = (a.dtype, matrices(a), matrices(b), a.shape[-1], bias), epilogue.for_view(flat)
+    if small_products.suit(flat, b):
+        small_products.add_product(plan, flat, *operands)
+        if epilogue.residual or epilogue.relu:
+            plan.map({flat: epilogue.applied_to(flat, flat.dtype)})
+        return
+    with plan.narrowing(flat, epilogue) as wide:
+        add_product(plan, wide, *operands, epilogue=epilogue if wide is flat else PLAIN)

@@ -3,6 +3,7 @@
 from llvmlite import ir
 
 from minitensor_kernels.cpu import target
+from minitensor_kernels.dtypes import is_float
 from minitensor_kernels.emit import Value
 
 PAIR = "uint32"  # which no tensor has
@@ -32,3 +33,10 @@ def multiply_add(a: Value, b: Value, total: Value) -> Value:
     signature = ir.FunctionType(total.ir.type, [total.ir.type, halves, halves])
     instruction = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
     return total.like(builder.call(instruction, [total.ir, *(builder.bitcast(x.ir, halves) for x in (a, b))]))
+
+
+def add_product(a: Value, b: Value, total: Value) -> Value:
+    """The step of any product, whose factors are pairs or else have the total's dtype."""
+    if a.dtype == PAIR:
+        return multiply_add(a, b, total)
+    return total.code.intrinsic("fmuladd", a, b, total) if is_float(total.dtype) else a * b + total

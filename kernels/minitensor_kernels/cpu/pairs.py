@@ -9,6 +9,7 @@ from dataclasses import replace
 from minitensor_kernels.cpu import target
 from minitensor_kernels.cpu.pair_product import PAIR
 from minitensor_kernels.expression import Buffer
+from minitensor_kernels.layout import CHANNELS_LAST, memory_order
 from minitensor_kernels.plan import Plan
 
 
@@ -28,3 +29,18 @@ def paired(plan: Plan, x: Buffer, dim: int, order: Sequence[int]) -> Buffer:
     ):
         return Buffer(PAIR, low.shape, tuple(step // 2 for step in low.strides), x.address)
     return plan.compute(low.to(PAIR) | high.to(PAIR) * (1 << 16), low.shape, order)
+
+
+def factor(plan: Plan, x: Buffer, dim: int, is_paired: bool, order: Sequence[int] | None = None) -> Buffer:
+    """An operand as the micro-kernel takes it. A copy keeps x's order of memory, unless one is given."""
+    order = order or memory_order(x.strides)
+    return paired(plan, x, dim, order) if is_paired else plan.widened(x, order)
+
+
+def factors(
+    plan: Plan, a: Buffer, a_dim: int, b: Buffer, b_dim: int, images: int = 0, groups: int = 1
+) -> tuple[Buffer, Buffer]:
+    """Both operands, given the dimensions that meet. The first `images` of them are such."""
+    a_order, b_order = (CHANNELS_LAST if at < images else None for at in range(2))
+    is_paired = suit(b, b.shape[b_dim] // groups)
+    return factor(plan, a, a_dim, is_paired, a_order), factor(plan, b, b_dim, is_paired, b_order)

@@ -11,7 +11,7 @@ from llvmlite import ir
 from minitensor_kernels import emit
 from minitensor_kernels.cpu import pair_product, target
 from minitensor_kernels.cpu.compiler import ENTRY
-from minitensor_kernels.dtypes import ITEMSIZE, is_float, widened
+from minitensor_kernels.dtypes import ITEMSIZE, widened
 from minitensor_kernels.emit import Code, Value, Variable
 from minitensor_kernels.finishing import finished
 from minitensor_kernels.layout import ceil_div
@@ -128,11 +128,6 @@ def build_multiply(
         turns = (columns + (width - 1)) // width * taps * (depth * item // turn)
         prefetcher = _Prefetcher(prefetches, prefetch_count, turns)
 
-        def multiply_add(a: Value, b: Value, total: Value) -> Value:
-            if factors == pair_product.PAIR:
-                return pair_product.multiply_add(a, b, total)
-            return code.intrinsic("fmuladd", a, b, total) if is_float(dtype) else a * b + total
-
         def accumulate(sums: Sequence[Sequence[Variable]], offsets: Sequence[int], panel: Value, left: Value) -> None:
             line, row_bytes = code.variable(panel), len(offsets) * lanes * result_item
             below = _TileBelow(outputs, left * result_item, row_bytes, to_residual if adds_residual else None)
@@ -142,7 +137,7 @@ def build_multiply(
                 for start, totals in zip(starts, sums, strict=True):
                     factor = code.load(start + k, factors).splat(lanes)
                     for weight, total in zip(weights, totals, strict=True):
-                        total.value = multiply_add(factor, weight, total.value)
+                        total.value = pair_product.add_product(factor, weight, total.value)
                 line.value += width * item
 
             with code.loop(0, taps) as tap:

@@ -1,32 +1,62 @@
 """Recurrent networks over whole sequences."""
 
-import math
 import warnings
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from minitensor.base import devices, dtypes
 from minitensor.core.parameter import Parameter
 from minitensor.core.tensor import Tensor
-from minitensor.nn.modules.rnn_cells import MODES, Recurrent, State, plain_mode
+from minitensor.nn.modules.rnn_cells import Recurrent, plain_mode
 from minitensor.nn.utils.rnn import PackedSequence
-from minitensor.ops.math.matmul import linear
+from minitensor.ops.nn.recurrence import State, parts_of, recur
 from minitensor.ops.random import dropout
-from minitensor.ops.tensor.creation import empty
+from minitensor.ops.tensor.creation import empty, tensor
 from minitensor.ops.tensor.joining import cat, stack
 
-# A budget's floor is the largest call, and the gates of a whole sequence are up to four times as large as its output.
-# So they are made for a run of steps at a time, which is still long enough to be a fast product.
-_MOST_RUNS, _LEAST_RUN = 8, 16
+# A budget's floor is the largest call, and backward's holds twelve times as much as its steps' outputs. So a call takes
+# only a run of the steps, with rows enough for fast products. Each of its steps takes time to plan, once.
+_MOST_RUNS, _LEAST_ROWS, _MOST_STEPS = 16, 512, 64
 
 
-def _steps(x: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
-    """`x.split(sizes)`, by halves. A view's gradient is as large as its base, so one cut would cost length squared."""
-    half = len(sizes) // 2
-    if half < 3:
-        return x.split(sizes)
-    rows = sum(sizes[:half])
-    return _steps(x[:rows], sizes[:half]) + _steps(x[rows:], sizes[half:])
+class _Run(NamedTuple):
+    """Steps that one op takes. Where sequences end among them, their rows are padded to the first step's batch."""
+
+    steps: int
+    batch: int
+    rows: int  # that are no padding
+    live: Tensor | None = None  # [steps, batch]
+    sources: Tensor | None = None  # for each padded row, a row of the input
+    places: Tensor | None = None  # the reverse
+
+    @classmethod
+    def of(cls, sizes: list[int], device: devices.device) -> "_Run":
+        steps, batch = len(sizes), sizes[0]
+        if sizes[-1] == batch:
+            return cls(steps, batch, steps * batch)
+        live, sources, places = [], list[int](), list[int]()
+        for step, size in enumerate(sizes):
+            live.append([True] * size + [False] * (batch - size))
+            sources += *range(len(places), len(places) + size), *range(size, batch)
+            places += range(step * batch, step * batch + size)
+        return cls(steps, batch, len(places), *(tensor(data, device=device) for data in (live, sources, places)))
+
+    def padded(self, x: Tensor) -> Tensor:
+        return (x if self.sources is None else x.index_select(0, self.sources)).unflatten(0, (self.steps, self.batch))
+
+    def unpadded(self, y: Tensor) -> Tensor:
+        """A copy, so that joining the runs does not need all of their states at once."""
+        return y.flatten(0, 1).clone() if self.places is None else y.flatten(0, 1).index_select(0, self.places)
+
+
+def _runs(sizes: list[int], device: devices.device) -> Iterator[_Run]:
+    """At most half of a run is padding."""
+    start = 0
+    while start < len(sizes):
+        steps = min(max(len(sizes) // _MOST_RUNS, _LEAST_ROWS // max(sizes[start], 1), 1), _MOST_STEPS)
+        run = [size for size in sizes[start : start + steps] if 2 * size >= sizes[start]]
+        yield _Run.of(run, device)
+        start += len(run)
 
 
 def _reordered(state: State, order: Tensor | None) -> State:
@@ -98,39 +128,33 @@ class RNNBase(Recurrent):
         suffixes = [suffix for layer in range(self.num_layers) for suffix in self._suffixes(layer)]
         return [[getattr(self, name + suffix) for name in names] for suffix in suffixes]
 
-    def _from_inputs(self, x: Tensor, sizes: list[int], suffix: str, direction: int) -> Iterator[Tensor]:
-        """The inputs' share of the gates at each step, from one product for each run of steps."""
-        length, affine = max(_LEAST_RUN, math.ceil(len(sizes) / _MOST_RUNS)), self._affine(f"ih{suffix}")
-        runs = [sizes[start : start + length] for start in range(0, len(sizes), length)]
-        pieces = x.split([*map(sum, runs)]) if len(runs) > 1 else [x]
-        for piece, run in list(zip(pieces, runs, strict=True))[::direction]:
-            yield from _steps(linear(piece, *affine), run)[::direction]
-
-    def _sweep(self, x: Tensor, sizes: list[int], initial: State, suffix: str) -> tuple[Tensor, State]:
-        """One layer in one direction, over packed rows. Forwards sequences end as it goes, and backwards they join."""
-        step, recurrence = MODES[self.mode][1], self._affine(f"hh{suffix}")
+    def _sweep(self, pieces: list[tuple[_Run, Tensor]], initial: State, suffix: str) -> tuple[Tensor, State]:
+        """One layer in one direction. Forwards sequences end as it goes, and backwards they join."""
         projection = getattr(self, f"weight_hr{suffix}") if self.proj_size else None
-        direction, outputs, ended = -1 if suffix.endswith("_reverse") else 1, [], []
-        rows = sizes[::direction][0]
-        state = initial if rows == sizes[0] else tuple(part[:rows] for part in initial)
-        for size, from_input in zip(sizes[::direction], self._from_inputs(x, sizes, suffix, direction), strict=True):
-            if size < rows:
-                ended.append(tuple(part[size:] for part in state))
-                state = tuple(part[:size] for part in state)
-            elif size > rows:
-                state = tuple(cat([part, first[rows:size]]) for part, first in zip(state, initial, strict=True))
-            rows, state = size, step(from_input, linear(state[0], *recurrence), state)
-            if projection is not None:
-                state = linear(state[0], projection), state[1]
-            outputs.append(state[0])
+        weights, reverse = self._weights(suffix)._replace(projection=projection).autocast(), suffix.endswith("_reverse")
+        direction, outputs, ended = -1 if reverse else 1, [], []
+        rows = pieces[::direction][0][0].batch
+        state = initial if rows == len(initial[0]) else tuple(part[:rows] for part in initial)
+        for run, x in pieces[::direction]:
+            if run.batch < rows:
+                ended.append(tuple(part[run.batch :] for part in state))
+                state = tuple(part[: run.batch] for part in state)
+            elif run.batch > rows:
+                state = tuple(cat([part, first[rows : run.batch]]) for part, first in zip(state, initial, strict=True))
+            parts = parts_of(recur(self.mode, x, state, weights, run.live, reverse), self.proj_size or self.hidden_size)
+            rows, state = run.batch, tuple(part[0 if reverse else -1] for part in parts)
+            outputs.append(run.unpadded(parts[0].narrow(0, int(not reverse), run.steps)))
         return cat(outputs[::direction]), tuple(map(cat, zip(state, *ended[::-1], strict=True))) if ended else state
 
     def _layers(self, x: Tensor, sizes: list[int], initial: State) -> tuple[Tensor, State]:
         """`x` has `sizes[0]` rows for the first step, then those of the second, and so on."""
-        states, finals = zip(*initial, strict=True), list[State]()
+        states, finals, runs = zip(*initial, strict=True), list[State](), list(_runs(sizes, x.device))
         for layer in range(self.num_layers):
             x = dropout(x, self.dropout, self.training) if layer else x
-            sweeps = [self._sweep(x, sizes, next(states), suffix) for suffix in self._suffixes(layer)]
+            pieces = [
+                (run, run.padded(rows)) for run, rows in zip(runs, x.split([run.rows for run in runs]), strict=True)
+            ]
+            sweeps = [self._sweep(pieces, next(states), suffix) for suffix in self._suffixes(layer)]
             outputs, ends = zip(*sweeps, strict=True)
             x = cat(outputs, 1) if self.bidirectional else outputs[0]
             finals += ends

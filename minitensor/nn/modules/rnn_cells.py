@@ -1,7 +1,7 @@
-"""One step of each recurrent network, as a function and as a layer."""
+"""One step of each recurrent network, as a layer."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from minitensor.base import devices, dtypes
@@ -9,36 +9,9 @@ from minitensor.core.parameter import Parameter
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.module.module import Module
 from minitensor.nn import init
-from minitensor.ops.math.matmul import linear
+from minitensor.ops.nn.recurrence import State, Weights, recur
+from minitensor.ops.nn.recurrent_cells import CELLS
 from minitensor.ops.tensor.creation import empty
-
-State = tuple[Tensor, ...]  # (h,), or for an LSTM (h, c)
-Step = Callable[[Tensor, Tensor, State], State]  # from the input's and the hidden state's shares of the gates
-
-
-def _gates(x: Tensor, count: int) -> tuple[Tensor, ...]:
-    return x.view(len(x), count, x.shape[1] // count).unbind(1)
-
-
-def _lstm(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
-    admit, keep, fresh, show = _gates(from_input + from_hidden, 4)
-    cell = keep.sigmoid() * state[1] + admit.sigmoid() * fresh.tanh()
-    return show.sigmoid() * cell.tanh(), cell
-
-
-def _gru(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
-    (reset, keep, fresh), (hidden_reset, hidden_keep, recalled) = _gates(from_input, 3), _gates(from_hidden, 3)
-    fresh = (fresh + (reset + hidden_reset).sigmoid() * recalled).tanh()
-    return (fresh + (keep + hidden_keep).sigmoid() * (state[0] - fresh),)
-
-
-# By mode: the number of gates, and the step.
-MODES: dict[str, tuple[int, Step]] = {
-    "LSTM": (4, _lstm),
-    "GRU": (3, _gru),
-    "RNN_TANH": (1, lambda from_input, from_hidden, state: ((from_input + from_hidden).tanh(),)),
-    "RNN_RELU": (1, lambda from_input, from_hidden, state: ((from_input + from_hidden).relu(),)),
-}
 
 
 def plain_mode(layer: str, nonlinearity: str) -> str:
@@ -61,15 +34,16 @@ class Recurrent(Module):
         self.mode, self.input_size, self.hidden_size, self.bias = mode, input_size, hidden_size, bias
 
     def _add_weights(self, suffix: str, inputs: int, hidden: int, **placement: Any) -> None:
-        rows = MODES[self.mode][0] * self.hidden_size
+        rows = CELLS[self.mode].gates * self.hidden_size
         shapes: dict[str, tuple[int, ...]] = {"weight_ih": (rows, inputs), "weight_hh": (rows, hidden)}
         if self.bias:
             shapes |= {"bias_ih": (rows,), "bias_hh": (rows,)}
         for name, shape in shapes.items():
             self.register_parameter(name + suffix, Parameter(empty(shape, **placement)))
 
-    def _affine(self, name: str) -> tuple[Tensor, Tensor | None]:
-        return getattr(self, f"weight_{name}"), getattr(self, f"bias_{name}") if self.bias else None
+    def _weights(self, suffix: str = "") -> Weights:
+        names = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
+        return Weights(*(getattr(self, name + suffix) for name in names[: 4 if self.bias else 2]))
 
     def reset_parameters(self) -> None:
         """Draw every value uniformly within 1 / sqrt(hidden_size) of zero."""
@@ -130,9 +104,9 @@ class _Cell(Recurrent):
         state = self._initial(input, hx, input.shape[:-1], self.hidden_size)
         if not is_batch:
             input, state = input.unsqueeze(0), tuple(part.unsqueeze(0) for part in state)
-        state = MODES[self.mode][1](linear(input, *self._affine("ih")), linear(state[0], *self._affine("hh")), state)
-        if not is_batch:
-            state = tuple(part.squeeze(0) for part in state)
+        after = recur(self.mode, input.unsqueeze(0), state, self._weights())[:, 1]
+        # Copies, as backward reads the op's result, and the caller may write to these.
+        state = tuple(part.clone() for part in (after if is_batch else after.squeeze(1)).unbind(0))
         return state if self.mode == "LSTM" else state[0]
 
 
