@@ -1,6 +1,6 @@
-"""The steps of matrix decompositions that cannot be products. Each is a routine for a `Team`, in float64 unless it says.
+"""The steps of matrix decompositions that cannot be products. Each is a routine for a `Team`.
 
-Columns are worked on as the rows of a transposed copy, which lie side by side.
+They are in float64, unless they say otherwise. Columns are worked on as the rows of a transposed copy.
 """
 
 from minitensor_kernels import emit

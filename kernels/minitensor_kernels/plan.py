@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from minitensor_kernels import expression, layout, pooling
+from minitensor_kernels import expression, layout, pooling, teams
 from minitensor_kernels.attention import Problem, TiledAttention
 from minitensor_kernels.dtypes import ITEMSIZE, is_half
 from minitensor_kernels.epilogue import PLAIN, Epilogue, Moments
@@ -345,3 +345,11 @@ class Plan(ABC):
     @abstractmethod
     def rank(self, indices: Buffer, x: Buffer, dim: int, largest: bool) -> None:
         """The places of the leading elements along `dim`, in order. NaN is the largest, and ties keep their order."""
+
+    def for_each_matrix(self, routine: str, matrices: Sequence[Buffer], *options: bool) -> None:
+        """Run a routine of `factoring` on the last two dimensions. The others broadcast to the first matrix's."""
+        if (job := teams.describe(routine, matrices, options)).count:
+            self._add_team_job(job)
+
+    @abstractmethod
+    def _add_team_job(self, job: teams.Job) -> None: ...

@@ -65,7 +65,9 @@ class Team(ABC):
         """A decorator that runs its function over these columns. Members may write only what no other reads."""
 
     @abstractmethod
-    def fold(self, start: Value, stop: Value, combine: Combine, neutral: Value, term: Callable[[Columns], Value]) -> Value:
+    def fold(
+        self, start: Value, stop: Value, combine: Combine, neutral: Value, term: Callable[[Columns], Value]
+    ) -> Value:
         """One value from a term for each column. Every member gets it."""
 
     @abstractmethod

@@ -14,6 +14,7 @@ from minitensor_kernels.cpu import (
     ranking,
     reduction,
     small_products,
+    teams,
     threads,
 )
 from minitensor_kernels.cpu.stage import GRAIN, StagedPlan
@@ -23,6 +24,7 @@ from minitensor_kernels.expression import Buffer
 from minitensor_kernels.operands import Assignments, Fold
 from minitensor_kernels.plan import Launch, Multiplier
 from minitensor_kernels.pooling import Pool
+from minitensor_kernels.teams import Job
 from minitensor_kernels.window import Window
 
 
@@ -98,3 +100,6 @@ class CpuPlan(StagedPlan):
 
     def rank(self, indices: Buffer, x: Buffer, dim: int, largest: bool) -> None:
         ranking.add_rank(self, indices, self.widened(x), dim, largest)
+
+    def _add_team_job(self, job: Job) -> None:
+        teams.add_job(self, job)

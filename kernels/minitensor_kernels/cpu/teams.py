@@ -25,12 +25,16 @@ class _Lanes(Team):
         code, lanes = self.code, self._lanes
         return lambda body: code.sweep(code.value(start), stop, lanes, lambda at, mask: body(Columns(at, lanes, mask)))
 
-    def fold(self, start: Value, stop: Value, combine: Combine, neutral: Value, term: Callable[[Columns], Value]) -> Value:
+    def fold(
+        self, start: Value, stop: Value, combine: Combine, neutral: Value, term: Callable[[Columns], Value]
+    ) -> Value:
         folded = self.code.variable(neutral.splat(self._lanes))
 
         @self.each(start, stop)
         def _(at: Columns) -> None:
-            folded.value = combine(folded.value, term(at) if at.mask is None else emit.select(at.mask, term(at), neutral))
+            folded.value = combine(
+                folded.value, term(at) if at.mask is None else emit.select(at.mask, term(at), neutral)
+            )
 
         return folded.value.fold(combine)
 
@@ -48,7 +52,9 @@ def add_job(plan: StagedPlan, job: Job) -> None:
     arguments = [job.count, len(job.stacks), *(x.address for x in job.matrices)]
     arguments += [word for geometry in job.geometries for word in geometry] + operands.table(job.stacks)
     work = job.count * job.matrices[0].shape[-2] ** 2 * max(job.width, 4 * lanes) // 8
-    plan.add_stage(Kernel("cpu.teams", "build", (job.routine, job.options, job.dtypes, lanes)), arguments, work, job.count)
+    plan.add_stage(
+        Kernel("cpu.teams", "build", (job.routine, job.options, job.dtypes, lanes)), arguments, work, job.count
+    )
 
 
 def build(routine: str, options: tuple[bool, ...], dtypes: tuple[str, ...], lanes: int) -> ir.Module:

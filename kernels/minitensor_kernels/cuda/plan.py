@@ -3,7 +3,18 @@
 from collections.abc import Callable, Sequence
 
 from minitensor_kernels.attention import Problem
-from minitensor_kernels.cuda import depthwise, grouped, indexing, pointwise, pooling, products, ranking, reduction, rows
+from minitensor_kernels.cuda import (
+    depthwise,
+    grouped,
+    indexing,
+    pointwise,
+    pooling,
+    products,
+    ranking,
+    reduction,
+    rows,
+    teams,
+)
 from minitensor_kernels.cuda.attention.planning import FusedAttention
 from minitensor_kernels.cuda.finishing import Phase, Product
 from minitensor_kernels.cuda.hopper_gemm import products as hopper_products
@@ -15,6 +26,7 @@ from minitensor_kernels.epilogue import PLAIN, Epilogue, Moments
 from minitensor_kernels.expression import Buffer, Expr, number
 from minitensor_kernels.operands import Assignments, Fold
 from minitensor_kernels.pooling import Pool
+from minitensor_kernels.teams import Job
 from minitensor_kernels.window import Window, phases
 
 
@@ -204,3 +216,6 @@ class CudaPlan(GridPlan):
 
     def rank(self, indices: Buffer, x: Buffer, dim: int, largest: bool) -> None:
         ranking.add_rank(self, indices, x, dim, largest)
+
+    def _add_team_job(self, job: Job) -> None:
+        teams.add_job(self, job)

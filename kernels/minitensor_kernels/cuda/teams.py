@@ -33,14 +33,16 @@ class _Block(Team):
 
         return run
 
-    def fold(self, start: Value, stop: Value, combine: Combine, neutral: Value, term: Callable[[Columns], Value]) -> Value:
+    def fold(
+        self, start: Value, stop: Value, combine: Combine, neutral: Value, term: Callable[[Columns], Value]
+    ) -> Value:
         thread, own = self._thread, self.code.variable(neutral)
         with thread.loop(thread.index.to("int64") + start, stop, self._size) as column:
             own.value = combine(own.value, term(Columns(column)))
         folded = own.value
         for distance in 16, 8, 4, 2, 1:
             folded = combine(folded, thread.from_partner(folded, distance))
-        # Among NaNs, the lanes may not agree.
+        # Even one warp takes its first lane's result, as the lanes may not agree among NaNs.
         shares = thread.shared_memory()
         with self._apart(), thread.when(thread.lane == 0):
             thread.store(shares + thread.warp * _WORD, folded)
