@@ -1,5 +1,7 @@
 """Large calls at the shapes that models use, for ops whose rows cannot just be stretched, or that have more to show."""
 
+import numpy as np
+
 from tests.ops.table.row import FLOATS, Input, Row
 
 
@@ -17,18 +19,21 @@ def below(limit, *shape):
     return Input(shape, 0, limit - 1, "int64")
 
 
-def solver(name, function, *shapes):
-    """On one matrix and on a stack of small ones. Each is symmetric, and its diagonal is heavy."""
+class Definite(Input):
+    def draw(self, rng, dtype, shape):
+        a = super().draw(rng, dtype, shape)
+        return a + a.mT + shape[-1] * np.eye(shape[-1], dtype=dtype)
 
-    def run(f, a, *others):
-        return function(f, a + a.mT + f.eye(a.shape[-1]) * a.shape[-1], *others)
 
+def solver(name, function, *narrowings):
+    """On one positive definite matrix, and on a stack of small ones. Other inputs have a share of its columns."""
     for label, stack, side in ("large", (), 384), ("many", (1000,), 12):
-        yield call(f"{name} {label}", run, *((*stack, side, side // narrower) for narrower in (1, *shapes)))
+        others = [(*stack, side, side // narrowing) for narrowing in narrowings]
+        yield call(f"{name} {label}", function, Definite((*stack, side, side), -1, 1), *others)
 
 
-def of_linalg(name, *shapes, **keywords):
-    return solver(name, lambda f, *xs: getattr(f.linalg, name)(*xs, **keywords), *shapes)
+def of_linalg(name, *narrowings, **keywords):
+    return solver(name, lambda f, *xs: getattr(f.linalg, name)(*xs, **keywords), *narrowings)
 
 
 MAPS, SMALL_MAPS, PHOTOS = (8, 64, 56, 56), (8, 240, 28, 28), (4, 3, 300, 400)
