@@ -13,11 +13,17 @@ from minitensor_kernels.dtypes import ITEMSIZE, is_float, is_signed
 from minitensor_kernels.emit import Value, select
 
 Unary = Callable[[Value], Value]
+Binary = Callable[[Value, Value], Value]
 
 PEAK_DENSITY = 1 / math.sqrt(math.tau)  # of the standard normal distribution
 # GELU's (1 + tanh(u)) / 2 is sigmoid(2u), which keeps its digits in the negative tail. 2u is this polynomial in x.
 SHARE_LINEAR = 4 * PEAK_DENSITY
 SHARE_CUBIC = 0.044715 * SHARE_LINEAR
+# A minimax fit of log2 of the normal distribution's share beyond x, which it gives to within 2e-8 for x >= 0.
+LOG2_NORMAL_TAIL = (
+    -1, -1.15110651, -0.45919207, -0.0525603053, 0.00717879356, -0.000243242177, -0.000134477572, 2.68276404e-05,
+    -1.6439516e-06,
+)  # fmt: skip
 
 
 def add(x: Value, y: Value) -> Value:
@@ -67,12 +73,12 @@ def _rounded_up(rest: Value, y: Value) -> Value:
     return (rest != 0) & ((rest < 0) != (y < 0))
 
 
-def remainder(x: Value, y: Value) -> Value:
+def remainder(x: Value, y: Value, fmod: Binary = fmod) -> Value:
     rest = fmod(x, y)
     return select(_rounded_up(rest, y), rest + y, rest)
 
 
-def floor_divide(x: Value, y: Value) -> Value:
+def floor_divide(x: Value, y: Value, fmod: Binary = fmod) -> Value:
     rest = fmod(x, y)
     correction = _rounded_up(rest, y).to(x.dtype)
     if not is_float(x.dtype):
@@ -94,6 +100,16 @@ def power(base: Value, exponent: Value) -> Value:
         square.value *= square.value
         rest.value >>= 1
     return select((exponent < 0) & (absolute(base) != 1), 0, result.value)
+
+
+def gcd(x: Value, y: Value) -> Value:
+    """By Euclid's method, until every lane is done."""
+    code = x.code
+    larger, smaller = (code.variable(absolute(each).to("uint64")) for each in x.match(y))
+    with code.as_long_as(lambda: (smaller.value != 0).fold(operator.or_)):
+        a, b = larger.value, smaller.value
+        larger.value, smaller.value = select(b == 0, a, b), a % select(b == 0, 1, b)
+    return larger.value.to(x.dtype)
 
 
 def _shifts_out(count: Value) -> Value:
@@ -127,6 +143,11 @@ def bell(x: Value, exp: Unary = transcendental.exp) -> Value:
     return exp(-0.5 * x * x)
 
 
+def _other_side(x: Value) -> Value:
+    """Of a right triangle whose hypotenuse is 1."""
+    return x.code.intrinsic("sqrt", (1 - x) * (1 + x))
+
+
 def random_below(seed: Value, offset: Value, index: Value, bound: Value) -> Value:
     return (philox.random_words(seed, offset, index)[0] % bound.to("uint64")).to("int64")
 
@@ -152,6 +173,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "fmod": fmod,
     "remainder": remainder,
     "pow": power,
+    "gcd": gcd,
     "abs": absolute,
     "sign": sign,
     "floor": _rounding("floor"),
@@ -163,6 +185,9 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "sqrt": _intrinsic("sqrt"),
     "sin": _intrinsic("sin"),
     "cos": _intrinsic("cos"),
+    "tan": lambda x: x.code.intrinsic("sin", x) / x.code.intrinsic("cos", x),
+    "asin": lambda x: transcendental.atan2(x, _other_side(x)),
+    "acos": lambda x: transcendental.atan2(_other_side(x), x),
     **{name: _intrinsic(name) for name in ("exp2", "log2", "log10")},  # exact at whole powers
     "exp": transcendental.exp,
     "decay": transcendental.exp,  # for x <= 0, where an error that is small beside 1 will do

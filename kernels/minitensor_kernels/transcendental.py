@@ -33,7 +33,7 @@ _LN2_HIGH = 2839 / 4096
 _LN2_LOW = float(Decimal(2).ln() - Decimal(_LN2_HIGH))
 
 # erfc(x) exp(x^2) (x + 1/2) in powers of (x - 3) / (x + 3): a Chebyshev fit from 1/2 to where erfc underflows.
-_ERFC_SERIES = {
+ERFC_SERIES = {
     "float32": (
         0.626504046, -0.0678104323, -0.0237828456, 0.0648178059, -0.0596108857,
         0.0342088415, -0.0120092758, 0.00101947495, 0.00111403681,
@@ -130,7 +130,7 @@ def _erfc_of_size(x: Value, reach: float) -> Value:
     # The exponential magnifies the rounding of the square. Half of the bits square exactly, which shows what was lost.
     high, square = (size.bits(form.integer) & -(1 << (form.fraction_bits // 2 + 1))).bits(x.dtype), size * size
     lost = (high * high - square) + (size - high) * (size + high)
-    scaled = _polynomial((size - 3) / (size + 3), _ERFC_SERIES[x.dtype]) / (size + 0.5)
+    scaled = _polynomial((size - 3) / (size + 3), ERFC_SERIES[x.dtype]) / (size + 0.5)
     return exp(-square) * (scaled - scaled * lost)
 
 

@@ -6,10 +6,9 @@ from functools import reduce
 
 from llvmlite import ir
 
-from minitensor_kernels import emit, expression
+from minitensor_kernels import emit
 from minitensor_kernels.cache import Kernel
-from minitensor_kernels.cpu import operands, target, transposition
-from minitensor_kernels.cpu.compiler import ENTRY
+from minitensor_kernels.cpu import maths, operands, target, transposition, vectors
 from minitensor_kernels.cpu.stage import StagedPlan
 from minitensor_kernels.emit import Value
 from minitensor_kernels.expression import Instruction, Late
@@ -40,7 +39,7 @@ def build(
 ) -> ir.Module:
     """`accesses` describes the outputs, one for each result, and then the leaves."""
     module, lanes, row_words = ir.Module(), target.host().vector_bytes // 4, 1 + len(accesses)
-    with emit.function(module, ENTRY, 3) as (code, (args, part, parts)):
+    with vectors.kernel(module) as (code, (args, part, parts)):
         fault, count, loop_count = code.words(args, 3)
         numbers = code.words(args + 8 * 3, number_count)
         starts = code.words(args + 8 * (3 + number_count), len(accesses))
@@ -53,7 +52,7 @@ def build(
 
             def run_vector(index: Value, mask: Value | None) -> None:
                 leaves = [line.read(index, mask) for line in lines[len(results) :]]
-                values = expression.evaluate(instructions, leaves, numbers)
+                values = maths.evaluate(instructions, leaves, numbers)
                 for line, result in zip(lines, results, strict=False):
                     line.write(index, values[result], mask)
                 if code.faults:

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
-from minitensor_kernels import emit, expression, layout, scalar
+from minitensor_kernels import emit, layout, scalar
 from minitensor_kernels.cache import Kernel
-from minitensor_kernels.cpu import operands
-from minitensor_kernels.cpu.compiler import ENTRY
+from minitensor_kernels.cpu import maths, operands, vectors
 from minitensor_kernels.cpu.stage import StagedPlan
 from minitensor_kernels.dtypes import ITEMSIZE
 from minitensor_kernels.emit import Value
@@ -46,7 +45,7 @@ def build(
 ) -> ir.Module:
     """The vectors run `across` neighbouring results, or else along the folded loop towards a single one."""
     module, row_words, fold = ir.Module(), 1 + len(accesses), scalar.FUNCTIONS[combine]
-    with emit.function(module, ENTRY, 3) as (code, (args, part, parts)):
+    with vectors.kernel(module) as (code, (args, part, parts)):
         tasks, line_count, chunk, outer_count = code.words(args, 4)
         words = code.words(args + 8 * 4, len(results) + number_count + len(accesses))
         outputs, numbers, starts = words[: len(results)], words[len(results) : -len(accesses)], words[-len(accesses) :]
@@ -58,7 +57,7 @@ def build(
 
         def terms(places: Sequence[Value], index: Value, mask: Value | None) -> list[Value]:
             lines = [Line(*operand, _LANES) for operand in zip(accesses, places, vector_steps, strict=True)]
-            values = expression.evaluate(instructions, [line.read(index, mask) for line in lines], numbers)
+            values = maths.evaluate(instructions, [line.read(index, mask) for line in lines], numbers)
             return [values[result] for result in results]
 
         def fold_along(places: Sequence[Value], targets: Sequence[Value], first: Value, last: Value) -> None:

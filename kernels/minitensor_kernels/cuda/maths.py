@@ -21,12 +21,7 @@ _LOG2_E_REST = LOG2_E - struct.unpack("f", struct.pack("f", LOG2_E))[0]  # what 
 _ROUNDER = 1.5 * 2**23  # adding it rounds a float32 to an integer, and leaves that in the low bits
 _BIAS, _WIDEST_EXPONENT = 127, 126
 
-# Minimax fits. The first is log2 of the normal distribution's share beyond x, which it gives to within 2e-8 for x >= 0.
-_LOG2_NORMAL_TAIL = (
-    -1, -1.15110651, -0.45919207, -0.0525603053, 0.00717879356, -0.000243242177, -0.000134477572, 2.68276404e-05,
-    -1.6439516e-06,
-)  # fmt: skip
-# In powers of x^2: (tanh(x) - x) / x^3, and erf(x) / x.
+# Minimax fits in powers of x^2: (tanh(x) - x) / x^3, and erf(x) / x.
 _TANH_REACH, _TANH_SERIES = 0.625, (-0.333332819, 0.133314421, -0.0537397049, 0.0206390525, -0.0057049464)
 _ERF_REACH, _ERF_SERIES = 0.75, (1.12837917, -0.376126188, 0.112833765, -0.0268346225, 0.00511434123, -0.000674948076)
 
@@ -88,13 +83,13 @@ def _tanh(x: Value) -> Value:
 
 def _erf(x: Value) -> Value:
     size = scalar.absolute(x)
-    series = [coefficient * math.sqrt(2) ** power for power, coefficient in enumerate(_LOG2_NORMAL_TAIL)]
+    series = [coefficient * math.sqrt(2) ** power for power, coefficient in enumerate(scalar.LOG2_NORMAL_TAIL)]
     far = _signed_as(fma(power_of_two(_polynomial(size, series)), -2, 1), x)
     return select(size < _ERF_REACH, x * _polynomial(x * x, _ERF_SERIES), far)
 
 
 def _normal_share(x: Value) -> Value:
-    tail = power_of_two(_polynomial(scalar.absolute(x), _LOG2_NORMAL_TAIL))
+    tail = power_of_two(_polynomial(scalar.absolute(x), scalar.LOG2_NORMAL_TAIL))
     return select(x < 0, tail, 1 - tail)
 
 

@@ -17,13 +17,11 @@ from minitensor.ops.common.pointwise import (
     integral,
     numeric,
     pointwise,
-    result_spec,
 )
 from minitensor.ops.math.arithmetic import flat
 from minitensor.ops.math.comparison import where
 from minitensor_kernels import expression
-from minitensor_kernels.expression import Buffer, Expr, call
-from minitensor_kernels.plan import Plan
+from minitensor_kernels.expression import Expr, call
 
 
 class MantissaAndExponent(NamedTuple):
@@ -89,20 +87,12 @@ NEXTAFTER = pointwise(
 )
 
 
-def _euclid(plan: Plan, out: Buffer, x: Buffer, y: Buffer) -> None:
-    """Fibonacci's numbers take the most rounds, which is fewer than 1.5 for each bit."""
-    a, b = (plan.compute(call("abs", value.to(out.dtype).to("int64")), out.shape) for value in (x, y))
-    for _ in range(12 * out.itemsize + 1):
-        plan.map({a: expression.where(b.eq(0), a, b), b: call("fmod", a, expression.where(b.eq(0), 1, b))})
-    plan.map({out: a})
-
-
-def _infer_gcd(x: Spec, y: Spec) -> Spec:
+def _common_dtype(x: Spec, y: Spec) -> dtypes.dtype:
     integral(x, y)
-    return result_spec(numeric(x, y), x, y)
+    return numeric(x, y)
 
 
-GCD = Op("gcd", "x y", _infer_gcd, _euclid)
+GCD = pointwise("gcd", "x y", formula=lambda x, y: call("gcd", x.to("int64"), y.to("int64")), compute=_common_dtype)
 gcd = binary(GCD, "The greatest common divisor of each pair of integers.")
 
 

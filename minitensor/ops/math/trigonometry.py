@@ -20,25 +20,19 @@ def smooth(name: str, slope: Callable[..., Tensor], formula: Callable[[Expr], Ex
     return pointwise(name, "x", {"x": lambda g, x: g * slope(widen(x))}, formula=formula, compute=floating, amp=amp)
 
 
-def _other_side(x: Expr) -> Expr:
-    return call("sqrt", (1 - x) * (1 + x))
-
-
-def _half_exp(x: Expr) -> Expr:
-    """exp(|x|) / 2, which is finite for a while after exp(|x|) is not."""
-    root = call("exp", call("abs", x) * 0.5)
-    return root * 0.5 * root
-
-
 def sinh_of(x: Expr) -> Expr:
+    """Far out it squares a root, since the result is finite for a while after exp(|x|) is not."""
     size = call("abs", x)
-    excess = call("expm1", size)
-    return call("copysign", expression.where(size > 40, _half_exp(x), (excess + excess / (excess + 1)) * 0.5), x)
+    excess = call("expm1", expression.where(size > 80, size * 0.5, size))
+    return call(
+        "copysign", expression.where(size > 80, excess * 0.5 * excess, (excess + excess / (excess + 1)) * 0.5), x
+    )
 
 
 def cosh_of(x: Expr) -> Expr:
-    half = _half_exp(x)
-    return half + 0.25 / half
+    size = call("abs", x)
+    power = call("exp", expression.where(size > 80, size * 0.5, size))
+    return expression.where(size > 80, power * 0.5 * power, power * 0.5 + 0.5 / power)
 
 
 def _log1p_or_far(size: Expr, excess: Expr) -> Expr:
@@ -75,9 +69,9 @@ def _over_squared_length(side: Operand, x: Tensor, y: Tensor) -> Tensor:
     return side / where(squares == 0, math.inf, squares)
 
 
-TAN = smooth("tan", lambda x: x.cos() ** -2, lambda x: call("sin", x) / call("cos", x), "float32_on_cuda")
-ASIN = smooth("asin", lambda x: (1 - x * x).rsqrt(), lambda x: call("atan2", x, _other_side(x)), "float32_on_cuda")
-ACOS = smooth("acos", lambda x: -(1 - x * x).rsqrt(), lambda x: call("atan2", _other_side(x), x), "float32_on_cuda")
+TAN = smooth("tan", lambda x: x.cos() ** -2, None, "float32_on_cuda")
+ASIN = smooth("asin", lambda x: (1 - x * x).rsqrt(), None, "float32_on_cuda")
+ACOS = smooth("acos", lambda x: -(1 - x * x).rsqrt(), None, "float32_on_cuda")
 ATAN = smooth("atan", lambda x: 1 / (1 + x * x), lambda x: call("atan2", x, 1), "keep")
 SINH = smooth("sinh", lambda x: x.cosh(), sinh_of, "float32_on_cuda")
 COSH = smooth("cosh", lambda x: x.sinh(), cosh_of, "float32_on_cuda")
