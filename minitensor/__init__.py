@@ -383,11 +383,11 @@ from minitensor.ops.tensor.creation import (
     zeros,
     zeros_like,
 )
-from minitensor.ops.tensor.indexing import gather, index_select, narrow, newaxis, select, unbind
+from minitensor.ops.tensor.indexing import gather, narrow, newaxis, select, unbind
 from minitensor.ops.tensor.joining import cat, stack
 from minitensor.ops.tensor.joining import cat as concat
 from minitensor.ops.tensor.joining import cat as concatenate
-from minitensor.ops.tensor.lookup import index_add, index_copy, index_fill, take, take_along_dim
+from minitensor.ops.tensor.lookup import index_add, index_copy, index_fill, index_select, take, take_along_dim
 from minitensor.ops.tensor.scatter import scatter, scatter_add
 from minitensor.ops.tensor.shaping import (
     atleast_1d,

@@ -446,7 +446,7 @@ class TensorMethods:
     triu_ = diagonals.triu_
 
     gather = indexing.gather
-    index_select = indexing.index_select
+    index_select = lookup.index_select
     narrow = indexing.narrow
     select = indexing.select
     unbind = indexing.unbind

@@ -323,24 +323,19 @@ class Plan(ABC):
     def _add_pool(self, job: pooling.Pool) -> None: ...
 
     @abstractmethod
-    def gather(self, out: Buffer, source: Buffer, index: Buffer, dim: int) -> None:
-        """out[i, j, k] = source[i, index[i, j, k], k], for dim 1. An index out of range is a fault."""
+    def gather(self, out: Buffer, source: Buffer, index: Buffer, dim: int, wraps: bool = False) -> None:
+        """out[i, j, k] = source[i, index[i, j, k], k], for dim 1. An index out of range is a fault.
 
-    def scatter(self, out: Buffer, source: Buffer, index: Buffer, dim: int, how: str) -> None:
-        """Write source[i, j, k] to out[i, index[i, j, k], k] in order of j, for dim 1. A bad index is a fault.
-
-        `how` is "set", "add", "mul", or "set_unordered" if it does not matter which of several writes stays.
+        With `wraps`, a negative index counts from the end.
         """
-        if how.startswith("set"):
-            self._scatter(out, source, index, dim, how)
-            return
-        with self.narrowing(out) as wide:
-            if wide is not out:
-                self.map({wide: out})
-            self._scatter(wide, self.widened(source), index, dim, how)
 
     @abstractmethod
-    def _scatter(self, out: Buffer, source: Buffer, index: Buffer, dim: int, how: str) -> None: ...
+    def scatter(self, out: Buffer, source: Buffer, index: Buffer, dim: int, how: str, wraps: bool = False) -> None:
+        """Write source[i, j, k] to out[i, index[i, j, k], k] in order of j, for dim 1. A bad index is a fault.
+
+        `how` is "set", "add", "mul", "maximum", "minimum", or "set_unordered" if it does not matter which of several
+        writes stays. In half precision, each place is rounded only once.
+        """
 
     @abstractmethod
     def rank(self, indices: Buffer, x: Buffer, dim: int, largest: bool) -> None:

@@ -13,8 +13,8 @@ from minitensor.core.op_node import OpNode
 from minitensor.core.tensor import Tensor
 from minitensor.core.views import SHORTCUT
 from minitensor.ops.nn.embedding import EMBEDDING
-from minitensor.ops.tensor.indexing import GATHER, INDEX_SELECT, SLICE
-from minitensor.ops.tensor.lookup import INDEX_PUT_, TAKE
+from minitensor.ops.tensor.indexing import GATHER, SLICE
+from minitensor.ops.tensor.lookup import INDEX_PUT_, INDEX_SELECT, TAKE
 from minitensor.ops.tensor.scatter import SCATTER_
 
 _PARTS = {SLICE, GATHER, INDEX_SELECT, TAKE, EMBEDDING}
@@ -38,6 +38,8 @@ def add_part(whole: Tensor, node: OpNode, gradient: Tensor) -> None:
     index = node.saved["index"].unpack(node, "index")
     if node.op is TAKE:
         _add_at(whole, index, gradient, TAKE, INDEX_PUT_, node.attrs, index.numel() > 1)
+    elif node.op is INDEX_SELECT:
+        _add_at(whole, index, gradient, TAKE, INDEX_PUT_, (*node.attrs, 1), index.numel() > 1)
     elif node.op is EMBEDDING:
         if (padding := node.attrs[0]) is not None:
             gradient = gradient.masked_fill((index == padding)[..., None], 0)

@@ -14,6 +14,7 @@ from minitensor.core.tensor import Tensor
 from minitensor.ops.math.comparison import WHERE
 from minitensor.ops.math.matmul import MATMUL
 from minitensor.ops.tensor.creation import arange, empty
+from minitensor.ops.tensor.indexing import GATHER
 from minitensor.ops.tensor.joining import stack
 from minitensor.ops.tensor.lookup import TAKE, places
 from minitensor.vm.executor import Call
@@ -83,6 +84,8 @@ def _leading(shared: str = "") -> Rule:
     """For an op that takes any dimensions before those that it works along."""
 
     def shifted(name: str, value: Any) -> Any:
+        if name == "counts":
+            return 1, *value
         return value + 1 if name == "dim" else tuple(dim + 1 for dim in value) if name == "dims" else value
 
     def rule(level: Level, call: Call, inputs: Sequence[Any]) -> Any:
@@ -92,6 +95,10 @@ def _leading(shared: str = "") -> Rule:
         return apply(call.op, [wholes.get(*each) for each in enumerate(inputs)], tuple(map(shifted, names, call.attrs)))
 
     return rule
+
+
+def _stack(level: Level, call: Call, inputs: Sequence[Any]) -> Tensor:
+    return stack([*map(level.whole, inputs)], call.attrs[0] + 1)
 
 
 def _merging(shared: str = "") -> Rule:
@@ -145,6 +152,15 @@ def _take(level: Level, call: Call, inputs: Sequence[Any]) -> Tensor:
     return apply(TAKE, (level.whole(x).movedim(0, dim), chosen), (dim, count + 1)).movedim(dim, 0)
 
 
+def _index_select(level: Level, call: Call, inputs: Sequence[Any]) -> Tensor:
+    (x, index), (dim,) = inputs, call.attrs
+    if not level.holds(index):
+        return apply(call.op, (level.whole(x), index), (dim + 1,))
+    shape = level.size, *call.outputs[0].shape
+    spread = level.whole(index).view(level.size, *[1] * dim, len(index), *[1] * (x.ndim - dim - 1)).expand(shape)
+    return apply(GATHER, (level.whole(x), spread), (dim + 1,))
+
+
 def _put(level: Level, call: Call, inputs: Sequence[Any]) -> Tensor:
     (x, index, source), (dim, count, how) = inputs, call.attrs
     source = _aligned(level, source, ndim := x.ndim - count + index.ndim)
@@ -161,8 +177,10 @@ _NAMES: list[tuple[Rule, str]] = [
     (_broadcasting, "conj complex_mul complex_div complex_function complex_abs"),
     (_masked_fill, "masked_fill masked_fill_"),
     (_leading(), "sum prod mean amax amin any all argmax argmin norm logsumexp cumsum cumprod cummax cummin rank"),
-    (_leading(), "softmax log_softmax softmax_grad log_softmax_grad cat flip one_hot fft"),
-    (_leading(), "gather index_select pick_label scatter scatter_ scatter_add_ scatter_reduce"),
+    (_leading(), "softmax log_softmax softmax_grad log_softmax_grad one_hot fft"),
+    (_leading(), "cat flip roll repeat pad_grad resample"),
+    (_leading(), "gather pick_label scatter scatter_ scatter_add_ scatter_reduce"),
+    (_leading("value"), "pad"),
     (_leading("diagonal"), "tril tril_ triu triu_"),
     (_leading("eps weight bias"), "layer_statistics layer_norm layer_norm_grad"),
     (_embedding, "embedding"),
@@ -170,7 +188,9 @@ _NAMES: list[tuple[Rule, str]] = [
     (_merging(), "max_pool2d max_pool2d_grad avg_pool2d avg_pool2d_grad"),
     (_product, "matmul mm bmm mv dot"),
     (_linear, "linear"),
+    (_stack, "stack"),
     (_take, "take"),
+    (_index_select, "index_select"),
     (_put, "index_put index_put_ index_copy index_copy_ index_add index_add_ index_fill index_fill_"),
 ]
 RULES = {name: rule for rule, names in _NAMES for name in names.split()}

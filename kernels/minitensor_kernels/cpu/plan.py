@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from minitensor_kernels.cpu import (
     convolution,
     convolution_choice,
+    copying,
     grouped,
     indexing,
     launcher,
@@ -38,6 +39,9 @@ class CpuPlan(StagedPlan):
 
     def map(self, assignments: Assignments) -> None:
         pointwise.add_map(self, assignments)
+
+    def map_each(self, many: Sequence[Assignments]) -> None:
+        super().map_each(copying.add_copies(self, many))
 
     def accumulator(self, dtype: str) -> str:
         return "float64" if is_float(dtype) else "int64"
@@ -92,11 +96,11 @@ class CpuPlan(StagedPlan):
     def _add_pool(self, job: Pool) -> None:
         pooling.add_pool(self, job)
 
-    def gather(self, out: Buffer, source: Buffer, index: Buffer, dim: int) -> None:
-        indexing.add_lookup(self, "build_gather", out, source, index, dim)
+    def gather(self, out: Buffer, source: Buffer, index: Buffer, dim: int, wraps: bool = False) -> None:
+        indexing.add_unordered(self, "gather", out, source, index, dim, wraps)
 
-    def _scatter(self, out: Buffer, source: Buffer, index: Buffer, dim: int, how: str) -> None:
-        indexing.add_lookup(self, f"build_scatter_{how.removesuffix('_unordered')}", source, out, index, dim)
+    def scatter(self, out: Buffer, source: Buffer, index: Buffer, dim: int, how: str, wraps: bool = False) -> None:
+        indexing.add_scatter(self, how, source, out, index, dim, wraps)
 
     def rank(self, indices: Buffer, x: Buffer, dim: int, largest: bool) -> None:
         ranking.add_rank(self, indices, self.widened(x), dim, largest)

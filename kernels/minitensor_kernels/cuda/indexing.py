@@ -10,7 +10,7 @@ from minitensor_kernels.cuda.arguments import INDEX_LIMIT, locate, nest
 from minitensor_kernels.cuda.launcher import THREADS, GridPlan
 from minitensor_kernels.cuda.pointwise import vector_lanes
 from minitensor_kernels.cuda.ptx import Thread
-from minitensor_kernels.dtypes import widened
+from minitensor_kernels.dtypes import is_half, widened
 from minitensor_kernels.emit import Value
 from minitensor_kernels.expression import Buffer
 from minitensor_kernels.operands import Loop
@@ -33,7 +33,9 @@ def _in_vectors(listed: Buffer, indexed: Buffer, loops: list[Loop], steps: Seque
     return (1, loops) if width % lanes else (lanes, [*outer, (width // lanes, tuple(step * lanes for step in inner))])
 
 
-def add_lookup(plan: GridPlan, how: str, listed: Buffer, indexed: Buffer, index: Buffer, dim: int) -> None:
+def add_lookup(
+    plan: GridPlan, how: str, listed: Buffer, indexed: Buffer, index: Buffer, dim: int, wraps: bool = False
+) -> None:
     """`listed` has the shape of `index`, which points into `indexed`.
 
     A scatter that keeps order has a thread for each line along `dim`. The others have one for each element.
@@ -45,7 +47,7 @@ def add_lookup(plan: GridPlan, how: str, listed: Buffer, indexed: Buffer, index:
         cut = shape.index(max(shape))
         for start, size in ((0, shape[cut] // 2), (shape[cut] // 2, shape[cut] - shape[cut] // 2)):
             part = indexed if cut == dim else indexed.slice(cut, start, size)
-            add_lookup(plan, how, listed.slice(cut, start, size), part, index.slice(cut, start, size), dim)
+            add_lookup(plan, how, listed.slice(cut, start, size), part, index.slice(cut, start, size), dim, wraps)
         return
     others = tuple(0 if other == dim else step for other, step in enumerate(indexed.byte_strides))
     loops = layout.coalesce(
@@ -56,6 +58,7 @@ def add_lookup(plan: GridPlan, how: str, listed: Buffer, indexed: Buffer, index:
     count = math.prod(shape) // lanes
     named = {"count": count, "fault": plan.fault, "limit": indexed.shape[dim], "length": index.shape[dim]}
     named |= {"starts": [x.address for x in (listed, indexed, index)], "loops": nest(loops, 3), "steps": steps}
+    named["wrap"] = indexed.shape[dim] * wraps
     kernel = Kernel("cuda.indexing", "build_lookup", (how, listed.dtype, index.dtype, lanes))
     plan.add_grid(kernel, layout.ceil_div(count, THREADS), named)
 
@@ -65,25 +68,26 @@ def build_lookup(thread: Thread, a: Any, how: str, dtype: str, index_dtype: str,
     with thread.when(number < a.count.to("int32")), thread.loop(0, 1 if how in _UNORDERED else a.length) as turn:
         listed, indexed, indices = locate(a.starts, a.loops, number)
         listed, index = listed + turn * listed_step, thread.load(indices + turn * index_step, index_dtype).to("int64")
-        with thread.either((index >= 0) & (index < a.limit)) as (valid, invalid):
+        place = index + ((index >> 63) & a.wrap)
+        with thread.either((place >= 0) & (place < a.limit)) as (valid, invalid):
             with valid:
-                target = indexed + index * indexed_step
+                target = indexed + place * indexed_step
                 if how == "gather":
                     thread.store(listed, thread.load(target, dtype, lanes))
                 elif how.startswith("set"):
                     thread.store(target, thread.load(listed, dtype, lanes))
                 else:
-                    thread.store(
-                        target,
-                        scalar.FUNCTIONS[how](thread.load(target, dtype, lanes), thread.load(listed, dtype, lanes)),
-                    )
+                    old, term = (thread.load(x, dtype, lanes).to(widened(dtype)) for x in (target, listed))
+                    thread.store(target, scalar.FUNCTIONS[how](old, term).to(dtype))
             with invalid:
                 thread.report_fault(a.fault, index)
                 if how == "gather":
                     thread.store(listed, thread.value(0, widened(dtype)).to(dtype).splat(lanes))
 
 
-def add_scatter(plan: GridPlan, how: str, listed: Buffer, indexed: Buffer, index: Buffer, dim: int) -> None:
+def add_scatter(
+    plan: GridPlan, how: str, listed: Buffer, indexed: Buffer, index: Buffer, dim: int, wraps: bool
+) -> None:
     """A few long lines would leave the GPU idle, so their indices are sorted, and each run of equals gets a thread.
 
     The sort is stable, so the terms meet in the same order either way.
@@ -91,10 +95,18 @@ def add_scatter(plan: GridPlan, how: str, listed: Buffer, indexed: Buffer, index
     shape, length = index.shape, index.shape[dim]
     is_worth_sorting = length > _SHORT_LINE and 0 < index.numel < min(_MANY_LINES * length, INDEX_LIMIT - THREADS)
     if how in _UNORDERED or not is_worth_sorting:
-        add_lookup(plan, how, listed, indexed, index, dim)
+        if is_half(indexed.dtype) and how in ("add", "mul") and length > 1:  # each place must round only once
+            with plan.narrowing(indexed) as wide:
+                plan.map({wide: indexed})
+                add_lookup(plan, how, plan.widened(listed), wide, index, dim, wraps)
+        else:
+            add_lookup(plan, how, listed, indexed, index, dim, wraps)
         return
     lines = [size if other == dim or index.strides[other] else 1 for other, size in enumerate(shape)]
-    index = index.restride(lines, index.strides)
+    index, limit = index.restride(lines, index.strides), indexed.shape[dim]
+    if wraps:
+        wide = index.to("int64")
+        index = plan.compute(expression.where((wide < 0) & (wide >= -limit), wide + limit, wide), lines)
     origins, keys = plan.temporary("int64", lines), plan.temporary(index.dtype, lines)
     plan.rank(origins, index, dim, largest=False)
     add_lookup(plan, "gather", keys, index, origins, dim)
@@ -106,7 +118,7 @@ def add_scatter(plan: GridPlan, how: str, listed: Buffer, indexed: Buffer, index
     steps = [x.byte_strides[dim] for x in buffers]
     lanes, loops = _in_vectors(listed, indexed, loops, steps)
     count = math.prod(shape) // lanes
-    named = {"count": count, "fault": plan.fault, "limit": indexed.shape[dim], "length": length}
+    named = {"count": count, "fault": plan.fault, "limit": limit, "length": length}
     named |= {"starts": [*(x.address for x in buffers), 0], "loops": nest(loops, 5), "steps": steps}
     kernel = Kernel("cuda.indexing", "build_runs", (how, listed.dtype, index.dtype, lanes))
     plan.add_grid(kernel, layout.ceil_div(count, THREADS), named)
@@ -129,16 +141,17 @@ def build_runs(thread: Thread, a: Any, how: str, dtype: str, index_dtype: str, l
             thread.report_fault(a.fault, key)
         with thread.when(is_valid & is_first):
             target = indexed + key * indexed_step
-            start, result = thread.variable(first), thread.variable(thread.load(target, dtype, lanes))
+            wide = dtype if how == "set" else widened(dtype)
+            start, result = thread.variable(first), thread.variable(thread.load(target, dtype, lanes).to(wide))
             goes_on = thread.variable(True, "bool")
             with thread.as_long_as(lambda: goes_on.value):
                 places = [start.value + more for more in range(_TERMS_AT_ONCE + 1)]
                 *in_run, goes_on.value = [(place < a.length) & (key_at(place) == key) for place in places]
                 rows = [thread.load(origins + inside(place) * origin_step) for place in places[:-1]]
                 rows = [emit.select(wanted, row, rows[0]) for wanted, row in zip(in_run, rows, strict=True)]
-                terms = [thread.load(listed + row * listed_step, dtype, lanes) for row in rows]
+                terms = [thread.load(listed + row * listed_step, dtype, lanes).to(wide) for row in rows]
                 for wanted, term in zip(in_run, terms, strict=True):
                     more = term if how == "set" else scalar.FUNCTIONS[how](result.value, term)
                     result.value = emit.select(wanted, more, result.value)
                 start.value = places[-1]
-            thread.store(target, result.value)
+            thread.store(target, result.value.to(dtype))

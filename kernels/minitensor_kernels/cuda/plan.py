@@ -208,11 +208,11 @@ class CudaPlan(GridPlan):
     def _add_pool(self, job: Pool) -> None:
         pooling.add_pool(self, job)
 
-    def gather(self, out: Buffer, source: Buffer, index: Buffer, dim: int) -> None:
-        indexing.add_lookup(self, "gather", out, source, index, dim)
+    def gather(self, out: Buffer, source: Buffer, index: Buffer, dim: int, wraps: bool = False) -> None:
+        indexing.add_lookup(self, "gather", out, source, index, dim, wraps)
 
-    def _scatter(self, out: Buffer, source: Buffer, index: Buffer, dim: int, how: str) -> None:
-        indexing.add_scatter(self, how, source, out, index, dim)
+    def scatter(self, out: Buffer, source: Buffer, index: Buffer, dim: int, how: str, wraps: bool = False) -> None:
+        indexing.add_scatter(self, how, source, out, index, dim, wraps)
 
     def rank(self, indices: Buffer, x: Buffer, dim: int, largest: bool) -> None:
         ranking.add_rank(self, indices, x, dim, largest)

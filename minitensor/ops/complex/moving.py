@@ -51,12 +51,29 @@ def _copy(op: Op, target: Tensor, source: Any) -> Tensor:
     return target
 
 
-@lowers("contiguous", "transfer", "flip", "cat")
+@lowers("contiguous", "transfer", "flip", "cat", "stack", "roll")
 def _as_they_are(op: Op, *given: Any) -> Tensor:
     tensors = [x for x in given if isinstance(x, Tensor)]
     if op.name == "flip" and not tensors[0].ndim:
         return tensors[0].clone()
     return result_from(apply(op, promoted_pairs(*tensors), given[len(tensors) :]))
+
+
+@lowers("repeat")
+def _repeat(op: Op, x: Tensor, counts: tuple[int, ...], is_interleaved: bool) -> Tensor:
+    return result_from(apply(op, (view_as_real(x),), ((*counts, 1), is_interleaved)))
+
+
+@lowers("pad")
+def _pad(op: Op, x: Tensor, value: Any, margins: tuple[int, ...], mode: str) -> Tensor:
+    if not x.dtype.is_complex:
+        return apply(op, (x, _for_real(op, value, x.dtype)), (margins, mode))
+    return complex(*(apply(op, part, (margins, mode)) for part in ((x.real, value.real), (x.imag, value.imag))))
+
+
+@lowers("pad_grad", "resample")
+def _by_parts(op: Op, x: Tensor, *attrs: Any) -> Tensor:
+    return complex(*(apply(op, (part,), attrs) for part in (x.real, x.imag)))
 
 
 @lowers("empty")
@@ -106,14 +123,14 @@ def _for_each_part(index: Tensor) -> Tensor:
     return index[..., None].expand(*index.shape, 2)
 
 
-@lowers("gather", "index_select")
+@lowers("gather")
 def _gather(op: Op, x: Tensor, index: Tensor, dim: int) -> Tensor:
     if not x.ndim:
         return _gather(op, x[None], index[None], dim).view(())
     return result_from(apply(op, (view_as_real(x), _for_each_part(index)), (dim,)))
 
 
-@lowers("take", "masked_scatter")
+@lowers("take", "index_select", "masked_scatter")
 def _take(op: Op, x: Tensor, index: Tensor, *span: int) -> Tensor:
     return result_from(apply(op, (view_as_real(x), index), span))
 

@@ -14,7 +14,7 @@ from minitensor.ops.selection.unique import searchsorted
 from minitensor.ops.tensor.creation import arange
 from minitensor.ops.tensor.indexing import require_indices
 from minitensor.ops.tensor.joining import cat
-from minitensor.ops.tensor.lookup import INDEX_PUT_, check_range, infer_take, take_slices
+from minitensor.ops.tensor.lookup import INDEX_ADD_, INDEX_PUT_, check_range, infer_take, take_slices
 from minitensor_kernels.expression import Buffer, position
 from minitensor_kernels.plan import Plan
 
@@ -22,9 +22,9 @@ from minitensor_kernels.plan import Plan
 def _weight_grad(g: Tensor, index: Tensor, specs: Sequence[Spec], padding: int | None, by_frequency: bool) -> Tensor:
     shape, terms = specs[0].shape, g
     if by_frequency:
-        counts = apply(INDEX_PUT_, (g.new_zeros(shape[0], dtype=dtypes.int64), index, 1), (0, 1, "add"))
+        counts = apply(INDEX_ADD_, (g.new_zeros(shape[0], dtype=dtypes.int64), index, 1), (0, 1, "add"))
         terms = widen(g) / counts[index[..., None]]
-    grad = apply(INDEX_PUT_, (terms.new_zeros(shape), index, terms), (0, 1, "add"))
+    grad = apply(INDEX_ADD_, (terms.new_zeros(shape), index, terms), (0, 1, "add"))
     if padding is not None:
         grad[padding] = 0
     return grad
@@ -81,7 +81,7 @@ def embedding(
         raise RuntimeError(f"embedding: the weight must be a matrix, not of shape {list(weight.shape)}")
     if sparse:
         raise NotImplementedError("embedding: sparse=True is not supported; gradients are always dense")
-    padding = padding_row("embedding", padding_idx, len(weight))
+    padding = None if padding_idx is None else padding_row("embedding", padding_idx, len(weight))
     if max_norm is not None:
         _limit_norms(weight.detach(), input, max_norm, norm_type)
     return apply(EMBEDDING, (weight, input), (padding, bool(scale_grad_by_freq)))

@@ -12,8 +12,7 @@ from minitensor.ops.math.comparison import where
 from minitensor.ops.math.reduction import product_of_others
 from minitensor.ops.tensor.indexing import check_lookup, out_of_bounds, require_indices
 from minitensor.ops.tensor.scatter import lined_up
-from minitensor_kernels.dtypes import is_float
-from minitensor_kernels.expression import Buffer, call
+from minitensor_kernels.expression import Buffer
 from minitensor_kernels.operands import identity
 from minitensor_kernels.plan import Plan
 
@@ -26,20 +25,8 @@ def _infer(x: Spec, index: Spec, source: Spec, dim: int, how: str) -> Spec:
 
 
 def _kernel(plan: Plan, out: Buffer, x: Buffer, index: Buffer, source: Buffer, dim: int, how: str) -> None:
-    """Of several writes the last stays, so the extreme one is sorted to the end. NaN goes there too, and wins."""
     plan.map({out: x})
-    if how == "mul":
-        plan.scatter(out, source, index, dim, how)
-    elif index.numel:
-        keys = source
-        if how == "minimum":
-            keys = plan.compute(-source if is_float(source.dtype) else call("bitwise_not", source), source.shape)
-        order, places, values = (plan.temporary(kind, index.shape) for kind in ("int64", index.dtype, source.dtype))
-        plan.rank(order, keys, dim, False)
-        plan.gather(places, index, order, dim)
-        plan.gather(values, source, order, dim)
-        plan.scatter(out, values, places, dim, "set")
-        plan.map({out: call(how, out, x)})
+    plan.scatter(out, source, index, dim, how)
 
 
 def _product_grads(g: Tensor, x: Tensor, index: Tensor, source: Tensor, dim: int) -> tuple[Tensor, Tensor]:

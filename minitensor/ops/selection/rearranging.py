@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from minitensor.base import dtypes, mode
 from minitensor.base.op import Op, Order
-from minitensor.base.spec import dimension, dimensions, integer, integers
+from minitensor.base.spec import Spec, dimension, dimensions, integer, integers
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import numpy_keywords, spread_or_named, takes_out
@@ -12,7 +12,6 @@ from minitensor.ops.selection.unique import searchsorted
 from minitensor.ops.tensor.creation import Shape, arange
 from minitensor.ops.tensor.indexing import skip_to
 from minitensor.ops.tensor.joining import cat
-from minitensor.vm.copies import CONTIGUOUS
 from minitensor_kernels.expression import Buffer
 from minitensor_kernels.plan import Plan
 
@@ -56,6 +55,22 @@ def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
     return flipped.transpose(*plane) if turns % 2 else flipped
 
 
+def _roll(plan: Plan, out: Buffer, x: Buffer, shifts: tuple[int, ...], dims: tuple[int, ...]) -> None:
+    pieces = [(out, x)]
+    for shift, dim in zip(shifts, dims, strict=True):
+        rest = x.shape[dim] - shift
+        cuts = [cut for cut in ((shift, 0, rest), (0, rest, shift)) if cut[2]]
+        pieces = [(a.slice(dim, to, size), b.slice(dim, at, size)) for a, b in pieces for to, at, size in cuts]
+    plan.map_each([{piece: source} for piece, source in pieces])
+
+
+# Each dimension appears once, with a shift within its size.
+ROLL = Op(
+    "roll", "x", lambda x, shifts, dims: x.like(), _roll,
+    {"x": lambda g, shifts, dims: roll(g, [-shift for shift in shifts], dims)}, attrs="shifts dims", order=Order.KEEP,
+)  # fmt: skip
+
+
 def roll(input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] | None = None) -> Tensor:
     """Shift along dimensions, or the flattened tensor. What leaves at one end comes in at the other."""
     shape, steps = require_tensor("roll", input).shape, integers("roll", "shifts", shifts)
@@ -64,18 +79,48 @@ def roll(input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] |
         raise RuntimeError(f"roll: shifts {shifts} and dims {dims} differ in length")
     if not along:
         return roll(input.flatten(), steps, 0).view(shape)
+    if not shape:
+        skip_to("roll", input, along[0])
+    totals: dict[int, int] = {}
     for step, dim in zip(steps, along, strict=True):
-        _, size = skip_to("roll", input, dim)
-        input = cat(input.tensor_split([-step % (size or 1)], dim)[::-1], dim)
-    return input
+        dim = dimension("roll", dim, len(shape))
+        totals[dim] = (totals.get(dim, 0) + step) % (shape[dim] or 1)
+    return apply(ROLL, (input,), (tuple(totals.values()), tuple(totals)))
+
+
+def _parted(shape: Sequence[int], counts: Sequence[int], is_interleaved: bool) -> list[int]:
+    """The shape of repeats, with each dimension as two: the count and the size."""
+    return [n for pair in zip(counts, shape, strict=True) for n in (pair[::-1] if is_interleaved else pair)]
+
+
+def _infer_repeat(x: Spec, counts: tuple[int, ...], is_interleaved: bool) -> Spec:
+    return x.like([count * size for count, size in zip(counts, x.shape, strict=True)])
+
+
+def _repeat(plan: Plan, out: Buffer, x: Buffer, counts: tuple[int, ...], is_interleaved: bool) -> None:
+    spread = x.unsqueeze(*range(is_interleaved, 2 * len(counts), 2))
+    plan.map({out.reshape(*_parted(x.shape, counts, is_interleaved)): spread})
+
+
+def _repeat_grad(g: Tensor, specs: Sequence[Spec], counts: tuple[int, ...], is_interleaved: bool) -> Tensor:
+    shape, copies = specs[0].shape, [dim for dim, count in enumerate(counts) if count != 1]
+    for dim in reversed(copies):
+        g = g.unflatten(dim, _parted([shape[dim]], [counts[dim]], is_interleaved))
+    return g.sum([dim + earlier + is_interleaved for earlier, dim in enumerate(copies)]) if copies else g
+
+
+# Copies of the whole side by side, or of each element on the spot. There is a count for each dimension.
+REPEAT = Op(
+    "repeat", "x", _infer_repeat, _repeat, {"x": _repeat_grad},
+    attrs="counts is_interleaved", order=Order.ANY, only_moves=True,
+)  # fmt: skip
 
 
 def _repeated(op: str, x: Tensor, counts: tuple[int, ...]) -> Tensor:
-    if len(counts) < x.ndim or min(counts, default=0) < 0:
+    missing = len(counts) - x._spec.ndim
+    if missing < 0 or (counts and min(counts) < 0):
         raise RuntimeError(f"{op}: cannot repeat shape {list(x.shape)} {list(counts)} times")
-    pairs = list(zip(counts, (1,) * (len(counts) - x.ndim) + x.shape, strict=True))
-    spread = x.view([n for _, size in pairs for n in (1, size)]).expand([n for pair in pairs for n in pair])
-    return apply(CONTIGUOUS, (spread,)).view([count * size for count, size in pairs])
+    return apply(REPEAT, (x[(None,) * missing] if missing else x,), (counts, False))
 
 
 def repeat(self: Tensor, *counts: Shape, repeats: Shape | None = None) -> Tensor:
@@ -118,8 +163,7 @@ def repeat_interleave(
         raise RuntimeError(f"repeat_interleave: output_size is {output_size}, but the counts add up to {total}")
     if isinstance(repeats, Tensor):
         return input.index_select(dim, searchsorted(ends, arange(total, device=ends.device), right=True))
-    spread = input.unsqueeze(dim + 1).expand(*input.shape[: dim + 1], least, *input.shape[dim + 1 :])
-    return apply(CONTIGUOUS, (spread,)).flatten(dim, dim + 1)
+    return apply(REPEAT, (input,), ((1,) * dim + (least,) + (1,) * (input._spec.ndim - dim - 1), True))
 
 
 @takes_out

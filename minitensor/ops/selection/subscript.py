@@ -23,6 +23,7 @@ from minitensor_kernels import layout
 
 _WHOLE = None, None, None
 _LONG_LIST = 32
+_PLAIN = frozenset([int, NoneType])
 _NOT_NUMBERS = Tensor, np.ndarray, list, tuple, range, slice, EllipsisType, NoneType
 
 Picks = dict[int, Tensor]  # index tensors and masks, by the first dimension that each applies to
@@ -94,6 +95,9 @@ class _Lookup(NamedTuple):
 
 
 def _look_up(x: Tensor, picks: Picks) -> _Lookup:
+    if len(picks) == 1:
+        ((dim, pick),) = picks.items()
+        return _Lookup(None, true_places(pick) if pick.dtype is dtypes.bool_ else pick, (dim, _span(pick)))
     indices = [true_places(pick) if pick.dtype is dtypes.bool_ else pick for pick in picks.values()]
     try:
         layout.broadcast_shapes(*(index.shape for index in indices))
@@ -113,8 +117,26 @@ def _look_up(x: Tensor, picks: Picks) -> _Lookup:
     return _Lookup([*dims, *(dim for dim in range(x.ndim) if dim not in dims)], combined, (0, len(dims)))
 
 
-def _is_basic(items: tuple[Any, ...]) -> bool:
-    return not any(type(item) is not slice and type(item) is not int and _is_advanced(item) for item in items)
+def _as_basic(items: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """The index of a view, or None if an item asks for a copy."""
+    basic: list[Any] = []
+    for item in items:
+        if type(item) is slice:
+            bounds = item.start, item.stop, item.step
+            is_plain = type(bounds[0]) in _PLAIN and type(bounds[1]) in _PLAIN and type(bounds[2]) in _PLAIN
+            basic.append(bounds if is_plain else _basic(item))
+        elif type(item) in _PLAIN or item is ...:
+            basic.append(item)
+        elif _is_advanced(item):
+            return None
+        else:
+            basic.append(_basic(item))
+    return tuple(basic)
+
+
+def _picks_rows(x: Tensor, index: Any) -> bool:
+    """Whether this is the usual `x[indices]`, which needs no parsing."""
+    return type(index) is Tensor and index._spec.dtype is dtypes.int64 and index._spec.ndim > 0 < x._spec.ndim
 
 
 def _as_tuple(index: Any) -> tuple[Any, ...]:
@@ -127,9 +149,16 @@ def _as_tuple(index: Any) -> tuple[Any, ...]:
 def getitem(self: Tensor, index: Any) -> Tensor:
     if type(index) is int:
         return apply(SLICE, (self,), ((index,),))
-    items = index if isinstance(index, tuple) else _as_tuple(index)
-    if _is_basic(items):
-        return apply(SLICE, (self,), (tuple(map(_basic, items)),))
+    if isinstance(index, tuple):
+        items = index
+    elif type(index) is slice:
+        items = (index,)
+    elif _picks_rows(self, index):
+        return apply(TAKE, (self, index), (0, 1))
+    else:
+        items = _as_tuple(index)
+    if (basic := _as_basic(items)) is not None:
+        return apply(SLICE, (self,), (basic,))
     view, picks = _parse(self, items)
     order, chosen, span = _look_up(view, picks)
     return apply(TAKE, (view.permute(order) if order else view, chosen), span)
@@ -160,12 +189,13 @@ def _put(op: Op, x: Tensor, picks: Picks, source: Operand, how: str) -> Tensor:
 def setitem(self: Tensor, index: Any, value: Any) -> None:
     items = index if isinstance(index, tuple) else _as_tuple(index)
     source = value if isinstance(value, Tensor | int | float) else self.new_tensor(value)
-    if not _is_basic(items):
-        if isinstance(source, Tensor):
+    if (basic := _as_basic(items)) is None:
+        if isinstance(source, Tensor) and (source._spec.device is not self._spec.device or not source._spec.ndim):
             source = source.to(self.device, source.dtype if source.ndim else self.dtype)
-        _put(INDEX_PUT_, *_parse(self, items), source, "set")
+        view, picks = (self, {0: index}) if _picks_rows(self, index) else _parse(self, items)
+        _put(INDEX_PUT_, view, picks, source, "set")
         return
-    target = apply(SLICE, (self,), (tuple(map(_basic, items)),))
+    target = apply(SLICE, (self,), (basic,))
     if isinstance(source, Tensor):
         target.copy_(_without_leading_ones(source, target.ndim))
     else:

@@ -77,7 +77,9 @@ def out_of_bounds(name: str, value: int, dim: int, size: int) -> IndexError:
     return IndexError(f"{name}: index {value} is out of bounds for dimension {dim} with size {size}")
 
 
-def _fault_of(name: str) -> Callable[..., Exception]:
+def fault_along(name: str) -> Callable[..., Exception]:
+    """For an op whose first input is indexed, and whose last attribute is the dimension."""
+
     def fault(value: int, x: Spec, *rest: Any) -> Exception:
         dim = rest[-1]
         return out_of_bounds(name, value, dim, x.shape[dim] if x.ndim else 1)
@@ -97,7 +99,7 @@ def gathering(name: str, fault: Callable[..., Exception] | None = None) -> Op:
         plan.gather(out, x, index, dim)
 
     grad = {"x": lambda g, index, specs, dim: apply(SCATTER_ADD_, (g.new_zeros(specs[0].shape), index, g), (dim,))}
-    return Op(name, "x index", infer, kernel, grad, attrs="dim", fault=fault or _fault_of(name))
+    return Op(name, "x index", infer, kernel, grad, attrs="dim", fault=fault or fault_along(name))
 
 
 def _infer_scatter_add(x: Spec, index: Spec, source: Spec, dim: int) -> Spec:
@@ -111,7 +113,7 @@ def _scatter_add(plan: Plan, out: Buffer, x: Buffer, index: Buffer, source: Buff
     plan.scatter(out, source, index, dim, "add")
 
 
-GATHER, INDEX_SELECT = gathering("gather"), gathering("index_select")
+GATHER = gathering("gather")
 # Private, for gradients: the target is fresh and row-major, and the source has the shape of the indices.
 SCATTER_ADD_ = Op(
     "scatter_add_",
@@ -121,34 +123,20 @@ SCATTER_ADD_ = Op(
     {"x": lambda g: g, "source": lambda g, index, dim: apply(GATHER, (g, index), (dim,))},
     attrs="dim",
     mutates=1,
-    fault=_fault_of("scatter_add"),
+    fault=fault_along("scatter_add"),
 )
 
 
 @takes_out
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """For `dim` 1, `out[i, j, k] = input[i, index[i, j, k], k]`."""
-    dim = dimension("gather", dim, require_tensor("gather", input).ndim)
-    if not require_tensor("gather", index, "index").numel:  # as in PyTorch, it may then be of any shape and dtype
+    x, places = require_tensor("gather", input), require_tensor("gather", index, "index")
+    dim = dimension("gather", dim, x.ndim)
+    if not places.numel:  # as in PyTorch, it may then be of any shape and dtype
         return input[None][:0].reshape(index.shape).clone()
-    if {input.ndim, index.ndim} == {0, 1}:
+    if x.ndim + places.ndim == 1:
         return apply(GATHER, (input.reshape(-1), index.reshape(-1)), (dim,)).view(index.shape)
     return apply(GATHER, (input, index), (dim,))
-
-
-@takes_out
-def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
-    """The slices along `dim` that a vector of indices names."""
-    shape = require_tensor("index_select", input).shape
-    dim = dimension("index_select", dim, len(shape))
-    if not shape and require_tensor("index_select", index, "index").numel == 1:
-        return apply(INDEX_SELECT, (input, index.reshape(())), (dim,))
-    if require_tensor("index_select", index, "index").ndim > 1 or not shape:
-        raise IndexError(
-            f"index_select: cannot index shape {list(shape)} by shape {list(index.shape)}; expected a vector"
-        )
-    column = index.reshape(index.numel(), *[1] * (len(shape) - dim - 1))
-    return apply(INDEX_SELECT, (input, column.expand(*shape[:dim], -1, *shape[dim + 1 :])), (dim,))
 
 
 def skip_to(op: str, input: Tensor, dim: int) -> tuple[Index, int]:

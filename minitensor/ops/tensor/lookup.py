@@ -1,11 +1,13 @@
 """Reading and writing whole slices by index.
 
 These ops treat `count` dimensions, from `dim` on, as one row-major dimension that a single tensor of indices points
-into. The slices that it names have the shape `x.shape[:dim] + index.shape + x.shape[dim + count:]`.
+into. The slices that it names have the shape `x.shape[:dim] + index.shape + x.shape[dim + count:]`. `TAKE`, `INDEX_PUT`
+and `INDEX_FILL` count a negative index into a single dimension from its end.
 """
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from minitensor.base import dtypes
@@ -17,7 +19,7 @@ from minitensor.ops.common.arguments import numpy_keywords, takes_out
 from minitensor.ops.common.pointwise import Number, Operand, same_dtype
 from minitensor.ops.tensor.copies import check_fits
 from minitensor.ops.tensor.creation import arange
-from minitensor.ops.tensor.indexing import gather, out_of_bounds, require_indices
+from minitensor.ops.tensor.indexing import fault_along, gather, out_of_bounds, require_indices
 from minitensor_kernels import layout
 from minitensor_kernels.expression import Buffer, Expr, call, number, where
 from minitensor_kernels.plan import Plan
@@ -37,9 +39,11 @@ def _infer_places(index: Spec, earlier: Spec | None, *attrs: Any) -> Spec:
 def _places(plan: Plan, out: Buffer, index: Buffer, earlier: Buffer | None, caller: str, dim: int, size: int) -> None:
     if out.numel:
         wide = index.to("int64")
-        wrapped = plan.compute(where((wide < 0) & (wide >= -size), wide + size, wide), index.shape)
+        wrapped = out if earlier is None else plan.temporary("int64", index.shape)
+        plan.map({wrapped: where((wide < 0) & (wide >= -size), wide + size, wide)})
         check_range(plan, wrapped, size)
-        plan.map({out: wrapped if earlier is None else earlier * size + wrapped})
+        if earlier is not None:
+            plan.map({out: earlier * size + wrapped})
 
 
 # Checks indices, counts the negative ones from the end, and appends them as one more digit to `earlier` places.
@@ -96,8 +100,8 @@ def infer_take(x: Spec, index: Spec, dim: int, count: int) -> Spec:
     return x.like(_spliced(x.shape, dim, count, *index.shape))
 
 
-def take_slices(plan: Plan, out: Buffer, x: Buffer, index: Buffer, dim: int, count: int) -> None:
-    plan.gather(*_lined_up(plan, out, x, index, dim, count), dim)
+def take_slices(plan: Plan, out: Buffer, x: Buffer, index: Buffer, dim: int, count: int, wraps: bool = False) -> None:
+    plan.gather(*_lined_up(plan, out, x, index, dim, count), dim, wraps)
 
 
 def _bad_place(name: str, value: int, x: Spec, dim: int, count: int) -> Exception:
@@ -110,10 +114,47 @@ def _take_grad(g: Tensor, index: Tensor, specs: Sequence[Spec], dim: int, count:
 
 def taking(name: str, fault: Callable[..., Exception]) -> Op:
     """The record of an op that reads slices."""
-    return Op(name, "x index", infer_take, take_slices, {"x": _take_grad}, attrs="dim count", fault=fault)
+    kernel = partial(take_slices, wraps=True)
+    return Op(name, "x index", infer_take, kernel, {"x": _take_grad}, attrs="dim count", fault=fault)
 
 
-TAKE = taking("take", lambda value, x, index, dim, count: _bad_place("take", value, x, dim, count))
+TAKE = taking("take", lambda value, x, index, dim, count: _bad_place("index", value, x, dim, count))
+
+
+def _infer_select(x: Spec, index: Spec, dim: int) -> Spec:
+    """The indices are a vector, or are spread over the whole result."""
+    require_indices(index)
+    return x.like(index.shape if index.ndim == x.ndim else _spliced(x.shape, dim, 1, index.numel))
+
+
+def _select(plan: Plan, out: Buffer, x: Buffer, index: Buffer, dim: int) -> None:
+    if len(index.shape) < len(x.shape):
+        index = index.unsqueeze(*range(1, len(x.shape) - dim)).expand(out.shape)
+    plan.gather(out, x, index, dim)
+
+
+def _select_grad(g: Tensor, index: Tensor, specs: Sequence[Spec], dim: int) -> Tensor:
+    return apply(INDEX_ADD_, (g.new_zeros(specs[0].shape), index, g), (dim, 1, "add"))
+
+
+INDEX_SELECT = Op(
+    "index_select", "x index", _infer_select, _select, {"x": _select_grad},
+    attrs="dim", order=Order.ANY, fault=fault_along("index_select"),
+)  # fmt: skip
+
+
+@takes_out
+def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """The slices along `dim` that a vector of indices names."""
+    x, chosen = require_tensor("index_select", input), require_tensor("index_select", index, "index")
+    dim = dimension("index_select", dim, x.ndim)
+    if x.ndim and chosen.ndim < 2:
+        return apply(INDEX_SELECT, (input, index if chosen.ndim else index[None]), (dim,))
+    if x.ndim or chosen.numel != 1:
+        raise IndexError(
+            f"index_select: cannot index shape {list(x.shape)} by shape {list(chosen.shape)}; expected a vector"
+        )
+    return apply(INDEX_SELECT, (input[None], index.reshape(1)), (dim,)).view(())
 
 
 def _infer_put(x: Spec, index: Spec, source: Spec, dim: int, count: int, how: str) -> Spec:
@@ -131,10 +172,12 @@ def ready_to_write(plan: Plan, out: Buffer, x: Buffer, source: Expr) -> Buffer:
     return source if isinstance(source, Buffer) else plan.compute(source.to(out.dtype), ())
 
 
-def _put(plan: Plan, out: Buffer, x: Buffer, index: Buffer, source: Expr, dim: int, count: int, how: str) -> None:
+def _put(
+    plan: Plan, out: Buffer, x: Buffer, index: Buffer, source: Expr, dim: int, count: int, how: str, wraps: bool
+) -> None:
     slices = ready_to_write(plan, out, x, source).expand(_spliced(x.shape, dim, count, *index.shape))
     listed, indexed, index = _lined_up(plan, slices, out, index, dim, count)
-    plan.scatter(indexed, listed, index, dim, how)
+    plan.scatter(indexed, listed, index, dim, how, wraps)
 
 
 def outlasts(index: Tensor, shape: Sequence[int], writing: Op, reading: Op, attrs: tuple[int, ...]) -> Tensor:
@@ -152,7 +195,7 @@ def _source_grad(g: Tensor, index: Tensor, dim: int, count: int, how: str) -> Te
     return taken.where(stays.view(*index.shape, *[1] * (g.ndim - dim - count)), 0)
 
 
-def _putting(name: str, amp: Amp = "keep") -> tuple[Op, Op]:
+def _putting(name: str, amp: Amp = "keep", wraps: bool = False) -> tuple[Op, Op]:
     """The records of an op that writes slices: to a copy, and in place."""
 
     def kept(g: Tensor, index: Tensor, dim: int, count: int, how: str) -> Tensor:
@@ -162,7 +205,7 @@ def _putting(name: str, amp: Amp = "keep") -> tuple[Op, Op]:
         name,
         "x index source",
         _infer_put,
-        _put,
+        partial(_put, wraps=wraps),
         {"x": kept, "source": _source_grad},
         attrs="dim count how",
         numbers="source",
@@ -173,15 +216,16 @@ def _putting(name: str, amp: Amp = "keep") -> tuple[Op, Op]:
     return op, op.in_place()
 
 
-INDEX_PUT, INDEX_PUT_ = _putting("index_put", "widest")
+INDEX_PUT, INDEX_PUT_ = _putting("index_put", "widest", wraps=True)
 INDEX_COPY, INDEX_COPY_ = _putting("index_copy", "widest")
 INDEX_ADD, INDEX_ADD_ = _putting("index_add")
-INDEX_FILL, INDEX_FILL_ = _putting("index_fill")
+INDEX_FILL, INDEX_FILL_ = _putting("index_fill", wraps=True)
 
 
 def write(op: Op, x: Tensor, index: Tensor, source: Operand, attrs: tuple[Any, ...]) -> Tensor:
     """Apply an op that writes by index. Unlike a pointwise one, it cannot read the very tensor that it writes."""
-    check_fits(op.name, source, x.dtype)
+    if not isinstance(source, Tensor):
+        check_fits(op.name, source, x._spec.dtype)
     if op.mutates:
         index = index.clone() if _is_same_memory(index, x) else index
         source = source.clone() if isinstance(source, Tensor) and _is_same_memory(source, x) else source
@@ -190,23 +234,25 @@ def write(op: Op, x: Tensor, index: Tensor, source: Operand, attrs: tuple[Any, .
 
 def _is_same_memory(x: Tensor, target: Tensor) -> bool:
     """Memory that NumPy or DLPack lends may lie under two storages, so that is taken to be the same."""
-    is_lent = not (x._storage.vm.owned and target._storage.vm.owned)
-    return x._spec is target._spec and (x._storage is target._storage or is_lent)
+    if x._spec is not target._spec:
+        return False
+    return x._storage is target._storage or not (x._storage.vm.owned and target._storage.vm.owned)
 
 
 def _write_along(op: Op, input: Tensor, dim: int, index: Tensor, source: Operand, how: str) -> Tensor:
     shape = require_tensor(op.name, input).shape
     dim = dimension(op.name, dim, len(shape))
-    if require_tensor(op.name, index, "index").ndim > 1:
+    chosen = require_tensor(op.name, index, "index")
+    if chosen.ndim > 1:
         raise IndexError(f"{op.name}: expected a vector of indices, got shape {list(index.shape)}")
-    index = index.reshape(-1)
-    if op in (INDEX_FILL, INDEX_FILL_):
-        index = places(op.name, index, dim, shape[dim] if shape else 1)
-    elif (given := require_tensor(op.name, source, "source").shape or (1,)) != _spliced(shape, dim, 1, len(index)):
-        raise RuntimeError(
-            f"{op.name}: a source of shape {list(given)} does not fit {len(index)} indices into dimension {dim} "
-            f"of shape {list(shape)}"
-        )
+    index = index if chosen.ndim else index[None]
+    if op is not INDEX_FILL and op is not INDEX_FILL_:
+        given = require_tensor(op.name, source, "source").shape or (1,)
+        if given != (*shape[:dim], chosen.numel, *shape[dim + 1 :]):
+            raise RuntimeError(
+                f"{op.name}: a source of shape {list(given)} does not fit {chosen.numel} indices into dimension {dim} "
+                f"of shape {list(shape)}"
+            )
     return write(op, input, index, source, (dim, min(len(shape), 1), how))
 
 

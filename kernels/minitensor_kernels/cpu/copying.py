@@ -1,0 +1,136 @@
+"""Several copies into the pieces of one result, as joins and padding make, in one pass.
+
+The work is cut into rounds. Pieces that lie between one another each give the same share to every round, so a cache
+line of the result is finished while it is still in the cache.
+"""
+
+from collections.abc import Sequence
+
+from llvmlite import ir
+
+from minitensor_kernels import emit, layout
+from minitensor_kernels.cache import Kernel
+from minitensor_kernels.cpu import operands, target
+from minitensor_kernels.cpu.compiler import ENTRY
+from minitensor_kernels.cpu.stage import StagedPlan
+from minitensor_kernels.emit import Code, Value
+from minitensor_kernels.expression import Buffer, Expr
+from minitensor_kernels.operands import Assignments, Loop
+
+_ROUND_BYTES, _LEAST_SHARE_BYTES = 1 << 15, 1 << 12
+_WIDE, _LARGE = 16, 1 << 12  # with such rows and so many elements, `map` reads a strided source faster
+_PIECE_WORDS = 5  # before its loops
+
+
+def copy_bytes(code: Code, out: Value, source: Value, count: Value) -> None:
+    """By the widest moves that fit, of which the last overlaps the one before it. So none needs a mask."""
+
+    def move(offset: Value | int, size: int) -> None:
+        dtype, lanes = (f"uint{8 * size}", 1) if size <= 8 else ("uint64", size // 8)
+        code.store(out + offset, code.load(source + offset, dtype, lanes))
+
+    def by_moves_of(size: int) -> None:
+        with code.either(count >= size) as (fits, is_too_wide):
+            with fits:
+                if size < target.host().vector_bytes:
+                    move(0, size)
+                else:
+                    with code.loop(0, count - size, size) as offset:
+                        move(offset, size)
+                move(count - size, size)
+            with is_too_wide:
+                if size > 1:
+                    by_moves_of(size // 2)
+
+    by_moves_of(target.host().vector_bytes)
+
+
+def _loops_of_copy(out: Buffer, source: Expr | float) -> list[Loop] | None:
+    """None for what is left to `map`."""
+    if not isinstance(source, Buffer) or source.dtype != out.dtype:
+        return None
+    steps = out.byte_strides, (source if source.shape == out.shape else source.expand(out.shape)).byte_strides
+    loops = layout.coalesce(out.shape, steps, layout.memory_order(out.strides)) or [(1, (0, 0))]
+    width, (out_step, source_step) = loops[-1]
+    is_strided = out_step == out.itemsize and source_step not in (0, out_step)
+    return None if is_strided and width >= _WIDE and out.numel >= _LARGE else loops
+
+
+def add_copies(plan: StagedPlan, many: Sequence[Assignments]) -> list[Assignments]:
+    """Take over the plain copies among some independent maps, and return the others."""
+    pieces: list[tuple[Buffer, Buffer, list[Loop]]] = []
+    others = []
+    for assignments in many:
+        (out, source), *more = assignments.items()
+        loops = None if more or (pieces and out.dtype != pieces[0][0].dtype) else _loops_of_copy(out, source)
+        if loops is None or not isinstance(source, Buffer):
+            others.append(assignments)
+        elif out.numel:
+            pieces.append((out, source, loops))
+    if not pieces:
+        return others
+    item, depth = pieces[0][0].itemsize, max(2, *(len(loops) for *_, loops in pieces))
+    total = sum(out.numel for out, *_ in pieces)
+    is_interleaved = any(len(loops) > 1 or loops[0][1][0] > item for *_, loops in pieces)
+    share = max(_ROUND_BYTES, _LEAST_SHARE_BYTES * len(pieces) * is_interleaved) // item
+    rounds, before = layout.ceil_div(total, share), 0
+    arguments: list[object] = [rounds, len(pieces), depth]
+    for out, source, loops in pieces:
+        turns = (0, rounds) if is_interleaved else (before // share, layout.ceil_div(out.numel, share))
+        padded = [(1, (0, 0))] * (depth - len(loops)) + loops
+        arguments += *turns, out.numel, out.address, source.address, *operands.table(padded)
+        before += out.numel
+    plan.add_stage(Kernel("cpu.copying", "build", (item,)), arguments, total, rounds)
+    return others
+
+
+def _copy_run(code: Code, item: int, out: Value, source: Value, steps: Sequence[Value], count: Value) -> None:
+    dtype, lanes = f"uint{8 * item}", target.host().vector_bytes // item
+    is_dense = steps[0] == item
+    with code.either(is_dense & (steps[1] == item)) as (consecutive, otherwise):
+        with consecutive:
+            copy_bytes(code, out, source, count * item)
+        with otherwise, code.either(is_dense & (steps[1] == 0) & (count >= lanes)) as (uniform, strided):
+            with uniform:
+                value = code.load(source, dtype).splat(lanes)
+                with code.loop(0, count - lanes, lanes) as index:
+                    code.store(out + index * item, value)
+                code.store(out + (count - lanes) * item, value)
+            with strided, code.loop(0, count) as index:
+                code.store(out + index * steps[0], code.load(source + index * steps[1], dtype))
+
+
+def _copy_share(code: Code, item: int, piece: Value, depth: Value, first: Value, end: Value) -> None:
+    """A piece's elements from `first` up to `end`, in the order of its loops."""
+    starts, table = code.words(piece + 8 * 3, 2), piece + 8 * _PIECE_WORDS
+    width, *column_steps = code.words(table, 3)
+    height, *row_steps = code.words(table + 8 * 3, 3)
+    left, column = code.variable(end - first), code.variable(first % width)
+    row, plane = code.variable(first // width % height), code.variable(first // width // height)
+    with code.as_long_as(lambda: left.value > 0):
+        corners = operands.locate(code, starts, table + 8 * 6, depth - 2, plane.value)
+        with code.as_long_as(lambda: (left.value > 0) & (row.value < height)):
+            count = emit.least(width - column.value, left.value)
+            out, source = (
+                corner + row.value * down + column.value * along
+                for corner, down, along in zip(corners, row_steps, column_steps, strict=True)
+            )
+            _copy_run(code, item, out, source, column_steps, count)
+            left.value -= count
+            row.value += 1
+            column.value = code.value(0)
+        row.value = code.value(0)
+        plane.value += 1
+
+
+def build(item: int) -> ir.Module:
+    module = ir.Module()
+    with emit.function(module, ENTRY, 3) as (code, (args, part, parts)):
+        rounds, pieces, depth = code.words(args, 3)
+        with code.loop(rounds * part // parts, rounds * (part + 1) // parts) as now, code.loop(0, pieces) as number:
+            piece = args + 8 * 3 + number * (8 * _PIECE_WORDS + 8 * 3 * depth)
+            first_round, turns, count = code.words(piece, 3)
+            turn = now - first_round
+            with code.when((turn >= 0) & (turn < turns)):
+                _copy_share(code, item, piece, depth, count * turn // turns, count * (turn + 1) // turns)
+    return module
