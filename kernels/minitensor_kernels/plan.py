@@ -17,6 +17,7 @@ from minitensor_kernels.dtypes import ITEMSIZE, is_half
 from minitensor_kernels.epilogue import PLAIN, Epilogue, Moments
 from minitensor_kernels.expression import Buffer, Expr, Late, Number
 from minitensor_kernels.operands import Assignments, Fold, identity, steps_of
+from minitensor_kernels.quantized import Cells, Quantized, add_product_by_panels
 from minitensor_kernels.window import Window
 
 # Takes the operands in the order in which the plan declared them, then the workspace if it has one. Returns None, or
@@ -211,6 +212,19 @@ class Plan(ABC):
         with self.scope():
             self.matmul(by.out, a, by.b)
         return by.out
+
+    def matmul_quantized(
+        self, out: Buffer, a: Buffer, weight: Quantized, bias: Buffer | None, epilogue: Epilogue, transposed: bool
+    ) -> None:
+        """out[M, N] = a[M, K] @ weight[N, K].T + bias[N], or with `transposed`, a @ weight.
+
+        `out` and a are dense, and neither is empty.
+        """
+        add_product_by_panels(self, out, a, weight, bias, epilogue, transposed)
+
+    @abstractmethod
+    def run_cells(self, job: Cells) -> None:
+        """Pack or unpack a quantised weight."""
 
     @abstractmethod
     def grouped_matmul(self, out: Buffer, a: Buffer, b: Buffer, bounds: Buffer) -> None:

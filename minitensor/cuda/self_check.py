@@ -28,6 +28,7 @@ from minitensor.ops.nn.attention import scaled_dot_product_attention
 from minitensor.ops.nn.convolution import conv2d
 from minitensor.ops.nn.layer_norm import layer_norm
 from minitensor.ops.nn.loss import cross_entropy
+from minitensor.ops.nn.quantized import quantize, quantized_linear
 from minitensor.ops.random import randint, randn
 from minitensor.vm import verdicts
 from minitensor.vm.device import DeviceExecutor
@@ -69,6 +70,14 @@ def _both_ways(function: Callable[..., Tensor], inputs: Sequence[Tensor], dy: Te
 def linear(dtype: dtypes.dtype, rows: int, inputs: int, outputs: int) -> Check:
     *operands, dy = (_small_integers(dtype, *x) for x in [(rows, inputs), (outputs, inputs), (rows, outputs)])
     return Check(f"linear, {dtype.name}, {rows} rows, {inputs} to {outputs}", _both_ways(matmul.linear, operands, dy))
+
+
+def quantized(dtype: dtypes.dtype, rows: int, inputs: int, outputs: int, bits: int) -> Check:
+    """A quantised weight, with a bias."""
+    x, bias = (randn(shape).to(dtype).to("cuda") for shape in [(rows, inputs), (outputs,)])
+    weight, features = quantize(randn(outputs, inputs), bits).to("cuda"), (outputs, inputs)
+    title = f"{bits} bits, {dtype.name}, {rows} rows, {inputs} to {outputs}"
+    return Check(title, lambda: [quantized_linear(x, weight, bias, features)], _TOLERANCES[dtype])
 
 
 def convolution(
@@ -166,6 +175,9 @@ def checks_of(family: str) -> list[Check]:
         return [chain(515, 6)]
     if family == "fast_maths":
         return [functions(dtypes.float32, 4096)]
+    if family == "few_rows":  # in vectors and in elements. A layer's input gradient reads the weight the other way
+        products = linear(brain, 3, 2312, 328), linear(dtypes.float32, 1, 203, 45)
+        return [*products, quantized(half, 7, 2208, 45, 4), quantized(dtypes.float32, 1, 203, 45, 8)]
     if family == "row_kernels":  # rows that stay in registers, and long ones that are not aligned
         return [row_ops(dtypes.float32, 67, 776), row_ops(half, 5, 50257)]
     if family == "mma_epilogues":

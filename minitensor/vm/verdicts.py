@@ -25,6 +25,7 @@ from minitensor_kernels.cuda.driver import Gpu
 FAMILIES = (
     "early_starts",
     "fast_maths",
+    "few_rows",
     "fused_attention",
     "mma_epilogues",
     "row_kernels",

@@ -137,6 +137,8 @@ def test_each_check_plans_its_familys_kernels_and_the_proven_path_does_not(famil
     def is_new(kernel):
         if family == "fast_maths":
             return kernel.variant[1][-1]
+        if family == "few_rows":
+            return kernel.family == "cuda.few_rows" or kernel[:2] == ("cuda.quantized", "build_product")
         if family == "row_kernels":
             return kernel.family == "cuda.row_kernel"
         if family == "mma_epilogues":

@@ -6,12 +6,14 @@ from minitensor_kernels.cpu import (
     convolution,
     convolution_choice,
     copying,
+    few_rows,
     grouped,
     indexing,
     launcher,
     matmul,
     pointwise,
     pooling,
+    quantized,
     ranking,
     reduction,
     small_products,
@@ -22,9 +24,11 @@ from minitensor_kernels.cpu.stage import GRAIN, StagedPlan
 from minitensor_kernels.dtypes import is_float
 from minitensor_kernels.epilogue import PLAIN, Epilogue, Moments
 from minitensor_kernels.expression import Buffer
+from minitensor_kernels.few_rows import describe_few_rows
 from minitensor_kernels.operands import Assignments, Fold
 from minitensor_kernels.plan import Launch, Multiplier
 from minitensor_kernels.pooling import Pool
+from minitensor_kernels.quantized import Cells, Quantized
 from minitensor_kernels.teams import Job
 from minitensor_kernels.window import Window
 
@@ -53,6 +57,9 @@ class CpuPlan(StagedPlan):
         reduction.add_fold(self, fold, chunk, partials)
 
     def matmul(self, out: Buffer, a: Buffer, b: Buffer, bias: Buffer | None = None, epilogue: Epilogue = PLAIN) -> None:
+        if product := describe_few_rows(self, out, a, b, bias):
+            few_rows.add_product(self, product, epilogue)
+            return
         matmul.add_matmul(self, out, a, b, bias, epilogue)
 
     def multiplier(self, b: Buffer, rows: int, uses: int) -> Multiplier:
@@ -60,6 +67,17 @@ class CpuPlan(StagedPlan):
 
     def multiply(self, a: Buffer, by: Multiplier) -> Buffer:
         return small_products.multiply(self, a, by) if len(by.b.shape) == 3 else super().multiply(a, by)
+
+    def matmul_quantized(
+        self, out: Buffer, a: Buffer, weight: Quantized, bias: Buffer | None, epilogue: Epilogue, transposed: bool
+    ) -> None:
+        if transposed or a.dtype == "float64":
+            super().matmul_quantized(out, a, weight, bias, epilogue, transposed)
+        else:
+            quantized.add_product(self, out, a, weight, bias, epilogue)
+
+    def run_cells(self, job: Cells) -> None:
+        quantized.add_cells(self, job)
 
     def grouped_matmul(self, out: Buffer, a: Buffer, b: Buffer, bounds: Buffer) -> None:
         with self.narrowing(out) as wide:

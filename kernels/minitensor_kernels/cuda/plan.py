@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 from minitensor_kernels.attention import Problem
 from minitensor_kernels.cuda import (
     depthwise,
+    few_rows,
     grouped,
     indexing,
     pointwise,
     pooling,
     products,
+    quantized,
     ranking,
     reduction,
     rows,
@@ -24,8 +26,10 @@ from minitensor_kernels.depthwise import Depthwise, applies
 from minitensor_kernels.dtypes import is_float, widened
 from minitensor_kernels.epilogue import PLAIN, Epilogue, Moments
 from minitensor_kernels.expression import Buffer, Expr, number
+from minitensor_kernels.few_rows import MOST_ROWS, describe_few_rows
 from minitensor_kernels.operands import Assignments, Fold
 from minitensor_kernels.pooling import Pool
+from minitensor_kernels.quantized import Cells, Quantized
 from minitensor_kernels.teams import Job
 from minitensor_kernels.window import Window, phases
 
@@ -105,7 +109,9 @@ class CudaPlan(GridPlan):
         return product.add(epilogue)
 
     def matmul(self, out: Buffer, a: Buffer, b: Buffer, bias: Buffer | None = None, epilogue: Epilogue = PLAIN) -> None:
-        if hopper_products.takes_matmul(self, out, a):
+        if few_rows.takes(self, out, a.shape[-1]) and (product := describe_few_rows(self, out, a, b, bias)):
+            few_rows.add_product(self, product, epilogue)
+        elif hopper_products.takes_matmul(self, out, a):
             self._add_product(hopper_products.matmul(self, out, a, b, bias), epilogue)
         elif out.numel:
             self._add_product(products.matmul(self, out, a, b, bias, self._tf32_matmul), epilogue)
@@ -113,6 +119,17 @@ class CudaPlan(GridPlan):
     def matmul_of_widened(self, out: Buffer, a: Buffer, b: Buffer) -> None:
         if out.numel:
             products.matmul(self, out, a, b, None, True).add(PLAIN)
+
+    def matmul_quantized(
+        self, out: Buffer, a: Buffer, weight: Quantized, bias: Buffer | None, epilogue: Epilogue, transposed: bool
+    ) -> None:
+        if not transposed and out.shape[0] <= MOST_ROWS and few_rows.takes(self, out, weight.depth):
+            quantized.add_product(self, out, a, weight, bias, epilogue)
+        else:
+            super().matmul_quantized(out, a, weight, bias, epilogue, transposed)
+
+    def run_cells(self, job: Cells) -> None:
+        quantized.add_cells(self, job)
 
     def grouped_matmul(self, out: Buffer, a: Buffer, b: Buffer, bounds: Buffer) -> None:
         grouped.add_grouped_matmul(self, out, a, b, bounds)

@@ -8,6 +8,7 @@ from minitensor.core.parameter import Parameter
 from minitensor.core.tensor import Tensor
 from minitensor.module.module import Module
 from minitensor.nn import functional, init
+from minitensor.ops.nn.quantized import bits_of, is_quantized, quantized_linear
 from minitensor.ops.tensor.creation import empty
 
 
@@ -52,7 +53,7 @@ class _Affine(Module):
 
 
 class Linear(_Affine):
-    """`input @ weight.T + bias`, over the last dimension."""
+    """`input @ weight.T + bias`, over the last dimension. `nn.utils.quantize_` can hold the weight in 8 or 4 bits."""
 
     def __init__(
         self,
@@ -67,10 +68,14 @@ class Linear(_Affine):
         self.reset_parameters()
 
     def forward(self, input: Tensor) -> Tensor:
-        return functional.linear(input, self.weight, self.bias)
+        if is_quantized(weight := self.weight):
+            return quantized_linear(input, weight, self.bias, (self.out_features, self.in_features))
+        return functional.linear(input, weight, self.bias)
 
     def extra_repr(self) -> str:
-        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+        text = f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+        weight = self._parameters.get("weight")
+        return f"{text}, bits={bits_of(weight)}" if is_quantized(weight) else text
 
 
 class Bilinear(_Affine):

@@ -1,0 +1,128 @@
+"""Holding a model's linear layers in 8 or 4 bits."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from minitensor.base import dtypes
+from minitensor.core.parameter import Parameter, is_lazy
+from minitensor.core.tensor import Tensor
+from minitensor.module.module import Module
+from minitensor.nn.modules.attention import MultiheadAttention
+from minitensor.nn.modules.embedding import Embedding
+from minitensor.nn.modules.linear import Linear
+from minitensor.ops.common.assertions import may_hold
+from minitensor.ops.nn.quantized import BITS, Features, bits_of, is_quantized, quantize, quantized_embedding
+from minitensor.ops.tensor.creation import arange
+from minitensor_kernels.quantizing import LIMIT
+
+Model = TypeVar("Model", bound=Module)
+
+
+class QuantizedEmbedding(Embedding):
+    """What an embedding becomes when the linear layer that it is tied to is quantised."""
+
+    _like: Tensor  # an empty buffer, whose dtype follows the model's and is that of the results
+
+    def forward(self, input: Tensor) -> Tensor:
+        return quantized_embedding(input, self.weight, _features(self), self._like.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, bits={bits_of(self.weight)}"
+
+
+def _features(layer: Any) -> Features:
+    if isinstance(layer, Linear):
+        return layer.out_features, layer.in_features
+    return layer.num_embeddings, layer.embedding_dim
+
+
+def _holders(caller: str, model: Module) -> list[dict[str, Any]]:
+    """For each tensor that is some module's weight, all the modules that hold it, by path. The tensors are not kept."""
+    if not isinstance(model, Module):
+        raise TypeError(f"{caller}: expected an nn.Module, not {type(model).__name__}")
+    holders, odd = defaultdict[int, dict[str, Any]](dict), set[int]()
+    for path, module in model.named_modules(remove_duplicate=False):
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if name == "weight" and isinstance(tensor, Parameter):
+                holders[id(tensor)][path] = module
+            else:
+                odd.add(id(tensor))
+    return [layers for key, layers in holders.items() if key not in odd]
+
+
+def _can_read_codes(layer: Module) -> bool:
+    """A `forward` of its own may expect floats."""
+    if type(layer) is Embedding:
+        return layer.max_norm is None
+    return isinstance(layer, Linear) and type(layer).forward is Linear.forward
+
+
+def _excluded(model: Module, exclude: Iterable[str]) -> set[Module]:
+    modules, found = dict(model.named_modules(remove_duplicate=False)), set[Module]()
+    for name in [exclude] if isinstance(exclude, str) else exclude:
+        if not (matches := [module for path, module in modules.items() if f".{path}".endswith(f".{name}")]):
+            raise ValueError(f"quantize_: exclude has {name!r}, which names no module of this {type(model).__name__}")
+        found.update(inner for module in matches for inner in module.modules())
+    return found | {module.out_proj for module in modules.values() if isinstance(module, MultiheadAttention)}
+
+
+def _quantize_shared(layers: dict[str, Any], bits: int) -> None:
+    path, weight = next((path, layer.weight.detach()) for path, layer in layers.items())
+    if weight.numel() and not may_hold((weight.amax().float() < LIMIT) & (weight.amin().float() > -LIMIT)):
+        raise ValueError(f"quantize_: the weight of {path or 'the layer'} has a NaN, or a value beyond {LIMIT:.0e}")
+    embeddings = [layer for layer in layers.values() if isinstance(layer, Embedding)]
+    codes, like = Parameter(quantize(weight, 8 if embeddings else bits), requires_grad=False), weight.new_empty(0)
+    for layer in embeddings:
+        layer.register_buffer("_like", like, persistent=False)
+        layer.__class__ = QuantizedEmbedding
+    for layer in layers.values():
+        layer.weight = codes
+
+
+def quantize_(model: Model, bits: int = 8, *, exclude: Iterable[str] = ()) -> Model:
+    """Replace the weight of each `nn.Linear` by frozen codes of 8 or 4 bits with their scales, one at a time.
+
+    Each `weight` becomes an int8 parameter of another shape, so a layer whose weight other code reads must be named in
+    `exclude`, by its path or the end of it. A weight that is tied to an `nn.Embedding` stays tied, and takes 8 bits.
+    Weights that are quantised already are left as they are. Returns the model.
+    """
+    if type(bits) is not int or bits not in BITS:
+        raise ValueError(f"quantize_: bits must be 8 or 4, not {bits!r}")
+    holders, excluded, chosen = _holders("quantize_", model), _excluded(model, exclude), []
+    for layers in holders:
+        path, first = next(iter(layers.items()))
+        is_linear = any(isinstance(layer, Linear) and layer not in excluded for layer in layers.values())
+        if is_linear and is_lazy(first.weight):
+            raise ValueError(f"quantize_: {path or 'the layer'} is lazy, and has no weight yet; call the model first")
+        if is_linear and all(_can_read_codes(layer) and layer not in excluded for layer in layers.values()):
+            if any(layer.weight.shape != _features(layer) for layer in layers.values()) and not is_quantized(
+                first.weight
+            ):
+                raise ValueError(f"quantize_: the weight of {path or 'the layer'} does not have the layer's sizes")
+            chosen += [layers] * first.weight.is_floating_point()
+    for layers in chosen:
+        _quantize_shared(layers, bits)
+    return model
+
+
+def dequantize_(model: Model, dtype: dtypes.dtype | None = None) -> Model:
+    """Give each quantised layer a frozen weight of floats again, with the values that its codes stand for.
+
+    The dtype is by default that of the model's first floating-point parameter, or else the default. Returns the model.
+    """
+    holders = _holders("dequantize_", model)
+    dtype = dtype or next((x.dtype for x in model.parameters() if x.is_floating_point()), dtypes.get_default_dtype())
+    if not (isinstance(dtype, dtypes.dtype) and dtype.is_floating_point):
+        raise TypeError(f"dequantize_: expected a floating-point dtype, not {dtype!r}")
+    for layers in holders:
+        first = next(iter(layers.values()))
+        if isinstance(first, Linear | Embedding) and is_quantized(first.weight):
+            rows = arange(_features(first)[0], device=first.weight.device)
+            weight = Parameter(quantized_embedding(rows, first.weight, _features(first), dtype), requires_grad=False)
+            for layer in layers.values():
+                layer.weight = weight
+                if isinstance(layer, QuantizedEmbedding):
+                    del layer._like
+                    layer.__class__ = Embedding
+    return model
