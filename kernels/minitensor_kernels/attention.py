@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # Short blocks skip more of a causal mask, and long ones read the keys less often.
 _LEAST_ROWS, _MOST_ROWS, _WANTED_BLOCKS = 64, 256, 8
 # Below these exponents a weight counts as zero. Subnormal numbers would slow a processor a hundredfold.
-_NEGLIGIBLE = {"float32": -80.0, "float64": -700.0}
+NEGLIGIBLE = {"float32": -80.0, "float64": -700.0}
 
 Box = tuple[tuple[int, int], ...]  # a start and a size for each of the first dimensions
 
@@ -74,7 +74,7 @@ def _slabs(batch: Sequence[int], most_heads: int) -> Iterator[Box]:
 
 
 def _exp(x: Expr) -> Expr:
-    is_negligible = x < _NEGLIGIBLE[x.dtype]
+    is_negligible = x < NEGLIGIBLE[x.dtype]
     return where(is_negligible, 0, call("exp", where(is_negligible, 0, x)))
 
 

@@ -1,7 +1,6 @@
 """The fused kernels of attention, against the CPU's tiled attention in float64."""
 
 import math
-from typing import NamedTuple
 
 import pytest
 
@@ -12,39 +11,12 @@ from minitensor.nn.functional import scaled_dot_product_attention
 from minitensor.vm import executor
 from minitensor_kernels.cuda import inspection, toolchain
 from minitensor_kernels.cuda.attention import tiling
-from tests.support import assert_close, assert_same, bits, to_array
+from tests.kernels.attention_cases import Case, assert_agree
+from tests.support import assert_same, bits
 
 slow = pytest.mark.slow
 DTYPES = {"wgmma": flow.bfloat16, "mma": flow.float16, "fma": flow.float32}
 each_engine = pytest.mark.parametrize("engine", DTYPES, indirect=True)
-
-
-class Case(NamedTuple):
-    queries: int
-    keys: int
-    is_causal: bool = False
-    width: int = 64
-    value_width: int = 0
-    heads: int = 1
-    key_heads: int = 0
-    scale: float | None = None
-    dropout_p: float = 0.0
-
-    def inputs(self, dtype, batch=1):
-        """q, k, v and the result's gradient."""
-        heads, values = (self.heads, self.key_heads or self.heads), self.value_width or self.width
-        shapes = [(heads[0], self.queries, self.width), (heads[1], self.keys, self.width)]
-        shapes += [(heads[1], self.keys, values), (heads[0], self.queries, values)]
-        return [flow.randn(batch, *shape).to(dtype) for shape in shapes]
-
-    def step(self, q, k, v, dout, mask=None):
-        """The result, and the three gradients."""
-        leaves = [x.detach().requires_grad_() for x in (q, k, v)]
-        flow.manual_seed(1)
-        out = scaled_dot_product_attention(
-            *leaves, mask, self.dropout_p, self.is_causal, scale=self.scale, enable_gqa=True
-        )
-        return [out.detach(), *flow.autograd.grad(out, leaves, dout)]
 
 
 @pytest.fixture
@@ -56,13 +28,6 @@ def engine(request, cuda, monkeypatch):
     executor.prepared.clear()
     yield DTYPES[request.param]
     executor.prepared.clear()
-
-
-def assert_agree(actual, expected, dtype):
-    """Within a few roundings of each result's largest element."""
-    for x, y in zip(actual, expected, strict=True):
-        roundings = 16 if dtype == flow.float32 else 2
-        assert_close(x.cpu().double(), to_array(y), 0, roundings * finfo(dtype).eps * max(y.abs().max().item(), 1))
 
 
 def check(case, dtype, mask=None, batch=1):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from minitensor_kernels.attention import Problem
 from minitensor_kernels.cpu import (
     convolution,
     convolution_choice,
@@ -20,6 +21,7 @@ from minitensor_kernels.cpu import (
     teams,
     threads,
 )
+from minitensor_kernels.cpu.attention.planning import FusedAttention
 from minitensor_kernels.cpu.stage import GRAIN, StagedPlan
 from minitensor_kernels.dtypes import is_float
 from minitensor_kernels.epilogue import PLAIN, Epilogue, Moments
@@ -110,6 +112,28 @@ class CpuPlan(StagedPlan):
 
     def convolve_weight_grad(self, dweight: Buffer, dy: Buffer, x: Buffer, window: Window, groups: int) -> None:
         convolution_choice.add_weight_grad(self, dweight, dy, x, window, groups)
+
+    def attention(self, out: Buffer, log_sums: Buffer, problem: Problem) -> None:
+        if fused := FusedAttention.of(self, problem):
+            fused.forward(out, log_sums)
+        else:
+            super().attention(out, log_sums, problem)
+
+    def attention_grad(
+        self,
+        dq: Buffer,
+        dk: Buffer,
+        dv: Buffer,
+        dout: Buffer,
+        out: Buffer,
+        log_sums: Buffer,
+        problem: Problem,
+        dmask: Buffer | None = None,
+    ) -> None:
+        if fused := FusedAttention.of(self, problem):
+            fused.backward((dq, dk, dv), dmask, dout, out, log_sums)
+        else:
+            super().attention_grad(dq, dk, dv, dout, out, log_sums, problem, dmask)
 
     def _add_pool(self, job: Pool) -> None:
         pooling.add_pool(self, job)

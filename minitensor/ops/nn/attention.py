@@ -29,16 +29,16 @@ def _lying_like(x: Spec, width: int) -> Spec:
     return make_spec(shape, x.dtype, x.device, layout.dense_strides(shape, order))
 
 
-def _one_for_each_group(batch: tuple[int, ...]) -> tuple[int, ...]:
-    """The batch of keys and values that are shared along the queries' last dimension of heads."""
-    return batch and (*batch[:-1], 1)
+def _shares_heads(q: Sequence[int], k: Sequence[int]) -> bool:
+    """Whether the shapes have one batch, and each head of k serves as many neighbouring heads of q."""
+    return len(q) == len(k) > 2 and q[:-3] == k[:-3] and k[-3] > 0 and q[-3] % k[-3] == 0
 
 
 def _infer(q: Spec, k: Spec, v: Spec, mask: Spec | None, *_: Any) -> tuple[Spec, Spec]:
     same_dtype(query=q, key=k, value=v)
     kind, scores = floats_only(q), (*q.shape[:-1], k.shape[-2])
-    batches = q.shape[:-2], _one_for_each_group(q.shape[:-2])
-    if k.shape[:-2] not in batches or k.shape[-1] != q.shape[-1] or k.shape[:-1] != v.shape[:-1]:
+    has_heads = k.shape[:-2] == q.shape[:-2] or _shares_heads(q.shape, k.shape)
+    if not has_heads or k.shape[-1] != q.shape[-1] or k.shape[:-1] != v.shape[:-1]:
         raise RuntimeError(
             "expected a query [..., L, E], a key [..., S, E] and a value [..., S, V], "
             f"got {list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
@@ -55,14 +55,43 @@ def _infer_grad(dy: Spec, out: Spec, log_sums: Spec, q: Spec, k: Spec, v: Spec, 
     return *(_lying_like(x, x.shape[-1]) for x in (q, k, v)), mask.like() if wants_mask else q.like((0,))
 
 
-def _problem(arguments: Sequence[Any]) -> Problem:
+def _groups(q: Sequence[int], k: Sequence[int]) -> int | None:
+    """The heads of k, unless they broadcast to those of q."""
+    return k[-3] if len(k) > 2 and k[-3] not in (1, q[-3]) else None
+
+
+def _in_groups(buffers: Sequence[Any], groups: int | None) -> Sequence[Any]:
+    """Each [..., heads, L, E] as [..., groups, heads / groups, L, E], which is how a plan takes shared heads."""
+
+    def split(x: Buffer, groups: int) -> Buffer:
+        (*batch, heads, rows, columns), (*steps, step, row_step, column_step) = x.shape, x.strides
+        outer, inner = (1, 1) if heads == 1 else (groups, heads // groups)
+        strides = *steps, step * inner, step, row_step, column_step
+        return Buffer(x.dtype, (*batch, outer, inner, rows, columns), strides, x.address)
+
+    return [x and split(x, groups) for x in buffers] if groups else buffers
+
+
+def _problem(arguments: Sequence[Any]) -> tuple[Problem, int | None]:
     q, k, v, mask, scale, *dropout, is_causal = arguments
-    return Problem(q, k, v, mask, scale, Dropout(*dropout) if dropout[0] else None, is_causal)
+    groups = _groups(q.shape, k.shape)
+    q, k, v, mask = _in_groups((q, k, v, mask), groups)
+    return Problem(q, k, v, mask, scale, Dropout(*dropout) if dropout[0] else None, is_causal), groups
+
+
+def _forward(plan: Plan, out: Buffer, log_sums: Buffer, *arguments: Any) -> None:
+    problem, groups = _problem(arguments)
+    out, log_sums = _in_groups((out, log_sums), groups)
+    plan.attention(out, log_sums, problem)
 
 
 def _backward(plan: Plan, dq: Buffer, dk: Buffer, dv: Buffer, dmask: Buffer, *rest: Any) -> None:
     dy, out, log_sums, *arguments, wants_mask = rest
-    plan.attention_grad(dq, dk, dv, dy, out, log_sums, _problem(arguments), dmask if wants_mask else None)
+    problem, groups = _problem(arguments)
+    dq, dk, dv, dy, out, log_sums, dmask = _in_groups(
+        (dq, dk, dv, dy, out, log_sums, dmask if wants_mask else None), groups
+    )
+    plan.attention_grad(dq, dk, dv, dy, out, log_sums, problem, dmask)
 
 
 def _cost(q: Spec, k: Spec, v: Spec, is_causal: bool) -> int:
@@ -94,6 +123,12 @@ def attention_weights(q: Tensor, k: Tensor, mask: Tensor | None, scale: float, i
     return scores.masked_fill(is_blind, 0).softmax(-1).masked_fill(is_blind, 0)
 
 
+def _repeated(x: Tensor, heads: int) -> Tensor:
+    """Each head as often as makes this many."""
+    *batch, own, length, width = x.shape
+    return x.unsqueeze(-3).expand(*batch, own, heads // own, length, width).reshape(*batch, heads, length, width)
+
+
 def _grads(
     g: Tensor,
     out: Tensor,
@@ -122,17 +157,22 @@ def _grads(
         return x if p is None else apply(DROPOUT, (x, *dropout))
 
     g, q, k, v = map(widen, (g, q, k, v))
+    if groups := _groups(q.shape, k.shape):
+        k, v = (_repeated(x, q.shape[-3]) for x in (k, v))
     weights = attention_weights(q, k, mask, scale, is_causal)
     dweights = dropped(g @ v.mT)
     dscores = weights * (dweights - (dweights * weights).sum(-1, keepdim=True))
-    return dscores @ k * scale, dscores.mT @ q * scale, dropped(weights).mT @ g, dscores if wants_mask else None
+    dk, dv = dscores.mT @ q * scale, dropped(weights).mT @ g
+    if groups:
+        dk, dv = (x.unflatten(-3, (groups, x.shape[-3] // groups)).sum(-3) for x in (dk, dv))
+    return dscores @ k * scale, dk, dv, dscores if wants_mask else None
 
 
 ATTENTION = Op(
     _NAME,
     f"q k v mask scale {_DROPOUT}",
     _infer,
-    lambda plan, out, log_sums, *arguments: plan.attention(out, log_sums, _problem(arguments)),
+    _forward,
     {"q k v mask": _grads},
     attrs="is_causal",
     outputs="out log_sums",
@@ -143,22 +183,27 @@ ATTENTION = Op(
 )
 
 
-def _in_groups(x: Tensor, groups: int) -> Tensor:
-    """[..., heads, L, E] as [..., groups, heads / groups, L, E]. Fewer heads than groups are repeated."""
-    *batch, heads, length, width = x.shape
-    if 1 < heads < groups:
-        repeated = x.unsqueeze(-3).expand(*batch, heads, groups // heads, length, width)
-        return repeated.reshape(*batch, groups, 1, length, width)
-    return x.unsqueeze(-3) if heads == 1 else x.view(*batch, groups, heads // groups, length, width)
-
-
-def _group_count(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> int:
-    shapes = [list(x.shape) for x in (query, key, value)]
-    if min(map(len, shapes)) < 3 or any(not shape[-3] or shapes[0][-3] % shape[-3] for shape in shapes):
-        raise RuntimeError(f"{_NAME}: with enable_gqa, the key's and value's heads must divide the query's: {shapes}")
-    if mask is not None and mask.ndim > 2 and mask.shape[-3] not in (1, query.shape[-3]):
-        raise RuntimeError(f"{_NAME}: attn_mask of shape {list(mask.shape)} does not fit {query.shape[-3]} heads")
-    return math.lcm(key.shape[-3], value.shape[-3])
+def _broadcast(tensors: Sequence[Tensor], enable_gqa: bool) -> list[Tensor]:
+    """The query, the key and the value with one batch. The last two keep their heads if those are shared."""
+    (query, key, value), shapes = tensors, [list(x.shape) for x in tensors]
+    if min(map(len, shapes)) < 2:
+        raise RuntimeError(f"{_NAME}: query, key and value need at least 2 dimensions, got shapes {shapes}")
+    heads = [shape[-3:-2] for shape in shapes]
+    is_grouped = enable_gqa and not heads[0] == heads[1] == heads[2]
+    if is_grouped:
+        if not all(heads) or any(not count or heads[0][0] % count for (count,) in heads):
+            raise RuntimeError(
+                f"{_NAME}: with enable_gqa, the key's and value's heads must divide the query's: {shapes}"
+            )
+        key, value = (_repeated(x, math.lcm(*heads[1], *heads[2])) for x in (key, value))
+    own = 3 if is_grouped else 2
+    try:
+        batch = layout.broadcast_shapes(*(shape[:-own] for shape in shapes))
+    except ValueError:
+        raise RuntimeError(f"{_NAME}: the batches and heads of shapes {shapes} do not broadcast") from None
+    is_shared = batch and not is_grouped and all(count in ([], [1]) for count in heads[1:])
+    pairs = zip((query, key, value), (batch, *[(*batch[:-1], 1) if is_shared else batch] * 2), strict=True)
+    return [x if x.shape[:-own] == sizes else x.expand(*sizes, *x.shape[-own:]) for x, sizes in pairs]
 
 
 def scaled_dot_product_attention(
@@ -178,34 +223,19 @@ def scaled_dot_product_attention(
     that sees none gives zeros. `scale` defaults to 1 / sqrt(E). With `enable_gqa`, neighbouring heads of the query
     share a head of the key and the value.
     """
-    named = {"query": query, "key": key, "value": value}
-    shapes = [list(require_tensor(_NAME, x, name).shape) for name, x in named.items()]
-    if attn_mask is not None:
-        require_tensor(_NAME, attn_mask, "attn_mask")
-    if min(map(len, shapes)) < 2:
-        raise RuntimeError(f"{_NAME}: query, key and value need at least 2 dimensions, got shapes {shapes}")
-    p = float(as_number(_NAME, dropout_p))
-    if not 0 <= p <= 1:
-        raise ValueError(f"{_NAME}: dropout_p must be between 0 and 1, got {dropout_p}")
-    scale = 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else float(as_number(_NAME, scale))
-    tensors, mask = [query, key, value], attn_mask
-    is_grouped = enable_gqa and not shapes[0][-3:-2] == shapes[1][-3:-2] == shapes[2][-3:-2]
-    if is_grouped:
-        groups = _group_count(query, key, value, mask)
-        tensors = [_in_groups(x, groups) for x in tensors]
-        mask = mask if mask is None or mask.ndim < 3 else _in_groups(mask, groups)
-    try:
-        batch = layout.broadcast_shapes(*(x.shape[:-2] for x in tensors))
-    except ValueError:
-        raise RuntimeError(f"{_NAME}: the batches and heads of shapes {shapes} do not broadcast") from None
-    is_shared = all(x.shape[-3:-2] in ((), (1,)) for x in tensors[1:])
-    batches = [batch, *[_one_for_each_group(batch) if is_shared else batch] * 2]
-    tensors = [
-        x if x.shape[:-2] == sizes else x.expand(*sizes, *x.shape[-2:])
-        for x, sizes in zip(tensors, batches, strict=True)
-    ]
-    while mask is not None and mask.ndim < len(batch) + 2:
-        mask = mask.unsqueeze(0)
-    dropout = (p, 1 / (1 - p) if p < 1 else 0.0, *default_generator._draw(query.device)) if p else (None,) * 4
-    out: Tensor = apply(ATTENTION, (*tensors, mask, scale, *dropout), (bool(is_causal),))[0]
-    return out.flatten(-4, -3) if is_grouped else out
+    if not (isinstance(query, Tensor) and isinstance(key, Tensor) and isinstance(value, Tensor)):
+        for name, x in {"query": query, "key": key, "value": value}.items():
+            require_tensor(_NAME, x, name)
+    q, k, v = query._spec.shape, key._spec.shape, value._spec.shape
+    if not (len(q) > 2 and k[:-2] == v[:-2] and (q[:-2] == k[:-2] or (enable_gqa and _shares_heads(q, k)))):
+        query, key, value = _broadcast((query, key, value), enable_gqa)
+    if attn_mask is not None and (missing := query.ndim - require_tensor(_NAME, attn_mask, "attn_mask").ndim) > 0:
+        attn_mask = attn_mask.view(*[1] * missing, *attn_mask.shape)
+    scale = 1 / math.sqrt(q[-1] or 1) if scale is None else float(as_number(_NAME, scale))
+    dropout: tuple[Any, ...] = (None,) * 4
+    if p := float(as_number(_NAME, dropout_p)):
+        if not 0 <= p <= 1:
+            raise ValueError(f"{_NAME}: dropout_p must be between 0 and 1, got {dropout_p}")
+        dropout = p, 1 / (1 - p) if p < 1 else 0.0, *default_generator._draw(query.device)
+    out: Tensor = apply(ATTENTION, (query, key, value, attn_mask, scale, *dropout), (bool(is_causal),))[0]
+    return out

@@ -55,7 +55,7 @@ REFUSALS = [
     refusal(r"\[3, 4\], \[3, 4\] and \[2, 4\]", (3, 4), (3, 4), (2, 4)),
     refusal(r"\[4, 3, 4\], \[2, 3, 4\].*broadcast", (4, 3, 4), (2, 3, 4), (2, 3, 4)),
     refusal(r"divide.*\[4, 3, 4\], \[3, 3, 4\]", (4, 3, 4), (3, 3, 4), (3, 3, 4), enable_gqa=True),
-    refusal(r"\[2, 3, 3\].*4 heads", (4, 3, 4), (2, 3, 4), (2, 3, 4), enable_gqa=True, attn_mask=lambda: ones(2, 3, 3)),
+    refusal(r"\[2, 3, 3\].*\[4, 3", (4, 3, 4), (2, 3, 4), (2, 3, 4), enable_gqa=True, attn_mask=lambda: ones(2, 3, 3)),
     refusal(r"attn_mask.*3, 2\].*\[2, 3, 3\]", attn_mask=lambda: ones(3, 2)),
     refusal(r"attn_mask.*\[2, 2, 3, 3\]", attn_mask=lambda: ones(2, 2, 3, 3)),
     refusal("attn_mask.*int64", attn_mask=lambda: ones(3, 3, dtype="int64")),
