@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import heapq
+import functools
 import threading
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from minitensor.autograd import observing, tallies
@@ -14,11 +14,14 @@ from minitensor.base.forking import fork_safe
 from minitensor.base.spec import Spec
 from minitensor.core import history
 from minitensor.core.apply import apply
+from minitensor.core.batching import batched_like
 from minitensor.core.node import AccumulateGrad, Edge, Node
 from minitensor.core.op_node import OpNode
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor, require_tensor, wrap
 from minitensor.core.views import CopySlices, edge_of
+from minitensor.ops.math.arithmetic import ADD, ADD_
+from minitensor.ops.tensor.creation import FULL
 from minitensor.ops.tensor.indexing import SLICE
 from minitensor.ops.tensor.views import PERMUTE, VIEW
 from minitensor.vm.copies import CLONE, CONTIGUOUS
@@ -31,15 +34,25 @@ _SMALL_PART = 16  # the whole is at least this many times as large
 _MOST_VIEWS_SKIPPED = 4
 _LEAST_IN_A_LOOP = 3  # slices, each of the last. Fewer are as quick with zeros of their own
 
+_MANY = list, tuple, Iterable
+
+_sequence_of = attrgetter("sequence")
 _accumulating = fork_safe(threading.RLock())
 
 
-@dataclass(slots=True)
-class _Gradient:
-    tensor: Tensor
-    # Nothing else can see its memory, so it may be added to in place, or become a `grad` without a copy.
-    is_private: bool
-    is_tally: bool = False  # parts' gradients are being added into it, and no recorded op has saved it
+# A gradient is private if nothing else can see its memory, so that it may be added to in place, or become a `grad`
+# without a copy. A tally is private too: parts' gradients are being added into it, and no recorded op has saved it.
+_SHARED, _PRIVATE, _TALLY = range(3)
+_Gradient = tuple[Tensor, int]  # a plain tuple, as one is made for each edge
+
+
+@functools.lru_cache(maxsize=1024)
+def _broadcast_dims(given: tuple[int, ...], shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """Those along which a shape was stretched to the given one. None if it cannot have been."""
+    added = len(given) - len(shape)
+    if added < 0 or any(size not in (1, found) for size, found in zip(shape, given[added:], strict=True)):
+        return None
+    return *range(added), *(dim for dim, size in enumerate(shape, added) if size != given[dim])
 
 
 def _fit(gradient: Tensor, spec: Spec, source: Node) -> Tensor:
@@ -50,15 +63,13 @@ def _fit(gradient: Tensor, spec: Spec, source: Node) -> Tensor:
             raise RuntimeError(f"{source.name()} gave a gradient on {gradient.device} for an input on {spec.device}")
         gradient = gradient.to(spec.device)
     if shape != spec.shape:
-        added = len(shape) - spec.ndim
-        if added < 0 or any(size not in (1, given) for size, given in zip(spec.shape, shape[added:], strict=True)):
+        if (dims := _broadcast_dims(shape, spec.shape)) is None:
             raise RuntimeError(
                 f"{source.name()} gave a gradient of shape {list(shape)} for an input of shape {list(spec.shape)}"
             )
-        stretched = [dim for dim, size in enumerate(spec.shape, added) if size != shape[dim]]
         if gradient._spec.dtype.itemsize < spec.dtype.itemsize:
             gradient = gradient.to(spec.dtype)
-        gradient = gradient.sum([*range(added), *stretched], keepdim=True).view(spec.shape)
+        gradient = apply(VIEW, (gradient.sum(dims, True),), (spec.shape,))
     return gradient if gradient._spec.dtype is spec.dtype else gradient.to(spec.dtype)
 
 
@@ -73,33 +84,33 @@ def _is_small(part: Spec, whole: Spec) -> bool:
 
 
 def _as(dtype: dtypes.dtype, gradient: _Gradient) -> _Gradient:
-    return gradient if gradient.tensor._spec.dtype is dtype else _Gradient(gradient.tensor.to(dtype), True)
+    return gradient if gradient[0]._spec.dtype is dtype else (gradient[0].to(dtype), _PRIVATE)
 
 
-def _sum(first: _Gradient, second: _Gradient) -> _Gradient:
+def _sum(first: _Gradient, second: _Gradient) -> Tensor:
     """In the dtype of the first."""
     if not mode.current().grad_enabled:
-        for target, other in ((first, second), (second, first)):
-            spec = target.tensor._spec
-            if target.is_private and spec.is_contiguous and spec.dtype is first.tensor._spec.dtype:
-                return _Gradient(history.detach(target.tensor).add_(other.tensor), True)
-    return _Gradient(first.tensor + second.tensor, True)
+        for (target, is_private), (other, _) in ((first, second), (second, first)):
+            if is_private and target._spec.is_contiguous and target._spec.dtype is first[0]._spec.dtype:
+                return apply(ADD_, (history.detach(target), other))
+    return apply(ADD, (first[0], second[0]))
 
 
-def _accumulate(tensor: Tensor, gradient: _Gradient, seeds: Collection[Storage]) -> None:
+def _accumulate(tensor: Tensor, new: Tensor, is_private: int, seeds: Collection[Storage]) -> None:
     """Add to `tensor.grad`, which is row-major and shares its memory with nothing. The `seeds` stay as they are."""
-    new, recording = gradient.tensor, mode.current().grad_enabled
-    mode.current().interceptor.on_accumulate(tensor)
+    current = mode.current()
+    recording = current.grad_enabled
+    current.interceptor.on_accumulate(tensor)
     with _accumulating:
-        if tensor._grad is not None:
-            if recording or tensor._grad.requires_grad or tensor._grad._storage in seeds:
-                tensor.grad = tensor._grad + new
+        if (grad := tensor._grad) is not None:
+            if recording or edge_of(grad) or grad._storage in seeds:
+                tensor.grad = grad + new
             else:
-                tensor._grad.add_(new)
+                apply(ADD_, (grad, new))
             return
         vm = new._storage.vm
         fills_storage = new._spec.is_contiguous and vm.tag is None and vm.nbytes == new._spec.extent
-        takeable = gradient.is_private and fills_storage and not recording
+        takeable = is_private and fills_storage and not recording
         tensor._grad = grad = wrap(new._spec, new._storage) if takeable else apply(CONTIGUOUS, (new,))
         if recording:
             grad._storage.keep()
@@ -108,11 +119,10 @@ def _accumulate(tensor: Tensor, gradient: _Gradient, seeds: Collection[Storage])
 def _after_hooks(node: Node, index: int, gradient: _Gradient) -> _Gradient:
     for place, hook in list((node.hooks or {}).values()):
         if place == index:
-            given = gradient.tensor
-            returned = hook(given)
+            returned = hook(given := gradient[0])
             if returned is not None and require_tensor("hook", returned, "its result").like() is not given._spec.like():
                 raise RuntimeError(f"a hook replaced a {given._spec} gradient with a {returned._spec} one")
-            gradient = _Gradient(given if returned is None else returned, False)
+            gradient = given if returned is None else returned, _SHARED
     return gradient
 
 
@@ -123,52 +133,62 @@ class _Pass:
         self, roots: Sequence[Edge], wanted: Collection[Edge] | None, retain_graph: bool, fills_grads: bool
     ) -> None:
         self._wanted, self._retain_graph, self._fills_grads = wanted, retain_graph, fills_grads
-        self._on_visit, self._detector = mode.current().interceptor.on_visit, mode.current().interceptor.detector
-        self._arrived: dict[Node, dict[int, _Gradient]] = {}
-        self._nestings = tallies.Nestings()
+        interceptor = mode.current().interceptor
+        self._on_visit, self._detector = interceptor.on_visit, interceptor.detector
+        self._arrived: dict[Edge, _Gradient] = {}
+        self._nestings: tallies.Nestings | None = None
         self._looked_up: set[Edge] = set()
-        self._roots = {node for node, _ in roots}
         self._seeds: set[Storage] = set()
         self.captured: dict[Edge, Tensor] = {}
         self._observer = observing.backward_observer if fills_grads else None
+        self._waiting: dict[Node, int] = {}  # how many edges into each node have yet to be passed
+        self._needs: dict[Node, tuple[bool, ...]] = {}  # if only some edges are wanted
         # No node that is older than all the wanted ones leads to any. But an observer is shown the whole graph.
-        self._oldest = 0 if wanted is None or self._observer else min(node.sequence for node, _ in wanted)
-        self._waiting = self._count_consumers()
-        self._useful = None if wanted is None else self._leading_to(wanted)
+        oldest = 0 if wanted is None or self._observer else min([node.sequence for node, _ in wanted])
+        self._order = self._survey(roots, oldest)
+        if wanted is not None:
+            self._keep_to(wanted)
 
-    def _count_consumers(self) -> dict[Node, int]:
-        counts, unvisited = dict.fromkeys(self._roots, 0), list(self._roots)
-        while unvisited:
-            node = unvisited.pop()
-            for edge in node.edges if node.sequence >= self._oldest else ():
-                if edge is not None:
-                    if edge[0] not in counts:
-                        counts[edge[0]] = 0
-                        unvisited.append(edge[0])
-                    counts[edge[0]] += 1
-        return counts
+    def _survey(self, roots: Sequence[Edge], oldest: int) -> list[Node]:
+        """Count each node's consumers, and list the nodes from the earliest. A leaf goes with its last consumer."""
+        waiting, order = self._waiting, []
+        for node, _ in roots:
+            if node not in waiting and node.sequence >= oldest:
+                order.append(node)
+            waiting[node] = 0
+        for node in order:  # which grows
+            for edge in node.edges:
+                if edge is None:
+                    continue
+                if (source := edge[0]) in waiting:
+                    waiting[source] += 1
+                else:
+                    waiting[source] = 1
+                    if source.edges and source.sequence >= oldest:
+                        order.append(source)
+        order.sort(key=_sequence_of)
+        return order
 
-    def _leading_to(self, wanted: Collection[Edge]) -> set[Node]:
+    def _keep_to(self, wanted: Collection[Edge]) -> None:
         useful = {node for node, _ in wanted}
-        for node in sorted(self._waiting, key=lambda node: node.sequence):
-            if node.sequence > self._oldest and any(edge and edge[0] in useful for edge in node.edges):
+        for node in self._order:
+            needs = []
+            for edge in node.edges:
+                needs.append(edge is not None and edge[0] in useful)
+            if True in needs:
                 useful.add(node)
-        return useful
+            self._needs[node] = tuple(needs)
 
     def seed(self, root: Edge, gradient: Tensor) -> None:
         self._seeds.add(gradient._storage)
-        self._deliver(root, _Gradient(gradient, False))
+        self._deliver(root, (gradient, _SHARED))
 
     def _deliver(self, edge: Edge, gradient: _Gradient) -> None:
-        node, index = edge
-        if (slots := self._arrived.get(node)) is None:
-            self._arrived[node] = {index: gradient}
-        elif (total := slots.get(index)) is None:
-            slots[index] = gradient
-        else:
-            if self._waiting[node] > 1 or _narrows(node):  # a sum in half precision is rounded once, if at all
-                total = _as(dtypes.widened(total.tensor._spec.dtype), total)
-            slots[index] = _sum(total, gradient)
+        if (total := self._arrived.get(edge)) is not None:
+            if self._waiting[edge[0]] > 1 or _narrows(edge[0]):  # a sum in half precision is rounded once, if at all
+                total = _as(dtypes.widened(total[0]._spec.dtype), total)
+            gradient = _sum(total, gradient), _PRIVATE
+        self._arrived[edge] = gradient
 
     def run(self) -> None:
         if self._observer is None:
@@ -178,58 +198,45 @@ class _Pass:
                 self._walk(passed)
 
     def _walk(self, passed: observing.Passed | None) -> None:
-        waiting, arrived = self._waiting, self._arrived
-        ready = sorted((-node.sequence, node) for node in self._roots if not waiting[node])
-        while ready:
-            node = heapq.heappop(ready)[1]
-            if node.sequence < self._oldest:
-                continue
-            if node in arrived:
-                self._visit(node, arrived.pop(node))
+        waiting = self._waiting
+        # A leaf that is a root, and that something consumes, is visited when that is.
+        for node in [node for node in reversed(self._order) if node.edges or not waiting[node]]:
+            self._visit(node)
             if passed is not None:
                 passed(node)
             for edge in node.edges:
                 if edge is not None:
-                    source = edge[0]
-                    waiting[source] -= 1
-                    if waiting[source]:
-                        continue
-                    if source.edges:
-                        heapq.heappush(ready, (-source.sequence, source))
-                        continue
-                    if source in arrived:  # a leaf, whose gradient is finished as early as it can be
-                        self._visit(source, arrived.pop(source))
-                    if passed is not None:
-                        passed(source)
+                    waiting[source] = left = waiting[source := edge[0]] - 1
+                    if not left and not source.edges:  # a leaf, whose gradient is finished as early as it can be
+                        self._visit(source)
+                        if passed is not None:
+                            passed(source)
 
-    def _visit(self, node: Node, slots: dict[int, _Gradient]) -> None:
-        grads: list[Tensor | None] = [None] * len(node.specs)
+    def _visit(self, node: Node) -> None:
+        grads: list[Tensor | None] = []
         holders = []  # a storage for each time that something can see it
-        for index, gradient in slots.items():
-            spec: Any = node.specs[index]
-            if gradient.tensor._spec.dtype is not spec.dtype and not self._passes_on_unseen(node, index):
-                gradient = _as(spec.dtype, gradient)
-            if node.hooks:
-                gradient = _after_hooks(node, index, gradient)
-            if self._detector is not None:
-                self._detector.on_arrival(node, gradient.tensor)
-            if node.keepers or self._wanted is not None:
-                gradient = self._hand_over(node, index, gradient)
-            grads[index] = gradient.tensor
-            if not gradient.is_private:
-                holders.append(gradient.tensor._storage)
-        if not node.edges:
+        arrived, last = self._arrived, None
+        for spec in node.specs:
+            if (gradient := arrived.pop((node, len(grads)), None)) is None:
+                grads.append(None)
+                continue
+            is_watched = node.hooks or node.keepers or self._wanted or self._detector
+            if is_watched or gradient[0]._spec.dtype is not spec.dtype:  # type: ignore[union-attr]
+                gradient = self._finished(node, len(grads), gradient)
+            last, is_private = gradient
+            grads.append(last)
+            if not is_private:
+                holders.append(last._storage)
+        if last is None or not node.edges:
             return
-        useful = self._useful
-        needs = [edge is not None and (useful is None or edge[0] in useful) for edge in node.edges]
-        if True not in needs:
+        if True not in (needs := node.needs if self._wanted is None else self._needs[node]):
             return
         self._on_visit(node)
+        results: Sequence[Tensor | None]
         if type(node) is CopySlices:
             is_private = not holders and not mode.current().grad_enabled
-            whole = history.detach(gradient.tensor) if is_private else gradient.tensor
-            results: Sequence[Tensor | None] = node.split(whole, is_private)
-        elif type(node) is OpNode and tallies.takes_a_part(node) and self._tally_part(node, gradient.tensor):
+            results = node.split(history.detach(last) if is_private else last, is_private)
+        elif type(node) is OpNode and node.op in tallies.PARTS and self._tally_part(node, last):
             results = ()
         else:
             try:
@@ -245,23 +252,48 @@ class _Pass:
         for place, result in enumerate(results):
             if result is not None and needs[place]:
                 edge: Any = node.edges[place]
-                spec = edge[0].specs[edge[1]]
-                result = result if result._spec is spec else _fit(result, spec, node)
+                if result._spec is not (spec := edge[0].specs[edge[1]]):
+                    result = _fit(result, spec, node)
                 if self._detector is not None:
                     self._detector.on_result(node, place, result)
                 fitted.append((edge, result))
                 holders.append(result._storage)
         for edge, result in fitted:
-            self._deliver(edge, _Gradient(result, node.returns_fresh_gradients and holders.count(result._storage) == 1))
+            gradient = result, node.returns_fresh_gradients and holders.count(result._storage) == 1
+            if arrived.setdefault(edge, gradient) is not gradient:
+                self._deliver(edge, gradient)
+
+    def _finished(self, node: Node, index: int, gradient: _Gradient) -> _Gradient:
+        """An output's gradient in its own dtype, after everything that watches it."""
+        spec: Any = node.specs[index]
+        if gradient[0]._spec.dtype is not spec.dtype and not self._passes_on_unseen(node, index):
+            gradient = _as(spec.dtype, gradient)
+        if node.hooks:
+            gradient = _after_hooks(node, index, gradient)
+        if self._detector is not None:
+            self._detector.on_arrival(node, gradient[0])
+        if not (node.keepers if self._wanted is None else (node, index) in self._wanted):
+            return gradient
+        tensor, is_private = gradient
+        if not self._fills_grads:
+            self.captured[node, index] = tensor
+        elif node.keepers and index in node.keepers and (keeper := node.keepers[index]()) is not None:
+            _accumulate(keeper, tensor, is_private and not node.edges, self._seeds)
+            if type(node) is AccumulateGrad and node.post_hooks:
+                for hook in list(node.post_hooks.values()):
+                    hook(keeper)
+        return tensor, _SHARED
 
     def _tally_part(self, node: OpNode, gradient: Tensor) -> bool:
         """Add the gradient of a slice or a lookup to that of the whole, if that spares it many zeros of its own."""
+        if not tallies.takes_a_part(node):
+            return False
         views: list[Any] = [node]
         is_small = _is_small(gradient._spec, views[0].input_specs[0])
         if not is_small and node.op is not SLICE:
             return False
         source, index = views[0].edges[0]
-        while not (nesting := self._deep_nesting(source)) and not (is_small and index in self._arrived.get(source, ())):
+        while not (nesting := self._deep_nesting(source)) and not (is_small and (source, index) in self._arrived):
             if not is_small or len(views) > _MOST_VIEWS_SKIPPED or not self._is_unseen_view(source):
                 return False
             views.append(source)
@@ -295,22 +327,25 @@ class _Pass:
         return not is_first
 
     def _deep_nesting(self, node: Node) -> tallies.Nesting | None:
-        nesting = self._nestings.of(node, self._is_watched) if tallies.is_slice(node) else None
-        return nesting if nesting and nesting.depth >= _LEAST_IN_A_LOOP else None
+        if not tallies.is_slice(node):
+            return None
+        self._nestings = self._nestings or tallies.Nestings()
+        nesting = self._nestings.of(node, self._is_watched)
+        return nesting if nesting.depth >= _LEAST_IN_A_LOOP else None
 
     def _tally(self, node: Node, index: int, like: Tensor) -> Tensor:
         """An output's gradient so far: row-major, at least float32, and free to be added to in place."""
-        slots, spec = self._arrived.setdefault(node, {}), node.specs[index]
+        spec = node.specs[index]
         assert spec
-        if (total := slots.get(index)) is None:
+        if (total := self._arrived.get((node, index))) is None:
             tally = like.new_zeros(spec.shape, dtype=dtypes.widened(spec.dtype))
-        elif total.is_tally:
-            return total.tensor
+        elif total[1] == _TALLY:
+            return total[0]
         else:
-            total = _as(dtypes.widened(spec.dtype), total)
-            is_reusable = total.is_private and total.tensor._spec.is_contiguous and not mode.current().grad_enabled
-            tally = history.detach(total.tensor) if is_reusable else apply(CONTIGUOUS, (total.tensor,))
-        slots[index] = _Gradient(tally, True, is_tally=True)
+            tensor, is_private = _as(dtypes.widened(spec.dtype), total)
+            is_reusable = is_private and tensor._spec.is_contiguous and not mode.current().grad_enabled
+            tally = history.detach(tensor) if is_reusable else apply(CONTIGUOUS, (tensor,))
+        self._arrived[node, index] = tally, _TALLY
         return tally
 
     def _is_unseen_view(self, node: Node) -> bool:
@@ -322,21 +357,9 @@ class _Pass:
     def _passes_on_unseen(self, node: Node, index: int) -> bool:
         return _narrows(node) and not self._is_watched(node, index)
 
-    def _hand_over(self, node: Node, index: int, gradient: _Gradient) -> _Gradient:
-        """Give a finished gradient to whoever asked for it."""
-        if self._wanted is not None and (node, index) not in self._wanted:
-            return gradient
-        if not self._fills_grads:
-            self.captured[node, index] = gradient.tensor
-        elif node.keepers and index in node.keepers and (tensor := node.keepers[index]()) is not None:
-            _accumulate(tensor, _Gradient(gradient.tensor, False) if node.edges else gradient, self._seeds)
-            for hook in list(node.post_hooks.values()) if type(node) is AccumulateGrad else ():
-                hook(tensor)
-        return _Gradient(gradient.tensor, False)
-
 
 def _listed(tensors: Any) -> list[Any]:
-    return list(tensors) if isinstance(tensors, Iterable) and not isinstance(tensors, Tensor) else [tensors]
+    return list(tensors) if not isinstance(tensors, Tensor) and isinstance(tensors, _MANY) else [tensors]
 
 
 def _edges(op: str, kind: str, tensors: Sequence[Tensor]) -> list[Edge]:
@@ -344,7 +367,8 @@ def _edges(op: str, kind: str, tensors: Sequence[Tensor]) -> list[Edge]:
         raise ValueError(f"{op}: expected at least one {kind}")
     edges = []
     for place, tensor in enumerate(tensors):
-        require_tensor(op, tensor, f"{kind} {place}")
+        if not isinstance(tensor, Tensor):
+            require_tensor(op, tensor, f"{kind} {place}")
         if (edge := edge_of(tensor)) is None:
             raise RuntimeError(f"{op}: {kind} {place} does not require grad and does not have a grad_fn")
         edges.append(edge)
@@ -353,14 +377,16 @@ def _edges(op: str, kind: str, tensors: Sequence[Tensor]) -> list[Edge]:
 
 def _seed(op: str, place: int, output: Tensor, given: Tensor | None) -> Tensor:
     if given is None:
-        if output.numel() != 1:
+        if output._spec.numel != 1:
             raise RuntimeError(
                 f"{op}: output {place} has shape {list(output.shape)}; only a scalar's gradient can be left out"
             )
-        if output.dtype.is_complex:
+        if output._spec.dtype.is_complex:
             raise RuntimeError(f"{op}: output {place} is complex; only a real scalar's gradient can be left out")
-        return output.new_ones(output.shape)
-    if require_tensor(op, given, "a gradient").shape != output.shape:
+        return batched_like(output, apply(FULL, (1,), (output._spec.like(),)))
+    if require_tensor(op, given, "a gradient") is output._spec:
+        return given
+    if given.shape != output.shape:
         raise RuntimeError(
             f"{op}: output {place} has shape {list(output.shape)}, but its gradient has {list(given.shape)}"
         )
@@ -443,9 +469,9 @@ def grad(
     tensors = _listed(inputs)
     edges = _edges("grad", "input", tensors)
     captured = _run("grad", outputs, grad_outputs, edges, retain_graph, create_graph)
-    for place, (tensor, edge) in enumerate(zip(tensors, edges, strict=True)):
+    for place, edge in enumerate(edges):
         if edge not in captured and materialize_grads:
-            captured[edge] = tensor.new_zeros(tensor.shape, requires_grad=create_graph)
+            captured[edge] = tensors[place].new_zeros(tensors[place].shape, requires_grad=create_graph)
         elif edge not in captured and not allow_unused:
             raise RuntimeError(
                 f"grad: input {place} was not used in the graph; pass allow_unused=True if that is intended"

@@ -17,7 +17,7 @@ from minitensor.ops.tensor.indexing import GATHER, SLICE
 from minitensor.ops.tensor.lookup import INDEX_PUT_, INDEX_SELECT, TAKE
 from minitensor.ops.tensor.scatter import SCATTER_
 
-_PARTS = {SLICE, GATHER, INDEX_SELECT, TAKE, EMBEDDING}
+PARTS = {SLICE, GATHER, INDEX_SELECT, TAKE, EMBEDDING}
 
 
 def is_slice(node: Node) -> bool:
@@ -25,8 +25,8 @@ def is_slice(node: Node) -> bool:
 
 
 def takes_a_part(node: OpNode) -> bool:
-    """Whether `add_part` serves it. An embedding that scales by frequency counts over its whole table."""
-    return node.op in _PARTS and node.saved is not None and not (node.op is EMBEDDING and node.attrs[1])
+    """Whether `add_part` serves this one of `PARTS`. An embedding that scales by frequency counts over all rows."""
+    return node.saved is not None and not (node.op is EMBEDDING and node.attrs[1])
 
 
 def add_part(whole: Tensor, node: OpNode, gradient: Tensor) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 Result = TypeVar("Result")
@@ -145,8 +146,10 @@ class Interceptor:
 EAGER = Interceptor()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Mode:
+    """Never changed once it is made. It is not frozen only because that would make `but` five times as slow."""
+
     grad_enabled: bool = True
     autocast: Autocast | None = None
     saved_hooks: SavedTensorHooks | None = None
@@ -157,6 +160,12 @@ class Mode:
     inside: Literal["function", "backward"] | None = None
     # Told `(op, inputs, attrs, result)` after each call.
     observer: Callable[..., None] | None = None
+
+    def but(self, changes: dict[str, Any]) -> Mode:
+        changed = Mode(*_settings(self))
+        for name in changes:
+            setattr(changed, name, changes[name])
+        return changed
 
     @property
     def makes_activations(self) -> bool:
@@ -169,7 +178,8 @@ class Mode:
         return self.region is not None and self.region.is_rerun
 
 
-_mode = ContextVar("minitensor.mode", default=Mode())  # noqa: B039 (a Mode is frozen)
+_settings = attrgetter(*Mode.__match_args__)
+_mode = ContextVar("minitensor.mode", default=Mode())  # noqa: B039 (a Mode is never changed)
 current, restore = _mode.get, _mode.set
 
 
@@ -186,14 +196,14 @@ def side_effect(what: str = READING) -> None:
 def change(**changes: Any) -> Mode:
     """Change the current mode, and return the one before."""
     previous = current()
-    _mode.set(replace(previous, **changes))
+    _mode.set(previous.but(changes))
     return previous
 
 
 @contextmanager
 def using(**changes: Any) -> Iterator[None]:
     previous = current()
-    inner, is_stale = replace(previous, **changes), False
+    inner, is_stale = previous.but(changes), False
     try:
         _mode.set(inner)
         yield
@@ -210,7 +220,7 @@ def call_using(function: Callable[[], Result], **changes: Any) -> Result:
     """As `using`, but Ctrl-C cannot come between the end of the work and the change back."""
     previous = current()
     try:
-        change(**changes)
+        _mode.set(previous.but(changes))
         return function()
     finally:
         _mode.set(previous)

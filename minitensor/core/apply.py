@@ -18,6 +18,7 @@ from minitensor.core import batching, exchange, lowering
 from minitensor.core.node import Edge
 from minitensor.core.op_node import Names, OpNode, wanted_by_rules
 from minitensor.core.saved import Packed, Saved, save
+from minitensor.core.shortcut import with_shortcut
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor, wrap
 from minitensor.core.views import check_recordable_write, edge_of, link_of, make_view, record_write
@@ -27,16 +28,15 @@ from minitensor.vm.runtime import prepare
 from minitensor.vm.storage import NoAddressError
 from minitensor.vm.transfer import TRANSFER
 
-_new, _is_owned = object.__new__, attrgetter("owned")
+_is_owned = attrgetter("owned")
 _REFUSALS = OutOfMemoryError, NoAddressError, OverflowError, OSError  # these come before a kernel has written anything
 _NUMBER_KEYS = {kind: (spec, None, True) for kind, spec in NUMBER_SPECS.items()}
 
 
-def apply(op: Op, inputs: Sequence[Any], attrs: tuple[Any, ...] = ()) -> Any:
+def _apply(op: Op, inputs: Sequence[Any], attrs: tuple[Any, ...] = ()) -> Any:
     """Run an op, and record it for backward. The result is a tensor, or a tuple if the op has several outputs.
 
-    An input is a tensor, a number or None. This is the hottest function in the library, so the common case calls as
-    little as it can.
+    An input is a tensor, a number or None. `apply` is this function behind its shortcut.
     """
     mode = current_mode()
     if op.kernel is None:
@@ -82,26 +82,19 @@ def apply(op: Op, inputs: Sequence[Any], attrs: tuple[Any, ...] = ()) -> Any:
             if may_need_grad and op.rules and call.outputs[0].dtype.is_floating_point and any(edges := _edges(inputs)):
                 # Before the op runs, so that a checkpoint's rerun can stop here if it wants only the inputs.
                 node, wanted_outputs = _new_node(call, inputs, edges, mode)
-            storages = call.run(call, operands)
-            if len(storages) == 1:  # `wrap(spec, Storage(vm))`, without the cost of two calls
-                result = _new(Tensor)
-                result._storage = storage = _new(Storage)
-                storage.vm, storage.version = storages[0], 0
-                result._spec, result._offset = call.outputs[0], 0
-                result._edge = result._view = result._grad = None
-            else:
-                result = tuple(map(wrap, call.outputs, map(Storage, storages)))
-            if node is not None or mode.region is not None:
-                outputs = result if len(storages) > 1 else (result,)
-                if mode.region is not None:
-                    mode.region.note((op, attrs), inputs, outputs, False)
-                if node is not None:
-                    outputs[0]._edge = node, 0
-                    if wanted_outputs:
-                        _save_outputs(node, wanted_outputs, outputs, mode)
+            outputs = tuple(map(wrap, call.outputs, map(Storage, call.run(call, operands))))
+            if mode.region is not None:
+                mode.region.note((op, attrs), inputs, outputs, False)
+            if node is not None:
+                outputs[0]._edge = node, 0
+                _save_outputs(node, wanted_outputs, outputs, mode)
+            result = outputs if len(outputs) > 1 else outputs[0]
     if mode.observer is not None:
         mode.observer(op, inputs, attrs, result)
     return result
+
+
+apply = with_shortcut(_apply, _REFUSALS)
 
 
 def _converted(op: Op, inputs: Sequence[Any]) -> list[Any]:
@@ -167,8 +160,7 @@ def _new_node(
     node = OpNode(op, call.attrs, edges, call.inputs, call.outputs[0], call.mixes_widths)
     if mode.interceptor.on_node is not None:
         mode.interceptor.on_node(node)
-    needs = (True,) if op.is_variadic else tuple([edge is not None for edge in edges])
-    wanted_inputs, wanted_outputs = wanted_by_rules(op, needs)
+    wanted_inputs, wanted_outputs = wanted_by_rules(op, node.needs)
     saved: Any = node.saved
     for name, index in wanted_inputs:
         x = inputs[index]

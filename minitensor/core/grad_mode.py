@@ -24,9 +24,9 @@ class _Switch:
 
     def __exit__(self, *exception: object) -> None:
         # A block that a generator yields from may end out of turn, or on a thread that never entered it.
-        blocks = _open_blocks.get()
-        for place in reversed(range(len(blocks))):
-            if blocks[place][0] is self:
+        place = len(blocks := _open_blocks.get())
+        while place:
+            if blocks[place := place - 1][0] is self:
                 _open_blocks.set(blocks[:place] + blocks[place + 1 :])
                 _set(blocks[place][1])
                 return
@@ -43,7 +43,7 @@ class _FixedSwitch(_Switch):
     @overload
     def __new__(cls, function: Function) -> Function: ...  # type: ignore[misc]
     def __new__(cls, function: Any = None) -> Any:
-        switch = super().__new__(cls)
+        switch = object.__new__(cls)
         return switch if function is None else switch(function)
 
 
@@ -105,4 +105,6 @@ class set_grad_enabled(_Switch):
 
 
 def _set(enabled: bool) -> bool:
-    return mode.change(grad_enabled=enabled).grad_enabled
+    if (before := mode.current()).grad_enabled is not enabled:
+        mode.restore(before.but({"grad_enabled": enabled}))
+    return before.grad_enabled

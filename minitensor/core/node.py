@@ -12,13 +12,13 @@ from minitensor.core.tensor import Tensor
 Edge = tuple["Node", int]  # a node, and which of its outputs
 Hook = Callable[[Tensor], Tensor | None]
 
-_sequence = itertools.count()
+sequence = itertools.count()
 
 
 class Node:
     """One step of a computation. `edges` leads to its inputs, with None for those that need no gradient."""
 
-    __slots__ = ("__weakref__", "edges", "hooks", "keepers", "owners", "sequence", "site", "specs")
+    __slots__ = ("__weakref__", "edges", "hooks", "keepers", "needs", "owners", "sequence", "site", "specs")
 
     # Whether nothing else holds a gradient that `backward` returns, unless it shares memory with one that came in.
     returns_fresh_gradients = True
@@ -29,8 +29,9 @@ class Node:
 
     def __init__(self, edges: Sequence[Edge | None], specs: Sequence[Spec | None]) -> None:
         self.edges = edges
+        self.needs = tuple(map(bool, edges))  # which of them lead anywhere
         self.specs = specs  # of the outputs
-        self.sequence = next(_sequence)  # greater than that of any node behind it
+        self.sequence = next(sequence)  # greater than that of any node behind it
         self.hooks: dict[object, tuple[int, Hook]] | None = None
         self.keepers: dict[int, weakref.ref[Tensor]] | None = None  # by output, the tensors whose `grad` to fill
 
@@ -44,7 +45,7 @@ class Node:
     def next_functions(self) -> tuple[tuple[Node | None, int], ...]:
         return tuple(edge or (None, 0) for edge in self.edges)
 
-    def backward(self, grads: Sequence[Tensor | None], needs: Sequence[bool]) -> Sequence[Tensor | None]:
+    def backward(self, grads: Sequence[Tensor | None], needs: tuple[bool, ...]) -> Sequence[Tensor | None]:
         """From the gradients of the outputs, those of the inputs that are needed."""
         raise NotImplementedError
 

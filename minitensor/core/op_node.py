@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 from minitensor.base.dtypes import widened
@@ -16,10 +17,10 @@ from minitensor.core.tensor import Tensor
 Names = tuple[tuple[str, int], ...]
 
 
-@functools.cache
+@functools.lru_cache(maxsize=4096)
 def wanted_by_rules(op: Op, needs: tuple[bool, ...]) -> tuple[Names, Names]:
     """The inputs and the outputs, by name and number, that the rules for the needed gradients ask for."""
-    rules = [rule for rule in op.rules if any(needs[target] for target in rule.targets)]
+    rules = [rule for rule in op.rules if op.is_variadic or any(needs[target] for target in rule.targets)]
     asked = dict.fromkeys(name for rule in rules for name in rule.parameters)
     inputs, outputs = (
         tuple((name, names.index(name)) for name in asked if name in names)
@@ -53,45 +54,43 @@ class OpNode(Node):
         return f"{self.op.name}'s {saved}"
 
     def release(self) -> None:
-        for value in (self.saved or {}).values():
-            if isinstance(value, Saved):
-                self.saved = None
+        if self.saved:
+            for value in self.saved.values():
+                if isinstance(value, Saved):
+                    self.saved = None
 
-    def backward(self, grads: Sequence[Tensor | None], needs: Sequence[bool]) -> Sequence[Tensor | None]:
-        op, saved = self.op, self.saved
-        if saved is None:
+    def backward(self, grads: Sequence[Tensor | None], needs: tuple[bool, ...]) -> Sequence[Tensor | None]:
+        if (saved := self.saved) is None:
             raise already_released(self)
+        names, wanted, rules = _rules_to_run(self.op, needs)
+        known = [grads[0], self.input_specs, *wanted, *self.attrs]
+        for name in names:
+            known.append(value.unpack(self, name) if isinstance(value := saved[name], Saved) else value)
+        if self.mixes_widths:  # the wider operand, or its gradient, may lie outside the range of half precision
+            known = [x.to(widened(x._spec.dtype)) if isinstance(x, Tensor) else x for x in known]
         results: list[Tensor | None] = [None] * len(needs)
-        unpacked: dict[str, Any] = {}  # once, however many rules ask
-        for rule, places, wanted, sources in _rules_to_run(op, tuple(needs)):
-            arguments: list[Any] = []
-            for source in sources:
-                if type(source) is int:
-                    arguments.append(self.attrs[source])
-                elif source in saved:
-                    if source not in unpacked:
-                        value = saved[source]
-                        unpacked[source] = value.unpack(self, source) if isinstance(value, Saved) else value
-                    arguments.append(unpacked[source])
-                else:
-                    arguments.append(grads[0] if source == "g" else self.input_specs if source == "specs" else wanted)
-            if self.mixes_widths:  # the wider operand, or its gradient, may lie outside the range of half precision
-                arguments = [x.to(widened(x._spec.dtype)) if isinstance(x, Tensor) else x for x in arguments]
-            answer = rule(*arguments)
-            if len(places) == 1 and not op.is_variadic:
-                results[places[0]] = answer
+        for rule, arguments, places in rules:
+            if type(places) is int:
+                results[places] = rule(*arguments(known))
             else:
-                for place, gradient in zip(places, answer, strict=True):
+                for place, gradient in zip(places, rule(*arguments(known)), strict=True):
                     results[place] = gradient
         return results
 
 
 @functools.lru_cache(maxsize=4096)
-def _rules_to_run(op: Op, needs: tuple[bool, ...]) -> list[tuple[Any, ...]]:
-    """Each with its inputs' places, which of those are needed, and its parameters: names, or attributes' numbers."""
-    attrs, chosen = op.attrs.split(), []
-    for targets, rule, parameters in op.rules:
-        places = range(len(needs)) if op.is_variadic else targets
-        if any(wanted := tuple(needs[place] for place in places)):
-            chosen.append((rule, places, wanted, [attrs.index(name) if name in attrs else name for name in parameters]))
-    return chosen
+def _rules_to_run(op: Op, needs: tuple[bool, ...]) -> tuple[list[str], list[tuple[bool, ...]], list[tuple[Any, ...]]]:
+    """The saved values that they ask for, the `needs` of each, and each with a getter of its arguments and its places.
+
+    A getter picks from `g`, `specs`, those `needs`, the attributes and the saved values, listed in that order.
+    """
+    names = [name for wanted in wanted_by_rules(op, needs) for name, _ in wanted]
+    placed = [(rule, range(len(needs)) if op.is_variadic else rule.targets) for rule in op.rules]
+    placed = [(rule, places) for rule, places in placed if any(needs[place] for place in places)]
+    known, rules = ["g", "specs", *range(len(placed)), *op.attrs.split(), *names], []
+    for number, (rule, places) in enumerate(placed):
+        picks = [known.index(name if name in known else number) for name in rule.parameters]
+        # Of one item or none, only a slice gives a sequence.
+        arguments = itemgetter(*picks) if len(picks) > 1 else itemgetter(slice(sum(picks), sum(picks) + len(picks)))
+        rules.append((rule.function, arguments, places if op.is_variadic or len(places) > 1 else places[0]))
+    return names, [tuple(needs[place] for place in places) for _, places in placed], rules

@@ -11,6 +11,7 @@ from minitensor.core.node import Edge, Node
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor, wrap
 
+_new = object.__new__
 _IN_A_HOOK = {"grad_enabled": False, "autocast": None, "saved_hooks": None, "region": None}
 
 
@@ -26,8 +27,10 @@ class Saved:
     def unpack(self, node: Node, label: str) -> Tensor:
         if self.storage.version != self.version:
             raise self._modified(self.storage, node, label)
-        tensor = wrap(self.spec, self.storage, self.offset)
-        tensor._edge = (node, self.origin) if isinstance(self.origin, int) else self.origin
+        tensor = _new(Tensor)  # `wrap`, without the cost of a call
+        tensor._spec, tensor._storage, tensor._offset = self.spec, self.storage, self.offset
+        tensor._edge = (node, self.origin) if type(self.origin) is int else self.origin  # type: ignore[assignment]
+        tensor._view = tensor._grad = None
         return tensor
 
     def _modified(self, storage: Storage, node: Node, label: str) -> RuntimeError:

@@ -15,13 +15,12 @@ from minitensor.base.op import Op
 from minitensor.base.spec import Spec, may_overlap_itself
 from minitensor.core.node import AccumulateGrad, Edge, Node, set_history
 from minitensor.core.op_node import OpNode
-from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.core.tensor import Tensor, require_tensor, wrap
 from minitensor.vm.preparing import named_after
 
 # The last step, as (the steps before it, op, attrs, input spec, output spec). No steps at all are ().
 Steps = tuple[Any, ...]
 
-_new = object.__new__
 _MOST_STEPS = 8  # that a write replays. More are first made into one
 
 
@@ -49,11 +48,11 @@ SHORTCUT: Op = Op(
 class ViewLink:
     """`steps` is None if autograd did not see them (under `no_grad`, or inside a `Function`) or they no longer hold."""
 
-    __slots__ = ("base", "base_edge", "start", "steps")
+    __slots__ = ("base", "base_edge", "base_offset", "base_spec", "steps")
 
     def __init__(self, base: Tensor, steps: Steps | None) -> None:
         self.base, self.steps = base, steps
-        self.start = base._spec, base._offset  # where the steps begin
+        self.base_spec, self.base_offset = base._spec, base._offset  # where the steps begin
         self.base_edge = base._edge  # what the view's own history was built on
 
     def in_order(self) -> list[Steps]:
@@ -65,7 +64,7 @@ class ViewLink:
         if len(listed) > _MOST_STEPS:
             base, view = listed[-1][2], listed[0][3]
             if base.dtype is view.dtype and not may_overlap_itself(base) and not may_overlap_itself(view):
-                offset = sum(_geometry(op, before, attrs)[1] for op, attrs, before, _ in listed)
+                offset = sum(geometry(op, before, attrs)[1] for op, attrs, before, _ in listed)
                 listed = [(SHORTCUT, (view.shape, view.strides, offset // base.dtype.itemsize), base, view)]
                 self.steps = (), *listed[0]
         return listed[::-1]
@@ -75,8 +74,8 @@ def link_of(tensor: Tensor) -> ViewLink | None:
     link = tensor._view
     if link is not None and link.base._storage is not tensor._storage:  # the base was given other data
         link = tensor._view = None
-    elif link is not None and link.start != (link.base._spec, link.base._offset):  # or the same data, laid out anew
-        link.steps = None
+    elif link is not None and (link.base_spec is not link.base._spec or link.base_offset != link.base._offset):
+        link.steps = None  # it has the same data, laid out anew
     return link
 
 
@@ -101,7 +100,7 @@ def edge_of(tensor: Tensor) -> Edge | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _geometry(op: Op, spec: Spec, attrs: tuple[Any, ...]) -> tuple[Spec, int]:
+def geometry(op: Op, spec: Spec, attrs: tuple[Any, ...]) -> tuple[Spec, int]:
     try:
         result, offset = op.infer(spec, *attrs)
     except (RuntimeError, IndexError, ValueError) as error:
@@ -111,13 +110,11 @@ def _geometry(op: Op, spec: Spec, attrs: tuple[Any, ...]) -> tuple[Spec, int]:
 
 def make_view(op: Op, x: Tensor, attrs: tuple[Any, ...], grad_enabled: bool) -> Tensor:
     before = x._spec if isinstance(x, Tensor) else require_tensor(op.name, x)
-    spec, offset = _geometry(op, before, attrs)
+    spec, offset = geometry(op, before, attrs)
     storage = x._storage
     if storage.vm.tag is not None:
         storage.make_row_major()
-    view = _new(Tensor)  # `wrap`, without the cost of a call
-    view._spec, view._storage, view._offset = spec, storage, x._offset + offset
-    view._edge = view._grad = None
+    view = wrap(spec, storage, x._offset + offset)
     if x._view is None or (link := link_of(x)) is None:
         base, edge = x, x._edge
         steps: Steps | None = ()

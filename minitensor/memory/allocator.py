@@ -173,9 +173,12 @@ def _catch_up() -> None:
 class BinAllocator:
     """`acquire(size)` gives a block's address, or None if the system refuses. `give_back(address)` returns it."""
 
+    __slots__ = ("__dict__", "__weakref__", "_is_in_step", "_recycled", "_released")  # which `recycling.py` reads
+
     def __init__(self, name: str, acquire: Callable[[int], int | None], give_back: Callable[[int], None]) -> None:
         self.name, self._acquire, self._give_back = name, acquire, give_back
         self.lock: Any = threading.RLock()  # only so that it can tell who holds it
+        self._is_in_step = False  # if Ctrl-C leaves it set, that only costs time until the next step
         self._released: deque[Piece] = deque()
         self._small, self._large = Pool(self._released.append), Pool(self._released.append)
         self._recycled: defaultdict[int, list[Piece]] = defaultdict(list)
@@ -186,17 +189,7 @@ class BinAllocator:
 
     def allocate(self, nbytes: int) -> Piece:
         """A piece of at least this size. Free it, once, with `piece.release(piece)`."""
-        size, released = (nbytes + (ALIGNMENT - 1)) & -ALIGNMENT, self._released
-        if released and size <= RECYCLED_SIZE:
-            # The piece that was freed last is still out and still counted, so to hand it on needs no lock.
-            try:
-                if released[-1].size == size:
-                    if (piece := released.pop()).size == size:
-                        self._counts.allocations += 1
-                        return piece
-                    released.append(piece)  # another has been freed meanwhile
-            except IndexError:  # another thread was quicker
-                pass
+        size = (nbytes + (ALIGNMENT - 1)) & -ALIGNMENT
         if not size:
             return NOTHING
         if self.lock._is_owned():
@@ -204,7 +197,8 @@ class BinAllocator:
         counts = self._counts
         with self.lock:
             try:
-                if released:
+                self._is_in_step = True
+                if self._released:
                     self._collect()
                 recycled = self._recycled.get(size)
                 piece = recycled.pop() if recycled else self._find(size)
@@ -215,6 +209,8 @@ class BinAllocator:
             except BaseException:
                 self._repair()
                 raise
+            finally:
+                self._is_in_step = False
         if _postponed:
             _catch_up()
         return piece
@@ -237,10 +233,7 @@ class BinAllocator:
     def _collect(self) -> None:
         released = self._released
         while released:
-            try:
-                piece = released.popleft()
-            except IndexError:  # `allocate` has taken it meanwhile
-                return
+            piece = released.popleft()
             self._counts.live -= piece.size
             if piece.size <= RECYCLED_SIZE:
                 self._recycled[piece.size].append(piece)
@@ -307,11 +300,14 @@ class BinAllocator:
         """Do something once the released pieces are back. This thread must not be in the middle of a step."""
         with self.lock:
             try:
+                self._is_in_step = True
                 self._collect()
                 result = action()
             except BaseException:
                 self._repair()
                 raise
+            finally:
+                self._is_in_step = False
         _catch_up()
         return result
 
@@ -321,12 +317,15 @@ class BinAllocator:
             return
         with self.lock:
             try:
+                self._is_in_step = True
                 self._collect()
                 before, self._arena = self._arena, (live, reserved)
                 self._counts.change(live - before[0], reserved - before[1])
             except BaseException:
                 self._repair()
                 raise
+            finally:
+                self._is_in_step = False
 
     def empty_cache(self) -> None:
         if self._spare:

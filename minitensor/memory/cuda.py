@@ -6,6 +6,7 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 from minitensor.memory.allocator import BinAllocator, ExactAllocator
+from minitensor.memory.recycling import with_shortcut
 
 if TYPE_CHECKING:
     from minitensor_kernels.cuda.driver import Gpu
@@ -23,8 +24,8 @@ class GpuMemory:
     def __init__(self, name: str, gpu: Gpu, stream: int) -> None:
         self._gpu, self._stream = gpu, stream
         self._retired: deque[int] = deque()
-        kind = BinAllocator if gpu.wants_pooling else ExactAllocator
-        self.allocator = kind(name, self._acquire, self._retired.append)
+        parts = name, self._acquire, self._retired.append
+        self.allocator = with_shortcut(BinAllocator(*parts)) if gpu.wants_pooling else ExactAllocator(*parts)
 
     def _acquire(self, size: int) -> int | None:
         # Without pooling every tensor retires a block, and a wait for each would hide any missing event.

@@ -11,6 +11,7 @@ from minitensor.base.errors import OutOfMemoryError
 from minitensor.base.forking import fork_safe
 from minitensor.memory.allocator import BinAllocator
 from minitensor.memory.arena import Reservation
+from minitensor.memory.recycling import with_shortcut
 from minitensor_kernels.layout import round_up
 
 _HUGE_PAGE = 2 << 20
@@ -105,7 +106,7 @@ def reserve() -> Reservation:
     return _GrowingRange(size) if address is None else _WholeRange(address, size)
 
 
-allocator = BinAllocator("cpu", acquire, give_back)
+allocator = with_shortcut(BinAllocator("cpu", acquire, give_back))
 fork_safe(allocator.lock)
 # Tensors may be read by finalizers while the interpreter shuts down, so the mappings must never be collected.
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_mappings))

@@ -14,6 +14,7 @@ from minitensor.memory.arena import Reservation
 from minitensor.vm.device import DeviceExecutor, Rates, Replay
 from minitensor.vm.executor import Call
 from minitensor.vm.preparing import outline, planned
+from minitensor.vm.running import quick_run
 from minitensor.vm.storage import VmStorage
 from minitensor_kernels.cpu import launcher, moving, threads
 from minitensor_kernels.cpu.linking import Linker
@@ -60,4 +61,5 @@ class CpuExecutor(DeviceExecutor):
 
 
 cpu_executor = CpuExecutor(CPU, host.allocator)
+cpu_executor.run = quick_run(cpu_executor)  # type: ignore[method-assign,assignment]
 os.register_at_fork(after_in_child=partial(setattr, cpu_executor, "watcher", None))  # its samples would only pile up

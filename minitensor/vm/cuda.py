@@ -19,6 +19,7 @@ from minitensor.vm.cuda_graph import CudaGraph
 from minitensor.vm.device import DeviceExecutor, Rates, Replay, tf32
 from minitensor.vm.executor import Call
 from minitensor.vm.preparing import outline, planned
+from minitensor.vm.running import quick_run
 from minitensor.vm.spill import host_share
 from minitensor.vm.storage import VmStorage
 from minitensor.vm.streams import Streams
@@ -39,6 +40,7 @@ class CudaExecutor(DeviceExecutor):
         self.link = self.streams
         self.memory = GpuMemory(str(device), gpu, self.streams.compute)
         super().__init__(device, self.memory.allocator)
+        self.run = quick_run(self)  # type: ignore[method-assign,assignment]
         record, report = gpu.allocate(_RECORD_BYTES), gpu.allocate_pinned(_RECORD_BYTES)
         if record is None or report is None:
             raise OutOfMemoryError(f"{device} is out of memory before its first tensor; is another process using it?")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from types import MethodType
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, NoReturn, Protocol
 
 from minitensor.base.devices import device
 from minitensor.base.spec import Spec
@@ -100,12 +100,16 @@ class DeviceExecutor(Executor):
             else:
                 fault = self.timer(call, partial(call.launch, operands), "recomputed" if is_replay else None, None)
         except OverflowError:
-            number = next(x for x in operands if isinstance(x, int) and not -(2**63) <= x < 2**63)
-            raise OverflowError(f"{call.op.name}: {number} does not fit in 64 bits") from None
+            self.refuse_number(call, operands)
         if fault is not None:
             raise self.failure(call, fault)
         if self.watcher is not None:
             self.watcher(call, is_replay)
+
+    @staticmethod
+    def refuse_number(call: Call, operands: list[Any]) -> NoReturn:
+        number = next(x for x in operands if isinstance(x, int) and not -(2**63) <= x < 2**63)
+        raise OverflowError(f"{call.op.name}: {number} does not fit in 64 bits") from None
 
     def failure(self, call: Call, value: int) -> Exception:
         """The error for a launch that returned this value."""

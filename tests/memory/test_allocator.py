@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import minitensor as flow
-from minitensor.memory.allocator import MIB, BinAllocator, outside_locks
+from minitensor.memory.allocator import MIB, NOTHING, BinAllocator, outside_locks
+from minitensor.memory.recycling import with_shortcut
 
 
 class FakeDevice:
@@ -17,7 +18,7 @@ class FakeDevice:
 
     def __init__(self, capacity=1 << 50):
         self.capacity, self.blocks, self.top = capacity, {}, 1 << 20
-        self.allocator = BinAllocator("fake", self.acquire, self.blocks.pop)
+        self.allocator = with_shortcut(BinAllocator("fake", self.acquire, self.blocks.pop))
 
     def acquire(self, size):
         if sum(self.blocks.values()) + size > self.capacity:
@@ -211,6 +212,22 @@ def test_the_piece_freed_last_is_handed_on_with_no_lock_and_stays_counted(device
     assert allocate(1000) not in (small, other)
     counts = device.allocator.statistics()
     assert (counts.live, counts.peak_live, counts.allocations) == (2048, 1024 + 5120, 4)
+
+
+@given(st.lists(st.tuples(st.sampled_from([0, 1, 600, 1000, 5000, 256 << 10, 300_000, 3 * MIB]), st.integers(0, 3))))
+def test_the_shortcut_counts_as_the_allocator_does(steps):
+    def counts(is_plain):
+        allocator, live, seen = FakeDevice().allocator, [], []
+        if is_plain:
+            del allocator.allocate
+        for size, freed in steps:
+            live.append(allocator.allocate(size))
+            assert len({*live} - {NOTHING}) == sum(piece is not NOTHING for piece in live)
+            seen.append((live[-1].size, allocator._counts.peak_live, allocator._counts.allocations))
+            free(*(live.pop(0) for _ in range(min(freed, len(live)))))
+        return seen, allocator.statistics().live
+
+    assert counts(is_plain=False) == counts(is_plain=True)
 
 
 def test_threads_never_share_a_piece(device, allocate):

@@ -46,7 +46,8 @@ LARGE_STEP = """
         del logits, loss
     grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
     print(weights >> 30, round(flow.meta.memory_allocated() / weights, 2), flow.meta.max_memory_allocated() >> 30 > 100)
-    print(flow.cpu.max_memory_allocated() < 4096, grown < 50_000, len(compiler._addresses))
+    kernels = [kernel for kernel in compiler._addresses if kernel.builder != "build_shortcut"]
+    print(flow.cpu.max_memory_allocated() < 4096, grown < 50_000, len(kernels))
 """
 
 

@@ -12,7 +12,6 @@ The table holds zero, the address of the fault record, and then the caller's ope
 
 import array
 import ctypes
-import functools
 import itertools
 from collections.abc import Sequence
 
@@ -21,6 +20,7 @@ from llvmlite import ir
 from minitensor_kernels import emit
 from minitensor_kernels.cache import Kernel
 from minitensor_kernels.cpu import compiler, threads
+from minitensor_kernels.cpu.cpython import built_in, exported, type_of
 from minitensor_kernels.cpu.stage import Stage
 from minitensor_kernels.emit import Code, Value
 from minitensor_kernels.expression import Late
@@ -28,29 +28,21 @@ from minitensor_kernels.plan import FAULT, WORKSPACE, Launch
 
 FIRST_OPERAND = 2
 _HEADER_WORDS = 6
-_TYPE_OFFSET = object.__basicsize__ - 8  # of an object's pointer to its type
-_METH_O = 8
-
-
-def _global(code: Code, name: str) -> Value:
-    module = code.builder.module
-    symbol = module.globals.get(name) or ir.GlobalVariable(module, emit.ir_type("int64"), name)
-    return Value(code, code.builder.ptrtoint(symbol, emit.ir_type("int64")), "int64")
 
 
 def _operand_word(code: Code, item: Value, attribute: Value) -> Value:
     """A float's bits, an integer, zero for None, or the object's address. Leaves an exception set on failure."""
-    kind, word = code.load(item + _TYPE_OFFSET), code.variable(0)
-    is_float = kind == _global(code, "PyFloat_Type")
-    is_integer = (kind == _global(code, "PyLong_Type")) | (kind == _global(code, "PyBool_Type"))
+    kind, word = type_of(item), code.variable(0)
+    is_float = kind == exported(code, "PyFloat_Type")
+    is_integer = (kind == exported(code, "PyLong_Type")) | (kind == exported(code, "PyBool_Type"))
     with code.when(is_float):
         word.value = code.call("PyFloat_AsDouble", item, result="float64").bits("int64")
     with code.when(is_integer):
-        word.value = code.call("PyLong_AsLongLong", item)
-    with code.when(~is_float & ~is_integer & (item != _global(code, "_Py_NoneStruct"))):
+        word.value = code.call("PyLong_AsLong", item)
+    with code.when(~is_float & ~is_integer & (item != exported(code, "_Py_NoneStruct"))):
         address = code.call("PyObject_GetAttr", item, attribute)
         _fail_if(code, address == 0)
-        word.value = code.call("PyLong_AsLongLong", address)
+        word.value = code.call("PyLong_AsLong", address)
         code.call("Py_DecRef", address, result=None)
     with code.when(word.value == -1):
         _fail_if(code, code.call("PyErr_Occurred") != 0)
@@ -96,33 +88,14 @@ def build_entry() -> ir.Module:
 
     with code.when(code.load(fault) != 0):
         code.builder.ret(code.call("PyLong_FromLongLong", code.load(fault + 8)).ir)
-    none = _global(code, "_Py_NoneStruct")
+    none = exported(code, "_Py_NoneStruct")
     code.call("Py_IncRef", none, result=None)
     code.builder.ret(none.ir)
     return module
 
 
-class _MethodDefinition(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("function", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
-
-
 _ATTRIBUTE = "address"
-_new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
-    ("PyCFunction_NewEx", ctypes.pythonapi)
-)
-
-
-@functools.cache
-def _definition() -> int:
-    definition = _MethodDefinition(b"launch", compiler.address_of(Kernel("cpu.launcher", "build_entry")), _METH_O)
-    # Launches point at these until the very end of the process.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((definition, _ATTRIBUTE)))
-    return ctypes.addressof(definition)
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_ATTRIBUTE))  # launches point at it until the very end of the process
 
 
 def make_launch(stages: Sequence[Stage], operand_count: int, releases_gil: bool) -> Launch:
@@ -144,7 +117,8 @@ def encode(stage: Stage, operand_count: int) -> list[int]:
 def assemble(stages: Sequence[Sequence[int]], operand_count: int, releases_gil: bool) -> Launch:
     most_arguments = max((words[2] for words in stages), default=0)
     header = threads.pool().address, operand_count, most_arguments, releases_gil, len(stages), id(_ATTRIBUTE)
-    return _new_function(_definition(), array.array("q", itertools.chain(header, *stages)).tobytes(), None)
+    program = array.array("q", itertools.chain(header, *stages)).tobytes()
+    return built_in("launch", Kernel("cpu.launcher", "build_entry"), program)
 
 
 def disassemble(launch: Launch) -> list[list[int]]:
