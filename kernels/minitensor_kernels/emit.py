@@ -124,6 +124,13 @@ class Value:
             value = combine(value.shuffle(value, range(half)), value.shuffle(value, range(half, 2 * half)))
         return value
 
+    def as_bits(self) -> Value:
+        """Up to 32 bools as one int64, with the first lane in its lowest bit."""
+        builder = self.code.builder
+        return Value(
+            self.code, builder.zext(builder.bitcast(self.ir, ir.IntType(self.lanes)), ir_type("int64")), "int64"
+        )
+
     def bits(self, dtype: str) -> Value:
         """The same bits, read as another dtype of equal size."""
         return self.like(self.code.builder.bitcast(self.ir, ir_type(dtype, self.lanes)), dtype)

@@ -64,3 +64,8 @@ def coalesce(shape: Sequence[int], strides: Sequence[Shape], order: Sequence[int
             size *= loops.pop()[0]
         loops.append((size, steps))
     return loops
+
+
+def with_last(ndim: int, dim: int) -> Shape:
+    """The dimensions in order, but for `dim` at the end."""
+    return (*range(dim), *range(dim + 1, ndim), dim)

@@ -17,7 +17,9 @@ from minitensor_kernels.dtypes import ITEMSIZE, is_half
 from minitensor_kernels.epilogue import PLAIN, Epilogue, Moments
 from minitensor_kernels.expression import Buffer, Expr, Late, Number
 from minitensor_kernels.operands import Assignments, Fold, identity, steps_of
+from minitensor_kernels.ordering import Ranking
 from minitensor_kernels.quantized import Cells, Quantized, add_product_by_panels
+from minitensor_kernels.scanning import Combine
 from minitensor_kernels.window import Window
 
 # Takes the operands in the order in which the plan declared them, then the workspace if it has one. Returns None, or
@@ -351,9 +353,72 @@ class Plan(ABC):
         writes stays. In half precision, each place is rounded only once.
         """
 
+    def rank(
+        self, indices: Buffer, x: Buffer, dim: int, largest: bool, first: int = 0, values: Buffer | None = None
+    ) -> None:
+        """Of the elements along `dim` in sorted order, the places and the values of those from the `first` on.
+
+        NaN is the largest, and ties keep their order.
+        """
+        if indices.numel:
+            with self.scope(), self._in_rows([indices, values] if values else [indices], dim) as (places, *wanted):
+                self._add_rank(Ranking(places, wanted[0] if wanted else None, self._rows(x, dim), largest, first))
+
+    def _rows(self, x: Buffer, dim: int) -> Buffer:
+        """A dense matrix of the lines along `dim`."""
+        x = self.dense(x, layout.with_last(len(x.shape), dim))
+        return x.restride([math.prod(x.shape[:dim] + x.shape[dim + 1 :]), x.shape[dim]], [x.shape[dim], 1])
+
+    @contextmanager
+    def _in_rows(self, outputs: Sequence[Buffer], dim: int) -> Iterator[list[Buffer]]:
+        """Such matrices to fill in place of the outputs."""
+        order = layout.with_last(len(outputs[0].shape), dim)
+        filled = [
+            out if layout.is_dense(out.shape, out.strides, order) else self.temporary(out.dtype, out.shape, order)
+            for out in outputs
+        ]
+        yield [self._rows(x, dim) for x in filled]
+        for out, x in zip(outputs, filled, strict=True):
+            if x is not out:
+                self.map({out: x})
+
     @abstractmethod
-    def rank(self, indices: Buffer, x: Buffer, dim: int, largest: bool) -> None:
-        """The places of the leading elements along `dim`, in order. NaN is the largest, and ties keep their order."""
+    def _add_rank(self, job: Ranking) -> None: ...
+
+    def search(self, out: Buffer, sequence: Buffer, values: Buffer, right: bool) -> None:
+        """How many elements of a sorted row are less than each value, or with `right` no greater. NaN is the largest.
+
+        There is one row, or else one for each row of the values, which have its dtype. `out` is dense.
+        """
+        if out.numel:
+            rows = self._rows(sequence, len(sequence.shape) - 1)
+            shape = rows.shape[0], out.numel // rows.shape[0]
+            self._add_search(out.reshape(*shape), rows, self.dense(values).reshape(*shape), right)
+
+    @abstractmethod
+    def _add_search(self, out: Buffer, sequence: Buffer, values: Buffer, right: bool) -> None: ...
+
+    @abstractmethod
+    def true_places(self, out: Buffer, mask: Buffer) -> None:
+        """The first places at which a mask holds, and if too few do, its length. Both are dense, neither empty."""
+
+    @abstractmethod
+    def scan(
+        self,
+        terms: Sequence[Expr],
+        combine: Combine,
+        finish: Callable[..., Assignments],
+        dim: int,
+        reverse: bool = False,
+    ) -> None:
+        """Write what `finish` makes of each running total of the terms along `dim`. See `scanning`.
+
+        `combine` and `finish` read no buffers. An output may be a term, and none is empty.
+        """
+
+    def running_sums(self, out: Buffer, x: Expr, dim: int) -> None:
+        """Of integers."""
+        self.scan([x.to(out.dtype)], lambda earlier, later: [earlier[0] + later[0]], lambda total: {out: total}, dim)
 
     def for_each_matrix(self, routine: str, matrices: Sequence[Buffer], *options: bool) -> None:
         """Run a routine of `factoring` on the last two dimensions. The others broadcast to the first matrix's."""

@@ -4,7 +4,7 @@ import pytest
 
 import minitensor as flow
 from minitensor.vm import executor
-from minitensor_kernels.cuda import indexing, pointwise, pooling, ranking
+from minitensor_kernels.cuda import indexing, pointwise, pooling
 from tests.kernels.plans import run
 from tests.support import assert_close, assert_same
 
@@ -202,14 +202,13 @@ def test_one_launch_updates_many_parameters(emulate):
 
 
 def test_jobs_past_the_limit_of_32_bit_counting_are_cut_up(monkeypatch):
-    for module in (pointwise, pooling, indexing, ranking):
+    for module in (pointwise, pooling, indexing):
         monkeypatch.setattr(module, "INDEX_LIMIT", 1000)
     monkeypatch.setattr(executor, "CACHE_SIZE", 0)
     executor.prepared.clear()
     x, index = flow.randn(6, 8, 10, 11), flow.randint(10, (6, 8, 10, 11))
     assert_same_on_both(lambda x: x * x[0, 0], x)
     assert_same_on_both(lambda x: F.max_pool2d(x, 2, 1), x)
-    assert_same_on_both(lambda x: x.argsort(3), x)
     assert_same_on_both(lambda x, index: x.gather(2, index), x, index)
     assert_same(flow.arange(5000, device="cuda").cpu(), flow.arange(5000))
     executor.prepared.clear()

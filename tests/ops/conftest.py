@@ -14,6 +14,12 @@ def device(request, monkeypatch):
     return request.param
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.slow)])
+def place(request):
+    """Each device in turn, for a test that compiles too many of CUDA's kernels to run them every time."""
+    return request.getfixturevalue("cuda") if request.param == "cuda" else "cpu"
+
+
 @pytest.hookimpl(tryfirst=True)  # before `-m` looks at the marks
 def pytest_collection_modifyitems(items):
     for item in items:

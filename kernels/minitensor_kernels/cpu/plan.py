@@ -1,6 +1,6 @@
 """The CPU's answer to each thing that a `Plan` must do. Kernels that have no half-precision form get float32 copies."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from minitensor_kernels.attention import Problem
 from minitensor_kernels.cpu import (
@@ -17,6 +17,8 @@ from minitensor_kernels.cpu import (
     quantized,
     ranking,
     reduction,
+    scan,
+    searching,
     small_products,
     teams,
     threads,
@@ -25,12 +27,14 @@ from minitensor_kernels.cpu.attention.planning import FusedAttention
 from minitensor_kernels.cpu.stage import GRAIN, StagedPlan
 from minitensor_kernels.dtypes import is_float
 from minitensor_kernels.epilogue import PLAIN, Epilogue, Moments
-from minitensor_kernels.expression import Buffer
+from minitensor_kernels.expression import Buffer, Expr
 from minitensor_kernels.few_rows import describe_few_rows
 from minitensor_kernels.operands import Assignments, Fold
+from minitensor_kernels.ordering import Ranking
 from minitensor_kernels.plan import Launch, Multiplier
 from minitensor_kernels.pooling import Pool
 from minitensor_kernels.quantized import Cells, Quantized
+from minitensor_kernels.scanning import Combine, Scan
 from minitensor_kernels.teams import Job
 from minitensor_kernels.window import Window
 
@@ -144,8 +148,24 @@ class CpuPlan(StagedPlan):
     def scatter(self, out: Buffer, source: Buffer, index: Buffer, dim: int, how: str, wraps: bool = False) -> None:
         indexing.add_scatter(self, how, source, out, index, dim, wraps)
 
-    def rank(self, indices: Buffer, x: Buffer, dim: int, largest: bool) -> None:
-        ranking.add_rank(self, indices, self.widened(x), dim, largest)
+    def _add_rank(self, job: Ranking) -> None:
+        ranking.add_rank(self, job)
+
+    def _add_search(self, out: Buffer, sequence: Buffer, values: Buffer, right: bool) -> None:
+        searching.add_search(self, out, sequence, values, right)
+
+    def true_places(self, out: Buffer, mask: Buffer) -> None:
+        searching.add_true_places(self, out, mask)
+
+    def scan(
+        self,
+        terms: Sequence[Expr],
+        combine: Combine,
+        finish: Callable[..., Assignments],
+        dim: int,
+        reverse: bool = False,
+    ) -> None:
+        scan.add_scan(self, Scan.of(terms, combine, finish, self.narrows_numbers), dim, reverse)
 
     def _add_team_job(self, job: Job) -> None:
         teams.add_job(self, job)

@@ -15,6 +15,8 @@ from minitensor_kernels.cuda import (
     ranking,
     reduction,
     rows,
+    scan,
+    searching,
     teams,
 )
 from minitensor_kernels.cuda.attention.planning import FusedAttention
@@ -28,8 +30,10 @@ from minitensor_kernels.epilogue import PLAIN, Epilogue, Moments
 from minitensor_kernels.expression import Buffer, Expr, number
 from minitensor_kernels.few_rows import MOST_ROWS, describe_few_rows
 from minitensor_kernels.operands import Assignments, Fold
+from minitensor_kernels.ordering import Ranking
 from minitensor_kernels.pooling import Pool
 from minitensor_kernels.quantized import Cells, Quantized
+from minitensor_kernels.scanning import Combine, Scan
 from minitensor_kernels.teams import Job
 from minitensor_kernels.window import Window, phases
 
@@ -231,8 +235,24 @@ class CudaPlan(GridPlan):
     def scatter(self, out: Buffer, source: Buffer, index: Buffer, dim: int, how: str, wraps: bool = False) -> None:
         indexing.add_scatter(self, how, source, out, index, dim, wraps)
 
-    def rank(self, indices: Buffer, x: Buffer, dim: int, largest: bool) -> None:
-        ranking.add_rank(self, indices, x, dim, largest)
+    def _add_rank(self, job: Ranking) -> None:
+        ranking.add_rank(self, job)
+
+    def _add_search(self, out: Buffer, sequence: Buffer, values: Buffer, right: bool) -> None:
+        searching.add_search(self, out, sequence, values, right)
+
+    def true_places(self, out: Buffer, mask: Buffer) -> None:
+        searching.add_true_places(self, out, mask)
+
+    def scan(
+        self,
+        terms: Sequence[Expr],
+        combine: Combine,
+        finish: Callable[..., Assignments],
+        dim: int,
+        reverse: bool = False,
+    ) -> None:
+        scan.add_scan(self, Scan.of(terms, combine, finish, self.narrows_numbers), combine, dim, reverse)
 
     def _add_team_job(self, job: Job) -> None:
         teams.add_job(self, job)

@@ -264,6 +264,21 @@ class Thread(Code):
     def from_lane(self, value: Value, lane: Value) -> Value:
         return self._shuffle(value, "idx", lane)
 
+    def warp_barrier(self) -> None:
+        self.instruction("bar.warp.sync -1;")
+
+    def ballot(self, condition: Value) -> Value:
+        """A bit for each lane in which it holds."""
+        text = "{ .reg .pred holds; setp.ne.b32 holds, $1, 0; vote.sync.ballot.b32 $0, holds, -1; }"
+        return self.instruction(text, ["int32"], [condition.to("int32")], "warp")[0]
+
+    def count_ones(self, word: Value) -> Value:
+        return self.instruction("popc.b32 $0, $1;", ["int32"], [word], "pure")[0]
+
+    def count_before(self, lanes: Value) -> Value:
+        """How many of a ballot's lanes come before this one."""
+        return self.count_ones(lanes & ~(self.value(-1, "int32") << self.lane))
+
     def load_matrices(self, address: Value, transposed: bool) -> list[Value]:
         """Four 8 x 8 matrices of 16-bit elements. Lane 8m + r gives the address of row r of matrix m."""
         text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {{$0,$1,$2,$3}}, [$4];"

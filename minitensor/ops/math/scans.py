@@ -1,7 +1,7 @@
 """Running totals along a dimension."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 
 from minitensor.base import dtypes, mode
 from minitensor.base.dtypes import dtype
@@ -13,74 +13,85 @@ from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.common.forms import overwriting
 from minitensor.ops.common.pointwise import floats_only, widen
 from minitensor.ops.math.comparison import where
-from minitensor.ops.math.digits import times_power_of_two
 from minitensor.ops.math.reduction import total_dtype
 from minitensor.ops.math.sorting import ValuesAndIndices
-from minitensor.ops.math.special import log_of_sum
 from minitensor.ops.math.weighting import weighted
+from minitensor.ops.tensor.indexing import at_least_1d
 from minitensor_kernels import expression
-from minitensor_kernels.dtypes import is_float
+from minitensor_kernels.dtypes import is_float, widened
 from minitensor_kernels.expression import Buffer, Expr, call
 from minitensor_kernels.plan import Plan
+from minitensor_kernels.scanning import Combine, has_memory
 
-_MANY_LINES = 8
+State = Sequence[Expr]
 
-
-def _steps(x: Buffer, dim: int, reverse: bool) -> Iterator[tuple[Buffer, Buffer]]:
-    """Brent and Kung's scan: totals of blocks that double in length, and then the places between them.
-
-    In each step, later places take in earlier ones. That combines each element about twice, in an order that depends on
-    the length alone.
-    """
-    length = x.shape[dim] if x.shape else 1
-    gaps = [1 << level for level in range(length.bit_length() - 1)]
-    for first, gap in [*((2 * gap - 1, gap) for gap in gaps), *((3 * gap - 1, gap) for gap in reversed(gaps))]:
-        if places := range(first, length, 2 * gap):
-            start, back = (length - 1 - places[-1], gap) if reverse else (first, -gap)
-            yield x.slice(dim, start, len(places), 2 * gap), x.slice(dim, start + back, len(places), 2 * gap)
+_SCALE = 2.0**512  # a product is kept as a number between this one's square root and its inverse, and a power of this
 
 
 def _scan(
-    plan: Plan, combine: str | Callable[..., Expr], value: Expr, shape: tuple[int, ...], dim: int, reverse: bool = False
-) -> Buffer:
-    across = math.prod(shape) >= _MANY_LINES * (shape[dim] if shape else 1)  # then vectors run across the lines
-    totals = plan.compute(value, shape, sorted(range(len(shape)), key=lambda other: other != dim) if across else None)
-    for later, earlier in _steps(totals, dim, reverse):
-        plan.map({later: call(combine, earlier, later) if isinstance(combine, str) else combine(earlier, later)})
-    return totals
+    plan: Plan,
+    out: Buffer,
+    terms: State,
+    combine: Combine,
+    finish: Callable[..., Expr],
+    dim: int,
+    reverse: bool = False,
+) -> None:
+    if not out.numel:
+        return
+    written = out if has_memory(out) else plan.temporary(out.dtype, out.shape)  # Graphs of 0.1.0 fused scans
+    plan.scan(terms, combine, lambda *state: {at_least_1d(written)[0]: finish(*state)}, dim, reverse)
+    if written is not out:
+        plan.map({out: written})
 
 
-def _sums(plan: Plan, x: Buffer, dim: int, reverse: bool) -> Expr:
-    return _scan(plan, "add", x.to(plan.accumulator(x.dtype)), x.shape, dim, reverse)
+def _each(function: str) -> Combine:
+    return lambda earlier, later: [call(function, *pair) for pair in zip(earlier, later, strict=True)]
 
 
-def _products(plan: Plan, x: Buffer, dim: int, reverse: bool) -> Expr:
-    """A block's product may overflow though no running product does, and would turn a zero before it into NaN.
+def _sums(plan: Plan, out: Buffer, x: Buffer, dim: int, reverse: bool) -> None:
+    """The sum of a stretch may overflow though no running sum does. As the difference of two of those, its half cannot.
 
-    So each factor is scaled by a power of two, which rounds nothing, such that all running products stay near 1.
+    So unless the accumulator has a wider range than x, a scaled sum is kept beside the plain one, to stand in for it.
     """
-    if not is_float(x.dtype) or not x.shape or x.shape[dim] < 2:
-        return _scan(plan, "mul", x.to(plan.accumulator(x.dtype)), x.shape, dim, reverse)
-    wide, later = x.to("float64"), x.shape[dim] - 1
-    size = call("abs", wide)
-    logarithms = _scan(
-        plan, "add", expression.where((size > 0) & (size < math.inf), call("log2", size), 0), x.shape, dim
-    )
-    exponents = plan.compute(call("round", logarithms), x.shape)
-    drops = logarithms  # whose room it takes
-    plan.map({drops.slice(dim, 0, 1): -exponents.slice(dim, 0, 1)})
-    plan.map({drops.slice(dim, 1, later): exponents.slice(dim, 0, later) - exponents.slice(dim, 1, later)})
-    return times_power_of_two(_scan(plan, "mul", times_power_of_two(wide, drops), x.shape, dim), exponents)
+    term = x.to(plan.accumulator(x.dtype))
+    if not is_float(x.dtype) or term.dtype != widened(x.dtype) or x.dtype == "float16":
+        _scan(plan, out, [term], _each("add"), lambda total: total, dim, reverse)
+        return
+
+    def finish(total: Expr, quarter: Expr) -> Expr:
+        return expression.where(call("abs", total) < math.inf, total, quarter * 4)
+
+    _scan(plan, out, [term, term * 0.25], _each("add"), finish, dim, reverse)
 
 
-def _running(name: str, totals: Callable[[Plan, Buffer, int, bool], Expr], grad: Callable[..., Tensor]) -> Op:
-    def kernel(plan: Plan, out: Buffer, x: Buffer, dim: int, reverse: bool) -> None:
-        plan.map({out: totals(plan, x, dim, reverse)})
+def _rescaled(value: Expr, power: Expr | float) -> State:
+    size = call("abs", value)
+    is_large, is_small = size > _SCALE**0.5, size < _SCALE**-0.5
+    scaled = expression.where(is_large, value * (1 / _SCALE), expression.where(is_small, value * _SCALE, value))
+    return scaled, is_large.to("float64") - is_small.to("float64") + power
 
+
+def _products(plan: Plan, out: Buffer, x: Buffer, dim: int, reverse: bool) -> None:
+    """The product of a stretch may overflow too, and would turn a zero before it into NaN. Scaling rounds nothing."""
+    if not is_float(x.dtype):
+        _scan(plan, out, [x.to("int64")], _each("mul"), lambda total: total, dim, reverse)
+        return
+
+    def finish(value: Expr, power: Expr) -> Expr:
+        for level in range(1, 4 if x.dtype == "float64" else 2):  # enough to leave the range of the result
+            value = value * expression.where(power >= level, _SCALE, expression.where(power <= -level, 1 / _SCALE, 1.0))
+        return value
+
+    terms = _rescaled(*_rescaled(x, 0)) if x.dtype == "float64" else [x.to("float64"), expression.number(0.0)]
+    _scan(plan, out, terms, lambda a, b: _rescaled(a[0] * b[0], a[1] + b[1]), finish, dim, reverse)
+
+
+def _running(name: str, kernel: Callable[[Plan, Buffer, Buffer, int, bool], None], grad: Callable[..., Tensor]) -> Op:
     def infer(x: Spec, dim: int, reverse: bool) -> Spec:
         return x.like(dtype=total_dtype(x))
 
-    return Op(name, "x", infer, kernel, {"x": grad}, attrs="dim reverse", amp="float32_on_cuda", ends_in_map=True)
+    return Op(name, "x", infer, kernel, {"x": grad}, attrs="dim reverse", amp="float32_on_cuda")
 
 
 def _product_slopes(g: Tensor, x: Tensor, dim: int, differentiable: bool) -> Tensor:
@@ -123,14 +134,17 @@ def cumprod(input: Tensor, dim: int, *, dtype: dtype | None = None) -> Tensor:
 cumsum_, cumprod_ = overwriting(cumsum), overwriting(cumprod)
 
 
+def _fading(a: Expr, b: Expr) -> Expr:
+    return call("exp", expression.where(a.eq(b), 0, -call("abs", a - b)))  # equal infinities have no difference
+
+
 def _faded_sums(plan: Plan, out: Buffer, x: Buffer, levels: Buffer, dim: int, reverse: bool) -> None:
     """Running sums in which a term is scaled by `exp(-abs(d))`, where d is how far the rising levels have moved."""
-    totals = plan.compute(x, x.shape)
-    for (later, earlier), (here, there) in zip(_steps(totals, dim, reverse), _steps(levels, dim, reverse), strict=True):
-        plan.map(
-            {later: later + earlier * expression.where(here.eq(there), 1, call("exp", -call("abs", here - there)))}
-        )
-    plan.map({out: totals})
+
+    def combine(earlier: State, later: State) -> State:
+        return later[0] + earlier[0] * _fading(earlier[1], later[1]), later[1]
+
+    _scan(plan, out, [x, levels], combine, lambda total, level: total, dim, reverse)
 
 
 def _faded_grads(g: Tensor, x: Tensor, levels: Tensor, out: Tensor, dim: int, reverse: bool) -> tuple[Tensor, Tensor]:
@@ -148,11 +162,30 @@ def _logcumsumexp_grad(g: Tensor, x: Tensor, dim: int) -> Tensor:
     return where(x == levels, 0, x - levels).exp() * apply(FADED_SUMS, (g.double(), levels), (dim, True))
 
 
+def _logs_of_sums(plan: Plan, out: Buffer, x: Buffer, dim: int) -> None:
+    """The state is the peak, and the sum of the other exponentials over the peak's."""
+
+    def combine(earlier: State, later: State) -> State:
+        rises = later[0] > earlier[0]
+        kept, faded = expression.where(rises, later[1], earlier[1]), expression.where(rises, earlier[1], later[1])
+        return call("maximum", earlier[0], later[0]), kept + (faded + 1) * _fading(earlier[0], later[0])
+
+    kind = plan.accumulator(x.dtype)
+    _scan(
+        plan,
+        out,
+        [x.to(kind), expression.number(0).to(kind)],
+        combine,
+        lambda top, rest: top + call("log1p", rest),
+        dim,
+    )
+
+
 LOGCUMSUMEXP = Op(
     "logcumsumexp",
     "x",
     lambda x, dim: x.like(dtype=floats_only(x)),
-    lambda plan, out, x, dim: plan.map({out: _scan(plan, log_of_sum, x.to(plan.accumulator(x.dtype)), x.shape, dim)}),
+    _logs_of_sums,
     {"x": _logcumsumexp_grad},
     attrs="dim",
 )
@@ -164,16 +197,20 @@ def logcumsumexp(input: Tensor, dim: int) -> Tensor:
     return apply(LOGCUMSUMEXP, (input,), (dimension("logcumsumexp", dim, require_tensor("logcumsumexp", input).ndim),))
 
 
-def _leader(name: str, combine: str) -> Op:
+def _leader(name: str, comparison: str) -> Op:
+    def combine(earlier: State, later: State) -> State:
+        leads = call(comparison, later[0], earlier[0]) | later[0].ne(later[0])
+        return [expression.where(leads, new, old) for new, old in zip(later, earlier, strict=True)]
+
     def kernel(plan: Plan, out: Buffer, x: Buffer, dim: int) -> None:
-        leads = x.eq(_scan(plan, combine, x.widen(), x.shape, dim)) | x.ne(x)
-        places = expression.where(leads, expression.position(x.shape, dim), 0)
-        plan.map({out: _scan(plan, "maximum", places, x.shape, dim)})
+        (x,) = at_least_1d(x)
+        terms = [x.widen() if x.itemsize > 1 else x.to("int32"), expression.position(x.shape, dim)]
+        _scan(plan, out, terms, combine, lambda value, place: place, dim)
 
     return Op(name, "x", lambda x, dim: x.like(dtype=dtypes.int64), kernel, attrs="dim")
 
 
-CUMMAX, CUMMIN = _leader("cummax", "maximum"), _leader("cummin", "minimum")
+CUMMAX, CUMMIN = _leader("cummax", "ge"), _leader("cummin", "le")
 
 
 def _leaders(op: Op, input: Tensor, dim: int) -> ValuesAndIndices:

@@ -1,6 +1,7 @@
 """The largest, the smallest, and sorted order. NaN ranks above every number, and of equals the first comes first."""
 
-from typing import NamedTuple, overload
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, overload
 
 from minitensor.base import dtypes
 from minitensor.base.op import Op
@@ -10,7 +11,7 @@ from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.math.arithmetic import maximum, minimum
 from minitensor.ops.math.reduction import AMAX, AMIN, reduce, reduction
-from minitensor.ops.tensor.indexing import gather
+from minitensor.ops.tensor.indexing import SCATTER_ADD_, at_least_1d, gather
 from minitensor_kernels import layout
 from minitensor_kernels.expression import Buffer, Expr, Position, where
 from minitensor_kernels.plan import Plan
@@ -35,8 +36,49 @@ def _infer_rank(x: Spec, k: int, dim: int, largest: bool) -> Spec:
     return x.like((*x.shape[:dim], k, *x.shape[dim + 1 :]), dtypes.int64)
 
 
+def choosing(name: str, choose: Callable[..., None], attrs: str, count: Callable[..., int | None]) -> Op:
+    """The record of an op that picks elements along `dim`, which is its first attribute, and gives their indices too.
+
+    `count(*other attrs)` is how many it picks of each line, or None for one whose dimension is dropped.
+    `choose(plan, values, indices, x, *attrs)` always gets buffers that have that dimension.
+    """
+
+    def infer(x: Spec, dim: int, *rest: Any) -> tuple[Spec, Spec]:
+        kept = count(*rest)
+        shape = (*x.shape[:dim], *([] if kept is None else [kept]), *x.shape[dim + 1 :]) if x.ndim else ()
+        return x.like(shape), x.like(shape, dtypes.int64)
+
+    def kernel(plan: Plan, values: Buffer, indices: Buffer, x: Buffer, dim: int, *rest: Any) -> None:
+        (x,) = at_least_1d(x)
+        if len(values.shape) < len(x.shape):
+            values, indices = values.unsqueeze(dim), indices.unsqueeze(dim)
+        if indices.numel:
+            choose(plan, values, indices, x, dim, *rest)
+
+    def grad(g: Tensor, indices: Tensor, specs: Sequence[Spec], dim: int) -> Tensor:
+        if g.ndim < specs[0].ndim:
+            g, indices = g.unsqueeze(dim), indices.unsqueeze(dim)
+        return apply(SCATTER_ADD_, (g.new_zeros(specs[0].shape), indices, g), (dim,))
+
+    return Op(name, "x", infer, kernel, {"x": grad}, attrs=f"dim {attrs}", outputs="values indices")
+
+
+def choosing_one(name: str, choose: Callable[..., None], attrs: str = "") -> Op:
+    """The same for one element of each line. The second attribute is `keepdim`, which `choose` does not get."""
+
+    def without_keepdim(plan: Plan, values: Buffer, indices: Buffer, x: Buffer, dim: int, _: bool, *rest: Any) -> None:
+        choose(plan, values, indices, x, dim, *rest)
+
+    return choosing(name, without_keepdim, f"keepdim {attrs}", lambda keepdim, *rest: 1 if keepdim else None)
+
+
+def _leading(plan: Plan, values: Buffer, indices: Buffer, x: Buffer, dim: int, k: int, largest: bool) -> None:
+    plan.rank(indices, x, dim, largest, values=values)
+
+
 ARGMAX, ARGMIN = _place_of("argmax", "maximum"), _place_of("argmin", "minimum")
 RANK = Op("rank", "x", _infer_rank, lambda plan, out, x, k, *how: plan.rank(out, x, *how), attrs="k dim largest")
+SORT = choosing("sort", _leading, "k largest", lambda k, largest: k)
 
 
 @takes_out
@@ -85,31 +127,32 @@ def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -
     return reduce(AMIN, input, None, keepdim) if dim is None else _pick("min", ARGMIN, input, dim, keepdim)
 
 
-def _rank(op: str, input: Tensor, k: int | None, dim: int, largest: bool) -> Tensor:
+def line_along(op: str, input: Tensor, dim: int) -> tuple[int, int]:
+    """The dimension, counted from the front, and its length."""
     shape = require_tensor(op, input).shape
     dim = dimension(op, dim, len(shape))
-    size = shape[dim] if shape else 1
-    k = size if k is None else integer(op, "k", k)
-    if not 0 <= k <= size:
-        raise RuntimeError(f"{op}: k is {k}, but dimension {dim} of shape {list(shape)} has {size} elements")
-    return apply(RANK, (input,), (k, dim, bool(largest))) if shape else input.new_zeros((), dtype=dtypes.int64)
+    return dim, shape[dim] if shape else 1
 
 
 @takes_out
 def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> ValuesAndIndices:
     """The `k` largest, or smallest, elements along a dimension. They are always sorted."""
-    indices = _rank("topk", input, integer("topk", "k", k), dim, largest)
-    return ValuesAndIndices(gather(input, dim, indices), indices)
+    k, (dim, length) = integer("topk", "k", k), line_along("topk", input, dim)
+    if not 0 <= k <= length:
+        raise RuntimeError(f"topk: k is {k}, but dimension {dim} of shape {list(input.shape)} has {length} elements")
+    return ValuesAndIndices(*apply(SORT, (input,), (dim, k, bool(largest))))
 
 
 @takes_out
 def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Tensor:
     """The indices that sort a dimension. The order is always stable."""
-    return _rank("argsort", input, None, dim, descending)
+    dim, length = line_along("argsort", input, dim)
+    if not input.ndim:
+        return input.new_zeros((), dtype=dtypes.int64)
+    return apply(RANK, (input,), (length, dim, bool(descending)))
 
 
 @takes_out
 def sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> ValuesAndIndices:
     """Sort along a dimension. The order is always stable."""
-    indices = _rank("sort", input, None, dim, descending)
-    return ValuesAndIndices(gather(input, dim, indices), indices)
+    return ValuesAndIndices(*apply(SORT, (input,), (*line_along("sort", input, dim), bool(descending))))

@@ -13,48 +13,24 @@ from minitensor.ops.math.scans import cumsum
 from minitensor.ops.tensor.joining import cat, stack
 from minitensor.ops.tensor.lookup import TAKE, taking
 from minitensor.ops.tensor.shaping import broadcast_together
-from minitensor_kernels import expression
 from minitensor_kernels.expression import Buffer
 from minitensor_kernels.plan import Plan
 
-_LEAST_PIECE, _MOST_PIECES = 1 << 16, 32
 
-
-def _true_places(plan: Plan, out: Buffer, mask: Buffer, totals: Buffer, count: int) -> None:
-    slots = plan.compute(expression.where(mask, totals.reshape(*mask.shape), 0), mask.shape).reshape(mask.numel)
-    found = plan.compute(expression.number(0), [count + 1])  # slot 0 takes all the false ones
-    plan.scatter(found, plan.compute(expression.position(slots.shape), slots.shape), slots, 0, "set_unordered")
-    plan.map({out: found.slice(0, 1, count)})
+def _true_places(plan: Plan, out: Buffer, mask: Buffer, count: int) -> None:
+    if count:
+        plan.true_places(out, plan.dense(mask))
 
 
 TRUE_PLACES = Op(
-    "true_places",
-    "mask totals",
-    lambda mask, totals, count: totals.like([count]),
-    _true_places,
-    attrs="count",
-    fault=lambda *_: RuntimeError("nonzero: the mask changed while it was being read"),
+    "true_places", "mask", lambda mask, count: mask.like([count], dtypes.int64), _true_places, attrs="count"
 )
 
 
-def _true_places_at_once(mask: Tensor) -> Tensor:
-    totals = cumsum(mask.flatten(), 0)
-    return apply(TRUE_PLACES, (mask, totals), (int(totals[-1]) if len(totals) else 0,))
-
-
 def true_places(mask: Tensor) -> Tensor:
-    """Where a mask holds, as row-major places. That takes 24 bytes an element, so a large mask goes in pieces."""
+    """Where a mask holds, as row-major places."""
     mode.current().interceptor.needs_values("the shape that a mask, nonzero or unique gives")
-    length = max(_LEAST_PIECE, -(-mask.numel() // _MOST_PIECES))
-    if mask.numel() <= length:
-        return _true_places_at_once(mask)
-    pieces = mask.flatten().split(length)
-    counts = stack([piece.sum() for piece in pieces]).tolist()
-    places = mask.new_empty(sum(counts), dtype=dtypes.int64)
-    for number, (piece, found) in enumerate(zip(pieces, places.split(counts), strict=True)):
-        if len(found):
-            found.copy_(apply(TRUE_PLACES, (piece, cumsum(piece, 0)), (len(found),))).add_(number * length)
-    return places
+    return apply(TRUE_PLACES, (mask,), (int(mask.sum()),))
 
 
 @overload

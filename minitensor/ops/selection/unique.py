@@ -16,8 +16,7 @@ from minitensor.ops.math.comparison import eq
 from minitensor.ops.selection.masking import true_places
 from minitensor.ops.tensor.creation import arange
 from minitensor.ops.tensor.joining import cat
-from minitensor_kernels import layout
-from minitensor_kernels.expression import Buffer, Expr, call, number, where
+from minitensor_kernels.expression import Buffer, Expr, call
 from minitensor_kernels.plan import Plan
 
 _FEW = 8  # values with which it is quicker to compare than to search among
@@ -90,18 +89,9 @@ def _infer_search(sequence: Spec, values: Spec, right: bool, dtype: dtypes.dtype
 
 
 def _search(plan: Plan, out: Buffer, sequence: Buffer, values: Expr, right: bool, dtype: dtypes.dtype) -> None:
-    """Bisect for all the values at once, with a gather in each round."""
-    shape, length = out.shape or (1,), sequence.shape[-1]
-    sequence = sequence.expand(layout.broadcast_shapes(sequence.shape, (*shape[:-1], 1)))
-    low, high, middle = (plan.compute(number(start), shape) for start in (0, length, length // 2))
-    probed = plan.temporary(sequence.dtype, shape)
-    for _ in range(length.bit_length()):
-        plan.gather(probed, sequence, middle, len(shape) - 1)
-        is_past = (probed > values if right else probed >= values) | (low >= high)
-        new_low, new_high = where(is_past, low, middle + 1), where(is_past & (low < high), middle, high)
-        halfway = call("minimum", call("trunc_divide", new_low + new_high, 2), length - 1)
-        plan.map({low: new_low, high: new_high, middle: halfway})
-    plan.map({out: low.reshape(*out.shape)})
+    plan.search(
+        out, sequence, values if isinstance(values, Buffer) else plan.compute(values.to(sequence.dtype), ()), right
+    )
 
 
 SEARCHSORTED = Op("searchsorted", "sequence values", _infer_search, _search, attrs="right dtype", numbers="values")

@@ -1,0 +1,56 @@
+"""What sorting and searching have in common on every device."""
+
+from typing import NamedTuple
+
+from minitensor_kernels.dtypes import ITEMSIZE, is_float, is_signed, widened
+from minitensor_kernels.emit import Value, select
+from minitensor_kernels.expression import Buffer
+
+_FRACTION_BITS = {"float16": 10, "bfloat16": 7, "float32": 23, "float64": 52}
+
+
+class Ranking(NamedTuple):
+    """Of each row of x in sorted order, the part from `first` on. All three are dense matrices."""
+
+    indices: Buffer
+    values: Buffer | None
+    x: Buffer
+    largest: bool
+    first: int
+
+
+def key_dtype(dtype: str) -> str:
+    return "uint64" if ITEMSIZE[dtype] == 8 else "uint32"
+
+
+def sort_key(x: Value, largest: Value) -> Value:
+    """An unsigned number, of as many bits as x, that rises with x, or falls if `largest` is 1.
+
+    NaN lies beyond infinity, and the two zeros are equal.
+    """
+    bits = 8 * ITEMSIZE[x.dtype]
+    sign, ones = 1 << bits - 1, (1 << bits) - 1
+    key = (x if x.dtype == "bool" else x.bits(f"uint{bits}")).to(key_dtype(x.dtype))
+    if is_float(x.dtype):
+        size, infinity = key & sign - 1, sign - (1 << _FRACTION_BITS[x.dtype])
+        key = select(size > infinity, ones, select(key >= sign, sign - size, key | sign))
+    elif is_signed(x.dtype):
+        key ^= sign
+    return key ^ (-largest.to(key.dtype) & ones)
+
+
+def bisect(sequence: Value, length: Value, dtype: str, value: Value, right: Value) -> Value:
+    """How many of the sorted elements at an address lie before `value`, with its equals if `right` is 1.
+
+    The number of probes depends on the length alone, so all lanes keep in step.
+    """
+    code, value = value.code, value.to(widened(value.dtype))
+    low, left = code.variable(code.value(0).splat(value.lanes)), code.variable(length)
+    with code.as_long_as(lambda: left.value > 0):
+        half = (left.value + 1) >> 1
+        probed = code.load(sequence + (low.value + half - 1) * ITEMSIZE[dtype], dtype, value.lanes).to(value.dtype)
+        is_past = (probed > value) | ((probed == value) & (right == 0))
+        if is_float(dtype):
+            is_past |= (probed != probed) & (value == value)
+        low.value, left.value = select(is_past, low.value, low.value + half), left.value - half
+    return low.value

@@ -1,0 +1,94 @@
+"""Sorts, selections, searches and masks at sizes that take each path of their kernels, against NumPy."""
+
+import numpy as np
+import pytest
+
+import minitensor as flow
+from tests.support import assert_same, to_array
+
+rng = np.random.default_rng(0)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def samples(dtype, shape):
+    """Spread, tied and special values, and ones that differ only in their last bits."""
+    yield rng.integers(0, 3, shape).astype(dtype)
+    yield np.arange(np.prod(shape)).reshape(shape).astype(dtype)
+    if "float" in dtype:
+        spread, odd = rng.normal(size=shape).astype(dtype), [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0]
+        yield spread
+        yield np.where(rng.random(shape) < 0.2, rng.choice(odd, shape), spread).astype(dtype)
+        yield (rng.choice([-1, 1, 1000], shape) * (1 + rng.integers(0, 99, shape) * np.finfo(dtype).eps)).astype(dtype)
+    elif dtype != "bool":
+        least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+        yield rng.integers(least, most, shape, dtype, endpoint=True)
+        yield (rng.choice([least, 0, most - 99], shape) + rng.integers(0, 100, shape)).astype(dtype)
+
+
+def stable_order(array, dim, descending):
+    if not descending:
+        return np.argsort(array, dim, kind="stable")
+    return array.shape[dim] - 1 - np.flip(np.argsort(np.flip(array, dim), dim, kind="stable"), dim)
+
+
+def check_ranks(array, dim, place):
+    x, length = flow.tensor(array, device=place), array.shape[dim]
+    for descending in (False, True):
+        order = stable_order(array, dim, descending)
+        values, indices = x.sort(dim, descending)
+        assert_same(indices, order)
+        assert to_array(values).tobytes() == np.take_along_axis(array, order, dim).tobytes()
+        for k in {1, min(50, length), length // 3 + 1}:
+            assert_same(x.topk(k, dim, descending).indices, order.take(range(k), dim))
+    k = length * 2 // 3
+    assert_same(x.kthvalue(k + 1, dim).indices, stable_order(array, dim, False).take(k, dim))
+
+
+DTYPES = ["float32", "int64", *map(slow, ["float64", "float16", "int32", "int16", "int8", "uint8", "bool"])]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_rows_of_every_kind_of_length(dtype, place):
+    for shape, dim in [
+        ((3, 1), 1),
+        ((70, 7), 1),
+        ((33, 3), 0),
+        ((2, 64), 1),
+        ((2, 65, 2), 1),
+        ((2, 301), 1),
+        ((2, 2311), 1),
+    ]:
+        for array in samples(dtype, shape):
+            check_ranks(array, dim, place)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int64", "uint8"])
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_long_rows_with_any_threads(dtype, count, threads):
+    threads(count)
+    for array in [*samples(dtype, (2, 90_001)), np.ones((1, 40_000), dtype)]:
+        check_ranks(array, 1, "cpu")
+
+
+@pytest.mark.parametrize("right", [False, True])
+def test_searches_at_every_small_length(right, place):
+    values = rng.integers(-1, 12, (3, 21)).astype("float32")
+    values[0, 0] = np.nan
+    for length in [*range(10), 100]:
+        rows = np.sort(rng.integers(0, 11, (3, length))).astype("float32")
+        rows[1, -1:] = np.inf
+        expected = [np.searchsorted(*pair, "right" if right else "left") for pair in zip(rows, values, strict=True)]
+        assert_same(flow.searchsorted(*(flow.tensor(x, device=place) for x in (rows, values)), right=right), expected)
+
+
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_masks_of_every_density(count, place, threads):
+    threads(count)
+    for shape in [(1025,), (3, 7, 49), (37, 4099) if place == "cpu" else (5, 1031)]:
+        for share in (0, 0.001, 0.5, 1):
+            mask = rng.random(shape) < share
+            assert_same(flow.tensor(mask, device=place).nonzero(), np.argwhere(mask))
