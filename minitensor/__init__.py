@@ -304,12 +304,9 @@ from minitensor.ops.nn.volume_convolution import conv3d, conv_transpose3d
 from minitensor.ops.nn.volume_pooling import max_pool3d
 from minitensor.ops.optim.lists import *  # noqa: F403
 from minitensor.ops.random import (
-    _standard_gamma,
     bernoulli,
-    binomial,
     multinomial,
     normal,
-    poisson,
     rand,
     rand_like,
     randint,
@@ -318,6 +315,7 @@ from minitensor.ops.random import (
     randn_like,
     randperm,
 )
+from minitensor.ops.rejection import _standard_gamma, binomial, poisson
 from minitensor.ops.selection.combining import index_reduce, scatter_reduce
 from minitensor.ops.selection.diagonals import block_diag, diag, diag_embed, diagflat, diagonal, trace, tril, triu
 from minitensor.ops.selection.masking import argwhere, masked_scatter, masked_select, nonzero

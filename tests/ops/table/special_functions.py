@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from minitensor.ops.math.incomplete_gamma import quantile_slope
-from minitensor.ops.random import _standard_gamma
+from minitensor.ops.rejection import _standard_gamma
 from tests.ops.references import random_words
 from tests.ops.table.creation import SEED, drawn, uniform
 from tests.ops.table.maths import erfc, erfinv, real
