@@ -86,6 +86,37 @@ def test_eigh(name):
 
 
 @slow
+@pytest.mark.parametrize("name", [name for name in HARD if name not in ("huge", "tiny")])
+def test_squaring_leaves_an_svd_all_the_digits_of_float32(name):
+    a = HARD[name]().astype("float32")
+    exact = np.linalg.svdvals(a.astype("float64"))
+    u, s, vh = (x.double() for x in linalg.svd(tensor(a), full_matrices=False))
+    for values in s, linalg.svdvals(tensor(a)).double():
+        assert_close(values, exact, 0, 2.0**-23 * exact[0])
+    assert_close(u * s @ vh, a.astype("float64"), 0, 2.0**-22 * exact[0])
+    assert_close(u.mT @ u, np.eye(len(s)), 0, 2.0**-22)
+
+
+@slow
+@pytest.mark.parametrize("shape", [(3, 2, 5, 5), (1, 1), (150, 150)], ids=str)
+def test_every_routine_on_each_device(shape, device):
+    a, b = matrices(*shape), matrices(shape[-1], 130)
+    assert_near(linalg.solve(tensor(a), tensor(b)), np.linalg.solve(a, b), 1000)
+    for ours, theirs in zip(linalg.qr(tensor(a)), np.linalg.qr(a), strict=True):
+        assert_near(ours, theirs)
+    values, vectors = linalg.eigh(tensor(a + a.mT))
+    assert_near(values, np.linalg.eigvalsh(a + a.mT))
+    assert_near(vectors * values[..., None, :] @ vectors.mT, a + a.mT)
+
+
+@slow
+def test_a_bad_pivot_is_refused():
+    for pivot in -7, 0, 3:
+        with pytest.raises(RuntimeError, match=f"between 1 and 2, got {pivot}"):
+            flow.lu_unpack(flow.eye(2), flow.tensor([1, pivot], dtype=flow.int32))
+
+
+@slow
 def test_the_sweeps_that_a_graph_cannot_skip_change_no_bit():
     a = tensor(matrices(66, 66))
     for traced, eager in zip(flow.nn.Graph.trace(lambda a: tuple(linalg.svd(a)))(a), linalg.svd(a), strict=True):

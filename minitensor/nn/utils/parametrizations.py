@@ -147,7 +147,8 @@ class _Orthogonal(Module):
             raise NotImplementedError(
                 f"orthogonal: cannot assign through {self.orthogonal_map!r} with no trivialization"
             )
-        vectors, scales = apply(REFLECT, (q.double(),))
+        columns, scales = apply(REFLECT, (q,))
+        vectors = columns.mT.contiguous()
         # A reflection that QR leaves out is made all the same by `_mapped`, so its column takes the other sign.
         _diagonal(vectors).sign_().mul_(1 - 2 * (scales.squeeze(-2) == 0))
         return self._tall(vectors).to(weight.dtype)

@@ -2,25 +2,25 @@
 
 from typing import NamedTuple
 
+from minitensor.base import dtypes
 from minitensor.base.op import Op
+from minitensor.base.spec import Spec
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
 from minitensor.ops.common.arguments import takes_out
-from minitensor.ops.linalg.matrices import (
+from minitensor.ops.linalg.blocks import (
     PANEL,
     block,
-    diagonals,
-    dtype_for,
+    copied,
+    depth_below,
+    diagonal,
     first_of,
-    identity,
-    linking,
-    mirrored,
-    require_same_dtype,
-    requiring,
-    working,
+    subtract_product,
+    transposed,
 )
+from minitensor.ops.linalg.matrices import dtype_for, identity, mirrored, refusal, require_same_dtype, widened
 from minitensor.ops.linalg.triangular import solve_triangular
-from minitensor_kernels.expression import Buffer, call
+from minitensor_kernels.expression import Buffer, where
 from minitensor_kernels.plan import Plan
 
 
@@ -29,42 +29,44 @@ class Cholesky(NamedTuple):
     info: Tensor
 
 
-def _factor_panel(plan: Plan, out: Buffer, x: Buffer) -> None:
-    """The leading rows of the upper factor. Rows are what lies side by side in memory."""
-    plan.map({out: x})
-    for at in range(x.shape[-2]):
-        later = slice(at + 1, None)
-        head, row = block(out, at, at), block(out, at, later)
-        plan.map({head: call("sqrt", head)})
-        if row.numel:
-            plan.map({row: row / head})
-        if (rest := block(out, later, later)).numel:
-            column = row.restride([*rest.shape[:-1], 1], [*row.strides[:-2], row.strides[-1], 0])
-            plan.map({rest: rest - column * row})
+def _factor(plan: Plan, out: Buffer, info: Buffer, a: Buffer, upper: bool, refuses: bool, caller: str) -> None:
+    """It finds the upper factor, a panel of rows at a time."""
+    u = copied(plan, a, a if upper else transposed(a))
+    for start in range(0, a.shape[-1], PANEL):
+        done, panel, rest = slice(start), slice(start, start + PANEL), slice(start, None)
+        subtract_product(plan, block(u, panel, rest), transposed(block(u, done, panel)), block(u, done, rest))
+        plan.for_each_matrix("cholesky", [block(u, panel, rest)])
+    heads = diagonal(u)
+    first_of(plan, info, heads, (heads > 0).eq(False), refuses)
+    plan.map({out if upper else transposed(out): where(depth_below(u) > 0, 0, u)})
 
 
-def _gradient(g: Tensor, out: Tensor) -> Tensor:
-    inner = solve_triangular(out.mT, mirrored(out.mT @ g.tril()) / 2, upper=True)
-    return solve_triangular(out, inner, upper=False, left=False)
+def _infer(a: Spec, *_: object) -> tuple[Spec, Spec]:
+    return a.like(), a.like(a.shape[:-2], dtypes.int32)
 
 
-FACTOR_PANEL = Op("cholesky_panel", "x", lambda x: x.like(), _factor_panel)
-CHOLESKY = linking("cholesky", "a", {"a": _gradient})
-_definite = requiring("check_definite", "the matrix is not positive-definite; for the first minor that is not")
+def _gradient(g: Tensor, out: Tensor, upper: bool) -> Tensor:
+    g, lower = (g.mT, out.mT) if upper else (g, out)
+    inner = solve_triangular(lower.mT, mirrored(lower.mT @ g.tril()) / 2, upper=True)
+    return solve_triangular(lower, inner, upper=False, left=False)
+
+
+CHOLESKY = Op(
+    "cholesky",
+    "a",
+    _infer,
+    _factor,
+    {"a": _gradient},
+    attrs="upper refuses caller",
+    outputs="out info",
+    fault=refusal("the matrix is not positive-definite; its leading minor of order {} is the first that is not"),
+    cost=lambda outputs, inputs, *_: outputs[0].numel * outputs[0].shape[-1] // 3,
+)
 
 
 def _decomposed(op: str, A: Tensor, upper: bool, checks: bool) -> Cholesky:
-    a = working(op, A, square=True)
-    u = (a if upper else a.mT).detach().triu()
-    for start in range(0, a.shape[-1], PANEL):
-        stop = start + PANEL
-        rows = u[..., start:stop, start:]
-        if start:
-            rows -= u[..., :start, start:stop].mT @ u[..., :start, start:]
-        rows.copy_(apply(FACTOR_PANEL, (rows,)))
-    info, lower = first_of(~(diagonals(u) > 0)), u.mT.tril()
-    lower = apply(CHOLESKY, (_definite(op, lower, info) if checks else lower, a)).to(dtype_for(A))
-    return Cholesky(lower.mT if upper else lower, info)
+    factor, info = apply(CHOLESKY, (widened(op, A, square=True),), (bool(upper), bool(checks), op))
+    return Cholesky(factor.to(dtype_for(A)), info)
 
 
 @takes_out
@@ -89,11 +91,11 @@ def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Tensor
     """The X of `A @ X = input`, where `input2` is the Cholesky factor of A."""
     op = "cholesky_solve"
     require_same_dtype(op, input=input, input2=input2)
-    return _solved(working(op, input2, "input2", square=True), working(op, input, "input"), upper).to(dtype_for(input))
+    return _solved(widened(op, input2, "input2", square=True), widened(op, input, "input"), upper).to(dtype_for(input))
 
 
 @takes_out
 def cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
     """The inverse of the matrix that has this Cholesky factor."""
-    factor = working("cholesky_inverse", input, "input", square=True)
+    factor = widened("cholesky_inverse", input, "input", square=True)
     return _solved(factor, identity(factor, factor.shape[-1]), upper).to(dtype_for(input))

@@ -1,4 +1,4 @@
-"""Jacobi's method, which turns pairs of rows until all are orthogonal. Singular values and eigenvalues come from that.
+"""Jacobi's method, which turns pairs of rows until all are orthogonal. It finds the last digits of an SVD.
 
 Rows go in blocks, so that most of the work is matrix products. For each pair of blocks, plane rotations of their small
 Gram matrix are gathered into one turn. A pair that is orthogonal already is left exactly as it is, so sweeps after the
@@ -10,7 +10,9 @@ import math
 from minitensor.base.op import Op
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
-from minitensor.ops.linalg.matrices import PANEL, block, can_read, identity, requiring
+from minitensor.ops.common.guards import guard
+from minitensor.ops.linalg.blocks import PANEL, block
+from minitensor.ops.linalg.matrices import LinAlgError, can_read, identity
 from minitensor.ops.tensor.creation import tensor
 from minitensor_kernels import layout
 from minitensor_kernels.expression import Buffer, Expr, call, position, where
@@ -56,7 +58,12 @@ def _sweep(plan: Plan, out: Buffer, gram: Buffer, tolerance: Expr) -> None:
 
 
 SWEEP = Op("jacobi_sweep", "gram tolerance", lambda gram, tolerance: gram.like(), _sweep, numbers="tolerance")
-_converged = requiring("check_converged", "the iteration did not converge; for the elements that still moved")
+CHECK_CONVERGED = guard(
+    "check_converged",
+    lambda moved: moved.eq(0),
+    LinAlgError,
+    "the iteration did not converge; for the elements that still moved",
+)
 
 
 def _next_partners(pairs: int) -> list[int]:
@@ -87,4 +94,5 @@ def orthogonal_rows(op: str, x: Tensor, width: int) -> Tensor:
                 rows = rows.view(len(rows), 2 * pairs, -1).index_select(1, partners).view(rows.shape)
         if can_read(x) and not moved.any():
             break
-    return _converged(op, rows.flatten(1, 2)[:, :count], moved).reshape(x.shape)
+    # A Graph would drop a check that nothing depends on.
+    return (rows.flatten(1, 2)[:, :count] - apply(CHECK_CONVERGED, (moved,), (op,))[:, None, None]).reshape(x.shape)

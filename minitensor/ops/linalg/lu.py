@@ -8,23 +8,22 @@ from minitensor.base.spec import Spec
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import takes_out
-from minitensor.ops.linalg.matrices import (
+from minitensor.ops.linalg.blocks import (
     PANEL,
+    as_row,
     block,
-    diagonals,
-    dtype_for,
+    copied,
+    diagonal,
     first_of,
-    identity,
-    linking,
-    require_matrices,
-    require_same_dtype,
-    requiring,
-    working,
+    half_of,
+    require_zeros,
+    subtract_product,
+    transposed,
 )
-from minitensor.ops.linalg.triangular import infer_solution, solve_triangular
-from minitensor.ops.tensor.creation import arange
+from minitensor.ops.linalg.matrices import dtype_for, identity, refusal, require_matrices, require_same_dtype, widened
+from minitensor.ops.linalg.triangular import infer_solution, solve_in_place, solve_triangular
 from minitensor.ops.tensor.joining import cat
-from minitensor_kernels.expression import Buffer, call, position, where
+from minitensor_kernels.expression import Buffer, position, where
 from minitensor_kernels.plan import Plan
 
 
@@ -45,54 +44,67 @@ class PLU(NamedTuple):
     U: Tensor
 
 
-def _exchange(plan: Plan, x: Buffer, at: int, other: Buffer) -> None:
-    """Swap row `at` of each matrix with the row that `other` names."""
-    row, down = block(x, at), len(x.shape) - 2
-    theirs, other = plan.temporary(x.dtype, row.shape), other.expand(row.shape)
-    plan.gather(theirs, x, other, down)
-    plan.scatter(x, plan.compute(row, row.shape), other, down, "set")
-    plan.map({row: theirs})
-
-
-def _eliminate(plan: Plan, out: Buffer, pivots: Buffer, x: Buffer) -> None:
-    """Leaves U on and above the diagonal, and L below it."""
-    plan.map({out: x})
-    down = [len(x.shape) - 2]
-    for at in range(x.shape[-1] if x.numel else 0):
-        later, pivot = slice(at + 1, None), block(pivots, at)
+def _factor_columns(plan: Plan, lu: Buffer, pivots: Buffer, start: int, stop: int) -> None:
+    """Those before them are done, and these are up to date. Rows are exchanged in all columns."""
+    count, below = min(stop, lu.shape[-2]) - start, slice(start, None)
+    if count == stop - start <= PANEL:
+        panel, swaps = block(lu, below, slice(start, stop)), block(pivots, columns=slice(start, stop))
         with plan.scope():
-            size = call("abs", column := block(out, slice(at, None), at))
-            wins = size.eq(plan.reduce("maximum", [size], down)[0]) | size.ne(size)
-            (first,) = plan.reduce("minimum", [where(wins, position(column.shape, down[0]), x.shape[-2])], down)
-            plan.map({pivot: first + at})
-            _exchange(plan, out, at, pivot)
-        head, tail = block(out, at, at), block(out, later, at)
-        if tail.numel:
-            plan.map({tail: where(head.eq(0), 0, tail / head)})
-        if (rest := block(out, later, later)).numel:
-            plan.map({rest: rest - tail * block(out, at, later)})
+            columns = copied(plan, transposed(panel), transposed(panel))
+            plan.for_each_matrix("eliminate", [columns, swaps])
+            if panel.shape != lu.shape:
+                plan.for_each_matrix("exchange", [block(lu, below), swaps])
+            plan.map({panel: transposed(columns)})
+        if start:
+            plan.map({swaps: swaps + start})
+        return
+    middle = start + (half_of(count) if count == stop - start else count)
+    early, late, lower = slice(start, middle), slice(middle, stop), slice(middle, None)
+    _factor_columns(plan, lu, pivots, start, middle)
+    solve_in_place(plan, block(lu, early, late), block(lu, early, early), upper=False, unit=True)
+    if middle < lu.shape[-2]:
+        subtract_product(plan, block(lu, lower, late), block(lu, lower, early), block(lu, early, late))
+        _factor_columns(plan, lu, pivots, middle, stop)
 
 
-def _infer_eliminate(x: Spec) -> tuple[Spec, Spec]:
-    return x.like(), x.like((*x.shape[:-2], x.shape[-1], 1), dtypes.int64)
+def _follow(plan: Plan, order: Buffer, pivots: Buffer) -> None:
+    """From the row that each row is swapped with in turn, a column of the rows that end up in each place."""
+    plan.map({order: position(order.shape, len(order.shape) - 2)})
+    plan.for_each_matrix("exchange", [order, pivots])
 
 
-def _follow(plan: Plan, out: Buffer, pivots: Buffer, rows: int) -> None:
-    plan.map({out: position(out.shape, len(out.shape) - 2)})
-    for at in range(pivots.shape[-2] if out.numel else 0):
-        with plan.scope():
-            _exchange(plan, out, at, block(pivots, at))
+def _factor(
+    plan: Plan, out: Buffer, order: Buffer, pivots: Buffer, info: Buffer, a: Buffer, refuses: bool, caller: str
+) -> None:
+    swaps = plan.temporary("int64", as_row(pivots).shape)
+    plan.map({out: a})
+    if a.numel:
+        _factor_columns(plan, out, swaps, 0, a.shape[-1])
+    _follow(plan, order, swaps)
+    plan.map({as_row(pivots): swaps + 1})
+    first_of(plan, info, diagonal(out), diagonal(out).eq(0), refuses)
 
 
-ELIMINATE = Op("lu_panel", "x", _infer_eliminate, _eliminate, outputs="out pivots")
-# From a column of the rows that each row is swapped with in turn, the column of the rows that end up in each place.
+def _infer_factors(a: Spec, *_: object) -> tuple[Spec, ...]:
+    *stack, rows, columns = a.shape
+    pivots, info = a.like((*stack, min(rows, columns)), dtypes.int32), a.like(tuple(stack), dtypes.int32)
+    return a.like(dtype=dtypes.float64), a.like((*stack, rows, 1), dtypes.int64), pivots, info
+
+
+def _follow_given(plan: Plan, out: Buffer, pivots: Buffer, rows: int) -> None:
+    number = pivots.to("int64")
+    require_zeros(plan, where((number < 1) | (number > rows), number + 2**32, 0), len(pivots.shape))
+    # On a GPU, the launches after a fault still run.
+    _follow(plan, out, as_row(plan.compute(where((number < 1) | (number > rows), 0, number - 1), pivots.shape)))
+
+
 ROW_ORDER = Op(
     "row_order",
     "pivots",
-    lambda pivots, rows: pivots.like((*pivots.shape[:-2], rows, 1)),
-    _follow,
+    lambda pivots, rows: pivots.like((*pivots.shape[:-1], rows, 1), dtypes.int64),
+    _follow_given,
     attrs="rows",
-    fault=lambda value, pivots, rows: RuntimeError(f"a pivot must lie between 1 and {rows}, got {value + 1}"),
+    fault=lambda value, pivots, rows: RuntimeError(f"a pivot must lie between 1 and {rows}, got {value - 2**32}"),
 )
 
 
@@ -104,58 +116,14 @@ def _put_back(x: Tensor, order: Tensor) -> Tensor:
     return _in_order(x, order.argsort(-2))
 
 
-class Factors(NamedTuple):
-    """Of float64 matrices, with no history. Their rows, taken in `order`, are L @ U."""
-
-    lu: Tensor
-    order: Tensor
-    pivots: Tensor
-
-    @property
-    def info(self) -> Tensor:
-        return first_of(diagonals(self.lu) == 0)
-
-    @property
-    def parity(self) -> Tensor:
-        """The determinant of the exchanges."""
-        swaps = (self.pivots[..., 0] != arange(self.pivots.shape[-2], device=self.lu.device)).sum(-1)
-        return 1 - 2 * (swaps & 1)
-
-
-def factored(a: Tensor) -> Factors:
-    lu, (rows, columns) = a.detach().contiguous().clone(), a.shape[-2:]
-    pivots = a.new_empty(*a.shape[:-2], min(rows, columns), 1, dtype=dtypes.int64)
-    for start in range(0, min(rows, columns), PANEL):
-        stop = min(start + PANEL, rows, columns)
-        panel, swaps = apply(ELIMINATE, (lu[..., start:, start:stop],))
-        pivots[..., start:stop, :] = swaps + start
-        lu[..., start:, :] = _in_order(lu[..., start:, :], apply(ROW_ORDER, (swaps,), (rows - start,)))
-        lu[..., start:, start:stop] = panel
-        if stop < columns:
-            right, rest = lu[..., start:stop, stop:], lu[..., stop:, stop:]
-            right.copy_(solve_triangular(panel[..., : stop - start, :], right, upper=False, unitriangular=True))
-            rest -= panel[..., stop - start :, :] @ right
-    return Factors(lu, apply(ROW_ORDER, (pivots,), (rows,)), pivots)
-
-
-def substituted(lu: Tensor, order: Tensor, b: Tensor, transposed: bool) -> Tensor:
-    """The X of `A @ X = b`, or of `A.mT @ X = b`."""
-    if transposed:
-        halfway = solve_triangular(lu.mT, b, upper=False)
-        return _put_back(solve_triangular(lu.mT, halfway, upper=True, unitriangular=True), order)
-    shape = infer_solution(lu._spec, b._spec).shape
-    halfway = solve_triangular(lu, _in_order(b.expand(shape), order), upper=False, unitriangular=True)
-    return solve_triangular(lu, halfway, upper=True)
-
-
 def _triangles(lu: Tensor) -> tuple[Tensor, Tensor]:
     count = min(lu.shape[-2:])
     return lu[..., :count].tril(-1) + identity(lu, lu.shape[-2], count), lu[..., :count, :].triu()
 
 
-def _gradient(g: Tensor, out: Tensor, order: Tensor) -> Tensor:
+def _gradient(g: Tensor, out: Tensor, order: Tensor, specs: list[Spec]) -> Tensor:
     """The leading square is a decomposition by itself. What lies below or beside it is a solution with one factor."""
-    count = min(out.shape[-2:])
+    count, g, out = min(out.shape[-2:]), g.to(specs[0].dtype), out.to(specs[0].dtype)
     square, beside, below = (
         (..., slice(count), slice(count)),
         (..., slice(count, None)),
@@ -174,38 +142,45 @@ def _gradient(g: Tensor, out: Tensor, order: Tensor) -> Tensor:
     return _put_back(grad, order)
 
 
-LU = linking("lu_factor", "a order", {"a": _gradient})
-invertible = requiring("check_invertible", "the matrix is singular; for the first pivot that is zero")
+# L and U in float64, whose product is the matrix's rows in `order`, and LAPACK's `pivots` and `info`.
+LU = Op(
+    "lu_factor",
+    "a",
+    _infer_factors,
+    _factor,
+    {"a": _gradient},
+    attrs="refuses caller",
+    outputs="out order pivots info",
+    fault=refusal("the matrix is singular; pivot {} is the first that is zero"),
+    cost=lambda outputs, inputs, *_: outputs[0].numel * min(outputs[0].shape[-2:]),
+)
 
 
-def _factor(op: str, A: Tensor, pivot: bool, checks: bool) -> FactoredWithInfo:
-    a = working(op, A)
+def _factored(op: str, A: Tensor, pivot: bool, checks: bool) -> FactoredWithInfo:
+    a = widened(op, A)
     if not pivot:
         raise NotImplementedError(f"{op}: pivot=False is not supported")
-    factors = factored(a)
-    lu = invertible(op, factors.lu, factors.info) if checks else factors.lu
-    return FactoredWithInfo(
-        apply(LU, (lu, a, factors.order)).to(dtype_for(A)), (factors.pivots[..., 0] + 1).int(), factors.info
-    )
+    lu, _, pivots, info = apply(LU, (a,), (bool(checks), op))
+    return FactoredWithInfo(lu.to(dtype_for(A)), pivots, info)
 
 
 @takes_out
 def lu_factor(A: Tensor, *, pivot: bool = True) -> Factored:
     """L and U in one matrix, and the row, counted from 1, that each row was swapped with in turn."""
-    return Factored(*_factor("lu_factor", A, pivot, True)[:2])
+    return Factored(*_factored("lu_factor", A, pivot, True)[:2])
 
 
 @takes_out
 def lu_factor_ex(A: Tensor, *, pivot: bool = True, check_errors: bool = False) -> FactoredWithInfo:
     """`lu_factor`, and in place of an error the first pivot that is zero, counted from 1, or 0."""
-    return _factor("lu_factor_ex", A, pivot, check_errors)
+    return _factored("lu_factor_ex", A, pivot, check_errors)
 
 
 def _order_of(op: str, lu: Tensor, pivots: Tensor) -> Tensor:
     shape = *require_matrices(op, lu, "LU").shape[:-2], min(lu.shape[-2:])
     if (require_tensor(op, pivots, "pivots").shape, pivots.dtype) != (shape, dtypes.int32):
         raise RuntimeError(f"{op}: expected int32 pivots of shape {list(shape)}, not {pivots._spec}")
-    return apply(ROW_ORDER, (pivots.long()[..., None] - 1,), (lu.shape[-2],))
+    return apply(ROW_ORDER, (pivots,), (lu.shape[-2],))
 
 
 @takes_out
@@ -223,15 +198,21 @@ def lu_unpack(LU_data: Tensor, LU_pivots: Tensor, unpack_data: bool = True, unpa
 @takes_out
 def lu(A: Tensor, *, pivot: bool = True) -> PLU:
     """A permutation P, a lower triangle L with ones on its diagonal, and an upper triangle U, whose product is A."""
-    return lu_unpack(*_factor("lu", A, pivot, False)[:2])
+    return lu_unpack(*_factored("lu", A, pivot, False)[:2])
 
 
 @takes_out
 def lu_solve(LU: Tensor, pivots: Tensor, B: Tensor, *, left: bool = True, adjoint: bool = False) -> Tensor:
     """`solve`, given the result of `lu_factor` for A, or with `adjoint` for its transpose."""
     require_same_dtype("lu_solve", LU=LU, B=B)
-    lu, b = working("lu_solve", LU, "LU", square=True), working("lu_solve", B, "B")
-    x = substituted(lu, _order_of("lu_solve", LU, pivots), b if left else b.mT, bool(adjoint) == bool(left))
+    lu, b = widened("lu_solve", LU, "LU", square=True), widened("lu_solve", B, "B")
+    order, b = _order_of("lu_solve", LU, pivots), b if left else b.mT
+    if bool(adjoint) == bool(left):
+        halfway = solve_triangular(lu.mT, b, upper=False)
+        x = _put_back(solve_triangular(lu.mT, halfway, upper=True, unitriangular=True), order)
+    else:
+        b = _in_order(b.expand(infer_solution(lu._spec, b._spec).shape), order)
+        x = solve_triangular(lu, solve_triangular(lu, b, upper=False, unitriangular=True), upper=True)
     return (x if left else x.mT).to(dtype_for(B))
 
 

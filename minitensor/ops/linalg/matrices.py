@@ -1,6 +1,7 @@
 """What the functions of linear algebra share: checks, the working precision, and gradients that are known as formulas.
 
-A decomposition is found in float64 with no history. An op that only copies the result then links it to the input.
+A decomposition is found in float64. Where that takes several ops, they keep no history, and an op that only copies the
+result links it to the input.
 """
 
 import math
@@ -12,15 +13,10 @@ from minitensor.base.op import Op
 from minitensor.base.spec import Spec
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
-from minitensor.ops.common.guards import guard
 from minitensor.ops.common.pointwise import floating_input, same_dtype
-from minitensor.ops.math.comparison import where
 from minitensor.ops.tensor.creation import eye
 from minitensor.ops.tensor.joining import cat
 from minitensor.vm.runtime import executor_for
-from minitensor_kernels.expression import Buffer
-
-PANEL = 32  # columns that are factored one by one, before a product brings the rest up to date
 
 
 class LinAlgError(RuntimeError):
@@ -40,6 +36,16 @@ def working(op: str, x: Tensor, name: str = "A", *, square: bool = False) -> Ten
     return x.to(dtypes.float64)
 
 
+def widened(op: str, x: Tensor, name: str = "A", *, square: bool = False) -> Tensor:
+    """A matrix argument in at least float32, which is what its gradient is found in."""
+    dtype = dtypes.widened(require_matrices(op, x, name, square=square).dtype)
+    return x.to(dtype)
+
+
+def is_recorded(x: Tensor) -> bool:
+    return x.requires_grad and mode.current().grad_enabled
+
+
 def dtype_for(x: Tensor) -> dtypes.dtype:
     """That of the results for an argument. Under autocast, half precision counts as float32."""
     return dtypes.widened(x.dtype) if mode.is_autocasting(x.device.type) else x.dtype
@@ -53,16 +59,9 @@ def require_same_dtype(op: str, **named: Tensor) -> None:
         raise RuntimeError(f"{op}: {error}") from None
 
 
-def requiring(name: str, rule: str) -> Callable[[str, Tensor, Tensor], Tensor]:
-    """A function `(op, matrices, faults)` that gives the matrices back, or raises unless each one's fault is 0."""
-    check = guard(name, lambda fault: fault.eq(0), LinAlgError, rule)
-    # A Graph would drop a check that nothing depends on.
-    return lambda op, matrices, faults: matrices - apply(check, (faults,), (op,))[..., None, None]
-
-
-def first_of(faulty: Tensor) -> Tensor:
-    """LAPACK's `info`: the first place along the last dimension that is faulty, counted from 1, or 0 for none."""
-    return where(faulty.any(-1), (faulty.cumsum(-1) == 0).sum(-1) + 1, 0).int()
+def refusal(rule: str) -> Callable[..., Exception]:
+    """The `fault` of an op whose last attribute names the function that asks."""
+    return lambda value, *rest: LinAlgError(f"{rest[-1]}: {rule.format(value)}")
 
 
 def can_read(x: Tensor) -> bool:
@@ -82,14 +81,6 @@ def diagonals(x: Tensor) -> Tensor:
 def mirrored(x: Tensor) -> Tensor:
     """The symmetric matrices that have these lower triangles."""
     return x.tril() + x.tril(-1).mT
-
-
-def block(x: Buffer, rows: slice | int = slice(None), columns: slice | int = slice(None)) -> Buffer:
-    """`x[..., rows, columns]`, in which an integer keeps its dimension."""
-    for dim, index in ((-2, rows), (-1, columns)):
-        chosen = range(index, index + 1) if isinstance(index, int) else range(x.shape[dim])[index]
-        x = x.slice(dim, chosen.start, len(chosen), chosen.step)
-    return x
 
 
 def linking(name: str, inputs: str, grad: Mapping[str, Callable[..., Any]], attrs: str = "") -> Op:
@@ -114,10 +105,12 @@ def linking_factors(name: str, gradient: Callable[..., Tensor]) -> Callable[...,
         parts = packed.split([math.prod(shape) for shape in shapes])
         return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
 
-    op = linking(name, "a", {"a": lambda g, out, shapes: gradient(*apart(g, shapes), *apart(out, shapes))}, "shapes")
+    op = linking(
+        f"link_{name}", "a", {"a": lambda g, out, shapes: gradient(*apart(g, shapes), *apart(out, shapes))}, "shapes"
+    )
 
     def link(a: Tensor, *factors: Tensor) -> Sequence[Tensor]:
-        if not (a.requires_grad and mode.current().grad_enabled):
+        if not is_recorded(a):
             return factors
         shapes = tuple(x._spec.shape for x in factors)
         return [x.clone() for x in apart(apply(op, (cat([x.flatten() for x in factors]), a), (shapes,)), shapes)]

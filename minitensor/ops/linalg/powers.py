@@ -13,7 +13,7 @@ from minitensor.ops.linalg.systems import inv
 from minitensor.ops.math.comparison import where
 from minitensor.ops.tensor.creation import arange
 
-_TAYLOR_TERMS = 18  # which give all of float64's digits up to a norm of 1
+_GROUP, _GROUPS = 4, 5  # of Taylor's terms. Twenty give all of float64's digits up to a norm of 1
 _MOST_SQUARINGS = 64
 
 
@@ -41,10 +41,13 @@ def matrix_exp(A: Tensor) -> Tensor:
     halvings = a.detach().abs().sum(-1, keepdim=True).amax(-2, keepdim=True).log2().ceil().clamp(min=0)
     halvings = where(halvings <= _MOST_SQUARINGS, halvings, math.nan)
     small, one = a / halvings.exp2(), identity(a, a.shape[-1])
-    excess = small / _TAYLOR_TERMS
-    for k in reversed(range(1, _TAYLOR_TERMS)):
-        excess = (small + small @ excess) / k
-    result = one + excess
+    # Paterson and Stockmeyer's way takes seven products: Horner's rule, in the fourth power.
+    powers = [one, small, square := small @ small, square @ small]
+    stride, result = square @ square, None
+    for group in reversed(range(_GROUPS)):
+        result = a.new_zeros(()) if result is None else stride @ result
+        for k in reversed(range(_GROUP)):
+            result = result.add(powers[k], alpha=1 / math.factorial(_GROUP * group + k))
     for done in range(int(halvings.nan_to_num().amax()) if can_read(a) else _MOST_SQUARINGS):
         factor = where(halvings > done, result, one)
         result = result @ factor

@@ -2,25 +2,39 @@
 
 from typing import NamedTuple
 
+from minitensor.base import dtypes
 from minitensor.base.op import Op
 from minitensor.base.spec import Spec
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
 from minitensor.ops.common.arguments import takes_out
-from minitensor.ops.linalg.matrices import (
+from minitensor.ops.linalg.blocks import (
     PANEL,
     block,
+    copied,
+    depth_below,
+    half_of,
+    product,
+    room,
+    subtract_product,
+    transposed,
+    units,
+)
+from minitensor.ops.linalg.matrices import (
     dtype_for,
     identity,
+    is_recorded,
     linking_factors,
     require_same_dtype,
+    widened,
     working,
 )
-from minitensor.ops.linalg.triangular import solve_triangular
-from minitensor.ops.math import comparison
+from minitensor.ops.linalg.triangular import solve_in_place, solve_triangular
 from minitensor.ops.tensor.joining import cat
-from minitensor_kernels.expression import Buffer, call, where
+from minitensor_kernels.expression import Buffer, where
 from minitensor_kernels.plan import Plan
+
+_AT_ONCE = 64  # reflections that are applied as one
 
 
 class QR(NamedTuple):
@@ -28,71 +42,78 @@ class QR(NamedTuple):
     R: Tensor
 
 
-def _reflect(plan: Plan, out: Buffer, scales: Buffer, x: Buffer) -> None:
-    """Leaves R on and above the diagonal. Below it is each reflection's vector v, less its leading 1.
+def _apply_reflections(plan: Plan, rows: Buffer, vectors: Buffer, scales: Buffer, backwards: bool) -> None:
+    """Reflect each of `rows` by `I - scale * v @ v.T`, for each v in `vectors` as `factor_columns` left it.
 
-    The reflection is `I - scale * v @ v.T`.
+    Each reflection's share depends on those before it, so the shares solve a triangular system.
     """
-    plan.map({out: x})
-    down = [len(x.shape) - 2]
-    for at in range(x.shape[-1]):
-        later = slice(at + 1, None)
-        head, tail, scale = block(out, at, at), block(out, later, at), block(scales, 0, at)
-        with plan.scope():
-            (squares,) = plan.reduce("add", [tail * tail], down)
-            is_done = squares.eq(0)
-            length = where(is_done, head, -call("copysign", call("sqrt", head * head + squares), head))
-            lead = plan.temporary(x.dtype, head.shape)
-            plan.map(
-                {head: length, lead: where(is_done, 1, head - length), scale: where(is_done, 0, 1 - head / length)}
-            )
-            plan.map({tail: tail / lead})
-            row, rest = block(out, at, later), block(out, later, later)
-            if row.numel:
-                shares = plan.compute((row + plan.reduce("add", [tail * rest], down)[0]) * scale, row.shape)
-                plan.map({row: row - shares})
-                plan.map({rest: rest - tail * shares})
+    with plan.scope():
+        below = depth_below(vectors)
+        v = copied(plan, vectors, where(below < 0, vectors, below.eq(0).to(vectors.dtype)))
+        scaled = copied(plan, v, v * transposed(scales))
+        overlaps, shares = product(plan, scaled, transposed(v)), product(plan, scaled, transposed(rows))
+        solve_in_place(plan, shares, overlaps, upper=backwards, unit=True)
+        subtract_product(plan, rows, transposed(shares), v)
 
 
-def _infer_reflect(x: Spec) -> tuple[Spec, Spec]:
-    return x.like(), x.like((*x.shape[:-2], 1, x.shape[-1]))
+def factor_columns(plan: Plan, columns: Buffer, scales: Buffer) -> None:
+    """For transposed matrices with elements near 1. See `factoring.reflect` for what is left in them."""
+    count = min(columns.shape[-2:])
+    early = count if count <= PANEL else min(half_of(count), _AT_ONCE)
+    done, later = block(columns, slice(early)), block(columns, slice(early, None))
+    if count <= PANEL:
+        plan.for_each_matrix("reflect", [done, scales])
+    else:
+        factor_columns(plan, done, block(scales, columns=slice(early)))
+    if done.numel and later.numel:
+        _apply_reflections(plan, later, done, block(scales, columns=slice(early)), backwards=False)
+    if early < count:
+        rest = slice(early, None)
+        factor_columns(plan, block(later, columns=rest), block(scales, columns=rest))
 
 
-REFLECT = Op("reflect_panel", "x", _infer_reflect, _reflect, outputs="out scales")
+def fill_with_q(plan: Plan, columns: Buffer, vectors: Buffer, scales: Buffer) -> None:
+    """The leading columns of the product of the reflections, as rows."""
+    plan.map({columns: depth_below(columns).eq(0)})
+    for start in reversed(range(0, scales.shape[-1] if columns.numel else 0, _AT_ONCE)):
+        these, rest = slice(start, min(start + _AT_ONCE, scales.shape[-1])), slice(start, None)
+        _apply_reflections(
+            plan, block(columns, rest, rest), block(vectors, these, rest), block(scales, columns=these), True
+        )
 
 
-def _combined(panel: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """V and T such that the product of a panel's reflections is `I - V @ T @ V.T`."""
-    v = panel.tril(-1) + identity(panel, *panel.shape[-2:])
-    weights = identity(panel, panel.shape[-1]) * scales
-    return v, solve_triangular(scales.mT * (v.mT @ v), weights, upper=True, unitriangular=True)
+def _reflect(plan: Plan, out: Buffer, scales: Buffer, a: Buffer) -> None:
+    unit = units(plan, a)
+    columns = copied(plan, out, transposed(a).to("float64") / unit)
+    factor_columns(plan, columns, scales)
+    plan.map({out: where(depth_below(out) < 0, columns, columns * unit)})
 
 
-def magnitudes(a: Tensor) -> Tensor:
-    """For each matrix, a power of two near its largest element. Dividing by it keeps squares in range."""
-    if not a.numel():
-        return a.new_ones(*a.shape[:-2], 1, 1)
-    largest = a.abs().amax((-2, -1), keepdim=True)
-    return comparison.where(largest > 0, largest, 1).log2().floor().clamp(max=1023).exp2()
+def _infer_reflect(a: Spec) -> tuple[Spec, Spec]:
+    *stack, rows, columns = a.shape
+    return a.like((*stack, columns, rows), dtypes.float64), a.like((*stack, 1, min(rows, columns)), dtypes.float64)
 
 
-def orthogonalize(a: Tensor, columns: int) -> tuple[Tensor, Tensor]:
-    """So many columns of Q, and all the rows of R, for float64 matrices with no history."""
-    unit, count = magnitudes(a), min(a.shape[-2:])
-    r, reflections = a / unit, []
-    for start in range(0, count, PANEL):
-        stop = min(start + PANEL, count)
-        panel, scales = apply(REFLECT, (r[..., start:, start:stop],))
-        r[..., start:, start:stop] = panel
-        v, t = _combined(panel, scales)
-        rest = r[..., start:, stop:]
-        rest -= v @ (t.mT @ (v.mT @ rest))
-        reflections.append((start, v, t))
-    q = a.new_empty(*a.shape[:-1], columns).copy_(identity(a, a.shape[-2], columns))
-    for start, v, t in reversed(reflections) if columns else ():
-        rest = q[..., start:, start:]
-        rest -= v @ (t @ (v.mT @ rest))
-    return q, r.triu() * unit
+def _unpack(plan: Plan, q: Buffer, r: Buffer, vectors: Buffer, scales: Buffer, *_: object) -> None:
+    fill_with_q(plan, columns := room(plan, q, *transposed(q).shape[-2:]), vectors, scales)
+    plan.map({q: transposed(columns)})
+    plan.map({r: where(depth_below(r) > 0, 0, block(transposed(vectors), slice(r.shape[-2])))})
+
+
+def _infer_unpack(vectors: Spec, scales: Spec, q_columns: int, r_rows: int, dtype: dtypes.dtype) -> tuple[Spec, Spec]:
+    *stack, columns, rows = vectors.shape
+    return vectors.like((*stack, rows, q_columns), dtype), vectors.like((*stack, r_rows, columns), dtype)
+
+
+def _cost(outputs: tuple[Spec, ...], *_: object) -> int:
+    return 2 * outputs[0].numel * min(outputs[0].shape[-2:])
+
+
+# The transpose of what LAPACK's `geqrf` leaves, and then Q and R from that.
+REFLECT = Op("reflect", "a", _infer_reflect, _reflect, outputs="out scales", cost=_cost)
+UNPACK = Op(
+    "unpack_qr", "vectors scales", _infer_unpack, _unpack, attrs="q_columns r_rows dtype", outputs="out r", cost=_cost
+)
 
 
 def _gradient(dq: Tensor, dr: Tensor, q: Tensor, r: Tensor) -> Tensor:
@@ -116,12 +137,12 @@ def qr(A: Tensor, mode: str = "reduced") -> QR:
 
     Mode "complete" makes Q square, and "r" leaves it empty.
     """
-    a = working("qr", A)
+    a = widened("qr", A)
     if mode not in ("reduced", "complete", "r"):
         raise RuntimeError(f"qr: mode must be 'reduced', 'complete' or 'r', not {mode!r}")
     count = a.shape[-2] if mode == "complete" else min(a.shape[-2:])
-    q, r = orthogonalize(a.detach(), 0 if mode == "r" and not a.requires_grad else count)
-    q, r = _linked(a, q, r[..., :count, :].contiguous())
+    attrs = 0 if mode == "r" and not is_recorded(a) else count, count, a.dtype
+    q, r = _linked(a, *apply(UNPACK, apply(REFLECT, (a.detach(),)), attrs))
     return QR(A.new_empty(0) if mode == "r" else q.to(dtype_for(A)), r.to(dtype_for(A)))
 
 
@@ -139,5 +160,7 @@ def householder_product(A: Tensor, tau: Tensor) -> Tensor:
     a = working(op, A)
     if tau.ndim + 1 != a.ndim or tau.shape[:-1] != a.shape[:-2] or not tau.shape[-1] <= a.shape[-1] <= a.shape[-2]:
         raise RuntimeError(f"{op}: shape {list(a.shape)} does not hold reflections for tau of shape {list(tau.shape)}")
-    v, t = _combined(a[..., : tau.shape[-1]], tau.double()[..., None, :])
-    return (identity(a, *a.shape[-2:]) - v @ (t @ v[..., : a.shape[-1], :].mT)).to(dtype_for(A))
+    v = a[..., : tau.shape[-1]].tril(-1) + identity(a, a.shape[-2], tau.shape[-1])
+    scaled = v.mT * tau.double()[..., None]
+    shares = solve_triangular(scaled @ v, scaled[..., : a.shape[-1]], upper=True, unitriangular=True)
+    return (identity(a, *a.shape[-2:]) - v @ shares).to(dtype_for(A))

@@ -7,7 +7,15 @@ from minitensor.base.spec import integer
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
 from minitensor.ops.common.arguments import takes_out
-from minitensor.ops.linalg.matrices import dtype_for, linking, mirrored, require_matrices, require_same_dtype, working
+from minitensor.ops.linalg.matrices import (
+    dtype_for,
+    linking,
+    mirrored,
+    require_matrices,
+    require_same_dtype,
+    widened,
+    working,
+)
 from minitensor.ops.linalg.qr import qr
 from minitensor.ops.linalg.spectra import USV, decompose, singular_values, svd_with_v
 from minitensor.ops.linalg.systems import inv_ex
@@ -45,10 +53,10 @@ PINV = linking("pinv", "a", {"a": _pinv_grad})
 
 def _pseudoinverse(op: str, A: Tensor, atol: Tolerance, rtol: Tolerance, hermitian: bool) -> tuple[Tensor, ...]:
     """In float64, with the singular values and which of them count."""
-    a = working(op, A, square=hermitian)
-    u, s, v = decompose(op, mirrored(a.detach()) if hermitian else a.detach())
+    a = widened(op, A, square=hermitian)
+    u, s, v = decompose(op, mirrored(a.detach()) if hermitian else a.detach(), dtype=dtypes.float64)
     counts = _counting(s, A, atol, rtol)
-    return apply(PINV, (v * where(counts, 1 / s, 0)[..., None, :] @ u.mT, a)), s, counts
+    return apply(PINV, (v * where(counts, 1 / s, 0)[..., None, :] @ u.mT, a.double())), s, counts
 
 
 @takes_out
@@ -72,7 +80,7 @@ def matrix_rank(
     A: Tensor, tol: Tolerance = None, hermitian: bool = False, *, atol: Tolerance = None, rtol: Tolerance = None
 ) -> Tensor:
     """How many singular values `pinv` would keep. `tol` is an `atol` with no `rtol`."""
-    a = working("matrix_rank", A, square=hermitian).detach()
+    a = widened("matrix_rank", A, square=hermitian).detach()
     values = singular_values("matrix_rank", mirrored(a) if hermitian else a)
     return _counting(values, A, *((atol, rtol) if tol is None else (tol, 0.0))).sum(-1)
 

@@ -8,72 +8,44 @@ from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
 from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.common.pointwise import same_dtype
-from minitensor.ops.linalg.matrices import block, require_matrices
+from minitensor.ops.linalg.blocks import block, half_of, subtract_product
+from minitensor.ops.linalg.matrices import require_matrices
 from minitensor_kernels import layout
-from minitensor_kernels.expression import Buffer, position
+from minitensor_kernels.expression import Buffer
 from minitensor_kernels.plan import Plan
 
-_BLOCK = 16
+_BLOCK = 64  # rows that are substituted one by one
+_STRIP = 128  # columns for one team
 
 
-def _substitute(plan: Plan, x: Buffer, a: Buffer, unit: bool) -> None:
-    """Overwrite x with the solution of a lower-triangular system, in a pass for each row."""
-    for row in range(a.shape[-1] - 1):
-        below = slice(row + 1, None)
-        solved = block(x, row) if unit else block(x, row) / block(a, row, row)
-        plan.map({(rest := block(x, below)): rest - block(a, below, row) * solved})
-    if not unit:
-        plan.map({x: x / a.restride([*a.shape[:-1], 1], [*a.strides[:-2], sum(a.strides[-2:]), 0])})
+def _substitute(plan: Plan, x: Buffer, a: Buffer, upper: bool, unit: bool) -> None:
+    if upper:  # read backwards, an upper triangle is a lower one
+        backwards = slice(None, None, -1)
+        x, a = block(x, backwards), block(a, backwards, backwards)
+    stack, count = len(x.shape) - 2, x.shape[-1] // _STRIP
+    strips = x.restride(
+        [*x.shape[:stack], count, x.shape[-2], _STRIP], [*x.strides[:stack], _STRIP, *x.strides[stack:]]
+    )
+    plan.for_each_matrix("substitute", [strips, a.unsqueeze(len(a.shape) - 2)], unit)
+    plan.for_each_matrix("substitute", [block(x, columns=slice(count * _STRIP, None)), a], unit)
 
 
-def _inverted_blocks(plan: Plan, a: Buffer, unit: bool) -> list[Buffer]:
-    """The inverses of the blocks on the diagonal, all found at once. The identity pads the last."""
-    starts = range(0, a.shape[-1], _BLOCK)
-    shape = len(starts), *a.shape[:-2], _BLOCK, _BLOCK
-    eye = position(shape[-2:], 0).eq(position(shape[-2:], 1)).to(a.dtype)
-    blocks, inverses = plan.compute(eye, shape), plan.compute(eye, shape)
-
-    def each(stack: Buffer) -> list[Buffer]:
-        filled = [slice(a.shape[-1] - start) for start in starts]
-        parts = [block(stack.slice(0, number, 1), span, span) for number, span in enumerate(filled)]
-        return [part.restride(part.shape[1:], part.strides[1:]) for part in parts]
-
-    spans = [slice(start, start + _BLOCK) for start in starts]
-    plan.map_each([{copy: block(a, span, span)} for copy, span in zip(each(blocks), spans, strict=True)])
-    _substitute(plan, inverses, blocks, unit)
-    return each(inverses)
-
-
-def _by_halves(plan: Plan, x: Buffer, a: Buffer, inverses: list[Buffer]) -> None:
-    """`_substitute` in matrix products."""
-
-    def product(left: Buffer, right: Buffer) -> Buffer:
-        result = plan.temporary(x.dtype, [*x.shape[:-2], left.shape[-2], x.shape[-1]])
-        plan.matmul(result, left, right)
-        return result
-
-    if not (half := len(inverses) // 2):
-        with plan.scope():
-            plan.map({x: product(inverses[0], x)})
+def solve_in_place(plan: Plan, x: Buffer, a: Buffer, *, upper: bool, unit: bool = False) -> None:
+    """Overwrite x, whose rows lie side by side, with the solution of a triangular system."""
+    if a.shape[-1] <= _BLOCK:
+        _substitute(plan, x, a, upper, unit)
         return
-    early, late = slice(half * _BLOCK), slice(half * _BLOCK, None)
-    _by_halves(plan, block(x, early), block(a, early, early), inverses[:half])
-    with plan.scope():
-        plan.map({(rest := block(x, late)): rest - product(block(a, late, early), block(x, early))})
-    _by_halves(plan, block(x, late), block(a, late, late), inverses[half:])
+    halves = slice(half := half_of(a.shape[-1])), slice(half, None)
+    early, late = reversed(halves) if upper else halves
+    solve_in_place(plan, block(x, early), block(a, early, early), upper=upper, unit=unit)
+    subtract_product(plan, block(x, late), block(a, late, early), block(x, early))
+    solve_in_place(plan, block(x, late), block(a, late, late), upper=upper, unit=unit)
 
 
 def _solve(plan: Plan, out: Buffer, a: Buffer, b: Buffer, upper: bool, unit: bool) -> None:
-    if not out.numel:
-        return
-    order = slice(None, None, -1 if upper else 1)  # read backwards, an upper triangle is a lower one
-    a = plan.compute(block(a, order, order).widen(), a.shape) if upper else plan.widened(a)
-    x = plan.compute(block(b, order).widen(), out.shape)
-    if a.shape[-1] <= _BLOCK:
-        _substitute(plan, x, a, unit)
-    else:
-        _by_halves(plan, x, a, _inverted_blocks(plan, a, unit))
-    plan.map({out: block(x, order)})
+    with plan.narrowing(out) as x:
+        plan.map({x: b})
+        solve_in_place(plan, x, plan.widened(a), upper=upper, unit=unit)
 
 
 def infer_solution(a: Spec, b: Spec) -> Spec:
