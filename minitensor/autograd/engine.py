@@ -239,6 +239,8 @@ class _Pass:
         elif type(node) is OpNode and node.op in tallies.PARTS and self._tally_part(node, last):
             results = ()
         else:
+            if type(node) is not OpNode and not self._retain_graph:
+                node.on_last_pass()
             try:
                 results = node.backward(grads, needs)
             except Exception as error:

@@ -99,6 +99,9 @@ class Interceptor:
     def needs_values(self, what: str) -> None:
         """The caller is about to read values that must be the true ones, as for a shape or a file."""
 
+    def assume(self, valid: Any) -> None:
+        """A check of this bool tensor is being passed, as it has no values."""
+
     def on_made(self, thing: Any) -> None:
         """No executor has made it, so none can tell its age: a storage over foreign memory, or a Graph, say."""
 

@@ -18,7 +18,7 @@ sequence = itertools.count()
 class Node:
     """One step of a computation. `edges` leads to its inputs, with None for those that need no gradient."""
 
-    __slots__ = ("__weakref__", "edges", "hooks", "keepers", "needs", "owners", "sequence", "site", "specs")
+    __slots__ = ("__weakref__", "edges", "hooks", "keepers", "owners", "sequence", "site", "specs")
 
     # Whether nothing else holds a gradient that `backward` returns, unless it shares memory with one that came in.
     returns_fresh_gradients = True
@@ -29,11 +29,15 @@ class Node:
 
     def __init__(self, edges: Sequence[Edge | None], specs: Sequence[Spec | None]) -> None:
         self.edges = edges
-        self.needs = tuple(map(bool, edges))  # which of them lead anywhere
         self.specs = specs  # of the outputs
         self.sequence = next(sequence)  # greater than that of any node behind it
         self.hooks: dict[object, tuple[int, Hook]] | None = None
         self.keepers: dict[int, weakref.ref[Tensor]] | None = None  # by output, the tensors whose `grad` to fill
+
+    @property
+    def needs(self) -> tuple[bool, ...]:
+        """Which inputs need a gradient."""
+        return tuple(map(bool, self.edges))
 
     def name(self) -> str:
         return type(self).__name__
@@ -52,6 +56,9 @@ class Node:
     def describe(self, saved: str) -> str:
         """What to call a saved tensor in an error."""
         return saved
+
+    def on_last_pass(self) -> None:
+        """Told before a `backward` that `release` will follow, so that it may free things as it goes."""
 
     def release(self) -> None:
         """Let go of the saved tensors."""

@@ -32,7 +32,9 @@ def wanted_by_rules(op: Op, needs: tuple[bool, ...]) -> tuple[Names, Names]:
 class OpNode(Node):
     """A call of an op. Its backward runs the op's rules."""
 
-    __slots__ = ("attrs", "input_specs", "mixes_widths", "op", "saved")
+    __slots__ = ("attrs", "input_specs", "mixes_widths", "needs", "op", "saved")
+
+    needs: tuple[bool, ...]  # worked out once
 
     def __init__(
         self,
@@ -44,6 +46,7 @@ class OpNode(Node):
         mixes_widths: bool = False,
     ) -> None:
         Node.__init__(self, edges, (out,))
+        self.needs = tuple(map(bool, edges))
         self.op, self.attrs, self.input_specs, self.mixes_widths = op, attrs, inputs, mixes_widths
         self.saved: dict[str, Any] | None = {}  # by name: a Saved, a number or None
 

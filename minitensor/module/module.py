@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from minitensor import compiler
 from minitensor.base import devices, dtypes
 from minitensor.base.memory_formats import Format, wants_row_major
 from minitensor.base.mode import current as current_mode
@@ -58,6 +57,7 @@ class Module(ModuleState, Offloadable):
         raise NotImplementedError(f'Module [{type(self).__name__}] is missing the required "forward" function')
 
     forward: Callable[..., Any] = _forward_undefined  # a variable, so that a subclass may give it any signature
+    compile: Callable[..., None]  # `minitensor.compiler` stands on modules, and installs it
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         forward = partial(call_with_hooks, self) if self._hook_records or GLOBAL_HOOKS else self.forward
@@ -271,10 +271,6 @@ class Module(ModuleState, Offloadable):
             child.apply(fn)
         fn(self)
         return self
-
-    def compile(self, **options: Any) -> None:
-        """As `minitensor.compile`, this changes nothing, and warns once."""
-        compiler.compile(self, **options)
 
     def train(self, mode: bool = True) -> Self:
         """Choose how layers such as dropout and batch norm behave."""

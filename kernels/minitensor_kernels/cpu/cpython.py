@@ -78,7 +78,7 @@ def type_of(thing: Value) -> Value:
 @functools.cache
 def _slots(kind: type) -> dict[str, int]:
     """Where an instance keeps each slot, found by filling one in and looking."""
-    members = {name: x for base in kind.__mro__ for name, x in vars(base).items()}
+    members = {name: x for base in reversed(kind.__mro__) for name, x in vars(base).items()}
     offsets = {}
     probe: object = object.__new__(kind)
     words = (ctypes.c_int64 * (kind.__basicsize__ // 8)).from_address(id(probe))

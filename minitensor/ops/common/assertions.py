@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from minitensor.base import dtypes
+from minitensor.base import dtypes, mode
 from minitensor.core.batching import level_of
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.vm.runtime import executor_for
@@ -14,7 +14,10 @@ def may_hold(valid: Tensor) -> bool:
     """True also where there are no values to tell by: on meta, and in a Graph."""
     while level := level_of(valid):
         valid = level.whole(valid)
-    return not executor_for(valid.device).has_values or not (~valid).any()  # a dry run reads zeros
+    if executor_for(valid.device).has_values:
+        return not (~valid).any()  # a dry run reads zeros
+    mode.current().interceptor.assume(valid)
+    return True
 
 
 def _assert(condition: object, message: str) -> None:
