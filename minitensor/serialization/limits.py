@@ -19,6 +19,7 @@ MAX_INFLATION = 100  # of a zip archive that someone has compressed
 _MAX_JSON_DEPTH = 3 * MAX_DEPTH + 8  # a dict takes three levels of JSON, and the manifest and a leaf a few more
 _MAX_JSON_VALUES = 5 * MAX_VALUES  # a tagged value takes several
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{},'))
+_STEPS_IN_DEPTH = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
 def parse_json(text: bytes) -> Any:
@@ -32,8 +33,8 @@ def check_json(text: bytes) -> None:
     outside_strings = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
     if sum(map(outside_strings.count, b",[{")) > _MAX_JSON_VALUES:
         raise ValueError(f"it has more than {MAX_VALUES} values")
-    depths = itertools.accumulate(1 if mark in b"[{" else -1 for mark in outside_strings.replace(b",", b""))
-    if any(depth > _MAX_JSON_DEPTH for depth in depths):
+    steps = memoryview(outside_strings.translate(_STEPS_IN_DEPTH, b",")).cast("b")
+    if max(itertools.accumulate(steps), default=0) > _MAX_JSON_DEPTH:
         raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
 
 

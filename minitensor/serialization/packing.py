@@ -24,6 +24,8 @@ from minitensor.vm.runtime import executor_for
 from minitensor.vm.storage import VmStorage
 from minitensor.vm.transfer import move_bytes
 
+Chunk = bytes | memoryview
+
 
 class Entry(NamedTuple):
     """The values that the file holds under one name, and where they lie now."""
@@ -32,9 +34,16 @@ class Entry(NamedTuple):
     vm: VmStorage
     offset: int
 
-    def chunks(self) -> Iterator[bytes]:
-        """The values in row-major order. The storage is pinned for one chunk at a time, and is never copied whole."""
+    def chunks(self) -> Iterator[Chunk]:
+        """The values in row-major order. The storage is pinned for one chunk at a time, and is never copied whole.
+
+        Those that lie so already, and cannot move, are shown where they are.
+        """
         spec = self.vm.tag or self.spec
+        if spec.is_contiguous and spec.device is CPU and not self.vm.can_move and spec.numel:
+            memory = memory_of(self.vm)[self.offset : self.offset + spec.extent]
+            yield from (memory[start : start + CHUNK_BYTES] for start in range(0, spec.extent, CHUNK_BYTES))
+            return
         if spec.is_contiguous and (backing := executor_for(self.vm.device).backing_of(self.vm)):
             yield from map(bytes, backing.chunks(self.offset, spec.extent, CHUNK_BYTES))
             return
@@ -107,7 +116,7 @@ def _end(tensor: Tensor) -> int:
 
 def _overlapping(tensors: list[Tensor]) -> list[list[Tensor]]:
     """Split the tensors of one storage wherever no tensor reaches across."""
-    if any(tensor.dtype is not tensors[0].dtype for tensor in tensors):
+    if len(tensors) == 1 or any(tensor.dtype is not tensors[0].dtype for tensor in tensors):
         return [tensors]  # closing the gaps could leave the wider types misaligned
     groups: list[list[Tensor]] = []
     reach = 0

@@ -1,7 +1,6 @@
 """Where each loaded storage goes, and getting its bytes there with no whole copy on the way."""
 
 import os
-import zlib
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import BinaryIO
@@ -15,6 +14,7 @@ from minitensor.serialization.header import CHUNK_BYTES
 from minitensor.vm.backing import FileBacking, FileChangedError, OpenFile
 from minitensor.vm.runtime import executor_for
 from minitensor.vm.transfer import write_bytes
+from minitensor_kernels.cpu import checksum
 
 MapLocation = DeviceLike | Mapping[str, DeviceLike] | Callable[[Storage, str], Storage | None] | None
 
@@ -55,7 +55,7 @@ class Placement:
         if crc32 is not None:
             try:
                 for chunk in backing.chunks(0, nbytes, CHUNK_BYTES):
-                    crc32 = zlib.crc32(chunk, crc32)
+                    crc32 = checksum.crc32(chunk, crc32)
             except FileChangedError:
                 raise Unreadable("it changed while it was being read") from None
         return Storage(executor_for(self._destination(saved)).adopt(backing)), crc32
@@ -97,7 +97,7 @@ def fill(storage: Storage, offset: int, nbytes: int, stream: BinaryIO, crc32: in
         chunk = memory[start if is_direct else 0 :][: min(CHUNK_BYTES, offset + nbytes - start)]
         header.fill(stream, chunk)
         if crc32 is not None:
-            crc32 = zlib.crc32(chunk, crc32)
+            crc32 = checksum.crc32(chunk, crc32)
         if not is_direct:
             write_bytes(storage.vm, start, chunk)
     return crc32

@@ -57,10 +57,10 @@ class _Storages:
         start = natural(of_type(tuple, view[0])[1]) if any(view) else 0
         return lambda: TypedStorage(self._loaded[key], dtype, start)
 
-    def fill(self, key: str, stream: IO[bytes]) -> None:
+    def fill(self, key: str, stream: IO[bytes], expected: int | None = None) -> None:
         nbytes, saved = self.nbytes[key], self._devices[key]
         storage = self._placement.allocate(nbytes, saved)
-        fill(storage, 0, nbytes, cast(BinaryIO, stream))
+        _check(key, fill(storage, 0, nbytes, cast(BinaryIO, stream), None if expected is None else 0), expected)
         self._loaded[key] = self._placement.finish(storage, saved)
 
     def can_adopt(self, key: str) -> bool:
@@ -69,8 +69,12 @@ class _Storages:
     def adopt(self, key: str, position: int, expected: int | None = None) -> None:
         start = None if expected is None else 0
         self._loaded[key], crc32 = self._placement.adopt(position, self.nbytes[key], self._devices[key], start)
-        if crc32 != expected:
-            raise Unreadable(f"it is damaged: the bytes of storage {key!r:.40} do not match their checksum")
+        _check(key, crc32, expected)
+
+
+def _check(key: str, crc32: int | None, expected: int | None) -> None:
+    if crc32 != expected:
+        raise Unreadable(f"it is damaged: the bytes of storage {key!r:.40} do not match their checksum")
 
 
 def read_older_form(stream: BinaryIO, placement: Placement, allow_more: bool) -> Any:
@@ -165,10 +169,13 @@ def _read_archive(archive: zipfile.ZipFile, members: dict[str, zipfile.ZipInfo],
             raise Unreadable(f"it is damaged: storage {key!r:.40} should take {nbytes} bytes, but the archive {held}")
     for key in storages.nbytes:
         with archive.open(found := members[f"data/{key}"]) as member:
-            if storages.can_adopt(key) and (position := _position(archive, found)) is not None:
-                storages.adopt(key, position, found.CRC)
-            else:
+            if (position := _position(archive, found)) is None:
                 storages.fill(key, member)
+            elif storages.can_adopt(key):
+                storages.adopt(key, position, found.CRC)
+            else:  # `zipfile` would copy the bytes twice, and be slow to check them
+                (stream := cast(BinaryIO, archive.fp)).seek(position)
+                storages.fill(key, stream, found.CRC)
     return unpickling.build(pickle)
 
 

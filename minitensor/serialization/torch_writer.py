@@ -7,7 +7,7 @@ import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 
@@ -20,10 +20,12 @@ from minitensor.serialization.allowed import name_of
 from minitensor.serialization.errors import Unreadable
 from minitensor.serialization.structure import Encoded, Reduction, names_in
 from minitensor.serialization.torch_objects import NAMES, STORAGE_NAMES
+from minitensor_kernels.cpu import checksum
 
 _PROTOCOL = 2  # the only one that `weights_only` reads in full
 _ALIGNMENT = 64  # of each member's bytes, as PyTorch may map the file
 _HEADER_BYTES = 30 + 4 + 20  # of a member, without its name: the fixed part, the padding's own, and zip64's sizes
+_SIZES_FOLLOW = 0x8  # a member's bytes, and so does its checksum
 _WITHOUT_TENSORS = NAMES | {name: unpickling.Maker(lambda *parts: object()) for name in NAMES if "._rebuild_" in name}
 
 
@@ -51,12 +53,21 @@ def _write(data: bytes, packed: packing.Packed, storages: list[int], stream: Bin
             _add(archive, f"data/{number}", chunks)
 
 
-def _add(archive: zipfile.ZipFile, name: str, chunks: Iterable[bytes]) -> None:
-    member = zipfile.ZipInfo(f"archive/{name}")
+def _add(archive: zipfile.ZipFile, name: str, chunks: Iterable[packing.Chunk]) -> None:
+    """`zipfile` would spend most of the time on the checksum, so it writes only the headers and the directory."""
+    member, stream = zipfile.ZipInfo(f"archive/{name}"), cast(BinaryIO, archive.fp)
     padding = -(archive.start_dir + _HEADER_BYTES + len(member.filename)) % _ALIGNMENT
     member.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)
-    with archive.open(member, "w", force_zip64=True) as contents:
-        contents.writelines(chunks)
+    member.flag_bits, member.external_attr = _SIZES_FOLLOW, 0o600 << 16
+    member.header_offset, member.CRC = archive.start_dir, 0
+    stream.write(member.FileHeader(zip64=True))
+    for chunk in map(bytes, chunks):  # a copy, which no other thread can change between its two uses
+        stream.write(chunk)
+        member.CRC = checksum.crc32(chunk, member.CRC)
+        member.compress_size = member.file_size = member.file_size + len(chunk)
+    stream.write(struct.pack("<4sIQQ", b"PK\x07\x08", member.CRC, member.compress_size, member.file_size))
+    archive.filelist.append(member)
+    archive.start_dir = stream.tell()
 
 
 def _global(name: str) -> bytes:

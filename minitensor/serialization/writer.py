@@ -1,12 +1,12 @@
 """From an object to a file, entry by entry: one pass for the header's checksums, and one that writes the bytes."""
 
 import io
-import zlib
 from collections.abc import Callable
 from functools import partial
 from typing import BinaryIO
 
 from minitensor.serialization import header, manifest, packing, structure
+from minitensor_kernels.cpu import checksum
 
 
 class Writer:
@@ -34,16 +34,18 @@ class Writer:
             stream.flush()
 
 
-def _checksum(entry: packing.Entry, consume: Callable[[bytes], None] = lambda chunk: None) -> int:
+def _checksum(entry: packing.Entry, consume: Callable[[packing.Chunk], None] = lambda chunk: None) -> int:
     crc32 = 0
     for chunk in entry.chunks():
         consume(chunk)
-        crc32 = zlib.crc32(chunk, crc32)
+        crc32 = checksum.crc32(chunk, crc32)
     return crc32
 
 
-def _write_all(stream: BinaryIO, data: bytes) -> None:
+def _write_all(stream: BinaryIO, data: packing.Chunk) -> None:
     """An unbuffered stream may take only a part. A simple one takes all, and gives no count."""
+    if type(stream) not in (io.BufferedWriter, io.BufferedRandom, io.FileIO, io.BytesIO):
+        data = bytes(data)  # one of the user's own kind may keep what it is given
     while data:
         count = stream.write(data)
         if count == 0 or (count is None and isinstance(stream, io.RawIOBase)):

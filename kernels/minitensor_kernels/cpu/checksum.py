@@ -1,0 +1,70 @@
+"""zlib's CRC-32, at the speed of memory where the processor multiplies without carries.
+
+A CRC is the remainder of a polynomial. Multiplying a block by a power of x, modulo the same divisor, moves it on to
+where a later block lies, and there the two are added. The kernel folds all blocks onto the last, and zlib finishes.
+"""
+
+import ctypes
+import functools
+import zlib
+from collections.abc import Callable
+
+import numpy as np
+from llvmlite import ir
+
+from minitensor_kernels import emit
+from minitensor_kernels.cache import Kernel
+from minitensor_kernels.cpu import compiler, target
+from minitensor_kernels.emit import Value
+
+_DIVISOR, _ONES = 0x104C11DB7, 0xFFFFFFFF
+_BLOCK = 256  # bytes: enough vectors to hide the latency of a product
+_LEAST_FOLDED = 1 << 14
+
+
+def _power_of_x(exponent: int) -> int:
+    """With its bits reversed, as zlib keeps them, and shifted by the one that a product of two such loses."""
+    remainder = 1
+    for _ in range(exponent):
+        remainder = (remainder << 1) ^ (_DIVISOR if remainder >> 31 else 0)
+    return int(f"{remainder:032b}"[::-1], 2) << 1
+
+
+def build_fold(lanes: int) -> ir.Module:
+    module, intrinsic = ir.Module(), "llvm.x86.pclmulqdq" + (f".{64 * lanes}" if lanes > 2 else "")
+    kind, offsets = emit.ir_type("int64", lanes), range(0, _BLOCK, 8 * lanes)
+    multiply = ir.Function(module, ir.FunctionType(kind, [kind, kind, ir.IntType(8)]), intrinsic)
+    with emit.function(module, compiler.ENTRY, 4) as (code, (source, nbytes, start, folded)):
+        factors = ir.Constant(kind, [_power_of_x(8 * _BLOCK + 32), _power_of_x(8 * _BLOCK - 32)] * (lanes // 2))
+
+        def moved_on(x: Value) -> Value:
+            low, high = (code.builder.call(multiply, [x.ir, factors, ir.IntType(8)(halves)]) for halves in (0, 0x11))
+            return x.like(low) ^ x.like(high)
+
+        sums = [code.variable(code.load(source + offset, "int64", lanes)) for offset in offsets]
+        sums[0].value ^= emit.select(code.lane_numbers(lanes) == 0, start, 0)
+        with code.loop(source + _BLOCK, source + nbytes, _BLOCK) as block:
+            for total, offset in zip(sums, offsets, strict=True):
+                total.value = moved_on(total.value) ^ code.load(block + offset, "int64", lanes)
+        for total, offset in zip(sums, offsets, strict=True):
+            code.store(folded + offset, total.value)
+    return module
+
+
+@functools.cache
+def _folder() -> Callable[..., None] | None:
+    processor = target.host()
+    if "+pclmul" not in (features := processor.features.split(",")):
+        return None
+    lanes = processor.vector_bytes // 8 if "+vpclmulqdq" in features else 2
+    address = compiler.address_of(Kernel("cpu.checksum", "build_fold", (lanes,)))
+    return ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)(address)
+
+
+def crc32(data: bytes | memoryview, value: int = 0) -> int:
+    """As `zlib.crc32`."""
+    if len(data) < _LEAST_FOLDED or (fold := _folder()) is None:
+        return zlib.crc32(data, value)
+    held, nbytes, folded = np.frombuffer(data, np.uint8), len(data) // _BLOCK * _BLOCK, (ctypes.c_char * _BLOCK)()
+    fold(held.ctypes.data, nbytes, value ^ _ONES, folded)
+    return zlib.crc32(data[nbytes:], zlib.crc32(folded, _ONES))

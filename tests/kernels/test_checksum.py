@@ -1,0 +1,13 @@
+import random
+import zlib
+
+import pytest
+
+from minitensor_kernels.cpu.checksum import crc32
+
+
+@pytest.mark.parametrize("nbytes", [0, 100, 1 << 14, (1 << 14) + 255, 70_001])
+@pytest.mark.parametrize("start", [0, 1, 0xFFFFFFFF, 0x9E3779B9])
+def test_it_is_zlibs(nbytes, start):
+    data = random.Random(nbytes).randbytes(nbytes + 3)
+    assert crc32(data[3:], start) == crc32(memoryview(data)[3:], start) == zlib.crc32(data[3:], start)
