@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import weakref
 import zlib
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,7 +15,7 @@ from minitensor.base import dtypes, mode
 from minitensor.base.devices import CPU, device
 from minitensor.base.spec import Spec, make_spec
 from minitensor.core.batching import require_values
-from minitensor.core.storage import Storage, empty_storage
+from minitensor.core.storage import Storage, empty_storage, memory_of
 from minitensor.core.tensor import Tensor, wrap
 from minitensor.vm.copies import cast
 from minitensor.vm.storage import ForeignMemory, VmStorage
@@ -26,8 +27,10 @@ Result = TypeVar("Result")
 _CARRIERS = {dtypes.bfloat16: dtypes.float32, dtypes.complex32: dtypes.complex64}
 UNREADABLE = [kind for kind in dtypes.ALL.values() if kind.is_floating_point and kind.itemsize == 1]
 SHARED = {name: kind for name, kind in dtypes.ALL.items() if kind not in (*_CARRIERS, *UNREADABLE)}
+_NUMPY_TYPES = {kind: np.dtype(name) for name, kind in SHARED.items()}
 
 
+@functools.lru_cache(maxsize=256)  # NumPy takes a microsecond to work out a name
 def dtype_of(op: str, kind: np.dtype[Any]) -> dtypes.dtype:
     if kind.name not in SHARED:
         raise TypeError(f"{op}: cannot take data of type {kind}; the supported types are {', '.join(SHARED)}")
@@ -46,7 +49,7 @@ class _Exported:
         self.__array_interface__ = {
             "version": 3,
             "data": (self._loan.pin_for_life() + offset, not writable),
-            "typestr": np.dtype(spec.dtype.name).str,
+            "typestr": _NUMPY_TYPES[spec.dtype].str,
             "shape": spec.shape,
             "strides": tuple(stride * spec.dtype.itemsize for stride in spec.strides),
         }
@@ -174,14 +177,22 @@ def share(op: str, ndarray: np.ndarray, writable: bool) -> Tensor:
 
 def copy_in(array: np.ndarray, dtype: dtypes.dtype, destination: device = CPU) -> Tensor:
     """A contiguous tensor in the allocator's memory, with an array's values."""
-    return known_by_values(mode.current().interceptor.constant(partial(_copied, array, dtype, destination)), array)
+    return known_by_values(
+        mode.current().interceptor.constant(functools.partial(_copied, array, dtype, destination)), array
+    )
 
 
 def _copied(array: np.ndarray, dtype: dtypes.dtype, destination: device) -> Tensor:
     spec = make_spec(array.shape, carrier(dtype), CPU)
     tensor = wrap(spec, empty_storage(spec.extent))
-    with tensor._storage.vm.pin(write=True) as pinned, np.errstate(over="ignore", invalid="ignore"):
-        np.copyto(array_over(wrap(spec, Storage(pinned)), True), array, casting="unsafe")
+    with tensor._storage.vm.pin(write=True) as pinned:
+        target = np.ndarray(spec.shape, _NUMPY_TYPES[spec.dtype], memory_of(pinned))
+        if array.dtype is target.dtype:
+            target[...] = array
+        else:
+            with np.errstate(over="ignore", invalid="ignore"):
+                np.copyto(target, array, casting="unsafe")
+        del target  # which holds the pinned storage
     return _moved(tensor if spec.dtype is dtype else _cast(tensor, dtype), destination)
 
 
@@ -190,18 +201,27 @@ _C_TYPES: dict[dtypes.dtype, Any] = {
     for name, dtype in dtypes.BY_NAME.items()
     if dtype not in (dtypes.float16, dtypes.bfloat16)
 }
+_view_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+_READ_ONLY = 0x100
 
 
 def item(self: Tensor) -> Any:
     """The value of a tensor of one element, as a Python number."""
-    if self._spec.numel != 1:
-        raise RuntimeError(f"item: a tensor of shape {list(self._spec.shape)} is not a single number")
-    vm = self._storage.vm
-    if self._spec.device is not CPU or self._spec.dtype not in _C_TYPES or vm.can_move:
+    spec, vm = self._spec, self._storage.vm
+    if spec.numel != 1:
+        raise RuntimeError(f"item: a tensor of shape {list(spec.shape)} is not a single number")
+    if spec.device is not CPU or spec.dtype not in _C_TYPES or vm.can_move:
         return peek(self, np.ndarray.item)
-    return _C_TYPES[self._spec.dtype].from_address(vm.pin_for_life() + self._offset).value
+    return _C_TYPES[spec.dtype].from_address(vm.pin_for_life() + self._offset).value
 
 
 def tolist(self: Tensor) -> Any:
     """The values as nested lists, or as a number for a 0-dim tensor."""
-    return peek(self, np.ndarray.tolist)
+    spec, vm = self._spec, self._storage.vm
+    is_plain = spec.device is CPU and spec.is_contiguous and vm.tag is None and not vm.can_move
+    if not (is_plain and spec.dtype in _C_TYPES and spec.numel):
+        return peek(self, np.ndarray.tolist)
+    memory = _view_of(vm.pin_for_life() + self._offset, spec.extent, _READ_ONLY)
+    return memory.cast(_C_TYPES[spec.dtype]._type_, spec.shape).tolist()

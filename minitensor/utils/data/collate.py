@@ -1,26 +1,32 @@
 """From samples to a batch of tensors with the same structure."""
 
 import copy
-import ctypes
 from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from minitensor.base import dtypes, mode
 from minitensor.base.devices import CPU
-from minitensor.base.spec import Spec
+from minitensor.base.spec import Spec, make_spec
+from minitensor.core.exchange import array_over, dtype_of
 from minitensor.core.storage import empty_storage
 from minitensor.core.tensor import Tensor, wrap
+from minitensor.core.views import edge_of
 from minitensor.ops.tensor.creation import as_tensor, tensor
 from minitensor.ops.tensor.joining import stack
+from minitensor.vm import rows
 from minitensor.vm.runtime import executor_for
 
 MAX_DEPTH = 32
 
 Path = tuple[Any, ...]  # the keys and positions that lead to a part of a sample
+
+_spec_of, _vm_of, _offset_of = attrgetter("_spec"), attrgetter("_storage.vm"), attrgetter("_offset")
+_shape_of, _dtype_of = attrgetter("shape"), attrgetter("dtype")
 
 # In a worker, gives an empty tensor in the memory that the batch will travel in, or None if there is none for it.
 batch_memory: ContextVar[Callable[[Spec], Tensor | None] | None] = ContextVar("minitensor.batch_memory", default=None)
@@ -46,11 +52,13 @@ def _is_numeric_array(value: object) -> bool:
 
 
 def _kind(value: object) -> str | None:
+    if isinstance(value, Tensor):
+        return "array"
     if isinstance(value, str | bytes):
         return "string"
     if isinstance(value, int | float | np.number | np.bool_):
         return "number"
-    if isinstance(value, Tensor) or _is_numeric_array(value):
+    if _is_numeric_array(value):
         return "array"
     return "mapping" if isinstance(value, Mapping) else "sequence" if isinstance(value, Sequence) else None
 
@@ -85,26 +93,12 @@ def _signature(kind: str | None, value: Any) -> object:
     return f"length {len(value)}" if kind == "sequence" else f"a {kind or type(value).__name__}"
 
 
-def _stacked(samples: list[Tensor]) -> Tensor:
-    """Plain samples are copied row by row: `stack` would prepare a new call for each pattern of their alignments."""
-    first, is_recorded = samples[0]._spec, mode.current().region is not None or not executor_for(CPU).has_values
-    if is_recorded or any(x.dtype is not first.dtype or x.device is not CPU or x.requires_grad for x in samples):
-        return stack(samples)
-    spec, allocate = first.like((len(samples), *first.shape)), batch_memory.get()
-    if allocate is None or (batch := allocate(spec)) is None:
-        batch = wrap(spec, empty_storage(spec.extent))
-    start, nbytes = None if batch._storage.vm.can_move else batch.data_ptr(), samples[0].nbytes
-    for row, sample in enumerate(samples):
-        if start is not None and sample.is_contiguous() and not sample._storage.vm.can_move:
-            ctypes.memmove(start + row * nbytes, sample.data_ptr(), nbytes)
-        else:
-            batch[row].copy_(sample)
-    return batch
-
-
-def _collate(values: list[Any], path: Path) -> Any:
-    first, where = values[0], "".join(f"[{key!r}]" for key in path)
-    kind = _kind(first)
+def _check_alike(values: list[Any], types: set[type], path: Path) -> str:
+    """The kind that they are all of."""
+    first, kind = values[0], _kind(values[0])
+    if len(types) == 1 and kind and _are_plainly_alike(kind, values):
+        return kind
+    where = "".join(f"[{key!r}]" for key in path)
     if kind is None:
         raise TypeError(
             f"default_collate: sample{where} is of type {type(first).__name__}, but a batch can hold only tensors, "
@@ -116,12 +110,78 @@ def _collate(values: list[Any], path: Path) -> Any:
             raise RuntimeError(
                 f"default_collate: sample{where} has {expected} in item 0 of the batch, but {found} in item {place}"
             )
+    return kind
+
+
+def _are_plainly_alike(kind: str, values: list[Any]) -> bool:
+    """A test of values of one type that runs no Python for each. Those that fail it may still be alike."""
+    if isinstance(values[0], Tensor):
+        return len(set(map(_spec_of, values))) == 1
+    if kind == "array":
+        return len(set(map(_shape_of, values))) == len(set(map(_dtype_of, values))) == 1
+    if kind == "mapping":
+        return len(set(map(tuple, values))) == 1
+    return kind != "sequence" or len(set(map(len, values))) == 1
+
+
+def _is_unrecorded() -> bool:
+    """Whether bytes may be copied with no op, as neither a checkpoint nor a trace is looking on."""
+    return mode.current().region is None and executor_for(CPU).has_values
+
+
+def _empty_batch(count: int, shape: tuple[int, ...], dtype: dtypes.dtype) -> Tensor:
+    spec, allocate = make_spec((count, *shape), dtype, CPU), batch_memory.get()
+    if allocate is None or (batch := allocate(spec)) is None:
+        batch = wrap(spec, empty_storage(spec.extent))
+    return batch
+
+
+def _stacked(samples: list[Tensor]) -> Tensor:
+    """Plain samples are copied row by row: `stack` would prepare a new call for each pattern of their alignments."""
+    first, specs = samples[0]._spec, set(map(_spec_of, samples))
+    are_plain = all(spec.dtype is first.dtype and spec.device is CPU for spec in specs)
+    if not (are_plain and _is_unrecorded()) or any(map(edge_of, samples)):
+        return stack(samples)
+    batch, storages = _empty_batch(len(samples), first.shape, first.dtype), list(map(_vm_of, samples))
+    if all(spec.is_contiguous for spec in specs) and rows.lie_still([batch._storage.vm, *storages]):
+        rows.join_rows(batch._storage.vm, first.extent, storages, map(_offset_of, samples))
+    else:
+        for row, sample in enumerate(samples):
+            batch[row].copy_(sample)
+    return batch
+
+
+def rows_of(whole: Tensor, indices: list[int]) -> Tensor:
+    """The batch of the samples `whole[index]`, with no tensor made for each where nothing can tell."""
+    spec, vm = whole._spec, whole._storage.vm
+    is_plain = spec.device is CPU and _is_unrecorded() and not edge_of(whole) and rows.lie_still([vm])
+    if is_plain and min(indices) >= 0 and max(indices) < spec.shape[0] and not executor_for(CPU).can_spill:
+        row = spec.viewed(spec.shape[1:], spec.strides[1:])
+        if row.is_contiguous:
+            batch, step = _empty_batch(len(indices), row.shape, row.dtype), spec.strides[0] * spec.dtype.itemsize
+            rows.pick_rows(batch._storage.vm, row.extent, vm, whole._offset, step, indices)
+            return batch
+    return _stacked([whole[index] for index in indices])
+
+
+def _stacked_arrays(arrays: list[Any]) -> Tensor:
+    first = arrays[0]
+    is_plain = set(map(type, arrays)) == {np.ndarray} and first.ndim and len(set(map(_dtype_of, arrays))) == 1
+    if not (is_plain and _is_unrecorded()) or executor_for(CPU).can_spill:
+        return _stacked([x if isinstance(x, Tensor) else as_tensor(x, device=CPU) for x in arrays])
+    batch = _empty_batch(len(arrays), first.shape, dtype_of("default_collate", first.dtype))
+    np.concatenate(arrays, out=array_over(batch, True).reshape(len(arrays) * len(first), *first.shape[1:]))
+    return batch
+
+
+def _collate(values: list[Any], path: Path) -> Any:
+    kind = _check_alike(values, types := set(map(type, values)), path)
     if kind == "string":
         return values
     if kind == "number":
-        return tensor(
-            values, dtype=dtypes.float64 if any(isinstance(value, float) for value in values) else None, device=CPU
-        )
+        dtype = dtypes.float64 if any(issubclass(each, float) for each in types) else None
+        is_numpys = len(types) == 1 and isinstance(values[0], np.generic)
+        return tensor(np.array(values) if is_numpys else values, dtype=dtype, device=CPU)
     if kind == "array":
-        return _stacked([value if isinstance(value, Tensor) else as_tensor(value, device=CPU) for value in values])
-    return _rebuilt(first, path, lambda key: _collate([value[key] for value in values], (*path, key)))
+        return (_stacked if all(issubclass(each, Tensor) for each in types) else _stacked_arrays)(values)
+    return _rebuilt(values[0], path, lambda key: _collate([value[key] for value in values], (*path, key)))

@@ -65,7 +65,7 @@ class Position:
 
 def _as_indices(request: Any) -> list[int] | None:
     items = request if isinstance(request, list | tuple) else [request]
-    return [int(item) for item in items] if all(isinstance(item, numbers.Integral) for item in items) else None
+    return list(map(int, items)) if all(issubclass(kind, numbers.Integral) for kind in set(map(type, items))) else None
 
 
 def _check_order(position: Position, number: int, request: Any) -> None:
