@@ -36,6 +36,16 @@ def test_every_short_length_and_some_long_ones(dtype):
 
 
 @slow
+@pytest.mark.parametrize("lines", [2, 37])
+def test_real_signals_of_every_short_length(lines):
+    for n in [*range(2, 34), 400, 4096]:
+        x, z = noise(lines, n, dtype="float64"), noise(lines, n // 2 + 1)
+        for name, given in ("rfft", x), ("ihfft", x), ("irfft", z), ("hfft", z):
+            ours = getattr(flow.fft, name)(flow.tensor(given), n)
+            assert error_of(ours, getattr(np.fft, name)(given, n)) < ERROR["complex128"], (name, n)
+
+
+@slow
 @pytest.mark.parametrize("n", [11, 420])
 def test_on_cuda_whatever_tf32_allows(n, cuda, monkeypatch):
     monkeypatch.setattr(flow.backends.cuda.matmul, "allow_tf32", True)

@@ -2,7 +2,8 @@
 
 It is Stockham's form of Cooley and Tukey's algorithm, with a `map` for each factor of the length. The lines of a tile
 lie side by side, and their real and imaginary parts apart, so that every pass reads whole vectors. A length with a
-large prime factor becomes Bluestein's convolution. Nothing here is a matrix product, so TF32 has no say.
+large prime factor becomes Bluestein's convolution. A real signal's even and odd samples pose as the two parts of one
+of half its length. Nothing here is a matrix product, so TF32 has no say.
 """
 
 import functools
@@ -27,6 +28,7 @@ RealSide = Literal["input", "output", None]
 
 _RADICES = 4, 2, 3, 5, 7
 _LEAST_LINES = 16  # in a tile, to fill a vector
+_SIDE_BY_SIDE = 0, 3, 1, 2  # the order of [length, outer, inner, parts] that has the lines innermost
 
 
 def _factors(n: int) -> list[int] | None:
@@ -79,6 +81,15 @@ def _shaped(z: Complex, *shape: int) -> Complex:
     return z.each(lambda part: part.reshape(*shape))
 
 
+def _room(plan: Plan, dtype: str, shape: Sequence[int]) -> Complex:
+    return Complex(plan.temporary(dtype, shape), plan.temporary(dtype, shape))
+
+
+def _computed(plan: Plan, dtype: str, value: Complex, shape: Sequence[int]) -> Complex:
+    plan.map((room := _room(plan, dtype, shape)).takes(value))
+    return room
+
+
 class _Transform:
     """Forward transforms of one length, and the tables that they share. Tiles are [length, outer, inner]."""
 
@@ -87,19 +98,12 @@ class _Transform:
         smooth = (odd << ((2 * n - 2) // odd).bit_length() for odd in (1, 3, 5))
         self.size = size = min(smooth) if _factors(n) is None else n  # at least 2n - 1, for Bluestein's convolution
         k = position((size, 1, 1))
-        self._roots = self._computed(_root(k, size), (size, 1, 1))
+        self._roots = _computed(plan, dtype, _root(k, size), (size, 1, 1))
         if size != n:
-            self._chirp = self._computed(_chirp(position((n, 1, 1)), n), (n, 1, 1))
+            self._chirp = _computed(plan, dtype, _chirp(position((n, 1, 1)), n), (n, 1, 1))
             lag = call("minimum", k, size - k)
             taps = (_chirp(lag, n).conj() * (1 / size)).each(lambda part: where(lag < n, part, 0))
-            self._filter = self._passes(self._computed(taps, (size, 1, 1)), self._room((size, 1, 1)))[0]
-
-    def _room(self, shape: Sequence[int]) -> Complex:
-        return Complex(self._plan.temporary(self._dtype, shape), self._plan.temporary(self._dtype, shape))
-
-    def _computed(self, value: Complex, shape: Sequence[int]) -> Complex:
-        self._plan.map((room := self._room(shape)).takes(value))
-        return room
+            self._filter = self._passes(_computed(plan, dtype, taps, (size, 1, 1)), _room(plan, dtype, (size, 1, 1)))[0]
 
     def _passes(self, source: Complex, target: Complex) -> tuple[Complex, Complex]:
         """Transform a tile, going to and fro between two. Gives the one with the result, and then the other."""
@@ -118,7 +122,7 @@ class _Transform:
     def of(self, x: Complex, shape: Sequence[int], count: int) -> Complex:
         """The first `count` results for values of this shape, which are taken to go on with zeros."""
         plan, given, is_direct = self._plan, shape[0], self.size == self._n
-        tile, spare = (self._room((self.size, *shape[1:])) for _ in range(2))
+        tile, spare = (_room(plan, self._dtype, (self.size, *shape[1:])) for _ in range(2))
         plan.map(_rows(tile, 0, given).takes(x if is_direct else x * _rows(self._chirp, 0, given)))
         if given < self.size:
             plan.map(_rows(tile, given, self.size - given).takes(Complex(number(0.0), number(0.0))))
@@ -127,6 +131,43 @@ class _Transform:
             return _rows(tile, 0, count)
         plan.map(tile.takes(tile * self._filter))
         return _rows(self._passes(tile.swapped(), spare)[0].swapped(), 0, count) * _rows(self._chirp, 0, count)
+
+
+class _RealTransform:
+    """Between a real signal of even length and the first half of its spectrum, by a transform of half that length."""
+
+    def __init__(self, plan: Plan, dtype: str, n: int) -> None:
+        self._plan, self._dtype, self._half = plan, dtype, n // 2
+        self._transform = _Transform(plan, dtype, self._half)
+        self._roots = _computed(plan, dtype, _root(position((self._half, 1, 1)), n), (self._half, 1, 1))
+
+    def spectrum_of(self, x: Buffer) -> Complex:
+        half, lines = self._half, x.shape[1:]
+        samples = Complex(*(x.slice(0, first, half, 2).widen() for first in (0, 1)))
+        z, spectrum = (
+            self._transform.of(samples, (half, *lines), half),
+            _room(self._plan, self._dtype, (half + 1, *lines)),
+        )
+        own, image, first = _rows(z, 1, half - 1), _rows(z, half - 1, half - 1, -1).conj(), _rows(z, 0, 1)
+        odd = (own - image) * _rows(self._roots, 1, half - 1)
+        self._plan.map(_rows(spectrum, 1, half - 1).takes((own + image - odd.times_i()) * 0.5))
+        ends = where(position((2, 1, 1)).eq(0), first.real + first.imag, first.real - first.imag)
+        self._plan.map(_rows(spectrum, 0, 2, half).takes(Complex(ends, number(0.0))))
+        return spectrum
+
+    def samples_of(self, x: Complex, mirrored: bool, inverse: bool) -> Complex:
+        """The even ones and the odd ones."""
+        half, is_end = self._half, position((self._half, 1, 1)).eq(0)
+
+        def bins(first: int, step: int) -> Complex:
+            z = _rows(x, first, half, step).each(Expr.widen)
+            z = choose(is_end, Complex(z.real, 0), z if mirrored else z * 0.5)
+            return z.conj() if inverse else z
+
+        own, image = bins(0, 1), bins(half, -1).conj()
+        return self._transform.of(
+            own + image + ((own - image) * self._roots).times_i(), (half, *x.real.shape[1:]), half
+        )
 
 
 def _lines(plan: Plan, x: Buffer, dim: int, is_real: bool) -> Buffer:
@@ -158,23 +199,45 @@ def _kernel(
     if not out.numel or not x.numel:
         plan.map({out: number(0.0)})
         return
-    dtype = widened(x.dtype)
-    transform = _Transform(plan, dtype, n)
-    lines = max(plan.tile_elements // 4 // transform.size // _LEAST_LINES, 1) * _LEAST_LINES
+    dtype, half = widened(x.dtype), n // 2
+    lengths = {"input": (n, half + 1), "output": (half + 1, n), None: None}[real]
+    is_halved = (x.shape[dim], count) == lengths and not n % 2 and _factors(half) is not None
+    transform = _RealTransform(plan, dtype, n) if is_halved else _Transform(plan, dtype, n)
+
+    def run(source: Buffer, target: Buffer) -> None:
+        given, room = Complex.in_pairs(source), Complex.in_pairs(target)
+        if isinstance(transform, _Transform):
+            given = given.each(Expr.widen)
+            if real == "input":
+                given = Complex(given.real, number(0.0).to(dtype))
+            elif real == "output":
+                given = _as_spectrum_of_reals(given, source.shape[0], n, mirrored)
+            # With the parts swapped before and after, a forward transform is an inverse one.
+            result = transform.of(given.swapped() if inverse else given, source.shape[:3], count)
+            result = result.swapped() if inverse else result
+        elif real == "input":
+            result = transform.spectrum_of(given.real)
+            result = result.conj() if inverse else result
+        else:
+            samples = Complex(*(room.real.slice(0, first, half, 2) for first in (0, 1)))
+            plan.map(samples.takes(transform.samples_of(given, mirrored, inverse) * scale))
+            return
+        result = _as_spectrum_of_reals(result * scale, count, n, mirrored) if real == "input" else result * scale
+        plan.map({room.real: result.real} if real == "output" else room.takes(result))
+
+    lines = max(plan.tile_elements // 4 // n // _LEAST_LINES, 1) * _LEAST_LINES
     for source, target in _tiles(
         lines, _lines(plan, x, dim, real == "input"), _lines(plan, out, dim, real == "output")
     ):
-        given, room = Complex.in_pairs(source).each(Expr.widen), Complex.in_pairs(target)
-        if real == "input":
-            given = Complex(given.real, number(0.0).to(dtype))
-        elif real == "output":
-            given = _as_spectrum_of_reals(given, source.shape[0], n, mirrored)
         with plan.scope():
-            # With the parts swapped before and after, a forward transform is an inverse one.
-            result = transform.of(given.swapped() if inverse else given, source.shape[:3], count) * scale
-            result = result.swapped() if inverse else result
-            result = _as_spectrum_of_reals(result, count, n, mirrored) if real == "input" else result
-            plan.map({room.real: result.real} if real == "output" else room.takes(result))
+            if source.shape[2] > 1 or source.shape[1] < _LEAST_LINES:
+                run(source, target)
+            else:  # only a plain copy transposes whole vectors
+                run(
+                    plan.dense(source, _SIDE_BY_SIDE),
+                    turned := plan.temporary(target.dtype, target.shape, _SIDE_BY_SIDE),
+                )
+                plan.map({target: turned})
 
 
 def _infer(x: Spec, dim: int, n: int, count: int, real: RealSide, *_: Any) -> Spec:

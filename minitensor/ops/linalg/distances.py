@@ -16,6 +16,8 @@ from minitensor.ops.common.pointwise import (
 from minitensor.ops.math.comparison import where
 from minitensor.ops.math.reduction import root_of
 from minitensor.ops.selection.places import triangle_places
+from minitensor.ops.tensor.creation import ones_like
+from minitensor.ops.tensor.joining import cat
 from minitensor_kernels import expression
 from minitensor_kernels.expression import Buffer, Expr, call
 from minitensor_kernels.plan import Plan
@@ -98,8 +100,10 @@ def _measured(op: str, x1: Tensor, x2: Tensor, p: float, by_product: bool) -> Te
     if not by_product:
         return apply(CDIST, (widen(x1), widen(x2)), (float(p),)).to(kind)
     a, b = x1.double(), x2.double()  # in which the terms may cancel
-    squares = a.square().sum(-1)[..., None] + b.square().sum(-1)[..., None, :] - 2 * a @ b.mT
-    return root_of(squares.clamp(min=0).to(dtypes.widened(kind))).to(kind)
+    # Two more coordinates make the product add each point's own square.
+    own, theirs = a.square().sum(-1, keepdim=True), b.square().sum(-1, keepdim=True)
+    squares = cat([-2 * a, own, ones_like(own)], -1) @ cat([b, ones_like(theirs), theirs], -1).mT
+    return root_of(squares.to(dtypes.widened(kind)).clamp(min=0)).to(kind)
 
 
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _MODES[0]) -> Tensor:
