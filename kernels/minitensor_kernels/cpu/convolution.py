@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from minitensor_kernels import layout
 from minitensor_kernels.cache import Kernel
-from minitensor_kernels.cpu import blocking, matmul, tile
+from minitensor_kernels.cpu import blocking, matmul, small_products, tile
 from minitensor_kernels.cpu.blocking import Convolution, Matrices, Problem, Sweep
 from minitensor_kernels.cpu.stage import StagedPlan
 from minitensor_kernels.dtypes import is_half, widened
@@ -65,6 +65,10 @@ def _depth_block(depth: int, taps: int) -> int:
     return blocking.even_block(depth, _TERMS_PER_BLOCK // max(taps, 1), 16 if taps <= 64 else 1)
 
 
+def _is_pointwise(sweep: Sweep) -> bool:
+    return (sweep.taps, sweep.first, sweep.stride, sweep.inputs) == (1, 0, 1, sweep.outputs)
+
+
 def _add_convolution(
     plan: StagedPlan,
     y: Buffer,
@@ -80,6 +84,18 @@ def _add_convolution(
         return None
     down, along = sweeps
     rows, taps, depth = y.shape[0] * down.outputs * along.outputs, down.taps * along.taps, x.shape[1] // groups
+    is_plain = groups == 1 and not (is_packed or epilogue.measures) and all(map(_is_pointwise, sweeps))
+    if (
+        is_plain
+        and all(layout.is_dense(z.shape, z.strides, CHANNELS_LAST) for z in (x, y))
+        and small_products.suit(y.permute(*CHANNELS_LAST), x.dtype, depth)
+    ):
+        pixels, out = (
+            Matrices(x.address, 0, depth * x.itemsize, x.itemsize),
+            y.permute(*CHANNELS_LAST).reshape(1, rows, y.shape[1]),
+        )
+        small_products.add_product(plan, out, x.dtype, pixels, weight, depth, bias, epilogue)
+        return None
     depth_block = _depth_block(depth, taps)
     if is_half(y.dtype) and depth > depth_block:  # the sums would be rounded between the blocks
         with plan.narrowing(y, epilogue) as wide:

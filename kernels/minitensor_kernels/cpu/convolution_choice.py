@@ -1,11 +1,30 @@
 """Which kernels take each pass of a convolution. Only shapes and dtypes decide, as the choice changes the rounding."""
 
-from minitensor_kernels.cpu import convolution, depthwise, pairs, winograd
+import math
+
+from minitensor_kernels.cpu import convolution, direct, pairs, tile, winograd
 from minitensor_kernels.cpu.stage import StagedPlan
-from minitensor_kernels.depthwise import Depthwise, applies
+from minitensor_kernels.dtypes import widened
 from minitensor_kernels.epilogue import Epilogue, Moments
 from minitensor_kernels.expression import Buffer
 from minitensor_kernels.window import Window
+
+_FEW = 8  # filters or channels, with which even a window of one pixel makes a poor product
+_LEAST_SIDE = 7  # of an image, to fill a block of pixels
+
+
+def _is_narrow(y: Buffer, x: Buffer, window: Window, groups: int) -> bool:
+    """Whether a pass from x to y is better done directly than as products."""
+    if not (y.numel and x.numel):
+        return False
+    filters, channels, taps = y.shape[1] // groups, x.shape[1] // groups, math.prod(axis.size for axis in window)
+    if filters == channels == 1 < groups:
+        return True
+    if y.numel * channels * taps < direct.LEAST_PRODUCTS or (groups == 1 and max(y.shape[2:]) < _LEAST_SIDE):
+        return False
+    if groups == taps == 1:
+        return min(filters, channels) <= _FEW
+    return channels <= _FEW or filters <= 2 * tile.tile_shape(widened(y.dtype))[0]
 
 
 def add_forward(
@@ -18,15 +37,22 @@ def add_forward(
     groups: int,
     epilogue: Epilogue,
 ) -> Moments | None:
-    if applies(x, y, groups):
-        Depthwise(plan, depthwise.add_job).forward(y, x, weight, bias, window, epilogue)
-        return None
     bias = bias and plan.widened(bias)
     if winograd.pays(y, x, window, groups):
         winograd.add_forward(plan, y, x, weight, bias, window, epilogue)
         return None
+    if _is_narrow(y, x, window, groups):
+        direct.add_forward(plan, y, x, weight, bias, window, groups, epilogue)
+        return None
     x, weight = pairs.factors(plan, x, 1, weight, 1, images=1)
     return convolution.add_forward(plan, y, x, weight, bias, window, groups, epilogue)
+
+
+def takes_panels(y: Buffer, x: Buffer, panels: Buffer, window: Window) -> bool:
+    """Not if they were packed for another processor, or if the same convolution would not be a product."""
+    is_product = winograd.pays(y, x, window, 1) or not _is_narrow(y, x, window, 1)
+    shape = convolution.panels_shape(y.shape[1], x.shape[1], window)
+    return is_product and panels.dtype == "float32" and panels.shape == shape
 
 
 def add_packed(
@@ -41,18 +67,18 @@ def add_packed(
 def add_input_grad(
     plan: StagedPlan, dx: Buffer, dy: Buffer, weight: Buffer, window: Window, groups: int, epilogue: Epilogue
 ) -> None:
-    if applies(dx, dy, groups):
-        Depthwise(plan, depthwise.add_job).input_grad(dx, dy, weight, window, epilogue)
-    elif winograd.pays(dy, dx, window, groups):
+    if winograd.pays(dy, dx, window, groups):
         winograd.add_input_grad(plan, dx, dy, weight, window, epilogue)
+    elif _is_narrow(dx, dy, window, groups):
+        direct.add_input_grad(plan, dx, dy, weight, window, groups, epilogue)
     else:
         dy, weight = pairs.factors(plan, dy, 1, weight, 0, images=1, groups=groups)
         convolution.add_input_grad(plan, dx, dy, weight, window, groups, epilogue)
 
 
 def add_weight_grad(plan: StagedPlan, dweight: Buffer, dy: Buffer, x: Buffer, window: Window, groups: int) -> None:
-    if applies(x, dy, groups):
-        Depthwise(plan, depthwise.add_job).weight_grad(dweight, dy, x, window)
+    if _is_narrow(dy, x, window, groups):
+        direct.add_weight_grad(plan, dweight, dy, x, window, groups)
         return
     with plan.narrowing(dweight) as wide:
         if winograd.pays(dy, x, window, groups):

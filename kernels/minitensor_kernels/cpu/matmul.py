@@ -7,14 +7,19 @@ from minitensor_kernels.cache import Kernel
 from minitensor_kernels.cpu import blocking, pairs, small_products
 from minitensor_kernels.cpu.blocking import Matrices, Problem, Product, Sweep
 from minitensor_kernels.cpu.stage import StagedPlan
-from minitensor_kernels.dtypes import ITEMSIZE
+from minitensor_kernels.dtypes import ITEMSIZE, is_half, widened
 from minitensor_kernels.epilogue import PLAIN, Epilogue
 from minitensor_kernels.expression import Buffer
 
-_DEPTH_BLOCK = 384
+_DEPTH_BLOCK, _HALF_DEPTH_BLOCK = 384, 512
 # A deep product with a small result has too few blocks to share, so its depth is split and the parts are added.
 _SPLIT_RESULT_ELEMENTS = 1 << 19
 _LEAST_SPLIT_DEPTH, _MOST_SPLITS = 2 * _DEPTH_BLOCK, 32
+
+
+def _add_parts(plan: StagedPlan, out: Buffer, partial: Buffer, bias: Buffer | None, epilogue: Epilogue) -> None:
+    (total,) = plan.reduce("add", [partial], [0])
+    plan.map({out: epilogue.applied_to(total + bias if bias else total, out.dtype)})
 
 
 def add_product(
@@ -30,22 +35,33 @@ def add_product(
 ) -> None:
     """Fill `out`, which is dense and has the shape [batches, rows, columns]. `factors` is the dtype of a and b."""
     batches, rows, columns = out.shape
+    if not windows and small_products.suit(out, factors, depth):
+        small_products.add_product(plan, out, factors, a, b, depth, bias, epilogue)
+        return
+    if not windows and small_products.suit_deep(out, factors, b, depth):
+        _add_parts(
+            plan, out, small_products.add_deep_product(plan, factors, out.shape[1:], a, b, depth), bias, epilogue
+        )
+        return
     wanted = min(depth // _LEAST_SPLIT_DEPTH, _SPLIT_RESULT_ELEMENTS // out.numel, _MOST_SPLITS)
     split_depth = max(layout.ceil_div(depth, 1 << max(wanted.bit_length() - 1, 0)), 1)
     splits = max(layout.ceil_div(depth, split_depth), 1)
-    partial = out if splits == 1 else plan.temporary(out.dtype, [splits, *out.shape])
-    depth_block = blocking.even_block(split_depth, _DEPTH_BLOCK, 16)
+    # Half precision would be rounded between the blocks of the depth.
+    is_final = splits == 1 and not (is_half(out.dtype) and depth > _HALF_DEPTH_BLOCK)
+    partial = out if is_final else plan.temporary(widened(out.dtype), [splits * batches, rows, columns])
+    depth_block = blocking.even_block(split_depth, _HALF_DEPTH_BLOCK if is_half(out.dtype) else _DEPTH_BLOCK, 16)
     sizes = splits * batches, rows, columns, split_depth, depth_block
     blocks = blocking.make_blocks(plan, Problem(factors, *sizes, packs_strips=a.column_step != ITEMSIZE[factors]))
     bias_address = plan.dense(bias).address if bias else 0
-    finish = blocking.make_finish(blocks, factors, out.dtype, epilogue if splits == 1 else PLAIN)
+    finish = blocking.make_finish(blocks, factors, partial.dtype, epilogue if is_final else PLAIN)
     product = Product(
         blocks._replace(depth=depth), finish, batches, split_depth, partial.address, bias_address, a, b, *windows or ()
     )
     blocking.add_blocked_stage(plan, Kernel("cpu.loops.matmul", "build", (windows is not None,)), product)
     if splits > 1:
-        (total,) = plan.reduce("add", [partial], [0])
-        plan.map({out.unsqueeze(0): epilogue.for_view(out).applied_to(total, out.dtype)})
+        _add_parts(plan, out.unsqueeze(0), partial.reshape(splits, *out.shape), None, epilogue)
+    elif not is_final:
+        plan.map({out: epilogue.applied_to(partial, out.dtype)})
 
 
 def add_matmul(plan: StagedPlan, out: Buffer, a: Buffer, b: Buffer, bias: Buffer | None, epilogue: Epilogue) -> None:
@@ -65,11 +81,4 @@ def add_matmul(plan: StagedPlan, out: Buffer, a: Buffer, b: Buffer, bias: Buffer
         return Matrices(x.address, loops[0][1][0] if loops else 0, *steps)
 
     flat = out.reshape(math.prod(batch), rows, columns)
-    operands, epilogue = (a.dtype, matrices(a), matrices(b), a.shape[-1], bias), epilogue.for_view(flat)
-    if small_products.suit(flat, b):
-        small_products.add_product(plan, flat, *operands)
-        if epilogue.residual or epilogue.relu:
-            plan.map({flat: epilogue.applied_to(flat, flat.dtype)})
-        return
-    with plan.narrowing(flat, epilogue) as wide:
-        add_product(plan, wide, *operands, epilogue=epilogue if wide is flat else PLAIN)
+    add_product(plan, flat, a.dtype, matrices(a), matrices(b), a.shape[-1], bias, epilogue=epilogue.for_view(flat))

@@ -13,7 +13,6 @@ from minitensor_kernels.cpu import pair_product, target
 from minitensor_kernels.cpu.compiler import ENTRY
 from minitensor_kernels.dtypes import ITEMSIZE, widened
 from minitensor_kernels.emit import Code, Value, Variable
-from minitensor_kernels.finishing import finished
 from minitensor_kernels.layout import ceil_div
 
 ROWS = 6
@@ -164,7 +163,7 @@ def build_multiply(
                     for vector, (total, part) in enumerate(zip(totals, masks, strict=True)):
                         output = start + vector * lanes * result_item
                         residual = code.load(output + to_residual, result, lanes, part) if adds_residual else None
-                        code.store(output, value := finished(total.value, residual, relu, result), part)
+                        code.store(output, value := pair_product.stored(total.value, residual, relu, result), part)
                         total.value = value.to(dtype)
             if measures:
                 for offset, column, part in zip(offsets, zip(*sums, strict=True), masks, strict=True):

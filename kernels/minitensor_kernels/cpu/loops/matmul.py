@@ -125,7 +125,7 @@ def multiply_rows(
             for r in range(ROWS):
                 row = min(first + r, height - 1)
                 words(sources)[r] = strip + row * pitch
-                words(outputs)[r] = out + (top + row) * blocks.columns * blocks.item
+                words(outputs)[r] = out + (top + row) * blocks.columns * job.finish.item
             shares = share_for_tile(next_strip, height, first), share_for_tile(following.b, rows, top + first)
             tile = sources, 1, depth, panels, outputs, min(ROWS, height - first), columns, addends
             listed = list_prefetches(prefetches, shares)
@@ -145,7 +145,7 @@ def build(windows: bool) -> llvm.ModuleRef:
                 return
             matrix, top, bottom, left, columns = describe_task(blocks, task)
             split, batch = divmod(matrix, job.batches)
-            out = job.out + ((matrix * blocks.rows + top) * blocks.columns + left) * blocks.item
+            out = job.out + ((matrix * blocks.rows + top) * blocks.columns + left) * job.finish.item
             a = job.a.address + batch * job.a.batch_step + top * job.a.row_step
             b = job.b.address + batch * job.b.batch_step
             first = split * job.split_depth
