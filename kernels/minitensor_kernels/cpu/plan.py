@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 from minitensor_kernels.attention import Problem
 from minitensor_kernels.cpu import (
-    convolution,
     convolution_choice,
     copying,
     few_rows,
@@ -104,10 +103,10 @@ class CpuPlan(StagedPlan):
     def convolve_packed(
         self, y: Buffer, x: Buffer, panels: Buffer, bias: Buffer | None, window: Window, epilogue: Epilogue
     ) -> None:
-        if panels.dtype != "float32" or panels.shape != convolution.panels_shape(y.shape[1], x.shape[1], window):
-            super().convolve_packed(y, x, panels, bias, window, epilogue)  # they were packed for another processor
-        else:
+        if convolution_choice.takes_panels(y, x, panels, window):
             convolution_choice.add_packed(self, y, x, panels, bias, window, epilogue)
+        else:
+            super().convolve_packed(y, x, panels, bias, window, epilogue)
 
     def convolve_input_grad(
         self, dx: Buffer, dy: Buffer, weight: Buffer, window: Window, groups: int, epilogue: Epilogue = PLAIN
