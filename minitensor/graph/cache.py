@@ -26,9 +26,7 @@ class PlanCache:
 
     def find(self, signature: Signature, built_in: object) -> GraphPlan | None:
         for plan in self.plans():
-            if plan.trace.signature == signature and plan.guard.modes_match() and plan.trace.built_in == built_in:
-                if not plan.guard.holds():
-                    break
+            if plan.trace.signature == signature and plan.trace.built_in == built_in and plan.guard.passes():
                 if plan is not self.base:
                     self._others.remove(plan)
                     self._others.append(plan)

@@ -36,7 +36,7 @@ class Effects:
         for snapshot, change in changes:
             if not self.fault and holds_traced(change.added):
                 self.fault = Fault(_left_in(change.name), partial(_holds_result, snapshot))
-            if change.redo:
+            if change.matters:
                 self.repeats.append(change.redo)
                 self.are_more_than_modes |= not change.is_mode
         for memo in watch.memos:

@@ -1,6 +1,7 @@
 """Tells whether the Python state that a trace went by is still the same, and repeats the changes that it made.
 
-It runs at each call, so each check is one loop in C over columns that were laid out when the trace ended.
+It runs at each call. So most of the state is known to be untouched from its stamps alone, and each check of values is one
+loop in C over columns that were laid out beforehand.
 """
 
 from __future__ import annotations
@@ -8,17 +9,22 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from minitensor.core.node import Node
+from minitensor.core.tensor import Tensor
+from minitensor.graph import stamps
 from minitensor.graph.effects import Effects
-from minitensor.graph.snapshots import Contents, Table, bits_of, is_same, views_of
+from minitensor.graph.snapshots import Change, Contents, Fields, Table, bits_of, is_same, views_of
 from minitensor.graph.watch import Watch, attributes_of
 from minitensor.module.module import Module
 
-_FACTS = operator.attrgetter("_storage", "_spec", "_offset", "_edge")
+_SLOTS = "_storage", "_spec", "_offset", "_edge"
+_FACTS = operator.attrgetter(*_SLOTS)
 _BYTES_PER_ITEM = 64  # of an array, that take as long to compare as one item
 
 
@@ -94,20 +100,40 @@ def _dict_of(value: object) -> int:
     return id(attributes_of(value))
 
 
-class Guard:
-    """A plan is for the state that its trace began in. So a `build` that counts its calls is traced at each one."""
+class _Instance:
+    """An object whose class must stay."""
 
-    def __init__(self, watch: Watch, effects: Effects) -> None:
-        """The effects have been taken back, so all is as the trace found it."""
-        tables, objects = list(watch.tables.values()), [(x, type(x).__name__) for x in watch.objects.values()]
-        contents = list(watch.contents.values())
-        arrays = [(x.live, x.owner) for x in watch.arrays.values()]
-        of_modules = {id(vars(x)) for x, _ in objects if isinstance(x, Module)}
+    def __init__(self, value: object) -> None:
+        self.value, self.owner = value, type(value).__name__
+
+
+Subject = Table | Contents | Tensor | _Instance
+
+
+def _words_of(subject: Subject) -> stamps.Words | None:
+    if isinstance(subject, _Instance):
+        return stamps.of_class(subject.value) if isinstance(subject.value, Module) else None
+    if not isinstance(subject, Tensor):
+        return stamps.of_contents(subject.live.holder if type(subject.live) is Fields else subject.live)
+    if subject._edge and subject._edge[0].hooks is not None:
+        return None
+    hooks = stamps.of_slots(subject._edge[0], Node, ["hooks"]) if subject._edge else ()
+    return [*stamps.of_slots(subject, Tensor, _SLOTS), *hooks]
+
+
+class _Checks:
+    """That some subjects stay as they are now. Whether a module is training is checked apart."""
+
+    def __init__(self, subjects: Sequence[Subject], of_modules: set[int]) -> None:
+        self.subjects = subjects
+        tables, contents = [x for x in subjects if type(x) is Table], [x for x in subjects if type(x) is Contents]
+        objects = [(x.value, x.owner) for x in subjects if type(x) is _Instance]
+        tensors = [x for x in subjects if isinstance(x, Tensor)]
         modes, entries = list[tuple[Table, Any]](), list[tuple[Table, Any]]()
         for table in tables:
-            for key in table.live.keys() & (table.before if table.is_whole else table.keys):
+            for key in table.before:
                 (modes if key == "training" and id(table.live) in of_modules else entries).append((table, key))
-        self._modes = _entries(modes)
+        self.modes = _entries(modes)
         checks = [
             _facts(len, [(x.live, x.owner) for x in contents] + [(x.live, x.owner) for x in tables if x.is_whole]),
             _entries(entries),
@@ -115,31 +141,98 @@ class Guard:
             _absences([table for table in tables if not table.is_whole]),
             _facts(type, objects),
             _facts(_dict_of, [(x, name) for x, name in objects if not isinstance(x, Module)]),
-            _facts(_FACTS, [(x, "a tensor's data or requires_grad") for x in watch.tensors]),
-            _Check(partial(_hooks_of, [x._edge[0] for x in watch.tensors if x._edge]), ["a tensor's hooks"]),
-            _facts(_size_of, [(x, "a length") for x in watch.measured.values()]),
-            _facts(bits_of, arrays),
+            _facts(_FACTS, [(x, "a tensor's data or requires_grad") for x in tensors]),
+            _Check(partial(_hooks_of, [x._edge[0] for x in tensors if x._edge]), ["a tensor's hooks"] * bool(tensors)),
         ]
-        self._checks = [check for check in checks if check.names]
+        self.others = [check for check in checks if check.names]
+
+
+class Guard:
+    """A plan is for the state that its trace began in. So a `build` that counts its calls is traced at each one."""
+
+    def __init__(self, watch: Watch, effects: Effects) -> None:
+        """The effects have been taken back, so all is as the trace found it."""
+        self.fingerprints, self._snapshots = watch.fingerprints(), watch.snapshots()
+        for table in watch.tables.values():
+            table.narrow()
+        contents, arrays = list(watch.contents.values()), [(x.live, x.owner) for x in watch.arrays.values()]
+        self._of_modules = {id(vars(x)) for x in watch.objects.values() if isinstance(x, Module)}
+        tables = (table for table in watch.tables.values() if table.keys or table.is_whole)
+        self._divide([*tables, *contents, *watch.tensors, *map(_Instance, watch.objects.values())], [])
+        checks = _facts(_size_of, [(x, "a length") for x in watch.measured.values()]), _facts(bits_of, arrays)
+        self._unstamped = [check for check in checks if check.names]
         self._repeats, self.changes_more_than_modes = effects.repeats, effects.are_more_than_modes
-        self.fingerprints = watch.fingerprints()
         sizes = [(len(x.live), x.owner) for x in contents] + [(x.nbytes // _BYTES_PER_ITEM, name) for x, name in arrays]
         self.largest = max(sizes, default=(0, ""))  # the most items that it reads in one container, and its name
 
+    def _divide(self, subjects: Sequence[Subject], restless: Sequence[Subject]) -> None:
+        """Into those that are known by their stamps, and those that are compared at each call."""
+        words = [(x, _words_of(x)) for x in subjects]
+        self._steady = _Checks([x for x, found in words if found], self._of_modules)
+        self._restless = _Checks([*restless, *(x for x, found in words if not found)], self._of_modules)
+        self._stamps, self._touched = stamps.Stamps([found for _, found in words if found]), set[int]()
+
     def add(self, read: Callable[[], Iterable[Any]], names: Sequence[str]) -> None:
         """Check too that this gives what it gives now."""
-        self._checks.append(_Check(read, names))
+        self._unstamped.append(_Check(read, names))
 
     def modes_match(self) -> bool:
         """Whether each module is training, or not, as it was. A plan for other modes is kept for their return."""
-        return self._modes.holds()
+        return self._steady.modes.holds() and self._restless.modes.holds()
 
     def holds(self) -> bool:
-        return all(check.holds() for check in self._checks)
+        """Whatever the modes."""
+        return all(check.holds() for check in self._all_checks())
+
+    def passes(self) -> bool:
+        """Both of those, quickly."""
+        for check in (self._restless.modes, *self._restless.others, *self._unstamped):
+            if not check.holds():
+                return False
+        if self._stamps.are_same():
+            self._touched.clear()
+            return True
+        touched = self._stamps.void()
+        if not all(check.holds() for check in (self._steady.modes, *self._steady.others)):
+            return False
+        # Such as a script's globals, of which others than the trace's change at each step. Not so the modules, to which
+        # `train()` may be called that often.
+        subjects = self._steady.subjects
+        again = {
+            at for at in touched & self._touched if id(getattr(subjects[at], "live", None)) not in self._of_modules
+        }
+        if again or any(_words_of(subjects[at]) is None for at in touched or range(len(subjects))):
+            steady = [x for at, x in enumerate(subjects) if at not in again]
+            self._divide(steady, [*self._restless.subjects, *(subjects[at] for at in again)])
+        else:
+            self._stamps.renew()
+            self._touched = touched
+        return True
+
+    def _all_checks(self) -> list[_Check]:
+        self._stamps.void()  # a check may let go of a value that a stamp points to
+        return [*self._steady.others, *self._restless.others, *self._unstamped]
 
     def first_difference(self) -> str | None:
-        return next((name for check in self._checks for name in check.differences()), None)
+        return next((name for check in self._all_checks() for name in check.differences()), None)
 
     def repeat_changes(self) -> None:
         for repeat in self._repeats:
             repeat()
+
+    def _take_back_changes(self) -> list[Change]:
+        changes = [change for snapshot in self._snapshots for change in snapshot.changes()]
+        for change in changes:
+            change.undo()
+        return changes
+
+    @contextmanager
+    def rewound(self) -> Iterator[None]:
+        """The block runs in the Python state that the trace found, and its own changes to that are taken back."""
+        changes = self._take_back_changes()
+        try:
+            yield
+        finally:
+            self._take_back_changes()
+            for change in changes:
+                change.redo()

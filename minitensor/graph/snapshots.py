@@ -25,9 +25,10 @@ CONTAINERS = dict, list, set, bytearray, array.array, collections.deque, types.M
 
 class Change(NamedTuple):
     name: str
-    redo: Callable[[], object] | None  # None if only a new container of the same things came
+    redo: Callable[[], object]
     undo: Callable[[], object]
     added: list[Any]  # the objects that were not there before
+    matters: bool = True  # not if only a new container of the same things came
     is_mode: bool = False
 
 
@@ -35,19 +36,19 @@ class Fields(MutableMapping[str, Any]):
     """What an object holds outside any dict: slots, a cell's contents, a function's code."""
 
     def __init__(self, holder: object, descriptors: dict[str, Any]) -> None:
-        self._holder, self._descriptors = holder, descriptors
+        self.holder, self._descriptors = holder, descriptors
 
     def __getitem__(self, name: str) -> Any:
         try:
-            return self._descriptors[name].__get__(self._holder)
+            return self._descriptors[name].__get__(self.holder)
         except (AttributeError, ValueError):
             raise KeyError(name) from None
 
     def __setitem__(self, name: str, value: Any) -> None:
-        self._descriptors[name].__set__(self._holder, value)
+        self._descriptors[name].__set__(self.holder, value)
 
     def __delitem__(self, name: str) -> None:
-        self._descriptors[name].__delete__(self._holder)
+        self._descriptors[name].__delete__(self.holder)
 
     def __iter__(self) -> Iterator[str]:
         return (name for name in self._descriptors if name in self)
@@ -93,8 +94,12 @@ class Table:
             if then is ABSENT and isinstance(value, types.ModuleType):  # an import, which is for good
                 self.before[key] = value
                 continue
-            redo = None if _is_alike(value, then) else partial(self._put, key, value)
-            yield Change(f"{self.owner}.{key}", redo, partial(self._put, key, then), [value], key == "training")
+            redo, undo = partial(self._put, key, value), partial(self._put, key, then)
+            yield Change(f"{self.owner}.{key}", redo, undo, [value], not _is_alike(value, then), key == "training")
+
+    def narrow(self) -> None:
+        """Let go of the values that do not matter."""
+        self.before = {key: x for key, x in self.before.items() if self.is_whole or key in self.keys}
 
     def plain_values(self) -> Iterator[tuple[str, bytes]]:
         for key in (self.keys & self.before.keys()) - {"training"}:  # a plan holds the modes itself
@@ -133,8 +138,8 @@ class Contents:
         if not all(map(are_identical, now, self.before)) and not isinstance(self.live, types.MappingProxyType):
             known = {id(item) for column in self.before for item in column}
             added = [item for column in now for item in column if id(item) not in known]
-            redo = None if _is_alike(now, self.before) else partial(refill, self.live, now)
-            yield Change(self.owner, redo, partial(refill, self.live, self.before), added)
+            redo, undo = partial(refill, self.live, now), partial(refill, self.live, self.before)
+            yield Change(self.owner, redo, undo, added, not _is_alike(now, self.before))
 
     def plain_values(self) -> Iterator[tuple[str, bytes]]:
         if any(map(is_plain, self.before[-1])):
