@@ -433,6 +433,7 @@ __version__ = "0.1.0"
 _methods.install()
 _interrupts.install()
 _old_pickles.install()
+compiler.install()
 
 short, int, long, half, float, double = int16, int32, int64, float16, float32, float64
 numel, is_floating_point = Tensor.numel, Tensor.is_floating_point

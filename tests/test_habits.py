@@ -81,11 +81,6 @@ def test_a_python_function_is_applied_in_place():
         flow.ones(1, requires_grad=True).apply_(abs)
 
 
-def test_a_module_compiles_to_itself():
-    with pytest.warns(UserWarning, match="runs eagerly"):
-        assert nn.ReLU().compile(mode="max-autotune") is None
-
-
 def default_typed():
     whole = flow.arange(3)
     made = [flow.zeros(2), flow.ones((2,)), flow.rand(2), flow.eye(2), flow.full([2], 0.5), flow.arange(0.5)]
@@ -176,15 +171,6 @@ def test_channels_last_changes_nothing_and_contiguous_format_is_obeyed():
         x[0].to(**last)
     with pytest.raises(TypeError, match="clone: memory_format"):
         x.clone(memory_format="channels_last")
-
-
-def test_compile_gives_its_argument_back_and_warns_once():
-    model = nn.ReLU()
-    with pytest.warns(UserWarning, match="nn.Graph") as caught:
-        assert flow.compile(model) is model and flow.compile(mode="max-autotune")(len) is len
-    assert [warning.filename for warning in caught] == [__file__]
-    with pytest.raises(TypeError, match="speed"):
-        flow.compile(model, speed=1)
 
 
 def test_data_parallel_without_a_gpu_only_adds_its_prefix(monkeypatch):

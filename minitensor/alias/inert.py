@@ -16,15 +16,14 @@ from typing import Any, NoReturn
 from minitensor import compiler
 from minitensor.alias.names import TorchVersion
 from minitensor.base import devices
+from minitensor.graph.compiled import manner
 
 # The names of each module, which has `torch.` left off. Those of torchvision are in full.
 _FALSE = {
     "": "set_flush_denormal",  # which answers whether it can
-    "_dynamo": "is_compiling",
     "backends.mkl": "is_available",
     "backends.mkldnn": "is_available",
     "backends.mps": "is_macos_or_newer",
-    "cuda": "is_current_stream_capturing",
     "distributed": "is_gloo_available is_mpi_available is_nccl_available is_torchelastic_launched is_ucc_available "
     "is_xccl_available",
     "distributed.distributed_c10d": "is_xccl_available",
@@ -36,14 +35,14 @@ _FALSE = {
     "xpu": "is_available is_current_stream_capturing",
 }
 _DECORATORS = {
-    "_dynamo": "allow_in_graph assume_constant_result disable",
+    "_dynamo": "allow_in_graph assume_constant_result",
     "fx": "wrap",
     "jit": "export ignore interface script script_if_tracing unused",
 }
 _HINTS = {
     "": "set_num_interop_threads set_warn_always",
     "_C": "_log_api_usage_once",
-    "_dynamo": "graph_break mark_dynamic mark_static mark_static_address reset",
+    "_dynamo": "graph_break mark_dynamic mark_static mark_static_address",
     "backends.cuda": "enable_cudnn_sdp enable_flash_sdp enable_math_sdp enable_mem_efficient_sdp",
     "cuda": "ipc_collect",
     "cuda.nvtx": "mark range_pop range_push",
@@ -55,8 +54,6 @@ _FSDP = "BackwardPrefetch CPUOffload FullyShardedDataParallel MixedPrecision Sha
 _UNBUILT = {
     "": "PyTorchFileReader ScriptModule SymBool SymFloat SymInt compiled_with_cxx11_abi sparse_coo_tensor",
     "_C": "Graph Value _TensorMeta",
-    "_dynamo": "OptimizedModule",
-    "_dynamo.eval_frame": "OptimizedModule",
     "_higher_order_ops.associative_scan": "associative_scan",
     "_subclasses": "FakeTensor",
     "_subclasses.fake_tensor": "FakeTensor",
@@ -108,10 +105,13 @@ class FlopCounterMode:
 _VALUES: dict[str, dict[str, object]] = {
     "": {"get_num_interop_threads": lambda: 1},  # ops run on the caller's thread
     "_C": {"_get_privateuse1_backend_name": lambda: "privateuseone"},
-    "_dynamo": {"config": types.SimpleNamespace()},
+    "_dynamo": {"config": types.SimpleNamespace()}
+    | {name: getattr(compiler, name) for name in ("OptimizedModule", "disable", "is_compiling", "reset")},
+    "_dynamo.eval_frame": {"OptimizedModule": compiler.OptimizedModule},
     "_dynamo._trace_wrapped_higher_order_op": {"TransformGetItemToIndex": contextlib.nullcontext},
     "backends.cuda": {"sdp_kernel": lambda *args, **kwargs: contextlib.nullcontext()},
-    "cuda": {"default_generators": ()},  # one generator serves every device
+    # One generator serves every device. And a trace, as a capture, has no values to read.
+    "cuda": {"default_generators": (), "is_current_stream_capturing": manner.is_capturing},
     "distributed.constants": {"default_pg_timeout": datetime.timedelta(minutes=30)},
     "distributed.tensor": _PLACEMENTS,
     "distributed.tensor.placement_types": _PLACEMENTS,
@@ -158,7 +158,7 @@ def _unbuilt(module: str, name: str) -> type:
 
 def _modules() -> dict[str, dict[str, Any]]:
     found: defaultdict[str, dict[str, Any]] = defaultdict(dict)
-    for table, value in (_FALSE, _false), (_DECORATORS, compiler.disable), (_HINTS, _ignore), (_UNBUILT, None):
+    for table, value in (_FALSE, _false), (_DECORATORS, compiler.allow_in_graph), (_HINTS, _ignore), (_UNBUILT, None):
         for module, names in table.items():
             path = _path(module)
             found[path] |= {name: value or _unbuilt(path, name) for name in names.split()}

@@ -13,10 +13,10 @@ from minitensor.core.node import set_history
 from minitensor.core.tensor import Tensor
 from minitensor.graph import sources
 from minitensor.graph.arguments import Arguments, Write, parts_of
-from minitensor.graph.effects import DRAW, Effects
+from minitensor.graph.attempt import Attempt
 from minitensor.graph.guard import Guard
 from minitensor.graph.holding import guard_cuts
-from minitensor.graph.ir import Program, Value
+from minitensor.graph.ir import Value
 from minitensor.graph.members import Members
 from minitensor.graph.passes.amp import casting_to
 from minitensor.graph.passes.loss_scaling import ScaledGradients
@@ -30,15 +30,12 @@ from minitensor.ops.tensor.joining import cat, stack
 def capture(members: Members, build: Callable[..., Any], arguments: Any, signature: Signature) -> tuple[Trace, Guard]:
     """`arguments` are the call's `(args, kwargs)`."""
     members.training.make_variables()
-    attempt = partial(_Attempt, members, build, arguments, signature)
+    attempt = partial(_Step, members, build, arguments, signature)
     first = attempt()
     trace = first.run()
-    if line := first.watch.entropy_line:
-        raise TraceError(f"{DRAW}\n  {line}")
-    if fault := first.effects.fault:
-        again = attempt()
-        line = sources.line_that_causes(partial(fault.has_happened, again.watch), again.run)
-        raise TraceError(f"{fault.message}\n  {line}")
+    if found := first.objection(attempt):
+        (deed, advice), find_line = found
+        raise TraceError(f"build() {deed}, {advice}\n  {find_line()}")
     if first.effects.histories and any(node.phase == "backward" for node in trace.program.nodes):
         _check_next_call(first, attempt)
     members.training.add_to(first.watch)
@@ -48,7 +45,7 @@ def capture(members: Members, build: Callable[..., Any], arguments: Any, signatu
     return trace, guard
 
 
-def _check_next_call(first: _Attempt, attempt: Callable[[], _Attempt]) -> None:
+def _check_next_call(first: _Step, attempt: Callable[[], _Step]) -> None:
     """Run as eager mode's next call would, so as to refuse a backward pass that reaches into the first."""
     before = {tensor: tensor._edge for tensor in first.effects.histories}
     try:
@@ -62,21 +59,19 @@ def _check_next_call(first: _Attempt, attempt: Callable[[], _Attempt]) -> None:
             set_history(tensor, old)
 
 
-class _Attempt:
-    """One run of `build`, which leaves all as it was."""
-
-    effects: Effects
+class _Step(Attempt):
+    """Of `build`, with the update after it."""
 
     def __init__(self, members: Members, build: Callable[..., Any], arguments: Any, signature: Signature) -> None:
         self._members, self._build, self._arguments, self._signature = members, build, arguments, signature
         rates, self._built_in = members.training.rates()
-        self.watch, self._modules = members.watch(Watch()), members.named_modules()
+        super().__init__(tracer := Tracer(first_draw=len(rates)), members.watch(Watch()))
+        self._modules = members.named_modules()
         for part in parts_of(arguments):
             self.watch.add(part if callable(part) else type(part))
-        self.tracer = tracer = Tracer(first_draw=len(rates))
         tracer.names = {module: path for path, module in reversed(self._modules.items())}
         self._scaled = ScaledGradients(members.training.scaling, members.training.parameters(), tracer.grad_holders)
-        tracer.on_use, tracer.on_loss = self.watch.add, partial(_loss_for_backward, members, self._scaled)
+        tracer.on_loss = partial(_loss_for_backward, members, self._scaled)
 
     def run(self) -> Trace:
         tracer, training, config = self.tracer, self._members.training, self._members.config
@@ -85,25 +80,18 @@ class _Attempt:
         reads = [Value(spec.extent, spec.device).read(spec) for spec in self._signature.specs]
         inputs = [requires_grad_(tracer.tensor(read), requires_grad(x)) for read, x in zip(reads, given, strict=True)]
         aliases = [x.detach() for x in inputs]  # which `build` cannot give other data
-        outer = mode.current().autocast
-        fresh = {"grad_enabled": True, "saved_hooks": None, "region": None, "inside": None, "observer": None}
-        try:
-            with tracer.installed(autocast=outer and outer.afresh(), **fresh):
-                for parameter in training.parameters():
-                    tracer.borrow_grad(parameter)
-                with casting_to(config._amp_dtype), sources.following(self.watch):
-                    outputs, writes = self._in_parts(inputs, config._accumulation_steps)
-                with mode.using(autocast=None):
-                    report = training.trace_update(tracer, self._scaled) if training.trainers else []
-                report += tracer.checks.finish()
-                tensors = [leaf for leaf in leaves(outputs) if _is_tensor(leaf)]
-                written = [place for place, x in enumerate(aliases) if tracer.read(x) != reads[place]]
-                results = tuple(map(tracer.read, (*tensors, *(aliases[place] for place in written), *report)))
-        finally:
-            tracer.return_grads()
-            self.effects = Effects(self.watch)
-        variables, tables = tuple(tracer.variables.values()), tuple(tracer.tables.values())
-        program = Program(tuple(reads), variables, tables, tuple(tracer.nodes), results)
+        with self.tracing(grad_enabled=True):
+            for parameter in training.parameters():
+                tracer.borrow_grad(parameter)
+            with casting_to(config._amp_dtype), sources.following(sources.Profile(self.watch)):
+                outputs, writes = self._in_parts(inputs, config._accumulation_steps)
+            with mode.using(autocast=None):
+                report = training.trace_update(tracer, self._scaled) if training.trainers else []
+            report += tracer.checks.finish()
+            tensors = [leaf for leaf in leaves(outputs) if _is_tensor(leaf)]
+            written = [place for place, x in enumerate(aliases) if tracer.read(x) != reads[place]]
+            results = tuple(map(tracer.read, (*tensors, *(aliases[place] for place in written), *report)))
+        program = self.program(reads, results)
         nesting = map_leaves(lambda leaf: OUTPUT if isinstance(leaf, Tensor) else leaf, outputs)
         facts = nesting, len(tensors), written, self._built_in, modes, writes, list(tracer.captured.values())
         checks = tracer.checks if tracer.checks.findings else None

@@ -14,10 +14,15 @@ from minitensor.graph.snapshots import Snapshot, holds_traced
 from minitensor.graph.watch import Watch
 
 
+class Objection(NamedTuple):
+    deed: str  # what the function did
+    advice: str  # what follows that, for the author of a Graph
+
+
 class Fault(NamedTuple):
     """An effect that cannot be repeated."""
 
-    message: str
+    objection: Objection
     # For a second run, which looks for the line: whether, by its watch, it has got as far.
     has_happened: Callable[[Watch], bool]
 
@@ -30,6 +35,8 @@ class Effects:
         self.are_more_than_modes = False
         self.histories: dict[Tensor, Edge] = {}  # that the trace left on tensors from outside
         self.fault = _advanced_stream(watch)
+        for stream, position in watch.streams.values() if self.fault else ():
+            streams.rewind(stream, position)
         changes = [(snapshot, change) for snapshot in watch.snapshots() for change in snapshot.changes()]
         for _, change in changes:
             change.undo()
@@ -70,20 +77,22 @@ def _holds_result(snapshot: Snapshot, _: Watch) -> bool:
     return any(holds_traced(change.added) for change in snapshot.changes())
 
 
-def _left_in(name: str) -> str:
-    return (
-        f"build() set {name} to a tensor that it computed, which a Graph cannot do at each call. "
-        "Return the tensor, or keep it in a buffer and write to that in place, as with copy_()."
+def _left_in(name: str) -> Objection:
+    return Objection(
+        f"set {name} to a tensor that it computed",
+        "which a Graph cannot do at each call. "
+        "Return the tensor, or keep it in a buffer and write to that in place, as with copy_().",
     )
 
 
-DRAW = (
-    "build() drew from a random generator of Python's or NumPy's, and a Graph would repeat that one draw. "
-    "Draw with minitensor, as by rand(), or outside the Graph, and pass the result as a tensor."
+DRAW = Objection(
+    "drew from a random generator of Python's or NumPy's",
+    "and a Graph would repeat that one draw. "
+    "Draw with minitensor, as by rand(), or outside the Graph, and pass the result as a tensor.",
 )
-_NEXT = (
-    "build() took an item from an iterator, and a Graph would repeat that one item. "
-    "Take it outside the Graph, and pass it as an argument."
+_NEXT = Objection(
+    "took an item from an iterator",
+    "and a Graph would repeat that one item. Take it outside the Graph, and pass it as an argument.",
 )
 
 

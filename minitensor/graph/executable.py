@@ -6,22 +6,35 @@ import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from minitensor.base.devices import CPU, META, device
 from minitensor.graph.ir import Node, Program, Value, size_of_copy, sizes_of
 from minitensor.graph.passes.memory_plan import MemoryPlan
 from minitensor.graph.passes.recomputation import Price
 from minitensor.vm import runtime
-from minitensor.vm.device import DeviceExecutor, Replay
+from minitensor.vm.device import DeviceExecutor, Replay, tf32
 from minitensor.vm.executor import Call
 from minitensor.vm.fusion import Read
 from minitensor.vm.runtime import call_on
 from minitensor.vm.storage import VmStorage
 from minitensor.vm.transfer import copy_bytes
+from minitensor_kernels.cpu import threads
 from minitensor_kernels.cpu.linking import Place
 
 _POLL_SECONDS = 1e-3  # of kernels, as their device's rates have it
+
+
+class Environment(NamedTuple):
+    """What prepared calls have built in."""
+
+    threads: int
+    tf32: tuple[bool, ...]
+    cuda: object
+
+    @classmethod
+    def now(cls) -> Environment:
+        return cls(threads.pool().count, tuple(tf32.values()), runtime.cuda)
 
 
 def prices_of(nodes: Sequence[Node]) -> dict[Node, Price]:
@@ -90,9 +103,12 @@ class Routine:
         if (node := self.nodes[places[0]]).op.host:
             return (self._host_call if node.is_host_call else self._transfer)(places[0], slots)
         segment = [(self.calls[place], self._bound(place, slots)) for place in places]
-        replay = runtime.plain_executor(node.specs[0].device).join(segment, len(slots))
+        replay = self._join(runtime.plain_executor(node.specs[0].device), segment, max(slots.values()) + 1)
         has_meta = any((x.device if type(x) is Value else x)._plain is META for x in slots)
         return partial(_without_meta, replay) if has_meta and node.specs[0].device._plain is not META else replay
+
+    def _join(self, executor: DeviceExecutor, calls: Sequence[tuple[Call, list[Any]]], count: int) -> Replay:
+        return executor.join(calls, count)
 
     def _polls(self) -> dict[int, list[Callable[[], None]]]:
         """After which nodes to attend to the work that host calls have left under way.

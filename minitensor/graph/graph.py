@@ -17,11 +17,10 @@ from minitensor.graph import arguments, printing, runtime_state, state
 from minitensor.graph.capture import capture
 from minitensor.graph.config import GraphConfig
 from minitensor.graph.members import Members
-from minitensor.graph.passes import pipeline
+from minitensor.graph.passes import pipeline, rewritten
 from minitensor.graph.plan import GraphPlan
 from minitensor.graph.signature import Signature, signature_of
 from minitensor.graph.tracer import Tracer
-from minitensor.graph.verify import Verifier
 from minitensor.module.loading import IncompatibleKeys
 from minitensor.module.module import Module
 from minitensor.optim.lr_scheduler import LRScheduler
@@ -169,13 +168,11 @@ class Graph:
             members.cache.check_shapes(self.name, signature)
             if self.config._budget is not None:
                 members.shared.release()  # compiling may make an optimizer's state
-            verify, stage = Verifier(), printing.StageLog(members)
+            stage = printing.StageLog(members)
             trace, guard = capture(members, self.build, (args, kwargs), signature)
             members.note_captured([*(plan.trace for plan in members.cache.plans()), trace])
             state.load_awaited(members)
-            program = stage("tracing", verify(trace.program, "tracing"))
-            for rewrite in pipeline(self.config._fuses):
-                program = stage(rewrite.__name__, verify(rewrite(program), rewrite.__name__))
+            program = rewritten(trace.program, pipeline(self.config._fuses), stage)
             plan = GraphPlan(replace(trace, program=program), guard, members.shared, self.config._budget)
             stage("planning memory and linking", plan.layout.program, is_last=True)
             members.cache.add(plan)

@@ -1,7 +1,7 @@
 """Tells whether the Python state that a trace went by is still the same, and repeats the changes that it made.
 
-It runs at each call. So most of the state is known to be untouched from its stamps alone, and each check of values is one
-loop in C over columns that were laid out beforehand.
+It runs at each call. So most of the state is known to be untouched from its stamps alone, and each check of values is
+one loop in C over columns that were laid out beforehand.
 """
 
 from __future__ import annotations
@@ -161,6 +161,7 @@ class Guard:
         self._divide([*tables, *contents, *watch.tensors, *map(_Instance, watch.objects.values())], [])
         checks = _facts(_size_of, [(x, "a length") for x in watch.measured.values()]), _facts(bits_of, arrays)
         self._unstamped = [check for check in checks if check.names]
+        self._storages = [(x, x._storage) for x in watch.tensors]
         self._repeats, self.changes_more_than_modes = effects.repeats, effects.are_more_than_modes
         sizes = [(len(x.live), x.owner) for x in contents] + [(x.nbytes // _BYTES_PER_ITEM, name) for x, name in arrays]
         self.largest = max(sizes, default=(0, ""))  # the most items that it reads in one container, and its name
@@ -208,6 +209,10 @@ class Guard:
             self._stamps.renew()
             self._touched = touched
         return True
+
+    def has_its_tensors(self) -> bool:
+        """Whether none has been given other memory."""
+        return all(x._storage is storage for x, storage in self._storages)
 
     def _all_checks(self) -> list[_Check]:
         self._stamps.void()  # a check may let go of a value that a stamp points to

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import struct
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from minitensor.base.devices import device
 from minitensor.base.nesting import map_leaves
@@ -16,9 +15,11 @@ from minitensor.core import exchange
 from minitensor.core.generator import Generator
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor, wrap
+from minitensor.graph.aliasing import Aliasing
 from minitensor.graph.anomalies import TracedChecks
 from minitensor.graph.arguments import Write
 from minitensor.graph.budgeting import Room, within_budget
+from minitensor.graph.executable import Environment
 from minitensor.graph.guard import Guard
 from minitensor.graph.holding import compacted, count_call, holding, rooms_on, under_budgets
 from minitensor.graph.ir import Program, uses_in
@@ -26,19 +27,17 @@ from minitensor.graph.passes.constant_folding import unfold
 from minitensor.graph.sharing import Claim, Shared
 from minitensor.graph.signature import Signature
 from minitensor.graph.spilling import StreamedLayout
-from minitensor.graph.tracer import NUMBER_BYTES
+from minitensor.graph.tracer import table_of
 from minitensor.graph.traffic import Traffic
 from minitensor.vm import runtime
 from minitensor.vm.budgets import Size
 from minitensor.vm.copies import COPY_
-from minitensor.vm.device import DeviceExecutor, tf32
+from minitensor.vm.device import DeviceExecutor
 from minitensor.vm.fusion import Read
 from minitensor.vm.remat.exclusion import exclusively
 from minitensor.vm.runtime import call_on
 from minitensor.vm.storage import VmStorage
-from minitensor_kernels.cpu import threads
 
-_RATE, _DRAW = (struct.Struct(f"<{code}{NUMBER_BYTES - 8}x") for code in "dq")
 _MUCH_MORE = 1.03  # times the room that a layout was made for
 _NO_EXCLUSION = nullcontext()
 OUTPUT = object()  # stands for a tensor in the nesting that `build` returned
@@ -62,18 +61,6 @@ class Trace:
     checks: TracedChecks | None = None  # of `detect_anomaly`. With them, the last result has their flags
 
 
-class _Environment(NamedTuple):
-    """What prepared calls have built in."""
-
-    threads: int
-    tf32: tuple[bool, ...]
-    cuda: object
-
-    @classmethod
-    def now(cls) -> _Environment:
-        return cls(threads.pool().count, tuple(tf32.values()), runtime.cuda)
-
-
 class GraphPlan:
     def __init__(
         self, trace: Trace, guard: Guard, shared: Shared, budget: Size, given: list[Any] | None = None
@@ -91,7 +78,7 @@ class GraphPlan:
         self._lay_out(self._rooms_now(()))
         overwritten = uses_in(program).overwriter
         self._written = {storage for value, storage in self._variables.items() if value in overwritten}
-        self._has_foreign_memory = not all(storage.vm.owned for storage in trace.storages)
+        self._aliasing = Aliasing(trace.storages, self._written, trace.written_inputs)
 
     # Laying out
 
@@ -114,7 +101,7 @@ class GraphPlan:
         own = None if self._budget is None else Room(self._budget - beside, beside)
         layout, self._costs = within_budget(self._program, self.trace.output_count, own, rooms)
         self.layout, self._rooms = layout, rooms
-        self._environment: _Environment | None = _Environment.now()
+        self._environment: Environment | None = Environment.now()
         self._slots = slots = {x: place for place, x in enumerate((*layout.arenas, *layout.outside))}
         self._traffic = Traffic(layout, slots, executors) if isinstance(layout, StreamedLayout) else None
         pauses = self._traffic.pauses() if self._traffic else {}
@@ -147,7 +134,7 @@ class GraphPlan:
 
     def _arrange(self, inputs: Sequence[Tensor]) -> None:
         """Lay it out again if need be, and take its memory on the devices that have no budget."""
-        shared, environment = self._shared, _Environment.now()
+        shared, environment = self._shared, Environment.now()
         if (executors := under_budgets(self._devices)) != self._executors:
             self._executors, self._environment, shared.environment = executors, None, None
         if shared.environment != environment:
@@ -209,7 +196,8 @@ class GraphPlan:
 
     def run(self, inputs: Sequence[Tensor], rates: Iterable[float]) -> tuple[Any, list[Tensor]]:
         """Returns what `build` would, and the training's report. The caller holds the shared lock, and `exclusion`."""
-        self._check_aliasing(inputs)
+        if objection := self._aliasing.objection([x._storage for x in inputs]):
+            raise RuntimeError(objection)
         self._arrange(inputs)
         sources, copied = [_read_of(x) for x in inputs], self.layout.results
         written = dict(enumerate(self.trace.written_inputs, self.trace.output_count))
@@ -256,7 +244,7 @@ class GraphPlan:
         for place, read in layout.inputs.items():
             _copy(self._located(read, storages), sources[place])
         draws = [number for generator in self.trace.generators for number in generator._advance()]
-        numbers = b"".join([*map(_RATE.pack, rates), *map(_DRAW.pack, draws)])
+        numbers = table_of(rates, draws)
         for table in layout.program.numbers:
             slot, offset = layout.main.place_of(table, self._slots)
             runtime.plain_executor(table.device).write(storages[slot], offset, numbers[: table.nbytes])
@@ -268,37 +256,6 @@ class GraphPlan:
     def _located(self, read: Read, storages: list[VmStorage]) -> Read:
         slot, offset = self.layout.main.place_of(read.memory, self._slots)
         return Read(storages[slot], offset + read.offset, read.spec, read.tag)
-
-    def _check_aliasing(self, inputs: Sequence[Tensor]) -> None:
-        """Inputs are copied in, so a write would not be seen through another name for the same memory."""
-        storages = [x._storage for x in inputs]
-        clash = not self._written.isdisjoint(storages)
-        for place in self.trace.written_inputs:
-            clash |= storages.count(storages[place]) > 1 or storages[place] in self.trace.storages
-            if not exchange.is_writable(storages[place].vm):
-                raise RuntimeError(f"this Graph writes to input {place}, which shares the memory of a read-only array")
-        if clash:
-            raise RuntimeError("an input of this Graph shares memory with a tensor that it writes to; pass a clone()")
-        if self._has_foreign_memory or not all(x.vm.owned for x in storages):
-            written = self._written.union(storages[place] for place in self.trace.written_inputs)
-            if written and _overlap_where_written({*storages, *self.trace.storages}, written):
-                raise RuntimeError(
-                    "two tensors share memory through an array, and this Graph writes to one; clone() it"
-                )
-
-
-def _overlap_where_written(storages: set[Storage], written: set[Storage]) -> bool:
-    spans = []
-    for storage in (x for x in storages if x.vm.nbytes and x.vm.has_address):
-        with storage.vm.pin() as pinned:
-            spans.append((pinned.address, pinned.nbytes, storage in written))
-    end_of_any = end_of_written = 0
-    for start, nbytes, is_written in sorted(spans):
-        if start < (end_of_any if is_written else end_of_written):
-            return True
-        end_of_any = max(end_of_any, start + nbytes)
-        end_of_written = max(end_of_written, start + nbytes) if is_written else end_of_written
-    return False
 
 
 def _read_of(x: Tensor) -> Read:

@@ -47,11 +47,10 @@ class StageLog:
     def __init__(self, members: Members) -> None:
         self._members, self._start = members, time.perf_counter()
 
-    def __call__(self, stage: str, program: Program, is_last: bool = False) -> Program:
+    def __call__(self, stage: str, program: Program, is_last: bool = False) -> None:
         if (level := self._members.debug_level) >= 0:
             seconds = time.perf_counter() - self._start
             print(f"(GRAPH:{self._members.name}) {stage}: {seconds * 1e3:.1f} ms, {len(program.nodes)} ops")
             if level >= (1 if is_last else 2):
                 print(textwrap.indent("\n".join(program.lines()), "  "))
             self._start = time.perf_counter()
-        return program

@@ -8,7 +8,7 @@ import random
 import signal
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, Protocol
 
 from minitensor.base import mode
@@ -16,8 +16,6 @@ from minitensor.base.callers import OURS, is_users, outwards, package_of, users_
 
 Frame = types.FrameType
 _Handler = Callable[[Frame, str], None]
-
-_REPORTING = {"logging", "warnings"}
 
 
 def _is_import(code: types.CodeType) -> bool:
@@ -32,11 +30,14 @@ class Listener(Protocol):
     def drew_entropy(self, line: str) -> None: ...
 
 
-class _Profile:
+class Profile:
     """It hears of every call and return on this thread, so most must cost no more than one look-up."""
+
+    _REPORTING: Container[str] = "logging", "warnings"
 
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
+        self._users: set[int] = set()  # the ids of the user's codes that it has met
         self._handlers: dict[int, _Handler | None] = {}
         self._codes: list[types.CodeType] = []  # so that none of those ids is used again
         self._aside: Frame | None = None  # that is being passed over
@@ -54,7 +55,7 @@ class _Profile:
         if event != "call":
             return
         code, namespace = frame.f_code, frame.f_globals
-        is_aside = code in self._interruptions or package_of(namespace) in _REPORTING
+        is_aside = code in self._interruptions or package_of(namespace) in self._REPORTING
         if _is_import(code) or code.co_name == "__del__" or is_aside:
             handler: _Handler | None = self._pass_over
         elif namespace is vars(random):
@@ -65,6 +66,7 @@ class _Profile:
             return
         else:
             handler = self._listener.enter(code, namespace)
+            self._users.add(id(code))
         self._codes.append(code)
         self._handlers[id(code)] = handler
         if handler:
@@ -90,10 +92,9 @@ class _Profile:
 
 
 @contextlib.contextmanager
-def following(listener: Listener) -> Iterator[None]:
+def following(profile: Profile) -> Iterator[None]:
     """By the profile hook, which leaves debuggers and coverage their own."""
     previous: Any = sys.getprofile()
-    profile = _Profile(listener)
     try:
         sys.setprofile(profile.hear)  # once: Python 3.11 can crash if a collection's callback replaces it
         yield

@@ -41,5 +41,16 @@ def position_of(stream: Any, resumptions: dict[types.FrameType, int]) -> object:
     return repr(stream)
 
 
+def rewind(stream: Any, position: Any) -> None:
+    """Put a random generator back. An iterator cannot be."""
+    if isinstance(stream, random.Random):
+        stream.setstate(position)
+    elif is_random(stream) and hasattr(stream, "set_state"):
+        stream.set_state(pickle.loads(position).get_state(legacy=False))
+    elif is_random(stream):
+        now, then = (getattr(x, "bit_generator", x) for x in (stream, pickle.loads(position)))
+        now.state = then.state
+
+
 def _summary(part: object) -> object:
     return part if isinstance(part, int | float | range) else len(part) if isinstance(part, list) else None

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -38,10 +39,16 @@ from minitensor.vm.storage import VmStorage
 from minitensor.vm.transfer import TRANSFER
 
 NUMBER_BYTES = 16  # from one number in a table to the next, which keeps them all aligned alike
+_RATE, _DRAW = (struct.Struct(f"<{code}{NUMBER_BYTES - 8}x") for code in "dq")
+
+
+def table_of(rates: Iterable[float], draws: Iterable[int]) -> bytes:
+    """The numbers that the host supplies at a call."""
+    return b"".join([*map(_RATE.pack, rates), *map(_DRAW.pack, draws)])
 
 
 class TraceError(RuntimeError):
-    """`build` did something that a Graph cannot repeat."""
+    """A Graph's `build`, or a function under `compile(fullgraph=True)`, did something that a plan cannot repeat."""
 
 
 class Tracer(Executor, mode.Interceptor):

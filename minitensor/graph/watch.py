@@ -106,6 +106,10 @@ class Watch:
     def snapshots(self) -> list[Snapshot]:
         return [*self.tables.values(), *self.contents.values(), *self.arrays.values()]
 
+    def reached(self) -> dict[int, object]:
+        """All that it has come to, by their ids. They are older than the trace."""
+        return {id(value): value for value in self._reached.values()}
+
     def position_of(self, stream: object) -> object:
         return streams.position_of(stream, self._resumptions)
 

@@ -383,9 +383,10 @@ def all_ranks_skip_the_step_in_which_one_overflows():
 def a_compiled_model_averages():
     model = mlp()
     expected = mean_grads(model, plain_backward)
-    with pytest.warns(UserWarning, match="compile"):
-        plain_backward(flow.compile(DDP(flow.compile(model))), RANK)
-    assert grads(model) == expected
+    for wrapped in (DDP(flow.compile(model, fullgraph=True)), flow.compile(DDP(model), fullgraph=True)):
+        model.zero_grad()
+        plain_backward(wrapped, RANK)
+        assert grads(model) == expected
 
 
 class Checkpointed(nn.Sequential):

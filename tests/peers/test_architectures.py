@@ -35,13 +35,13 @@ def python(*arguments):
     return done.stdout
 
 
-def verdicts(names):
+def verdicts(names, *options):
     """For those of which PyTorch can run a small model repeatably."""
     paths = [RECORDINGS / name for name in names]
     if new := [x for x in paths if not any(Path(f"{x}.{suffix}").exists() for suffix in ("json", "skipped"))]:
         python("-m", "tests.peers.zoo.recording", *new)
     recorded = [x for x in paths if Path(f"{x}.json").exists()]
-    lines = python("-m", "minitensor", "-m", "tests.peers.zoo.models", *recorded).splitlines()
+    lines = python("-m", "minitensor", "-m", "tests.peers.zoo.models", *options, *recorded).splitlines()
     found = dict(line.split("\t", 1) for line in lines if line.partition("\t")[0] in names)
     assert len(found) == len(recorded)
     return found
@@ -58,10 +58,16 @@ def test_a_share(names):
     assert verdicts(names) == dict.fromkeys(names, "ok")
 
 
+def test_a_share_compiles_whole():
+    names = [*(f"transformers/{x}" for x in ("llama", "bert", "mixtral")), "timm/resnet", "timm/convnext"]
+    assert verdicts(names, "--compiled") == dict.fromkeys(names, "ok, whole")
+
+
 @pytest.mark.slow
+@pytest.mark.parametrize("options", [(), ("--compiled",)], ids=["eager", "compiled"])
 @pytest.mark.parametrize("shard", range(SHARDS))
-def test_all(shard):
+def test_all(shard, options):
     names = python("-c", "from tests.peers.zoo.recipes import all_names; print(*all_names())").split()[shard::SHARDS]
-    found = verdicts(names)
+    found = verdicts(names, *options)
     assert len(found) > len(names) / 2
-    assert {name: verdict for name, verdict in found.items() if verdict != "ok" and name not in KNOWN} == {}
+    assert {name: text for name, text in found.items() if not text.startswith("ok") and name not in KNOWN} == {}

@@ -1,6 +1,6 @@
 """Rewrites of a program. Each takes one and returns another that computes the same."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from minitensor.graph.ir import Program
 from minitensor.graph.passes.amp import cast_before_cutting, drop_round_trips, drop_widening
@@ -18,14 +18,29 @@ from minitensor.graph.passes.late_losses import delay_losses
 from minitensor.graph.passes.merging import merge_into_kernels
 from minitensor.graph.passes.pointwise_fusion import fuse_pointwise
 from minitensor.graph.passes.strides import choose_strides
+from minitensor.graph.verify import Verifier
+
+Pass = Callable[[Program], Program]
 
 
-def pipeline(fuses: bool) -> list[Callable[[Program], Program]]:
+def pipeline(fuses: bool, folds: bool = True) -> list[Pass]:
+    """A program whose weights change at every call has nothing to gain by `folds`."""
     tidying = [drop_dead_code, undo_writes_in_place, drop_round_trips, merge_common_subexpressions, drop_dead_code]
     if not fuses:
         return [*tidying, fold_constants, update_early]
-    folding = [fold_batch_norm, drop_dead_code, fold_constants]
+    folding = [fold_batch_norm, drop_dead_code, fold_constants] if folds else []
     saving = [cast_before_cutting, recompute_what_is_cheap, drop_dead_code, join_views]
     fusing = [fuse_statistics, fuse_into_products, choose_strides, drop_widening, fuse_pointwise]
     merging = [split_batch_norm, drop_dead_code, delay_losses, merge_into_kernels]
     return [*tidying, *folding, *saving, *fusing, *merging, update_early]
+
+
+def rewritten(
+    program: Program, passes: Iterable[Pass], on_stage: Callable[[str, Program], object] = lambda name, program: None
+) -> Program:
+    """It is verified as it comes, and after each pass."""
+    verify = Verifier()
+    on_stage("tracing", verify(program, "tracing"))
+    for rewrite in passes:
+        on_stage(rewrite.__name__, program := verify(rewrite(program), rewrite.__name__))
+    return program

@@ -1,12 +1,14 @@
 """Builds a model from its recipe and runs it, on whichever library is `torch`.
 
-As a program, it takes the paths of recordings, and prints a line for each: its name, and what is wrong or "ok".
+As a program, it takes the paths of recordings, and prints a line for each: its name, and what is wrong or "ok". After
+`--compiled` the models run under `compile`, and "ok" is followed by "whole", or by why the model was compiled in parts.
 """
 
 import importlib.util
 import json
 import sys
 import traceback
+import warnings
 from pathlib import Path
 from typing import Any
 from unittest.mock import MagicMock
@@ -75,11 +77,24 @@ def excess(key: str, got: Arrays, wanted: Arrays) -> float:
     return float(error) if np.isfinite(error) else np.inf
 
 
-def check(stem: Path) -> None:
-    recipe, arrays = json.loads(Path(f"{stem}.json").read_text()), load_file(f"{stem}.safetensors")
-    got = run(build(stem.parent.name, recipe), recipe, arrays)
+def check(model: Any, recipe: Json, arrays: Arrays) -> str:
+    model.zero_grad()
+    got = run(model, recipe, arrays)
     error, key = max((excess(key, got, arrays), key) for key in arrays if key.startswith(tuple(TOLERANCE)))
     assert error <= 1, f"{key} is off by {error:.1f} tolerances"
+    return "ok"
+
+
+def check_compiled(model: Any, recipe: Json, arrays: Arrays) -> str:
+    """The first call may have to fill caches eagerly. The second runs a plan that its guard has passed."""
+    compiled = torch.compile(model)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(2):
+            check(compiled, recipe, arrays)
+    reasons = [text for warning in caught if (text := str(warning.message)).startswith("compile:")]
+    if reasons or not compiled._call._session.root.plans:
+        return "ok, in parts: " + " ".join(" ".join(x.splitlines()[:2]) for x in reasons).partition("whole: ")[2]
+    return "ok, whole"
 
 
 def cause(error: BaseException) -> str:
@@ -93,10 +108,11 @@ def cause(error: BaseException) -> str:
 
 if __name__ == "__main__":
     assert torch.Tensor.__module__.startswith("minitensor")
-    for path in map(Path, sys.argv[1:]):
+    is_compiled = sys.argv[1:2] == ["--compiled"]
+    for path in map(Path, sys.argv[1 + is_compiled :]):
         try:
-            check(path)
-            verdict = "ok"
+            recipe, arrays = json.loads(Path(f"{path}.json").read_text()), load_file(f"{path}.safetensors")
+            verdict = (check_compiled if is_compiled else check)(build(path.parent.name, recipe), recipe, arrays)
         except Exception as error:
             verdict = cause(error)
         print(f"{path.parent.name}/{path.name}\t{verdict}", flush=True)

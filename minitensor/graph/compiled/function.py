@@ -1,0 +1,203 @@
+"""What a call of a compiled function does: run a plan, trace one, or run eagerly with the modules it calls compiled."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from minitensor.amp.casting import Caster
+from minitensor.base import devices, mode
+from minitensor.base.callers import OURS, is_users_class, outwards, package_of
+from minitensor.base.dtypes import get_default_dtype
+from minitensor.graph.compiled.admission import Plans
+from minitensor.graph.compiled.manner import is_capturing
+from minitensor.graph.compiled.plan import Declined, Plan
+from minitensor.graph.compiled.refusals import Disabled, Untraceable, Wrapper
+from minitensor.graph.compiled.structure import Description, describe_call
+from minitensor.graph.compiled.tracing import input_of, trace
+from minitensor.graph.sharing import Shared
+from minitensor.graph.tracer import TraceError
+from minitensor.module.module import Module
+
+_PATIENCE = 32  # times as many calls pass before each new attempt at what could not be traced
+_MOST_PINNED = 64
+_LEAST_OPS = 3  # in a module that is compiled by itself
+
+_WHOLE, _IN_PARTS = object(), object()  # the ways to run eagerly
+
+sessions = weakref.WeakSet["Session"]()
+
+
+class Session:
+    """One use of `compile`: its function, and the modules that are compiled by themselves if that cannot be traced."""
+
+    def __init__(self, function: Callable[..., Any], fullgraph: bool) -> None:
+        self.function, self.fullgraph = function, fullgraph
+        self.reset()
+        sessions.add(self)
+
+    def reset(self) -> None:
+        self.root, self.has_warned = Compiled(self.function, is_part=False), False
+        self.modules: dict[int, Module] = {}  # that a refused trace could reach, so not those that a call makes
+        self.parts: dict[int, Compiled | None] = {}
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.root.call(self, self.function, args, kwargs)
+
+    def part_for(self, module: Module) -> Compiled | None:
+        """None for a layer of the library's own, which is an op or two."""
+        if (key := id(module)) not in self.parts and key in self.modules:
+            is_worth_it = module is not self.function and (module._modules or is_users_class(type(module)))
+            self.parts[key] = Compiled(module._call_impl, is_part=True) if is_worth_it else None
+        return self.parts.get(key)
+
+    def report(self, refusal: Untraceable) -> None:
+        if isinstance(refusal, Wrapper) or (not self.fullgraph and (self.has_warned or refusal.is_expected)):
+            return
+        name = getattr(self.function, "__qualname__", None) or type(self.function).__name__
+        cause = f"{name} cannot be traced whole: {refusal.reason}.\n  {refusal.find_line()}"
+        if self.fullgraph:
+            raise TraceError(f"compile: with fullgraph=True, {cause}") from None
+        self.has_warned = True
+        level = next(
+            (at for at, x in enumerate(outwards(sys._getframe()), 1) if package_of(x.f_globals) not in OURS), 1
+        )
+        warnings.warn(
+            f"compile: {cause}\nIt runs eagerly, and the modules that it calls are compiled.", stacklevel=level
+        )
+
+
+class InParts(mode.Interceptor):
+    """Eager mode, in which modules are compiled as they are called."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self.calls, self._session, self._region = mode.EAGER.calls, session, mode.current().region
+
+    def module_call(self, module: Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+        # A checkpoint that began within this call will run its function again outside it, and must find it the same.
+        if mode.current().region is not self._region or (part := self._session.part_for(module)) is None:
+            return forward
+        return lambda *args, **kwargs: part.call(self._session, forward, args, kwargs)
+
+    def detect_with(self, detector: Any) -> Any:
+        before, eager = super().detect_with(detector), mode.EAGER
+        self.detector, self.on_call, self.on_node = eager.detector, eager.on_call, eager.on_node
+        return before
+
+
+def call_uncompiled(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if type(mode.current().interceptor) is not InParts:
+        return function(*args, **kwargs)
+    return mode.call_using(partial(function, *args, **kwargs), interceptor=mode.EAGER)
+
+
+@dataclass
+class _Refusal:
+    """Hooks come and go, so it is tried again, ever more rarely."""
+
+    wait: int = _PATIENCE
+    calls: int = 0
+
+
+class Compiled:
+    """The plans of one function."""
+
+    def __init__(self, function: Callable[..., Any], is_part: bool) -> None:
+        self._function, self._is_part = function, is_part
+        owner = getattr(function, "__self__", function)
+        self._attributes = vars(owner) if isinstance(owner, Module) else {}
+        self.plans, self._shared = Plans(), Shared()
+        self._refusals: dict[Hashable, _Refusal] = {}
+        self._pinned: dict[int, object] = {}  # arguments that the function can also reach by itself, so no copy will do
+
+    def call(self, session: Session, eager: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        now = mode.current()
+        is_plain = now.interceptor is mode.EAGER or type(now.interceptor) is InParts
+        if not is_plain or is_capturing() or now.batch or mode.EAGER.detector:
+            return eager(*args, **kwargs)
+        casts = tuple(now.autocast.settings.values()) if isinstance(now.autocast, Caster) else None
+        kind = now.grad_enabled, self._attributes.get("training"), casts, len(args), *kwargs
+        refusal = None
+        try:
+            way, given = self._choose(session, kind, args, kwargs) if not now.is_rerun else (_WHOLE, None)
+        except Untraceable as error:
+            refusal, given = error.with_traceback(None), None
+            way = self._after_refusal(session, kind, refusal)
+        if now.region:  # it keeps a log of draws for its second run, which has to go the same way
+            way = _WHOLE if isinstance(way, Plan) and not way.can_run_twice else way
+            way = now.region.draw(lambda: (way, 0))[0]  # type: ignore[arg-type, return-value]
+        if isinstance(way, Plan):
+            try:
+                return way(given or describe_call(args, kwargs, self._pinned)[1])
+            except Declined:
+                pass
+        if way is _IN_PARTS:
+            return mode.call_using(partial(eager, *args, **kwargs), interceptor=InParts(session))
+        result = call_uncompiled(eager, args, kwargs)
+        if refusal:
+            self._try_again(session, kind, args, kwargs)
+        return result
+
+    def _choose(
+        self, session: Session, kind: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any], insists: bool = False
+    ) -> tuple[object, Description | None]:
+        if refusal := self._refusals.get(kind):
+            refusal.calls += 1
+            if refusal.calls < refusal.wait and not self.plans:
+                return _IN_PARTS, None
+        form, given = describe_call(args, kwargs, self._pinned)
+        tensors, defaults = tuple(map(input_of, given.tensors)), (get_default_dtype(), devices.default())
+        signature = kind, form, tensors, tuple(map(id, given.held)), defaults
+        if (plan := self.plans.find(signature)) is None:
+            if refusal and refusal.calls < refusal.wait:
+                return _IN_PARTS, None
+            use = kind, *((spec.dtype, is_leaf) for spec, *_, is_leaf in tensors)
+            if not (insists or refusal or self.plans.admits(signature, use)):
+                return _WHOLE, None
+            if not refusal and (name := self.plans.keeps_changing(signature)):
+                raise Untraceable(f"{name} is another at each call", is_lasting=True)
+            plan = self._compile(session, form, given)
+            if plan.known.isdisjoint(map(id, given.parts)):
+                self.plans.add(signature, use, plan)
+                self._refusals.pop(kind, None)
+        if shared := {id(x): x for x in given.parts if id(x) in plan.known}:
+            self._pinned = shared | (self._pinned if len(self._pinned) < _MOST_PINNED else {})
+            return self._choose(session, kind, args, kwargs, insists=not self.plans)
+        return plan, given
+
+    def _compile(self, session: Session, form: Any, given: Description) -> Plan:
+        with mode.using(interceptor=mode.EAGER):
+            try:
+                traced, guard = trace(self._function, form, given, session.modules)
+            except Exception as error:
+                if session.fullgraph:
+                    raise
+                raise Untraceable.from_error(error) from None
+            if self._is_part and len(traced.program.nodes) < _LEAST_OPS:
+                raise Disabled("it is too small")
+            return Plan(self._function, form, traced, guard, self._shared)
+
+    def _after_refusal(self, session: Session, kind: Hashable, refusal: Untraceable) -> object:
+        if refusal.is_lasting or session.fullgraph or kind in self._refusals:
+            self._give_up(session, kind, refusal)
+            return _IN_PARTS
+        return _WHOLE
+
+    def _try_again(self, session: Session, kind: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """The eager call may have done what only a first one does. It has not raised, so the error was the trace's."""
+        if kind not in self._refusals:
+            try:
+                self._choose(session, kind, args, kwargs, insists=True)
+            except Untraceable as refusal:
+                self._give_up(session, kind, refusal)
+
+    def _give_up(self, session: Session, kind: Hashable, refusal: Untraceable) -> None:
+        session.report(refusal)
+        earlier = self._refusals.get(kind)
+        self._refusals[kind] = _Refusal(_PATIENCE * (earlier.wait if earlier else 1))

@@ -1,0 +1,118 @@
+"""What a compiled function's trace stops at. It stops before the deed, so that only the eager call does it."""
+
+from __future__ import annotations
+
+import builtins
+import datetime
+import io
+import logging
+import os
+import queue
+import socket
+import time
+import traceback
+import types
+from collections.abc import Callable
+from typing import Any
+
+from minitensor.base.callers import is_users, package_of, users_line
+from minitensor.core.node import Node
+from minitensor.core.tensor import Tensor
+from minitensor.graph import streams
+from minitensor.graph.sources import Frame, Profile
+from minitensor.graph.watch import Watch
+
+_FUNCTIONS = {builtins.print, builtins.input, builtins.open, builtins.breakpoint}
+_MODULES = {time.__name__, os.name}
+_HARMLESS = {os.fspath, os.getpid, os.cpu_count}
+_CHANNELS = io.IOBase, socket.socket, queue.SimpleQueue
+_CLOCKS = {"now", "today", "utcnow"}
+_PACKAGES = {"queue", "socket", "subprocess", "multiprocessing", "concurrent", "tqdm", "pathlib", "shutil", "pprint"}
+_LOG = logging.Logger._log.__code__
+
+
+class Untraceable(BaseException):
+    """It is no Exception, so that the function's own handlers let it through."""
+
+    is_expected = False  # the program has asked for it, so it gets no warning
+
+    def __init__(self, reason: str, find_line: Callable[[], str] | None = None, is_lasting: bool = False) -> None:
+        """Unless it `is_lasting`, it may be of something that only a first call does, such as filling a cache."""
+        super().__init__(reason)
+        self.reason, self.find_line, self.is_lasting = reason, find_line or users_line().__str__, is_lasting
+
+    @classmethod
+    def from_error(cls, error: Exception) -> Untraceable:
+        """Which the eager call raises too, unless it came of the tensors' having no values."""
+        frames = [x for x in traceback.walk_tb(error.__traceback__) if is_users(x[0].f_globals)]
+        line = f'File "{frames[-1][0].f_code.co_filename}", line {frames[-1][1]}' if frames else users_line()
+        return cls(f"its trace raised {error!r:.200}", line.__str__)
+
+
+class Disabled(Untraceable):
+    is_expected = True
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason, is_lasting=True)
+
+
+class Wrapper(Disabled):
+    """Of data parallelism, which has to see the call. What it wraps can still be whole."""
+
+
+def _reaches_outside(function: Any) -> bool:
+    """Whether a built-in function does input or output."""
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, types.ModuleType):
+        return function in _FUNCTIONS or (owner.__name__ in _MODULES and function not in _HARMLESS)
+    if owner is datetime.datetime or owner is datetime.date:
+        return function.__name__ in _CLOCKS
+    return issubclass(type(owner), _CHANNELS)
+
+
+class StrictProfile(Profile):
+    """It refuses input and output, which a Graph lets happen once."""
+
+    _REPORTING = ("warnings",)
+
+    def hear(self, frame: Frame, event: str, called: Any) -> None:
+        if event == "c_call" and id(frame.f_code) in self._users and not self._aside and _reaches_outside(called):
+            raise Untraceable(f"it calls {called.__name__}()")
+        if (handler := self._handlers.get(id(frame.f_code), self._meet)) and self._aside in (None, frame):
+            handler(frame, event)
+
+    def _meet(self, frame: Frame, event: str) -> None:
+        if event == "call" and frame.f_back and id(frame.f_back.f_code) in self._users:
+            if (package := package_of(frame.f_globals)) in _PACKAGES:
+                raise Untraceable(f"it uses {package}")
+        elif frame.f_code is _LOG:
+            raise Untraceable("it logs a message")
+        super()._meet(frame, event)
+
+
+class StrictWatch(Watch):
+    """It also keeps to what could not be taken back afterwards: iterators, and the hooks of tensors."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._hooks: dict[Node, dict[object, Any]] = {}
+
+    def enter(self, code: types.CodeType, namespace: dict[str, Any]) -> Callable[[Frame, str], None] | None:
+        handler = super().enter(code, namespace)
+        if not all(streams.is_random(stream) for stream, _ in self.streams.values()):
+            raise Untraceable("it can take an item from an iterator", is_lasting=True)
+        return handler
+
+    def _follow_tensor(self, tensor: Tensor) -> None:
+        super()._follow_tensor(tensor)
+        if edge := self.tensors.get(tensor):
+            self._hooks.setdefault(edge[0], dict(edge[0].hooks or {}))
+
+    def take_back_hooks(self) -> bool:
+        """Whether any had been added or removed."""
+        changed = [(node.hooks, then) for node, then in self._hooks.items() if (node.hooks or {}) != then]
+        for hooks, then in changed:
+            assert hooks is not None
+            hooks.clear()
+            hooks.update(then)
+        return bool(changed)
