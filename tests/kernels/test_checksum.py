@@ -10,4 +10,5 @@ from minitensor_kernels.cpu.checksum import crc32
 @pytest.mark.parametrize("start", [0, 1, 0xFFFFFFFF, 0x9E3779B9])
 def test_it_is_zlibs(nbytes, start):
     data = random.Random(nbytes).randbytes(nbytes + 3)
-    assert crc32(data[3:], start) == crc32(memoryview(data)[3:], start) == zlib.crc32(data[3:], start)
+    forms = data[3:], memoryview(data)[3:], memoryview(bytearray(data))[3:]
+    assert {crc32(form, start) for form in forms} == {zlib.crc32(data[3:], start)}

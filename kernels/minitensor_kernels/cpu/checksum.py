@@ -9,7 +9,6 @@ import functools
 import zlib
 from collections.abc import Callable
 
-import numpy as np
 from llvmlite import ir
 
 from minitensor_kernels import emit
@@ -58,13 +57,14 @@ def _folder() -> Callable[..., None] | None:
         return None
     lanes = processor.vector_bytes // 8 if "+vpclmulqdq" in features else 2
     address = compiler.address_of(Kernel("cpu.checksum", "build_fold", (lanes,)))
-    return ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)(address)
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)(address)
 
 
 def crc32(data: bytes | memoryview, value: int = 0) -> int:
     """As `zlib.crc32`."""
     if len(data) < _LEAST_FOLDED or (fold := _folder()) is None:
         return zlib.crc32(data, value)
-    held, nbytes, folded = np.frombuffer(data, np.uint8), len(data) // _BLOCK * _BLOCK, (ctypes.c_char * _BLOCK)()
-    fold(held.ctypes.data, nbytes, value ^ _ONES, folded)
+    held = bytes(data) if isinstance(data, bytes) or data.readonly else ctypes.byref(ctypes.c_char.from_buffer(data))
+    nbytes, folded = len(data) // _BLOCK * _BLOCK, (ctypes.c_char * _BLOCK)()
+    fold(held, nbytes, value ^ _ONES, folded)
     return zlib.crc32(data[nbytes:], zlib.crc32(folded, _ONES))
