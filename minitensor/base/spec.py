@@ -14,10 +14,13 @@ from minitensor.base import dtypes, naming
 from minitensor.base.devices import CPU, device
 from minitensor.base.dtypes import dtype
 from minitensor.base.forking import fork_safe
+from minitensor.base.remembering import plain_types, remembered, sequence_types
 from minitensor_kernels import layout
 
 MAX_DIMS = 64
 MAX_BYTES = 2**59  # leaves kernels room to turn strides into bytes
+
+_item = tuple.__getitem__
 
 
 class Size(tuple[int, ...]):
@@ -33,7 +36,7 @@ class Size(tuple[int, ...]):
     @overload
     def __getitem__(self, index: slice) -> Size: ...
     def __getitem__(self, index: Any) -> Any:
-        item = tuple.__getitem__(self, index)
+        item = _item(self, index)
         return Size(item) if type(item) is tuple else item
 
     def __repr__(self) -> str:
@@ -68,7 +71,7 @@ class Spec:
 
     def like(self, shape: Sequence[int] | None = None, dtype: dtype | None = None) -> Spec:
         """A contiguous spec on the same device."""
-        return make_spec(self.shape if shape is None else shape, dtype or self.dtype, self.device)
+        return _recent_spec(self.shape if shape is None else tuple(shape), None, dtype or self.dtype, self.device)
 
     def viewed(self, shape: Sequence[int], strides: Sequence[int]) -> Spec:
         return make_spec(shape, self.dtype, self.device, strides)
@@ -82,6 +85,9 @@ class Spec:
     def is_number(self) -> bool:
         return self in _NUMBERS
 
+
+plain_types |= {Spec, dtype, device}
+sequence_types.add(Size)
 
 _interned: weakref.WeakValueDictionary[tuple[object, ...], Spec] = weakref.WeakValueDictionary()
 _interning = fork_safe(threading.RLock())
@@ -171,6 +177,7 @@ def integer(op: str, name: str, value: Any) -> int:
 _SEQUENCES = tuple, list, range
 
 
+@remembered
 def integers(op: str, name: str, values: Any) -> tuple[int, ...]:
     """Accepts `3`, `(2, 3)`, and `((2, 3),)`, which is how `*size` receives a tuple."""
     if isinstance(values, tuple) and len(values) == 1:
@@ -191,6 +198,7 @@ def dimension(op: str, dim: Any, ndim: int) -> int:
     return dim % count
 
 
+@remembered
 def dimensions(op: str, dims: Any, ndim: int) -> tuple[int, ...]:
     chosen = tuple(dimension(op, dim, ndim) for dim in integers(op, "dim", dims))
     if len(set(chosen)) < len(chosen):

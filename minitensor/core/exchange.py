@@ -15,7 +15,7 @@ from minitensor.base import dtypes, mode
 from minitensor.base.devices import CPU, device
 from minitensor.base.spec import Spec, make_spec
 from minitensor.core.batching import require_values
-from minitensor.core.storage import Storage, empty_storage, memory_of
+from minitensor.core.storage import Storage, empty_storage
 from minitensor.core.tensor import Tensor, wrap
 from minitensor.vm.copies import cast
 from minitensor.vm.storage import ForeignMemory, VmStorage
@@ -106,6 +106,15 @@ def carrier(dtype: dtypes.dtype) -> dtypes.dtype:
     return _CARRIERS.get(dtype, dtype)
 
 
+def as_carried(data: Any, dtype: dtypes.dtype) -> np.ndarray:
+    """An array of nested lists or of a number. A float that is too large becomes infinite."""
+    kind = _NUMPY_TYPES[carrier(dtype)]
+    if dtype is dtypes.int64 or dtype is dtypes.float64:
+        return np.array(data, kind)
+    with np.errstate(over="ignore"):
+        return np.array(data, kind)
+
+
 def peek(tensor: Tensor, read: Callable[[np.ndarray], Result]) -> Result:
     """What `read` makes of a read-only array of the values on any device. The array is good only until it returns.
 
@@ -186,13 +195,12 @@ def _copied(array: np.ndarray, dtype: dtypes.dtype, destination: device) -> Tens
     spec = make_spec(array.shape, carrier(dtype), CPU)
     tensor = wrap(spec, empty_storage(spec.extent))
     with tensor._storage.vm.pin(write=True) as pinned:
-        target = np.ndarray(spec.shape, _NUMPY_TYPES[spec.dtype], memory_of(pinned))
+        target = np.ndarray(spec.shape, _NUMPY_TYPES[spec.dtype], _view_of(pinned.address, spec.extent, _WRITABLE))
         if array.dtype is target.dtype:
             target[...] = array
         else:
             with np.errstate(over="ignore", invalid="ignore"):
                 np.copyto(target, array, casting="unsafe")
-        del target  # which holds the pinned storage
     return _moved(tensor if spec.dtype is dtype else _cast(tensor, dtype), destination)
 
 
@@ -204,7 +212,7 @@ _C_TYPES: dict[dtypes.dtype, Any] = {
 _view_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
-_READ_ONLY = 0x100
+_READ_ONLY, _WRITABLE = 0x100, 0x200
 
 
 def item(self: Tensor) -> Any:

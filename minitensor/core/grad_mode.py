@@ -6,9 +6,11 @@ from typing import Any, Self, overload
 
 from minitensor.base import mode
 from minitensor.base.decorating import Function, within
+from minitensor.base.mode import Mode
 
-# Each open block's switch, and what it is to restore. Kept here, one switch can be entered twice, or by two threads.
-_open_blocks: ContextVar[tuple[tuple[object, bool], ...]] = ContextVar("minitensor.grad_mode_blocks", default=())
+# Each open block's switch, and the modes outside it and inside. So one switch may be entered twice, or by two threads.
+_Block = tuple[object, Mode, Mode]
+_open_blocks: ContextVar[tuple[_Block, ...]] = ContextVar("minitensor.grad_mode_blocks", default=())
 
 
 def is_grad_enabled() -> bool:
@@ -20,15 +22,20 @@ class _Switch:
     _enabled: bool
 
     def __enter__(self) -> None:
-        _open_blocks.set((*_open_blocks.get(), (self, _set(self._enabled))))
+        outer = mode.current()
+        inner = outer if outer.grad_enabled is self._enabled else outer.but({"grad_enabled": self._enabled})
+        mode.restore(inner)
+        _open_blocks.set((*_open_blocks.get(), (self, outer, inner)))
 
     def __exit__(self, *exception: object) -> None:
         # A block that a generator yields from may end out of turn, or on a thread that never entered it.
         place = len(blocks := _open_blocks.get())
         while place:
-            if blocks[place := place - 1][0] is self:
+            switch, outer, inner = blocks[place := place - 1]
+            if switch is self:
                 _open_blocks.set(blocks[:place] + blocks[place + 1 :])
-                _set(blocks[place][1])
+                now = mode.current()
+                mode.restore(outer if now is inner else now.but({"grad_enabled": outer.grad_enabled}))
                 return
 
     def __call__(self, function: Function) -> Function:
@@ -79,7 +86,7 @@ class inference_mode(_Switch):
 
 def is_inference_mode_enabled() -> bool:
     """Whether the innermost `inference_mode` of this thread is on."""
-    switches = (switch for switch, _ in reversed(_open_blocks.get()) if isinstance(switch, inference_mode))
+    switches = (switch for switch, _, _ in reversed(_open_blocks.get()) if isinstance(switch, inference_mode))
     return next((not switch._enabled for switch in switches), False)
 
 
@@ -105,6 +112,4 @@ class set_grad_enabled(_Switch):
 
 
 def _set(enabled: bool) -> bool:
-    if (before := mode.current()).grad_enabled is not enabled:
-        mode.restore(before.but({"grad_enabled": enabled}))
-    return before.grad_enabled
+    return mode.change(grad_enabled=enabled).grad_enabled

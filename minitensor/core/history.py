@@ -29,7 +29,7 @@ class RemovableHandle:
 
 def requires_grad(self: Tensor) -> bool:
     """Whether backward computes a gradient for this tensor."""
-    return edge_of(self) is not None
+    return (self._edge if self._view is None else edge_of(self)) is not None
 
 
 def grad_fn(self: Tensor) -> Node | None:

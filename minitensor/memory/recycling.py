@@ -7,7 +7,7 @@ from minitensor.memory.statistics import Statistics
 from minitensor_kernels.cpu.cpython import Shortcut, exported, shortcut, type_of
 
 
-def _emit_allocate(code: Shortcut) -> None:
+def _allocate(code: Shortcut) -> None:
     (nbytes,) = code.arguments(1)
     code.require(type_of(nbytes) == exported(code, "PyLong_Type"))
     wanted = code.call("PyLong_AsLongAndOverflow", nbytes, code.stack(1))
@@ -45,5 +45,5 @@ def _emit_allocate(code: Shortcut) -> None:
 def with_shortcut(allocator: BinAllocator) -> BinAllocator:
     constants = {"allocator": allocator, "counts": allocator._counts, "pop": allocator._released.pop}
     classes = BinAllocator, Piece, Statistics
-    allocator.allocate = shortcut(allocator.allocate, _emit_allocate, *classes, **constants)  # type: ignore[method-assign]
+    allocator.allocate = shortcut(allocator.allocate, _allocate, *classes, **constants)  # type: ignore[method-assign]
     return allocator

@@ -12,7 +12,7 @@ from minitensor_kernels.cpu.cpython import Shortcut, shortcut
 from minitensor_kernels.emit import Value
 
 
-def _emit_run(code: Shortcut) -> None:
+def _run(code: Shortcut) -> None:
     given, operands = code.arguments(2)
     call, executor = code.slots(given, Call), code.constant("executor")
     code.require((code.attribute(executor, "timer") == code.none) & (code.attribute(executor, "watcher") == code.none))
@@ -54,7 +54,7 @@ def quick_run(executor: DeviceExecutor) -> Callable[[Call, list[Any]], list[VmSt
         raise executor.failure(call, value)
 
     return shortcut(
-        executor.run, _emit_run, Call, VmStorage, "timer", "watcher", "allocate", "release", "address",
+        executor.run, _run, Call, VmStorage, "timer", "watcher", "allocate", "release", "address",
         executor=executor, allocator=executor.allocator, device=executor.device, nothing=(),
         overflow=OverflowError, refuse_number=executor.refuse_number, fail=fail,
     )  # fmt: skip

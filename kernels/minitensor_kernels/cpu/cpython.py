@@ -118,6 +118,7 @@ class Shortcut(Code):
         super().__init__(ir.IRBuilder(function.append_basic_block()))
         self._names, self._cells = constants, list[ir.Value]()
         self._self, *self._given = (Value(self, argument, "int64") for argument in function.args)
+        self.function = self.item(self._self, 0)  # which it stands for
         self._passed, self._passed_count = map(self.variable, self._given[:2])
         self._result, self._exit, self._detour = self.variable(0), *(function.append_basic_block() for _ in range(2))
         self.none, self.true, self.false = (exported(self, f"_Py_{x}Struct") for x in ("None", "True", "False"))
@@ -130,6 +131,11 @@ class Shortcut(Code):
         with self.when(given == count):
             last.value = self.load(first + 8 * (count - 1))
         return [*self.words(first, count - 1), last.value]
+
+    def all_arguments(self) -> Sequence[Value]:
+        """The address of however many positional ones there are, and their count."""
+        self.require(self._given[2] == 0)
+        return self._given[:2]
 
     def constant(self, name: str) -> Value:
         return self.item(self._self, 1 + self._names.index(name))
@@ -159,7 +165,7 @@ class Shortcut(Code):
     def finish(self) -> None:
         self.builder.position_at_end(self._detour)
         arguments = self._passed.value, self._passed_count.value, self._given[2]
-        self._result.value = self.call("PyObject_Vectorcall", self.item(self._self, 0), *arguments)
+        self._result.value = self.call("PyObject_Vectorcall", self.function, *arguments)
         self.builder.branch(self._exit)
         self.builder.position_at_end(self._exit)
         for cell in reversed(self._cells):
@@ -276,17 +282,15 @@ class Shortcut(Code):
 
 
 class _Body:
-    """The code that the shortcuts of one function share. It is compiled when one of them is first called."""
+    """The code that some shortcuts share. It is compiled when one of them is first called."""
 
     by_name: ClassVar[dict[str, _Body]] = {}
 
-    def __init__(
-        self, name: str, emit_it: Callable[[Shortcut], None], constants: tuple[str, ...], *kinds: type
-    ) -> None:
+    def __init__(self, emit_it: Callable[[Shortcut], None], constants: tuple[str, ...], *kinds: type) -> None:
         self.emit, self.constants, self._kinds = emit_it, constants, kinds
         # This has a built-in's own parameters, so until then a shortcut calls its `self`.
         for_now = ctypes.cast(ctypes.pythonapi.PyObject_Vectorcall, ctypes.c_void_p)
-        self.record = _lasting(_MethodDefinition(name.encode(), for_now, _ANY_ARGUMENTS))
+        self.record = _lasting(_MethodDefinition(emit_it.__name__.lstrip("_").encode(), for_now, _ANY_ARGUMENTS))
 
     def compile(self) -> None:
         source = hashlib.sha256(Path(inspect.getfile(self.emit)).read_bytes()).hexdigest()
@@ -321,6 +325,6 @@ def shortcut(function: Function, body: Callable[[Shortcut], None], *named: type 
         return function
     kinds = [x for x in named if isinstance(x, type)]
     constants |= {x.__name__: x for x in kinds} | {x: sys.intern(x) for x in named if isinstance(x, str)}
-    shared = _shared_body(function.__name__.lstrip("_"), body, tuple(constants), *kinds)
+    shared = _shared_body(body, tuple(constants), *kinds)
     bound = _Bound((function, *constants.values(), shared))
     return cast(Function, _new_function(ctypes.addressof(shared.record), bound, None))

@@ -1,17 +1,17 @@
 """New tensors, from data or from a shape."""
 
-import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
 from minitensor.base import devices, dtypes, layouts, mode
+from minitensor.base.devices import CPU
 from minitensor.base.dtypes import dtype
 from minitensor.base.memory_formats import Format, wants_row_major
 from minitensor.base.op import Op
+from minitensor.base.remembering import remembered
 from minitensor.base.spec import MAX_DIMS, Spec, integer, integers, make_spec, number_dtype
 from minitensor.core import exchange, sharing
 from minitensor.core.apply import apply
@@ -65,15 +65,27 @@ EYE = factory("eye", "", lambda out: position(out.shape, 0).eq(position(out.shap
 
 
 def requested_spec(op: str, size: Any, default: dtype, options: Options, like: Spec | None = None) -> Spec:
-    if unknown := options.keys() - Options.__optional_keys__:
+    if not options:
+        where = like.device if like else CPU if devices.defaults.get()[-1] is None else get_default_device()
+        return _spec_for(op, size, default, None, where, None, like)
+    if not options.keys() <= Options.__optional_keys__:
+        unknown = options.keys() - Options.__optional_keys__
         raise TypeError(f"{op}() got an unexpected keyword argument {unknown.pop()!r}")
-    layouts.require_strided(op, options.get("layout"))
-    shape = integers(op, "size", size)
+    if "layout" in options:
+        layouts.require_strided(op, options["layout"])
     if (out := options.get("out")) is not None:
         default, like = require_tensor(op, out, "out").dtype, out._spec
-    kind = dtypes.checked(op, options.get("dtype"), default)
-    device = devices.resolve(options.get("device"), like.device if like else get_default_device())
-    is_row_major = wants_row_major(op, options.get("memory_format"), len(shape))
+    if (given := options.get("device")) is not CPU:
+        given = devices.resolve(given, like.device if like else get_default_device())
+    return _spec_for(op, size, default, options.get("dtype"), given, options.get("memory_format"), like)
+
+
+@remembered
+def _spec_for(
+    op: str, size: Any, default: dtype, kind: Any, device: devices.device, memory_format: Format, like: Spec | None
+) -> Spec:
+    shape, kind = integers(op, "size", size), dtypes.checked(op, kind, default)
+    is_row_major = wants_row_major(op, memory_format, len(shape))
     order = like.dense_order() if like and like.shape == shape and not is_row_major else None
     try:
         return make_spec(shape, kind, device, order and layout.dense_strides(shape, order))
@@ -81,22 +93,21 @@ def requested_spec(op: str, size: Any, default: dtype, options: Options, like: S
         raise RuntimeError(f"{op}: {error}") from None
 
 
-@functools.lru_cache(maxsize=256, typed=True)
-def _default_spec(*sizes: Any) -> Spec:
-    return make_spec(map(operator.index, sizes), dtypes.default, devices.CPU)
+@remembered
+def _spec_on_cpu(op: str, kind: dtype, *sizes: Shape) -> Spec:
+    return _spec_for(op, sizes, kind, None, CPU, None, None)
 
 
 def sized_spec(op: str, sizes: tuple[Shape, ...], size: Shape | None, options: Options) -> Spec:
-    if size is None and not options and sizes and type(sizes[0]) is int and devices.defaults.get()[-1] is None:
-        try:
-            return _default_spec(*sizes)
-        except (TypeError, RuntimeError):
-            pass  # the long way gives the error its name
+    if size is None and not options and devices.defaults.get()[-1] is None:
+        return _spec_on_cpu(op, dtypes.default, *sizes)
     return requested_spec(op, spread_or_named(op, sizes, size), dtypes.default, options)
 
 
 def spec_like(op: str, input: Tensor, options: Options) -> Spec:
     spec = require_tensor(op, input)
+    if not options and spec.is_contiguous:
+        return spec.like()
     return requested_spec(op, [*spec.shape], spec.dtype, options, spec)
 
 
@@ -180,13 +191,22 @@ def full_like(input: Tensor, fill_value: Number, **options: Unpack[Options]) -> 
 
 
 def _inherited(source: Tensor, options: Options) -> Options:
-    device = devices.resolve(options.get("device"), source.device)
-    return {**options, "dtype": options.get("dtype") or source.dtype, "device": device}
+    spec = source._spec
+    device = devices.resolve(options["device"], spec.device) if "device" in options else spec.device
+    return {**options, "dtype": options.get("dtype") or spec.dtype, "device": device}
+
+
+def _new(name: str, op: Op, inputs: tuple[int, ...], like: Tensor, sizes: Any, size: Any, options: Options) -> Tensor:
+    if options or size is not None:
+        spec = sized_spec(name, sizes, size, _inherited(like, options))
+    else:
+        spec = _spec_for(name, sizes, like._spec.dtype, None, like._spec.device, None, None)
+    return batched_like(like, create(op, inputs, spec, options))
 
 
 def new_empty(self: Tensor, *sizes: Shape, size: Shape | None = None, **options: Unpack[Options]) -> Tensor:
     """This and the other `new_` methods take their dtype and device from the tensor."""
-    return batched_like(self, empty(*sizes, size=size, **_inherited(self, options)))
+    return _new("empty", EMPTY, (), self, sizes, size, options)
 
 
 def new_empty_strided(self: Tensor, size: Sequence[int], stride: Sequence[int], **options: Unpack[Options]) -> Tensor:
@@ -196,12 +216,12 @@ def new_empty_strided(self: Tensor, size: Sequence[int], stride: Sequence[int], 
 
 def new_zeros(self: Tensor, *sizes: Shape, size: Shape | None = None, **options: Unpack[Options]) -> Tensor:
     """`zeros`, with this tensor's dtype and device as the defaults."""
-    return batched_like(self, zeros(*sizes, size=size, **_inherited(self, options)))
+    return _new("zeros", FULL, (0,), self, sizes, size, options)
 
 
 def new_ones(self: Tensor, *sizes: Shape, size: Shape | None = None, **options: Unpack[Options]) -> Tensor:
     """`ones`, with this tensor's dtype and device as the defaults."""
-    return batched_like(self, ones(*sizes, size=size, **_inherited(self, options)))
+    return _new("ones", FULL, (1,), self, sizes, size, options)
 
 
 def new_full(self: Tensor, size: Sequence[int], fill_value: Number, **options: Unpack[Options]) -> Tensor:
@@ -220,6 +240,19 @@ def _not_bool(op: str, spec: Spec) -> Spec:
     return spec
 
 
+@remembered
+def _steps(start: Number, end: Number, step: Number, drops_fractions: bool) -> tuple[Number, Number, int]:
+    """The first value, the gap and the count. As in PyTorch, fractions go before the steps are counted."""
+    bounds: Any = [as_number("arange", x) for x in (start, end, step)]
+    if drops_fractions:
+        bounds = [int(x) if math.isfinite(x) else x for x in bounds]
+    whole = all(isinstance(x, int) for x in bounds)
+    first, last, gap = bounds if whole else [float(x) for x in bounds]
+    if not 0 < abs(gap) < math.inf or not 0 <= (last - first) / gap < math.inf:
+        raise RuntimeError(f"arange: steps of {gap} do not lead from {first} to {last}")
+    return first, gap, layout.ceil_div(last - first, gap) if whole else math.ceil((last - first) / gap)
+
+
 def arange(
     start: Number | None = None, end: Number | None = None, step: Number = 1, **options: Unpack[Options]
 ) -> Tensor:
@@ -228,16 +261,8 @@ def arange(
         start, end = None, start
     if end is None:
         raise TypeError("arange: the end is missing")
-    bounds: Any = [as_number("arange", x) for x in (0 if start is None else start, end, step)]
-    if options.get("dtype") in (dtypes.int64, int):  # as in PyTorch, fractions go before the steps are counted
-        bounds = [int(x) if math.isfinite(x) else x for x in bounds]
-    whole = all(isinstance(x, int) for x in bounds)
-    bounds = bounds if whole else [float(x) for x in bounds]
-    first, last, gap = bounds
-    if not 0 < abs(gap) < math.inf or not 0 <= (last - first) / gap < math.inf:
-        raise RuntimeError(f"arange: steps of {gap} do not lead from {first} to {last}")
-    count = layout.ceil_div(last - first, gap) if whole else math.ceil((last - first) / gap)
-    spec = requested_spec("arange", count, dtypes.int64 if whole else dtypes.default, options)
+    first, gap, count = _steps(0 if start is None else start, end, step, options.get("dtype") in (dtypes.int64, int))
+    spec = requested_spec("arange", count, dtypes.default if isinstance(gap, float) else dtypes.int64, options)
     return create(ARANGE, (first, gap), _not_bool("arange", spec), options)
 
 
@@ -318,7 +343,6 @@ def set_default_dtype(d: dtype) -> None:
         raise TypeError(f"set_default_dtype: expected a floating-point dtype, not {d!r}")
     dtypes.default = _PYTHON_DTYPES[float] = d
     _PYTHON_DTYPES[complex] = d.to_complex()
-    _default_spec.cache_clear()
     prepared.clear()
 
 
@@ -330,7 +354,7 @@ def set_default_device(device: devices.DeviceLike | None) -> None:
 
 def get_default_device() -> devices.device:
     """Where a new tensor goes if it is given no device."""
-    return devices.default() or devices.CPU
+    return devices.default() or CPU
 
 
 def _is_cuda_array(data: Any) -> bool:
@@ -354,8 +378,7 @@ def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
     spec = requested_spec("tensor", [], inferred or dtypes.default, options, like)
     wanted = spec.dtype
     try:
-        with np.errstate(over="ignore"):
-            array = data if isinstance(data, np.ndarray) else np.array(data, exchange.carrier(wanted).name)
+        array = data if isinstance(data, np.ndarray) else exchange.as_carried(data, wanted)
     except OverflowError as error:
         raise RuntimeError(f"tensor: a value cannot be converted to {wanted.name} without overflow: {error}") from None
     except TypeError as error:

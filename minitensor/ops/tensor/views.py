@@ -6,6 +6,7 @@ from typing import Any
 
 from minitensor.base import dtypes
 from minitensor.base.op import Op
+from minitensor.base.remembering import remembered
 from minitensor.base.spec import Spec, dimension, dimensions, integer, integers, make_spec
 from minitensor.base.spec import dimension as _dimension
 from minitensor.core.apply import apply
@@ -61,6 +62,11 @@ def _infer_permute(x: Spec, dims: tuple[int, ...]) -> tuple[Spec, int]:
     return x.viewed([x.shape[dim] for dim in dims], [x.strides[dim] for dim in dims]), 0
 
 
+@remembered
+def _undoing(dims: tuple[int, ...]) -> tuple[tuple[int, ...]]:
+    return (tuple(map(dims.index, range(len(dims)))),)
+
+
 def _infer_expand(x: Spec, sizes: tuple[int, ...]) -> tuple[Spec, int]:
     added = len(sizes) - x.ndim
     shape = [x.shape[dim - added] if size == -1 and dim >= added >= 0 else size for dim, size in enumerate(sizes)]
@@ -75,13 +81,8 @@ def _infer_expand(x: Spec, sizes: tuple[int, ...]) -> tuple[Spec, int]:
 
 
 VIEW = Op("view", "x", _infer_view, None, {"x": lambda g, specs: reshape(g, specs[0].shape)}, attrs="shape")
-PERMUTE = Op(
-    "permute",
-    "x",
-    _infer_permute,
-    None,
-    {"x": lambda g, dims: permute(g, [*map(dims.index, range(len(dims)))])},
-    attrs="dims",
+PERMUTE: Op = Op(
+    "permute", "x", _infer_permute, None, {"x": lambda g, dims: apply(PERMUTE, (g,), _undoing(dims))}, attrs="dims"
 )
 EXPAND = Op("expand", "x", _infer_expand, None, {"x": lambda g: g}, attrs="sizes")
 
@@ -99,12 +100,17 @@ def _infer_view_dtype(x: Spec, dtype: dtypes.dtype) -> tuple[Spec, int]:
 VIEW_DTYPE = Op("view_dtype", "x", _infer_view_dtype, None, attrs="dtype")
 
 
+@remembered
+def _integers(op: str, name: str, spread: tuple[Any, ...], named: Shape | None) -> tuple[tuple[int, ...]]:
+    return (integers(op, name, spread_or_named(op, spread, named)),)
+
+
 def view(
     self: Tensor, *sizes: Shape | dtypes.dtype, size: Shape | None = None, dtype: dtypes.dtype | None = None
 ) -> Tensor:
     """The same memory under another shape, in which one size may be -1. Or its bits as another dtype, detached."""
     if dtype is None and not (sizes and type(sizes[0]) is dtypes.dtype):
-        return apply(VIEW, (self,), (integers("view", "the shape", spread_or_named("view", sizes, size)),))
+        return apply(VIEW, (self,), _integers("view", "the shape", sizes, size))
     kind, *others = (given for given in (*sizes, size, dtype) if given is not None)
     if others or not isinstance(kind, dtypes.dtype):
         raise TypeError(f"view: expected either a shape or a dtype, got {[kind, *others]}")
@@ -118,13 +124,17 @@ def view_as(self: Tensor, other: Tensor) -> Tensor:
     return view(self, require_tensor("view_as", other, "other").shape)
 
 
+@remembered
+def _reshaping(spec: Spec, sizes: tuple[Shape, ...], named: Shape | None) -> tuple[bool, tuple[Any, ...]]:
+    """Whether it takes a copy, and the view's attributes."""
+    shape = _resolve("reshape: ", spec, *_integers("reshape", "the shape", sizes, named))
+    return not spec.is_contiguous and view_strides(spec, shape) is None, (shape,)
+
+
 def reshape(input: Tensor, *sizes: Shape, shape: Shape | None = None) -> Tensor:
     """Like `view`, but copies if the strides allow no view."""
-    spec = require_tensor("reshape", input)
-    shape = _resolve("reshape: ", spec, integers("reshape", "the shape", spread_or_named("reshape", sizes, shape)))
-    if not spec.is_contiguous and view_strides(spec, shape) is None:
-        input = apply(CONTIGUOUS, (input,))
-    return apply(VIEW, (input,), (shape,))
+    copies, attrs = _reshaping(require_tensor("reshape", input), sizes, shape)
+    return apply(VIEW, (apply(CONTIGUOUS, (input,)) if copies else input,), attrs)
 
 
 def reshape_as(self: Tensor, other: Tensor) -> Tensor:
@@ -132,32 +142,46 @@ def reshape_as(self: Tensor, other: Tensor) -> Tensor:
     return reshape(self, require_tensor("reshape_as", other, "other").shape)
 
 
-def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
-    """Merge the dimensions from `start_dim` to `end_dim` into one."""
-    shape = require_tensor("flatten", input).shape
+@remembered
+def _flattening(spec: Spec, start_dim: int, end_dim: int) -> tuple[bool, tuple[Any, ...]]:
+    shape = spec.shape
     first, last = dimension("flatten", start_dim, len(shape)), dimension("flatten", end_dim, len(shape))
     if first > last:
         raise RuntimeError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim}")
     if first == last and shape:
-        return input
-    return reshape(input, (*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]))
+        return False, ()
+    return _reshaping(spec, (), (*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]))
+
+
+def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    """Merge the dimensions from `start_dim` to `end_dim` into one."""
+    copies, attrs = _flattening(require_tensor("flatten", input), start_dim, end_dim)
+    return apply(VIEW, (apply(CONTIGUOUS, (input,)) if copies else input,), attrs) if attrs else input
+
+
+@remembered
+def _squeezed(spec: Spec, dim: Any, more: tuple[int, ...]) -> tuple[tuple[int, ...]]:
+    dims = range(spec.ndim) if dim is None else dimensions("squeeze", (dim, *more) if more else dim, spec.ndim)
+    return (tuple(size for d, size in enumerate(spec.shape) if size != 1 or d not in dims),)
 
 
 @numpy_keywords
 def squeeze(input: Tensor, dim: Any = None, *more: int) -> Tensor:
     """Drop the dimensions of size 1: all of them, or those among `dim`."""
-    shape = require_tensor("squeeze", input).shape
-    dims = range(len(shape)) if dim is None else dimensions("squeeze", (dim, *more) if more else dim, len(shape))
-    return apply(VIEW, (input,), (tuple([size for d, size in enumerate(shape) if size != 1 or d not in dims]),))
+    return apply(VIEW, (input,), _squeezed(require_tensor("squeeze", input), dim, more))
+
+
+@remembered
+def _unsqueezed(spec: Spec, dim: Any, axis: int | None) -> tuple[tuple[int, ...]]:
+    if axis is not None:  # it is too quick an op for `numpy_keywords`
+        dim = spread_or_named("unsqueeze", () if dim is None else (dim,), axis)
+    dim = dimension("unsqueeze", dim, spec.ndim + 1)
+    return ((*spec.shape[:dim], 1, *spec.shape[dim:]),)
 
 
 def unsqueeze(input: Tensor, dim: Any = None, *, axis: int | None = None) -> Tensor:
     """Insert a dimension of size 1."""
-    shape = require_tensor("unsqueeze", input).shape
-    if axis is not None:  # it is too quick an op for `numpy_keywords`
-        dim = spread_or_named("unsqueeze", () if dim is None else (dim,), axis)
-    dim = dimension("unsqueeze", dim, len(shape) + 1)
-    return apply(VIEW, (input,), ((*shape[:dim], 1, *shape[dim:]),))
+    return apply(VIEW, (input,), _unsqueezed(require_tensor("unsqueeze", input), dim, axis))
 
 
 def permute(input: Tensor, *order: int | Sequence[int], dims: Sequence[int] | None = None) -> Tensor:
@@ -166,13 +190,17 @@ def permute(input: Tensor, *order: int | Sequence[int], dims: Sequence[int] | No
     return apply(PERMUTE, (input,), (dimensions("permute", spread_or_named("permute", order, dims), ndim),))
 
 
-def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
-    """Swap two dimensions."""
-    ndim = require_tensor("transpose", input).ndim
+@remembered
+def _swapped(ndim: int, dim0: int, dim1: int) -> tuple[tuple[int, ...]]:
     first, second, dims = dimension("transpose", dim0, ndim), dimension("transpose", dim1, ndim), [*range(ndim)]
     if ndim:
         dims[first], dims[second] = second, first
-    return apply(PERMUTE, (input,), (tuple(dims),))
+    return (tuple(dims),)
+
+
+def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
+    """Swap two dimensions."""
+    return apply(PERMUTE, (input,), _swapped(require_tensor("transpose", input).ndim, dim0, dim1))
 
 
 def t(input: Tensor) -> Tensor:
@@ -184,7 +212,7 @@ def t(input: Tensor) -> Tensor:
 
 def expand(self: Tensor, *sizes: Shape, size: Shape | None = None) -> Tensor:
     """Repeat dimensions of size 1, and add leading ones, without copying. A size of -1 stays as it is."""
-    return apply(EXPAND, (self,), (integers("expand", "the sizes", spread_or_named("expand", sizes, size)),))
+    return apply(EXPAND, (self,), _integers("expand", "the sizes", sizes, size))
 
 
 def expand_as(self: Tensor, other: Tensor) -> Tensor:
