@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from minitensor_kernels import expression, layout, pooling, teams
+from minitensor_kernels import expression, layout, pooling, slabs, teams
 from minitensor_kernels.attention import Problem, TiledAttention
 from minitensor_kernels.dtypes import ITEMSIZE, is_half
 from minitensor_kernels.epilogue import PLAIN, Epilogue, Moments
@@ -43,6 +43,7 @@ class Multiplier(NamedTuple):
 class Plan(ABC):
     narrows_numbers = False  # see `expression.lower`
     tile_elements = 1 << 18  # of a tile that several passes work on in turn, so that it stays in the cache
+    row_alignment = 1  # bytes, at whose multiples the rows of a matrix should start
 
     def __init__(self) -> None:
         self.operand_count = 0
@@ -200,6 +201,13 @@ class Plan(ABC):
     @abstractmethod
     def matmul(self, out: Buffer, a: Buffer, b: Buffer, bias: Buffer | None = None, epilogue: Epilogue = PLAIN) -> None:
         """out[..., M, N] = a[..., M, K] @ b[..., K, N] + bias[N]. `out` is dense, and the batches broadcast to it."""
+
+    def matmul_lean(self, out: Buffer, a: Buffer, b: Buffer, bias: Buffer | None = None, adds: bool = False) -> None:
+        """`matmul` of matrices that are too large to copy. With `adds` it adds to `out`, which may also be float32.
+
+        Rows may be padded to `row_alignment`.
+        """
+        slabs.multiply(self, out, a, b, bias, adds)
 
     def matmul_of_widened(self, out: Buffer, a: Buffer, b: Buffer) -> None:
         """`matmul` in float32 for operands that need no more digits than float16 has."""

@@ -65,6 +65,7 @@ from minitensor.ops.nn.interpolation import (
     upsample_nearest,
 )
 from minitensor.ops.nn.layer_norm import group_norm, layer_norm, rms_norm
+from minitensor.ops.nn.linear_cross_entropy import linear_cross_entropy
 from minitensor.ops.nn.loss import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
@@ -169,6 +170,7 @@ __all__ = [
     "leaky_relu",
     "leaky_relu_",
     "linear",
+    "linear_cross_entropy",
     "local_response_norm",
     "log_softmax",
     "logsigmoid",

@@ -41,6 +41,7 @@ from minitensor_kernels.window import Window, phases
 class CudaPlan(GridPlan):
     """The two flags let float32 products, and float32 convolutions, round their inputs to TF32."""
 
+    row_alignment = 16
     tile_elements = 1 << 23
 
     def __init__(self, queue: Queue, fault_tag: int, *, tf32_matmul: bool, tf32_convolution: bool) -> None:
@@ -119,6 +120,12 @@ class CudaPlan(GridPlan):
             self._add_product(hopper_products.matmul(self, out, a, b, bias), epilogue)
         elif out.numel:
             self._add_product(products.matmul(self, out, a, b, bias, self._tf32_matmul), epilogue)
+
+    def matmul_lean(self, out: Buffer, a: Buffer, b: Buffer, bias: Buffer | None = None, adds: bool = False) -> None:
+        if out.dtype == a.dtype:  # the thread that writes an element is the one that has read its residual
+            self.matmul(out, a, b, bias, Epilogue(out) if adds else PLAIN)
+        else:
+            super().matmul_lean(out, a, b, bias, adds)
 
     def matmul_of_widened(self, out: Buffer, a: Buffer, b: Buffer) -> None:
         if out.numel:

@@ -63,6 +63,7 @@ from minitensor.nn.modules.lazy import (
     LazyLinear,
 )
 from minitensor.nn.modules.linear import Bilinear, Identity, Linear
+from minitensor.nn.modules.linear_loss import LinearCrossEntropyLoss, LinearCrossEntropyOptions
 from minitensor.nn.modules.loss import (
     BCELoss,
     BCEWithLogitsLoss,
@@ -227,6 +228,8 @@ __all__ = [
     "LazyLinear",
     "LeakyReLU",
     "Linear",
+    "LinearCrossEntropyLoss",
+    "LinearCrossEntropyOptions",
     "LocalResponseNorm",
     "LogSigmoid",
     "LogSoftmax",
