@@ -80,6 +80,10 @@ class Plan(ABC):
         yield
         self._workspace_in_use = in_use
 
+    def has_freed_room(self) -> bool:
+        """Whether the next temporary would lie where an earlier one did."""
+        return self._workspace_in_use < self.workspace_size
+
     def room_for_moments(self, dtype: str, rows: int, columns: int, run: int) -> Moments:
         return Moments(self.temporary(dtype, [layout.ceil_div(rows, run), 3, columns]), run, rows)
 
@@ -190,6 +194,13 @@ class Plan(ABC):
         """
         totals = self.reduce(combine, values, dims)
         return [self.compute(finish(total), total.shape) for total in totals] if finish else totals
+
+    def sum_pixels(self, terms: Callable[..., Sequence[Expr]], *images: Buffer) -> list[Buffer]:
+        """Sums along the last dimension of what `terms` makes of images, [N, C, pixels], which are not empty.
+
+        The bits are the same whether those lie row-major or channels-last.
+        """
+        return self.reduce("add", terms(*map(self.dense, images)), [2])
 
     @abstractmethod
     def _chunk_length(self, fold: Fold) -> int: ...

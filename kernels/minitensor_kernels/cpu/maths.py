@@ -6,13 +6,14 @@ quotient. Each rounding is spelled out, so the bits are the same in every kernel
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from minitensor_kernels import expression, scalar
 from minitensor_kernels.cpu import angles, exponentials, vectors
 from minitensor_kernels.cpu.vectors import fma, signed_as, size_of
 from minitensor_kernels.emit import Value, select
+from minitensor_kernels.expression import Instruction
 
 
 def _fmod(x: Value, y: Value) -> Value:
@@ -42,6 +43,11 @@ _OF_FLOATS: dict[str, Callable[..., Value]] = {
 
 # Those that cost more than a store and a load of their result.
 COSTLY = frozenset(_OF_FLOATS) - {"multiply_add", "divide_by_shared"}
+
+
+def cost(instructions: Sequence[Instruction]) -> int:
+    """Roughly, in instructions of the processor."""
+    return sum(16 if function in COSTLY else 1 for function, *_ in instructions)
 
 
 def call(name: str, *operands: Value) -> Value:

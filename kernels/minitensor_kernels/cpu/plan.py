@@ -11,11 +11,9 @@ from minitensor_kernels.cpu import (
     indexing,
     launcher,
     matmul,
-    pointwise,
     pooling,
     quantized,
     ranking,
-    reduction,
     scan,
     searching,
     small_products,
@@ -23,12 +21,12 @@ from minitensor_kernels.cpu import (
     threads,
 )
 from minitensor_kernels.cpu.attention.planning import FusedAttention
-from minitensor_kernels.cpu.stage import GRAIN, StagedPlan
-from minitensor_kernels.dtypes import is_float
+from minitensor_kernels.cpu.folding import RowFolding
+from minitensor_kernels.cpu.stage import GRAIN
 from minitensor_kernels.epilogue import PLAIN, Epilogue, Moments
 from minitensor_kernels.expression import Buffer, Expr
 from minitensor_kernels.few_rows import describe_few_rows
-from minitensor_kernels.operands import Assignments, Fold
+from minitensor_kernels.operands import Assignments
 from minitensor_kernels.ordering import Ranking
 from minitensor_kernels.plan import Launch, Multiplier
 from minitensor_kernels.pooling import Pool
@@ -38,7 +36,7 @@ from minitensor_kernels.teams import Job
 from minitensor_kernels.window import Window
 
 
-class CpuPlan(StagedPlan):
+class CpuPlan(RowFolding):
     def __init__(self) -> None:
         super().__init__(threads.pool().count)
 
@@ -46,20 +44,8 @@ class CpuPlan(StagedPlan):
         # Handing the GIL over and winning it back costs more than a short kernel does.
         return launcher.make_launch(self.stages, self.operand_count + bool(self.workspace_size), self.work > GRAIN)
 
-    def map(self, assignments: Assignments) -> None:
-        pointwise.add_map(self, assignments)
-
     def map_each(self, many: Sequence[Assignments]) -> None:
         super().map_each(copying.add_copies(self, many))
-
-    def accumulator(self, dtype: str) -> str:
-        return "float64" if is_float(dtype) else "int64"
-
-    def _chunk_length(self, fold: Fold) -> int:
-        return reduction.chunk_length(fold)
-
-    def _add_fold(self, fold: Fold, chunk: int, partials: Sequence[Buffer]) -> None:
-        reduction.add_fold(self, fold, chunk, partials)
 
     def matmul(self, out: Buffer, a: Buffer, b: Buffer, bias: Buffer | None = None, epilogue: Epilogue = PLAIN) -> None:
         if product := describe_few_rows(self, out, a, b, bias):

@@ -1,36 +1,99 @@
-"""The loop that evaluates expression trees element by element, at any shape and strides."""
+"""The loop that evaluates expression trees element by element, at any shape and strides.
+
+An operand that vectors could not follow, as it lies transposed or in short rows, is first copied a tile at a time.
+"""
 
 import math
-import operator
-from functools import reduce
+from collections.abc import Sequence
+from functools import partial
 
 from llvmlite import ir
 
-from minitensor_kernels import emit
+from minitensor_kernels import layout
 from minitensor_kernels.cache import Kernel
-from minitensor_kernels.cpu import maths, operands, target, transposition, vectors
+from minitensor_kernels.cpu import lines, maths, operands, tiling, transposition, vectors
+from minitensor_kernels.cpu.lines import Line, Span
 from minitensor_kernels.cpu.stage import StagedPlan
-from minitensor_kernels.emit import Value
-from minitensor_kernels.expression import Instruction, Late
-from minitensor_kernels.operands import Access, Assignments, Line, accesses, describe_map, start_of, unit_loop
+from minitensor_kernels.expression import Buffer, Instruction, Late, Lowered, Strided
+from minitensor_kernels.operands import Access, Assignments, Loop, Sweep, describe_map, start_of, steps_of, unit_loop
 from minitensor_kernels.plan import FAULT
 
-_NARROW = 8  # an inner loop shorter than this wastes most of each vector
+_SHORT, _SHORT_IF_STRIDED = 16, 32  # inner loops that leave too much of each vector idle
+_TILE, _TURNED_TILE, _TURNED_SIDE = 4096, 8192, 64  # elements
+_CHEAP = 12  # the most instructions for which idle lanes cost less than a copy
+_MOST_TOGETHER = 64  # instructions; more hide their own latency, and would be slow to compile twice over
 
 
 def add_map(plan: StagedPlan, assignments: Assignments) -> None:
-    count = next(iter(assignments)).numel
-    if count == 0:
-        return
-    tree, arrays, loops = sweep = describe_map(assignments)
-    if len(tree.instructions) == 1 and transposition.try_adding(plan, sweep):
-        return
-    if len(loops) > 1 and loops[-1][0] < _NARROW <= loops[-2][0] // 4:
-        loops[-2:] = loops[-1], loops[-2]
-    loops = [unit_loop(arrays)] * (2 - len(loops)) + loops  # the kernel spells out two
-    variant = tree.instructions, tree.results, accesses(arrays, loops[-1][1]), len(tree.numbers)
-    arguments = [Late((FAULT,)), count, len(loops), *tree.numbers, *map(start_of, arrays)]
-    work = count * math.ceil(len(tree.instructions) / 4)
+    if next(iter(assignments)).numel and not (
+        _transposes(plan, sweep := describe_map(assignments)) or _tiles(plan, sweep)
+    ):
+        _add_loops(plan, sweep)
+
+
+def _transposes(plan: StagedPlan, sweep: Sweep) -> bool:
+    return len(sweep.tree.instructions) == 1 and transposition.try_adding(plan, sweep)
+
+
+def _is_strided(arrays: Sequence[Strided], loop: Loop) -> bool:
+    return any(kind == "strided" for kind, _ in lines.accesses(arrays, loop[1]))
+
+
+def _wastes_vectors(arrays: Sequence[Strided], loop: Loop) -> bool:
+    """Whether it is quicker to move single elements along a longer loop."""
+    return loop[0] < (_SHORT_IF_STRIDED if _is_strided(arrays, loop) else 3)
+
+
+def _tiles(plan: StagedPlan, sweep: Sweep) -> bool:
+    tree, arrays, loops = sweep
+    if len(loops) < 2 or arrays[0].numel < _TILE or not all(isinstance(x, Buffer) for x in arrays):
+        return False
+    shape = [size for size, _ in loops]
+    items = [steps_of(x.restride([1], [1]))[0] for x in arrays]
+    buffers = [x.restride(shape, [steps[at] // items[at] for _, steps in loops]) for at, x in enumerate(arrays)]
+    turned = [x.strides.index(1) for x in buffers[len(tree.results) :] if x.strides[-1] > 2 and 1 in x.strides]
+    is_short = _wastes_vectors(arrays, loops[-1]) or (shape[-1] < _SHORT and maths.cost(tree.instructions) > _CHEAP)
+    if not (is_short or turned):
+        return False
+    tile, room = [1] * len(shape), _TURNED_TILE if turned else _TILE
+    if turned and not is_short:
+        tile[turned[0]] = shape[turned[0]] if shape[turned[0]] < 2 * _TURNED_SIDE else _TURNED_SIDE
+        room //= tile[turned[0]]
+    for dim in reversed(range(len(shape))):
+        if tile[dim] == 1:
+            tile[dim] = shape[dim] if 2 * shape[dim] < 3 * room else room & -16 or room
+            room = max(room // shape[dim], 1)
+    tiling.add_tiles(plan, buffers, tile, partial(_map_tile, tree, is_short))  # type: ignore[arg-type]
+    return True
+
+
+def _map_tile(tree: Lowered, is_short: bool, plan: StagedPlan, *buffers: Buffer) -> None:
+    def staged(x: Buffer) -> Buffer:
+        if len(layout.coalesce(x.shape, [x.strides], range(len(x.shape)))) < 2 or not (is_short or x.strides[-1] > 2):
+            return x
+        copy = plan.temporary(x.dtype, x.shape)
+        if not _transposes(plan, sweep := describe_map({copy: x})):
+            _add_loops(plan, sweep)
+        return copy
+
+    outputs, leaves = buffers[: len(tree.results)], buffers[len(tree.results) :]
+    is_pointless = len(tree.instructions) == 1 or (
+        is_short and not all(layout.is_dense(x.shape, x.strides) for x in outputs)
+    )
+    arrays: list[Strided] = [*outputs, *(leaves if is_pointless else map(staged, leaves))]
+    shape = outputs[0].shape
+    _add_loops(plan, Sweep(tree, arrays, layout.coalesce(shape, [*map(steps_of, arrays)], range(len(shape)))))
+
+
+def _add_loops(plan: StagedPlan, sweep: Sweep) -> None:
+    (tree, arrays, loops), count = sweep, sweep.arrays[0].numel
+    loops = [unit_loop(arrays)] * (2 - len(loops)) + loops
+    longest = max(loops if count < 2 * _TURNED_TILE else loops[-2:], key=lambda loop: loop[0])
+    if _wastes_vectors(arrays, loops[-1]) and longest[0] >= _SHORT_IF_STRIDED:
+        loops.append(loops.pop(loops.index(longest)))
+    variant = tree.instructions, tree.results, lines.accesses(arrays, loops[-1][1]), len(tree.numbers)
+    arguments = [Late((FAULT,)), count // loops[-1][0], len(loops) - 1, *tree.numbers, *map(start_of, arrays)]
+    work = count * math.ceil(maths.cost(tree.instructions) / 8)
     plan.add_stage(Kernel("cpu.pointwise", "build", variant), arguments + operands.table(loops), work, count // 64)
 
 
@@ -38,44 +101,25 @@ def build(
     instructions: tuple[Instruction, ...], results: tuple[int, ...], accesses: tuple[Access, ...], number_count: int
 ) -> ir.Module:
     """`accesses` describes the outputs, one for each result, and then the leaves."""
-    module, lanes, row_words = ir.Module(), target.host().vector_bytes // 4, 1 + len(accesses)
+    module, itemsize = ir.Module(), lines.widest(instructions)
+    is_regular = all(kind in ("consecutive", "uniform") for kind, _ in accesses)
+    together = 2 if is_regular and itemsize <= 4 and len(instructions) <= _MOST_TOGETHER else 1
+    lanes = lines.lanes_for(itemsize if is_regular else 4)
     with vectors.kernel(module) as (code, (args, part, parts)):
-        fault, count, loop_count = code.words(args, 3)
+        fault, row_count, loop_count = code.words(args, 3)
         numbers = code.words(args + 8 * 3, number_count)
         starts = code.words(args + 8 * (3 + number_count), len(accesses))
         table = args + 8 * (3 + number_count + len(accesses))
-        width, *column_steps = code.words(table, row_words)
-        height, *row_steps = code.words(table + 8 * row_words, row_words)
+        width, *steps = code.words(table, 1 + len(accesses))
+        first, last, left, right = lines.share(row_count, width, part, parts)
+        with lines.stepping(starts, table + 8 * (1 + len(accesses)), loop_count, first, last) as (_, places):
+            row = [Line(*operand) for operand in zip(accesses, places, steps, strict=True)]
 
-        def run_row(places: list[Value], first: Value, last: Value) -> None:
-            lines = [Line(*operand, lanes) for operand in zip(accesses, places, column_steps, strict=True)]
+            def run(span: Span) -> None:
+                values = maths.evaluate(instructions, [line.read(span) for line in row[len(results) :]], numbers)
+                for line, result in zip(row, results, strict=False):
+                    line.write(span, values[result])
+                lines.report_faults(fault, span.mask)
 
-            def run_vector(index: Value, mask: Value | None) -> None:
-                leaves = [line.read(index, mask) for line in lines[len(results) :]]
-                values = maths.evaluate(instructions, leaves, numbers)
-                for line, result in zip(lines, results, strict=False):
-                    line.write(index, values[result], mask)
-                if code.faults:
-                    bad = reduce(operator.or_, code.faults)
-                    with code.when((bad if mask is None else bad & mask).fold(operator.or_)):
-                        code.store(fault, 1)
-                        code.store(fault + 8, 0)
-                    code.faults.clear()
-
-            code.sweep(first, last, lanes, run_vector)
-
-        # Parts meet at multiples of 64 elements, so that two threads rarely write one cache line.
-        share = (count // parts + 64) & -64
-        done, end = code.variable(share * part), emit.least(share * (part + 1), count)
-        with code.as_long_as(lambda: done.value < end):
-            plane, within = done.value // (width * height), done.value % (width * height)
-            corners = operands.locate(code, starts, table + 16 * row_words, loop_count - 2, plane)
-            row, column = code.variable(within // width), code.variable(within % width)
-            with code.as_long_as(lambda: (done.value < end) & (row.value < height)):
-                last = emit.least(width, column.value + end - done.value)
-                places = [corner + row.value * step for corner, step in zip(corners, row_steps, strict=True)]
-                run_row(places, column.value, last)
-                done.value += last - column.value
-                row.value += 1
-                column.value = code.value(0)
+            lines.sweep(left, right, lanes, run, together)
     return module

@@ -2,21 +2,25 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from llvmlite import ir
 
-from minitensor_kernels import emit, layout, scalar
+from minitensor_kernels import emit, expression, layout
 from minitensor_kernels.cache import Kernel
-from minitensor_kernels.cpu import maths, operands, vectors
+from minitensor_kernels.cpu import lines, maths, operands, vectors
+from minitensor_kernels.cpu.lines import SUM_LANES, Line, Span, Total
 from minitensor_kernels.cpu.stage import StagedPlan
-from minitensor_kernels.dtypes import ITEMSIZE
+from minitensor_kernels.dtypes import ITEMSIZE, is_float
 from minitensor_kernels.emit import Value
-from minitensor_kernels.expression import Buffer, Instruction
-from minitensor_kernels.operands import Access, Fold, Line, accesses, identity, start_of
+from minitensor_kernels.expression import Buffer, Expr, Instruction, Strided
+from minitensor_kernels.layout import ceil_div
+from minitensor_kernels.operands import Access, Fold, start_of, steps_of, unit_loop
+from minitensor_kernels.rewriting import substituted
 
-_LANES = 16  # the same on every processor, because the order of a sum depends on it
-_CHUNK_ALONG, _CHUNK_ACROSS = 512 * _LANES, 512  # either way, a lane takes 512 terms
-_STRIP = 512  # results that one task keeps in the first-level cache
+_CHUNK_ALONG, _CHUNK_ACROSS = 512 * SUM_LANES, 512  # either way, a lane takes 512 terms
+_MANY_PIXELS = 16 * SUM_LANES
+_STRIP = 2048  # results that one task keeps in the first-level cache
 _ROWS_AT_ONCE = 8  # terms added for each load and store of such a result
 
 
@@ -24,14 +28,75 @@ def chunk_length(fold: Fold) -> int:
     return _CHUNK_ACROSS if fold.across else _CHUNK_ALONG
 
 
+def outer_dims(x: Buffer, dims: Sequence[int]) -> list[int]:
+    """If x's innermost run is folded but is not the longest: the others, to fold while vectors follow that run."""
+    order = [dim for dim in layout.memory_order(x.strides) if x.shape[dim] > 1 and x.strides[dim]]
+    sizes = [size for size, _ in layout.coalesce(x.shape, [x.strides], [dim for dim in order if dim in dims])]
+    if not sizes or order[-1] not in dims or sizes[-1] == max(sizes):
+        return []
+    folded = [dim for dim in order if dim in dims]
+    while math.prod(x.shape[dim] for dim in folded) * sizes[-1] > math.prod(sizes):
+        folded.pop()
+    return folded
+
+
+def sums_in_order(plan: StagedPlan, values: Sequence[Expr], x: Buffer, dim: int) -> list[Buffer]:
+    """Sums along one dimension of x's shape, whose bits do not depend on how the operands lie."""
+    tree = expression.lower(values)
+    leaves, kept = (
+        [leaf.expand(x.shape) for leaf in tree.leaves],
+        [d for d in layout.memory_order(x.strides) if d != dim],
+    )
+    steps = [*map(steps_of, leaves)]
+    *outer, inner = layout.coalesce(x.shape, steps, kept) or [unit_loop(leaves)]
+    fold = Fold("add", values[0].dtype, tree, leaves, outer, inner, (x.shape[dim], tuple(s[dim] for s in steps)), True)
+    shape = [ceil_div(size, _CHUNK_ACROSS) if d == dim else size for d, size in enumerate(x.shape)]
+    partials = [plan.temporary(fold.dtype, shape, [dim, *kept]) for _ in values]
+    add_fold(plan, fold, _CHUNK_ACROSS, partials)
+    return sums_in_order(plan, partials, partials[0], dim) if shape[dim] > 1 else partials
+
+
+def pixel_sums(plan: StagedPlan, values: Sequence[Expr], x: Buffer) -> list[Buffer]:
+    """Pixels are dealt in turn to `SUM_LANES` sums, so that vectors can follow either them or the channels."""
+    samples, channels, pixels = x.shape
+    if pixels < _MANY_PIXELS:
+        return sums_in_order(plan, values, x, 2)
+
+    def dealt(leaf: Strided, first: int, turns: int, lanes: int) -> Any:
+        leaf = leaf.expand(x.shape).slice(2, first, lanes)  # type: ignore[attr-defined]
+        *outer, step = leaf.strides
+        return leaf.restride((samples, channels, turns, lanes), (*outer, lanes * step, step))
+
+    turns, rest = divmod(pixels, SUM_LANES)
+    whole = substituted(values, lambda leaf: dealt(leaf, 0, turns, SUM_LANES))
+    sums = sums_in_order(plan, whole, dealt(x, 0, turns, SUM_LANES), 2)
+    if rest:
+        terms = substituted(values, lambda leaf: dealt(leaf, pixels - rest, 1, rest))
+        firsts = [each.slice(3, 0, rest) for each in sums]
+        plan.map({first: first + term for first, term in zip(firsts, terms, strict=True)})
+    return [total.restride(total.shape[:3], total.strides[:3]) for total in sums_in_order(plan, sums, sums[0], 3)]
+
+
 def add_fold(plan: StagedPlan, fold: Fold, chunk: int, partials: Sequence[Buffer]) -> None:
-    tree, lines, (width, steps) = fold.tree, math.prod(size for size, _ in fold.outer), fold.inner
-    tasks = layout.ceil_div(fold.folded[0], chunk) * lines * layout.ceil_div(width, _STRIP)
-    expressions = tree.instructions, tree.results, accesses(fold.leaves, steps), len(tree.numbers)
-    arguments = [tasks, lines, chunk, len(fold.outer), *(partial.address for partial in partials), *tree.numbers]
-    arguments += [*map(start_of, fold.leaves), *operands.table([*fold.outer, fold.inner, fold.folded])]
+    tree, (width, steps), (length, fold_steps) = fold.tree, fold.inner, fold.folded
+    outer = [(ceil_div(length, chunk), tuple(step * chunk for step in fold_steps)), *fold.outer]
+    line_count = math.prod(size for size, _ in outer)
+    # One more operand counts the terms of the chunks before.
+    loops = [(size, (*each, chunk * (at == 0))) for at, (size, each) in enumerate(outer)]
+    expressions = tree.instructions, tree.results, lines.accesses(fold.leaves, steps), len(tree.numbers)
+    arguments = [line_count, chunk, len(loops), *(partial.address for partial in partials), *tree.numbers]
+    arguments += [*map(start_of, fold.leaves), *operands.table([fold.inner, fold.folded]), *operands.table(loops)]
     kernel = Kernel("cpu.reduction", "build", (fold.combine, fold.dtype, fold.across, *expressions))
-    plan.add_stage(kernel, arguments, lines * width * fold.folded[0], tasks)
+    work = line_count * width * min(length, chunk) * math.ceil(maths.cost(tree.instructions) / 8)
+    plan.add_stage(kernel, arguments, work, max(line_count, width // 256))
+
+
+def lanes_along(combine: str, dtype: str, accesses: Sequence[Access]) -> int:
+    """A fold whose order does not matter takes more, as far as its terms are as quick to read."""
+    has_order = is_float(dtype) and combine in ("add", "mul")
+    if has_order or any(kind not in ("consecutive", "uniform") for kind, _ in accesses):
+        return SUM_LANES
+    return lines.lanes_for(max(ITEMSIZE[kind] for kind in (dtype, *(kind for _, kind in accesses))))
 
 
 def build(
@@ -44,61 +109,49 @@ def build(
     number_count: int,
 ) -> ir.Module:
     """The vectors run `across` neighbouring results, or else along the folded loop towards a single one."""
-    module, row_words, fold = ir.Module(), 1 + len(accesses), scalar.FUNCTIONS[combine]
+    module, row_words, lanes = ir.Module(), 1 + len(accesses), lanes_along(combine, dtype, accesses)
     with vectors.kernel(module) as (code, (args, part, parts)):
-        tasks, line_count, chunk, outer_count = code.words(args, 4)
-        words = code.words(args + 8 * 4, len(results) + number_count + len(accesses))
+        line_count, chunk, loop_count = code.words(args, 3)
+        words = code.words(args + 8 * 3, len(results) + number_count + len(accesses))
         outputs, numbers, starts = words[: len(results)], words[len(results) : -len(accesses)], words[-len(accesses) :]
-        table = args + 8 * (4 + len(words))
+        table = args + 8 * (3 + len(words))
         length, *fold_steps = code.words(table, row_words)
         width, *vector_steps = code.words(table + 8 * row_words, row_words)
-        neutral = code.value(identity(combine, dtype), dtype).splat(_LANES)
-        strips = (width + (_STRIP - 1)) // _STRIP
 
-        def terms(places: Sequence[Value], index: Value, mask: Value | None) -> list[Value]:
-            lines = [Line(*operand, _LANES) for operand in zip(accesses, places, vector_steps, strict=True)]
-            values = maths.evaluate(instructions, [line.read(index, mask) for line in lines], numbers)
-            return [values[result] for result in results]
+        def take(totals: Sequence[Total], places: Sequence[Value], span: Span, mask: Value | None) -> None:
+            leaves = [Line(*operand).read(span) for operand in zip(accesses, places, vector_steps, strict=True)]
+            values = maths.evaluate(instructions, leaves, numbers)
+            for total, result in zip(totals, results, strict=True):
+                total.take(values[result], mask)
 
-        def fold_along(places: Sequence[Value], targets: Sequence[Value], first: Value, last: Value) -> None:
-            totals = [code.variable(neutral) for _ in results]
-
-            def step(index: Value, mask: Value | None) -> None:
-                for total, term in zip(totals, terms(places, index, mask), strict=True):
-                    total.value = fold(total.value, term if mask is None else emit.select(mask, term, neutral))
-
-            code.sweep(first, last, _LANES, step)
+        def fold_along(places: Sequence[Value], targets: Sequence[Value], count: Value) -> None:
+            totals = [Total(code, combine, dtype, lanes) for _ in results]
+            lines.sweep(code.value(0), count, lanes, lambda span: take(totals, places, span, span.mask))
             for total, address in zip(totals, targets, strict=True):
-                code.store(address, total.value.fold(fold))
+                code.store(address, total.of_all_lanes())
 
-        def fold_across(
-            places: Sequence[Value], targets: Sequence[Value], first: Value, last: Value, left: Value
-        ) -> None:
-            with code.loop(first, last, _ROWS_AT_ONCE) as top:
+        def fold_across(places: Sequence[Value], targets: Sequence[Value], count: Value) -> None:
+            at_once = emit.select(right - left <= lanes, count, _ROWS_AT_ONCE)
+            with code.loop(left, right, _STRIP) as strip, code.loop(0, count, at_once) as top:
 
-                def step(column: Value, mask: Value | None) -> None:
-                    addresses = [address + column * ITEMSIZE[dtype] for address in targets]
-                    totals = [code.variable(neutral) for _ in results]
-                    with code.when(top > first):
+                def step(span: Span) -> None:
+                    addresses = [address + span.start * ITEMSIZE[dtype] for address in targets]
+                    totals = [Total(code, combine, dtype, lanes) for _ in results]
+                    with code.when(top > 0):
                         for total, address in zip(totals, addresses, strict=True):
-                            total.value = code.load(address, dtype, _LANES, mask)
-                    with code.loop(top, emit.least(top + _ROWS_AT_ONCE, last)) as row:
-                        moved = [place + row * stride for place, stride in zip(places, fold_steps, strict=True)]
-                        for total, term in zip(totals, terms(moved, column, mask), strict=True):
-                            total.value = fold(total.value, term)
+                            total.resume(code.load(address, dtype, lanes, span.mask))
+                    with code.loop(top, emit.least(top + at_once, count)) as row:
+                        take(totals, [x + row * step for x, step in zip(places, fold_steps, strict=True)], span, None)
                     for total, address in zip(totals, addresses, strict=True):
-                        code.store(address, total.value, mask)
+                        code.store(address, total.by_lane(), span.mask)
 
-                code.sweep(left, emit.least(left + _STRIP, width), _LANES, step)
+                lines.sweep(strip, emit.least(strip + _STRIP, right), lanes, step)
 
-        with code.loop(tasks * part // parts, tasks * (part + 1) // parts) as task:
-            line = task // strips if across else task
-            places = operands.locate(code, starts, table + 16 * row_words, outer_count, line % line_count)
+        first, last, left, right = lines.share(line_count, width, part, parts)
+        with lines.stepping([*starts, code.value(0)], table + 16 * row_words, loop_count, first, last) as (
+            line,
+            places,
+        ):
             targets = [output + line * width * ITEMSIZE[dtype] for output in outputs]
-            first = line // line_count * chunk
-            last = emit.least(first + chunk, length)
-            if across:
-                fold_across(places, targets, first, last, task % strips * _STRIP)
-            else:
-                fold_along(places, targets, first, last)
+            (fold_across if across else fold_along)(places[:-1], targets, emit.least(length - places[-1], chunk))
     return module

@@ -33,12 +33,14 @@ from minitensor_kernels.operands import Assignments, Fold
 from minitensor_kernels.ordering import Ranking
 from minitensor_kernels.pooling import Pool
 from minitensor_kernels.quantized import Cells, Quantized
+from minitensor_kernels.row_job import RowPlan
+from minitensor_kernels.rows import Rows, with_totals_stored
 from minitensor_kernels.scanning import Combine, Scan
 from minitensor_kernels.teams import Job
 from minitensor_kernels.window import Window, phases
 
 
-class CudaPlan(GridPlan):
+class CudaPlan(GridPlan, RowPlan):
     """The two flags let float32 products, and float32 convolutions, round their inputs to TF32."""
 
     row_alignment = 16
@@ -48,18 +50,14 @@ class CudaPlan(GridPlan):
         super().__init__(queue, fault_tag)
         self._tf32_matmul, self._tf32_convolution = tf32_matmul, tf32_convolution
         self._latest_fold: tuple[Fold, Sequence[Buffer]] | None = None
-        self._row_job: RowJob | None = None
         self._latest_product: Product | None = None
 
-    def _joins_rows(self, assignments: Assignments) -> bool:
-        if self._row_job and self._row_job.take_map(assignments):
-            return True
-        job = RowJob.starting_with(self, assignments)
-        self._row_job = job or self._row_job
-        return job is not None
+    def _rows_of(self, x: Buffer, dims: Sequence[int]) -> Rows | None:
+        found = rows.rows_of(x, dims)
+        return found if found and self.queue.allows("row_kernels") else None
 
-    def _with_totals_stored(self, assignments: Assignments) -> Assignments:
-        return dict(zip(assignments, rows.with_totals_stored(self, assignments.values()), strict=True))
+    def _job_for(self, assignments: Assignments) -> RowJob | None:
+        return RowJob.for_map(self, assignments)
 
     def map(self, assignments: Assignments) -> None:
         if not self._joins_rows(assignments):
@@ -79,27 +77,12 @@ class CudaPlan(GridPlan):
         reduction.add_fold(self, fold, partials)
         self._latest_fold = fold, partials
 
-    def reduce(self, combine: str, values: Sequence[Expr], dims: Sequence[int]) -> list[Buffer]:
-        return super().reduce(combine, rows.with_totals_stored(self, values), dims)
-
-    def reduce_rows(
-        self,
-        combine: str,
-        values: Sequence[Expr],
-        x: Buffer,
-        dims: Sequence[int],
-        finish: Callable[[Expr], Expr] | None = None,
-    ) -> Sequence[Expr]:
-        if (totals := rows.put_off(combine, values, x, dims)) is None or not self.queue.allows("row_kernels"):
-            return super().reduce_rows(combine, values, x, dims, finish)
-        return [*map(finish, totals)] if finish else totals
-
     def reduce_and_map(
         self, combine: str, values: Sequence[Expr], dims: Sequence[int], finish: Callable[..., Assignments]
     ) -> None:
-        if combine == "add" and self._row_job and self._row_job.take_column_sums(values, dims, finish):
+        if self._sums_join_rows(combine, values, dims, finish):
             return
-        values, self._latest_fold = rows.with_totals_stored(self, values), None
+        values, self._latest_fold = with_totals_stored(self, values), None
         totals = self.reduce(combine, values, dims)
         latest, count = self._latest_fold, len(self.grids)
         assignments = finish(*totals)

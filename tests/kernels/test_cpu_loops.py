@@ -1,0 +1,131 @@
+"""The CPU's maps, folds and row kernel, at shapes and strides that take each of their paths."""
+
+import numpy as np
+import pytest
+
+import minitensor as flow
+from minitensor_kernels.cpu.plan import CpuPlan
+from minitensor_kernels.expression import call
+from tests.ops.checks import contiguous, expanded, gapped, transposed
+from tests.support import assert_close, assert_same
+
+F = flow.nn.functional
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def turned(array):
+    """The last two dimensions exchanged in memory, with gaps between the lines."""
+    x = flow.tensor(array)
+    return x.new_empty(*x.shape[:-2], x.shape[-1], x.shape[-2] + 3)[..., :-3].mT.copy_(x)
+
+
+def whole_numbers(shape, dtype="float32"):
+    """Their sums are exact in any order."""
+    return np.random.default_rng(0).integers(-9, 9, shape).astype(dtype)
+
+
+@pytest.fixture(params=[2, slow(1), slow(5)])
+def threads(request):
+    before = flow.get_num_threads()
+    flow.set_num_threads(request.param)
+    yield
+    flow.set_num_threads(before)
+
+
+layouts = pytest.mark.parametrize("layout", [contiguous, turned, slow(transposed), slow(gapped), slow(expanded)])
+SHAPES = [(1201, 3, 4, 5), (3, 301, 203), slow((2, 7, 9, 2100)), slow((40_001, 2)), slow((70, 33, 1, 17))]
+shapes = pytest.mark.parametrize("shape", SHAPES, ids=str)
+
+
+@layouts
+@shapes
+@pytest.mark.parametrize("dtype", ["float32", slow("int16"), slow("uint8"), slow("float64")])
+def test_maps(shape, layout, dtype, threads):
+    x = layout(whole_numbers(shape, dtype))
+    a, b = x.numpy(), whole_numbers(shape, dtype)[::-1].copy()
+    for other in b, b[0, ..., :1].copy(), b[(0,) * (len(shape) - 1)]:
+        assert_same(flow.tensor(other) - x, other - a)
+    assert_same(x.flip(-1), a[..., ::-1])
+    assert_same(x.exp(), flow.tensor(a.copy()).exp())
+    if layout is not expanded:
+        expected = a * b
+        assert_same(x.mul_(flow.tensor(b)), expected)
+
+
+@layouts
+@shapes
+def test_folds(shape, layout, threads):
+    x = layout(whole_numbers(shape))
+    a = x.numpy()
+    for dims in (0,), (1,), (-1,), (0, -1), (-2, -1), tuple(range(len(shape))):
+        assert_same(x.sum(dims), a.sum(dims))
+        assert_same(x.amax(dims), a.max(dims))
+    assert_same(x.argmax(-1), a.argmax(-1))
+    assert_same((x > 7).any(1), (a > 7).any(1))
+
+
+@pytest.mark.parametrize("shape", [(3, 40), (40, 3), (2, 40_000), (600, 40)], ids=str)
+@pytest.mark.parametrize("dim", [0, 1])
+def test_nan_wins_wherever_it_is(shape, dim):
+    a = whole_numbers(shape)
+    a[0, 1] = a[-1, -1] = np.nan
+    assert_same(flow.tensor(a).amax(dim), a.max(dim))
+
+
+@layouts
+@shapes
+def test_softmax_along_each_dimension(shape, layout, threads):
+    x = layout(whole_numbers(shape))
+    powers = np.exp(x.numpy().astype("float64"))
+    for dim in range(len(shape)):
+        assert_close(x.softmax(dim).double(), powers / powers.sum(dim, keepdims=True), 1e-6, 0)
+
+
+def stages_of(describe, *tensors):
+    """Runs what `describe(plan, *buffers)` plans, and gives the stages."""
+    plan = CpuPlan()
+    describe(plan, *(plan.input(x.dtype.name, x.shape, x.stride()) for x in tensors))
+    workspace = flow.empty(max(plan.workspace_size, 1), dtype=flow.uint8)
+    operands = [word for x in tensors for word in (x._storage.vm, 0)]
+    plan.finish()(operands + [workspace._storage.vm] * bool(plan.workspace_size))
+    return plan.stages
+
+
+def test_maps_and_column_sums_join_the_pass_that_they_follow(threads):
+    def describe(plan, x, peak, out, columns):
+        plan.map({peak: plan.reduce_rows("maximum", [x], x, [2])[0]})
+        plan.map({out: x.reshape(*out.shape) - peak.reshape(1500, 1)})
+        plan.reduce_and_map("add", [x * peak], [0, 1], lambda total: {columns: total})
+
+    x, results = (
+        flow.tensor(whole_numbers((3, 500, 75))),
+        [flow.empty(s) for s in ((3, 500, 1), (1500, 75), (1, 1, 75))],
+    )
+    assert len(stages_of(describe, x, *results)) == 2
+    peak = x.amax(2, True)
+    for actual, expected in zip(results, [peak, (x - peak).flatten(0, 1), (x * peak).sum((0, 1), True)], strict=True):
+        assert_same(actual, expected)
+
+
+def test_what_reads_other_rows_waits_for_the_pass_to_end():
+    def describe(plan, x, peak, out):
+        plan.map({peak: plan.reduce_rows("maximum", [x], x, [1])[0]})
+        plan.map({out: x - peak.permute(1, 0)})
+
+    x, peak, out = flow.randn(24, 24), flow.empty(24, 1), flow.empty(24, 24)
+    assert len(stages_of(describe, x, peak, out)) == 2
+    assert_same(out, x - x.amax(1))
+
+
+def test_an_exponential_that_two_passes_want_is_computed_once():
+    def describe(plan, x, out):
+        weight = call("exp", x)
+        plan.map({out: weight / plan.reduce_rows("add", [weight], x, [1])[0]})
+
+    x, out = flow.randn(5, 100), flow.empty(5, 100)
+    (stage,) = stages_of(describe, x, out)
+    assert str(stage.kernel.build()).count("0x3ff7154760000000") == 2  # log2(e), for whole vectors and for the rest
+    assert_close(out, x.softmax(1), 1e-6, 0)
