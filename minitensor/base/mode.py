@@ -57,6 +57,8 @@ class Interceptor:
     These methods do the eager thing, and a trace overrides them. So their callers need not ask which is running.
     """
 
+    __slots__ = ("__dict__", "__weakref__", "calls", "on_call", "on_node")  # which `apply` reads for each op
+
     def __init__(self) -> None:
         self.calls: dict[Any, Any] = {}  # the prepared ones, by their keys
         self.executor: Any = None  # which stands in for those of all devices

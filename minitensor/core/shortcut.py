@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from minitensor.base import mode as modes
-from minitensor.base.mode import Mode
+from minitensor.base.mode import Interceptor, Mode
 from minitensor.base.op import Op
 from minitensor.base.spec import NUMBER_SPECS, Spec
 from minitensor.core.node import sequence
@@ -26,7 +26,7 @@ from minitensor_kernels.emit import Value, select
 
 def with_shortcut(apply: Function, refusals: tuple[type[Exception], ...]) -> Function:
     return shortcut(
-        apply, _apply, Call, Mode, Op, OpNode, Saved, Spec, Storage, Tensor, ViewLink, VmStorage,
+        apply, _apply, Call, Interceptor, Mode, Op, OpNode, Saved, Spec, Storage, Tensor, ViewLink, VmStorage,
         "calls", "on_call", "on_node", "is_floating_point",
         zero=0, nothing=(), current_mode=modes.current, geometry=geometry, number_specs=NUMBER_SPECS,
         refusals=refusals, sequence=sequence, wanted_by_rules=wanted_by_rules,
@@ -39,7 +39,7 @@ def _apply(code: Shortcut) -> None:
     code.require((mode["observer"] == code.none) & (mode["region"] == code.none))
     with code.when(code.slots(op, Op)["kernel"] == code.none):
         _make_view(code, op, code.own("PySequence_GetItem", given, 0), attrs, mode["grad_enabled"] != code.false)
-    code.require(code.attribute(mode["interceptor"], "on_call") == code.none)
+    code.require(code.attribute(mode["interceptor"], "on_call", Interceptor) == code.none)
 
     cast = code.variable(given)
     with code.when(mode["autocast"] != code.none):
@@ -47,7 +47,7 @@ def _apply(code: Shortcut) -> None:
         code.pass_on(op, cast.value, attrs)  # which autocast will leave as they are
     inputs = code.own("PySequence_Tuple", cast.value)
     key, operands, may_need_grad = _key_and_operands(code, op, inputs, attrs)
-    found = code.call("PyDict_GetItem", code.attribute(mode["interceptor"], "calls"), key)
+    found = code.call("PyDict_GetItem", code.attribute(mode["interceptor"], "calls", Interceptor), key)
     code.require(found != 0)
     call = code.slots(code.keep(code.shared(found)), Call)
     may_need_grad &= mode["grad_enabled"] != code.false
@@ -63,13 +63,13 @@ def _apply(code: Shortcut) -> None:
             with code.when(code.any(edges, lambda edge: edge != code.none)):
                 node.value, wanted_outputs.value = _new_node(code, call, inputs, edges, mode)
 
-    storages, zero = code.own("PySequence_Tuple", code.invoke(call["run"], found, operands)), code.constant("zero")
+    storages, zero = code.invoke(call["run"], found, operands), code.constant("zero")
 
-    def wrap(place: Value, vm: Value) -> Value:
-        storage = code.new(Storage, vm=vm, version=zero)
-        return _wrap(code, code.item(call["outputs"], place), storage.ref, zero).ref
+    def wrap(place: Value, spec: Value) -> Value:
+        storage = code.new(Storage, vm=code.own("PySequence_GetItem", storages, place), version=zero)
+        return _wrap(code, spec, storage.ref, zero).ref
 
-    outputs = code.map(storages, wrap)
+    outputs = code.map(call["outputs"], wrap)
     with code.when(node.value != 0):
         code.slots(code.item(outputs, 0), Tensor)["_edge"] = code.tuple(node.value, zero)
         _save(code, node.value, wanted_outputs.value, outputs, lambda place: select(place == 0, zero, code.none))
@@ -156,7 +156,9 @@ def _op_node(code: Shortcut, edges: Value, out: Value, **described: Value) -> Sl
 
 
 def _new_node(code: Shortcut, call: Slots, inputs: Value, edges: Value, mode: Slots) -> tuple[Value, Value]:
-    code.require((mode["saved_hooks"] == code.none) & (code.attribute(mode["interceptor"], "on_node") == code.none))
+    code.require(
+        (mode["saved_hooks"] == code.none) & (code.attribute(mode["interceptor"], "on_node", Interceptor) == code.none)
+    )
     described = {name: call[name] for name in ("op", "attrs", "mixes_widths")}
     node = _op_node(code, edges, code.item(call["outputs"], 0), input_specs=call["inputs"], **described)
     wanted = code.invoke(code.constant("wanted_by_rules"), call["op"], node["needs"])

@@ -60,6 +60,7 @@ class CpuExecutor(DeviceExecutor):
         ctypes.memmove(storage.pin_for_life() + offset, data, len(data))
 
 
+launcher.expect_operands_of(VmStorage)
 cpu_executor = CpuExecutor(CPU, host.allocator)
 cpu_executor.run = quick_run(cpu_executor)  # type: ignore[method-assign,assignment]
 os.register_at_fork(after_in_child=partial(setattr, cpu_executor, "watcher", None))  # its samples would only pile up

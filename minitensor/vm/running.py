@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from minitensor.memory.allocator import Piece
 from minitensor.vm.device import DeviceExecutor
 from minitensor.vm.executor import Call
 from minitensor.vm.storage import VmStorage
@@ -21,8 +22,8 @@ def _run(code: Shortcut) -> None:
     def new_storage(nbytes: Value, tag: Value) -> Value:
         piece = code.invoke(allocate, nbytes)
         storage = code.new(VmStorage, memory=piece, nbytes=nbytes, tag=tag, owned=code.true)
-        storage["__del__"] = code.own("PyMethod_New", code.attribute(piece, "release"), piece)
-        storage["address"] = code.attribute(piece, "address")
+        storage["__del__"] = code.own("PyMethod_New", code.attribute(piece, "release", Piece), piece)
+        storage["address"] = code.attribute(piece, "address", Piece)
         storage["delete_hooks"], storage["device"] = code.constant("nothing"), code.constant("device")
         code.status("PyList_Append", operands, storage.ref)
         return storage.ref
@@ -54,7 +55,7 @@ def quick_run(executor: DeviceExecutor) -> Callable[[Call, list[Any]], list[VmSt
         raise executor.failure(call, value)
 
     return shortcut(
-        executor.run, _run, Call, VmStorage, "timer", "watcher", "allocate", "release", "address",
+        executor.run, _run, Call, Piece, VmStorage, "timer", "watcher", "allocate", "release", "address",
         executor=executor, allocator=executor.allocator, device=executor.device, nothing=(),
         overflow=OverflowError, refuse_number=executor.refuse_number, fail=fail,
     )  # fmt: skip

@@ -76,7 +76,7 @@ def type_of(thing: Value) -> Value:
 
 
 @functools.cache
-def _slots(kind: type) -> dict[str, int]:
+def slot_offsets(kind: type) -> dict[str, int]:
     """Where an instance keeps each slot, found by filling one in and looking."""
     members = {name: x for base in reversed(kind.__mro__) for name, x in vars(base).items()}
     offsets = {}
@@ -93,7 +93,7 @@ class Slots:
     """The slots of an object of a known class. `x["name"]` borrows one, which reads as zero while it is unset."""
 
     def __init__(self, code: Shortcut, ref: Value, kind: type) -> None:
-        self._code, self.ref, self._offsets = code, ref, _slots(kind)
+        self._code, self.ref, self._offsets = code, ref, slot_offsets(kind)
 
     def __getitem__(self, name: str) -> Value:
         return self._code.load(self.ref + self._offsets[name])
@@ -208,7 +208,7 @@ class Shortcut(Code):
         """An instance of a class that is among the constants. Its `__init__` is not called."""
         made = self.slots(self.own("PyType_GenericAlloc", self.constant(kind.__name__), 0), kind)
         for name, value in values.items():
-            self.store(made.ref + _slots(kind)[name], self.shared(value))
+            self.store(made.ref + slot_offsets(kind)[name], self.shared(value))
         return made
 
     def is_instance(self, thing: Value, kind: type) -> Value:
@@ -217,9 +217,15 @@ class Shortcut(Code):
             answer.value = self.status("PyType_IsSubtype", type_of(thing), self.constant(kind.__name__)) != 0
         return answer.value
 
-    def attribute(self, thing: Value, name: str) -> Value:
-        """One whose name is among the constants."""
-        return self.own("PyObject_GetAttr", thing, self.constant(name))
+    def attribute(self, thing: Value, name: str, usual: type | None = None) -> Value:
+        """One whose name is among the constants. An instance of just the `usual` class has it in a slot."""
+        found = self.variable(0)
+        if usual is not None:
+            with self.when(type_of(thing) == self.constant(usual.__name__)):
+                found.value = self.keep(self.shared(self.slots(thing, usual)[name]))
+        with self.when(found.value == 0):
+            found.value = self.own("PyObject_GetAttr", thing, self.constant(name))
+        return found.value
 
     def _listed(self, arguments: Sequence[Value]) -> Value:
         with self.builder.goto_entry_block():
@@ -294,7 +300,7 @@ class _Body:
 
     def compile(self) -> None:
         source = hashlib.sha256(Path(inspect.getfile(self.emit)).read_bytes()).hexdigest()
-        layouts = _TYPE_OFFSET, _ITEMS_OFFSET, *(tuple(_slots(kind).items()) for kind in self._kinds)
+        layouts = _TYPE_OFFSET, _ITEMS_OFFSET, *(tuple(slot_offsets(kind).items()) for kind in self._kinds)
         _Body.by_name[name := f"{self.emit.__qualname__} {source}"] = self
         self.record.function = compiler.address_of(Kernel("cpu.cpython", "build_shortcut", (name, layouts)))
 

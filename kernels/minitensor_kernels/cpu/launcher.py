@@ -3,7 +3,7 @@
 A launch is a built-in Python function, made at run time, whose `self` is the program as bytes. That costs a tenth of
 a ctypes call, and it lets short programs keep the GIL. A program is int64 words:
 
-    pool, operand count, most arguments in a stage, whether to release the GIL, stage count, the string "address"
+    pool, operand count, most arguments in a stage, whether to release the GIL, stage count, `_addressing`
     for each stage:  kernel address, parts, argument count
         for each argument:  a constant, and two places in the table of operands to add to it
 
@@ -20,7 +20,7 @@ from llvmlite import ir
 from minitensor_kernels import emit
 from minitensor_kernels.cache import Kernel
 from minitensor_kernels.cpu import compiler, threads
-from minitensor_kernels.cpu.cpython import built_in, exported, type_of
+from minitensor_kernels.cpu.cpython import built_in, exported, slot_offsets, type_of
 from minitensor_kernels.cpu.stage import Stage
 from minitensor_kernels.emit import Code, Value
 from minitensor_kernels.expression import Late
@@ -30,7 +30,7 @@ FIRST_OPERAND = 2
 _HEADER_WORDS = 6
 
 
-def _operand_word(code: Code, item: Value, attribute: Value) -> Value:
+def _operand_word(code: Code, item: Value, addressing: Value) -> Value:
     """A float's bits, an integer, zero for None, or the object's address. Leaves an exception set on failure."""
     kind, word = type_of(item), code.variable(0)
     is_float = kind == exported(code, "PyFloat_Type")
@@ -40,10 +40,15 @@ def _operand_word(code: Code, item: Value, attribute: Value) -> Value:
     with code.when(is_integer):
         word.value = code.call("PyLong_AsLong", item)
     with code.when(~is_float & ~is_integer & (item != exported(code, "_Py_NoneStruct"))):
-        address = code.call("PyObject_GetAttr", item, attribute)
-        _fail_if(code, address == 0)
-        word.value = code.call("PyLong_AsLong", address)
-        code.call("Py_DecRef", address, result=None)
+        name, usual, offset = code.words(addressing, 3)
+        with code.either(kind == usual) as (in_its_slot, by_name):
+            with in_its_slot:
+                word.value = code.call("PyLong_AsLong", code.load(item + offset))
+            with by_name:
+                address = code.call("PyObject_GetAttr", item, name)
+                _fail_if(code, address == 0)
+                word.value = code.call("PyLong_AsLong", address)
+                code.call("Py_DecRef", address, result=None)
     with code.when(word.value == -1):
         _fail_if(code, code.call("PyErr_Occurred") != 0)
     return word.value
@@ -61,7 +66,7 @@ def build_entry() -> ir.Module:
     program, operands = (Value(code, argument, "int64") for argument in function.args)
 
     cursor = code.variable(code.call("PyBytes_AsString", program))
-    pool, operand_count, most_arguments, releases_gil, stage_count, attribute = code.words(cursor.value, _HEADER_WORDS)
+    pool, operand_count, most_arguments, releases_gil, stage_count, addressing = code.words(cursor.value, _HEADER_WORDS)
     cursor.value += _HEADER_WORDS * 8
     fault, table, args = code.stack(2), code.stack(operand_count + FIRST_OPERAND), code.stack(most_arguments)
     code.store(fault, 0)
@@ -70,7 +75,7 @@ def build_entry() -> ir.Module:
     with code.loop(0, operand_count) as index:
         item = code.call("PyList_GetItem", operands, index)
         _fail_if(code, item == 0)
-        code.store(table + (index + FIRST_OPERAND) * 8, _operand_word(code, item, attribute))
+        code.store(table + (index + FIRST_OPERAND) * 8, _operand_word(code, item, addressing))
 
     thread_state, stage = code.variable(0), code.variable(0)
     with code.when(releases_gil != 0):
@@ -94,8 +99,15 @@ def build_entry() -> ir.Module:
     return module
 
 
+# The name of an operand's address, the class that most operands have, and the offset of that slot in it.
 _ATTRIBUTE = "address"
-ctypes.pythonapi.Py_IncRef(ctypes.py_object(_ATTRIBUTE))  # launches point at it until the very end of the process
+_addressing = (ctypes.c_int64 * 3)(id(_ATTRIBUTE))
+ctypes.pythonapi.Py_IncRef(ctypes.py_object((_ATTRIBUTE, _addressing)))  # launches point at them until the very end
+
+
+def expect_operands_of(kind: type) -> None:
+    """Have launches read the `address` slot of this class directly. It must always be set."""
+    _addressing[1:] = id(kind), slot_offsets(kind)[_ATTRIBUTE]
 
 
 def make_launch(stages: Sequence[Stage], operand_count: int, releases_gil: bool) -> Launch:
@@ -116,7 +128,8 @@ def encode(stage: Stage, operand_count: int) -> list[int]:
 
 def assemble(stages: Sequence[Sequence[int]], operand_count: int, releases_gil: bool) -> Launch:
     most_arguments = max((words[2] for words in stages), default=0)
-    header = threads.pool().address, operand_count, most_arguments, releases_gil, len(stages), id(_ATTRIBUTE)
+    addressing = ctypes.addressof(_addressing)
+    header = threads.pool().address, operand_count, most_arguments, releases_gil, len(stages), addressing
     program = array.array("q", itertools.chain(header, *stages)).tobytes()
     return built_in("launch", Kernel("cpu.launcher", "build_entry"), program)
 

@@ -40,16 +40,20 @@ def parse_destination(
     op: str, args: tuple[Any, ...], device: Any = None, dtype: dtype | None = None
 ) -> tuple[devices.device | None, dtype | None]:
     """Sort out the forms `to(dtype)`, `to(device, dtype)` and `to(other)`."""
-    for argument in map(dtypes.from_python, args):
-        if isinstance(argument, Tensor):
-            device, dtype = argument.device, argument.dtype
-        elif isinstance(argument, dtypes.dtype):
-            dtype = argument
+    for argument in args:
+        if type(argument) is devices.device:
+            device = argument
+        elif isinstance(argument, Tensor):
+            device, dtype = argument._spec.device, argument._spec.dtype
+        elif isinstance(kind := dtypes.from_python(argument), dtypes.dtype):
+            dtype = kind
         elif isinstance(argument, devices.DeviceLike) and not isinstance(argument, bool):
             device = argument
         elif argument is not None and argument is not Tensor:  # which OneFlow programs pass to unwrap a proxy
             raise TypeError(f"{op}: expected a device, a dtype or a tensor, not {argument!r}")
-    return None if device is None else devices.resolve(device), dtype and dtypes.checked(op, dtype, dtype)
+    if device is not None and device is not devices.CPU:
+        device = devices.resolve(device)
+    return device, dtype and dtypes.checked(op, dtype, dtype)
 
 
 def _widened(x: Tensor) -> Tensor:
@@ -76,7 +80,10 @@ def to(
     if len(args) > 1 and type(args[-1]) is bool:  # `non_blocking` and `copy` may follow the destination
         flags = 2 if len(args) > 2 and type(args[-2]) is bool else 1
         args, (non_blocking, copy) = args[:-flags], (*args[-flags:], copy)[:2]
-    destination, dtype = parse_destination("to", args, device, dtype)
+    if len(args) == 1 and type(args[0]) is dtypes.dtype and device is None:
+        destination, dtype = None, args[0]
+    else:
+        destination, dtype = parse_destination("to", args, device, dtype)
     dtype = dtype or self._spec.dtype
     if destination is None or destination is self._spec.device:
         if dtype is self._spec.dtype:

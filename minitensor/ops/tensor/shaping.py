@@ -5,30 +5,54 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from minitensor.base.spec import Size, dimension, dimensions, integer, integers
+from minitensor.base.remembering import remembered
+from minitensor.base.spec import Size, Spec, dimension, dimensions, integer, integers
+from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import numpy_keywords, takes_out
-from minitensor.ops.tensor.indexing import skip_to
+from minitensor.ops.tensor.indexing import SLICE, skip_to
 from minitensor.ops.tensor.joining import cat
+from minitensor.ops.tensor.views import PERMUTE, VIEW
 from minitensor_kernels import layout
 
 
+@remembered
+def _cuts(spec: Spec, dim: int, edges: Sequence[int]) -> list[tuple[Any, ...]]:
+    """The attributes of each slice."""
+    skipped = [(None, None, None)] * dimension("split", dim, spec.ndim)
+    return [((*skipped, (start, stop, None)),) for start, stop in itertools.pairwise(edges)]
+
+
+def _pieces(input: Tensor, cuts: list[tuple[Any, ...]]) -> tuple[Tensor, ...]:
+    return tuple(map(apply, itertools.repeat(SLICE), itertools.repeat((input,)), cuts))
+
+
 def _between(input: Tensor, dim: int, edges: Sequence[int]) -> tuple[Tensor, ...]:
-    skipped = [slice(None)] * (dim % input.ndim)
-    return tuple(input[(*skipped, slice(start, stop))] for start, stop in itertools.pairwise(edges))
+    return _pieces(input, _cuts(input._spec, dim, edges))
+
+
+def _length(op: str, spec: Spec, dim: int) -> int:
+    if not spec.ndim:
+        raise IndexError(f"{op}: a 0-dim tensor has no dimension {dim}")
+    return spec.shape[dimension(op, dim, spec.ndim)]
+
+
+@remembered
+def _splitting(spec: Spec, sections: int | Sequence[int], dim: int) -> list[tuple[Any, ...]]:
+    size = _length("split", spec, dim)
+    if isinstance(sections, Sequence):
+        sizes = [integer("split", "each size", length) for length in sections]
+        if sum(sizes) != size or min(sizes, default=0) < 0:
+            raise RuntimeError(f"split: sizes {sizes} do not add up to the {size} of dimension {dim}")
+        return _cuts(spec, dim, [0, *itertools.accumulate(sizes)])
+    if (step := integer("split", "the size", sections)) < min(size, 1):
+        raise RuntimeError(f"split: cannot cut {size} elements into pieces of {step}")
+    return _cuts(spec, dim, [*range(0, size or 1, step or 1), size])
 
 
 def split(input: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
     """Views of one size along a dimension, of which the last may be shorter, or of the listed sizes."""
-    _, size = skip_to("split", input, dim)
-    if isinstance(split_size_or_sections, Sequence):
-        sizes = [integer("split", "each size", length) for length in split_size_or_sections]
-        if sum(sizes) != size or min(sizes, default=0) < 0:
-            raise RuntimeError(f"split: sizes {sizes} do not add up to the {size} of dimension {dim}")
-        return _between(input, dim, [0, *itertools.accumulate(sizes)])
-    if (step := integer("split", "the size", split_size_or_sections)) < min(size, 1):
-        raise RuntimeError(f"split: cannot cut {size} elements into pieces of {step}")
-    return _between(input, dim, [*range(0, size or 1, step or 1), size])
+    return _pieces(input, _splitting(require_tensor("split", input), split_size_or_sections, dim))
 
 
 def split_method(self: Tensor, split_size: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
@@ -41,13 +65,18 @@ def split_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0) ->
     return split(input, integers("split_with_sizes", "split_sizes", split_sizes), dim)
 
 
+@remembered
+def _chunking(spec: Spec, chunks: int, dim: int) -> list[tuple[Any, ...]]:
+    size = _length("chunk", spec, dim)
+    if integer("chunk", "chunks", chunks) < 1:
+        raise RuntimeError(f"chunk: chunks must be at least 1, not {chunks}")
+    return _splitting(spec, layout.ceil_div(size, chunks) if size else [0] * chunks, dim)
+
+
 @numpy_keywords
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     """At most `chunks` views of one size along a dimension, of which the last may be shorter."""
-    _, size = skip_to("chunk", input, dim)
-    if integer("chunk", "chunks", chunks) < 1:
-        raise RuntimeError(f"chunk: chunks must be at least 1, not {chunks}")
-    return split(input, layout.ceil_div(size, chunks) if size else [0] * chunks, dim)
+    return _pieces(input, _chunking(require_tensor("chunk", input), chunks, dim))
 
 
 @numpy_keywords
@@ -86,14 +115,18 @@ def dsplit(input: Tensor, indices_or_sections: int | Sequence[int]) -> tuple[Ten
     return _evenly("dsplit", input, indices_or_sections, 2)
 
 
-def movedim(input: Tensor, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
-    """Move some dimensions to new places. The others keep their order."""
-    ndim = require_tensor("movedim", input).ndim
+@remembered
+def _moved(ndim: int, source: int | Sequence[int], destination: int | Sequence[int]) -> tuple[int, ...]:
     old, new = dimensions("movedim", source, ndim), dimensions("movedim", destination, ndim)
     if len(old) != len(new):
         raise RuntimeError(f"movedim: source {source} and destination {destination} differ in length")
     others = (dim for dim in range(ndim) if dim not in old)
-    return input.permute([old[new.index(dim)] if dim in new else next(others) for dim in range(ndim)])
+    return tuple(old[new.index(dim)] if dim in new else next(others) for dim in range(ndim))
+
+
+def movedim(input: Tensor, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
+    """Move some dimensions to new places. The others keep their order."""
+    return apply(PERMUTE, (input,), (_moved(require_tensor("movedim", input).ndim, source, destination),))
 
 
 def swapaxes(input: Tensor, axis0: int, axis1: int) -> Tensor:
@@ -102,15 +135,21 @@ def swapaxes(input: Tensor, axis0: int, axis1: int) -> Tensor:
     return input.transpose(dimension("swapaxes", axis0, ndim), dimension("swapaxes", axis1, ndim))
 
 
-@numpy_keywords
-def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
-    """Cut one dimension into several. One of their sizes may be -1."""
-    (skipped, size), given = skip_to("unflatten", input, dim), integers("unflatten", "sizes", sizes)
+@remembered
+def _unflattened(spec: Spec, dim: int, sizes: Sequence[int]) -> tuple[int, ...]:
+    size, given = _length("unflatten", spec, dim), integers("unflatten", "sizes", sizes)
     known = math.prod(length for length in given if length != -1)
     parts = [size // known if length == -1 and known else length for length in given]
     if given.count(-1) > 1 or min(parts, default=-1) < 0 or math.prod(parts) != size:
         raise RuntimeError(f"unflatten: sizes {list(given)} do not multiply to the {size} of dimension {dim}")
-    return input.view((*input.shape[: len(skipped)], *parts, *input.shape[len(skipped) + 1 :]))
+    dim = dimension("unflatten", dim, spec.ndim)
+    return *spec.shape[:dim], *parts, *spec.shape[dim + 1 :]
+
+
+@numpy_keywords
+def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    """Cut one dimension into several. One of their sizes may be -1."""
+    return apply(VIEW, (input,), (_unflattened(require_tensor("unflatten", input), dim, sizes),))
 
 
 def ravel(input: Tensor) -> Tensor:
@@ -119,6 +158,7 @@ def ravel(input: Tensor) -> Tensor:
     return input.contiguous().view(-1)
 
 
+@remembered
 def _common_shape(op: str, shapes: Sequence[Sequence[int]]) -> Size:
     try:
         return Size(layout.broadcast_shapes(*shapes))
