@@ -13,12 +13,15 @@ from typing import Any, NamedTuple
 
 from minitensor_kernels import expression, layout, pooling, slabs, teams
 from minitensor_kernels.attention import Problem, TiledAttention
+from minitensor_kernels.bags import Bags
 from minitensor_kernels.dtypes import ITEMSIZE, is_half
 from minitensor_kernels.epilogue import PLAIN, Epilogue, Moments
 from minitensor_kernels.expression import Buffer, Expr, Late, Number
 from minitensor_kernels.operands import Assignments, Fold, identity, steps_of
 from minitensor_kernels.ordering import Ranking
 from minitensor_kernels.quantized import Cells, Quantized, add_product_by_panels
+from minitensor_kernels.resampling import Filter
+from minitensor_kernels.sampling import Sampling
 from minitensor_kernels.scanning import Combine
 from minitensor_kernels.window import Window
 
@@ -371,6 +374,19 @@ class Plan(ABC):
         `how` is "set", "add", "mul", "maximum", "minimum", or "set_unordered" if it does not matter which of several
         writes stays. In half precision, each place is rounded only once.
         """
+
+    @abstractmethod
+    def sum_bags(self, job: Bags) -> None: ...
+
+    @abstractmethod
+    def resample(self, out: Buffer, x: Buffer, steps: Sequence[float | None], how: Filter, is_transposed: bool) -> None:
+        """Resize the last dimensions, each by its step from one output to the next, unless that is None.
+
+        `out` has no gaps. With `is_transposed`, it gets the gradient of resizing its own shape to x's.
+        """
+
+    @abstractmethod
+    def sample(self, job: Sampling) -> None: ...
 
     def rank(
         self, indices: Buffer, x: Buffer, dim: int, largest: bool, first: int = 0, values: Buffer | None = None

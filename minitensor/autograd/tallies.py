@@ -14,10 +14,10 @@ from minitensor.core.tensor import Tensor
 from minitensor.core.views import SHORTCUT
 from minitensor.ops.nn.embedding import EMBEDDING
 from minitensor.ops.tensor.indexing import GATHER, SLICE
-from minitensor.ops.tensor.lookup import INDEX_PUT_, INDEX_SELECT, TAKE
+from minitensor.ops.tensor.lookup import INDEX_PUT_, INDEX_SELECT, TAKE, TAKE_ELEMENTS
 from minitensor.ops.tensor.scatter import SCATTER_
 
-PARTS = {SLICE, GATHER, INDEX_SELECT, TAKE, EMBEDDING}
+PARTS = {SLICE, GATHER, INDEX_SELECT, TAKE, TAKE_ELEMENTS, EMBEDDING}
 
 
 def is_slice(node: Node) -> bool:
@@ -36,7 +36,7 @@ def add_part(whole: Tensor, node: OpNode, gradient: Tensor) -> None:
         return
     assert node.saved
     index = node.saved["index"].unpack(node, "index")
-    if node.op is TAKE:
+    if node.op in (TAKE, TAKE_ELEMENTS):
         _add_at(whole, index, gradient, TAKE, INDEX_PUT_, node.attrs, index.numel() > 1)
     elif node.op is INDEX_SELECT:
         _add_at(whole, index, gradient, TAKE, INDEX_PUT_, (*node.attrs, 1), index.numel() > 1)

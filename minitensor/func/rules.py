@@ -186,10 +186,11 @@ _NAMES: list[tuple[Rule, str]] = [
     (_embedding, "embedding"),
     (_merging("weight bias"), "conv2d conv2d_input_grad conv_transpose2d"),
     (_merging(), "max_pool2d max_pool2d_grad avg_pool2d avg_pool2d_grad"),
+    (_merging(), "grid_sample grid_sample_input_grad grid_sample_grid_grad"),
     (_product, "matmul mm bmm mv dot"),
     (_linear, "linear"),
     (_stack, "stack"),
-    (_take, "take"),
+    (_take, "take take_elements"),
     (_index_select, "index_select"),
     (_put, "index_put index_put_ index_copy index_copy_ index_add index_add_ index_fill index_fill_"),
 ]

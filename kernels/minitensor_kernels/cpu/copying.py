@@ -4,7 +4,8 @@ The work is cut into rounds. Pieces that lie between one another each give the s
 line of the result is finished while it is still in the cache.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from llvmlite import ir
 
@@ -19,6 +20,8 @@ from minitensor_kernels.operands import Assignments, Loop
 
 _ROUND_BYTES, _LEAST_SHARE_BYTES = 1 << 15, 1 << 12
 _WIDE, _LARGE = 16, 1 << 12  # with such rows and so many elements, `map` reads a strided source faster
+_NARROW = 8
+_LONG_BYTES = 1 << 13  # from which the C library's copy is the quicker
 _PIECE_WORDS = 5  # before its loops
 
 
@@ -42,7 +45,11 @@ def copy_bytes(code: Code, out: Value, source: Value, count: Value) -> None:
                 if size > 1:
                     by_moves_of(size // 2)
 
-    by_moves_of(target.host().vector_bytes)
+    with code.either(count >= _LONG_BYTES) as (is_long, is_short):
+        with is_long:
+            code.call("memcpy", out, source, count)
+        with is_short:
+            by_moves_of(target.host().vector_bytes)
 
 
 def _loops_of_copy(out: Buffer, source: Expr | float) -> list[Loop] | None:
@@ -84,43 +91,54 @@ def add_copies(plan: StagedPlan, many: Sequence[Assignments]) -> list[Assignment
     return others
 
 
-def _copy_run(code: Code, item: int, out: Value, source: Value, steps: Sequence[Value], count: Value) -> None:
-    dtype, lanes = f"uint{8 * item}", target.host().vector_bytes // item
-    is_dense = steps[0] == item
-    with code.either(is_dense & (steps[1] == item)) as (consecutive, otherwise):
-        with consecutive:
-            copy_bytes(code, out, source, count * item)
-        with otherwise, code.either(is_dense & (steps[1] == 0) & (count >= lanes)) as (uniform, strided):
-            with uniform:
-                value = code.load(source, dtype).splat(lanes)
-                with code.loop(0, count - lanes, lanes) as index:
-                    code.store(out + index * item, value)
-                code.store(out + (count - lanes) * item, value)
-            with strided, code.loop(0, count) as index:
-                code.store(out + index * steps[0], code.load(source + index * steps[1], dtype))
+def _copy_rows(
+    code: Code,
+    item: int,
+    corners: Sequence[Value],
+    down: Sequence[Value],
+    along: Sequence[Value],
+    rows: Value,
+    width: Value,
+) -> None:
+    dtype, lanes, is_dense = f"uint{8 * item}", target.host().vector_bytes // item, along[0] == item
+
+    @contextmanager
+    def each_row() -> Iterator[list[Value]]:
+        with code.loop(0, rows) as row:
+            yield [corner + row * step for corner, step in zip(corners, down, strict=True)]
+
+    is_copy, is_fill = is_dense & (along[1] == item), is_dense & (along[1] == 0) & (width >= lanes)
+    with code.when(is_copy), each_row() as (out, source):
+        copy_bytes(code, out, source, width * item)
+    with code.when(is_fill), each_row() as (out, source):
+        value = code.load(source, dtype).splat(lanes)
+        with code.loop(0, width - lanes, lanes) as column:
+            code.store(out + column * item, value)
+        code.store(out + (width - lanes) * item, value)
+    with code.when(~is_copy & ~is_fill):
+        loops = [rows, *down], [width, *along]
+        is_narrow = (width < _NARROW) & (rows > width)  # and then the rows make the inner loop
+        outer, inner = ([emit.select(is_narrow, b, a) for a, b in zip(*x, strict=True)] for x in (loops, loops[::-1]))
+        with code.loop(0, outer[0]) as i, code.loop(0, inner[0]) as j:
+            out, source = (corner + i * a + j * b for corner, a, b in zip(corners, outer[1:], inner[1:], strict=True))
+            code.store(out, code.load(source, dtype))
 
 
 def _copy_share(code: Code, item: int, piece: Value, depth: Value, first: Value, end: Value) -> None:
-    """A piece's elements from `first` up to `end`, in the order of its loops."""
+    """A piece's elements from `first` up to `end`, in the order of its loops: whole rows, or a part of one."""
     starts, table = code.words(piece + 8 * 3, 2), piece + 8 * _PIECE_WORDS
-    width, *column_steps = code.words(table, 3)
-    height, *row_steps = code.words(table + 8 * 3, 3)
-    left, column = code.variable(end - first), code.variable(first % width)
-    row, plane = code.variable(first // width % height), code.variable(first // width // height)
-    with code.as_long_as(lambda: left.value > 0):
-        corners = operands.locate(code, starts, table + 8 * 6, depth - 2, plane.value)
-        with code.as_long_as(lambda: (left.value > 0) & (row.value < height)):
-            count = emit.least(width - column.value, left.value)
-            out, source = (
-                corner + row.value * down + column.value * along
-                for corner, down, along in zip(corners, row_steps, column_steps, strict=True)
-            )
-            _copy_run(code, item, out, source, column_steps, count)
-            left.value -= count
-            row.value += 1
-            column.value = code.value(0)
-        row.value = code.value(0)
-        plane.value += 1
+    width, *along = code.words(table, 3)
+    height, *down = code.words(table + 8 * 3, 3)
+    line, column = code.variable(first // width), code.variable(first % width)
+    last_line, last_column = end // width, end % width
+    with code.as_long_as(lambda: line.value * width + column.value < end):
+        row, is_last = line.value % height, line.value == last_line
+        corners = operands.locate(code, starts, table + 8 * 6, depth - 2, line.value // height)
+        corners = [corner + row * a + column.value * b for corner, a, b in zip(corners, down, along, strict=True)]
+        rows = emit.select(is_last | (column.value > 0), 1, emit.least(height - row, last_line - line.value))
+        _copy_rows(code, item, corners, down, along, rows, emit.select(is_last, last_column, width) - column.value)
+        line.value += rows
+        column.value = code.value(0)
 
 
 def build(item: int) -> ir.Module:

@@ -13,8 +13,7 @@ from llvmlite import ir
 
 from minitensor_kernels import emit, layout, scalar
 from minitensor_kernels.cache import Kernel
-from minitensor_kernels.cpu import operands, target
-from minitensor_kernels.cpu.compiler import ENTRY
+from minitensor_kernels.cpu import operands, target, vectors
 from minitensor_kernels.cpu.copying import copy_bytes
 from minitensor_kernels.cpu.stage import StagedPlan
 from minitensor_kernels.dtypes import ITEMSIZE, is_half, widened
@@ -26,9 +25,10 @@ from minitensor_kernels.plan import FAULT
 _LINE = 64  # bytes
 _TILE = 1 << 12  # elements in a task that may be cut anywhere
 _STRIP = 256  # columns of a task whose elements each have an index, so that what they point into stays in the cache
+_NARROW_STRIP = 32  # where each column points into lines of its own
 _WIDE_BYTES = 1 << 11  # of a thread's share of a row, below which threads share out the places instead
 _BATCH, _AHEAD, _AHEAD_BYTES = 128, 8, 512  # rows that are listed at once; rows ahead, and bytes of each, to prefetch
-_VECTORS_AT_ONCE = 4
+_VECTORS_AT_ONCE, _RUN = 4, 8  # of a row; elements for each line that is prefetched
 _ONCE: Loop = 1, (0, 0, 0)
 
 
@@ -90,7 +90,9 @@ def add_unordered(
     loops = layout.coalesce(index.shape, steps, order)
     loops = [_ONCE] * (2 - len(loops)) + loops
     width, (_, indexed_step, _) = loops[-1]
-    columns = min(width, _STRIP if indexed_step and not _are_runs(loops[-1], listed.itemsize) else _TILE)
+    columns = min(width, 4 * _TILE)
+    if indexed_step and not _are_runs(loops[-1], listed.itemsize):
+        columns = min(width, _STRIP if indexed_step < _LINE else _NARROW_STRIP)
     buffers = listed, indexed, index
     tasks, arguments = _arguments(buffers, dim, wraps, loops, (4 * _TILE // columns, columns), 1)
     _add_stage(plan, how, buffers, loops[-1], arguments, tasks)
@@ -183,7 +185,7 @@ class _Lookup:
 
 @contextmanager
 def _kernel(module: ir.Module, index_dtype: str) -> Iterator[tuple[Code, _Lookup, Value, Value]]:
-    with emit.function(module, ENTRY, 3) as (code, (args, part, parts)):
+    with vectors.kernel(module) as (code, (args, part, parts)):
         yield code, _Lookup(code, args, index_dtype), part, parts
 
 
@@ -199,17 +201,28 @@ def _visit(code: Code, how: str, dtypes: Sequence[str], listed: Value, indexed: 
 
 
 def build_elements(how: str, listed_dtype: str, indexed_dtype: str, index_dtype: str) -> ir.Module:
-    """One element at a time, which the processor's own gathers do not beat."""
-    module = ir.Module()
+    """With scalar loads, which the processor's own gathers do not beat.
+
+    Scattered reads of a row give the processor nothing to foresee, so the next row is fetched meanwhile.
+    """
+    module, dtypes, items = ir.Module(), (listed_dtype, indexed_dtype), (ITEMSIZE[listed_dtype], ITEMSIZE[index_dtype])
     with _kernel(module, index_dtype) as (code, lookup, part, parts):
-        job = lookup.job
+        job, (listed_step, indexed_step, index_step) = lookup.job, lookup.column_steps
+        is_dense = (listed_step == items[0]) & (index_step == items[1]) & (indexed_step == 0)
+        row_bytes = emit.select(job.limit * job.jump < 2 * _LINE // _RUN * lookup.width, job.limit * job.jump, 0)
         with code.loop(job.tasks * part // parts, job.tasks * (part + 1) // parts) as task:
             corners, top, bottom, columns = lookup.tile(task)
+            in_runs = emit.select(is_dense, columns & -_RUN, 0)
             with code.loop(top, bottom) as row:
-                starts = lookup.in_row(corners, row)
-                with code.loop(0, columns) as column:
-                    listed, indexed, index = (x + column * y for x, y in zip(starts, lookup.column_steps, strict=True))
-                    _visit(code, how, (listed_dtype, indexed_dtype), listed, indexed + lookup.place(index) * job.jump)
+                listed, indexed, index = lookup.in_row(corners, row)
+                with code.loop(0, in_runs, _RUN) as first:
+                    code.prefetch(indexed + lookup.row_steps[1] + emit.least(first * (_LINE // _RUN), row_bytes))
+                    for column in (first + lane for lane in range(_RUN)):
+                        target = indexed + lookup.place(index + column * items[1]) * job.jump
+                        _visit(code, how, dtypes, listed + column * items[0], target)
+                with code.loop(in_runs, columns) as column:
+                    target = indexed + column * indexed_step + lookup.place(index + column * index_step) * job.jump
+                    _visit(code, how, dtypes, listed + column * listed_step, target)
     return module
 
 

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from minitensor_kernels.attention import Problem
+from minitensor_kernels.bags import Bags
 from minitensor_kernels.cpu import (
+    bags,
     convolution_choice,
     copying,
     few_rows,
@@ -14,6 +16,8 @@ from minitensor_kernels.cpu import (
     pooling,
     quantized,
     ranking,
+    resampling,
+    sampling,
     scan,
     searching,
     small_products,
@@ -31,6 +35,8 @@ from minitensor_kernels.ordering import Ranking
 from minitensor_kernels.plan import Launch, Multiplier
 from minitensor_kernels.pooling import Pool
 from minitensor_kernels.quantized import Cells, Quantized
+from minitensor_kernels.resampling import Filter, Resampler
+from minitensor_kernels.sampling import Sampling
 from minitensor_kernels.scanning import Combine, Scan
 from minitensor_kernels.teams import Job
 from minitensor_kernels.window import Window
@@ -132,6 +138,15 @@ class CpuPlan(RowFolding):
 
     def scatter(self, out: Buffer, source: Buffer, index: Buffer, dim: int, how: str, wraps: bool = False) -> None:
         indexing.add_scatter(self, how, source, out, index, dim, wraps)
+
+    def sum_bags(self, job: Bags) -> None:
+        bags.add_bags(self, job)
+
+    def resample(self, out: Buffer, x: Buffer, steps: Sequence[float | None], how: Filter, is_transposed: bool) -> None:
+        Resampler(self, resampling.add_records, resampling.add_job).resample(out, x, steps, how, is_transposed)
+
+    def sample(self, job: Sampling) -> None:
+        sampling.add_sampling(self, job)
 
     def _add_rank(self, job: Ranking) -> None:
         ranking.add_rank(self, job)

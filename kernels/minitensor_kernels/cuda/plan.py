@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from minitensor_kernels.attention import Problem
+from minitensor_kernels.bags import Bags
 from minitensor_kernels.cuda import (
+    bags,
     depthwise,
     few_rows,
     grouped,
@@ -14,7 +16,9 @@ from minitensor_kernels.cuda import (
     quantized,
     ranking,
     reduction,
+    resampling,
     rows,
+    sampling,
     scan,
     searching,
     teams,
@@ -33,8 +37,10 @@ from minitensor_kernels.operands import Assignments, Fold
 from minitensor_kernels.ordering import Ranking
 from minitensor_kernels.pooling import Pool
 from minitensor_kernels.quantized import Cells, Quantized
+from minitensor_kernels.resampling import Filter, Resampler
 from minitensor_kernels.row_job import RowPlan
 from minitensor_kernels.rows import Rows, with_totals_stored
+from minitensor_kernels.sampling import Sampling
 from minitensor_kernels.scanning import Combine, Scan
 from minitensor_kernels.teams import Job
 from minitensor_kernels.window import Window, phases
@@ -224,6 +230,15 @@ class CudaPlan(GridPlan, RowPlan):
 
     def scatter(self, out: Buffer, source: Buffer, index: Buffer, dim: int, how: str, wraps: bool = False) -> None:
         indexing.add_scatter(self, how, source, out, index, dim, wraps)
+
+    def sum_bags(self, job: Bags) -> None:
+        bags.add_bags(self, job)
+
+    def resample(self, out: Buffer, x: Buffer, steps: Sequence[float | None], how: Filter, is_transposed: bool) -> None:
+        Resampler(self, resampling.add_records, resampling.add_job).resample(out, x, steps, how, is_transposed)
+
+    def sample(self, job: Sampling) -> None:
+        sampling.add_sampling(self, job)
 
     def _add_rank(self, job: Ranking) -> None:
         ranking.add_rank(self, job)

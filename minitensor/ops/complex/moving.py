@@ -130,7 +130,7 @@ def _gather(op: Op, x: Tensor, index: Tensor, dim: int) -> Tensor:
     return result_from(apply(op, (view_as_real(x), _for_each_part(index)), (dim,)))
 
 
-@lowers("take", "index_select", "masked_scatter")
+@lowers("take", "take_elements", "index_select", "masked_scatter")
 def _take(op: Op, x: Tensor, index: Tensor, *span: int) -> Tensor:
     return result_from(apply(op, (view_as_real(x), index), span))
 

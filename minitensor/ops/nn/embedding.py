@@ -1,20 +1,22 @@
 """From labels to vectors."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from minitensor.base import dtypes, mode
 from minitensor.base.op import Op
 from minitensor.base.spec import Spec, integer
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
-from minitensor.ops.common.assertions import _check_tensor_all_with
 from minitensor.ops.common.pointwise import floating_input, widen
 from minitensor.ops.math.comparison import where
+from minitensor.ops.nn.padding import pad
 from minitensor.ops.selection.unique import searchsorted
-from minitensor.ops.tensor.creation import arange
+from minitensor.ops.tensor.creation import ARANGE, arange
 from minitensor.ops.tensor.indexing import require_indices
-from minitensor.ops.tensor.joining import cat
 from minitensor.ops.tensor.lookup import INDEX_ADD_, INDEX_PUT_, check_range, infer_take, take_slices
+from minitensor_kernels import expression
+from minitensor_kernels.bags import Bags
 from minitensor_kernels.expression import Buffer, position
 from minitensor_kernels.plan import Plan
 
@@ -63,6 +65,13 @@ def _limit_norms(weight: Tensor, index: Tensor, limit: float, power: float) -> N
     apply(INDEX_PUT_, (weight, index, shrunk.to(weight.dtype)), (0, 1, "set"))
 
 
+def _check_table(op: str, weight: Tensor, sparse: bool) -> None:
+    if require_tensor(op, weight, "weight").ndim != 2:
+        raise RuntimeError(f"{op}: the weight must be a matrix, not of shape {list(weight.shape)}")
+    if sparse:
+        raise NotImplementedError(f"{op}: sparse=True is not supported; gradients are always dense")
+
+
 def embedding(
     input: Tensor,
     weight: Tensor,
@@ -77,21 +86,47 @@ def embedding(
     With `max_norm`, the rows that are read are first shrunk to that norm, in place.
     """
     require_tensor("embedding", input)
-    if require_tensor("embedding", weight, "weight").ndim != 2:
-        raise RuntimeError(f"embedding: the weight must be a matrix, not of shape {list(weight.shape)}")
-    if sparse:
-        raise NotImplementedError("embedding: sparse=True is not supported; gradients are always dense")
+    _check_table("embedding", weight, sparse)
     padding = None if padding_idx is None else padding_row("embedding", padding_idx, len(weight))
     if max_norm is not None:
         _limit_norms(weight.detach(), input, max_norm, norm_type)
     return apply(EMBEDDING, (weight, input), (padding, bool(scale_grad_by_freq)))
 
 
-def _bags_of(input: Tensor, offsets: Tensor | None, include_last_offset: bool) -> tuple[Tensor, int]:
-    """The bag of each index, and how many bags there are. An index that is in none gets that number."""
-    op, places = "embedding_bag", arange(input.numel(), device=input.device)
+def _infer_bounds(offsets: Spec, length: int, include_last: bool) -> Spec:
+    return offsets.like((offsets.numel + (not include_last),), dtypes.int64)
+
+
+def _bounds(plan: Plan, out: Buffer, offsets: Buffer, length: int, include_last: bool) -> None:
+    count = offsets.numel
+    plan.map({out: length})
+    if count:
+        plan.map({out.slice(0, 0, count): offsets})
+        check_range(plan, out.slice(0, 0, 1), 1)
+        starts, ends = out.slice(0, 0, count - 1), out.slice(0, 1, count - 1)
+        check_range(plan, plan.compute(expression.where(starts <= ends, ends, -1), ends.shape), length + 1)
+
+
+def _bad_offset(value: int, offsets: Spec, length: int, include_last: bool) -> Exception:
+    found = "some fall" if value == -1 else f"one is {value}"
+    return RuntimeError(f"embedding_bag: offsets must rise from 0 to at most {length}, but {found}")
+
+
+# Where each bag starts, and where the last one ends.
+BAG_BOUNDS = Op(
+    "bag_bounds",
+    "offsets",
+    _infer_bounds,
+    _bounds,
+    attrs="length include_last",
+    fault=_bad_offset,
+)
+
+
+def _bounds_of(input: Tensor, offsets: Tensor | None, include_last_offset: bool) -> Tensor:
+    op = "embedding_bag"
     if input.ndim == 2 and offsets is None:
-        return places // max(input.shape[1], 1), len(input)
+        return apply(ARANGE, (0, input.shape[1]), (input._spec.like((len(input) + 1,), dtypes.int64),))
     if input.ndim != 1 or offsets is None or require_tensor(op, offsets, "offsets").ndim != 1:
         raise ValueError(
             f"{op}: expected a matrix of indices with no offsets, or a vector of each; got shape {list(input.shape)}"
@@ -99,12 +134,67 @@ def _bags_of(input: Tensor, offsets: Tensor | None, include_last_offset: bool) -
     require_indices(offsets._spec, f"{op}: ")
     if len(offsets) < include_last_offset:
         raise RuntimeError(f"{op}: include_last_offset needs at least one offset")
-    _check_tensor_all_with(
-        RuntimeError,
-        (offsets[:1] == 0).all() & (offsets[:-1] <= offsets[1:]).all() & (offsets <= len(input)).all(),
-        lambda: f"{op}: offsets must rise from 0 to at most {len(input)}, got {offsets.tolist()}",
-    )
-    return searchsorted(offsets[1:].long(), places, right=True), len(offsets) - include_last_offset
+    return apply(BAG_BOUNDS, (offsets,), (len(input), bool(include_last_offset)))
+
+
+def _bag_of_each(index: Tensor, bounds: Tensor, padding: int | None) -> Tensor:
+    """An index that is in no bag gets the number of bags."""
+    bags = searchsorted(bounds[1:], arange(len(index), device=index.device), right=True)
+    return bags if padding is None else where(index == padding, len(bounds) - 1, bags)
+
+
+def _infer_bags(weight: Spec, index: Spec, bounds: Spec, *rest: object) -> Spec:
+    require_indices(index)
+    return weight.like((bounds.numel - 1, weight.shape[1]))
+
+
+def _sum_bags(
+    plan: Plan, out: Buffer, weight: Buffer, index: Buffer, bounds: Buffer, shares: Buffer | None, *attrs: Any
+) -> None:
+    averages, padding, _ = attrs
+    if out.numel:
+        table = weight if weight.strides[1] == 1 else plan.dense(weight)
+        shares = shares and plan.dense(shares)
+        plan.sum_bags(Bags(out, table, plan.dense(index), plan.dense(bounds), shares, averages, padding))
+
+
+def _shared_out(g: Tensor, index: Tensor, bounds: Tensor, averages: bool, padding: int | None) -> Tensor:
+    """For each index, the gradient of its row."""
+    bags, g = _bag_of_each(index, bounds, padding), pad(widen(g), (0, 0, 0, 1))
+    if averages:
+        g = g / apply(INDEX_ADD_, (bounds.new_zeros(len(bounds)), bags, 1), (0, 1, "add")).clamp(min=1)[:, None]
+    return g.index_select(0, bags)
+
+
+def _table_grad(
+    g: Tensor,
+    index: Tensor,
+    bounds: Tensor,
+    shares: Tensor | None,
+    specs: Sequence[Spec],
+    averages: bool,
+    padding: int | None,
+    by_frequency: bool,
+) -> Tensor:
+    terms = _shared_out(g, index, bounds, averages, padding)
+    return _weight_grad(terms if shares is None else terms * shares[:, None], index, specs, None, by_frequency)
+
+
+def _shares_grad(g: Tensor, weight: Tensor, index: Tensor, bounds: Tensor, padding: int | None) -> Tensor:
+    return (_shared_out(g, index, bounds, False, padding) * apply(EMBEDDING, (weight, index), (padding, False))).sum(1)
+
+
+EMBEDDING_BAG = Op(
+    "embedding_bag",
+    "weight index bounds shares",
+    _infer_bags,
+    _sum_bags,
+    {"weight": _table_grad, "shares": _shares_grad},
+    attrs="averages padding by_frequency",
+    optional="shares",
+    fault=_bad_row,
+    cost=lambda outputs, specs, *rest: outputs[0].shape[1] * (outputs[0].shape[0] + specs[1].numel),
+)
 
 
 def _first_maxima(rows: Tensor, bags: Tensor, count: int) -> Tensor:
@@ -142,18 +232,17 @@ def embedding_bag(
         raise NotImplementedError(f"{op}: per_sample_weights needs mode='sum', not {mode!r}")
     if shares is not None and require_tensor(op, shares, "per_sample_weights").shape != input.shape:
         raise ValueError(f"{op}: per_sample_weights has shape {list(shares.shape)}, but the input {list(input.shape)}")
-    (bags, count), index = _bags_of(input, offsets, include_last_offset), input.flatten()
-    rows = widen(embedding(index, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse))
-    if padding_idx is not None:
-        bags = where(index == padding_idx % len(weight), count, bags)
+    _check_table(op, weight, sparse)
+    bounds, index = _bounds_of(input, offsets, include_last_offset), input.flatten()
+    padding = padding_row(op, padding_idx, len(weight))
     if mode == "max":
-        places = _first_maxima(rows.detach(), bags, count + 1)[:count]
-        return cat([rows, rows.new_zeros(1, rows.shape[1])]).gather(0, places).to(weight.dtype)
-    rows = rows if shares is None else rows * shares.reshape(-1, 1).to(rows.dtype)
-    totals = rows.new_zeros(count + 1, rows.shape[1]).index_add_(0, bags, rows)
-    if mode == "mean":
-        totals = totals / bags.new_zeros(count + 1).index_add_(0, bags, bags.new_ones(len(bags))).clamp(min=1)[:, None]
-    return totals[:count].to(weight.dtype, copy=True)
+        rows, count = widen(embedding(index, weight, padding, max_norm, norm_type, scale_grad_by_freq)), len(bounds) - 1
+        places = _first_maxima(rows.detach(), _bag_of_each(index, bounds, padding), count + 1)[:count]
+        return pad(rows, (0, 0, 0, 1)).gather(0, places).to(weight.dtype)
+    if max_norm is not None:
+        _limit_norms(weight.detach(), index, max_norm, norm_type)
+    shares = None if shares is None else shares.flatten().to(dtypes.widened(weight.dtype))
+    return apply(EMBEDDING_BAG, (weight, index, bounds, shares), (mode == "mean", padding, bool(scale_grad_by_freq)))
 
 
 def _one_hot(plan: Plan, out: Buffer, labels: Buffer, classes: int) -> None:

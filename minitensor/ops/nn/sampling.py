@@ -1,65 +1,95 @@
-"""Reading images and volumes between their pixels. An output is a weighted sum of taps, which `gather` fetches."""
+"""Reading images and volumes between their pixels.
 
-import itertools
-from collections.abc import Sequence
+The three ops are linear in the images and in the samples, and each may differentiate its weights by the grid any
+number of times. So they are all one another's gradients.
+"""
 
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from minitensor.base import dtypes
 from minitensor.base import mode as modes
-from minitensor.base.spec import integers
+from minitensor.base.op import Op, Order
+from minitensor.base.spec import Spec, integers
+from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
 from minitensor.ops.common.pointwise import floating_input, widen
-from minitensor.ops.math.comparison import where
-from minitensor.ops.nn.interpolation import cubic
 from minitensor.ops.tensor.creation import arange
+from minitensor_kernels.expression import Buffer
+from minitensor_kernels.plan import Plan
+from minitensor_kernels.sampling import Reading, Sampling
 
 MODES, PADDINGS = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
 
-# Along one axis: the pixel to read, whether it is on the image if that is in doubt, and its weight unless that is 1.
-_Tap = tuple[Tensor, Tensor | None, Tensor | None]
+How = tuple[Any, ...]  # the fields of a `Reading`
 
 
-def _reflected(places: Tensor, low: float, high: float) -> Tensor:
-    if low == high:
-        return places * 0
-    distance, span = (places - low).abs(), high - low
-    rest = distance.fmod(span)
-    return where((distance / span).floor().fmod(2) == 0, rest + low, span - rest + low)
+def _describe(plan: Plan, kind: str, x: Buffer, samples: Buffer, grid: Buffer, slopes: Buffer | None, how: How) -> None:
+    if samples.numel:
+        plan.sample(Sampling(kind, x, samples, plan.widened(grid), slopes, Reading(*how)))
+    else:
+        plan.map({slopes or (x if kind == "input_grad" else samples): 0})
 
 
-def _padded(places: Tensor, size: int, padding: str, align_corners: bool) -> Tensor:
-    """The places that stand in for those off the image. On the very edge they have no slope."""
-    if padding == "zeros":
-        return places
-    if padding == "reflection":
-        places = _reflected(places, 0, size - 1) if align_corners else _reflected(places, -0.5, size - 0.5)
-    return where(places > 0, where(places < size - 1, places, size - 1), 0)
+def _grid_grad(plan: Plan, out: Buffer, x: Buffer, g: Buffer, grid: Buffer, how: How) -> None:
+    with plan.narrowing(out) as slopes:
+        _describe(plan, "grid_grad", x, g, grid, slopes, how)
 
 
-def _taps(coordinates: Tensor, size: int, mode: str, padding: str, align_corners: bool) -> list[_Tap]:
-    def tap(pixel: Tensor, weight: Tensor | None) -> _Tap:
-        if padding != "zeros":
-            return pixel.clamp(max=size - 1).long(), None, weight
-        is_inside = (pixel >= 0) & (pixel < size)
-        return where(is_inside, pixel, 0).long(), is_inside, weight
-
-    places = (coordinates + 1) * ((size - 1) / 2) if align_corners else (coordinates + 1) * (size / 2) - 0.5
-    if mode == "bicubic":
-        before = places.detach().floor()
-        return [
-            tap(_padded(before + step, size, padding, align_corners), cubic((places - before - step).abs(), -0.75))
-            for step in range(-1, 3)
-        ]
-    places = _padded(places, size, padding, align_corners)
-    if mode == "nearest":
-        return [tap(places.detach().round(), None)]
-    before = places.detach().floor()
-    beyond = places - before
-    return [tap(before, 1 - beyond), tap(before + 1, beyond)]
+def _over_axes(g: Tensor, how: How, term: Callable[[Tensor, How], Tensor]) -> Tensor:
+    """The sum of a term for each coordinate's part of `g`, with the weights differentiated once more by it."""
+    terms = (term(part, tuple(Reading(*how).derived(axis))) for axis, part in enumerate(g.unbind(-1)))
+    return sum(terms, next(terms))
 
 
-def _joined(outer: _Tap, inner: _Tap, size: int) -> _Tap:
-    """The tap of two axes, the inner of which has this size."""
-    both = [None if a is None or b is None else a * b for a, b in zip(outer[1:], inner[1:], strict=True)]
-    return outer[0] * size + inner[0], both[0], both[1]
+def _spread(samples: Tensor, grid: Tensor, x: Spec, how: How) -> Tensor:
+    return apply(INPUT_GRAD, (samples, grid), (x.shape[2:], how))
+
+
+GRID_SAMPLE: Op = Op(
+    "grid_sample",
+    "x grid",
+    lambda x, grid, how: x.like((*x.shape[:2], *grid.shape[1:-1])),
+    lambda plan, out, x, grid, how: _describe(plan, "forward", x, out, grid, None, how),
+    {
+        "x": lambda g, grid, specs, how: _spread(g, grid, specs[0], how),
+        "grid": lambda g, x, grid, how: apply(GRID_GRAD, (x, g, grid), (how,)),
+    },
+    attrs="how",
+    order=Order.KEEP,
+)
+INPUT_GRAD: Op = Op(
+    "grid_sample_input_grad",
+    "samples grid",
+    lambda samples, grid, sizes, how: samples.like((*samples.shape[:2], *sizes)),
+    lambda plan, out, samples, grid, sizes, how: _describe(plan, "input_grad", out, samples, grid, None, how),
+    {
+        "samples": lambda g, grid, how: apply(GRID_SAMPLE, (g, grid), (how,)),
+        "grid": lambda g, samples, grid, how: apply(GRID_GRAD, (g, samples, grid), (how,)),
+    },
+    attrs="sizes how",
+    order=Order.KEEP,
+)
+GRID_GRAD: Op = Op(
+    "grid_sample_grid_grad",
+    "x samples grid",
+    lambda x, samples, grid, how: grid.like(),
+    _grid_grad,
+    {
+        "x": lambda g, samples, grid, specs, how: _over_axes(
+            g, how, lambda part, how: _spread(part[:, None] * samples, grid, specs[0], how)
+        ),
+        "samples": lambda g, x, grid, how: _over_axes(
+            g, how, lambda part, how: part[:, None] * apply(GRID_SAMPLE, (x, grid), (how,))
+        ),
+        "grid": lambda g, x, samples, grid, how: _over_axes(
+            g, how, lambda part, how: part[..., None] * apply(GRID_GRAD, (x, samples, grid), (how,))
+        ),
+    },
+    attrs="how",
+    order=Order.ANY,
+)
 
 
 def _check_sampling(input: Tensor, grid: Tensor, mode: str, padding_mode: str) -> None:
@@ -74,6 +104,8 @@ def _check_sampling(input: Tensor, grid: Tensor, mode: str, padding_mode: str) -
         )
     if 0 in x.shape[2:]:
         raise RuntimeError(f"grid_sample: an input of shape {list(x.shape)} has no pixels")
+    if math.prod(x.shape[2:]) >= 2**31:
+        raise RuntimeError(f"grid_sample: an input of shape {list(x.shape)} has more than 2**31 - 1 pixels")
     if mode == "bicubic" and x.ndim == 5:
         raise RuntimeError(f"grid_sample: mode 'bicubic' takes images, not volumes of shape {list(x.shape)}")
     if x.dtype is not points.dtype and not modes.is_autocasting(x.device.type):
@@ -93,25 +125,10 @@ def grid_sample(
     "bilinear", "nearest" or "bicubic", and `padding_mode` is "zeros", "border" or "reflection".
     """
     _check_sampling(input, grid, mode, padding_mode)
-    (images, channels, *sizes), counts = input.shape, grid.shape[1:-1]
-    pixels, points = widen(input).flatten(2), widen(grid).reshape(images, 1, counts.numel(), len(sizes))
-    first, *others = (
-        _taps(points[..., -1 - axis].contiguous(), size, mode, padding_mode, bool(align_corners))
-        for axis, size in enumerate(sizes)
-    )
-    for taps, size in zip(others, sizes[1:], strict=True):
-        first = [_joined(outer, inner, size) for outer, inner in itertools.product(first, taps)]
-
-    def term(places: Tensor, is_inside: Tensor | None, weight: Tensor | None) -> Tensor:
-        values = pixels.gather(2, places.expand(-1, channels, -1))
-        values = values if is_inside is None else where(is_inside, values, 0)
-        return values if weight is None else values * weight
-
-    terms = itertools.starmap(term, first)
-    total = sum(terms, next(terms)).view(images, channels, *counts)
-    if mode == "nearest" and grid.requires_grad:  # its gradient is zero, not missing
-        total = total + points[..., :0].sum()
-    return total if modes.is_autocasting(input.device.type) else total.to(input.dtype)
+    if modes.is_autocasting(input.device.type):
+        kind = dtypes.widened(dtypes.promote_types(input.dtype, grid.dtype))
+        input, grid = input.to(kind), grid.to(kind)
+    return apply(GRID_SAMPLE, (input, grid), ((mode, padding_mode, bool(align_corners), (0,) * (input.ndim - 2)),))
 
 
 def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:

@@ -119,6 +119,7 @@ def taking(name: str, fault: Callable[..., Exception]) -> Op:
 
 
 TAKE = taking("take", lambda value, x, index, dim, count: _bad_place("index", value, x, dim, count))
+TAKE_ELEMENTS = taking("take_elements", lambda value, x, index, dim, count: _bad_place("take", value, x, dim, count))
 
 
 def _infer_select(x: Spec, index: Spec, dim: int) -> Spec:
@@ -311,7 +312,9 @@ def index_fill_(input: Tensor, dim: int, index: Tensor, value: Operand) -> Tenso
 def take(input: Tensor, index: Tensor) -> Tensor:
     """The elements at these places of the flattened tensor, in the shape of `index`."""
     spec = require_tensor("take", input)
-    return apply(TAKE, (input, places("take", index, 0, spec.numel)), (0, spec.ndim))
+    require_indices(require_tensor("take", index, "index"), "take: ")
+    chosen = index if spec.is_contiguous else places("take", index, 0, spec.numel)
+    return apply(TAKE_ELEMENTS, (input, chosen), (0, spec.ndim))
 
 
 @takes_out

@@ -60,6 +60,10 @@ def stretched(x):
     return x @ np.array([np.interp(places, range(5), row) for row in np.eye(5)])
 
 
+def stretched_images(x):
+    return stretched(stretched(x).swapaxes(2, 3)).swapaxes(2, 3)
+
+
 ROWS = [
     Row(
         "layer_norm",
@@ -148,6 +152,8 @@ ROWS = [
         )
     ),
     composed("interpolate linear", stretched, (LINES,), 8, mode="linear"),
+    replace(composed("interpolate bilinear", stretched_images, (Input((N, 3, 5, 5)),), 8, mode="bilinear"), slow=True),
+    Row("interpolate nearest", functional("interpolate", None, 2), lambda x: x.repeat(2, 2).repeat(2, 3), slow=True),
 ]
 
 

@@ -1,5 +1,7 @@
 """Splits, repeats, flips, diagonals and windows."""
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -22,7 +24,18 @@ def as_strided(x):
     return np.array([[x.ravel()[1 + 2 * i + j] for j in range(4)] for i in range(3)])
 
 
+def padded(mode, numpy_mode, value=None):
+    margins, options = ((0, 0), (0, 0), (2, 0), (1, 3)), {"constant_values": value} if value else {}
+    return Row(
+        f"pad {mode}", function("pad", (1, 3, 2, 0), mode, value), lambda x: np.pad(x, margins, numpy_mode, **options)
+    )
+
+
 ROWS = [
+    padded("constant", "constant", value=1),
+    padded("reflect", "reflect"),
+    replace(padded("replicate", "edge"), slow=True),
+    replace(padded("circular", "wrap"), slow=True),
     view("split", function("split", 2, -1), lambda x: np.split(x, [2, 4], -1), result=several(3)),
     view("split sizes", function("split", [1, 0, 3], 2), lambda x: np.split(x, [1, 1], 2), result=several(3)),
     view("chunk", function("chunk", 3, 2), lambda x: np.split(x, 2, 2), result=several(2)),
@@ -75,6 +88,8 @@ ROWS = [
 ]
 
 REFUSALS = [
+    Refusal(lambda f: f.pad(ones(2, 3), (3, 0), "reflect"), RuntimeError, "pad: margins 3 and 0 .* 3 elements"),
+    Refusal(lambda f: f.pad(ones(2, 3), (-2, -2)), RuntimeError, "pad: margins -2 and -2 crop more"),
     Refusal(lambda f: ones(5).split([2, 2]), RuntimeError, r"split: .*\[2, 2\].*5"),
     Refusal(lambda f: ones(5).split(0), RuntimeError, "split: .*5.*0"),
     Refusal(lambda f: ones(5).chunk(0), RuntimeError, "chunk: .*0"),

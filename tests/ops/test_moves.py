@@ -1,0 +1,146 @@
+"""Gathers, scatters, joins and transposing copies, at sizes that take their kernels down each path."""
+
+import numpy as np
+import pytest
+
+import minitensor as flow
+from minitensor.nn import functional as F
+from tests.support import assert_close, assert_same, bits
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def values(*shape, dtype=flow.float32):
+    return flow.tensor(np.random.default_rng(shape).standard_normal(shape) * 50).to(dtype)
+
+
+def indices(limit, *shape, low=0):
+    return np.random.default_rng((limit, *shape)).integers(low, limit, shape)
+
+
+@pytest.fixture
+def repeatable(threads):
+    """Runs a function with 1, 2 and 5 threads, and gives the result on which they agree."""
+
+    def run(function):
+        results = []
+        for count in (1, 2, 5):
+            threads(count)
+            results.append(function())
+        assert bits(results[1:]) == bits(results[:1]) * 2
+        return results[0]
+
+    return run
+
+
+WIDTHS = [1, 3, 16, 37, 100, 2500]
+
+
+@pytest.mark.parametrize("dtype", [flow.float32, slow(flow.uint8), slow(flow.bfloat16), slow(flow.int64)], ids=str)
+@pytest.mark.parametrize("width", WIDTHS)
+def test_rows_are_gathered(width, dtype, repeatable):
+    x, index = values(70, width, dtype=dtype), indices(70, 200_000 // width + 1, low=-70)
+    for table in (x, x.t().contiguous().t()):
+        assert_same(repeatable(lambda: table[flow.tensor(index)]).double(), x.double().numpy()[index])  # noqa: B023
+
+
+@pytest.mark.parametrize("dtype", [flow.float32, flow.bfloat16], ids=str)
+@pytest.mark.parametrize("width", WIDTHS)
+def test_rows_are_added_in_order_and_rounded_once(width, dtype, repeatable):
+    index = indices(50, 100_000 // width + 1)
+    x, terms = values(2, 50, width, dtype=dtype), values(2, len(index), width, dtype=dtype)
+    expected = x.float().numpy().copy()
+    np.add.at(expected, (slice(None), index), terms.float().numpy())
+    for part in (slice(None), 0):
+        sums = repeatable(lambda: x[part].index_add(-2, flow.tensor(index), terms[part]))  # noqa: B023
+        assert bits([sums]) == bits([flow.tensor(expected[part]).to(dtype)])
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_the_last_write_to_a_row_stays(width, repeatable):
+    index = indices(50, 100_000 // width + 1, low=-50)
+    x, rows = values(50, width), values(len(index), width)
+    expected = x.numpy().copy()
+    expected[index] = rows.numpy()
+    assert_same(repeatable(lambda: x.index_put((flow.tensor(index),), rows)), expected)
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_elements_are_gathered_and_combined(dim, repeatable):
+    x, terms = values(7, 45, 301), values(9, 43, 299)[:7]
+    index = indices(x.shape[dim], *terms.shape)
+    places = list(np.indices(index.shape, sparse=True))
+    places[dim] = index
+    assert_same(repeatable(lambda: x.gather(dim, flow.tensor(index))), x.numpy()[tuple(places)])
+    for name, combine in (("sum", np.add), ("amax", np.maximum)):
+        expected = x.numpy().copy()
+        combine.at(expected, tuple(places), terms.numpy())
+        assert_same(repeatable(lambda: x.scatter_reduce(dim, flow.tensor(index), terms, name)), expected)  # noqa: B023
+
+
+@pytest.mark.parametrize("bad", [-6, 5])
+@pytest.mark.parametrize("width", [1, 64])
+def test_a_bad_index_among_many_is_reported(width, bad):
+    x, index = flow.zeros(5, width, dtype=flow.bfloat16), flow.tensor([1] * 5001 + [bad] + [2] * 5000)
+    with pytest.raises(IndexError, match=f"index: index {bad} .*size 5"):
+        x[index]
+    with pytest.raises(IndexError, match=f"index_add: index {bad} .*size 5"):
+        x.index_add(0, index, x[:1].repeat(len(index), 1))
+    with pytest.raises(IndexError, match=f"embedding.* index {bad} "):
+        F.embedding_bag(index.view(2, -1), x)
+
+
+@pytest.mark.parametrize("width", [3, 100])
+def test_bags(width, repeatable):
+    table, index, offsets = values(90, width), indices(90, 5000), np.sort([0, *indices(5000, 300)])
+    means = repeatable(lambda: F.embedding_bag(flow.tensor(index), table, flow.tensor(offsets), padding_idx=7))
+    bags = [table.numpy()[bag[bag != 7]] for bag in np.split(index, offsets[1:])]
+    assert_close(means, np.stack([rows.sum(0) / max(len(rows), 1) for rows in bags]), atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [flow.float32, flow.uint8, slow(flow.bfloat16), slow(flow.int64)], ids=str)
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_joins(dim, dtype, repeatable):
+    parts = [values(*np.roll([size, 211, 67], dim), dtype=dtype) for size in (1, 3, 0, 17, 2)]
+    parts[3] = parts[3].mT.contiguous().mT
+    arrays = [part.double().numpy() for part in parts]
+    assert_same(repeatable(lambda: flow.cat(parts, dim)).double(), np.concatenate(arrays, dim))
+    assert_same(repeatable(lambda: flow.stack(parts[3:4] * 3, dim + 1)).double(), np.stack(arrays[3:4] * 3, dim + 1))
+
+
+def test_more_parts_than_one_call_takes():
+    parts = [*flow.arange(600.0).view(300, 2)]
+    assert_same(flow.stack(parts, 1), flow.arange(600.0).view(300, 2).t())
+    assert_same(flow.cat(parts), flow.arange(600.0))
+    with pytest.raises(RuntimeError, match=r"stack: .*tensor 300 is \[3\]"):
+        flow.stack([*parts, flow.ones(3)])
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])
+def test_padding(mode, repeatable):
+    x, margins = values(3, 19, 41, 70).requires_grad_(), (2, 33, 1, 0, 5, 3)
+    places = np.arange(1, x.numel() + 1).reshape(x.shape)
+    places = np.pad(
+        places, [(0, 0), (5, 3), (1, 0), (2, 33)], {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
+    )
+    assert_same(repeatable(lambda: F.pad(x, margins, mode).detach()), np.append(0, x.detach().numpy())[places])
+    g = values(*places.shape)
+    dx = repeatable(lambda: flow.autograd.grad(F.pad(x, margins, mode), x, g)[0])
+    assert_close(dx.flatten(), np.bincount(places.ravel(), g.numpy().ravel())[1:], atol=1e-3)
+
+
+def test_rolls(repeatable):
+    x = values(9, 100, 131)
+    assert_same(repeatable(lambda: x.roll((1, -130, 7, 3), (0, 2, 1, 0))), np.roll(x.numpy(), (4, 7, -130), (0, 1, 2)))
+
+
+@pytest.mark.parametrize("dtype", [flow.float32, slow(flow.uint8), slow(flow.bfloat16), slow(flow.int64)], ids=str)
+@pytest.mark.parametrize(
+    "sides", [(3, 1001), (531, 70), slow((2, 9)), slow((4, 20_001)), slow((5, 77)), slow((13, 300))]
+)
+def test_transposing_copies(sides, dtype, repeatable):
+    for x in (values(61, *sides, dtype=dtype)[: 200_000 // np.prod(sides)], values(3, *sides[::-1], dtype=dtype)):
+        assert_same(repeatable(x.mT.contiguous).double(), x.double().numpy().swapaxes(1, 2))
+    assert_same(x.repeat_interleave(3, 2).double(), x.double().numpy().repeat(3, 2))
