@@ -39,6 +39,16 @@ def sort_key(x: Value, largest: Value) -> Value:
     return key ^ (-largest.to(key.dtype) & ones)
 
 
+def element_of(key: Value, largest: Value, dtype: str) -> tuple[Value, Value]:
+    """The bits that have this `sort_key`, and whether they are the only ones, as they are but for zero and NaN."""
+    bits = 8 * ITEMSIZE[dtype]
+    sign, ones = 1 << bits - 1, (1 << bits) - 1
+    key ^= -largest.to(key.dtype) & ones
+    if not is_float(dtype):
+        return (key ^ sign * is_signed(dtype)).to(f"uint{bits}"), key == key
+    return select(key < sign, sign - key | sign, key ^ sign).to(f"uint{bits}"), (key != sign) & (key != ones)
+
+
 def bisect(sequence: Value, length: Value, dtype: str, value: Value, right: Value) -> Value:
     """How many of the sorted elements at an address lie before `value`, with its equals if `right` is 1.
 

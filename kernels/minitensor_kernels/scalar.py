@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
-from minitensor_kernels import philox, transcendental
+from minitensor_kernels import philox, rejection, transcendental
 from minitensor_kernels.dtypes import ITEMSIZE, is_float, is_signed
 from minitensor_kernels.emit import Value, select
 
@@ -148,16 +148,13 @@ def _other_side(x: Value) -> Value:
     return x.code.intrinsic("sqrt", (1 - x) * (1 + x))
 
 
-def random_below(seed: Value, offset: Value, index: Value, bound: Value) -> Value:
-    return (philox.random_words(seed, offset, index)[0] % bound.to("uint64")).to("int64")
-
-
 _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _DRAWS = {
     (f"{draw.__name__}_{dtype}", dtype): partial(draw, dtype=dtype)
     for draw in (philox.uniform, philox.normal)
     for dtype in ("float32", "float64")
 }
+_REJECTIONS = {f"random_{draw.__name__}": draw for draw in (rejection.gamma, rejection.poisson, rejection.binomial)}
 
 FUNCTIONS: dict[str, Callable[..., Value]] = {
     "add": add,
@@ -211,9 +208,11 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "bitwise_xor": operator.xor,
     "bitwise_not": operator.invert,
     "where": select,
-    "random_below": random_below,
+    "random_below": philox.below,
+    **_REJECTIONS,
     **_COMPARISONS,
     **{name: draw for (name, _), draw in _DRAWS.items()},
 }
 
 RESULT_DTYPES = dict.fromkeys(_COMPARISONS, "bool") | dict(_DRAWS.keys()) | {"float64_bits": "int64"}
+RESULT_DTYPES |= dict.fromkeys(_REJECTIONS, "float64")

@@ -23,6 +23,11 @@ class _Argument(Strided):
     place: int
 
 
+def each(function: str) -> Combine:
+    """Combines states value by value, with a function of `scalar.FUNCTIONS`."""
+    return lambda earlier, later: [expression.call(function, *pair) for pair in zip(earlier, later, strict=True)]
+
+
 def has_memory(out: Buffer) -> bool:
     """An output has none if its op is fused with the next, which takes the expression of its last `map` instead."""
     return bool(out.address.operands)
@@ -52,29 +57,41 @@ class Scan(NamedTuple):
         return Scan(outputs, leaves, formulas, [tree.numbers for tree in trees], tuple(term.dtype for term in terms))
 
 
+def chosen(condition: Value, new: State, old: State) -> State:
+    return [select(condition, *pair) for pair in zip(new, old, strict=True)]
+
+
 class Steps:
     """A scan's formulas in a kernel."""
 
-    def __init__(self, formulas: Sequence[Formula], numbers: Sequence[Sequence[Value]], lanes: int = 1) -> None:
-        self._formulas, self._numbers, self._lanes = formulas, numbers, lanes
+    def __init__(
+        self,
+        evaluate: Callable[..., list[Value]],
+        formulas: Sequence[Formula],
+        numbers: Sequence[Sequence[Value]],
+        lanes: int = 1,
+    ) -> None:
+        self._evaluate, self._formulas, self._numbers, self._lanes = evaluate, formulas, numbers, lanes
 
-    def _evaluate(self, which: int, arguments: Sequence[Value]) -> list[Value]:
+    def _results(self, which: int, arguments: Sequence[Value]) -> list[Value]:
         instructions, results, places = self._formulas[which]
-        values = expression.evaluate(instructions, [arguments[place] for place in places], self._numbers[which])
+        values = self._evaluate(instructions, [arguments[place] for place in places], self._numbers[which])
         return [values[result].splat(self._lanes) for result in results]
 
     def start(self, leaves: Sequence[Value]) -> State:
-        return self._evaluate(0, leaves)
+        return self._results(0, leaves)
 
     def combine(self, earlier: State, later: State) -> State:
-        return self._evaluate(1, [*earlier, *later])
+        return self._results(1, [*earlier, *later])
 
     def finish(self, state: State) -> list[Value]:
-        return self._evaluate(2, state)
+        return self._results(2, state)
 
-    def among_lanes(self, state: State, lane: Value, count: int, behind: Callable[[Value, int], Value]) -> State:
-        """Hillis and Steele's scan of `count` lanes. `behind(x, gap)` is what the lane so far back holds."""
-        for gap in (1 << level for level in range(count.bit_length() - 1)):
-            longer = self.combine([behind(x, gap) for x in state], state)
-            state = [select(lane >= gap, new, old) for new, old in zip(longer, state, strict=True)]
+    def among_lanes(self, state: State, lane: Value, count: int, before_run: Callable[[Value, int], Value]) -> State:
+        """Sklansky's scan of `count` lanes, in runs that double. Every other run takes in the one before it.
+
+        `before_run(x, size)` is what the last lane of that one holds.
+        """
+        for size in (1 << level for level in range(count.bit_length() - 1)):
+            state = chosen((lane & size) != 0, self.combine([before_run(x, size) for x in state], state), state)
         return state

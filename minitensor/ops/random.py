@@ -1,7 +1,7 @@
 """Random ops. Each takes a seed and an offset from a generator as operands, so any call can be repeated exactly."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 from minitensor.base import dtypes
@@ -14,8 +14,6 @@ from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.common.guards import guard
 from minitensor.ops.common.pointwise import floating_input, floats_only, result_spec, widen
 from minitensor.ops.math import comparison
-from minitensor.ops.math.scans import cummax, cumsum
-from minitensor.ops.selection.unique import searchsorted
 from minitensor.ops.tensor.creation import (
     Options,
     Shape,
@@ -27,9 +25,11 @@ from minitensor.ops.tensor.creation import (
     sized_spec,
     spec_like,
 )
+from minitensor.vm.preparing import describe
 from minitensor_kernels.dtypes import limits, widened
 from minitensor_kernels.expression import Buffer, Expr, call, position, where
 from minitensor_kernels.plan import Plan
+from minitensor_kernels.scanning import each
 
 
 def _draw(distribution: str, out: Buffer, seed: Expr, offset: Expr) -> Expr:
@@ -48,6 +48,15 @@ RANDINT = factory(
     "low span seed offset",
     lambda out, low, span, *key: call("random_below", *key, position(out.shape), span) + low,
 )
+
+
+def _shuffle(plan: Plan, out: Buffer, seed: Expr, offset: Expr, spec: Spec) -> None:
+    """The order of random keys. Saved loaders run their shuffles again, so these stay the keys of `randint`."""
+    keys = plan.compute(call("random_below", seed, offset, position(out.shape), 2**63 - 1), out.shape)
+    plan.rank(out, keys, 0, False)
+
+
+RANDPERM = Op("randperm", "seed offset", lambda *specs: specs[-1], _shuffle, attrs="spec", numbers="seed offset")
 
 
 def _drop(plan: Plan, out: Buffer, x: Buffer, p: Expr, scale: Expr, seed: Expr, offset: Expr) -> None:
@@ -186,8 +195,10 @@ def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Op
     spec = requested_spec("randperm", integer("randperm", "n", n), dtypes.int64, options)
     if n - 1 > whole_numbers(spec.dtype)[1]:
         raise RuntimeError(f"randperm: {n - 1} does not fit in {spec.dtype.name}")
-    keys = randint(2**63 - 1, spec.shape, device=spec.device, generator=generator)
-    return finished("randperm", keys.argsort().to(spec.dtype), options)
+    key = generator_or_default("randperm", generator)._draw(spec.device)
+    if spec.dtype is dtypes.int64:
+        return create(RANDPERM, key, spec, options)
+    return finished("randperm", apply(RANDPERM, key, (spec.like(dtype=dtypes.int64),)).to(spec.dtype), options)
 
 
 def _drop_channels(op: str, x: Tensor, spatial: int, p: float, training: bool, inplace: bool) -> Tensor:
@@ -239,25 +250,31 @@ CHECK_DRAWN = guard(
 CHECK_SPREADS = guard("check_spreads", lambda x: x >= 0, RuntimeError, "std must not be negative")
 
 
-def _waits(like: Tensor, generator: Generator | None) -> Tensor:
-    """Exponential numbers of mean 1, in float64. None is zero."""
-    fractions = rand(like.shape, dtype=dtypes.float64, device=like.device, generator=generator)
-    return -(-fractions.clamp(min=2.0**-54)).log1p()
+def _wait(shape: Sequence[int], seed: Expr, offset: Expr) -> Expr:
+    """An exponential number of mean 1, in float64. None is zero."""
+    return -call("log1p", -call("maximum", call("uniform_float64", seed, offset, position(shape)), 2.0**-54))
+
+
+EXPONENTIAL = factory("exponential", "rate seed offset", lambda out, rate, *key: _wait(out.shape, *key) / rate)
+
+
+def _waits(op: str, like: Spec, rate: float, generator: Generator | None) -> Tensor:
+    return apply(EXPONENTIAL, (float(rate), *generator_or_default(op, generator)._draw(like.device)), (like,))
 
 
 def exponential_(self: Tensor, lambd: float = 1.0, *, generator: Generator | None = None) -> Tensor:
     """Fill with exponential numbers of mean `1 / lambd`."""
-    floating_input("exponential_", self)
+    spec = floating_input("exponential_", self)
     if not lambd > 0:
         raise RuntimeError(f"exponential_: lambd must be positive, got {lambd}")
-    return self.copy_(_waits(self, generator) / lambd)
+    return self.copy_(_waits("exponential_", spec.like(), lambd, generator))
 
 
 def geometric_(self: Tensor, p: float, *, generator: Generator | None = None) -> Tensor:
     """Fill with the number of trials up to the first success, each of which succeeds with probability `p`."""
     if not 0 < p < 1:
         raise RuntimeError(f"geometric_: p must lie between 0 and 1, got {p}")
-    return self.copy_((_waits(self, generator) / -math.log1p(-p)).ceil())
+    return self.copy_(_waits("geometric_", self._spec.like(dtype=dtypes.float64), -math.log1p(-p), generator).ceil())
 
 
 def log_normal_(self: Tensor, mean: float = 1.0, std: float = 2.0, *, generator: Generator | None = None) -> Tensor:
@@ -320,6 +337,49 @@ def normal(
     return (noise * spread + (mean.detach() if isinstance(mean, Tensor) else mean)).to(kind)
 
 
+def _shares(plan: Plan, weights: Buffer) -> Expr:
+    """Each weight over the largest of its row, once they are checked."""
+    (largest,) = plan.reduce("maximum", [weights], [len(weights.shape) - 1])
+    for check, x in ((CHECK_WEIGHTS, weights), (CHECK_TOTALS, largest)):
+        with plan.scope():
+            describe(plan, check, [plan.temporary("float64", x.shape)], [x], [], ["multinomial"])
+    return weights.to("float64") / largest.to("float64")
+
+
+def _bad_weights(value: int, weights: Spec, *rest: Any) -> Exception:
+    check: Any = CHECK_TOTALS if value == -(2**63) else CHECK_WEIGHTS  # a guard reports zero as that
+    return check.fault(value, weights, "multinomial")
+
+
+def _race(plan: Plan, out: Buffer, weights: Buffer, seed: Expr, offset: Expr, count: int) -> None:
+    """Each index waits for a time of mean 1 / weight, and the first to arrive are drawn."""
+    speeds = plan.compute(_shares(plan, weights) / _wait(weights.shape, seed, offset), weights.shape)
+    plan.rank(out, speeds, len(out.shape) - 1, True)
+
+
+def _by_edges(plan: Plan, out: Buffer, weights: Buffer, seed: Expr, offset: Expr, count: int) -> None:
+    """Each index takes a stretch of a line, in which random points then fall."""
+    if not out.numel:
+        return
+    shares, dim, length = _shares(plan, weights), len(out.shape) - 1, weights.shape[-1]
+    edges = plan.temporary("float64", weights.shape)
+    plan.running_sums(edges, shares, dim)
+    # Rounding must not open a gap for a weight of zero.
+    plan.scan([where(shares > 0, edges, 0)], each("maximum"), lambda edge: {edges: edge}, dim)
+    points = call("uniform_float64", seed, offset, position(out.shape)) * edges.slice(dim, length - 1, 1)
+    plan.search(out, edges.slice(dim, 0, length - 1), plan.compute(points, out.shape), True)
+
+
+def _drawing_indices(name: str, kernel: Callable[..., None]) -> Op:
+    def infer(weights: Spec, seed: Spec, offset: Spec, count: int) -> Spec:
+        return weights.like((*weights.shape[:-1], count), dtypes.int64)
+
+    return Op(name, "weights seed offset", infer, kernel, attrs="count", numbers="seed offset", fault=_bad_weights)
+
+
+DRAW_DISTINCT, DRAW_ANY = _drawing_indices("draw_distinct", _race), _drawing_indices("draw_any", _by_edges)
+
+
 @takes_out
 def multinomial(
     input: Tensor, num_samples: int, replacement: bool = False, *, generator: Generator | None = None
@@ -330,19 +390,13 @@ def multinomial(
         raise RuntimeError(f"multinomial: expected a vector or a matrix of weights, got shape {list(input.shape)}")
     if not 0 < integer("multinomial", "num_samples", num_samples) <= (math.inf if replacement else input.shape[-1]):
         raise RuntimeError(f"multinomial: cannot draw {num_samples} samples from shape {list(input.shape)}")
-    weights = apply(CHECK_WEIGHTS, (input,), ("multinomial",))
-    weights = weights / apply(CHECK_TOTALS, (weights.amax(-1, keepdim=True),), ("multinomial",))
-    if not replacement or num_samples == 1:  # a race, in which each index waits for a time of mean 1 / weight
-        speeds = weights / _waits(weights, generator)
-        if num_samples == 1:
-            return speeds.argmax(-1, keepdim=True)
-        winners = speeds.topk(num_samples).indices
-        drawn = apply(CHECK_DRAWN, (weights.gather(-1, winners),), ("multinomial",))
-        return comparison.where(drawn > 0, winners, 0)  # a Graph would drop a check that nothing depends on
-    # Rounding must not open a gap for a weight of zero.
-    edges = cummax(comparison.where(weights > 0, cumsum(weights, -1), 0), -1).values
-    fractions = rand((*input.shape[:-1], num_samples), dtype=dtypes.float64, device=input.device, generator=generator)
-    return searchsorted(edges, fractions * edges[..., -1:], right=True).clamp(max=input.shape[-1] - 1)
+    op = DRAW_ANY if replacement and num_samples > 1 else DRAW_DISTINCT
+    key = generator_or_default("multinomial", generator)._draw(input.device)
+    winners: Tensor = apply(op, (input, *key), (int(num_samples),))
+    if replacement or num_samples == 1:
+        return winners
+    drawn = apply(CHECK_DRAWN, (input.gather(-1, winners),), ("multinomial",))
+    return comparison.where(drawn > 0, winners, 0)  # a Graph would drop a check that nothing depends on
 
 
 def cauchy_(self: Tensor, median: float = 0.0, sigma: float = 1.0, *, generator: Generator | None = None) -> Tensor:

@@ -107,10 +107,10 @@ def philox(counter, key):
     return a, b, c, d
 
 
-def random_words(seed, offset, shape):
+def random_words(seed, offset, shape, round_number=0):
     """The two 64-bit words of each element of a draw."""
     index = np.arange(math.prod(shape)).reshape(shape)
-    a, b, c, d = philox((index, 0, offset % 2**32, offset >> 32), (seed % 2**32, seed >> 32))
+    a, b, c, d = philox((index, round_number << 24, offset % 2**32, offset >> 32), (seed % 2**32, seed >> 32))
     return a | (b << 32), c | (d << 32)
 
 

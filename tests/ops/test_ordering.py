@@ -92,3 +92,32 @@ def test_masks_of_every_density(count, place, threads):
         for share in (0, 0.001, 0.5, 1):
             mask = rng.random(shape) < share
             assert_same(flow.tensor(mask, device=place).nonzero(), np.argwhere(mask))
+
+
+@pytest.mark.parametrize("length", [1, 2, 6, 101])
+def test_medians_and_modes(length, place):
+    array = rng.integers(0, 4, (20, length)).astype("float32")
+    counts = (array[:, :, None] == np.arange(4)).sum(1)
+    values, indices = flow.tensor(array, device=place).mode(1)
+    assert_same(values, counts.argmax(1))
+    assert_same(indices, length - 1 - (array == counts.argmax(1)[:, None])[:, ::-1].argmax(1))
+    array[rng.random(array.shape) < 1 / length] = np.nan
+    x, order, numbers = flow.tensor(array.T, device=place), stable_order(array, 1, False), (array == array).sum(1)
+    middle = np.maximum(numbers - 1, 0) // 2
+    assert_same(x.nanmedian(0).indices, order[range(20), middle])
+    assert_same(x.median(0).indices, order[range(20), np.where(numbers < length, numbers, middle)])
+
+
+@pytest.mark.parametrize("length", [0, 1, 3000])
+def test_unique_elements_and_rows(length, place):
+    array = rng.integers(-9, 9, (length, 2))
+    for dim in (None, 0):
+        found = flow.tensor(array, device=place).unique(return_inverse=True, return_counts=True, dim=dim)
+        for actual, expected in zip(found, np.unique(array, False, True, True, dim), strict=True):
+            assert_same(actual, expected)
+
+
+@pytest.mark.parametrize("count", [0, 1, 8, 9, 200])
+def test_isin_among_few_and_many(count, place):
+    values, known = (rng.choice([*range(30), np.nan, np.inf], size).astype("float32") for size in (99, count))
+    assert_same(flow.isin(*(flow.tensor(x, device=place) for x in (values, known))), np.isin(values, known))

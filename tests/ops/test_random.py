@@ -125,3 +125,16 @@ def test_idle_dropout_is_its_input():
     x = ones(3)
     assert dropout(x, 0.5, training=False) is x
     assert dropout(x, 0) is x
+
+
+@pytest.mark.parametrize("span", [1, 3, 1000, 2**32 + 1, 2**63 - 1, 2**63 + 5, 2**64 - 1])
+def test_randint_is_the_remainder_of_a_word(span):
+    flow.manual_seed(4)
+    expected = [word % span - 2**63 for word in references.random_words(4, 0, (999,))[0].tolist()]
+    assert flow.randint(-(2**63), span - 2**63, (999,)).tolist() == expected
+
+
+def test_randperm_is_the_order_of_random_keys():
+    """As in 0.1.0, whose saved loaders shuffle again as they resume."""
+    flow.manual_seed(4)
+    assert_same(flow.randperm(70_000), np.argsort(references.random_words(4, 0, (70_000,))[0] % (2**63 - 1)))

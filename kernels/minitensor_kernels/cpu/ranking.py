@@ -18,7 +18,7 @@ from minitensor_kernels.cpu.compiler import ENTRY
 from minitensor_kernels.cpu.stage import StagedPlan
 from minitensor_kernels.dtypes import ITEMSIZE
 from minitensor_kernels.emit import Code, Value, select
-from minitensor_kernels.ordering import Ranking, sort_key
+from minitensor_kernels.ordering import Ranking, element_of, sort_key
 
 _MOST_ELEMENTS = 2**32 - 1  # in a row: two rounds of 32 bits then cover any key
 _WORK = 16  # for each element that is sorted
@@ -113,8 +113,19 @@ class _Row:
         def top(place: Value) -> Value:
             return code.load(words + emit.least(emit.greatest(place, 0), count - 1) * 8, "uint64") & ~self._index_mask
 
+        def has_ties() -> Value:
+            found = code.variable(code.value(False, "bool").splat(radix.LANES))
+
+            def step(place: Value, mask: Value | None) -> None:
+                ours, next_ones = (code.load(words + (place + at) * 8, "uint64", radix.LANES, mask) for at in (0, 1))
+                is_tied = (ours ^ next_ones) <= self._index_mask
+                found.value |= is_tied if mask is None else is_tied & mask
+
+            code.sweep(emit.greatest(first - 1, 0), emit.least(last, count - 1), radix.LANES, step)
+            return found.value.as_bits() != 0
+
         start = code.variable(emit.greatest(first, 0))
-        with code.when(self._shift < self._index_bits):
+        with code.when(self._shift < self._index_bits), code.when(has_ties()):
             with code.as_long_as(lambda: (start.value > 0) & (top(start.value - 1) == top(start.value))):
                 start.value -= 1
             with code.as_long_as(lambda: start.value < emit.least(last, count)):
@@ -132,12 +143,23 @@ class _Row:
                 start.value = end.value
 
     def unpack(self, words: Value, first: Value, last: Value) -> None:
+        """A value is made from its key if it can be, as x is read out of order."""
         code, a = self._code, self._a
-        with code.loop(first, last) as rank:
-            index, place = self.index_in(words + rank * 8), self._outputs_at + rank
-            code.store(a.indices + place * 8, index)
+
+        def step(rank: Value, mask: Value | None) -> None:
+            word, place = code.load(words + rank * 8, "uint64", radix.LANES, mask), self._outputs_at + rank
+            index = (word & self._index_mask).to("int64")
+            code.store(a.indices + place * 8, index, mask)
             with code.when(a.values != 0):
-                code.store(a.values + place * self._size, code.load(self._x + index * self._size, self._dtype))
+                made, is_certain = element_of((word >> self._shift) + self._base, a.largest, self._dtype)
+                unknown, value = ~is_certain | (self._shift < self._index_bits), code.variable(made)
+                unknown = unknown if mask is None else unknown & mask
+                with code.when(unknown.as_bits() != 0):
+                    read = code.load(self._x + select(unknown, index, 0) * self._size, made.dtype, radix.LANES)
+                    value.value = select(unknown, read, made)
+                code.store(a.values + place * self._size, value.value, mask)
+
+        code.sweep(first, last, radix.LANES, step)
 
 
 @contextmanager

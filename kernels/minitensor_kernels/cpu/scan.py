@@ -1,5 +1,6 @@
 """Running totals in one pass. A line is never cut, so no bit depends on the threads."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -7,20 +8,27 @@ from llvmlite import ir
 
 from minitensor_kernels import emit, layout
 from minitensor_kernels.cache import Kernel
-from minitensor_kernels.cpu import operands
-from minitensor_kernels.cpu.compiler import ENTRY
-from minitensor_kernels.cpu.stage import StagedPlan
+from minitensor_kernels.cpu import maths, operands, vectors
+from minitensor_kernels.cpu.stage import GRAIN, StagedPlan
 from minitensor_kernels.emit import Value, Variable
+from minitensor_kernels.expression import Buffer
 from minitensor_kernels.operands import Access, Line, accesses, start_of, steps_of
-from minitensor_kernels.scanning import Formula, Scan, State, Steps
+from minitensor_kernels.scanning import Formula, Scan, State, Steps, chosen
 
-_LANES = 8  # the same on every processor, because the order of a sum depends on it
+_LANES, _FEW_LANES = 8, 4  # the same on every processor, because the order of a sum depends on them
+_DEPTH, _LONG = 4, 64  # along a long line, each lane takes this many neighbours, which then need no shuffles
+_FAR = 64  # bytes between the elements of a line, from which on it is quicker to transpose them first
 _STRIP = 1024  # the most lines in one task
 _ROWS_AT_ONCE = 8  # elements that a line advances for each load and store of its state
 
 
 def add_scan(plan: StagedPlan, scan: Scan, dim: int, reverse: bool) -> None:
-    out, arrays = scan.outputs[0], [*scan.outputs, *scan.leaves]
+    out, leaves = scan.outputs[0], scan.leaves
+    if out.strides[dim] == 1 and out.numel > GRAIN:
+        leaves = [
+            plan.compute(x, x.shape) if isinstance(x, Buffer) and x.byte_strides[dim] >= _FAR else x for x in leaves
+        ]
+    arrays = [*scan.outputs, *leaves]
     steps = [steps_of(x) for x in arrays]
     outer = layout.coalesce(out.shape, steps, [other for other in layout.memory_order(out.strides) if other != dim])
     along = out.shape[dim], tuple(step[dim] for step in steps)
@@ -28,11 +36,14 @@ def add_scan(plan: StagedPlan, scan: Scan, dim: int, reverse: bool) -> None:
     across = inner[0] > 1 and (inner[1][0] < along[1][0] or along[0] == 1)
     planes = math.prod(size for size, _ in outer)
     strip = min(_STRIP, layout.ceil_div(inner[0], layout.ceil_div(plan.threads * (1 if across else 8), planes)))
-    strip = layout.round_up(strip, 2 * _LANES) if across else strip
+    vectorised = (inner if across else along)[0]
+    lanes, depth = _FEW_LANES if vectorised <= _FEW_LANES else _LANES, _DEPTH if vectorised >= _LONG else 1
+    lanes, depth = (lanes * min(depth, 2), 1) if across else (lanes, depth)
+    strip = layout.round_up(strip, lanes) if across else strip
     tasks = planes * layout.ceil_div(inner[0], strip)
     arguments = [tasks, strip, len(outer), *(word for words in scan.numbers for word in words), *map(start_of, arrays)]
     expressions = scan.formulas, tuple(map(len, scan.numbers)), accesses(arrays, (inner if across else along)[1])
-    kernel = Kernel("cpu.scan", "build", (across, reverse, scan.dtypes, *expressions))
+    kernel = Kernel("cpu.scan", "build", (across, lanes, depth, reverse, scan.dtypes, *expressions))
     work = out.numel * math.ceil(len(scan.formulas[1][0]) / 4)
     plan.add_stage(kernel, arguments + operands.table([*outer, inner, along]), work, tasks)
 
@@ -48,6 +59,8 @@ def _write(variables: Sequence[Variable], state: State) -> None:
 
 def build(
     across: bool,
+    lanes: int,
+    depth: int,
     reverse: bool,
     dtypes: tuple[str, ...],
     formulas: tuple[Formula, ...],
@@ -56,20 +69,20 @@ def build(
 ) -> ir.Module:
     """The vectors run `across` neighbouring lines, or else along one. `accesses` starts with the outputs."""
     module, row_words, output_count = ir.Module(), 1 + len(accesses), len(formulas[2][1])
-    with emit.function(module, ENTRY, 3) as (code, (args, part, parts)):
+    with vectors.kernel(module) as (code, (args, part, parts)):
         tasks, strip, outer_count, *rest = code.words(args, 3 + sum(number_counts) + len(accesses))
         table, words = args + 8 * (3 + len(rest)), iter(rest)
-        steps = Steps(formulas, [[next(words) for _ in range(count)] for count in number_counts], _LANES)
+        steps = Steps(maths.evaluate, formulas, [[next(words) for _ in range(count)] for count in number_counts], lanes)
         starts, (length, *along_steps) = list(words), code.words(table, row_words)
         width, *inner_steps = code.words(table + 8 * row_words, row_words)
-        strips, lane = (width + strip - 1) // strip, code.lane_numbers(_LANES)
-        carry, state = ([code.variable(code.value(0, dtype).splat(_LANES)) for dtype in dtypes] for _ in range(2))
+        strips, lane = (width + strip - 1) // strip, code.lane_numbers(lanes)
+        carry, state = ([code.variable(code.value(0, dtype).splat(lanes)) for dtype in dtypes] for _ in range(2))
         kept = [code.stack(_STRIP) for _ in dtypes if across]  # the states of a strip
 
         def lines_at(corners: Sequence[Value], index: Value) -> tuple[list[Line], list[Line]]:
             moves, strides = (along_steps, inner_steps) if across else (inner_steps, along_steps)
             places = [corner + index * move for corner, move in zip(corners, moves, strict=True)]
-            lines = [Line(*operand, _LANES) for operand in zip(accesses, places, strides, strict=True)]
+            lines = [Line(*operand, lanes * depth) for operand in zip(accesses, places, strides, strict=True)]
             return lines[:output_count], lines[output_count:]
 
         def take_in(later: State, is_first: Value) -> State:
@@ -79,31 +92,41 @@ def build(
             return _read(state)
 
         def scan_along(corners: Sequence[Value], left: Value, right: Value) -> None:
-            def turned(x: Value) -> Value:
-                return x.shuffle(x, range(_LANES)[::-1]) if reverse else x
+            size = lanes * depth
+            memory = range(size)[:: -1 if reverse else 1]  # the elements of a step, in the order of the scan
+            woven = [place % depth * lanes + place // depth for place in memory]
 
-            def behind(x: Value, gap: int) -> Value:
-                return x.shuffle(x, [(place - gap) % _LANES for place in range(_LANES)])
+            def before_run(x: Value, length: int) -> Value:
+                return x.shuffle(x, [place & -2 * length | length - 1 for place in range(lanes)])
 
             with code.loop(left, right) as number:
                 outputs, leaves = lines_at(corners, number)
 
                 def step(done: Value, mask: Value | None) -> None:
-                    index, mask = length - _LANES - done if reverse else done, None if mask is None else turned(mask)
-                    own = [turned(x) for x in steps.start([leaf.read(index, mask) for leaf in leaves])]
-                    totals = take_in(steps.among_lanes(own, lane, _LANES, behind), done == 0)
-                    _write(carry, [x.shuffle(x, [_LANES - 1] * _LANES) for x in totals])
-                    for output, value in zip(outputs, steps.finish(totals), strict=True):
-                        output.write(index, turned(value), mask)
+                    index = length - size - done if reverse else done
+                    mask = None if mask is None else mask.shuffle(mask, memory)
+                    read = [leaf.read(index, mask).splat(size) for leaf in leaves]
+                    rows = (steps.start([x.shuffle(x, memory[row::depth]) for x in read]) for row in range(depth))
+                    *partials, own = itertools.accumulate(rows, steps.combine)
+                    totals = take_in(steps.among_lanes(own, lane, lanes, before_run), done == 0)
+                    before = [
+                        old.shuffle(new, range(lanes - 1, 2 * lanes - 1))
+                        for old, new in zip(_read(carry), totals, strict=True)
+                    ]
+                    _write(carry, [x.shuffle(x, [lanes - 1] * lanes) for x in totals])
+                    states = [chosen(lane + done > 0, steps.combine(before, x), x) for x in partials]
+                    for output, *values in zip(outputs, *map(steps.finish, [*states, totals]), strict=True):
+                        joined = vectors.joined(values)
+                        output.write(index, joined.shuffle(joined, woven), mask)
 
-                code.sweep(code.value(0), length, _LANES, step)
+                code.sweep(code.value(0), length, size, step)
 
         def scan_across(corners: Sequence[Value], left: Value, right: Value) -> None:
             with code.loop(0, length, _ROWS_AT_ONCE) as top:
 
                 def step(column: Value, mask: Value | None) -> None:
                     cells = [room + (column - left) * 8 for room in kept]
-                    _write(carry, [code.load(cell, dtype, _LANES) for cell, dtype in zip(cells, dtypes, strict=True)])
+                    _write(carry, [code.load(cell, dtype, lanes) for cell, dtype in zip(cells, dtypes, strict=True)])
                     with code.loop(top, emit.least(top + _ROWS_AT_ONCE, length)) as done:
                         outputs, leaves = lines_at(corners, length - 1 - done if reverse else done)
                         _write(carry, take_in(steps.start([leaf.read(column, mask) for leaf in leaves]), done == 0))
@@ -112,7 +135,7 @@ def build(
                     for cell, value in zip(cells, _read(carry), strict=True):
                         code.store(cell, value)
 
-                code.sweep(left, right, _LANES, step)
+                code.sweep(left, right, lanes, step)
 
         with code.loop(tasks * part // parts, tasks * (part + 1) // parts) as task:
             corners = operands.locate(code, starts, table + 16 * row_words, outer_count, task // strips)

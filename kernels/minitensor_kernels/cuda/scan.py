@@ -9,13 +9,14 @@ from typing import Any
 
 from minitensor_kernels import emit, expression, layout
 from minitensor_kernels.cache import Kernel
+from minitensor_kernels.cuda import maths
 from minitensor_kernels.cuda.arguments import INDEX_LIMIT, locate, nest
 from minitensor_kernels.cuda.launcher import THREADS, GridPlan
 from minitensor_kernels.cuda.ptx import WARP, Thread
 from minitensor_kernels.emit import Value
 from minitensor_kernels.expression import Buffer, Strided
 from minitensor_kernels.operands import start_of, steps_of
-from minitensor_kernels.scanning import Combine, Formula, Scan, Steps
+from minitensor_kernels.scanning import Combine, Formula, Scan, Steps, chosen
 
 _FEWEST_STEPS, _MOST_STEPS = 16, 64  # of a team. The second keeps the digits of a float32 sum
 _BUSY_THREADS = 1 << 17
@@ -64,7 +65,7 @@ def build(
     has_outputs: bool,
 ) -> None:
     number = thread.block * (THREADS // team) + thread.index // team
-    steps, lane = Steps(formulas, a.numbers), (thread.index % team).to("int64")
+    steps, lane = Steps(maths.evaluate, formulas, a.numbers), (thread.index % team).to("int64")
     with thread.when(number < a.teams.to("int32")):
         *places, chunk = locate(a.starts, a.loops, number)
         walked, states = places[: len(a.along)], places[len(a.along) :]
@@ -75,17 +76,16 @@ def build(
                 variable.value = thread.load(place - back, dtype)
         count = emit.least(a.chunk, a.length - chunk * a.chunk)
 
-        def behind(x: Value, gap: int) -> Value:
-            return thread.from_lane(x, thread.lane - gap)
+        def before_run(x: Value, size: int) -> Value:
+            return thread.from_lane(x, thread.lane & -2 * size | size - 1)
 
         with thread.loop(0, count, team) as done:
             index = emit.least(done + lane, count - 1)  # lanes past the end repeat it, and nothing follows them
             here = [place + index * step for place, step in zip(walked, a.along, strict=True)]
             read = zip(here[len(here) - len(leaves) :], leaves, strict=True)
             own = steps.start([place if dtype == "position" else thread.load(place, dtype) for place, dtype in read])
-            own = steps.among_lanes(own, lane, team, behind)
-            longer = steps.combine([variable.value for variable in carry], own)
-            totals = [emit.select(is_carrying.value, new, old) for new, old in zip(longer, own, strict=True)]
+            own = steps.among_lanes(own, lane, team, before_run)
+            totals = chosen(is_carrying.value, steps.combine([variable.value for variable in carry], own), own)
             for variable, total in zip(carry, totals, strict=True):
                 variable.value = thread.from_lane(total, thread.value(team - 1, "int32")) if team > 1 else total
             is_carrying.value = thread.value(True, "bool")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from minitensor.base import dtypes, mode
 from minitensor.base.dtypes import dtype
@@ -14,14 +15,14 @@ from minitensor.ops.common.forms import overwriting
 from minitensor.ops.common.pointwise import floats_only, widen
 from minitensor.ops.math.comparison import where
 from minitensor.ops.math.reduction import total_dtype
-from minitensor.ops.math.sorting import ValuesAndIndices
+from minitensor.ops.math.sorting import ValuesAndIndices, grad_of_chosen, line_along
 from minitensor.ops.math.weighting import weighted
 from minitensor.ops.tensor.indexing import at_least_1d
 from minitensor_kernels import expression
 from minitensor_kernels.dtypes import is_float, widened
 from minitensor_kernels.expression import Buffer, Expr, call
 from minitensor_kernels.plan import Plan
-from minitensor_kernels.scanning import Combine, has_memory
+from minitensor_kernels.scanning import Combine, each, has_memory
 
 State = Sequence[Expr]
 
@@ -45,10 +46,6 @@ def _scan(
         plan.map({out: written})
 
 
-def _each(function: str) -> Combine:
-    return lambda earlier, later: [call(function, *pair) for pair in zip(earlier, later, strict=True)]
-
-
 def _sums(plan: Plan, out: Buffer, x: Buffer, dim: int, reverse: bool) -> None:
     """The sum of a stretch may overflow though no running sum does. As the difference of two of those, its half cannot.
 
@@ -56,26 +53,26 @@ def _sums(plan: Plan, out: Buffer, x: Buffer, dim: int, reverse: bool) -> None:
     """
     term = x.to(plan.accumulator(x.dtype))
     if not is_float(x.dtype) or term.dtype != widened(x.dtype) or x.dtype == "float16":
-        _scan(plan, out, [term], _each("add"), lambda total: total, dim, reverse)
+        _scan(plan, out, [term], each("add"), lambda total: total, dim, reverse)
         return
 
     def finish(total: Expr, quarter: Expr) -> Expr:
         return expression.where(call("abs", total) < math.inf, total, quarter * 4)
 
-    _scan(plan, out, [term, term * 0.25], _each("add"), finish, dim, reverse)
+    _scan(plan, out, [term, term * 0.25], each("add"), finish, dim, reverse)
 
 
-def _rescaled(value: Expr, power: Expr | float) -> State:
+def _rescaled(value: Expr, power: Expr) -> State:
     size = call("abs", value)
     is_large, is_small = size > _SCALE**0.5, size < _SCALE**-0.5
-    scaled = expression.where(is_large, value * (1 / _SCALE), expression.where(is_small, value * _SCALE, value))
-    return scaled, is_large.to("float64") - is_small.to("float64") + power
+    factor = expression.where(is_large, 1 / _SCALE, expression.where(is_small, _SCALE, 1.0))
+    return value * factor, expression.where(is_large, power + 1, expression.where(is_small, power - 1, power))
 
 
 def _products(plan: Plan, out: Buffer, x: Buffer, dim: int, reverse: bool) -> None:
     """The product of a stretch may overflow too, and would turn a zero before it into NaN. Scaling rounds nothing."""
     if not is_float(x.dtype):
-        _scan(plan, out, [x.to("int64")], _each("mul"), lambda total: total, dim, reverse)
+        _scan(plan, out, [x.to("int64")], each("mul"), lambda total: total, dim, reverse)
         return
 
     def finish(value: Expr, power: Expr) -> Expr:
@@ -83,7 +80,8 @@ def _products(plan: Plan, out: Buffer, x: Buffer, dim: int, reverse: bool) -> No
             value = value * expression.where(power >= level, _SCALE, expression.where(power <= -level, 1 / _SCALE, 1.0))
         return value
 
-    terms = _rescaled(*_rescaled(x, 0)) if x.dtype == "float64" else [x.to("float64"), expression.number(0.0)]
+    terms: State = x.to("float64"), expression.number(0).to("float64")
+    terms = _rescaled(*_rescaled(*terms)) if x.dtype == "float64" else terms
     _scan(plan, out, terms, lambda a, b: _rescaled(a[0] * b[0], a[1] + b[1]), finish, dim, reverse)
 
 
@@ -202,20 +200,26 @@ def _leader(name: str, comparison: str) -> Op:
         leads = call(comparison, later[0], earlier[0]) | later[0].ne(later[0])
         return [expression.where(leads, new, old) for new, old in zip(later, earlier, strict=True)]
 
-    def kernel(plan: Plan, out: Buffer, x: Buffer, dim: int) -> None:
-        (x,) = at_least_1d(x)
-        terms = [x.widen() if x.itemsize > 1 else x.to("int32"), expression.position(x.shape, dim)]
-        _scan(plan, out, terms, combine, lambda value, place: place, dim)
+    def infer(x: Spec, dim: int, with_values: bool = False) -> Spec | tuple[Spec, Spec]:
+        """Graphs of 0.1.0 ask only for the indices."""
+        return (x.like(), x.like(dtype=dtypes.int64)) if with_values else x.like(dtype=dtypes.int64)
 
-    return Op(name, "x", lambda x, dim: x.like(dtype=dtypes.int64), kernel, attrs="dim")
+    def kernel(plan: Plan, *arguments: Any) -> None:
+        *outputs, x = at_least_1d(*(buffer for buffer in arguments if isinstance(buffer, Buffer)))
+        dim = arguments[len(outputs) + 1]
+        places = expression.position(x.shape, dim).to("int32" if x.shape[dim] < 2**31 else "int64")
+        terms = [x.widen() if x.itemsize > 1 else x.to("int32"), places]
+        if x.numel:
+            plan.scan(terms, combine, lambda *state: dict(zip(outputs, state[-len(outputs) :], strict=True)), dim)
+
+    return Op(name, "x", infer, kernel, {"x": grad_of_chosen}, attrs="dim with_values", outputs="values indices")
 
 
 CUMMAX, CUMMIN = _leader("cummax", "ge"), _leader("cummin", "le")
 
 
 def _leaders(op: Op, input: Tensor, dim: int) -> ValuesAndIndices:
-    indices = apply(op, (input,), (dimension(op.name, dim, require_tensor(op.name, input).ndim),))
-    return ValuesAndIndices(input.gather(dim, indices), indices)
+    return ValuesAndIndices(*apply(op, (input,), (line_along(op.name, input, dim)[0], True)))
 
 
 @takes_out

@@ -36,6 +36,12 @@ def _infer_rank(x: Spec, k: int, dim: int, largest: bool) -> Spec:
     return x.like((*x.shape[:dim], k, *x.shape[dim + 1 :]), dtypes.int64)
 
 
+def grad_of_chosen(g: Tensor, indices: Tensor, specs: Sequence[Spec], dim: int) -> Tensor:
+    if g.ndim < specs[0].ndim:
+        g, indices = g.unsqueeze(dim), indices.unsqueeze(dim)
+    return apply(SCATTER_ADD_, (g.new_zeros(specs[0].shape), indices, g), (dim,))
+
+
 def choosing(name: str, choose: Callable[..., None], attrs: str, count: Callable[..., int | None]) -> Op:
     """The record of an op that picks elements along `dim`, which is its first attribute, and gives their indices too.
 
@@ -55,12 +61,7 @@ def choosing(name: str, choose: Callable[..., None], attrs: str, count: Callable
         if indices.numel:
             choose(plan, values, indices, x, dim, *rest)
 
-    def grad(g: Tensor, indices: Tensor, specs: Sequence[Spec], dim: int) -> Tensor:
-        if g.ndim < specs[0].ndim:
-            g, indices = g.unsqueeze(dim), indices.unsqueeze(dim)
-        return apply(SCATTER_ADD_, (g.new_zeros(specs[0].shape), indices, g), (dim,))
-
-    return Op(name, "x", infer, kernel, {"x": grad}, attrs=f"dim {attrs}", outputs="values indices")
+    return Op(name, "x", infer, kernel, {"x": grad_of_chosen}, attrs=f"dim {attrs}", outputs="values indices")
 
 
 def choosing_one(name: str, choose: Callable[..., None], attrs: str = "") -> Op:

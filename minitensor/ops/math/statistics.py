@@ -6,7 +6,7 @@ from typing import NamedTuple, overload
 from minitensor.base import dtypes
 from minitensor.base.dtypes import dtype
 from minitensor.base.mode import is_autocasting
-from minitensor.base.spec import dimension, integer
+from minitensor.base.spec import integer
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import numpy_keywords, takes_out
@@ -14,11 +14,12 @@ from minitensor.ops.common.guards import guard
 from minitensor.ops.common.pointwise import as_number, floating, floating_input, widen
 from minitensor.ops.math.comparison import where
 from minitensor.ops.math.reduction import Dims, folded_dims, reduce, reduction, root_of, variance, with_kept_dims
-from minitensor.ops.math.sorting import ValuesAndIndices, picked
-from minitensor_kernels import expression
+from minitensor.ops.math.sorting import ValuesAndIndices, choosing_one, line_along
+from minitensor_kernels import expression, layout
 from minitensor_kernels.dtypes import is_float
-from minitensor_kernels.expression import Buffer, Expr, call
+from minitensor_kernels.expression import Buffer, Expr, call, position
 from minitensor_kernels.plan import Plan
+from minitensor_kernels.scanning import each
 
 
 class MinAndMax(NamedTuple):
@@ -109,40 +110,77 @@ def nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dt
     return (nansum(widen(input.to(kind)), dim, keepdim) / (input == input).sum(dim, keepdim)).to(kind)
 
 
-def _length_along(op: str, input: Tensor, dim: int) -> int:
-    shape = require_tensor(op, input).shape
-    dim = dimension(op, dim, len(shape))
-    if shape and not shape[dim]:
-        raise IndexError(f"{op}: there is nothing to choose from along dimension {dim} of shape {list(shape)}")
-    return shape[dim] if shape else 1
+def _nonempty_line(op: str, input: Tensor, dim: int) -> tuple[int, int]:
+    dim, length = line_along(op, input, dim)
+    if not length:
+        raise IndexError(f"{op}: there is nothing to choose from along dimension {dim} of shape {list(input.shape)}")
+    return dim, length
+
+
+def _with_length(x: Buffer, dim: int, length: int) -> tuple[int, ...]:
+    return (*x.shape[:dim], length, *x.shape[dim + 1 :])
+
+
+def _kth(plan: Plan, values: Buffer, indices: Buffer, x: Buffer, dim: int, k: int) -> None:
+    plan.rank(indices, x, dim, False, k - 1, values)
+
+
+def _middle(plan: Plan, values: Buffer, indices: Buffer, x: Buffer, dim: int, skips_nan: bool) -> None:
+    length = x.shape[dim]
+    if not is_float(x.dtype):
+        _kth(plan, values, indices, x, dim, (length + 1) // 2)
+        return
+    if skips_nan:  # which sorts after the numbers
+        plan.rank(order := plan.temporary("int64", _with_length(x, dim, (length + 1) // 2)), x, dim, False)
+        (numbers,) = plan.reduce("add", [x.eq(x).to("int64")], [dim])
+        middle = call("bitwise_right_shift", call("maximum", numbers - 1, 0), 1)
+        plan.gather(indices, order, plan.compute(middle, indices.shape), dim)
+    else:
+        plan.rank(indices, x, dim, False, (length - 1) // 2)
+        (first_nan,) = plan.reduce("minimum", [expression.where(x.ne(x), position(x.shape, dim), length)], [dim])
+        plan.map({indices: expression.where(first_nan < length, first_nan, indices)})
+    plan.gather(values, x, indices, dim)
+
+
+def _commonest(plan: Plan, values: Buffer, indices: Buffer, x: Buffer, dim: int) -> None:
+    """Where the first of the longest runs of equals ends, in sorted order."""
+    length, lines = x.shape[dim], layout.with_last(len(x.shape), dim)
+    order, ranked = (plan.temporary(kind, x.shape, lines) for kind in ("int64", x.dtype))
+    plan.rank(order, x, dim, False, values=ranked)
+    end = plan.compute(expression.number(0), indices.shape)
+    if length > 1:
+        before, after = (ranked.slice(dim, start, length - 1) for start in (0, 1))
+        place, starts = position(after.shape, dim) + 1, plan.temporary("int64", after.shape, lines)
+        opens = expression.where(before.ne(after), place, 0)
+        plan.scan([opens], each("maximum"), lambda start: {starts: start}, dim)
+        (score,) = plan.reduce("maximum", [(place - starts) * length - place], [dim])
+        plan.map({end: expression.where(score > 0, call("remainder", -score, length), 0)})
+    plan.gather(indices, order, end, dim)
+    plan.gather(values, x, indices, dim)
+
+
+KTHVALUE, MEDIAN = choosing_one("kthvalue", _kth, "k"), choosing_one("median", _middle, "skips_nan")
+MODE = choosing_one("mode", _commonest)
 
 
 @takes_out
 def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
     """The `k`-th smallest element along `dim`, counting from 1, and its index."""
-    length = _length_along("kthvalue", input, dim)
-    if not 1 <= integer("kthvalue", "k", k) <= length:
+    k, (dim, length) = integer("kthvalue", "k", k), _nonempty_line("kthvalue", input, dim)
+    if not 1 <= k <= length:
         raise RuntimeError(f"kthvalue: k is {k}, but dimension {dim} has {length} elements")
-    order = input.argsort(dim)
-    return picked(input, dim, order.narrow(dim, k - 1, 1).clone() if input.ndim else order, keepdim)
-
-
-def _median_along(op: str, input: Tensor, dim: int, keepdim: bool) -> ValuesAndIndices:
-    length = _length_along(op, input, dim)
-    numbers = (input == input).sum(dim, keepdim=True)  # NaN sorts after them
-    middle = (numbers - 1).clamp(min=0) >> 1
-    rank = middle if op == "nanmedian" else where(numbers < length, numbers, middle)
-    return picked(input, dim, input.argsort(dim).gather(dim, rank), keepdim)
+    return ValuesAndIndices(*apply(KTHVALUE, (input,), (dim, bool(keepdim), k)))
 
 
 def _median(op: str, input: Tensor, dim: int | None, keepdim: bool) -> Tensor | ValuesAndIndices:
     if dim is not None:
-        return _median_along(op, input, dim, keepdim)
+        attrs = _nonempty_line(op, input, dim)[0], bool(keepdim), op == "nanmedian"
+        return ValuesAndIndices(*apply(MEDIAN, (input,), attrs))
     if not require_tensor(op, input).numel and input.is_floating_point():
         return input.sum() * math.nan
-    value = _median_along(op, input.detach().flatten(), 0, False).values
-    if not input.is_floating_point():
-        return value
+    if not input.requires_grad:
+        return _median(op, input.flatten(), 0, False)[0]
+    value = _median(op, input.detach().flatten(), 0, False)[0]
     return where((input <= value) | (value != value), input, -math.inf).amax()  # so that equals share the gradient
 
 
@@ -176,13 +214,7 @@ def msort(input: Tensor) -> Tensor:
 @takes_out
 def mode(input: Tensor, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
     """The commonest element along `dim`, or the least of those, and the last index at which it stands."""
-    length = _length_along("mode", input, dim)
-    values, order = input.detach().sort(dim)
-    if length > 1:
-        places = order.new_ones(order.shape).cumsum(dim)
-        starts = where(values != values.roll(1, dim), places, 1).cummax(dim).values
-        order = order.gather(dim, (places - starts).argmax(dim, keepdim=True))
-    return picked(input, dim, order, keepdim)
+    return ValuesAndIndices(*apply(MODE, (input,), (_nonempty_line("mode", input, dim)[0], bool(keepdim))))
 
 
 _FRACTION_RULE = "q must lie between 0 and 1"
@@ -207,7 +239,7 @@ def _quantile(op: str, input: Tensor, q: float | Tensor, dim: int | None, keepdi
         raise RuntimeError(f"{op}: there is no interpolation {interpolation!r}")
     dims = folded_dims(op, input, dim if dim is None else integer(op, "dim", dim))
     lines = widen(input.flatten() if dim is None or not spec.ndim else input.movedim(dim, -1))
-    last, fractions = _length_along(op, lines, -1) - 1, _fractions(op, q, lines)
+    last, fractions = _nonempty_line(op, lines, -1)[1] - 1, _fractions(op, q, lines)
     lines = lines.sort().values
     numbers = (lines == lines).sum(-1, keepdim=True)  # NaN sorts after them
     ranks = where(numbers > (0 if op == "nanquantile" else last), fractions.view(-1) * (numbers - 1), last)
@@ -264,6 +296,9 @@ def _covariances(
         raise RuntimeError(f"{op}: expected numbers in at most two dimensions, not {spec}")
     x = widen(input.to(floating(spec)))
     x = x if x.ndim == 2 else x.reshape(1, spec.numel)
+    if fweights is None and aweights is None:
+        deviations = x - x.mean(1, keepdim=True)
+        return deviations @ deviations.mH / max(x.shape[1] - correction, 0)
     importance = _emphases("aweights", aweights, x)
     weights = _emphases("fweights", fweights, x) * importance
     total = weights.sum()

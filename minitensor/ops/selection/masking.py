@@ -9,28 +9,53 @@ from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.math.comparison import where
+from minitensor.ops.math.reduction import SUM
 from minitensor.ops.math.scans import cumsum
-from minitensor.ops.tensor.joining import cat, stack
+from minitensor.ops.tensor.joining import cat
 from minitensor.ops.tensor.lookup import TAKE, taking
 from minitensor.ops.tensor.shaping import broadcast_together
+from minitensor_kernels import expression
 from minitensor_kernels.expression import Buffer
 from minitensor_kernels.plan import Plan
 
 
-def _true_places(plan: Plan, out: Buffer, mask: Buffer, count: int) -> None:
+def _true_places(plan: Plan, out: Buffer, x: Buffer, count: int) -> None:
     if count:
-        plan.true_places(out, plan.dense(mask))
+        plan.true_places(out, plan.dense(x))
 
 
-TRUE_PLACES = Op(
-    "true_places", "mask", lambda mask, count: mask.like([count], dtypes.int64), _true_places, attrs="count"
-)
+def _true_indices(plan: Plan, out: Buffer, x: Buffer, count: int, in_rows: bool) -> None:
+    """The indices along each dimension make a row if `in_rows`, and otherwise a column."""
+    if not out.numel:
+        return
+    places = out.reshape(count) if len(x.shape) == 1 else plan.temporary("int64", [count])
+    _true_places(plan, places, x, count)
+    if len(x.shape) == 1:
+        return
+    rest, columns = places.to("float64"), {}  # in which a vector can divide, and a quotient's floor is exact
+    for dim, size in reversed([*enumerate(x.shape)]):
+        column = (out if in_rows else out.permute(1, 0)).slice(0, dim, 1)
+        quotient = expression.call("floor", rest / size)
+        columns[column], rest = rest - quotient * size, quotient
+    plan.map(columns)
+
+
+def _infer_indices(x: Spec, count: int, in_rows: bool) -> Spec:
+    return x.like((x.ndim, count) if in_rows else (count, x.ndim), dtypes.int64)
+
+
+TRUE_PLACES = Op("true_places", "x", lambda x, count: x.like([count], dtypes.int64), _true_places, attrs="count")
+NONZERO = Op("nonzero", "x", _infer_indices, _true_indices, attrs="count in_rows")
+
+
+def _count(mask: Tensor) -> int:
+    mode.current().interceptor.needs_values("the shape that a mask, nonzero or unique gives")
+    return apply(SUM, (mask,), (tuple(range(mask.ndim)), False)).item()
 
 
 def true_places(mask: Tensor) -> Tensor:
     """Where a mask holds, as row-major places."""
-    mode.current().interceptor.needs_values("the shape that a mask, nonzero or unique gives")
-    return apply(TRUE_PLACES, (mask,), (int(mask.sum()),))
+    return apply(TRUE_PLACES, (mask,), (_count(mask),))
 
 
 @overload
@@ -40,15 +65,11 @@ def nonzero(input: Tensor, *, as_tuple: Literal[True]) -> tuple[Tensor, ...]: ..
 @takes_out
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Tensor | tuple[Tensor, ...]:
     """The indices of the elements that are not zero: a row for each, or with `as_tuple` a vector for each dimension."""
-    shape = require_tensor("nonzero", input).shape
-    rest, columns = true_places(input.bool()), list[Tensor]()
-    for size in reversed(shape[1:]):
-        columns.append(rest % size)
-        rest = rest // size
-    columns = [rest, *reversed(columns)]
-    if as_tuple:
-        return tuple(columns)
-    return stack(columns, 1) if shape else rest.new_empty(len(rest), 0)
+    mask = input if require_tensor("nonzero", input).dtype is dtypes.bool_ else input.bool()
+    if as_tuple and mask.ndim < 2:
+        return (true_places(mask),)
+    indices = apply(NONZERO, (mask,), (_count(mask), bool(as_tuple)))
+    return tuple(indices.unbind()) if as_tuple else indices
 
 
 def argwhere(input: Tensor) -> Tensor:

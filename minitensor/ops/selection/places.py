@@ -7,8 +7,10 @@ from typing import Unpack
 from minitensor.base import dtypes
 from minitensor.base.devices import device
 from minitensor.base.spec import integer, integers
+from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.math.comparison import where
+from minitensor.ops.selection.masking import TRUE_PLACES
 from minitensor.ops.selection.unique import searchsorted
 from minitensor.ops.tensor.creation import Options, arange, finished, requested_spec
 from minitensor.ops.tensor.joining import cat, stack
@@ -59,7 +61,7 @@ def nonzero_static(input: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
         raise RuntimeError(f"nonzero_static: size must not be negative, got {size}")
     if not (spec.numel and spec.ndim):
         return input.new_full((size, spec.ndim), fill_value, dtype=dtypes.int64)
-    found = searchsorted(input.bool().flatten().cumsum(0), arange(size, device=spec.device), right=True)
+    found = apply(TRUE_PLACES, (input.bool(),), (size,))
     return where(found[:, None] < spec.numel, stack(unravel_index(found, spec.shape), 1), fill_value)
 
 

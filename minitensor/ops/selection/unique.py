@@ -13,33 +13,94 @@ from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.common.guards import guard
 from minitensor.ops.common.pointwise import Operand, as_number, floating_input, widen
 from minitensor.ops.math.comparison import eq
-from minitensor.ops.selection.masking import true_places
 from minitensor.ops.tensor.creation import arange
-from minitensor.ops.tensor.joining import cat
-from minitensor_kernels.expression import Buffer, Expr, call
+from minitensor_kernels.dtypes import is_float, widened
+from minitensor_kernels.expression import Buffer, Expr, call, number, position, where
 from minitensor_kernels.plan import Plan
 
 _FEW = 8  # values with which it is quicker to compare than to search among
 
 
+def _openings(plan: Plan, rows: Buffer) -> Buffer:
+    """Whether each row differs from the one before it."""
+    count, opens = rows.shape[0], plan.temporary("bool", [rows.shape[0], 1])
+    if count:
+        plan.map({opens.slice(0, 0, 1): True})
+        rows = rows if len(rows.shape) == 2 else rows.unsqueeze(1)
+        differs = rows.slice(0, 1, count - 1).ne(rows.slice(0, 0, count - 1))
+        plan.map(
+            {opens.slice(0, 1, count - 1): differs if rows.shape[1] == 1 else plan.reduce("maximum", [differs], [1])[0]}
+        )
+    return opens.reshape(count)
+
+
+def _count_runs(plan: Plan, out: Buffer, rows: Buffer) -> None:
+    plan.map({out: plan.reduce("add", [_openings(plan, rows).to("int64")], [0])[0].reshape()})
+
+
+def _infer_runs(rows: Spec, order: Spec | None, count: int, with_inverse: bool, with_counts: bool) -> tuple[Spec, ...]:
+    lengths = rows.shape[0] * with_inverse, count * with_counts
+    return rows.like((count, *rows.shape[1:])), *(rows.like([length], dtypes.int64) for length in lengths)
+
+
+def _runs(
+    plan: Plan,
+    firsts: Buffer,
+    inverse: Buffer,
+    counts: Buffer,
+    rows: Buffer,
+    order: Buffer | None,
+    count: int,
+    *_: bool,
+) -> None:
+    """The first row and the length of each run of equals, and for each place that `order` took a row from, its run."""
+    if not count:
+        return
+    opens, starts = _openings(plan, rows), plan.temporary("int64", [count + 1])
+    plan.true_places(starts, opens)  # which ends with the number of rows
+    plan.gather(firsts, rows, starts.restride(firsts.shape, (1, 0)[: len(rows.shape)]), 0)
+    if counts.numel:
+        plan.map({counts: starts.slice(0, 1, count) - starts.slice(0, 0, count)})
+    if inverse.numel:
+        numbers = plan.temporary("int64", inverse.shape) if order else inverse
+        plan.running_sums(numbers, opens & (position(opens.shape) > 0), 0)
+        if order:
+            plan.scatter(inverse, numbers, order, 0, "set_unordered")
+
+
+COUNT_RUNS = Op("count_runs", "rows", lambda rows: rows.like((), dtypes.int64), _count_runs)
+RUNS = Op(
+    "runs",
+    "rows order",
+    _infer_runs,
+    _runs,
+    attrs="count with_inverse with_counts",
+    outputs="firsts inverse counts",
+    optional="order",
+)
+
+
 def _distinct(op: str, input: Tensor, dim: int | None, sorts: bool, with_inverse: bool, with_counts: bool) -> Any:
-    ndim = require_tensor(op, input).ndim
+    ndim, order = require_tensor(op, input).ndim, None
     if dim is not None and not ndim:
         raise IndexError(f"{op}: a 0-dim tensor has no dimension {dim}")
-    along, source = (0, input.detach().flatten()) if dim is None else (dimension(op, dim, ndim), input.detach())
-    rows = source.movedim(along, 0).unsqueeze(-1).flatten(1)
-    order = arange(len(rows), device=input.device)
-    for column in reversed(rows.unbind(1)) if sorts else ():  # each sort is stable, so the first column counts most
-        order = order[column[order].argsort()]
-    rows = rows[order]
-    is_new = cat([rows.new_ones(min(len(rows), 1), dtype=dtypes.bool_), (rows[1:] != rows[:-1]).any(1)])
-    starts = true_places(is_new)
-    results = [source.index_select(along, order[starts])]
+    mode.current().interceptor.needs_values("the shape that a mask, nonzero or unique gives")
+    source = input.detach() if input.requires_grad else input
+    if dim is None:
+        rows, order = source.flatten().sort() if sorts else (source.flatten(), None)
+    else:
+        source = source.movedim(dimension(op, dim, ndim), 0)
+        rows = source.unsqueeze(-1).flatten(1)
+        for column in reversed(rows.unbind(1)) if sorts else ():  # each sort is stable, so the first column counts most
+            order = column.argsort() if order is None else order[column[order].argsort()]
+        rows = rows if order is None else rows[order]
+    count = apply(COUNT_RUNS, (rows,)).item()
+    firsts, inverse, counts = apply(RUNS, (rows, order), (count, bool(with_inverse), bool(with_counts)))
+    results = [firsts if dim is None else firsts.view(count, *source.shape[1:]).movedim(0, dim).contiguous()]
     if with_inverse:
-        inverse = order.index_copy(0, order, is_new.cumsum(0) - 1)
         results.append(inverse.view(input.shape) if dim is None else inverse)
     if with_counts:
-        results.append(starts.diff(append=starts.new_full([1], len(rows))))
+        results.append(counts)
     return tuple(results) if len(results) > 1 else results[0]
 
 
@@ -111,14 +172,15 @@ def searchsorted(
     spec = require_tensor("searchsorted", sorted_sequence, "sorted_sequence")
     if side not in (None, "left", "right") or (right and side == "left"):
         raise RuntimeError(f"searchsorted: side must be 'left' or 'right' and agree with right={right}, not {side!r}")
-    sequence = sorted_sequence.detach()
+    sequence = sorted_sequence
     if sorter is not None:
         if require_tensor("searchsorted", sorter, "sorter").shape != spec.shape:
             raise RuntimeError(f"searchsorted: a sorter of shape {list(sorter.shape)} does not fit {list(spec.shape)}")
         sequence = sequence.gather(-1, sorter)
     if isinstance(input, Tensor):
-        kind = result_dtype(spec, input._spec)
-        sequence, input = sequence.to(kind), input.detach().to(kind)
+        if input.dtype is not spec.dtype:
+            kind = result_dtype(spec, input._spec)
+            sequence, input = sequence.to(kind), input.to(kind)
     elif not spec.dtype.is_floating_point:
         sequence = sequence.long() if isinstance(input, int) else sequence.float()
     attrs = bool(right or side == "right"), dtypes.int32 if out_int32 else dtypes.int64
@@ -134,6 +196,24 @@ def bucketize(input: Operand, boundaries: Tensor, *, out_int32: bool = False, ri
     return searchsorted(boundaries, input, out_int32=out_int32, right=right)
 
 
+def _is_among(plan: Plan, out: Buffer, x: Buffer, known: Buffer, invert: bool) -> None:
+    known = plan.dense(known).reshape(known.numel)
+    found: Expr = number(0).to("bool")
+    if known.numel > _FEW:
+        ranked, places = plan.temporary(known.dtype, known.shape), plan.temporary("int64", [x.numel])
+        plan.rank(plan.temporary("int64", known.shape), known, 0, False, values=ranked)
+        plan.search(places, ranked.slice(0, 0, known.numel - 1), x, False)  # so that every place has an element
+        plan.gather(nearest := plan.temporary(known.dtype, places.shape), ranked, places, 0)
+        found = nearest.reshape(*x.shape).eq(x)
+    elif known.numel:
+        for place in range(_FEW):  # the last is repeated, so that one kernel serves any number
+            found = found | x.eq(known.slice(0, min(place, known.numel - 1), 1).reshape())
+    plan.map({out: call("bitwise_not", found) if invert else found})
+
+
+ISIN = Op("isin", "x known", lambda x, *_: x.like(x.shape, dtypes.bool_), _is_among, attrs="invert")
+
+
 @takes_out
 def isin(elements: Operand, test_elements: Operand, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
     """Whether each of `elements` is among `test_elements`, or with `invert` is not. One of the two may be a number."""
@@ -144,17 +224,27 @@ def isin(elements: Operand, test_elements: Operand, *, assume_unique: bool = Fal
         found = eq(test_elements, as_number("isin", elements)).any()
     else:
         kind = result_dtype(elements._spec, test_elements._spec)
-        elements, known = elements.detach().to(kind), test_elements.detach().to(kind).flatten()
-        if len(known) <= _FEW:
-            found = (elements.unsqueeze(-1) == known).any(-1)
-        else:
-            known = known.sort().values
-            places = searchsorted(known.nan_to_num(math.inf, math.inf, -math.inf), elements)
-            found = known.take(places.clamp(max=len(known) - 1)) == elements
+        return apply(ISIN, (elements.to(kind), test_elements.to(kind)), (bool(invert),))
     return ~found if invert else found
 
 
 CHECK_RANGE = guard("check_range", lambda x: call("abs", x) < math.inf, RuntimeError, "the range must be finite")
+
+
+def _count_in_bins(plan: Plan, out: Buffer, x: Buffer, low: Expr, high: Expr, count: int) -> None:
+    kind = widened(x.dtype) if is_float(x.dtype) else "float64"
+    value, margin = x.to(kind), low.to(kind).eq(high.to(kind)).to(kind)
+    low, high = low.to(kind) - margin, high.to(kind) + margin
+    place = call("minimum", (value - low) * count / (high - low), count - 1)
+    places = plan.compute(where((value >= low) & (value <= high), place, count).to("int64"), x.shape).reshape(x.numel)
+    totals = plan.compute(number(0), [count + 1])  # the last takes all that lies outside
+    plan.scatter(totals, plan.compute(number(1), [1]).expand(places.shape), places, 0, "add")
+    plan.map({out: totals.slice(0, 0, count)})
+
+
+HISTC = Op(
+    "histc", "x low high", lambda x, *rest: x.like([rest[-1]]), _count_in_bins, attrs="count", numbers="low high"
+)
 
 
 @takes_out
@@ -169,13 +259,10 @@ def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Ten
         raise RuntimeError(f"histc: cannot cut the range from {low} to {high} into {count} bins")
     if not input.numel():
         return input.new_zeros(count)
-    x = (widen(input) if kind.is_floating_point else input.double()).detach().flatten()
+    x = input.detach() if input.requires_grad else input
     if low == high:
-        low, high = (apply(CHECK_RANGE, (end,), ("histc",)).to(x.dtype) for end in x.aminmax())
-        margin = (low == high).to(x.dtype)
-        low, high = low - margin, high + margin
-    places = ((x - low) * count / (high - low)).clamp(max=count - 1).where((x >= low) & (x <= high), count).long()
-    return places.new_zeros(count + 1).index_add_(0, places, places.new_ones(()).expand(x.shape))[:count].to(kind)
+        low, high = (apply(CHECK_RANGE, (end,), ("histc",)) for end in x.aminmax())
+    return apply(HISTC, (x, low, high), (count,))
 
 
 class Histogram(NamedTuple):

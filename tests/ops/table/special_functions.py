@@ -60,11 +60,12 @@ def binomial(p):
 
 
 def gamma(shape):
-    """For shapes from 1 up. The first draw is for smaller ones."""
-    first, second = (word[1:] / 2**64 for word in random_words(SEED, 0, (21, *shape.shape)))
+    """For shapes from 1 up. Round 0 is for smaller ones, and the first round to be accepted counts."""
     centre, kept = shape - 1 / 3, 0
-    for z, u in zip((np.sqrt(-2 * np.log(1 - first)) * np.cos(2 * np.pi * second))[::2], first[1::2], strict=True):
-        cube = (1 + z / np.sqrt(9 * centre)) ** 3
+    for number in range(12, 0, -1):
+        first, second = random_words(SEED, 0, shape.shape, number)
+        z = np.sqrt(-2 * np.log(1 - first / 2**64)) * np.cos(2 * np.pi * (second >> 32) / 2**32)
+        u, cube = (second & 0xFFFFFFFF) / 2**32, (1 + z / np.sqrt(9 * centre)) ** 3
         kept = np.where(np.log(1 - u) < z * z / 2 + centre * (1 - cube + np.log(cube)), centre * cube, kept)
     return kept
 

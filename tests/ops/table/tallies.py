@@ -72,6 +72,7 @@ def bounded(x):
 ROWS = [
     Row("logcumsumexp", function("logcumsumexp", 1), lambda x: np.logaddexp.accumulate(x, 1), (LINES,), FLOATS),
     Row("mode", function("mode"), mode, (WHOLE,), result=with_indices, differentiable=False),
+    Row("nanmedian", lambda f, x: f.nanmedian(x, 1).values, lambda x: np.median(x, 1), (LINES,)),
     Row("quantile", function("quantile", 0.25, 1), lambda x: np.quantile(x, 0.25, 1), (LINES,), FLOATS),
     Row(
         "nanquantile",
