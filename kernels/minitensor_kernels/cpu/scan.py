@@ -15,8 +15,9 @@ from minitensor_kernels.expression import Buffer
 from minitensor_kernels.operands import Access, Line, accesses, start_of, steps_of
 from minitensor_kernels.scanning import Formula, Scan, State, Steps, chosen
 
-_LANES, _FEW_LANES = 8, 4  # the same on every processor, because the order of a sum depends on them
-_DEPTH, _LONG = 4, 64  # along a long line, each lane takes this many neighbours, which then need no shuffles
+# By the least length of the vectorised loop: a vector's lanes, and how many neighbours along a line each lane takes.
+# They are the same on every processor, because the order of a sum depends on them.
+_VECTORS = {128: (16, 4), 5: (8, 1), 0: (4, 1)}
 _FAR = 64  # bytes between the elements of a line, from which on it is quicker to transpose them first
 _STRIP = 1024  # the most lines in one task
 _ROWS_AT_ONCE = 8  # elements that a line advances for each load and store of its state
@@ -25,9 +26,7 @@ _ROWS_AT_ONCE = 8  # elements that a line advances for each load and store of it
 def add_scan(plan: StagedPlan, scan: Scan, dim: int, reverse: bool) -> None:
     out, leaves = scan.outputs[0], scan.leaves
     if out.strides[dim] == 1 and out.numel > GRAIN:
-        leaves = [
-            plan.compute(x, x.shape) if isinstance(x, Buffer) and x.byte_strides[dim] >= _FAR else x for x in leaves
-        ]
+        leaves = [plan.compute(x, x.shape) if isinstance(x, Buffer) and x.strides[dim] > 1 else x for x in leaves]
     arrays = [*scan.outputs, *leaves]
     steps = [steps_of(x) for x in arrays]
     outer = layout.coalesce(out.shape, steps, [other for other in layout.memory_order(out.strides) if other != dim])
@@ -37,8 +36,8 @@ def add_scan(plan: StagedPlan, scan: Scan, dim: int, reverse: bool) -> None:
     planes = math.prod(size for size, _ in outer)
     strip = min(_STRIP, layout.ceil_div(inner[0], layout.ceil_div(plan.threads * (1 if across else 8), planes)))
     vectorised = (inner if across else along)[0]
-    lanes, depth = _FEW_LANES if vectorised <= _FEW_LANES else _LANES, _DEPTH if vectorised >= _LONG else 1
-    lanes, depth = (lanes * min(depth, 2), 1) if across else (lanes, depth)
+    lanes, depth = next(form for least, form in _VECTORS.items() if vectorised >= least)
+    depth = 1 if across else depth
     strip = layout.round_up(strip, lanes) if across else strip
     tasks = planes * layout.ceil_div(inner[0], strip)
     arguments = [tasks, strip, len(outer), *(word for words in scan.numbers for word in words), *map(start_of, arrays)]
