@@ -20,7 +20,7 @@ from minitensor_kernels.few_rows import Ending, FewRows, height_for
 from minitensor_kernels.layout import ceil_div, round_up
 
 LINE = 64
-AHEAD_BYTES = 4096  # how far the prefetches lead the reads
+_AHEAD_BYTES, _WAITING_BYTES = 4096, 24 << 10  # how far the prefetches lead the reads, at least and at most
 _PART_BYTES = 1 << 20  # a stream takes a while to reach its speed, so a thread's share is not cut finer than this
 _UNIT = 16  # columns, at whose multiples the threads' shares meet
 _STRIP_BYTES = 16 << 10
@@ -87,6 +87,15 @@ def add_product(plan: StagedPlan, product: FewRows, epilogue: Epilogue) -> None:
         plan.map({out.unsqueeze(0): epilogue.for_view(out).applied_to(value, out.dtype)})
 
 
+def prefetch_distance(length: Value, step: Value, count: int) -> Value:
+    """For runs of that many bytes, `count` of which are read side by side: from a place to the same one in later runs.
+
+    Those would not wait in the cache if they were long, so then it leads to a later place in the same run.
+    """
+    turns = length.code.value(_AHEAD_BYTES) // (length * count) + 1
+    return emit.select(length * count <= _WAITING_BYTES, turns * count * step, _AHEAD_BYTES // count)
+
+
 def _lane_totals(sums: Sequence[Value]) -> Value:
     """A vector of each one's sum, added half against half. Two share each shuffle while there are two."""
     width, merged = sums[0].lanes, list(sums)
@@ -115,9 +124,7 @@ class _Strip(NamedTuple):
         code, dtype, item, host = self.b.code, widened(self.b_dtype), ITEMSIZE[self.b_dtype], target.host()
         lanes, in_pairs = host.vector_bytes // ITEMSIZE[dtype], self.a_dtype == "bfloat16"
         count, step = min(4, lanes, host.vector_registers // 2 // len(self.a)), lanes * (1 + in_pairs)
-        # Prefetch the same place in later columns, unless those are too long to wait in the cache.
-        later = (code.value(AHEAD_BYTES) // (self.depth * (item * count)) + 1) * count * self.b_step
-        ahead = emit.select(self.depth * item <= AHEAD_BYTES, later, AHEAD_BYTES // count)
+        ahead = prefetch_distance(self.depth * item, self.b_step, count)
 
         def read(start: Value, kind: str, k: Value, mask: Value | None) -> Value:
             x = code.load(start + k * ITEMSIZE[kind], kind, step, mask)
@@ -149,7 +156,7 @@ class _Strip(NamedTuple):
         """A few rows of b at a time, each added to the sums in proportion to an element of a."""
         code, dtype, item = self.b.code, self.a_dtype, ITEMSIZE[self.b_dtype]
         lanes = target.host().vector_bytes // ITEMSIZE[dtype]
-        ahead = (code.value(AHEAD_BYTES) // (self.columns * (item * _STEPS)) + 1) * _STEPS * self.b_step
+        ahead = prefetch_distance(self.columns * item, self.b_step, _STEPS)
 
         def add_rows(k: Value, count: int) -> None:
             factors = [[code.load(row + (k + i) * ITEMSIZE[dtype], dtype) for i in range(count)] for row in self.a]

@@ -14,7 +14,7 @@ from llvmlite import ir
 from minitensor_kernels import emit
 from minitensor_kernels.cache import Kernel
 from minitensor_kernels.cpu import target, vectors
-from minitensor_kernels.cpu.few_rows import AHEAD_BYTES, parts_for_streaming
+from minitensor_kernels.cpu.few_rows import parts_for_streaming, prefetch_distance
 from minitensor_kernels.cpu.stage import StagedPlan
 from minitensor_kernels.dtypes import ITEMSIZE
 from minitensor_kernels.emit import Value, Variable, greatest, least, select
@@ -140,7 +140,7 @@ def _add_pairs(codes: Value, inputs: Value, total: Value) -> Value:
 
 
 def _add_group(
-    sums: Sequence[Sequence[Variable]], inputs: Sequence[Value], headers: Sequence[Value], group: Value, bits: int
+    sums: Sequence[Sequence[Variable]], inputs: Sequence[Value], headers: Sequence[Value], group: Value, ahead: Value, bits: int
 ) -> None:
     """`sums` has a vector for each of the `headers` in each row, and `inputs` the address of each row's group."""
     code, lanes, pair = group.code, _lanes(), ((1 << bits) - 1) * 0x10001
@@ -154,7 +154,7 @@ def _add_group(
             places = [header + (group * bits + line + 1) * LINE for header in headers]
             words = [code.load(place, "int32", lanes) for place in places]
             for place in places[:: max(TILE // lanes, 1)]:
-                code.prefetch(place + AHEAD_BYTES)
+                code.prefetch(place + ahead)
             for at in range(16 // bits):
                 codes = [(word >> at * bits) & pair for word in words]
                 for start, row in zip(inputs, dots, strict=True):
@@ -178,6 +178,7 @@ def build_product(dtype: str, bits: int, height: int) -> ir.Module:
     with vectors.kernel(module) as (code, (args, part, parts)):
         *words, out, bias, residual, relu = code.words(args, len(_Product._fields) + len(Ending._fields))
         job, ending, room = _Product(*words), Ending(out, bias, residual, relu), code.stack(height * width // 2)
+        ahead = prefetch_distance(job.tile_bytes, job.tile_bytes, ceil_div(width, TILE))
         across = (job.columns + (width - 1)) // width
         tasks = (job.rows + job.row_block - 1) // job.row_block * across
         with code.loop(tasks * part // parts, tasks * (part + 1) // parts) as task:
@@ -189,10 +190,10 @@ def build_product(dtype: str, bits: int, height: int) -> ir.Module:
                 with code.loop(0, job.blocks) as block:
                     headers = [header_of(job.data, job.tile_bytes, column, block, bits) for column in lefts]
                     for header in headers:
-                        code.prefetch(header + AHEAD_BYTES)
+                        code.prefetch(header + ahead)
                     with code.loop(0, BLOCK // GROUP) as group:
                         offset = (block * (BLOCK // GROUP) + group) * _GROUP_BYTES
-                        _add_group(sums, [row + offset for row in rows], headers, group, bits)
+                        _add_group(sums, [row + offset for row in rows], headers, group, ahead, bits)
                 for at, total in enumerate(total for row in sums for total in row):
                     code.store(room + at * lanes * 4, total.value)
                 with code.loop(0, least(job.rows - top, height)) as r:
