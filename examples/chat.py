@@ -21,6 +21,8 @@ from minitensor import nn
 from minitensor.nn import functional as F
 
 SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
+TURN = "<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+TYPICAL = f"<|im_start|>system\n{SYSTEM}" + TURN.format("Why is the sky blue?")
 PROMPT_CHUNK = 128  # tokens that are read at once, so that a long prompt takes no more memory than a short one
 # Layers that read the same input are one layer here, so their weights are one stream.
 JOINED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
@@ -163,8 +165,7 @@ def read_config(source: str) -> Config:
     )
 
 
-def load_model(source: str, bits: int | None = None, dtype: flow.dtype = flow.float32, device: str = "cpu") -> Llama:
-    """A block is quantised before the next is read, so the whole model is never held as floats."""
+def load_model(source: str, dtype: flow.dtype = flow.float32, device: str = "cpu") -> Llama:
     with flow.device("meta"):
         model = Llama(read_config(source)).requires_grad_(False)
     saved = flow.load(fetch(source, "model.safetensors"), map_location="cpu", mmap=True)
@@ -175,15 +176,19 @@ def load_model(source: str, bits: int | None = None, dtype: flow.dtype = flow.fl
         keys = [name.replace(layer, part) for part in JOINED.get(layer, [layer])]
         if missing := [key for key in keys if key not in saved]:
             raise ValueError(f"{source} has no weight for {missing[0]}")
-        return flow.cat([saved.pop(key) for key in keys]).to(device, dtype)
+        return flow.cat([saved[key] for key in keys]).to(device, dtype)
 
-    ends = nn.ModuleDict({name: getattr(model, name) for name in ("embed_tokens", "norm", "lm_head")})
-    for prefix, part in [("", ends), *((f"layers.{at}.", block) for at, block in enumerate(model.layers))]:
-        weights = {name: read(prefix + name) for name, _ in part.named_parameters()}
-        part.load_state_dict(weights, strict=False, assign=True)  # a tied head gets the embedding's
-        if bits:
-            nn.utils.quantize_(part, bits)
+    weights = {name: read(name) for name, _ in model.named_parameters()}
+    model.load_state_dict(weights, strict=False, assign=True)  # a tied head gets the embedding's
     return model.eval()
+
+
+def quantize(model: Llama, bits: int, text: list[int]) -> None:
+    """A few tokens are enough to show which inputs of each layer are large, and so which weights matter the most."""
+    tokens = flow.tensor(text, device=model.norm.weight.device)
+    model.make_caches(len(text))
+    places = flow.arange(len(text), device=tokens.device)
+    nn.utils.quantize_(model, bits, calibrate=lambda: model(tokens, places, len(text)))
 
 
 def show(tokenizer: Any, tokens: Iterable[int]) -> list[int]:
@@ -226,14 +231,15 @@ def run(args: argparse.Namespace) -> None:
     end, *rest = tokenizer.encode("<|im_end|>").ids
     if rest:
         raise ValueError(f"{args.model} has no <|im_end|> token, so it does not chat in the ChatML format")
-    model = load_model(args.model, args.bits, getattr(flow, args.dtype), device)
+    model = load_model(args.model, getattr(flow, args.dtype), device)
+    if args.bits:
+        quantize(model, args.bits, tokenizer.encode(TYPICAL).ids)
     decoder = Decoder(model, args.context, args.temperature, args.top_k, args.top_p)
     flow.manual_seed(args.seed)
     text, opening = list[int](), f"<|im_start|>system\n{args.system}"
     for question in questions(args):
         held = max(len(text) - 1, 0)  # an answer's last token may not have been read yet
-        turn = f"{opening}<|im_end|>\n<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
-        text, opening = text + tokenizer.encode(turn).ids, ""
+        text, opening = text + tokenizer.encode(opening + TURN.format(question)).ids, ""
         if len(text) > args.context:
             raise ValueError(f"the chat has {len(text)} tokens, and --context is {args.context}")
         tokens = itertools.islice(generate(decoder, text, held), args.tokens)

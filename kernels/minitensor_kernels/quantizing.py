@@ -1,7 +1,7 @@
 """Chooses the codes of a quantised weight, on any device.
 
 For each group it tries the scales and zeros near those that just span its values, and keeps the pair with the least
-error. No multiply is fused with an add, so every device chooses alike.
+squared error. No multiply is fused with an add, so every device chooses alike.
 """
 
 from collections.abc import Sequence
@@ -19,12 +19,13 @@ _SPANNING_STEPS = 61  # at most, for a block's wider group. The rest are to spar
 # By the bits: how many scales to try, and how many zeros on each side of the centre.
 _SEARCH = {4: (10, 3), 8: (3, 0)}
 _ROUNDER = 1.5 * 2**23
-IMP = 1.0
 
 
-def add_quantizing(plan: Plan, out: Quantized, weight: Buffer) -> None:
+def add_quantizing(plan: Plan, out: Quantized, weight: Buffer, importance: Buffer) -> None:
+    """`importance`, in float32, weighs the squared errors at each place along the depth."""
     if weight.numel:
-        words = out.data.address, out.tile_bytes, weight.address, *weight.byte_strides, *weight.shape
+        words = [out.data.address, out.tile_bytes, weight.address, *weight.byte_strides, *weight.shape]
+        words += importance.address, importance.byte_strides[0]
         scales, reach = _SEARCH[out.bits]
         grid, work = (out.blocks, out.data.shape[0] * TILE), BLOCK * scales * (2 * reach + 1)
         plan.run_cells(Cells(("quantizing", "pack_block"), (weight.dtype, out.bits), words, *grid, True, work))
@@ -35,13 +36,10 @@ def _nearest(x: Value, lowest: float, highest: float) -> Value:
     return least(greatest(x, lowest), highest) + _ROUNDER - _ROUNDER  # type: ignore[arg-type]
 
 
-def _search(values: Sequence[Value], bits: int) -> tuple[Value, Value]:
+def _search(values: Sequence[Value], importances: Sequence[Value], bits: int) -> tuple[Value, Value]:
     """The steps and the zero's field for a group, whose values are in units of a step."""
     code, top, (scales, reach) = values[0].code, (1 << bits) - 1, _SEARCH[bits]
     low, high = least(reduce(least, values), 0), greatest(reduce(greatest, values), 0)
-    # A model's large weights matter the most, and a plain sum of squares would clip them too readily.
-    usual = reduce(add, (greatest(x, -x) for x in values)) * (IMP / GROUP)
-    importances = [usual + greatest(x, -x) for x in values]
     widest, grain = _nearest((high - low) * (1 / top) + 1.5, 1, _MOST), 2.0 ** (bits - FIELD_BITS)
     best = [code.variable(x) for x in (low * 0 + float("inf"), widest, low * 0)]
     with code.loop(0, scales) as narrowing, code.loop(-reach, reach + 1) as shift:
@@ -64,14 +62,17 @@ def _as_bits(whole: Value) -> Value:
 
 
 def pack_block(cell: Cell, words: Sequence[Value], dtype: str, bits: int) -> None:
-    data, tile_bytes, weight, output_step, depth_step, outputs, depth = words
+    data, tile_bytes, weight, output_step, depth_step, outputs, depth, importance, importance_step = words
     code, top, per_word = data.code, (1 << bits) - 1, 32 // bits
     header = header_of(data, tile_bytes, cell.column, cell.row, bits)
     starts = weight + least(cell.column + code.lane_numbers(cell.lanes), outputs - 1) * output_step
 
+    def place(k: Value) -> Value:
+        """Beyond the edge, the last one again."""
+        return least(cell.row * BLOCK + k, depth - 1)
+
     def read(k: Value) -> Value:
-        """Beyond an edge, the last element again."""
-        return code.load(starts + least(cell.row * BLOCK + k, depth - 1) * depth_step, dtype, cell.lanes).to("float32")
+        return code.load(starts + place(k) * depth_step, dtype, cell.lanes).to("float32")
 
     nothing = code.value(0, "float32").splat(cell.lanes)
     span = code.variable(nothing)
@@ -86,7 +87,10 @@ def pack_block(cell: Cell, words: Sequence[Value], dtype: str, bits: int) -> Non
 
     with code.loop(0, BLOCK // GROUP) as group:
         values = [read(group * GROUP + k) * per_unit for k in range(GROUP)]
-        steps, zero = _search(values, bits)
+        importances = [
+            code.load(importance + place(group * GROUP + k) * importance_step, "float32") for k in range(GROUP)
+        ]
+        steps, zero = _search(values, importances, bits)
         fields.value |= (_as_bits(steps) | _as_bits(zero) << FIELD_BITS) << group.to("uint32") * (2 * FIELD_BITS)
         codes = [_as_bits(_nearest(x * (1 / steps) + zero * 2.0 ** (bits - FIELD_BITS), 0, top)) for x in values]
         for line in range(bits):

@@ -184,6 +184,7 @@ _NAMES: list[tuple[Rule, str]] = [
     (_leading("value"), "pad"),
     (_leading("diagonal"), "tril tril_ triu triu_"),
     (_leading("eps weight bias"), "layer_statistics layer_norm layer_norm_grad"),
+    (_leading("weight bias"), "quantized_linear quantized_embedding"),
     (_embedding, "embedding"),
     (_merging("weight bias"), "conv2d conv2d_input_grad conv_transpose2d"),
     (_merging(), "max_pool2d max_pool2d_grad avg_pool2d avg_pool2d_grad"),

@@ -1,10 +1,13 @@
 """Holding a model's linear layers in 8 or 4 bits."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any, TypeVar
 
 from minitensor.base import dtypes
+from minitensor.core.grad_mode import no_grad
 from minitensor.core.parameter import Parameter, is_lazy
 from minitensor.core.tensor import Tensor
 from minitensor.module.module import Module
@@ -17,6 +20,9 @@ from minitensor.ops.tensor.creation import arange
 from minitensor_kernels.quantizing import LIMIT
 
 Model = TypeVar("Model", bound=Module)
+Holders = dict[str, Any]  # the modules that share one weight, by their paths
+
+_LEAST_IMPORTANCE = 0.01  # of the mean, for an input that calibration happened to leave idle
 
 
 class QuantizedEmbedding(Embedding):
@@ -37,11 +43,11 @@ def _features(layer: Any) -> Features:
     return layer.num_embeddings, layer.embedding_dim
 
 
-def _holders(caller: str, model: Module) -> list[dict[str, Any]]:
-    """For each tensor that is some module's weight, all the modules that hold it, by path. The tensors are not kept."""
+def _holders(caller: str, model: Module) -> list[Holders]:
+    """Those of each parameter that is held only under the name of `weight`. The parameters are not kept alive."""
     if not isinstance(model, Module):
         raise TypeError(f"{caller}: expected an nn.Module, not {type(model).__name__}")
-    holders, odd = defaultdict[int, dict[str, Any]](dict), set[int]()
+    holders, odd = defaultdict[int, Holders](dict), set[int]()
     for path, module in model.named_modules(remove_duplicate=False):
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if name == "weight" and isinstance(tensor, Parameter):
@@ -67,42 +73,77 @@ def _excluded(model: Module, exclude: Iterable[str]) -> set[Module]:
     return found | {module.out_proj for module in modules.values() if isinstance(module, MultiheadAttention)}
 
 
-def _quantize_shared(layers: dict[str, Any], bits: int) -> None:
+def _to_quantize(model: Module, exclude: Iterable[str]) -> list[Holders]:
+    holders, excluded, chosen = _holders("quantize_", model), _excluded(model, exclude), []
+    for layers in holders:
+        (path, first), modules = next(iter(layers.items())), layers.values()
+        if not any(isinstance(x, Linear) for x in modules) or any(x in excluded for x in modules):
+            continue
+        if is_lazy(first.weight):
+            raise ValueError(f"quantize_: {path or 'the layer'} is lazy, and has no weight yet; call the model first")
+        if first.weight.is_floating_point() and all(map(_can_read_codes, modules)):
+            if any(first.weight.shape != _features(x) for x in modules):
+                shapes = f"{list(first.weight.shape)}, where its features say {list(_features(first))}"
+                raise ValueError(f"quantize_: the weight of {path or 'the layer'} has the shape {shapes}")
+            chosen.append(layers)
+    return chosen
+
+
+def _importances(chosen: Sequence[Holders], calibrate: Callable[[], object]) -> dict[int, Tensor]:
+    """By their places in `chosen`, for the weights that are used: each input's mean share of a row's energy.
+
+    Shares, so that the few tokens whose activations are huge do not decide alone.
+    """
+    totals: dict[int, Tensor] = {}
+
+    def observe(place: int, layer: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        squares = (args[0] if args else kwargs["input"]).detach().float().square()
+        shares = (squares / squares.sum(-1, keepdim=True)).nan_to_num(0.0)
+        totals[place] = shares[None].flatten(0, -2).sum(0) + totals.get(place, 0)
+
+    with ExitStack() as hooks, no_grad():
+        for place, layers in enumerate(chosen):
+            for layer in {x for x in layers.values() if isinstance(x, Linear)}:
+                hooks.callback(layer.register_forward_pre_hook(partial(observe, place), with_kwargs=True).remove)
+        calibrate()
+    if chosen and not totals:
+        raise ValueError("quantize_: calibrate called none of the layers that are to be quantised")
+    return {place: (x / x.mean()).nan_to_num(1.0) + _LEAST_IMPORTANCE for place, x in totals.items()}
+
+
+def _quantize_shared(layers: Holders, bits: int, importance: Tensor | None) -> None:
     path, weight = next((path, layer.weight.detach()) for path, layer in layers.items())
     if weight.numel() and not may_hold((weight.amax().float() < LIMIT) & (weight.amin().float() > -LIMIT)):
         raise ValueError(f"quantize_: the weight of {path or 'the layer'} has a NaN, or a value beyond {LIMIT:.0e}")
     embeddings = [layer for layer in layers.values() if isinstance(layer, Embedding)]
-    codes, like = Parameter(quantize(weight, 8 if embeddings else bits), requires_grad=False), weight.new_empty(0)
+    codes = Parameter(quantize(weight, 8) if embeddings else quantize(weight, bits, importance), requires_grad=False)
     for layer in embeddings:
-        layer.register_buffer("_like", like, persistent=False)
+        layer.register_buffer("_like", weight.new_empty(0), persistent=False)
         layer.__class__ = QuantizedEmbedding
     for layer in layers.values():
         layer.weight = codes
 
 
-def quantize_(model: Model, bits: int = 8, *, exclude: Iterable[str] = ()) -> Model:
+def quantize_(
+    model: Model, bits: int = 8, *, exclude: Iterable[str] = (), calibrate: Callable[[], object] | None = None
+) -> Model:
     """Replace the weight of each `nn.Linear` by frozen codes of 8 or 4 bits with their scales, one at a time.
 
     Each `weight` becomes an int8 parameter of another shape, so a layer whose weight other code reads must be named in
     `exclude`, by its path or the end of it. A weight that is tied to an `nn.Embedding` stays tied, and takes 8 bits.
     Weights that are quantised already are left as they are. Returns the model.
+
+    `calibrate` is called once first, and should run the model on typical inputs. The weights that meet the largest
+    activations are then kept the most exactly, which at 4 bits can halve the damage.
     """
     if type(bits) is not int or bits not in BITS:
         raise ValueError(f"quantize_: bits must be 8 or 4, not {bits!r}")
-    holders, excluded, chosen = _holders("quantize_", model), _excluded(model, exclude), []
-    for layers in holders:
-        path, first = next(iter(layers.items()))
-        is_linear = any(isinstance(layer, Linear) and layer not in excluded for layer in layers.values())
-        if is_linear and is_lazy(first.weight):
-            raise ValueError(f"quantize_: {path or 'the layer'} is lazy, and has no weight yet; call the model first")
-        if is_linear and all(_can_read_codes(layer) and layer not in excluded for layer in layers.values()):
-            if any(layer.weight.shape != _features(layer) for layer in layers.values()) and not is_quantized(
-                first.weight
-            ):
-                raise ValueError(f"quantize_: the weight of {path or 'the layer'} does not have the layer's sizes")
-            chosen += [layers] * first.weight.is_floating_point()
-    for layers in chosen:
-        _quantize_shared(layers, bits)
+    if calibrate is not None and not callable(calibrate):
+        raise TypeError(f"quantize_: calibrate must be a function that runs the model, not {type(calibrate).__name__}")
+    chosen = _to_quantize(model, exclude)
+    importances = {} if calibrate is None else _importances(chosen, calibrate)
+    for place, layers in enumerate(chosen):
+        _quantize_shared(layers, bits, importances.get(place))
     return model
 
 

@@ -46,19 +46,27 @@ def _quantized(plan: Plan, weight: Buffer, features: Features) -> Quantized:
     return Quantized(data, *features)
 
 
-def _infer_quantize(weight: Spec, bits: int) -> Spec:
+def _infer_quantize(weight: Spec, importance: Spec | None, bits: int) -> Spec:
     floats_only(weight)
     if weight.ndim != 2 or bits not in BITS:
         raise RuntimeError(f"expected a matrix, and 8 or 4 bits; got shape {list(weight.shape)} and {bits}")
+    if importance and (importance.shape, importance.dtype) != (weight.shape[1:], dtypes.float32):
+        raise RuntimeError(f"expected a float32 importance for each of {weight.shape[1]} inputs")
     return weight.like(stored_shape(weight.shape[0], weight.shape[1], bits), dtypes.int8)
+
+
+def _quantize(plan: Plan, out: Buffer, weight: Buffer, importance: Buffer | None, bits: int) -> None:
+    importance = importance or plan.compute(number(1).to("float32"), [1]).expand(weight.shape[1:])
+    add_quantizing(plan, Quantized(out, *weight.shape), weight, importance)
 
 
 QUANTIZE = Op(
     "quantize",
-    "weight",
+    "weight importance",
     _infer_quantize,
-    lambda plan, out, weight, bits: add_quantizing(plan, Quantized(out, *weight.shape), weight),
+    _quantize,
     attrs="bits",
+    optional="importance",
     cost=lambda outputs, inputs, bits: 500 * inputs[0].numel,
 )
 
@@ -169,9 +177,12 @@ QUANTIZED_EMBEDDING = Op(
 )
 
 
-def quantize(weight: Tensor, bits: int) -> Tensor:
-    """The codes and scales of a matrix, whose values must be within `quantizing.LIMIT` of zero."""
-    return apply(QUANTIZE, (weight.detach(),), (bits,))
+def quantize(weight: Tensor, bits: int, importance: Tensor | None = None) -> Tensor:
+    """The codes and scales of a matrix, whose values must be within `quantizing.LIMIT` of zero.
+
+    The search counts each column's squared errors in proportion to its `importance`.
+    """
+    return apply(QUANTIZE, (weight.detach(), importance), (bits,))
 
 
 def quantized_linear(input: Tensor, weight: Tensor, bias: Tensor | None, features: Features) -> Tensor:
