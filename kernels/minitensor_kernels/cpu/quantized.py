@@ -7,6 +7,8 @@ the multiplies, but one row waits for memory in any case, and they would cost as
 
 import importlib
 from collections.abc import Sequence
+from functools import reduce
+from operator import add
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -38,7 +40,8 @@ from minitensor_kernels.quantized import (
 _HEIGHT, _VECTORS = 4, 2  # of the sums that stay in registers
 _UNIT, _SUM, _GROUP_BYTES = 2 * GROUP, 2 * GROUP + 4, 2 * GROUP + 8  # rounded inputs are followed by two floats
 _LEAST_EXPONENT = 32  # of a group's largest input, as stored. Smaller ones count as zeros
-_ROUNDER = 1.5 * 2**23
+# By the lanes: the feature that `pmaddwd` needs, and its name.
+_PAIR_PRODUCTS = {16: ("avx512bw", "avx512.pmaddw.d.512"), 8: ("avx2", "avx2.pmadd.wd"), 4: ("sse2", "sse2.pmadd.wd")}
 
 
 def _lanes() -> int:
@@ -107,68 +110,63 @@ def build_rounding(dtype: str, bits: int) -> ir.Module:
                         mask = None if is_whole else code.first_lanes(left, GROUP)
                         x.value = code.load(start, dtype, GROUP, mask).to("float32")
             exponent = (x.value.bits("int32") & 0x7FFFFFFF).fold(greatest) >> 23
+            # The largest input becomes at least 2**14 units. An infinity or a NaN makes the unit NaN.
             is_kept = exponent >= _LEAST_EXPONENT
             unit = select(is_kept, (exponent - 14) << 23, 0).bits("float32")
-            per_unit = select(is_kept, (268 - exponent) << 23, 0).bits("float32")
-            rounded = least((x.value * per_unit + _ROUNDER).bits("int32") - 0x4B400000, 32767)
+            per_unit = select(is_kept, (254 + 14 - exponent) << 23, 0).bits("float32")
+            rounder = code.value(vectors.rounder("float32"), "float32")
+            rounded = least((x.value * per_unit + rounder).bits("int32") - rounder.bits("int32"), 32767)
             place = inputs + (row * groups + group) * _GROUP_BYTES
             code.store(place, (narrow := rounded.to("int16")).shuffle(narrow, order))
             code.store(place + _UNIT, select(exponent == 255, float("nan"), unit))
-            code.store(place + _SUM, rounded.fold(lambda x, y: x + y).to("float32"))
+            code.store(place + _SUM, rounded.fold(add).to("float32"))
     return module
 
 
 def _add_pairs(codes: Value, inputs: Value, total: Value) -> Value:
     """Each lane of both has two 16-bit integers. Add both of their products to the total's."""
-    host, builder, lanes = target.host(), total.code.builder, total.lanes
-    features = {*host.features.split(","), *["+sse2"] * host.is_x86, *["+avx2"] * (host.cpu == "x86-64-v3")}
-    needed, name = {
-        16: ("avx512bw", "avx512.pmaddw.d.512"),
-        8: ("avx2", "avx2.pmadd.wd"),
-        4: ("sse2", "sse2.pmadd.wd"),
-    }[lanes]
-    if f"+{needed}" not in features:
-        return total + (codes & 0xFFFF) * (inputs << 16 >> 16) + (codes >> 16) * (inputs >> 16)
-    if features & {"+avx512vnni", "+avxvnni"}:
-        name, operands = f"avx512.vpdpwssd.{32 * lanes}", [total.ir, codes.ir, inputs.ir]
-    else:
-        operands = [builder.bitcast(x.ir, emit.ir_type("int16", 2 * lanes)) for x in (codes, inputs)]
-    signature, name = ir.FunctionType(total.ir.type, [x.type for x in operands]), f"llvm.x86.{name}"
-    instruction = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
-    result = total.like(builder.call(instruction, operands))
-    return result if len(operands) == 3 else total + result
+    code, host = total.code, target.host()
+    feature, name = _PAIR_PRODUCTS[total.lanes]
+    if vectors.has("avx512vnni") or vectors.has("avxvnni"):
+        name = f"llvm.x86.avx512.vpdpwssd.{32 * total.lanes}"
+        return total.like(code._call(name, total.ir.type, [total.ir, codes.ir, inputs.ir]))
+    if vectors.has(feature) or host.cpu.startswith("x86-64-v"):  # a level has all that its vectors need
+        pairs = [code.builder.bitcast(x.ir, emit.ir_type("int16", 2 * total.lanes)) for x in (codes, inputs)]
+        return total + total.like(code._call(f"llvm.x86.{name}", total.ir.type, pairs))
+    return total + (codes & 0xFFFF) * (inputs << 16 >> 16) + (codes >> 16) * (inputs >> 16)
 
 
 def _add_group(
-    sums: Sequence[Sequence[Variable]], inputs: Sequence[Value], headers: Sequence[Value], group: Value, ahead: Value, bits: int
+    sums: Sequence[Sequence[Variable]],
+    inputs: Sequence[Value],
+    headers: Sequence[Value],
+    group: Value,
+    ahead: Value,
+    bits: int,
 ) -> None:
     """`sums` has a vector for each of the `headers` in each row, and `inputs` the address of each row's group."""
-    code, lanes, pair = group.code, _lanes(), ((1 << bits) - 1) * 0x10001
+    code, lanes, pairs, mask = group.code, _lanes(), 16 // bits, ((1 << bits) - 1) * 0x10001
     # A lone row has two sums for each vector, so that a multiply need not wait for the one before.
-    chains = 1 + (len(inputs) == 1)
-    dots = [
-        [[code.variable(code.value(0, "int32").splat(lanes)) for _ in range(chains)] for _ in headers] for _ in inputs
-    ]
+    chains, zeros = 1 + (len(inputs) == 1), code.value(0, "int32").splat(lanes)
+    dots = [[[code.variable(zeros) for _ in range(chains)] for _ in headers] for _ in inputs]
     with code.loop(0, bits, 2) as first:
         for line in (first, first + 1):
             places = [header + (group * bits + line + 1) * LINE for header in headers]
             words = [code.load(place, "int32", lanes) for place in places]
-            for place in places[:: max(TILE // lanes, 1)]:
+            for place in places[:: TILE // lanes]:
                 code.prefetch(place + ahead)
-            for at in range(16 // bits):
-                codes = [(word >> at * bits) & pair for word in words]
+            for at in range(pairs):
+                codes = [(word >> at * bits) & mask for word in words]
                 for start, row in zip(inputs, dots, strict=True):
-                    x = code.load(start + (line * (16 // bits) + at) * WORD, "int32").splat(lanes)
+                    x = code.load(start + (line * pairs + at) * WORD, "int32").splat(lanes)
                     for vector, chain in zip(codes, row, strict=True):
                         chain[at % chains].value = _add_pairs(vector, x, chain[at % chains].value)
     for v, header in enumerate(headers):
         scale, zero = scale_and_zero(code.load(header, "uint32", lanes), group.to("uint32"), bits)
         for start, row, totals in zip(inputs, dots, sums, strict=True):
-            dot = sum((chain.value for chain in row[v][1:]), row[v][0].value).to("float32")
-            dot = code.intrinsic("fmuladd", -zero, code.load(start + _SUM, "float32"), dot)
-            totals[v].value = code.intrinsic(
-                "fmuladd", dot, scale * code.load(start + _UNIT, "float32"), totals[v].value
-            )
+            dot = reduce(add, (chain.value for chain in row[v])).to("float32")
+            centred = vectors.fma(-zero, code.load(start + _SUM, "float32"), dot)
+            totals[v].value = vectors.fma(centred, scale * code.load(start + _UNIT, "float32"), totals[v].value)
 
 
 def build_product(dtype: str, bits: int, height: int) -> ir.Module:
