@@ -4,9 +4,12 @@ import importlib.util
 import json
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import minitensor as flow
 
+RUNS = 3
 _NAMES = {
     "embed_tokens": "token_embd",
     "norm": "output_norm",
@@ -24,6 +27,16 @@ def absence():
     if missing := [name for name in ("llama-quantize", "llama-bench") if not shutil.which(name)]:
         return f"{missing[0]} is not on PATH"
     return "" if importlib.util.find_spec("gguf") else "the gguf package is not installed"
+
+
+def instructions():
+    """The widest that its build uses. conda-forge's is made for any x86, and so is far slower than one made here."""
+    library = Path(shutil.which("llama-bench")).resolve().parent.parent / "lib" / "libggml-cpu.so"
+    if not library.exists():
+        return "unknown"
+    code = "import ctypes, sys; print(next(x for x in sys.argv[2:] if ctypes.CDLL(sys.argv[1])[f'ggml_cpu_has_{x}']()))"
+    command = [sys.executable, "-c", code, library, "avx512", "avx2", "avx", "sse3", "neon"]
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip().upper() or "unknown"
 
 
 def _views(model):
@@ -78,7 +91,7 @@ def read_into(model, path):
 
 def seconds_a_token(path, prompt, tokens, threads):
     """After a prompt of that length, at best, with or without its fused attention. It samples nothing."""
-    options = {"-m": path, "-p": 0, "-d": prompt, "-n": tokens, "-t": threads, "-r": 3, "-fa": "0,1", "-o": "json"}
+    options = {"-m": path, "-p": 0, "-d": prompt, "-n": tokens, "-t": threads, "-r": RUNS, "-fa": "0,1", "-o": "json"}
     command = ["llama-bench", *(str(word) for pair in options.items() for word in pair)]
     runs = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
     return min(min(run["samples_ns"]) for run in runs) / 1e9 / tokens

@@ -301,6 +301,24 @@ def runtime_state(model, device, trains, amp, is_traced_again=False):
     return Run(store, carry_on, tolerance=2e-2 if amp or is_traced_again else 1e-3)
 
 
+# Quantised weights
+
+
+def quantized():
+    model = nn.Sequential(nn.Embedding(8, 70), nn.Linear(70, 70), nn.Linear(70, 8, bias=False))
+    model[2].weight = model[0].weight
+    return nn.utils.quantize_(model, 4)
+
+
+def use_quantized(model):
+    return [model(labels(2))]
+
+
+def load_quantized(state):
+    (model := quantized()).load_state_dict(state)
+    return use_quantized(model)
+
+
 # Pickled modules
 
 
@@ -357,6 +375,8 @@ RUNS = {
     "save": Run(tensors, use_tensors),
     "pickled-tensors": Run(tensors, use_tensors, "pickle"),
     "pickled-modules": Run(modules, use_modules, "pickle"),
+    "quantized": Run(lambda: quantized().state_dict(), load_quantized),
+    "pickled-quantized": Run(quantized, use_quantized, "pickle"),
     "pickled-training": Run(training_objects, use_training_objects, "pickle"),
     **{f"optimizer-{kind}": state_dicts(partial(optimized, kind), descend) for kind in OPTIMIZERS},
     "optimizer-adam-float16": state_dicts(partial(optimized, "adam", flow.float16), descend, 1e-2),

@@ -25,8 +25,7 @@ _PART_BYTES = 1 << 20  # a stream takes a while to reach its speed, so a thread'
 _UNIT = 16  # columns, at whose multiples the threads' shares meet
 _STRIP_BYTES = 16 << 10
 _STEPS = 4  # rows of b that are read side by side
-# A sum takes no more terms in a row than about 1,024, which keeps float32's digits.
-_DEEPEST = {True: 16384, False: 4096}
+_DEEPEST = 4096  # of a split, whose sums are then short enough to keep float32's digits
 _SHALLOWEST, _WANTED_STRIPS, _WIDE_BYTES = 256, 16, 4096
 
 
@@ -55,7 +54,7 @@ def parts_for_streaming(plan: StagedPlan, size: int, units: int) -> int:
 def _split_depth(product: FewRows) -> int:
     """Threads that share short rows of b would each read scraps of them, so they share the depth instead."""
     batches, depth, columns = product.b.shape
-    splits = ceil_div(depth, _DEEPEST[product.along_depth])
+    splits = ceil_div(depth, _DEEPEST)
     if not product.along_depth:
         strips = batches * ceil_div(columns * product.b.itemsize, _WIDE_BYTES)
         is_large = product.b.numel * product.b.itemsize >= _PART_BYTES // 4
