@@ -33,9 +33,9 @@ from minitensor.vm import runtime
 from minitensor.vm.budgets import Size
 from minitensor.vm.copies import COPY_
 from minitensor.vm.device import DeviceExecutor
+from minitensor.vm.executor import prepared
 from minitensor.vm.fusion import Read
 from minitensor.vm.remat.exclusion import exclusively
-from minitensor.vm.runtime import call_on
 from minitensor.vm.storage import VmStorage
 
 _MUCH_MORE = 1.03  # times the room that a layout was made for
@@ -103,6 +103,9 @@ class GraphPlan:
         self.layout, self._rooms = layout, rooms
         self._environment: Environment | None = Environment.now()
         self._slots = slots = {x: place for place, x in enumerate((*layout.arenas, *layout.outside))}
+        self._inputs = {place: self._located(read) for place, read in layout.inputs.items()}
+        self._results = {place: self._located(read) for place, read in layout.results.items()}
+        self._tables = {table: layout.main.place_of(table, slots) for table in layout.program.numbers}
         self._traffic = Traffic(layout, slots, executors) if isinstance(layout, StreamedLayout) else None
         pauses = self._traffic.pauses() if self._traffic else {}
         self._prologue, self._steps = layout.prologue.link(slots, {}), layout.main.link(slots, pauses)
@@ -240,22 +243,21 @@ class GraphPlan:
     def _replay(
         self, storages: list[VmStorage], sources: list[Read], targets: dict[int, Read], rates: Iterable[float]
     ) -> None:
-        layout = self.layout
-        for place, read in layout.inputs.items():
-            _copy(self._located(read, storages), sources[place])
+        for place, (slot, *rest) in self._inputs.items():
+            _copy((storages[slot], *rest), sources[place])
         draws = [number for generator in self.trace.generators for number in generator._advance()]
         numbers = table_of(rates, draws)
-        for table in layout.program.numbers:
-            slot, offset = layout.main.place_of(table, self._slots)
+        for table, (slot, offset) in self._tables.items():
             runtime.plain_executor(table.device).write(storages[slot], offset, numbers[: table.nbytes])
         for step in self._steps if DeviceExecutor.timer is None else self._timed_steps():
             step(storages)
-        for place, read in layout.results.items():
-            _copy(targets[place], self._located(read, storages))
+        for place, (slot, *rest) in self._results.items():
+            _copy(targets[place], (storages[slot], *rest))
 
-    def _located(self, read: Read, storages: list[VmStorage]) -> Read:
+    def _located(self, read: Read) -> Read:
+        """With a slot for its memory."""
         slot, offset = self.layout.main.place_of(read.memory, self._slots)
-        return Read(storages[slot], offset + read.offset, read.spec, read.tag)
+        return Read(slot, offset + read.offset, read.spec, read.tag)
 
 
 def _read_of(x: Tensor) -> Read:
@@ -267,6 +269,8 @@ def _fresh_for(read: Read) -> Read:
     return Read(runtime.executor_for(spec.device).allocate(spec.extent), 0, spec, None)
 
 
-def _copy(target: Read, source: Read) -> None:
-    """Between plain storages."""
-    runtime.plain_executor(target.spec.device).run(*call_on(COPY_, (), (target, source)))
+def _copy(target: Sequence[Any], source: Sequence[Any]) -> None:
+    """Between plain storages. Each has the fields of a Read."""
+    (to, at, spec, tag), (origin, start, given, order) = target, source
+    key = COPY_, (), spec, tag, not at & 15, given, order, not start & 15
+    runtime.plain_executor(spec.device).run(prepared.get(key) or runtime.prepare(key), [to, at, origin, start])

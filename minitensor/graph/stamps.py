@@ -18,14 +18,25 @@ import numpy as np
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _TYPE = object.__basicsize__ - _WORD  # the count of references before it changes all the time
-# Among a dict's words is a count of its writes. From 3.13 that misses writes to an instance's attributes.
-_COUNTS_WRITES = sys.implementation.name == "cpython" and sys.version_info < (3, 13)
 
 Words = Sequence[int]  # their addresses
 
 
 def _words_as(kind: type, value: object) -> Words:
     return range(id(value) + _TYPE, id(value) + kind.__basicsize__, _WORD)
+
+
+def _read(words: Words) -> list[int]:
+    return [ctypes.c_size_t.from_address(address).value for address in words]
+
+
+@functools.cache
+def _version_offset() -> int | None:
+    """Of the word that each write to a dict changes. From Python 3.13 it misses writes to an instance's attributes."""
+    words = _words_as(dict, probe := {"key": 0})
+    before, probe["key"] = _read(words), 1
+    changed = [at - id(probe) for at, then, now in zip(words, before, _read(words), strict=True) if then != now]
+    return changed[0] if changed and sys.version_info < (3, 13) else None
 
 
 def of_class(value: object) -> Words:
@@ -38,7 +49,7 @@ def of_contents(holder: Any) -> Words | None:
     if kind is types.MappingProxyType:
         return of_contents(gc.get_referents(holder)[0])
     if kind is dict or (kind is collections.OrderedDict and len(holder) < 2):  # whose order is kept elsewhere
-        return _words_as(dict, holder) if _COUNTS_WRITES else None
+        return [id(holder) + offset] if (offset := _version_offset()) else None
     if kind in (types.FunctionType, types.CellType) or (kind in (list, set) and not holder):
         return _words_as(kind, holder)
     return None
@@ -48,7 +59,7 @@ def of_contents(holder: Any) -> Words | None:
 def _offset_of(kind: type, slot: str) -> int:
     blank: object = object.__new__(kind)
     setattr(blank, slot, mark := object())
-    return next(at for at in _words_as(kind, blank) if ctypes.c_size_t.from_address(at).value == id(mark)) - id(blank)
+    return _TYPE + _WORD * _read(_words_as(kind, blank)).index(id(mark))
 
 
 def of_slots(value: object, kind: type, slots: Iterable[str]) -> Words:

@@ -39,6 +39,7 @@ from minitensor.optim.lr_scheduler import LRScheduler
 
 _MOST_HELD_ITEMS = 256  # a longer container that no user's code names is data, such as a vocabulary
 _REGISTRIES = "_parameters", "_buffers", "_modules", "_hook_records"
+_FOR_STATE_DICTS = "_non_persistent_buffers_set"  # what that holds matters only to code that names it
 _ENTRY_POINTS = "build", "function", "forward", "backward", "__call__", "_hook_records"
 _OF_FUNCTION = {name: vars(types.FunctionType)[name] for name in ("__code__", "__defaults__", "__kwdefaults__")}
 # The standard library's holders of state, whose methods read attributes that no user's code names.
@@ -204,7 +205,7 @@ class Watch:
                     self._follow_attribute(table, name, use, is_librarys)
         if all_as:
             table.is_whole = True
-            self._add_keys(table, table.before, all_as)
+            self._add_keys(table, (key for key in table.before if key != _FOR_STATE_DICTS), all_as)
 
     def _follow_attribute(self, table: Table, name: str, use: Use, is_librarys: bool) -> None:
         if name in table.before:

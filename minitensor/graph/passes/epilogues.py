@@ -20,12 +20,14 @@ from minitensor.ops.math.matmul import LINEAR, MATMUL, MM
 from minitensor.ops.nn.activation import RELU
 from minitensor.ops.nn.batch_norm import BATCH_STATISTICS
 from minitensor.ops.nn.convolution import CONV2D, CONV2D_INPUT_GRAD
+from minitensor.ops.nn.quantized import QUANTIZED_LINEAR, QUANTIZED_LINEAR_FUSED
 from minitensor.vm.fusion import Read
 
 _WITH_EPILOGUE = {
     CONV2D: CONV2D_FUSED,
     CONV2D_PACKED: CONV2D_PACKED,
     LINEAR: LINEAR_FUSED,
+    QUANTIZED_LINEAR: QUANTIZED_LINEAR_FUSED,
     CONV2D_INPUT_GRAD: CONV2D_INPUT_GRAD_FUSED,
 }
 
