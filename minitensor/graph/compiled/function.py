@@ -17,7 +17,7 @@ from minitensor.base.dtypes import get_default_dtype
 from minitensor.graph.compiled.admission import Plans
 from minitensor.graph.compiled.manner import is_capturing
 from minitensor.graph.compiled.plan import Declined, Plan
-from minitensor.graph.compiled.refusals import Disabled, Untraceable, Wrapper
+from minitensor.graph.compiled.refusals import Needless, Untraceable
 from minitensor.graph.compiled.structure import Description, describe_call
 from minitensor.graph.compiled.tracing import input_of, trace
 from minitensor.graph.sharing import Shared
@@ -57,7 +57,7 @@ class Session:
         return self.parts.get(key)
 
     def report(self, refusal: Untraceable) -> None:
-        if isinstance(refusal, Wrapper) or (not self.fullgraph and (self.has_warned or refusal.is_expected)):
+        if isinstance(refusal, Needless) or (not self.fullgraph and (self.has_warned or refusal.is_expected)):
             return
         name = getattr(self.function, "__qualname__", None) or type(self.function).__name__
         cause = f"{name} cannot be traced whole: {refusal.reason}.\n  {refusal.find_line()}"
@@ -180,7 +180,7 @@ class Compiled:
                     raise
                 raise Untraceable.from_error(error) from None
             if self._is_part and len(traced.program.nodes) < _LEAST_OPS:
-                raise Disabled("it is too small")
+                raise Needless("it is too small")
             return Plan(self._function, form, traced, guard, self._shared)
 
     def _after_refusal(self, session: Session, kind: Hashable, refusal: Untraceable) -> object:

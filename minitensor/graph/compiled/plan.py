@@ -105,7 +105,7 @@ class Plan:
             node.save(inputs, storages)
         if not now.is_rerun:
             self.guard.repeat_changes()
-        pieces = Pieces(trace.results.make(inputs, storages, node), given.parts, (*given.held, *trace.held))
+        pieces = Pieces(trace.results.make(inputs, storages, node), given.parts, trace.held)
         result = pieces.build(trace.form)
         for place, form in trace.writes:
             pieces.refill(given.parts[place], form)

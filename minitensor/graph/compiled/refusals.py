@@ -56,8 +56,8 @@ class Disabled(Untraceable):
         super().__init__(reason, is_lasting=True)
 
 
-class Wrapper(Disabled):
-    """Of data parallelism, which has to see the call. What it wraps can still be whole."""
+class Needless(Disabled):
+    """Nothing is lost by running it eagerly, so even `fullgraph` lets it pass."""
 
 
 def _reaches_outside(function: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import types
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ from minitensor.graph import sources
 from minitensor.graph.attempt import Attempt
 from minitensor.graph.compiled.gradients import History, mark
 from minitensor.graph.compiled.manner import Manner
-from minitensor.graph.compiled.refusals import Disabled, StrictProfile, StrictWatch, Untraceable, Wrapper
+from minitensor.graph.compiled.refusals import Disabled, Needless, StrictProfile, StrictWatch, Untraceable
 from minitensor.graph.compiled.results import Finder, Recorder, Results
 from minitensor.graph.compiled.structure import Copies, Form, Pieces
 from minitensor.graph.guard import Guard
@@ -79,7 +80,7 @@ class Trace:
     is_checked: bool  # whether the function checks values
     form: Form  # of the result
     writes: list[tuple[int, Form]]  # each opened argument that the function changes, with its new contents
-    held: list[Any]  # for those forms
+    held: list[Any]  # for those forms. The first are arguments, whose ids a signature has
     results: Results
     outputs: list[Spec]  # those that have a history
     finders: list[Finder]
@@ -127,7 +128,7 @@ class _Tracer(Tracer):
 
     def module_call(self, module: Module, forward: Callable[..., Any]) -> Callable[..., Any]:
         if hasattr(type(module), "_buckets"):
-            raise Wrapper(f"a {type(module).__name__} has to see each call")
+            raise Needless(f"a {type(module).__name__} has to see each call")
         return super().module_call(module, forward)
 
     def _note_node(self, node: Any) -> None:
@@ -200,7 +201,7 @@ class _Attempt(Attempt):
         if len(tracer.generators) > len(generators):
             raise Untraceable("its backward draws random numbers", is_lasting=True)
         facts = self._inputs, list(tracer.variables), tracer.captured, generators, bool(flags), form, writes
-        made = described.held[len(self._given.held) :], recorder.results, outputs, recorder.finders, recorded, backward
+        made = described.held, recorder.results, outputs, recorder.finders, recorded, backward
         return Trace(self.program(reads, results), cut, *facts, *made, self._manner, frozenset(self.watch.reached()))
 
     def _recorded_inputs(self, inputs: list[Tensor], edges: list[Any], geometry: list[Any]) -> list[int]:
@@ -270,12 +271,15 @@ def trace(function: Callable[..., Any], form: Form, given: Pieces, modules: dict
 def _traced(attempt: Callable[[], _Attempt], modules: dict[int, Module]) -> tuple[Trace, Guard]:
     first = attempt()
     try:
-        traced = first.run()
+        with warnings.catch_warnings(record=True, action="always") as held_back:  # or the eager call would repeat them
+            traced = first.run()
         if found := first.objection(attempt):
             raise Untraceable(f"it {found[0].deed}", found[1])
         if any(where._plain is META for where in traced.program.devices()):
-            raise Disabled("it has tensors on meta")
+            raise Needless("it has tensors on meta")
     except BaseException:
         modules.update({key: x for key, x in first.watch.objects.items() if isinstance(x, Module)})
         raise
+    for warning in held_back:
+        warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
     return traced, Guard(first.watch, first.effects)

@@ -11,7 +11,7 @@ import traceback
 import warnings
 from pathlib import Path
 from typing import Any
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
 import numpy as np
 import torch
@@ -86,13 +86,17 @@ def check(model: Any, recipe: Json, arrays: Arrays) -> str:
 
 
 def check_compiled(model: Any, recipe: Json, arrays: Arrays) -> str:
-    """The first call may have to fill caches eagerly. The second runs a plan that its guard has passed."""
+    """A first call that has caches to fill is eager, so then there is a second."""
+    from minitensor.graph.compiled.plan import Plan  # which PyTorch's side has no use for
+
     compiled = torch.compile(model)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        for _ in range(2):
+        with patch.object(Plan, "__call__", autospec=True, side_effect=Plan.__call__) as calls:
             check(compiled, recipe, arrays)
+            if not calls.called:
+                check(compiled, recipe, arrays)
     reasons = [text for warning in caught if (text := str(warning.message)).startswith("compile:")]
-    if reasons or not compiled._call._session.root.plans:
+    if reasons or not calls.called or not compiled._call._session.root.plans:
         return "ok, in parts: " + " ".join(" ".join(x.splitlines()[:2]) for x in reasons).partition("whole: ")[2]
     return "ok, whole"
 
