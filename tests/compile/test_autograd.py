@@ -145,7 +145,7 @@ def test_create_graph_refuses_state_that_has_been_overwritten():
         return y
 
     count, x = flow.zeros(()), rows().requires_grad_()
-    with pytest.raises(RuntimeError, match="create_graph=True has to run the function again"):
+    with pytest.raises(RuntimeError, match="has to run the function again"):
         grad(whole(forward)(x).sum(), x, create_graph=True)
 
 
@@ -189,6 +189,21 @@ def test_hooks_inside_that_only_compute_are_traced():
     model.first.register_forward_hook(lambda module, args, output: output + 1)
     model.second.register_full_backward_hook(lambda module, given, taken: (given[0] * 2,))
     check_as_eager(model, trained)
+
+
+@pytest.mark.parametrize("is_used_outside", [False, True])
+def test_an_output_that_leads_to_another_can_be_watched(is_used_outside):
+    def use(model):
+        hidden, y = model(rows())
+        hidden.register_hook(lambda g: g * 2)
+        hidden.retain_grad()
+        (y.sum() + hidden.sum() if is_used_outside else y.sum()).backward()
+        return [hidden.grad, *(x.grad for x in model.parameters())]
+
+    def forward(self, x):
+        return (hidden := self.first(x)), self.second(hidden)
+
+    flow.testing.assert_close(use(whole(Calling(forward))), use(Calling(forward)))
 
 
 def test_saved_tensor_hooks_get_what_backward_reads_and_may_lay_it_out_anew():
@@ -343,3 +358,10 @@ def test_a_budget_holds_and_changes_no_bit(no_budget):
     flow.remat.set_budget(budget, devices=["cpu"])
     least, found = outcome()
     assert least <= budget < peak / 2 and found == expected
+
+
+def test_a_budget_that_fits_each_op_but_not_a_fused_one(no_budget):
+    compiled, size = whole(lambda a, b, c, d: (a * b + c) * d), 1 << 18
+    flow.remat.set_budget(13 * size, devices=["cpu"])
+    y = compiled(*(flow.full((size,), value) for value in (1.0, 2.0, 3.0, 4.0)))
+    assert y.min().item() == y.max().item() == 20 and len(plans_of(compiled)[0].program.nodes) == 1

@@ -98,6 +98,17 @@ def test_each_side_effect_happens_once_a_call(name):
     assert len(caught) == 1
 
 
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_warning_of_the_functions_own_comes_once(reads):
+    def function(x):
+        warnings.warn("its own", stacklevel=1)
+        return x.item() if reads else x + 1
+
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        flow.compile(function)(flow.ones(()))
+    assert [str(warning.message) for warning in caught].count("its own") == 1
+
+
 def test_a_counter_is_kept_and_named():
     def forward(self, x):
         self.calls += 1

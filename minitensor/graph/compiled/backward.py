@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from minitensor.base import devices, mode
-from minitensor.core.history import detach
+from minitensor.core.history import detach, register_hook
 from minitensor.core.node import Node, already_released
 from minitensor.core.saved import Saved, save
 from minitensor.core.storage import Storage
@@ -44,7 +44,7 @@ class Backward:
     def __init__(self, function: Callable[..., Any], form: Form, trace: Trace, guard: Guard, halves: Halves) -> None:
         assert trace.backward
         self.function, self.form, self.trace, self.guard, self.halves = function, form, trace, guard, halves
-        self.sources, self.seeds = trace.backward.sources, trace.backward.seeds
+        self.sources, self.seeds, self.after = trace.backward.sources, trace.backward.seeds, trace.backward.after
         self.layouts: list[Read] = [*halves.saved, *trace.program.inputs]
         self.variant = functools.lru_cache(_MOST_VARIANTS)(functools.partial(_variant, trace, halves, self.layouts))
 
@@ -103,10 +103,13 @@ class CompiledBackward(Node):
                 saved.unpack(self, "a parameter or a buffer")
 
     def backward(self, grads: Sequence[Tensor | None], needs: Sequence[bool]) -> Sequence[Tensor | None]:
-        if mode.current().grad_enabled or mode.current().batch or mode.current().interceptor.executor:
-            return self._eagerly(grads)
-        shared = self._shared
-        variant = shared.variant(sum(1 << at for at, x in enumerate(grads) if x is not None), tuple(needs))
+        shared, now = self._shared, mode.current()
+        present = sum(1 << place for place, x in enumerate(grads) if x is not None)
+        watched = {place for place, _ in (self.hooks or {}).values()}.union(self.keepers or ())
+        watched = {place for place in watched if shared.after[place] & present}
+        if watched or now.grad_enabled or now.batch or now.interceptor.executor:
+            return self._eagerly(grads, watched)
+        variant = shared.variant(present, tuple(needs))
         self._check_unchanged(variant.variables)
         pairs = [(self._unpack(at), shared.layouts[at]) for at in variant.saved]
         pairs += [(grads[at], shared.seeds[at]) for at in variant.seeds]  # type: ignore[misc]
@@ -125,13 +128,33 @@ class CompiledBackward(Node):
             results[place] = wrap(read.spec, Storage(vm), read.offset)
         return results
 
-    def _eagerly(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """For gradients that are themselves recorded or batched, the function runs again, as a checkpoint's does."""
+    def _eagerly(self, grads: Sequence[Tensor | None], watched: set[int]) -> list[Tensor | None]:
+        """For gradients that are recorded or batched, and for hooks on the `watched` outputs, which lead to others."""
+        outputs, since = self._run_again()
+        for place in watched:
+            register_hook(outputs[place], functools.partial(self._show, place, grads[place]))
+        used = [(x, grad) for x, grad in zip(outputs, grads, strict=True) if grad is not None]
+        found = History([x for x, _ in used], since).gradients([x for _, x in used], mode.current().grad_enabled)
+        return [found.pop(edge, None) if edge else None for edge in self.edges]
+
+    def _show(self, place: int, outer: Tensor | None, total: Tensor) -> Tensor:
+        """An output's hooks and `grad` have had the part of its gradient that comes from outside. This is the rest."""
+        inner = total if outer is None else total - outer
+        for index, hook in list((self.hooks or {}).values()):
+            if index == place and (changed := hook(inner)) is not None:
+                inner = changed
+        if self.keepers and place in self.keepers and (x := self.keepers[place]()) is not None:
+            x.grad = inner.clone() if x.grad is None else x.grad + inner
+        return inner if outer is None else inner + outer
+
+    def _run_again(self) -> tuple[list[Tensor], int]:
+        """Eagerly, as a checkpoint does. It gives the outputs, and the mark from which their history is new."""
         shared, trace, halves = self._shared, self._shared.trace, self._shared.halves
         if halves.reads_what_it_overwrites:
             raise RuntimeError(
-                "compile: create_graph=True has to run the function again, which it cannot, as that reads a tensor "
-                "from outside and then overwrites it. Call it uncompiled where its gradient is to be differentiated."
+                "compile: for create_graph=True, or a hook on an output that leads to another, backward has to run the "
+                "function again. It cannot, as that reads a tensor from outside and then overwrites it; call it "
+                "uncompiled."
             )
         self._check_unchanged([at for at, x in enumerate(trace.program.variables) if x not in halves.only_written])
         inputs = [self._input(place) for place in range(len(trace.inputs))]
@@ -144,10 +167,8 @@ class CompiledBackward(Node):
             tensors = call.describe(shared.function(*call.args, **call.kwargs), trace.known)[0].tensors
         outputs = [find(tensors) for find in trace.finders] if len(tensors) == len(trace.results.places) else []
         if [x._spec.like() for x in outputs] != [spec.like() for spec in trace.outputs]:
-            raise RuntimeError("compile: the function gave other results when it was run again for create_graph=True")
-        used = [(x, grad) for x, grad in zip(outputs, grads, strict=True) if grad is not None]
-        found = History([x for x, _ in used], since).gradients([x for _, x in used], mode.current().grad_enabled)
-        return [found.pop(edge, None) if edge else None for edge in self.edges]
+            raise RuntimeError("compile: the function gave other results when backward ran it again")
+        return outputs, since
 
     def _input(self, place: int) -> Tensor:
         """As the function was given it."""

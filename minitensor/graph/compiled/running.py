@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 from minitensor.base import mode
 from minitensor.base.devices import device
+from minitensor.base.errors import OutOfMemoryError
+from minitensor.base.op import Op
 from minitensor.base.spec import Spec
 from minitensor.core.apply import apply
 from minitensor.core.history import detach
@@ -24,7 +26,7 @@ from minitensor.vm import runtime
 from minitensor.vm.copies import COPY_
 from minitensor.vm.device import DeviceExecutor, Replay
 from minitensor.vm.executor import Call
-from minitensor.vm.fusion import Read
+from minitensor.vm.fusion import FUSED, Read, Term, fuse, term_of
 from minitensor.vm.runtime import call_on
 from minitensor.vm.storage import VmStorage
 from minitensor.vm.transfer import write_bytes
@@ -66,6 +68,29 @@ def tables_for(numbers: Sequence[Value], draws: Sequence[int]) -> list[VmStorage
     for table in tables:
         write_bytes(table, 0, memoryview(bytearray(table_of((), draws)[: table.nbytes])))
     return tables
+
+
+def _call(op: Op, attrs: tuple[Any, ...], inputs: Sequence[Any]) -> list[VmStorage]:
+    call, operands = call_on(op, attrs, inputs)
+    return call.run(call, operands)
+
+
+def _run(node: Node, inputs: Sequence[Any]) -> list[VmStorage]:
+    try:
+        return _call(node.op, node.attrs, inputs)
+    except OutOfMemoryError:
+        if node.op is not FUSED:
+            raise
+    layouts = [(spec, value.tag) for spec, value in zip(node.specs, node.outputs, strict=True)]
+    return _step_by_step(term_of(FUSED, node.attrs, inputs, node.specs[0]), layouts)
+
+
+def _step_by_step(term: Term, layouts: Sequence[tuple[Spec, Spec | None]]) -> list[VmStorage]:
+    """For a fused op whose operands do not all fit in the budget at once, where those of each step would."""
+    inputs = [
+        Read(_step_by_step(x, [(x.spec, None)])[0], 0, x.spec, None) if type(x) is Term else x for x in term.inputs
+    ]
+    return _call(FUSED, *fuse(term._replace(inputs=tuple(inputs)), layouts))
 
 
 class _Routine(Routine):
@@ -136,9 +161,7 @@ class Runner:
             return Read(held[first], x.offset + starts.get(first, 0), x.spec, x.tag)
 
         for place, node in enumerate(self._nodes):
-            call, operands = call_on(node.op, node.attrs, list(map(bound, node.inputs)))
-            held.update(zip(node.outputs, call.run(call, operands), strict=False))
-            del operands
+            held.update(zip(node.outputs, _run(node, list(map(bound, node.inputs))), strict=False))
             for value in (root.get(x, x) for x in (*node.sources, *node.outputs)):
                 if self._ends[value] == place:
                     held.pop(value, None)

@@ -65,6 +65,7 @@ class Backward:
     sources: list[int | autograd.Edge]  # where each gradient goes: to an input, by its place, or along an edge
     gradients: list[Read]
     reach: list[int]  # the outputs that each comes from
+    after: list[int]  # for each output, the others that it leads to
     overlaps: set[int]  # the sets of outputs that have some of their history in common
     owners: dict[Value, int]  # the outputs for which the user's own backward made a value
 
@@ -254,7 +255,8 @@ class _Attempt(Attempt):
         places = {edge: place for place, edge in enumerate(edges)}
         targets, gradients = [places.get(edge, edge) for edge in found], list(map(tracer.read, found.values()))
         reach = [history.exits[edge] for edge in found]
-        return Backward(seeds, targets, gradients, reach, set(history.nodes.values()), tracer.owners)
+        after = [history.nodes[x._edge[0]] & ~(1 << place) for place, x in enumerate(outputs) if x._edge]
+        return Backward(seeds, targets, gradients, reach, after, set(history.nodes.values()), tracer.owners)
 
 
 def trace(function: Callable[..., Any], form: Form, given: Pieces, modules: dict[int, Module]) -> tuple[Trace, Guard]:

@@ -90,11 +90,11 @@ def check_compiled(model: Any, recipe: Json, arrays: Arrays) -> str:
     from minitensor.graph.compiled.plan import Plan  # which PyTorch's side has no use for
 
     compiled = torch.compile(model)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        with patch.object(Plan, "__call__", autospec=True, side_effect=Plan.__call__) as calls:
+    counting = patch.object(Plan, "__call__", autospec=True, side_effect=Plan.__call__)
+    with warnings.catch_warnings(record=True, action="always") as caught, counting as calls:
+        check(compiled, recipe, arrays)
+        if not calls.called:
             check(compiled, recipe, arrays)
-            if not calls.called:
-                check(compiled, recipe, arrays)
     reasons = [text for warning in caught if (text := str(warning.message)).startswith("compile:")]
     if reasons or not calls.called or not compiled._call._session.root.plans:
         return "ok, in parts: " + " ".join(" ".join(x.splitlines()[:2]) for x in reasons).partition("whole: ")[2]
