@@ -25,7 +25,6 @@ from minitensor.nn import functional as F
 
 Cache = list[flow.Tensor]  # one layer's keys and values so far, or nothing yet
 
-LOSS_ROWS = 1024  # tokens whose logits are made at once. Those of a whole batch would be most of a step's memory
 MOST_TEXT_BYTES = 64 << 20
 
 
@@ -100,10 +99,9 @@ class GPT2(nn.Module):
         return F.linear(features, self.wte.weight)
 
     def loss(self, tokens: flow.Tensor) -> flow.Tensor:
-        """Of predicting each token from those before it."""
+        """Of predicting each token from those before it. The logits would be most of a step's memory."""
         features, targets = self(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten()
-        parts = zip(features.split(LOSS_ROWS), targets.split(LOSS_ROWS), strict=True)
-        return flow.stack([F.cross_entropy(self.logits(x), y, reduction="sum") for x, y in parts]).sum() / len(targets)
+        return F.linear_cross_entropy(features, self.wte.weight, targets)
 
 
 def transposed_where_linear(weights: dict[str, flow.Tensor]) -> dict[str, flow.Tensor]:

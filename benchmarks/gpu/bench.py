@@ -7,8 +7,6 @@ _COMPILING_SECONDS = 400
 
 # PyTorch's forms of a step. The lowest ratio of a model's rows is the one that counts.
 _FORMS = {"eager": {}, "compiled": {"compiles": True}}
-# The example makes its logits in parts, to save memory. PyTorch may be faster with all at once.
-_GPT2_FORMS = _FORMS | {"compiled-whole-logits": {"compiles": True, "loss_rows": 1 << 30}}
 
 CASES = [
     Case("ceilings", ops.ceilings),
@@ -19,7 +17,7 @@ CASES = [
     *(
         Case(f"{name}-{form}", steps.in_graph, (*step, form, options), _COMPILING_SECONDS if options else 90)
         for name, step in models.STEPS.items()
-        for form, options in (_GPT2_FORMS if name == "gpt2" else _FORMS).items()
+        for form, options in _FORMS.items()
     ),
     *(Case(f"streaming-{dtype}", ops.streaming, (dtype,)) for dtype in ("float32", "bfloat16", "float16", "float64")),
     Case("attention-dropout", ops.attention, (0.1,)),

@@ -89,9 +89,8 @@ def gpt2_124m(trial, batch):
             weight.normal_(0, 0.02)
     tokens = flow.randint(config.vocab_size, (trial.size(batch, 2), config.n_positions + 1), device="cuda")
 
-    def peer_of(loss_rows=gpt2.LOSS_ROWS):
+    def peer_of():
         example = importlib.import_module("tests.peers.gpt2").under_pytorch()
-        example.LOSS_ROWS = loss_rows
         return example.GPT2(example.Config(**vars(config)))
 
     return Training(f"GPT-2 124M, bfloat16, {batch} x 1024", model, (tokens,), "bfloat16", _adamw, peer_of)
