@@ -22,7 +22,7 @@ from minitensor.core.shortcut import with_shortcut
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor, wrap
 from minitensor.core.views import check_recordable_write, edge_of, link_of, make_view, record_write
-from minitensor.vm.copies import CONTIGUOUS, COPY_
+from minitensor.vm.copies import CLONE, CONTIGUOUS, COPY_
 from minitensor.vm.executor import Call
 from minitensor.vm.runtime import prepare
 from minitensor.vm.storage import NoAddressError
@@ -166,7 +166,7 @@ def _new_node(
         x = inputs[index]
         if isinstance(x, Tensor):
             if x._storage is overwritten:  # the node gets a copy of its own
-                x = apply(CONTIGUOUS, (wrap(x._spec, x._storage, x._offset),))
+                x = apply(CLONE, (wrap(x._spec, x._storage, x._offset),), (x._spec.dtype,))
             x = Saved(x, edges[index]) if hooks is None else Packed(x, edges[index], hooks)
         saved[name] = x
     return node, wanted_outputs
