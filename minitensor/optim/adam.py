@@ -12,6 +12,8 @@ __all__ = ["Adam", "AdamW"]
 class WithBetas(Optimizer):
     """An optimizer that keeps two running statistics of the gradient, which decay by `betas`."""
 
+    _GRAPH_KEYS: ClassVar[dict[str, str]] = {"step": "step", "exp_avg": "m", "exp_avg_sq": "v"}
+    _STATE: ClassVar[tuple[str, ...]] = "step", "exp_avg", "exp_avg_sq"
     _NOT_NEGATIVE: ClassVar[tuple[str, ...]] = "lr", "eps", "weight_decay"
 
     def _check_options(self, group: Group) -> None:
@@ -36,13 +38,7 @@ class Adam(WithBetas):
     """
 
     _UPDATE = update_rules.ADAM
-    _GRAPH_KEYS: ClassVar[dict[str, str]] = {
-        "step": "step",
-        "exp_avg": "m",
-        "exp_avg_sq": "v",
-        "max_exp_avg_sq": "max_v",
-    }
-    _STATE = "step", "exp_avg", "exp_avg_sq"
+    _GRAPH_KEYS: ClassVar[dict[str, str]] = WithBetas._GRAPH_KEYS | {"max_exp_avg_sq": "max_v"}
     _FLAGS = "maximize", "amsgrad"
 
     def __init__(

@@ -39,13 +39,8 @@ class NAdam(WithBetas):
     """Adam with Nesterov's momentum, which rises from half of `betas[0]` to all of it as `momentum_decay` says."""
 
     _UPDATE = update_rules.NADAM
-    _GRAPH_KEYS: ClassVar[dict[str, str]] = {
-        "step": "step",
-        "exp_avg": "m",
-        "exp_avg_sq": "v",
-        "mu_product": "mu_product",
-    }
-    _STATE = "step", "exp_avg", "exp_avg_sq", "mu_product"
+    _GRAPH_KEYS: ClassVar[dict[str, str]] = WithBetas._GRAPH_KEYS | {"mu_product": "mu_product"}
+    _STATE = (*WithBetas._STATE, "mu_product")
     _NOT_NEGATIVE = (*WithBetas._NOT_NEGATIVE, "momentum_decay")
 
     def __init__(
@@ -81,8 +76,6 @@ class RAdam(WithBetas):
     """Adam that damps its early steps, while `v` is a poor estimate. The first few move by `lr * m` alone."""
 
     _UPDATE = update_rules.RADAM
-    _GRAPH_KEYS: ClassVar[dict[str, str]] = {"step": "step", "exp_avg": "m", "exp_avg_sq": "v"}
-    _STATE = "step", "exp_avg", "exp_avg_sq"
 
     def __init__(
         self,
