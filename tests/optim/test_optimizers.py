@@ -331,3 +331,15 @@ def test_hooks_edit_the_state_that_is_saved_and_loaded():
 def test_a_required_option_must_be_given():
     with pytest.raises(ValueError, match="required option lr"):
         optim.Optimizer([nn.Parameter(flow.ones(1))], {"lr": optim.optimizer.required})
+
+
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_parameters_that_threads_update_side_by_side_move_as_they_would_alone(count, threads):
+    threads(count)
+    together = [flow.randn(size, requires_grad=True) for size in (*range(3001, 3041), 200_000, 0, 1)]
+    alone = [x.detach().clone().requires_grad_() for x in together]
+    for x, twin in zip(together, alone, strict=True):
+        x.grad = twin.grad = flow.randn_like(x)
+    for parameters in (together, *([x] for x in alone)):
+        flow.optim.SGD(parameters, lr=0.1).step()
+    assert all(map(flow.equal, together, alone))

@@ -20,6 +20,7 @@ from minitensor_kernels.cpu import (
     sampling,
     scan,
     searching,
+    side_by_side,
     small_products,
     teams,
     threads,
@@ -51,7 +52,7 @@ class CpuPlan(RowFolding):
         return launcher.make_launch(self.stages, self.operand_count + bool(self.workspace_size), self.work > GRAIN)
 
     def map_each(self, many: Sequence[Assignments]) -> None:
-        super().map_each(copying.add_copies(self, many))
+        side_by_side.add_maps(self, copying.add_copies(self, many))
 
     def matmul(self, out: Buffer, a: Buffer, b: Buffer, bias: Buffer | None = None, epilogue: Epilogue = PLAIN) -> None:
         if product := describe_few_rows(self, out, a, b, bias):
