@@ -8,7 +8,8 @@ from benchmarks.workloads import SMALL_OP_REPEATS
 STATEMENTS = [
     "a + b", "leaf + b", "a * 2.0", "a.add_(b)", "flow.relu(a)", "a.exp()", "a > b", "a.sum()", "a.mean(0)",
     "a.softmax(1)", "a @ b", "flow.cat([a, b])", "a.clone()", "a.view(16)", "a.t()", "a[1]", "a[:, 1:3]",
-    "flow.zeros(4, 4)", "flow.randn(4, 4)", "a.sum().item()",
+    "flow.zeros(4, 4)", "flow.randn(4, 4)", "a.sum().item()", "a.reshape(2, 8)", "a.chunk(2)", "a.double()",
+    "(leaf * b).sum().backward()",
 ]  # fmt: skip
 
 
@@ -31,4 +32,4 @@ def test_small_op(statement, sides, race, report):
     ours, theirs, *_ = (seconds / SMALL_OP_REPEATS * 1e6 for seconds in times)
     row = {"Op": f"`{statement}`", "minitensor": f"{ours:.2f} us", "PyTorch": f"{theirs:.2f} us"}
     gain = against_baseline(race.rounds[0], race.rounds[2]) if len(sides) > 2 else {}
-    report("Small ops on 4 x 4 tensors", row | {"Cost (3x)": at_most(ours / theirs, 3)} | gain)
+    report("Small ops on 4 x 4 tensors", row | {"Cost (1.5x)": at_most(ours / theirs, 1.5)} | gain)
