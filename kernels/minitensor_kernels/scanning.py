@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from minitensor_kernels import expression
-from minitensor_kernels.emit import Value, select
+from minitensor_kernels.emit import Value, Variable, select
 from minitensor_kernels.expression import Buffer, Expr, Instruction, Lowered, Strided
 from minitensor_kernels.operands import Assignments
 
@@ -55,6 +55,22 @@ class Scan(NamedTuple):
         leaves = [leaf.expand(outputs[0].shape) for leaf in trees[0].leaves]
         formulas = formula(trees[0]), formula(trees[1]), formula(trees[2])
         return Scan(outputs, leaves, formulas, [tree.numbers for tree in trees], tuple(term.dtype for term in terms))
+
+
+class States:
+    """A state that changes in a loop or a branch."""
+
+    def __init__(self, initial: State) -> None:
+        self._variables = [Variable(x) for x in initial]
+
+    @property
+    def value(self) -> State:
+        return [variable.value for variable in self._variables]
+
+    @value.setter
+    def value(self, state: State) -> None:
+        for variable, new in zip(self._variables, state, strict=True):
+            variable.value = new
 
 
 def chosen(condition: Value, new: State, old: State) -> State:

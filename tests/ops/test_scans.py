@@ -8,7 +8,7 @@ from tests.support import assert_close, assert_same, to_array
 
 rng = np.random.default_rng(0)
 
-LINES = [((5, 1), 1), ((9, 13), 1), ((2, 1100), 1), ((19, 21), 0), ((2, 300, 3), 1), ((3, 1100), 0)]
+LINES = [((5, 1), 1), ((9, 13), 1), ((2, 1100), 1), ((70, 19), 1), ((19, 21), 0), ((2, 300, 3), 1), ((3, 1100), 0)]
 
 
 @pytest.mark.parametrize(("shape", "dim"), LINES, ids=str)

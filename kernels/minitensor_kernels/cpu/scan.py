@@ -1,4 +1,11 @@
-"""Running totals in one pass. A line is never cut, so no bit depends on the threads."""
+"""Running totals in one pass. A line is never cut, so no bit depends on the threads.
+
+| Vectors run | If | |
+|---|---|---|
+| `across` | Neighbouring lines lie side by side | Each lane goes through its line in order |
+| `in_tiles` | Lines are many and short | The same, in tiles that are transposed in registers |
+| `along` | Otherwise | The lanes are scanned among themselves |
+"""
 
 import itertools
 import math
@@ -10,54 +17,51 @@ from minitensor_kernels import emit, layout
 from minitensor_kernels.cache import Kernel
 from minitensor_kernels.cpu import maths, operands, vectors
 from minitensor_kernels.cpu.stage import GRAIN, StagedPlan
-from minitensor_kernels.emit import Value, Variable
+from minitensor_kernels.emit import Value
 from minitensor_kernels.expression import Buffer
 from minitensor_kernels.operands import Access, Line, accesses, start_of, steps_of
-from minitensor_kernels.scanning import Formula, Scan, State, Steps, chosen
+from minitensor_kernels.scanning import Formula, Scan, State, States, Steps, chosen
 
 # By the least length of the vectorised loop: a vector's lanes, and how many neighbours along a line each lane takes.
 # They are the same on every processor, because the order of a sum depends on them.
 _VECTORS = {128: (16, 4), 5: (8, 1), 0: (4, 1)}
-_FAR = 64  # bytes between the elements of a line, from which on it is quicker to transpose them first
 _STRIP = 1024  # the most lines in one task
-_ROWS_AT_ONCE = 8  # elements that a line advances for each load and store of its state
+_TILE_DEPTH, _TILE_LINES = 8, 16  # the first is also how far a line advances for each load and store of its state
+_TILED_LENGTHS, _MANY_LINES = range(5, 128), 64
 
 
 def add_scan(plan: StagedPlan, scan: Scan, dim: int, reverse: bool) -> None:
     out, leaves = scan.outputs[0], scan.leaves
-    if out.strides[dim] == 1 and out.numel > GRAIN:
+    if out.strides[dim] == 1 and out.numel > GRAIN:  # a map gathers, or transposes, more quickly
         leaves = [plan.compute(x, x.shape) if isinstance(x, Buffer) and x.strides[dim] > 1 else x for x in leaves]
     arrays = [*scan.outputs, *leaves]
     steps = [steps_of(x) for x in arrays]
     outer = layout.coalesce(out.shape, steps, [other for other in layout.memory_order(out.strides) if other != dim])
-    along = out.shape[dim], tuple(step[dim] for step in steps)
-    inner = outer.pop() if outer else (1, along[1])
-    across = inner[0] > 1 and (inner[1][0] < along[1][0] or along[0] == 1)
+    length, along = out.shape[dim], tuple(step[dim] for step in steps)
+    width, inner = outer.pop() if outer else (1, along)
     planes = math.prod(size for size, _ in outer)
-    strip = min(_STRIP, layout.ceil_div(inner[0], layout.ceil_div(plan.threads * (1 if across else 8), planes)))
-    vectorised = (inner if across else along)[0]
-    lanes, depth = next(form for least, form in _VECTORS.items() if vectorised >= least)
-    depth = 1 if across else depth
-    strip = layout.round_up(strip, lanes) if across else strip
-    tasks = planes * layout.ceil_div(inner[0], strip)
+    strip = min(_STRIP, layout.ceil_div(width, layout.ceil_div(plan.threads, planes)))
+    if width > 1 and (inner[0] < along[0] or length == 1):
+        way, lanes, depth = "across", _vector_for(width)[0], 1
+    elif length in _TILED_LENGTHS and width >= _MANY_LINES:
+        way, lanes, depth = "in_tiles", _TILE_LINES, _TILE_DEPTH
+    else:
+        way, (lanes, depth), strip = "along", _vector_for(length), layout.ceil_div(strip, 8)
+    strip = strip if way == "along" else layout.round_up(strip, lanes)
+    tasks = planes * layout.ceil_div(width, strip)
     arguments = [tasks, strip, len(outer), *(word for words in scan.numbers for word in words), *map(start_of, arrays)]
-    expressions = scan.formulas, tuple(map(len, scan.numbers)), accesses(arrays, (inner if across else along)[1])
-    kernel = Kernel("cpu.scan", "build", (across, lanes, depth, reverse, scan.dtypes, *expressions))
-    work = out.numel * math.ceil(len(scan.formulas[1][0]) / 4)
-    plan.add_stage(kernel, arguments + operands.table([*outer, inner, along]), work, tasks)
+    arguments += operands.table([*outer, (width, inner), (length, along)])
+    expressions = scan.formulas, tuple(map(len, scan.numbers)), accesses(arrays, inner if way == "across" else along)
+    kernel = Kernel("cpu.scan", "build", (way, lanes, depth, reverse, scan.dtypes, *expressions))
+    plan.add_stage(kernel, arguments, out.numel * math.ceil(len(scan.formulas[1][0]) / 4), tasks)
 
 
-def _read(variables: Sequence[Variable]) -> State:
-    return [variable.value for variable in variables]
-
-
-def _write(variables: Sequence[Variable], state: State) -> None:
-    for variable, value in zip(variables, state, strict=True):
-        variable.value = value
+def _vector_for(length: int) -> tuple[int, int]:
+    return next(form for least, form in _VECTORS.items() if length >= least)
 
 
 def build(
-    across: bool,
+    way: str,
     lanes: int,
     depth: int,
     reverse: bool,
@@ -66,78 +70,149 @@ def build(
     number_counts: tuple[int, ...],
     accesses: tuple[Access, ...],
 ) -> ir.Module:
-    """The vectors run `across` neighbouring lines, or else along one. `accesses` starts with the outputs."""
-    module, row_words, output_count = ir.Module(), 1 + len(accesses), len(formulas[2][1])
+    """`accesses` describes the outputs, and then the leaves."""
+    module, row_words = ir.Module(), 1 + len(accesses)
     with vectors.kernel(module) as (code, (args, part, parts)):
         tasks, strip, outer_count, *rest = code.words(args, 3 + sum(number_counts) + len(accesses))
         table, words = args + 8 * (3 + len(rest)), iter(rest)
         steps = Steps(maths.evaluate, formulas, [[next(words) for _ in range(count)] for count in number_counts], lanes)
-        starts, (length, *along_steps) = list(words), code.words(table, row_words)
-        width, *inner_steps = code.words(table + 8 * row_words, row_words)
-        strips, lane = (width + strip - 1) // strip, code.lane_numbers(lanes)
-        carry, state = ([code.variable(code.value(0, dtype).splat(lanes)) for dtype in dtypes] for _ in range(2))
-        kept = [code.stack(_STRIP) for _ in dtypes if across]  # the states of a strip
-
-        def lines_at(corners: Sequence[Value], index: Value) -> tuple[list[Line], list[Line]]:
-            moves, strides = (along_steps, inner_steps) if across else (inner_steps, along_steps)
-            places = [corner + index * move for corner, move in zip(corners, moves, strict=True)]
-            lines = [Line(*operand, lanes * depth) for operand in zip(accesses, places, strides, strict=True)]
-            return lines[:output_count], lines[output_count:]
-
-        def take_in(later: State, is_first: Value) -> State:
-            _write(state, later)
-            with code.when(~is_first):
-                _write(state, steps.combine(_read(carry), later))
-            return _read(state)
-
-        def scan_along(corners: Sequence[Value], left: Value, right: Value) -> None:
-            size = lanes * depth
-            memory = range(size)[:: -1 if reverse else 1]  # the elements of a step, in the order of the scan
-            woven = [place % depth * lanes + place // depth for place in memory]
-
-            def before_run(x: Value, length: int) -> Value:
-                return x.shuffle(x, [place & -2 * length | length - 1 for place in range(lanes)])
-
-            with code.loop(left, right) as number:
-                outputs, leaves = lines_at(corners, number)
-
-                def step(done: Value, mask: Value | None) -> None:
-                    index = length - size - done if reverse else done
-                    mask = None if mask is None else mask.shuffle(mask, memory)
-                    read = [leaf.read(index, mask).splat(size) for leaf in leaves]
-                    rows = (steps.start([x.shuffle(x, memory[row::depth]) for x in read]) for row in range(depth))
-                    *partials, own = itertools.accumulate(rows, steps.combine)
-                    totals = take_in(steps.among_lanes(own, lane, lanes, before_run), done == 0)
-                    before = [
-                        old.shuffle(new, range(lanes - 1, 2 * lanes - 1))
-                        for old, new in zip(_read(carry), totals, strict=True)
-                    ]
-                    _write(carry, [x.shuffle(x, [lanes - 1] * lanes) for x in totals])
-                    states = [chosen(lane + done > 0, steps.combine(before, x), x) for x in partials]
-                    for output, *values in zip(outputs, *map(steps.finish, [*states, totals]), strict=True):
-                        joined = vectors.joined(values)
-                        output.write(index, joined.shuffle(joined, woven), mask)
-
-                code.sweep(code.value(0), length, size, step)
-
-        def scan_across(corners: Sequence[Value], left: Value, right: Value) -> None:
-            with code.loop(0, length, _ROWS_AT_ONCE) as top:
-
-                def step(column: Value, mask: Value | None) -> None:
-                    cells = [room + (column - left) * 8 for room in kept]
-                    _write(carry, [code.load(cell, dtype, lanes) for cell, dtype in zip(cells, dtypes, strict=True)])
-                    with code.loop(top, emit.least(top + _ROWS_AT_ONCE, length)) as done:
-                        outputs, leaves = lines_at(corners, length - 1 - done if reverse else done)
-                        _write(carry, take_in(steps.start([leaf.read(column, mask) for leaf in leaves]), done == 0))
-                        for output, value in zip(outputs, steps.finish(_read(carry)), strict=True):
-                            output.write(column, value, mask)
-                    for cell, value in zip(cells, _read(carry), strict=True):
-                        code.store(cell, value)
-
-                code.sweep(left, right, lanes, step)
-
+        walk = _Walk(table, steps, accesses, len(formulas[2][1]), dtypes, lanes, depth, reverse)
+        strips = (walk.width + strip - 1) // strip
         with code.loop(tasks * part // parts, tasks * (part + 1) // parts) as task:
-            corners = operands.locate(code, starts, table + 16 * row_words, outer_count, task // strips)
+            corners = operands.locate(code, list(words), table + 16 * row_words, outer_count, task // strips)
             left = task % strips * strip
-            (scan_across if across else scan_along)(corners, left, emit.least(left + strip, width))
+            getattr(walk, way)(corners, left, emit.least(left + strip, walk.width))
     return module
+
+
+def _transposed(rows: Sequence[Value]) -> Sequence[Value]:
+    """Each square of lanes, of those that lie side by side."""
+    lanes = rows[0].lanes
+    for gap in (1 << level for level in range(len(rows).bit_length() - 1)):
+        picks = [[lane & ~gap | bit | lanes * bool(lane & gap) for lane in range(lanes)] for bit in (0, gap)]
+        rows = [rows[row & ~gap].shuffle(rows[row | gap], picks[bool(row & gap)]) for row in range(len(rows))]
+    return rows
+
+
+class _Walk:
+    """The three ways through the lines from `left` up to `right` of a plane, whose operands start at `corners`."""
+
+    def __init__(
+        self,
+        table: Value,
+        steps: Steps,
+        accesses: Sequence[Access],
+        output_count: int,
+        dtypes: Sequence[str],
+        lanes: int,
+        depth: int,
+        reverse: bool,
+    ) -> None:
+        self._code, self._steps, self._accesses, self._output_count = table.code, steps, accesses, output_count
+        self._dtypes, self._lanes, self._depth, self._reverse = dtypes, lanes, depth, reverse
+        self._length, *self._along = self._code.words(table, 1 + len(accesses))
+        self.width, *self._inner = self._code.words(table + 8 * (1 + len(accesses)), 1 + len(accesses))
+        self._carry = States([self._code.value(0, dtype).splat(lanes) for dtype in dtypes])
+        self._rooms = [self._code.stack(_STRIP) for _ in range(max(len(dtypes), len(accesses)))]
+
+    def _lines(self, places: Sequence[Value], strides: Sequence[Value], lanes: int) -> tuple[list[Line], list[Line]]:
+        lines = [Line(*operand, lanes) for operand in zip(self._accesses, places, strides, strict=True)]
+        return lines[: self._output_count], lines[self._output_count :]
+
+    def _line(self, corners: Sequence[Value], number: Value, lanes: int) -> tuple[list[Line], list[Line]]:
+        return self._lines(
+            [at + number * step for at, step in zip(corners, self._inner, strict=True)], self._along, lanes
+        )
+
+    def _stretch(self, done: Value, mask: Value | None, size: int) -> tuple[Value, Value | None]:
+        """Where the next elements of a line start in memory, and which of them there are."""
+        if not self._reverse:
+            return done, mask
+        return self._length - size - done, None if mask is None else mask.shuffle(mask, range(size)[::-1])
+
+    def _take_in(self, later: State, done: Value) -> State:
+        totals = States(later)
+        with self._code.when(done > 0):
+            totals.value = self._steps.combine(self._carry.value, later)
+        return totals.value
+
+    def _advance(self, leaves: Sequence[Value], done: Value) -> list[Value]:
+        """One more element in each lane's own line. Gives the outputs."""
+        self._carry.value = self._take_in(self._steps.start(leaves), done)
+        return self._steps.finish(self._carry.value)
+
+    def across(self, corners: Sequence[Value], left: Value, right: Value) -> None:
+        code, lanes = self._code, self._lanes
+        with code.loop(0, self._length, _TILE_DEPTH) as top:
+
+            def step(column: Value, mask: Value | None) -> None:
+                cells = [
+                    (room + (column - left) * 8, dtype) for room, dtype in zip(self._rooms, self._dtypes, strict=False)
+                ]
+                self._carry.value = [code.load(*cell, lanes) for cell in cells]
+                with code.loop(top, emit.least(top + _TILE_DEPTH, self._length)) as done:
+                    row = self._stretch(done, None, 1)[0]
+                    places = [at + row * move for at, move in zip(corners, self._along, strict=True)]
+                    outputs, leaves = self._lines(places, self._inner, lanes)
+                    values = self._advance([leaf.read(column, mask) for leaf in leaves], done)
+                    for output, value in zip(outputs, values, strict=True):
+                        output.write(column, value, mask)
+                for (cell, _), value in zip(cells, self._carry.value, strict=True):
+                    code.store(cell, value)
+
+            code.sweep(left, right, lanes, step)
+
+    def in_tiles(self, corners: Sequence[Value], left: Value, right: Value) -> None:
+        """Lanes past the last line repeat it."""
+        code, lanes, depth, count = self._code, self._lanes, self._depth, self._output_count
+        tiles, pitch = [(room, dtype) for room, (_, dtype) in zip(self._rooms, self._accesses, strict=False)], 8 * lanes
+        with code.loop(left, right, lanes) as first:
+            lines = [self._line(corners, emit.least(first + lane, right - 1), depth) for lane in range(lanes)]
+
+            def step(done: Value, mask: Value | None) -> None:
+                index, mask = self._stretch(done, mask, depth)
+                for number, (room, _) in enumerate(tiles[count:]):
+                    read = [leaves[number].read(index, mask).splat(depth) for _, leaves in lines]
+                    for row, value in enumerate(_transposed([vectors.joined(read[at::depth]) for at in range(depth)])):
+                        code.store(room + row * pitch, value)
+                with code.loop(0, emit.least(self._length - done, depth)) as turn:
+                    at = (depth - 1 - turn if self._reverse else turn) * pitch
+                    values = self._advance(
+                        [code.load(room + at, kind, lanes) for room, kind in tiles[count:]], done + turn
+                    )
+                    for (room, _), value in zip(tiles, values, strict=False):
+                        code.store(room + at, value)
+                for number, (room, dtype) in enumerate(tiles[:count]):
+                    rows = _transposed([code.load(room + row * pitch, dtype, lanes) for row in range(depth)])
+                    for lane, (outputs, _) in reversed([*enumerate(lines)]):
+                        row, start = rows[lane % depth], lane - lane % depth
+                        outputs[number].write(index, row.shuffle(row, range(start, start + depth)), mask)
+
+            code.sweep(code.value(0), self._length, depth, step)
+
+    def along(self, corners: Sequence[Value], left: Value, right: Value) -> None:
+        code, steps, lanes, depth, size = self._code, self._steps, self._lanes, self._depth, self._lanes * self._depth
+        order, lane = range(size)[:: -1 if self._reverse else 1], code.lane_numbers(lanes)
+        woven = [place % depth * lanes + place // depth for place in order]
+
+        def before_run(x: Value, length: int) -> Value:
+            return x.shuffle(x, [place & -2 * length | length - 1 for place in range(lanes)])
+
+        with code.loop(left, right) as number:
+            outputs, leaves = self._line(corners, number, size)
+
+            def step(done: Value, mask: Value | None) -> None:
+                index, mask = self._stretch(done, mask, size)
+                read = [leaf.read(index, mask).splat(size) for leaf in leaves]
+                rows = (steps.start([x.shuffle(x, order[row::depth]) for x in read]) for row in range(depth))
+                *partials, own = itertools.accumulate(rows, steps.combine)
+                totals = self._take_in(steps.among_lanes(own, lane, lanes, before_run), done)
+                pairs = zip(self._carry.value, totals, strict=True)
+                before = [old.shuffle(new, range(lanes - 1, 2 * lanes - 1)) for old, new in pairs]
+                self._carry.value = [x.shuffle(x, [lanes - 1] * lanes) for x in totals]
+                states = [chosen(lane + done > 0, steps.combine(before, x), x) for x in partials]
+                for output, *values in zip(outputs, *map(steps.finish, [*states, totals]), strict=True):
+                    joined = vectors.joined(values)
+                    output.write(index, joined.shuffle(joined, woven), mask)
+
+            code.sweep(code.value(0), self._length, size, step)

@@ -16,7 +16,7 @@ from minitensor_kernels.cuda.ptx import WARP, Thread
 from minitensor_kernels.emit import Value
 from minitensor_kernels.expression import Buffer, Strided
 from minitensor_kernels.operands import start_of, steps_of
-from minitensor_kernels.scanning import Combine, Formula, Scan, Steps, chosen
+from minitensor_kernels.scanning import Combine, Formula, Scan, States, Steps, chosen
 
 _FEWEST_STEPS, _MOST_STEPS = 16, 64  # of a team. The second keeps the digits of a float32 sum
 _BUSY_THREADS = 1 << 17
@@ -69,11 +69,13 @@ def build(
     with thread.when(number < a.teams.to("int32")):
         *places, chunk = locate(a.starts, a.loops, number)
         walked, states = places[: len(a.along)], places[len(a.along) :]
-        carry = [thread.variable(0, dtype) for dtype in dtypes]
+        carry = States([thread.value(0, dtype) for dtype in dtypes])
         is_carrying = thread.variable((chunk > 0) & bool(has_outputs and states))
-        with thread.when(is_carrying.value):
-            for variable, place, back, dtype in zip(carry, states, a.back, dtypes, strict=False):
-                variable.value = thread.load(place - back, dtype)
+        if has_outputs and states:
+            with thread.when(is_carrying.value):
+                carry.value = [
+                    thread.load(at - back, dtype) for at, back, dtype in zip(states, a.back, dtypes, strict=True)
+                ]
         count = emit.least(a.chunk, a.length - chunk * a.chunk)
 
         def before_run(x: Value, size: int) -> Value:
@@ -85,9 +87,8 @@ def build(
             read = zip(here[len(here) - len(leaves) :], leaves, strict=True)
             own = steps.start([place if dtype == "position" else thread.load(place, dtype) for place, dtype in read])
             own = steps.among_lanes(own, lane, team, before_run)
-            totals = chosen(is_carrying.value, steps.combine([variable.value for variable in carry], own), own)
-            for variable, total in zip(carry, totals, strict=True):
-                variable.value = thread.from_lane(total, thread.value(team - 1, "int32")) if team > 1 else total
+            totals = chosen(is_carrying.value, steps.combine(carry.value, own), own)
+            carry.value = [thread.from_lane(x, thread.value(team - 1, "int32")) for x in totals] if team > 1 else totals
             is_carrying.value = thread.value(True, "bool")
             if has_outputs:
                 with thread.when(done + lane < count):
@@ -95,5 +96,5 @@ def build(
                         thread.store(place, value)
         if not has_outputs:
             with thread.when(lane == 0):
-                for place, variable in zip(states, carry, strict=True):
-                    thread.store(place, variable.value)
+                for place, value in zip(states, carry.value, strict=True):
+                    thread.store(place, value)

@@ -26,6 +26,7 @@ from minitensor_kernels.scanning import Combine, each, has_memory
 
 State = Sequence[Expr]
 
+_SAFE_FACTORS = 6  # of float32, whose product cannot leave the range of float64
 _SCALE = 2.0**512  # a product is kept as a number between this one's square root and its inverse, and a power of this
 
 
@@ -71,8 +72,16 @@ def _rescaled(value: Expr, power: Expr) -> State:
 
 def _products(plan: Plan, out: Buffer, x: Buffer, dim: int, reverse: bool) -> None:
     """The product of a stretch may overflow too, and would turn a zero before it into NaN. Scaling rounds nothing."""
-    if not is_float(x.dtype):
-        _scan(plan, out, [x.to("int64")], each("mul"), lambda total: total, dim, reverse)
+    if not is_float(x.dtype) or (x.dtype != "float64" and max(x.shape[dim:][:1], default=1) <= _SAFE_FACTORS):
+        _scan(
+            plan,
+            out,
+            [x.to("float64" if is_float(x.dtype) else "int64")],
+            each("mul"),
+            lambda total: total,
+            dim,
+            reverse,
+        )
         return
 
     def finish(value: Expr, power: Expr) -> Expr:
