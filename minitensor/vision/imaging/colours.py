@@ -4,7 +4,10 @@ import math
 
 from minitensor.base import dtypes
 from minitensor.base.extras import require
+from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
+from minitensor.ops.nn.pixels import BLEND, LUMA
+from minitensor.ops.tensor.creation import arange
 from minitensor.ops.tensor.joining import cat
 from minitensor.vision.imaging.conversion import convert_image_dtype
 from minitensor.vision.imaging.images import Image, dimensions, get_image_num_channels, through_floats, white
@@ -45,8 +48,9 @@ def rgb_to_grayscale(img: Image, num_output_channels: int = 1) -> Image:
         return img.convert("L").convert("L" if num_output_channels == 1 else "RGB")
     _check_channels(op, img)
     if img.shape[-3] == 3:
-        red, green, blue = img.unbind(-3)
-        img = (0.2989 * red + 0.587 * green + 0.114 * blue).to(img.dtype).unsqueeze(-3)
+        img = apply(LUMA, (img,))
+        if num_output_channels == 1:
+            return img
     return img.expand(*img.shape[:-3], num_output_channels, -1, -1).clone()
 
 
@@ -64,7 +68,7 @@ def enhance(kind: str, image: Image, factor: float) -> Image:
 
 def blend(image: Tensor, plain: Tensor | float, factor: float) -> Tensor:
     """`plain` at a factor of 0, the image at 1, and an exaggeration of their difference beyond that."""
-    return (image * float(factor) + plain * (1.0 - factor)).clamp(0, white(image.dtype)).to(image.dtype)
+    return apply(BLEND, (image, plain, float(factor)))
 
 
 def adjust_brightness(img: Image, brightness_factor: float) -> Image:
@@ -168,11 +172,11 @@ def autocontrast(img: Image) -> Image:
     check("autocontrast", img)
     if not isinstance(img, Tensor):
         return require("PIL.ImageOps", "autocontrast").autocontrast(img)
-    values, top = img if img.is_floating_point() else img.float(), white(img.dtype)
-    darkest = values.amin((-2, -1), keepdim=True)
-    span = values.amax((-2, -1), keepdim=True) - darkest
-    stretched = (values - darkest) * top / span.where(span > 0, 1)
-    return stretched.where(span > 0, values).clamp(0, top).to(img.dtype)
+    top, kind = white(img.dtype), img.dtype if img.is_floating_point() else dtypes.float32
+    darkest = img.amin((-2, -1), keepdim=True).to(kind)
+    span = img.amax((-2, -1), keepdim=True) - darkest
+    stretched = (img - darkest.where(span > 0, 0)).mul_(top).div_(span.where(span > 0, top))
+    return stretched.clamp(0, 1) if img.is_floating_point() else stretched.to(img.dtype)
 
 
 def equalize(img: Image) -> Image:
@@ -180,9 +184,10 @@ def equalize(img: Image) -> Image:
     check("equalize", img)
     if not isinstance(img, Tensor):
         return require("PIL.ImageOps", "equalize").equalize(img)
-    levels = convert_image_dtype(img, dtypes.uint8).flatten(-2).long()
-    counts = levels.new_zeros(*levels.shape[:-1], 256).scatter_add_(-1, levels, levels.new_ones(()).expand_as(levels))
+    pixels = convert_image_dtype(img, dtypes.uint8).flatten(-2)
+    levels = pixels.int()
+    counts = levels.new_zeros(*levels.shape[:-1], 256, dtype=dtypes.int64).scatter_(-1, levels, 1, reduce="add")
     darker = counts.cumsum(-1) - counts
-    step = darker.gather(-1, levels.amax(-1, keepdim=True)) // 255  # the pixels that each new level takes
-    table = ((darker + step // 2) // step.clamp(min=1)).clamp(max=255)
-    return convert_image_dtype(table.gather(-1, levels).where(step > 0, levels).byte().view(img.shape), img.dtype)
+    step = darker.gather(-1, pixels.amax(-1, keepdim=True).int()) // 255  # the pixels that each new level takes
+    table = ((darker + step // 2) // step.clamp(min=1)).clamp(max=255).where(step > 0, arange(256, device=img.device))
+    return convert_image_dtype(table.byte().gather(-1, levels).view(img.shape), img.dtype)

@@ -8,8 +8,10 @@ import numpy as np
 from minitensor.base import dtypes
 from minitensor.base.devices import CPU
 from minitensor.base.extras import require
+from minitensor.core.apply import apply
 from minitensor.core.exchange import from_numpy
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.nn.pixels import STANDARDIZE, STANDARDIZE_
 from minitensor.ops.tensor.creation import tensor
 from minitensor.vision.imaging.images import Image, is_pillow, white
 
@@ -85,7 +87,7 @@ def convert_image_dtype(image: Tensor, dtype: dtypes.dtype = dtypes.float32) -> 
     if source is dtype or (source.is_floating_point and dtype.is_floating_point):
         return image.to(dtype)
     if dtype.is_floating_point:
-        return image.to(dtype) / white(source)
+        return (image if dtype is dtypes.default else image.to(dtype)) / white(source)
     if source.is_floating_point:
         if white(dtype) * dtypes.finfo(image.dtype if source.itemsize > 2 else dtypes.float32).eps > 1:
             raise RuntimeError(f"convert_image_dtype: {source.name} is too coarse to scale to {dtype.name}")
@@ -115,4 +117,4 @@ def normalize(
     if 0 in stds.view(-1).tolist():
         raise ValueError(f"normalize: std {std} would divide by zero")
     means, stds = means.to(image.device), stds.to(image.device)
-    return image.sub_(means).div_(stds) if inplace else (image - means).div_(stds)
+    return apply(STANDARDIZE_ if inplace else STANDARDIZE, (image, means, stds))

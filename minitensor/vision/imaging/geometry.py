@@ -1,6 +1,5 @@
 """Changes of an image's frame along its axes: crops, padding, flips and resizing."""
 
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -8,9 +7,11 @@ import numpy as np
 from minitensor.base import dtypes
 from minitensor.base.extras import require
 from minitensor.base.spec import integers
+from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.nn.images import Pair, pair
-from minitensor.ops.nn.interpolation import interpolate
+from minitensor.ops.nn.interpolation import RESAMPLE, resampling_attrs
+from minitensor.ops.nn.padding import PAD
 from minitensor.ops.tensor.creation import tensor
 from minitensor.vision.imaging.conversion import channels_first
 from minitensor.vision.imaging.images import (
@@ -20,7 +21,6 @@ from minitensor.vision.imaging.images import (
     Interpolation,
     InterpolationMode,
     dimensions,
-    get_image_num_channels,
     interpolation_mode,
     pillow_colour,
     tensor_colour,
@@ -62,8 +62,11 @@ def crop(img: Image, top: int, left: int, height: int, width: int) -> Image:
 
 
 def _laid_on(image: Tensor, top: int, left: int, height: int, width: int, fill: Fill) -> Tensor:
+    if not fill:
+        margins = left, width - left - image.shape[-1], top, height - top - image.shape[-2]
+        return apply(PAD, (image, 0), (margins, "constant"))
     ground = image.new_empty(*image.shape[:-2], height, width)
-    ground.copy_(tensor_colour("pad", image, fill) if fill else image.new_zeros(()))
+    ground.copy_(tensor_colour("pad", image, fill))
     ground[..., top : top + image.shape[-2], left : left + image.shape[-1]].copy_(image)
     return ground
 
@@ -94,9 +97,8 @@ def _mirrored(place: int, period: int, turn: int) -> int:
     return min(place % period, turn - place % period)
 
 
-# Where, in a row of `size` pixels, a place beyond its ends takes its value from.
-_BORDERS: dict[str, Callable[[int, int], int]] = {
-    "edge": lambda place, size: min(max(place, 0), size - 1),
+# Where, in a row of `size` pixels, a place beyond its ends takes its value from, however often it is mirrored.
+_MIRRORS: dict[str, Callable[[int, int], int]] = {
     "reflect": lambda place, size: _mirrored(place, max(2 * size - 2, 1), 2 * size - 2),
     "symmetric": lambda place, size: _mirrored(place, 2 * size, 2 * size - 1),
 }
@@ -107,17 +109,19 @@ def padding_sides(op: str, padding: Padding, mode: str) -> tuple[int, ...]:
     sides = integers(op, "padding", padding)
     if len(sides) not in (1, 2, 4):
         raise ValueError(f"{op}: padding must be 1, 2 or 4 integers, not {padding}")
-    if mode not in (modes := ("constant", *_BORDERS)):
+    if mode not in (modes := ("constant", "edge", *_MIRRORS)):
         raise ValueError(f"{op}: padding_mode must be one of {', '.join(modes)}, not {mode!r}")
     return sides * (4 // len(sides))
 
 
 def _extended(image: Tensor, sides: Sequence[int], mode: str) -> Tensor:
     left, top, right, bottom = sides
+    if mode == "edge" or (max(left, right) < image.shape[-1] and max(top, bottom) < image.shape[-2]):
+        return apply(PAD, (image, 0), ((left, right, top, bottom), "replicate" if mode == "edge" else mode))
     for dim, before, after in ((-2, top, bottom), (-1, left, right)):
         if before or after:
             size = image.shape[dim]
-            sources = [_BORDERS[mode](place, size) for place in range(-before, size + after)]
+            sources = [_MIRRORS[mode](place, size) for place in range(-before, size + after)]
             image = image.index_select(dim, tensor(sources, device=image.device))
     return image
 
@@ -182,14 +186,15 @@ def _new_dimensions(image: Image, size: Pair | None, max_size: int | None) -> tu
 def _resize_tensor(image: Tensor, size: Sequence[int], mode: str, antialias: bool, keeps_bytes: bool) -> Tensor:
     if mode in ("box", "hamming"):
         raise ValueError(f"resize: {mode} interpolation is for Pillow images, not tensors")
-    planes = image.reshape(math.prod(image.shape[:-3]), get_image_num_channels(image), *image.shape[-2:])
-    if mode.startswith("nearest"):
-        planes = interpolate(planes, size, mode=mode).to(image.dtype)
-    elif keeps_bytes and image.dtype is dtypes.uint8 and image.device.type == "cpu":
-        planes = interpolate(planes, size, mode=mode, antialias=antialias)
-    else:
-        planes = through_floats(planes, lambda values: interpolate(values, size, mode=mode, antialias=antialias))
-    return planes.reshape(*image.shape[:-2], *size)
+    blends = not mode.startswith("nearest")
+
+    def resample(values: Tensor) -> Tensor:
+        in_fixed_point = keeps_bytes and blends and image.dtype is dtypes.uint8 and image.device.type == "cpu"
+        shape = 1, 1, *image.shape[-2:]
+        attrs = resampling_attrs(shape, size, None, mode, None, None, antialias and blends, in_fixed_point)
+        return apply(RESAMPLE, (values,), attrs)
+
+    return through_floats(image, resample) if blends and image.dtype is not dtypes.uint8 else resample(image)
 
 
 def resized(
