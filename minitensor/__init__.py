@@ -318,6 +318,7 @@ from minitensor.ops.random import (
 from minitensor.ops.rejection import _standard_gamma, binomial, poisson
 from minitensor.ops.selection.combining import index_reduce, scatter_reduce
 from minitensor.ops.selection.diagonals import block_diag, diag, diag_embed, diagflat, diagonal, trace, tril, triu
+from minitensor.ops.selection.histograms import bincount, histc, histogram
 from minitensor.ops.selection.masking import argwhere, masked_scatter, masked_select, nonzero
 from minitensor.ops.selection.places import (
     cartesian_prod,
@@ -349,10 +350,7 @@ from minitensor.ops.selection.replacing import (
 )
 from minitensor.ops.selection.subscript import index_put, index_put_
 from minitensor.ops.selection.unique import (
-    bincount,
     bucketize,
-    histc,
-    histogram,
     isin,
     searchsorted,
     unique,

@@ -52,7 +52,16 @@ from minitensor.ops.math import (
 from minitensor.ops.math import matmul as products
 from minitensor.ops.nn import activation
 from minitensor.ops.nn import softmax as softmax_ops
-from minitensor.ops.selection import combining, diagonals, masking, places, rearranging, replacing, subscript
+from minitensor.ops.selection import (
+    combining,
+    diagonals,
+    histograms,
+    masking,
+    places,
+    rearranging,
+    replacing,
+    subscript,
+)
 from minitensor.ops.selection import unique as unique_ops
 from minitensor.ops.tensor import buffers, copies, creation, indexing, lookup, reshaping, shaping, tensor_types, views
 from minitensor.ops.tensor import scatter as scatter_ops
@@ -661,9 +670,9 @@ class TensorMethods:
     trunc = unary.trunc
     trunc_ = unary.trunc_
 
-    bincount = unique_ops.bincount
-    histc = unique_ops.histc
-    histogram = unique_ops.histogram
+    bincount = histograms.bincount
+    histc = histograms.histc
+    histogram = histograms.histogram
     unique = unique_ops.unique
     unique_consecutive = unique_ops.unique_consecutive
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from minitensor.base import dtypes
 from minitensor.core.tensor import Tensor
-from minitensor.ops.selection.unique import histogram as count_in_bins
+from minitensor.ops.selection.histograms import histogram as count_in_bins
 from minitensor.ops.tensor.creation import as_tensor
 from minitensor.utils.tensorboard.encoding import field, float32_field, png
 
