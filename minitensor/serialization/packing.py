@@ -34,16 +34,16 @@ class Entry(NamedTuple):
     vm: VmStorage
     offset: int
 
-    def chunks(self) -> Iterator[Chunk]:
-        """The values in row-major order. The storage is pinned for one chunk at a time, and is never copied whole.
-
-        Those that lie so already, and cannot move, are shown where they are.
-        """
+    def chunks(self) -> Iterable[Chunk]:
+        """The values in row-major order. Those that lie so already, and cannot move, are shown where they are."""
         spec = self.vm.tag or self.spec
-        if spec.is_contiguous and spec.device is CPU and not self.vm.can_move and spec.numel:
-            memory = memory_of(self.vm)[self.offset : self.offset + spec.extent]
-            yield from (memory[start : start + CHUNK_BYTES] for start in range(0, spec.extent, CHUNK_BYTES))
-            return
+        if not (spec.is_contiguous and spec.device is CPU and spec.numel) or self.vm.can_move:
+            return self._copies(spec)
+        memory = memory_of(self.vm)[self.offset : self.offset + spec.extent]
+        return [memory[start : start + CHUNK_BYTES] for start in range(0, spec.extent, CHUNK_BYTES)]
+
+    def _copies(self, spec: Spec) -> Iterator[bytes]:
+        """The storage is pinned for one chunk at a time, and is never copied whole."""
         if spec.is_contiguous and (backing := executor_for(self.vm.device).backing_of(self.vm)):
             yield from map(bytes, backing.chunks(self.offset, spec.extent, CHUNK_BYTES))
             return
@@ -93,7 +93,7 @@ def pack(found: Sequence[Found]) -> Packed:
             entry, owner = _covering(group)
             name = namer.name((*paths[id(group[0])], "storage") if owner is None else paths[id(owner)])
             names.append(name)
-            entries[name] = entry._replace(spec=_storable(entry.spec))
+            entries[name] = Entry(_storable(entry.spec), entry.vm, entry.offset)
             for tensor in group:
                 spec = entry.spec.like() if tensor._spec is entry.spec else tensor._spec
                 offset = position + tensor._offset - entry.offset
@@ -131,7 +131,7 @@ def _overlapping(tensors: list[Tensor]) -> list[list[Tensor]]:
 def _covering(group: list[Tensor]) -> tuple[Entry, Tensor | None]:
     """An entry that holds every value of the group, and the tensor that it equals, if any does."""
     first, vm = group[0], group[0]._storage.vm
-    if all(tensor._spec is first._spec and tensor._offset == first._offset for tensor in group):
+    if len(group) == 1 or all(tensor._spec is first._spec and tensor._offset == first._offset for tensor in group):
         return Entry(first._spec, vm, first._offset), first
     begin, end = min(tensor._offset for tensor in group), max(map(_end, group))
     begin -= begin % max(tensor.itemsize for tensor in group)

@@ -246,7 +246,7 @@ class _Encoder:
 
     def _place(self, value: Tensor | np.ndarray, path: Path) -> int:
         if id(value) not in self._places:
-            self._spend(path, characters=sum(len(str(step)) for step in path))  # its name in the header
+            self._spend(path, characters=sum(map(len, map(str, path))))  # its name in the header
             self._places[id(value)] = len(self.found)
             self.found.append(Found(value if isinstance(value, Tensor) else _tensor_over(value), path))
         return self._places[id(value)]

@@ -157,7 +157,7 @@ def _read_archive(archive: zipfile.ZipFile, members: dict[str, zipfile.ZipInfo],
     if note("byteorder", b"little") != b"little":
         raise Unreadable(_BIG_ENDIAN)
     storages = _Storages(placement)
-    with archive.open(members["data.pkl"]) as member:
+    with io.BufferedReader(archive.open(members["data.pkl"])) as member:  # type: ignore[type-var]
         size = members["data.pkl"].file_size
         pickle = unpickling.parse(cast(BinaryIO, member), allowed.makers() | NAMES, storages.refer, size)
         if member.read(1):  # reaching the end is also what checks the checksum
@@ -168,9 +168,9 @@ def _read_archive(archive: zipfile.ZipFile, members: dict[str, zipfile.ZipInfo],
             held = "lacks it" if found is None else f"has {found.file_size}"
             raise Unreadable(f"it is damaged: storage {key!r:.40} should take {nbytes} bytes, but the archive {held}")
     for key in storages.nbytes:
-        with archive.open(found := members[f"data/{key}"]) as member:
+        with archive.open(found := members[f"data/{key}"]) as contents:
             if (position := _position(archive, found)) is None:
-                storages.fill(key, member)
+                storages.fill(key, contents)
             elif storages.can_adopt(key):
                 storages.adopt(key, position, found.CRC)
             else:  # `zipfile` would copy the bytes twice, and be slow to check them

@@ -1,12 +1,13 @@
 """From an object to the zip form of `torch.save`, which PyTorch's own `load` opens."""
 
+import functools
 import io
 import pickle
 import struct
 import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from functools import partial
+from types import NoneType
 from typing import Any, BinaryIO, cast
 
 import numpy as np
@@ -38,10 +39,11 @@ def prepare(obj: object, contents: Encoded) -> Callable[[BinaryIO], None] | None
     pickler = _Pickler(contents, packed)
     try:
         data = pickle.PROTO + bytes([_PROTOCOL]) + pickler.dump(obj) + pickle.STOP
-        unpickling.build(unpickling.parse(io.BytesIO(data), _WITHOUT_TENSORS, lambda reference: object))
+        if not pickler.is_plain or len(data) > limits.MAX_VALUES:
+            unpickling.build(unpickling.parse(io.BytesIO(data), _WITHOUT_TENSORS, lambda reference: object))
     except Unreadable:
         return None
-    return partial(_write, data, packed, sorted(pickler.storages))
+    return functools.partial(_write, data, packed, sorted(pickler.storages))
 
 
 def _write(data: bytes, packed: packing.Packed, storages: list[int], stream: BinaryIO) -> None:
@@ -70,6 +72,7 @@ def _add(archive: zipfile.ZipFile, name: str, chunks: Iterable[packing.Chunk]) -
     archive.start_dir = stream.tell()
 
 
+@functools.cache
 def _global(name: str) -> bytes:
     module, _, member = name.rpartition(".")
     return pickle.GLOBAL + f"{module}\n{member}\n".encode()
@@ -85,6 +88,12 @@ def _call(name: str, *arguments: bytes) -> bytes:
 
 def _plain(value: object) -> bytes:
     """Python's own instructions for a value, with no use of the memo."""
+    if type(value) is int and 0 <= value < 2**31:
+        return pickle.BININT + value.to_bytes(4, "little")
+    if type(value) is str:
+        return pickle.BINUNICODE + len(text := value.encode(errors="surrogatepass")).to_bytes(4, "little") + text
+    if type(value) is bool:
+        return pickle.NEWTRUE if value else pickle.NEWFALSE
     pickler = pickle.Pickler(buffer := io.BytesIO(), _PROTOCOL)
     pickler.fast = True
     pickler.dump(value)
@@ -102,7 +111,9 @@ class _Pickler:
         self.storages: set[int] = set()  # those that it has referred to
         self._records = {id(tensor): record for (tensor, _), record in zip(found, packed.tensors, strict=True)}
         self._sizes = [sum(packed.entries[name].spec.like().extent for name in names) for names in packed.storages]
-        self._memo: dict[int, bytes] = {}
+        self._memo: dict[int | str, bytes] = {}  # by the id of a value, or by a name
+        # Whether all so far is shallow, and of kinds that `load` always takes. Then only its size could be refused.
+        self.is_plain, self._depth = not contents.has_objects, 0
         # PyTorch gives a storage one dtype, and one that has several is bytes.
         self._dtypes: dict[int, dtypes.dtype | None] = {}
         for (tensor, _), record in zip(found, packed.tensors, strict=True):
@@ -110,13 +121,20 @@ class _Pickler:
                 self._dtypes[record["storage"]] = None
 
     def dump(self, value: Any) -> bytes:
+        self._depth += 1
+        self.is_plain &= self._depth < limits.MAX_DEPTH // 2
+        data = self._instructions(value)
+        self._depth -= 1
+        return data
+
+    def _instructions(self, value: Any) -> bytes:
         if id(value) in self._memo:
             return pickle.LONG_BINGET + self._memo[id(value)]
         if id(value) in self._reductions:
-            return self._object(*self._reductions[id(value)]) + self._remember(value)
+            return self._object(*self._reductions[id(value)]) + self._remember(id(value))
         match value:
             case Tensor():
-                return self._tensor(value) + self._remember(value)
+                return self._tensor(value) + self._remember(id(value))
             case type():
                 return _global(name_of(value))
             case Size():
@@ -133,10 +151,15 @@ class _Pickler:
                 return _call("torch.device", _plain(str(value._plain)))
             case np.ndarray() if value.nbytes > limits.MAX_PICKLE_BYTES:  # before it is copied several times
                 raise Unreadable
+        self.is_plain &= type(value) in (str, float, bool, NoneType) or (type(value) is int and abs(value) < 2**63)
         return _plain(value)
 
-    def _remember(self, value: object) -> bytes:
-        place = self._memo[id(value)] = struct.pack("<I", len(self._memo))
+    def _named(self, name: str) -> bytes:
+        """`_global`, spelled out only the first time."""
+        return pickle.LONG_BINGET + self._memo[name] if name in self._memo else _global(name) + self._remember(name)
+
+    def _remember(self, key: int | str) -> bytes:
+        place = self._memo[key] = struct.pack("<I", len(self._memo))
         return pickle.LONG_BINPUT + place
 
     def _object(self, value: object, reduction: Reduction) -> bytes:
@@ -159,13 +182,16 @@ class _Pickler:
         is_typed = self._dtypes[number] in STORAGE_NAMES
         kind = f"torch.{STORAGE_NAMES[tensor.dtype]}Storage" if is_typed else "torch.storage.UntypedStorage"
         where = str(number), str(tensor.device._plain), self._sizes[number] // (tensor.itemsize if is_typed else 1)
-        storage = _tuple(_plain("storage"), _global(kind), *map(_plain, where)) + pickle.BINPERSID
-        layout = record["offset"], tuple(record["shape"]), tuple(record["strides"]), record["requires_grad"]
-        parts = storage, *map(_plain, layout), _ORDERED_DICT
-        if is_typed:
-            data = _call("torch._utils._rebuild_tensor_v2", *parts)
-        else:
-            data = _call("torch._utils._rebuild_tensor_v3", *parts, self.dump(tensor.dtype))
-        if not record["parameter"]:
-            return data
-        return _call("torch._utils._rebuild_parameter", data, _plain(record["requires_grad"]), _ORDERED_DICT)
+        # In the order of the pickle, as that is the order in which names enter the memo.
+        data = self._named("torch._utils._rebuild_parameter") + pickle.MARK if record["parameter"] else b""
+        data += self._named(f"torch._utils._rebuild_tensor_v{2 if is_typed else 3}") + pickle.MARK
+        data += _tuple(_plain("storage"), self._named(kind), *map(_plain, where)) + pickle.BINPERSID
+        shape, strides = (_tuple(*map(_plain, record[name])) for name in ("shape", "strides"))
+        data += _plain(record["offset"]) + shape + strides + _plain(record["requires_grad"]) + self._no_hooks()
+        data += (b"" if is_typed else self.dump(tensor.dtype)) + pickle.TUPLE + pickle.REDUCE
+        if record["parameter"]:
+            data += _plain(record["requires_grad"]) + self._no_hooks() + pickle.TUPLE + pickle.REDUCE
+        return data
+
+    def _no_hooks(self) -> bytes:
+        return self._named("collections.OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE

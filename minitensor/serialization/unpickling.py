@@ -4,6 +4,7 @@
 with the functions of a given table and no others.
 """
 
+import io
 import pickletools
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -21,6 +22,7 @@ _LITERALS = {"INT", "BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNI
 _LITERALS |= {"SHORT_BINUNICODE", "BINUNICODE8", "BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8", "NONE"}
 _TUPLE_LENGTHS = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 _CONTAINERS = {"EMPTY_LIST", "EMPTY_DICT", "EMPTY_SET", "FROZENSET", "REDUCE", "NEWOBJ", "BINPERSID"}
+_LONGEST_LINE = 256  # only names and old bools come as lines
 _MOST_MARKS = 2 * limits.MAX_DEPTH
 _EXPANSION = 4  # an array's bytes are made twice, as bytes and as an array; this leaves room to spare
 
@@ -96,7 +98,10 @@ class _Bounded:
 
     def readline(self) -> bytes:
         line = b""
-        while not line.endswith(b"\n") and len(line) < 256:  # only names and old bools come as lines
+        if isinstance(self._stream, io.BufferedIOBase):
+            line = self._stream.readline(max(min(_LONGEST_LINE, self._size - self.used), 0))
+            self.used += len(line)
+        while not line.endswith(b"\n") and len(line) < _LONGEST_LINE:
             line += self.read(1) or b"\n"
         return line
 
@@ -110,6 +115,8 @@ class _Parser:
         self._containers = 0
 
     def step(self, instruction: str, argument: Any) -> None:
+        if instruction in _LITERALS:
+            return self.stack.append(argument)
         match instruction:
             case "PROTO" | "FRAME" | "STOP":
                 pass
@@ -136,10 +143,9 @@ class _Parser:
                 self._containers += instruction in _CONTAINERS
                 if self._containers > limits.MAX_VALUES:
                     raise ValueError(f"it has more than {limits.MAX_VALUES} values")
+        return None
 
     def _value(self, instruction: str, argument: Any) -> Any:
-        if instruction in _LITERALS:
-            return argument
         if instruction in _TUPLE_LENGTHS:
             return tuple(self._take(_TUPLE_LENGTHS[instruction]))
         match instruction:
