@@ -122,4 +122,5 @@ def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:
         if set_to_none or parameter._grad is None:
             parameter._grad = None
         else:
-            parameter._grad.detach_().zero_()
+            grad = parameter._grad
+            (grad if grad._edge is None and grad._view is None else grad.detach_()).zero_()

@@ -194,7 +194,7 @@ class Optimizer(StepHooks, StateHooks, Offloadable):
             work = []
             for group in self.param_groups:
                 rates, due = self._rates(group), [x for x in group["params"] if x._grad is not None]
-                for batch in batches([x for x in due if x not in step.done], self._width(group)):
+                for batch in batches([x for x in due if x not in step.done] if step.done else due, self._width(group)):
                     work.append((group, batch, self._checked_gradients(batch), rates))
             updates: Iterable[tuple[list[Tensor], dict[Tensor, State], PendingCall]] = starmap(self._prepared, work)
             # All allocations come first, so that a step that fails has changed nothing. But a device that can spill
@@ -263,11 +263,15 @@ class Optimizer(StepHooks, StateHooks, Offloadable):
         """The parameters, the state that had to be made or moved for them, and the call that updates them."""
         renewed: dict[Tensor, State] = {}
         state: dict[str, list[Tensor]] = {}
-        for name in self._state_names(group):
+        names = self._state_names(group)
+        known = [(x, self.state.get(x, {})) for x in parameters] if names else []
+        specs = {x._spec for x, _ in known}
+        for name in names:
             state[name] = values = []
-            for x in parameters:
-                value = self.state[x].get(name) if x in self.state else None
-                if not isinstance(value, Tensor) or value._spec is not _state_spec(name, x._spec):
+            wanted = {spec: _state_spec(name, spec) for spec in specs}
+            for x, entries in known:
+                value = entries.get(name)
+                if not isinstance(value, Tensor) or value._spec is not wanted[x._spec]:
                     value = (renewed.get(x) or renewed.setdefault(x, self._ready_state(group, x)))[name]
                 values.append(value)
         return parameters, renewed, self._call(group, parameters, gradients, state, rates, None)

@@ -16,6 +16,8 @@ _MOST_BYTES = 64 << 10  # in a call of several rows under a budget, whose floor 
 
 
 def by_device_and_dtype(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    if len({(spec.device, spec.dtype) for spec in {x._spec for x in tensors}}) == 1:
+        return [list(tensors)]
     alike = defaultdict(list)
     for x in tensors:
         alike[x._spec.device, x._spec.dtype].append(x)

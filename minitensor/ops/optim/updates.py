@@ -4,6 +4,7 @@ Rates are operands, so new ones prepare nothing. The operands of an update are, 
 kind of state, the counts of steps if it keeps any, and the gradients. Then come the rates, and a flag to skip it all.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -53,7 +54,7 @@ class Update(NamedTuple):
         """The call that updates parameters of one device and dtype. Making it changes nothing, and with numbers for
         rates, running it allocates nothing. `rates` begin with the weight decay, and `variant` with `maximize`.
         """
-        operands = [x for kind in (parameters, *state, counts, gradients) for x in kind]
+        operands = itertools.chain(parameters, *state, counts, gradients)
         numbers = self.derive(parameters[0], state, counts, rates) if self.derive else rates
         return self.op, (*operands, *numbers, skip), (len(parameters), len(state), bool(counts), *variant)
 
