@@ -101,7 +101,7 @@ def _moved(tensor: Tensor, destination: device) -> Tensor:
 
 def carrier(dtype: dtypes.dtype) -> dtypes.dtype:
     """The dtype in which NumPy holds these values."""
-    if dtype in UNREADABLE:
+    if dtype.itemsize == 1 and dtype in UNREADABLE:
         raise NotImplementedError(f"{dtype.name} values cannot be read or given; view(uint8) shows their bits")
     return _CARRIERS.get(dtype, dtype)
 
@@ -201,7 +201,8 @@ def _copied(array: np.ndarray, dtype: dtypes.dtype, destination: device) -> Tens
         else:
             with np.errstate(over="ignore", invalid="ignore"):
                 np.copyto(target, array, casting="unsafe")
-    return _moved(tensor if spec.dtype is dtype else _cast(tensor, dtype), destination)
+    tensor = tensor if spec.dtype is dtype else _cast(tensor, dtype)
+    return tensor if destination is CPU else _moved(tensor, destination)
 
 
 _C_TYPES: dict[dtypes.dtype, Any] = {

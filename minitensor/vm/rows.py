@@ -1,26 +1,33 @@
-"""Joins rows of main memory into a batch, with no call to prepare for each pattern of their places."""
+"""Joins rows of main memory into a batch, with no call to prepare for each pattern of their places.
 
-import operator
+Each function copies nothing, and returns False, unless all the storages lie still and as their tensors' strides say.
+"""
+
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from operator import add
 
 from minitensor.vm.storage import VmStorage
 from minitensor_kernels.cpu.collecting import collect
 
-_address_of, _tag_of = operator.attrgetter("address"), operator.attrgetter("tag")
+
+def _addresses(storages: Sequence[VmStorage]) -> list[int]:
+    """Of those that do."""
+    return [x.address for x in storages if type(x) is VmStorage and x.tag is None and type(x.address) is int]
 
 
-def lie_still(storages: Sequence[VmStorage]) -> bool:
-    """Whether these storages of the CPU's keep their addresses, and lie as their tensors' strides say."""
-    return set(map(type, storages)) == {VmStorage} and not any(map(_tag_of, storages))
-
-
-def join_rows(batch: VmStorage, nbytes: int, storages: Sequence[VmStorage], offsets: Iterable[int]) -> None:
+def join_rows(batch: VmStorage, nbytes: int, storages: Sequence[VmStorage], offsets: Sequence[int]) -> bool:
     """Row `i` comes from `offsets[i]` in `storages[i]`."""
-    addresses = map(operator.add, map(operator.index, map(_address_of, storages)), offsets)
-    collect(batch.pin_for_life(), nbytes, array("q", list(addresses)))
+    if len(addresses := _addresses([*storages, batch])) <= len(storages):
+        return False
+    destination = addresses.pop()
+    collect(destination, nbytes, array("q", list(map(add, addresses, offsets)) if any(offsets) else addresses))
+    return True
 
 
-def pick_rows(batch: VmStorage, nbytes: int, source: VmStorage, offset: int, step: int, indices: list[int]) -> None:
+def pick_rows(batch: VmStorage, nbytes: int, source: VmStorage, offset: int, step: int, indices: list[int]) -> bool:
     """Row `i` comes from `offset + indices[i] * step` in the source."""
-    collect(batch.pin_for_life(), nbytes, array("q", indices), source.pin_for_life() + offset, step)
+    if len(addresses := _addresses([batch, source])) < 2:
+        return False
+    collect(addresses[0], nbytes, array("q", indices), addresses[1] + offset, step)
+    return True

@@ -31,6 +31,7 @@ from minitensor_kernels.plan import Plan
 Shape = int | Sequence[int]
 
 _MOST_LISTED = 2**30
+_LISTS = list, tuple
 
 
 class Options(TypedDict, total=False):
@@ -305,7 +306,7 @@ def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
 def _check_size(data: Any) -> None:
     """Lists that hold one list many times over can stand for more values than could ever be visited."""
     shape: list[int] = []
-    while isinstance(data, list | tuple) and data and len(shape) <= MAX_DIMS:
+    while isinstance(data, _LISTS) and data and len(shape) <= MAX_DIMS:
         shape.append(len(data))
         data = data[0]
     if len(shape) <= MAX_DIMS and math.prod(shape) > _MOST_LISTED:
@@ -314,7 +315,7 @@ def _check_size(data: Any) -> None:
 
 def _plain(data: Any, depth: int, kinds: set[Any]) -> Any:
     """Nested sequences with arrays in place of tensors. Notes the dtypes of the leaves in `kinds`."""
-    if isinstance(data, list | tuple):
+    if isinstance(data, _LISTS):
         if depth >= MAX_DIMS:
             raise ValueError(f"tensor: the data is nested more than {MAX_DIMS} deep")
         types = set(map(type, data))
@@ -328,7 +329,7 @@ def _plain(data: Any, depth: int, kinds: set[Any]) -> Any:
     array = exchange.peek(data, np.copy) if isinstance(data, Tensor) else np.asarray(data)
     if array.dtype.kind not in "biufc":
         raise TypeError(f"tensor: expected numbers, not {type(data).__name__} of {array.dtype}")
-    kinds.add(data.dtype if isinstance(data, Tensor) else exchange.SHARED.get(array.dtype.name, array.dtype))
+    kinds.add(data.dtype if isinstance(data, Tensor) else array.dtype)
     return array
 
 
@@ -364,17 +365,19 @@ def _is_cuda_array(data: Any) -> bool:
 def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
     """A copy of a number, an array, a tensor, or nested lists of those. Python floats take the default dtype."""
     kinds: set[Any] = set()
-    data = sharing.from_cuda_array(data) if _is_cuda_array(data) else data
-    like = data._spec if isinstance(data, Tensor) and not devices.default() else None
-    if isinstance(data, Tensor) and data.is_meta:  # which has no values to pass through an array
-        spec = requested_spec("tensor", [], data.dtype, options, like)
-        return finished("tensor", data.detach().to(spec.device, spec.dtype, copy=True).contiguous(), options)
-    _check_size(data)
+    data, like = sharing.from_cuda_array(data) if _is_cuda_array(data) else data, None
+    if isinstance(data, Tensor):
+        like = None if devices.default() else data._spec
+        if data.is_meta:  # which has no values to pass through an array
+            spec = requested_spec("tensor", (), data.dtype, options, like)
+            return finished("tensor", data.detach().to(spec.device, spec.dtype, copy=True).contiguous(), options)
+    elif isinstance(data, _LISTS):
+        _check_size(data)
     data = _plain(data, 0, kinds)
     inferred = None if kinds else dtypes.default
     for kind in () if options.get("dtype") else kinds:
         kind = kind if isinstance(kind, dtype) else exchange.dtype_of("tensor", kind)
-        inferred = dtypes.promote_types(inferred or kind, kind)
+        inferred = dtypes.promote_types(inferred, kind) if inferred else kind
     spec = requested_spec("tensor", [], inferred or dtypes.default, options, like)
     wanted = spec.dtype
     try:
@@ -385,7 +388,8 @@ def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
         raise TypeError(f"tensor: a value cannot be converted to {wanted.name}: {error}") from None
     except ValueError as error:
         raise ValueError(f"tensor: the data is not a regular grid of {wanted.name} values: {error}") from None
-    return finished("tensor", exchange.copy_in(array, wanted, spec.device), options)
+    made = exchange.copy_in(array, wanted, spec.device)
+    return finished("tensor", made, options) if options else made
 
 
 def as_tensor(data: Any, dtype: dtype | None = None, device: devices.DeviceLike | None = None) -> Tensor:

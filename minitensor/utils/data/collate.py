@@ -22,10 +22,10 @@ from minitensor.vm import rows
 from minitensor.vm.runtime import executor_for
 
 MAX_DEPTH = 32
+_STRINGS, _NUMBERS, _SEQUENCES = (str, bytes), (int, float, np.number, np.bool_), (tuple, list)
 
 Path = tuple[Any, ...]  # the keys and positions that lead to a part of a sample
 
-_spec_of, _vm_of, _offset_of = attrgetter("_spec"), attrgetter("_storage.vm"), attrgetter("_offset")
 _shape_of, _dtype_of = attrgetter("shape"), attrgetter("dtype")
 
 # In a worker, gives an empty tensor in the memory that the batch will travel in, or None if there is none for it.
@@ -54,10 +54,12 @@ def _is_numeric_array(value: object) -> bool:
 def _kind(value: object) -> str | None:
     if isinstance(value, Tensor):
         return "array"
-    if isinstance(value, str | bytes):
+    if isinstance(value, _STRINGS):
         return "string"
-    if isinstance(value, int | float | np.number | np.bool_):
+    if isinstance(value, _NUMBERS):
         return "number"
+    if isinstance(value, _SEQUENCES):
+        return "sequence"
     if _is_numeric_array(value):
         return "array"
     return "mapping" if isinstance(value, Mapping) else "sequence" if isinstance(value, Sequence) else None
@@ -116,7 +118,7 @@ def _check_alike(values: list[Any], types: set[type], path: Path) -> str:
 def _are_plainly_alike(kind: str, values: list[Any]) -> bool:
     """A test of values of one type that runs no Python for each. Those that fail it may still be alike."""
     if isinstance(values[0], Tensor):
-        return len(set(map(_spec_of, values))) == 1
+        return len({x._spec for x in values}) == 1
     if kind == "array":
         return len(set(map(_shape_of, values))) == len(set(map(_dtype_of, values))) == 1
     if kind == "mapping":
@@ -138,14 +140,13 @@ def _empty_batch(count: int, shape: tuple[int, ...], dtype: dtypes.dtype) -> Ten
 
 def _stacked(samples: list[Tensor]) -> Tensor:
     """Plain samples are copied row by row: `stack` would prepare a new call for each pattern of their alignments."""
-    first, specs = samples[0]._spec, set(map(_spec_of, samples))
-    are_plain = all(spec.dtype is first.dtype and spec.device is CPU for spec in specs)
-    if not (are_plain and _is_unrecorded()) or any(map(edge_of, samples)):
+    first, specs = samples[0]._spec, {x._spec for x in samples}
+    storages = [x._storage.vm for x in samples if (x._edge if x._view is None else edge_of(x)) is None]
+    are_plain = len(storages) == len(samples) and all(x.dtype is first.dtype and x.device is CPU for x in specs)
+    if not (are_plain and _is_unrecorded()):
         return stack(samples)
-    batch, storages = _empty_batch(len(samples), first.shape, first.dtype), list(map(_vm_of, samples))
-    if all(spec.is_contiguous for spec in specs) and rows.lie_still([batch._storage.vm, *storages]):
-        rows.join_rows(batch._storage.vm, first.extent, storages, map(_offset_of, samples))
-    else:
+    batch, offsets = _empty_batch(len(samples), first.shape, first.dtype), [x._offset for x in samples]
+    if not (all(x.is_contiguous for x in specs) and rows.join_rows(batch._storage.vm, first.extent, storages, offsets)):
         for row, sample in enumerate(samples):
             batch[row].copy_(sample)
     return batch
@@ -154,13 +155,14 @@ def _stacked(samples: list[Tensor]) -> Tensor:
 def rows_of(whole: Tensor, indices: list[int]) -> Tensor:
     """The batch of the samples `whole[index]`, with no tensor made for each where nothing can tell."""
     spec, vm = whole._spec, whole._storage.vm
-    is_plain = spec.device is CPU and _is_unrecorded() and not edge_of(whole) and rows.lie_still([vm])
-    if is_plain and min(indices) >= 0 and max(indices) < spec.shape[0] and not executor_for(CPU).can_spill:
-        row = spec.viewed(spec.shape[1:], spec.strides[1:])
-        if row.is_contiguous:
-            batch, step = _empty_batch(len(indices), row.shape, row.dtype), spec.strides[0] * spec.dtype.itemsize
-            rows.pick_rows(batch._storage.vm, row.extent, vm, whole._offset, step, indices)
-            return batch
+    is_plain = spec.device is CPU and spec.ndim and _is_unrecorded() and not edge_of(whole)
+    if is_plain and min(indices) >= 0 and max(indices) < spec.shape[0]:
+        row, step = spec.viewed(spec.shape[1:], spec.strides[1:]), spec.strides[0] * spec.dtype.itemsize
+        batch = _empty_batch(len(indices), row.shape, row.dtype)
+        if not (row.is_contiguous and rows.pick_rows(batch._storage.vm, row.extent, vm, whole._offset, step, indices)):
+            for place, index in enumerate(indices):
+                batch[place].copy_(whole[index])
+        return batch
     return _stacked([whole[index] for index in indices])
 
 
