@@ -8,6 +8,7 @@ from typing import NamedTuple
 from minitensor_kernels.dtypes import ITEMSIZE, limits, widened
 from minitensor_kernels.emit import Code, Value, greatest, least, select
 from minitensor_kernels.expression import Buffer, Late
+from minitensor_kernels.layout import CHANNELS_LAST
 from minitensor_kernels.window import Axis, Window
 
 
@@ -16,7 +17,7 @@ class Pool(NamedTuple):
     adaptive: bool
     written: Buffer
     read: Buffer
-    axes: list[int]  # six numbers for each, as `_Axis` reads them
+    axes: list[int]  # six numbers for each, as `PoolAxis` reads them
     options: Sequence[int | Late]  # the address of the places; or whether padding counts, and the divisor
     work: int
 
@@ -30,47 +31,59 @@ def describe(kind: str, written: Buffer, read: Buffer, window: Window | None, op
     return Pool(kind, window is None, written, read, axes, options, work)
 
 
-class _Range(NamedTuple):
+def as_pixels(images: Buffer) -> Buffer:
+    """Channels-last images with no gaps, as [N, pixels, C]."""
+    return images.permute(*CHANNELS_LAST).reshape(images.shape[0], math.prod(images.shape[2:]), images.shape[1])
+
+
+def is_greater(value: Value, best: Value) -> Value:
+    """NaN is, so that it reaches the result."""
+    return (value > best) | (value != value)
+
+
+class Range(NamedTuple):
     start: Value
     stop: Value
     step: Value | int = 1
 
 
-class _Axis:
+class PoolAxis:
+    """The arithmetic of windows along one axis."""
+
     def __init__(self, words: Sequence[Value], adaptive: bool) -> None:
-        self.inputs, self.outputs, self._span, self._stride, self._padding, self._dilation = words
+        self.inputs, self.outputs, self._span, self._stride, self._padding, self.dilation = words
         self._adaptive = adaptive
 
-    def _padded_window(self, p: Value) -> _Range:
+    def padded_window(self, p: Value) -> Range:
         if self._adaptive:
             return _scaled(p, self.inputs, self.outputs)
         start = p * self._stride - self._padding
-        return _Range(start, least(start + self._span, self.inputs + self._padding))
+        return Range(start, least(start + self._span, self.inputs + self._padding))
 
-    def window(self, p: Value) -> _Range:
+    def window(self, p: Value) -> Range:
         """The inputs that an output reads."""
-        start, stop, _ = self._padded_window(p)
-        skipped = (greatest(-start, 0) + self._dilation - 1) // self._dilation
-        return _Range(start + skipped * self._dilation, least(stop, self.inputs), self._dilation)
+        start, stop, _ = self.padded_window(p)
+        skipped = (greatest(-start, 0) + self.dilation - 1) // self.dilation
+        return Range(start + skipped * self.dilation, least(stop, self.inputs), self.dilation)
 
     def size(self, p: Value, count_padding: Value) -> Value:
-        padded, inside = self._padded_window(p), self.window(p)
+        padded, inside = self.padded_window(p), self.window(p)
         return select(count_padding != 0, padded.stop - padded.start, inside.stop - inside.start)
 
-    def readers(self, h: Value) -> _Range:
+    def readers(self, h: Value) -> Range:
         """The outputs whose windows span an input."""
         if self._adaptive:
             return _scaled(h, self.outputs, self.inputs)
         start = greatest(h + self._padding - self._span + self._stride, 0) // self._stride
-        return _Range(start, least((h + self._padding) // self._stride + 1, self.outputs))
+        return Range(start, least((h + self._padding) // self._stride + 1, self.outputs))
 
 
-def _scaled(index: Value, numerator: Value, denominator: Value) -> _Range:
-    return _Range(index * numerator // denominator, ((index + 1) * numerator + denominator - 1) // denominator)
+def _scaled(index: Value, numerator: Value, denominator: Value) -> Range:
+    return Range(index * numerator // denominator, ((index + 1) * numerator + denominator - 1) // denominator)
 
 
 @contextmanager
-def _box(code: Code, rows: _Range, columns: _Range) -> Iterator[tuple[Value, Value]]:
+def _box(code: Code, rows: Range, columns: Range) -> Iterator[tuple[Value, Value]]:
     with code.loop(*rows) as row, code.loop(*columns) as column:
         yield row, column
 
@@ -83,13 +96,13 @@ class Pooler:
         variant: tuple[str, bool, str, str, int],
         buffers: Sequence[Value],
         channels: Value,
-        axes: Sequence[Value],
+        axes: Sequence[PoolAxis],
         options: Sequence[Value],
     ) -> None:
-        self._kind, adaptive, self._dtype, self._accumulator, self._lanes = variant
+        self._kind, _, self._dtype, self._accumulator, self._lanes = variant
         (self._written, self._read), self._channels, self._options = buffers, channels, options
         self._code, self._backward = channels.code, self._kind.endswith("_grad")
-        self._down, self._along = down, along = _Axis(axes[:6], adaptive), _Axis(axes[6:], adaptive)
+        self._down, self._along = down, along = axes
         sizes = (down.outputs, along.outputs), (down.inputs, along.inputs)
         self.written_size, self._read_size = reversed(sizes) if self._backward else sizes
 
@@ -102,13 +115,13 @@ class Pooler:
         area = self._down.size(p, count_padding).to("int64") * self._along.size(q, count_padding).to("int64")
         return select(given != 0, given, area).to(self._accumulator)
 
-    def boxes(self, row: Value, column: Value) -> tuple[_Range, _Range]:
+    def boxes(self, row: Value, column: Value) -> tuple[Range, Range]:
         if self._backward:
             return self._down.readers(row), self._along.readers(column)
         return self._down.window(row), self._along.window(column)
 
     def write(
-        self, pixel: tuple[Value, Value, Value], box: tuple[_Range, _Range], channel: Value, mask: Value | None
+        self, pixel: tuple[Value, Value, Value], box: tuple[Range, Range], channel: Value, mask: Value | None
     ) -> None:
         code, lanes, item, (image, row, column) = self._code, self._lanes, ITEMSIZE[self._dtype], pixel
         (height, width), is_max = self._read_size, self._kind == "max"
@@ -120,7 +133,7 @@ class Pooler:
             element = self._element(self._read_size, image, h, w, channel)
             value = code.load(self._read + element * item, self._dtype, lanes, mask).to(dtype)
             if is_max:
-                better = (value > result.value) | (value != value)
+                better = is_greater(value, result.value)
                 result.value = select(better, value, result.value)
                 place.value = select(better, (h * width + w).to("int32"), place.value)
             elif self._kind == "max_grad":

@@ -14,6 +14,7 @@ from llvmlite import ir
 
 from minitensor_kernels import emit
 from minitensor_kernels.cpu import pair_product, target, vectors
+from minitensor_kernels.cpu.picking import picked
 from minitensor_kernels.dtypes import ITEMSIZE, widened
 from minitensor_kernels.emit import Code, Value
 from minitensor_kernels.layout import round_up
@@ -92,23 +93,6 @@ class Job(NamedTuple):
     bias: Any = 0
     residual: Any = 0
     to_partner: Any = 0  # from an element of dy to the other of its pair
-
-
-def _picked(vector: Value, picks: Value) -> Value:
-    """The lanes that `picks`, which are int32, name."""
-    code, host, lanes = vector.code, target.host(), vector.lanes
-    has_avx2 = host.cpu == "x86-64-v3" or "+avx2" in host.features.split(",")
-    names = {16: "llvm.x86.avx512.permvar.sf.512", 8: "llvm.x86.avx2.permps"}
-    if ITEMSIZE[vector.dtype] == 4 and (lanes == 16 or (lanes == 8 and has_avx2)):
-        floats, module = vector.bits("float32"), code.builder.module
-        signature = ir.FunctionType(floats.ir.type, [floats.ir.type, picks.ir.type])
-        instruction = module.globals.get(names[lanes]) or ir.Function(module, signature, names[lanes])
-        return floats.like(code.builder.call(instruction, [floats.ir, picks.ir])).bits(vector.dtype)
-    result = vector.ir
-    for lane in range(lanes):
-        element = code.builder.extract_element(vector.ir, picks.shuffle(picks, [lane]).ir)
-        result = code.builder.insert_element(result, element, code.value(lane, "int32").ir)
-    return vector.like(result)
 
 
 def _entry(address: Value) -> Value:
@@ -201,7 +185,7 @@ class _Slider:
         vector = code.load(pixel + (block.first_channel + skipped) * ITEMSIZE[dtype], dtype, lanes, mask).to(
             self.factors
         )
-        return _picked(vector, self._picks + term.to("int32")) if feed == "picked" else vector
+        return picked(vector, self._picks + term.to("int32")) if feed == "picked" else vector
 
     @contextmanager
     def terms(self, block: _Block) -> Iterator[tuple[list[Value], Iterator[tuple[int, int, Value]]]]:

@@ -15,6 +15,7 @@ _DEPTH_BLOCK, _HALF_DEPTH_BLOCK = 384, 512
 # A deep product with a small result has too few blocks to share, so its depth is split and the parts are added.
 _SPLIT_RESULT_ELEMENTS = 1 << 19
 _LEAST_SPLIT_DEPTH, _MOST_SPLITS = 2 * _DEPTH_BLOCK, 32
+_MANY, _SHORT_DEPTH = 16, 16
 
 
 def _add_parts(plan: StagedPlan, out: Buffer, partial: Buffer, bias: Buffer | None, epilogue: Epilogue) -> None:
@@ -62,6 +63,12 @@ def add_product(
         _add_parts(plan, out.unsqueeze(0), partial.reshape(splits, *out.shape), None, epilogue)
     elif not is_final:
         plan.map({out: epilogue.applied_to(partial, out.dtype)})
+
+
+def has_many_small(out: Buffer, b: Buffer) -> bool:
+    """Whether a batch's matrices have so short a depth that even a few rows of each are best taken as a tile."""
+    is_batch = math.prod(out.shape[:-2]) >= _MANY and b.shape[-2] <= _SHORT_DEPTH and out.shape[-2] > 1
+    return is_batch and widened(out.dtype) == "float32" and small_products.suit(out, "float32", b.shape[-2])
 
 
 def add_matmul(plan: StagedPlan, out: Buffer, a: Buffer, b: Buffer, bias: Buffer | None, epilogue: Epilogue) -> None:

@@ -29,7 +29,7 @@ from minitensor_kernels.cpu.attention.planning import FusedAttention
 from minitensor_kernels.cpu.folding import RowFolding
 from minitensor_kernels.cpu.stage import GRAIN
 from minitensor_kernels.epilogue import PLAIN, Epilogue, Moments
-from minitensor_kernels.expression import Buffer, Expr
+from minitensor_kernels.expression import Buffer, Expr, Late
 from minitensor_kernels.few_rows import describe_few_rows
 from minitensor_kernels.operands import Assignments
 from minitensor_kernels.ordering import Ranking
@@ -55,7 +55,7 @@ class CpuPlan(RowFolding):
         side_by_side.add_maps(self, copying.add_copies(self, many))
 
     def matmul(self, out: Buffer, a: Buffer, b: Buffer, bias: Buffer | None = None, epilogue: Epilogue = PLAIN) -> None:
-        if product := describe_few_rows(self, out, a, b, bias):
+        if not matmul.has_many_small(out, b) and (product := describe_few_rows(self, out, a, b, bias)):
             few_rows.add_product(self, product, epilogue)
             return
         matmul.add_matmul(self, out, a, b, bias, epilogue)
@@ -130,6 +130,14 @@ class CpuPlan(RowFolding):
             fused.backward((dq, dk, dv), dmask, dout, out, log_sums)
         else:
             super().attention_grad(dq, dk, dv, dout, out, log_sums, problem, dmask)
+
+    def max_pool_grad(self, dx: Buffer, dy: Buffer, places: Buffer, window: Window | None) -> None:
+        if not pooling.try_max_grad(self, dx, dy, places, window):
+            super().max_pool_grad(dx, dy, places, window)
+
+    def _pool(self, kind: str, written: Buffer, read: Buffer, window: Window | None, *options: int | Late) -> None:
+        if not pooling.try_global_average(self, kind, written, read, window, options):
+            super()._pool(kind, written, read, window, *options)
 
     def _add_pool(self, job: Pool) -> None:
         pooling.add_pool(self, job)

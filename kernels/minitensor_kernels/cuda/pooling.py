@@ -17,7 +17,7 @@ from minitensor_kernels.cuda.ptx import ACCESS_BYTES, Thread
 from minitensor_kernels.dtypes import ITEMSIZE, limits, widened
 from minitensor_kernels.emit import Value, greatest, least, select
 from minitensor_kernels.layout import ceil_div
-from minitensor_kernels.pooling import Pool, Pooler
+from minitensor_kernels.pooling import Pool, PoolAxis, Pooler, is_greater
 
 _MOST_UNROLLED = 3  # a window's size and its stride
 
@@ -64,7 +64,9 @@ def _own_place(thread: Thread, a: Any, lanes: int) -> Iterator[tuple[Value, Valu
 def build(thread: Thread, a: Any, variant: tuple[str, bool, str, str, int], index_dtype: str) -> None:
     with _own_place(thread, a, variant[-1]) as (image, row, column, channel):
         channels, axes = a.sizes[0].size.to("int64") * variant[-1], [word.to(index_dtype) for word in a.axes]
-        pooler = Pooler(variant, a.buffers, channels, axes, a.options)
+        pooler = Pooler(
+            variant, a.buffers, channels, [PoolAxis(axes[at : at + 6], variant[1]) for at in (0, 6)], a.options
+        )
         row, column = row.to(index_dtype), column.to(index_dtype)
         pooler.write((image, row, column), pooler.boxes(row, column), channel, None)
 
@@ -101,7 +103,7 @@ def build_max(thread: Thread, a: Any, dtype: str, lanes: int, spans: Sequence[in
         loaded = [thread.load(x.address(a.buffers[1], dtype, place), dtype, lanes) for place in places]
         best, chosen = thread.value(limits(widened(dtype))[0], widened(dtype)), places[0]
         for place, value in zip(places, (each.to(widened(dtype)) for each in loaded), strict=True):
-            better = (value > best) | (value != value)
+            better = is_greater(value, best)
             best, chosen = select(better, value, best), select(better, place, chosen)
         thread.store(y.address(a.buffers[0], dtype, row * y.width + column), best.to(dtype))
         thread.store(y.address(a.options[0], "int32", row * y.width + column), chosen)

@@ -14,6 +14,7 @@ from minitensor.ops.nn.images import Pair, as_row, batched, output_size, pair, p
 from minitensor_kernels.expression import Buffer
 from minitensor_kernels.layout import CHANNELS_LAST
 from minitensor_kernels.plan import Plan
+from minitensor_kernels.pooling import as_pixels
 from minitensor_kernels.window import Axis, Window
 
 OutputSize = int | Sequence[int | None]
@@ -30,14 +31,8 @@ def _infer_max_pool(x: Spec, size: Sequence[int], window: Window | None) -> tupl
     return out.like(dtype=numeric(x)), out.like(dtype=dtypes.int32)
 
 
-def _planes(plan: Plan, *images: Buffer) -> list[Buffer]:
-    """Channels-last images as [N, pixels, C]."""
-    flat = [plan.dense(image, CHANNELS_LAST).permute(*CHANNELS_LAST) for image in images]
-    return [x.reshape(x.shape[0], x.shape[1] * x.shape[2], x.shape[3]) for x in flat]
-
-
 def _pick(plan: Plan, y: Buffer, x: Buffer, places: Buffer, window: Window | None) -> None:
-    y, x, places = _planes(plan, y, x, places)
+    y, x, places = (as_pixels(plan.dense(images, CHANNELS_LAST)) for images in (y, x, places))
     plan.gather(y, x, places, 1)
 
 
@@ -126,8 +121,18 @@ def adapted(op: str, x: Tensor, size: OutputSize) -> tuple[int, ...]:
     return per_axis(op, "output_size", size, x.ndim - 2, 0)  # type: ignore[arg-type]
 
 
+def _pool(op: Op, x: Tensor, *attrs: Any) -> Any:
+    """Sequences are pooled as so many images of one channel, in the order of memory they have."""
+    images, channels, height, width = x.shape
+    if height > 1 or 1 in (channels, width):
+        return apply(op, (x,), attrs)
+    results = apply(op, (x.reshape(images * channels, 1, height, width),), attrs)
+    shape = images, channels, *attrs[0]
+    return tuple(y.view(shape) for y in results) if isinstance(results, tuple) else results.view(shape)
+
+
 def _max_pool(x: Tensor, attrs: Any, return_indices: bool) -> Any:
-    out, places = apply(MAX_POOL2D, (x,), attrs)
+    out, places = _pool(MAX_POOL2D, x, *attrs)
     return (out, places.long()) if return_indices else out
 
 
@@ -169,7 +174,7 @@ def avg_pool2d(
         size, window = _window("avg_pool2d", x, kernel_size, stride, padding, 1, ceil_mode)
         if x._spec.dtype is dtypes.int64:
             return integer_windows.average(x, window, size, count_include_pad, divisor)
-        return apply(AVG_POOL2D, (x,), (size, (window, bool(count_include_pad), divisor)))
+        return _pool(AVG_POOL2D, x, size, (window, bool(count_include_pad), divisor))
 
     return batched("avg_pool2d", input, pool)
 
@@ -177,7 +182,7 @@ def avg_pool2d(
 def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
     """`avg_pool2d` with windows that give an output of this size. A size of None keeps the input's."""
     op = "adaptive_avg_pool2d"
-    return batched(op, input, lambda x: apply(AVG_POOL2D, (x,), (adapted(op, x, output_size), (None, False, 0))))
+    return batched(op, input, lambda x: _pool(AVG_POOL2D, x, adapted(op, x, output_size), (None, False, 0)))
 
 
 def max_pool1d(

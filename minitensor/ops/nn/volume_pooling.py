@@ -43,29 +43,42 @@ def wide_under_cpu_autocast(x: Tensor) -> Tensor:
     return widen(x) if x.device.type != "cuda" and mode.is_autocasting(x.device.type) else x
 
 
+def _planes(x: Tensor) -> Tensor:
+    """As images of one channel, which are pooled in the order of memory that they have."""
+    return x.reshape(x.shape[:3].numel(), 1, *x.shape[3:])
+
+
 def _columns(planes: Tensor, x: Tensor) -> Tensor:
     """The pooled planes of x as images that have a row for each plane."""
-    return planes.view(*x.shape[:3], planes.shape[2] * planes.shape[3])
+    return planes.view(x.shape[:2].numel(), 1, x.shape[2], planes.shape[2] * planes.shape[3])
+
+
+def _volumes(columns: Tensor, planes: Tensor, x: Tensor) -> Tensor:
+    return columns.view(*x.shape[:2], columns.shape[2], *planes.shape[2:])
 
 
 def _average(op: str, pool: Callable[..., Tensor], x: Tensor, passes: _Passes) -> Tensor:
     floating_input(op, x := wide_under_cpu_autocast(x))
     with named(op, "with the volume as planes"):
-        planes = pool(widen(x).flatten(1, 2), **passes[0])
-        return pool(_columns(planes, x), **passes[1]).unflatten(3, planes.shape[2:]).to(x.dtype)
+        planes = pool(_planes(widen(x)), **passes[0])
+        return _volumes(pool(_columns(planes, x), **passes[1]), planes, x).to(x.dtype)
 
 
 def _maximum(op: str, pool: Callable[..., Any], x: Tensor, passes: _Passes, return_indices: bool) -> Any:
     if not (return_indices and pool is max_pool2d):  # which PyTorch's autocast leaves as it is
         x = wide_under_cpu_autocast(x)
+    is_recorded = x.requires_grad and mode.current().grad_enabled
     with named(op, "with the volume as planes"):
-        planes, within = pool(x.flatten(1, 2), **passes[0], return_indices=True)
+        if not (return_indices or is_recorded):
+            planes = pool(_planes(x), **passes[0])
+            return _volumes(pool(_columns(planes, x), **passes[1]), planes, x)
+        planes, within = pool(_planes(x.detach() if is_recorded else x), **passes[0], return_indices=True)
         out, among = pool(_columns(planes, x), **passes[1], return_indices=True)
-    out = out.unflatten(3, planes.shape[2:])
-    if not return_indices:
-        return out
     plane = among // among.shape[3]
-    return out, (plane * x.shape[3:].numel() + _columns(within, x).gather(2, plane)).view(out.shape)
+    places = _volumes(plane * x.shape[3:].numel() + _columns(within, x).gather(2, plane), planes, x)
+    # Backward is then one scatter into the volume, and not one for each pass.
+    out = x.flatten(2).gather(2, places.flatten(2)).view(places.shape) if is_recorded else _volumes(out, planes, x)
+    return (out, places) if return_indices else out
 
 
 def max_pool3d(
