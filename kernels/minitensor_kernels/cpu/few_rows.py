@@ -5,6 +5,8 @@ columns to share has its depth split, at places that depend on shapes alone, and
 """
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import add
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -24,7 +26,8 @@ _AHEAD_BYTES, _WAITING_BYTES = 4096, 24 << 10  # how far the prefetches lead the
 _PART_BYTES = 1 << 20  # a stream takes a while to reach its speed, so a thread's share is not cut finer than this
 _UNIT = 16  # columns, at whose multiples the threads' shares meet
 _STRIP_BYTES = 16 << 10
-_STEPS = 4  # rows of b that are read side by side
+CHAINS = 4  # of sums that wait for none of the others, to keep the multipliers busy
+_LONG_RUN_BYTES, _MOST_RUNS = 1024, 4
 _DEEPEST = 4096  # of a split, whose sums are then short enough to keep float32's digits
 _SHALLOWEST, _WANTED_STRIPS, _WIDE_BYTES = 256, 16, 4096
 
@@ -63,6 +66,16 @@ def _split_depth(product: FewRows) -> int:
     return round_up(ceil_div(depth, splits), LINE)
 
 
+def _runs(product: FewRows, height: int) -> int:
+    """How many of b's consecutive runs to read side by side.
+
+    Memory serves a single stream about a sixth faster. Several share each load of a, and what it costs to end a run.
+    """
+    _, depth, columns = product.b.shape
+    length = min(depth, _DEEPEST) if product.along_depth else columns
+    return 1 if length * product.b.itemsize >= _LONG_RUN_BYTES and height <= 2 else _MOST_RUNS
+
+
 def add_product(plan: StagedPlan, product: FewRows, epilogue: Epilogue) -> None:
     out, a, b, bias = product
     (batches, rows, columns), depth, split_depth = out.shape, a.shape[2], _split_depth(product)
@@ -76,9 +89,13 @@ def add_product(plan: StagedPlan, product: FewRows, epilogue: Epilogue) -> None:
     )  # fmt: skip
     ending = Ending.of(out, bias, epilogue) if splits == 1 else Ending.of(sums)
     height = min(height_for(rows), target.host().vector_registers // 4)
-    kernel = Kernel("cpu.few_rows", "build", (a.dtype, b.dtype, sums.dtype, height, along_depth))
+    kernel = Kernel(
+        "cpu.few_rows", "build", (a.dtype, b.dtype, sums.dtype, height, along_depth, _runs(product, height))
+    )
     size = b.numel * b.itemsize
     parts = parts_for_streaming(plan, size, job.matrices * ceil_div(columns, _UNIT))
+    if not along_depth:  # each further part would cut b's rows shorter
+        parts = min(parts, round_up(job.matrices, plan.threads))
     plan.add_stage(kernel, [*job, *ending], size // 2, parts)
     if splits > 1:
         (total,) = plan.reduce("add", [sums.to(plan.accumulator(sums.dtype))], [0])
@@ -97,6 +114,8 @@ def prefetch_distance(length: Value, step: Value, count: int) -> Value:
 
 def _lane_totals(sums: Sequence[Value]) -> Value:
     """A vector of each one's sum, added half against half. Two share each shuffle while there are two."""
+    if len(sums) == 1:
+        return sums[0].fold(add)
     width, merged = sums[0].lanes, list(sums)
     while width > 1:
         width //= 2
@@ -118,11 +137,12 @@ class _Strip(NamedTuple):
     columns: Value
     depth: Value
 
-    def sum_along_depth(self) -> None:
-        """A few columns at a time, each a dot product with every row."""
+    def sum_along_depth(self, count: int) -> None:
+        """So many columns at a time, each a dot product with every row."""
         code, dtype, item, host = self.b.code, widened(self.b_dtype), ITEMSIZE[self.b_dtype], target.host()
         lanes, in_pairs = host.vector_bytes // ITEMSIZE[dtype], self.a_dtype == "bfloat16"
-        count, step = min(4, lanes, host.vector_registers // 2 // len(self.a)), lanes * (1 + in_pairs)
+        count, step = min(count, lanes, host.vector_registers // 2 // len(self.a)), lanes * (1 + in_pairs)
+        chains, zeros = ceil_div(CHAINS, count * len(self.a)), code.value(0, dtype).splat(lanes)
         ahead = prefetch_distance(self.depth * item, self.b_step, count)
 
         def read(start: Value, kind: str, k: Value, mask: Value | None) -> Value:
@@ -131,31 +151,34 @@ class _Strip(NamedTuple):
                 return Value(code, code.builder.bitcast(x.ir, emit.ir_type("uint32", lanes)), "uint32", lanes)
             return x.to(dtype)
 
+        multiply_add = pair_product.multiply_add if in_pairs else vectors.fma
         with code.loop(0, self.columns, count) as left:
             starts = [self.b + least(left + c, self.columns - 1) * self.b_step for c in range(count)]
-            sums = [[code.variable(code.value(0, dtype).splat(lanes)) for _ in starts] for _ in self.a]
+            sums = [[[code.variable(zeros) for _ in range(chains)] for _ in starts] for _ in self.a]
 
-            def add_terms(k: Value, mask: Value | None) -> None:
+            def add_terms(k: Value, mask: Value | None, chain: int = 0) -> None:
                 weights = [read(start, self.b_dtype, k, mask) for start in starts]
-                for start in starts:
+                for start in starts * (chain * step * item % LINE == 0):
                     code.prefetch(start + k * item + ahead)
                 for row, totals in zip(self.a, sums, strict=True):
                     x = read(row, self.a_dtype, k, mask)
                     for weight, total in zip(weights, totals, strict=True):
-                        if in_pairs:
-                            total.value = pair_product.multiply_add(x, weight, total.value)
-                        else:
-                            total.value = code.intrinsic("fmuladd", x, weight, total.value)
+                        total[chain].value = multiply_add(x, weight, total[chain].value)
 
-            code.sweep(code.value(0), self.depth, step, add_terms)
+            unrolled = self.depth & -(step * chains) if chains > 1 else code.value(0)
+            with code.loop(0, unrolled, step * chains) as k:
+                for chain in range(chains):
+                    add_terms(k + chain * step, None, chain)
+            code.sweep(unrolled, self.depth, step, add_terms)
             for address, totals in zip(self.sums, sums, strict=True):
-                code.store(address + left * ITEMSIZE[dtype], _lane_totals([total.value for total in totals]))
+                columns = [reduce(add, (chain.value for chain in total)) for total in totals]
+                code.store(address + left * ITEMSIZE[dtype], _lane_totals(columns))
 
-    def sum_along_columns(self) -> None:
-        """A few rows of b at a time, each added to the sums in proportion to an element of a."""
+    def sum_along_columns(self, count: int) -> None:
+        """So many rows of b at a time, each added to the sums in proportion to an element of a."""
         code, dtype, item = self.b.code, self.a_dtype, ITEMSIZE[self.b_dtype]
         lanes = target.host().vector_bytes // ITEMSIZE[dtype]
-        ahead = prefetch_distance(self.columns * item, self.b_step, _STEPS)
+        ahead = prefetch_distance(self.columns * item, self.b_step, count)
 
         def add_rows(k: Value, count: int) -> None:
             factors = [[code.load(row + (k + i) * ITEMSIZE[dtype], dtype) for i in range(count)] for row in self.a]
@@ -168,7 +191,7 @@ class _Strip(NamedTuple):
                 for address, row in zip(self.sums, factors, strict=True):
                     cell, total = address + column * ITEMSIZE[dtype], weights[0] * row[0]
                     for factor, weight in zip(row[1:], weights[1:], strict=True):
-                        total = code.intrinsic("fmuladd", weight, factor, total)
+                        total = vectors.fma(weight, factor, total)
                     code.store(cell, code.load(cell, dtype, lanes) + total)
 
             code.sweep(code.value(0), self.columns, lanes, add_terms)
@@ -176,13 +199,13 @@ class _Strip(NamedTuple):
         with code.loop(0, self.columns, lanes) as column:
             for address in self.sums:
                 code.store(address + column * ITEMSIZE[dtype], code.value(0, dtype).splat(lanes))
-        with code.loop(0, self.depth & -_STEPS, _STEPS) as k:
-            add_rows(k, _STEPS)
-        with code.loop(self.depth & -_STEPS, self.depth) as k:
+        with code.loop(0, self.depth & -count, count) as k:
+            add_rows(k, count)
+        with code.loop(self.depth & -count, self.depth) as k:
             add_rows(k, 1)
 
 
-def build(a_dtype: str, b_dtype: str, result: str, height: int, along_depth: bool) -> ir.Module:
+def build(a_dtype: str, b_dtype: str, result: str, height: int, along_depth: bool, runs: int) -> ir.Module:
     module, dtype, item = ir.Module(), widened(b_dtype), ITEMSIZE[b_dtype]
     lanes, pitch = target.host().vector_bytes // ITEMSIZE[dtype], _STRIP_BYTES // height
     with vectors.kernel(module) as (code, (args, part, parts)):
@@ -203,7 +226,7 @@ def build(a_dtype: str, b_dtype: str, result: str, height: int, along_depth: boo
                 rows = [a + least(top + r, job.rows - 1) * job.a_step for r in range(height)]
                 depth = least(job.depth - start, job.split_depth)
                 strip = _Strip(rows, a_dtype, b, job.b_step, b_dtype, sums, columns, depth)
-                strip.sum_along_depth() if along_depth else strip.sum_along_columns()
+                (strip.sum_along_depth if along_depth else strip.sum_along_columns)(runs)
                 with code.loop(0, least(job.rows - top, height)) as r:
                     first = (matrix * job.rows + top + r) * job.columns + left
 

@@ -16,7 +16,7 @@ from llvmlite import ir
 from minitensor_kernels import emit
 from minitensor_kernels.cache import Kernel
 from minitensor_kernels.cpu import target, vectors
-from minitensor_kernels.cpu.few_rows import parts_for_streaming, prefetch_distance
+from minitensor_kernels.cpu.few_rows import CHAINS, parts_for_streaming, prefetch_distance
 from minitensor_kernels.cpu.stage import StagedPlan
 from minitensor_kernels.dtypes import ITEMSIZE
 from minitensor_kernels.emit import Value, Variable, greatest, least, select
@@ -37,7 +37,7 @@ from minitensor_kernels.quantized import (
     scale_and_zero,
 )
 
-_HEIGHT, _VECTORS = 4, 2  # of the sums that stay in registers
+_HEIGHT = 4  # rows whose sums stay in registers
 _UNIT, _SUM, _GROUP_BYTES = 2 * GROUP, 2 * GROUP + 4, 2 * GROUP + 8  # rounded inputs are followed by two floats
 _LEAST_EXPONENT = 32  # of a group's largest input, as stored. Smaller ones count as zeros
 # By the lanes: the feature that `pmaddwd` needs, and its name.
@@ -46,6 +46,11 @@ _PAIR_PRODUCTS = {16: ("avx512bw", "avx512.pmaddw.d.512"), 8: ("avx2", "avx2.pma
 
 def _lanes() -> int:
     return target.host().vector_bytes // WORD
+
+
+def _width(height: int) -> int:
+    """The columns that go with so many rows. With few, one tile, as memory serves a single stream the fastest."""
+    return min(TILE, 4 // height * _lanes()) if height < _HEIGHT else 2 * _lanes()
 
 
 def add_cells(plan: StagedPlan, job: Cells) -> None:
@@ -90,7 +95,7 @@ def add_product(
         inputs.address, pitch, rows, row_block, weight.data.address, weight.tile_bytes, weight.blocks, columns
     )
     size = weight.data.numel * ceil_div(rows, height)
-    parts = parts_for_streaming(plan, size, ceil_div(rows, row_block) * ceil_div(columns, _VECTORS * _lanes()))
+    parts = parts_for_streaming(plan, size, ceil_div(rows, row_block) * ceil_div(columns, _width(height)))
     kernel = Kernel("cpu.quantized", "build_product", (out.dtype, weight.bits, height))
     plan.add_stage(kernel, [*job, *Ending.of(out, bias and plan.dense(bias), epilogue)], size, parts)
 
@@ -146,33 +151,33 @@ def _add_group(
 ) -> None:
     """`sums` has a vector for each of the `headers` in each row, and `inputs` the address of each row's group."""
     code, lanes, pairs, mask = group.code, _lanes(), 16 // bits, ((1 << bits) - 1) * 0x10001
-    # A lone row has two sums for each vector, so that a multiply need not wait for the one before.
-    chains, zeros = 1 + (len(inputs) == 1), code.value(0, "int32").splat(lanes)
+    chains, zeros = ceil_div(CHAINS, len(inputs) * len(headers)), code.value(0, "int32").splat(lanes)
     dots = [[[code.variable(zeros) for _ in range(chains)] for _ in headers] for _ in inputs]
     with code.loop(0, bits, 2) as first:
-        for line in (first, first + 1):
+        for turn in range(2):
+            line = first + turn
             places = [header + (group * bits + line + 1) * LINE for header in headers]
             words = [code.load(place, "int32", lanes) for place in places]
             for place in places[:: TILE // lanes]:
                 code.prefetch(place + ahead)
             for at in range(pairs):
-                codes = [(word >> at * bits) & mask for word in words]
+                codes, chain = [(word >> at * bits) & mask for word in words], (turn * pairs + at) % chains
                 for start, row in zip(inputs, dots, strict=True):
                     x = code.load(start + (line * pairs + at) * WORD, "int32").splat(lanes)
-                    for vector, chain in zip(codes, row, strict=True):
-                        chain[at % chains].value = _add_pairs(vector, x, chain[at % chains].value)
+                    for vector, dot in zip(codes, row, strict=True):
+                        dot[chain].value = _add_pairs(vector, x, dot[chain].value)
     for v, header in enumerate(headers):
         scale, zero = scale_and_zero(code.load(header, "uint32", lanes), group.to("uint32"), bits)
         for start, row, totals in zip(inputs, dots, sums, strict=True):
-            dot = reduce(add, (chain.value for chain in row[v])).to("float32")
-            centred = vectors.fma(-zero, code.load(start + _SUM, "float32"), dot)
+            total = reduce(add, (chain.value for chain in row[v])).to("float32")
+            centred = vectors.fma(-zero, code.load(start + _SUM, "float32"), total)
             totals[v].value = vectors.fma(centred, scale * code.load(start + _UNIT, "float32"), totals[v].value)
 
 
 def build_product(dtype: str, bits: int, height: int) -> ir.Module:
-    """A task is a block of rows by two vectors of columns, whose codes stay in the cache while the rows pass."""
+    """A task is a block of rows by some columns, whose codes stay in the cache while the rows pass."""
     module, lanes = ir.Module(), _lanes()
-    width = _VECTORS * lanes
+    width = _width(height)
     with vectors.kernel(module) as (code, (args, part, parts)):
         *words, out, bias, residual, relu = code.words(args, len(_Product._fields) + len(Ending._fields))
         job, ending, room = _Product(*words), Ending(out, bias, residual, relu), code.stack(height * width // 2)
@@ -181,13 +186,13 @@ def build_product(dtype: str, bits: int, height: int) -> ir.Module:
         tasks = (job.rows + job.row_block - 1) // job.row_block * across
         with code.loop(tasks * part // parts, tasks * (part + 1) // parts) as task:
             first, left = task // across * job.row_block, task % across * width
-            lefts = [least(left + v * lanes, (job.columns - 1) & -lanes) for v in range(_VECTORS)]
+            lefts = [least(left + at, (job.columns - 1) & -lanes) for at in range(0, width, lanes)]
             with code.loop(first, least(first + job.row_block, job.rows), height) as top:
                 rows = [job.inputs + least(top + r, job.rows - 1) * job.pitch for r in range(height)]
                 sums = [[code.variable(code.value(0, "float32").splat(lanes)) for _ in lefts] for _ in rows]
                 with code.loop(0, job.blocks) as block:
                     headers = [header_of(job.data, job.tile_bytes, column, block, bits) for column in lefts]
-                    for header in headers:
+                    for header in headers[:: TILE // lanes]:
                         code.prefetch(header + ahead)
                     with code.loop(0, BLOCK // GROUP) as group:
                         offset = (block * (BLOCK // GROUP) + group) * _GROUP_BYTES
