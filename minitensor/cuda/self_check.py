@@ -191,7 +191,10 @@ def checks_of(family: str) -> list[Check]:
         return [large, tall, *convolutions, stem, *endings]
     checks = [attention(brain, 1, 2, 1031, 1031, 64, True), attention(half, 2, 1, 203, 777, 128, False)]
     checks.append(masked_attention(half, 2, 203, 521, 40))
-    return checks + [attention(dtypes.float32, 1, 2, 203, 333, 64, True)] * (family == "fused_attention")
+    if family == "fused_attention":  # one query's keys are split within a launch, if that can be, and then across two
+        checks += [attention(dtypes.float32, 1, 2, 203, 333, 64, True), masked_attention(half, 3, 1, 1031, 40)]
+        checks.append(attention(brain, 1, 1, 1, 16_411, 64, False))
+    return checks
 
 
 def trying(family: str) -> contextlib.AbstractContextManager[None]:

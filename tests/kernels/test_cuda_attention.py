@@ -244,3 +244,54 @@ def test_kernels_fit_and_have_no_flaws(capability, name, width, has_options, emu
         room, (_, planned, *_) = gpu.properties.shared_memory_per_block_optin, kernel.variant[1]
         blocks = inspection.resident_blocks(binary, run.block, run.shared_bytes, room)
         assert blocks >= (1 if capability == (7, 5) else planned)
+
+
+# Few queries
+
+each_gpu = pytest.mark.parametrize("capability", [(9, 0), pytest.param((8, 6), marks=slow)], ids=str)
+
+
+@each_gpu
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [
+        (Case(1, 301, heads=6, key_heads=2), flow.bfloat16),
+        pytest.param(Case(1, 5, width=100, value_width=7, scale=-0.2), flow.float32, marks=slow),
+        pytest.param(Case(3, 270, heads=6, key_heads=2, width=72), flow.float16, marks=slow),
+        pytest.param(Case(2, 16_500, width=8), flow.float32, marks=slow),
+    ],
+    ids=["grouped", "ragged", "several blocks of rows", "two launches"],
+)
+def test_few_queries(case, dtype, capability, emulate):
+    emulate(capability=capability)
+    check(case, dtype)
+
+
+@each_gpu
+def test_few_queries_read_no_key_that_is_masked_and_repeat_their_bits(capability, emulate):
+    case, results = Case(1, 700, heads=6, key_heads=2), []
+    (q, k, v, _), mask = case.inputs(flow.bfloat16, 2), flow.rand(2, 6, 1, 700) < 0.5
+    mask[..., 237:] = mask[1, 4] = False
+    expected = scaled_dot_product_attention(q.double(), k.double(), v.double(), mask, enable_gqa=True)
+    k[:, :, 237:] = v[:, :, 237:] = math.nan  # which a weight of zero would not cancel
+    for reverse in (False, True):
+        emulate(capability=capability, reverse=reverse)
+        results.append(scaled_dot_product_attention(*(x.cuda() for x in (q, k, v, mask)), enable_gqa=True).cpu())
+    assert_agree(results[:1], [expected], flow.bfloat16)
+    assert bits(results[:1]) == bits(results[1:])
+
+
+@slow
+@pytest.mark.parametrize("capability", [(9, 0), (8, 6), (7, 5)], ids=str)
+def test_one_query_takes_one_launch_of_a_kernel_without_flaws(capability, emulate):
+    gpu = emulate(capability=capability, run_kernels=False).gpu(0)
+    for keys in (1, 300, 4096):
+        (q, k, v, _), before = (
+            empty_inputs(Case(1, keys, width=128, heads=32, key_heads=8), flow.float16, 1),
+            gpu.launches,
+        )
+        scaled_dot_product_attention(q, k, v, flow.empty(keys, dtype=flow.bool, device="cuda"), enable_gqa=True)
+        assert gpu.launches - before == 1
+    assert {kernel.family for kernel in build.loaded_kernels()} == {"cuda.attention.few_queries"}
+    binaries = [toolchain.binary_of(kernel, 10 * capability[0] + capability[1]) for kernel in build.loaded_kernels()]
+    assert not any(map(inspection.flaws, binaries))

@@ -10,18 +10,20 @@ from typing import Any
 from minitensor_kernels.attention import Problem
 from minitensor_kernels.cache import Kernel
 from minitensor_kernels.cuda.arguments import INDEX_LIMIT, Divisor, Mapped
+from minitensor_kernels.cuda.attention import few_queries
 from minitensor_kernels.cuda.attention.engine import BAND, TERM_BYTES, Form
 from minitensor_kernels.cuda.attention.passes import ENGINES
-from minitensor_kernels.cuda.attention.tiling import choose_forms
+from minitensor_kernels.cuda.attention.tiling import choose_forms, has_few_queries, split_keys
 from minitensor_kernels.cuda.attention.warpgroups import STRIP
 from minitensor_kernels.cuda.driver import TensorMap
-from minitensor_kernels.cuda.launcher import GridPlan
+from minitensor_kernels.cuda.launcher import THREADS, GridPlan
 from minitensor_kernels.cuda.ptx import ACCESS_BYTES, WARP
 from minitensor_kernels.expression import Buffer, Narrowed, Number
 from minitensor_kernels.layout import ceil_div, round_up
 
 _BATCH_DIMS = 3  # as many as a tensor map has room for
 _MOST_ROWS = INDEX_LIMIT // 32  # so that they count in 32 bits, even with each head padded to a tile
+_MOST_HEIGHT = 4  # rows of few queries, for whose sums a thread has registers
 _SECTION_BYTES = 12 << 20  # that stream past the blocks of a section, and should stay in the cache meanwhile
 
 
@@ -63,7 +65,11 @@ class FusedAttention:
     def forward(self, out: Buffer, log_sums: Buffer) -> None:
         q, k, v = map(self._readable, self._problem[:3])
         with self._writable(out) as (out,):
-            self._add(self._forward, [q], [k, v], {"out": self._plain(out), "log_sums": log_sums.address})
+            written = {"out": self._plain(out), "log_sums": log_sums.address}
+            if has_few_queries(self._plan.queue, self._problem):
+                self._add_few({"q": self._plain(q), "k": self._plain(k), "v": self._plain(v)} | written)
+            else:
+                self._add(self._forward, [q], [k, v], written)
 
     def backward(self, grads: Sequence[Buffer], dout: Buffer, out: Buffer, log_sums: Buffer) -> None:
         q, k, v, dout, out = map(self._readable, (*self._problem[:3], dout, out))
@@ -150,3 +156,26 @@ class FusedAttention:
         kernel = Kernel("cuda.attention.passes", f"build_{form.role}", (*form[1:-1], tuple(tile)))
         resources = tile.warps * WARP, ENGINES[form.engine].shared_bytes(form), tile.resident
         self._plan.add_grid(kernel, heads * tiles, named | self._of_scores() | more, *resources)
+
+    def _add_few(self, operands: dict[str, Any]) -> None:
+        plan, (q, k, *_) = self._plan, self._problem
+        rows = self._heads // self._key_heads * q.shape[-2]
+        height = min(1 << (rows - 1).bit_length(), _MOST_HEIGHT)
+        form = few_queries.Form(q.dtype, self._forward.mask_dtype, self._forward.width, height)
+        tiles = ceil_div(rows, height)
+        blocks = self._key_heads * tiles
+        splits, merger = split_keys(plan.queue, blocks, k.shape[-2])
+        shares = plan.temporary("uint8", [blocks * splits, form.share_bytes]).address if splits > 1 else 0
+        named = operands | self._of_scores() | {"rows": rows, "queries": Divisor(q.shape[-2]), "shares": shares}
+        named |= {
+            "tiles": Divisor(tiles),
+            "splits": Divisor(splits),
+            "batch": {"sizes": [*map(Divisor, self._sizes[1:])]},
+        }
+        kernel, cluster = (
+            Kernel("cuda.attention.few_queries", "build", (merger, *form)),
+            splits if merger == "cluster" else 1,
+        )
+        plan.add_grid(kernel, blocks * splits, named, THREADS, form.shared_bytes, cluster=cluster)
+        if merger == "kernel":
+            plan.add_grid(Kernel(kernel.family, "build_merge", tuple(form)), blocks, named)

@@ -22,7 +22,7 @@ _WORD_BITS = 32
 
 Terms = Callable[[int, int], Sequence[Value]]  # of the query of a matrix's element
 
-_max, _log2 = (functools.partial(maths.instruction, name) for name in ("max", "lg2.approx.ftz"))
+greater, _log2 = (functools.partial(maths.instruction, name) for name in ("max", "lg2.approx.ftz"))
 
 
 def _narrowed(word: Value) -> Value:
@@ -40,24 +40,53 @@ def _fold(combine: Callable[[Value, Value], Value], values: Sequence[Value]) -> 
     return combine(*(functools.reduce(combine, values[start::2]) for start in range(2)))
 
 
-class Scores:
+class Softmax:
+    """Its arithmetic, in the units that the peaks of `log_sums` have."""
+
+    def __init__(self, a: Any, is_masked: bool) -> None:
+        self._is_masked, self.scale = is_masked, _narrowed(a.scale)
+        size = emit.select(self.scale == 0, 1, greater(self.scale, -self.scale))
+        self._factor = LOG2_E if is_masked else size * LOG2_E
+
+    def scored(self, product: Value, bias: Value) -> Value:
+        if self._is_masked:
+            return fma(product, self.scale, bias)
+        return emit.select(self.scale > 0, product, product * self._sign())
+
+    def _sign(self) -> Value:
+        """For a scale that is not positive. The factor always is, so as to keep the scores' order."""
+        return emit.select(self.scale == 0, self.scale, -1)
+
+    def weight(self, score: Value, peak: Value) -> Value:
+        return power_of_two((score - self._finite(peak)) * self._factor)
+
+    @staticmethod
+    def _finite(peak: Value) -> Value:
+        return emit.select(peak == -math.inf, 0, peak)
+
+    def finished(self, peak: Value, total: Value) -> tuple[Value, list[Value]]:
+        """The factor for a row's sums, and its two terms of `log_sums`. A blind row has sums of zero."""
+        total = emit.select(total == 0, 1, total)
+        return maths.reciprocal(total), [self._finite(peak), _log2(total) * math.log(2)]
+
+
+class Scores(Softmax):
     """Those of one thread. Its rows are queries and its columns keys, or `by_keys` the reverse."""
 
     def __init__(self, thread: Thread, a: Any, form: Form, engine: Engine, top: Value) -> None:
+        super().__init__(a, bool(form.mask_dtype))
         self._thread, self._a, self._step = thread, a, form.tile.step
         self._by_keys, self._mask_dtype = form.by_keys, form.mask_dtype
         self._queries, self._keys, self._reach = (x.to("int32") for x in (a.queries, a.keys, a.reach))
         self._warp_top, self._warp_rows = top + engine.warp_top, engine.warp_rows
         self._first_column = (thread.lane & (QUAD - 1)) * 2
         self.rows = [self._warp_top + (thread.lane >> 2) + more for more in range(0, engine.warp_rows, BAND)]
-        self.scale, self.kept_scale = _narrowed(a.scale), thread.value(1, "float32")
+        self.kept_scale = thread.value(1, "float32")
         if hasattr(a, "dropout"):
             self.kept_scale = _narrowed(a.dropout.scale)
             self._seed, self._offset = (
                 x.word if hasattr(x, "word") else thread.load(x.address) for x in (a.dropout.seed, a.dropout.offset)
             )
-        size = emit.select(self.scale == 0, 1, _max(self.scale, -self.scale))
-        self._factor = LOG2_E if self._mask_dtype else size * LOG2_E
 
     def _query_and_key(self, row: Any, column: Any) -> tuple[Any, Any]:
         return (column, row) if self._by_keys else (row, column)
@@ -71,8 +100,8 @@ class Scores:
             products = self._with_mask(products, place)
         scores = [[thread.variable(x) for x in row] for row in products]
         if not self._mask_dtype:
-            with thread.when(self.scale <= 0):  # the factor is positive, so as to keep the scores' order
-                sign = emit.select(self.scale == 0, self.scale, -1)
+            with thread.when(self.scale <= 0):
+                sign = self._sign()
                 for score in (score for row in scores for score in row):
                     score.value *= sign
         with thread.when(self._is_at_edge(place.row)):
@@ -116,23 +145,16 @@ class Scores:
 
         Returns their weights against the new peak, and the factor that brings earlier weights to it.
         """
-        highest, before = over_quad(self._thread, _max, _fold(_max, scores)), peak.value
-        peak.value = _max(before, highest)
-        shift = self._finite(peak.value)
-        decay = power_of_two((before - shift) * self._factor)
-        weights = [power_of_two((score - shift) * self._factor) for score in scores]
+        highest, before = over_quad(self._thread, greater, _fold(greater, scores)), peak.value
+        peak.value = greater(before, highest)
+        decay, *weights = (self.weight(score, peak.value) for score in (before, *scores))
         total.value = fma(total.value, decay, _fold(Value.__add__, weights))
         return weights, decay
 
-    @staticmethod
-    def _finite(peak: Value) -> Value:
-        return emit.select(peak == -math.inf, 0, peak)
-
     def normaliser(self, peak: Value, share: Value) -> tuple[Value, list[Value]]:
-        """The factor for a finished row's sums, and its two terms of `log_sums`. A blind row has sums of zero."""
-        total = over_quad(self._thread, Value.__add__, share)
-        total = emit.select(total == 0, 1, total)
-        return maths.reciprocal(total) * self.kept_scale, [self._finite(peak), _log2(total) * math.log(2)]
+        """`finished`, from this thread's share of the total."""
+        factor, terms = self.finished(peak, over_quad(self._thread, Value.__add__, share))
+        return factor * self.kept_scale, terms
 
     # Backward
 

@@ -10,6 +10,10 @@ from minitensor_kernels.dtypes import is_half
 _ROLES = "forward", "query_grad", "key_grad"
 _WIDTHS = 64, 128
 
+_FEW_QUERIES = 4
+_WANTED_BLOCKS, _CLUSTER = 128, 4
+_LEAST_SHARE, _MOST_SHARE = 128, 4096  # of the keys, for a block. Beyond the second, a launch to merge more is cheap
+
 # By engine and width, for each role. All but wgmma's put eight warps in the 100 KiB of a multiprocessor of sm_86, if
 # float32 allows. The rows of query_grad are whole steps of key_grad, so that it fills all of the table that this reads.
 _TILES = {
@@ -55,3 +59,17 @@ def choose_forms(queue: Queue, problem: Problem) -> list[Form]:
     settings = engine, q.dtype, mask.dtype if mask else None, width
     tiles = (_ROOMY_TILES if mask or dropout else _TILES)[engine, width]
     return [_fitted(Form(role, *settings, tile), queue) for role, tile in zip(_ROLES, tiles, strict=True)]
+
+
+def has_few_queries(queue: Queue, problem: Problem) -> bool:
+    is_plain = not (problem.is_causal or problem.dropout)
+    return problem.q.shape[-2] <= _FEW_QUERIES and is_plain and queue.allows("fused_attention")
+
+
+def split_keys(queue: Queue, blocks: int, keys: int) -> tuple[int, str]:
+    """Into how many each block of few queries is split, and who merges those. Only a cluster can in the same launch."""
+    wanted = min(_WANTED_BLOCKS // blocks, keys // _LEAST_SHARE)
+    in_one_launch = _CLUSTER if queue.architecture == HOPPER and wanted > 1 else 1
+    if wanted > in_one_launch and keys > in_one_launch * _MOST_SHARE:
+        return wanted, "kernel"
+    return in_one_launch, "cluster" if in_one_launch > 1 else "nobody"
