@@ -49,18 +49,16 @@ def element_of(key: Value, largest: Value, dtype: str) -> tuple[Value, Value]:
     return select(key < sign, sign - key | sign, key ^ sign).to(f"uint{bits}"), (key != sign) & (key != ones)
 
 
-def bisect(sequence: Value, length: Value, dtype: str, value: Value, right: Value) -> Value:
-    """How many of the sorted elements at an address lie before `value`, with its equals if `right` is 1.
+def bisect(sequence: Value, length: Value, dtype: str, value: Value, right: bool) -> Value:
+    """How many of the sorted elements at an address are less than `value`, or with `right` no greater.
 
     The number of probes depends on the length alone, so all lanes keep in step.
     """
-    code, value = value.code, value.to(widened(value.dtype))
-    low, left = code.variable(code.value(0).splat(value.lanes)), code.variable(length)
+    code, value, size = value.code, value.to(widened(value.dtype)), ITEMSIZE[dtype]
+    low, left = code.variable(sequence.splat(value.lanes)), code.variable(length)
     with code.as_long_as(lambda: left.value > 0):
         half = (left.value + 1) >> 1
-        probed = code.load(sequence + (low.value + half - 1) * ITEMSIZE[dtype], dtype, value.lanes).to(value.dtype)
-        is_past = (probed > value) | ((probed == value) & (right == 0))
-        if is_float(dtype):
-            is_past |= (probed != probed) & (value == value)
-        low.value, left.value = select(is_past, low.value, low.value + half), left.value - half
-    return low.value
+        probed = code.load(low.value + (half - 1) * size, dtype, value.lanes).to(value.dtype)
+        low.value = select(probed <= value if right else probed < value, low.value + half * size, low.value)
+        left.value -= half
+    return select(value != value, length, low.value - sequence >> size.bit_length() - 1)

@@ -177,7 +177,7 @@ _NAMES: list[tuple[Rule, str]] = [
     (_broadcasting, "blend_pixels conj complex_mul complex_div complex_function complex_abs"),
     (_masked_fill, "masked_fill masked_fill_"),
     (_leading(), "sum prod mean amax amin any all argmax argmin norm logsumexp cumsum cumprod cummax cummin rank sort"),
-    (_leading(), "kthvalue median mode"),
+    (_leading(), "kthvalue median mode cumprod_grad logcumsumexp"),
     (_leading(), "softmax log_softmax softmax_grad log_softmax_grad one_hot fft"),
     (_leading(), "cat flip roll repeat pad_grad resample luma"),
     (_leading(), "gather pick_label scatter scatter_ scatter_add_ scatter_reduce"),

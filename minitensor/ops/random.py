@@ -6,12 +6,13 @@ from typing import Any, Unpack
 
 from minitensor.base import dtypes
 from minitensor.base.op import Op, Order
+from minitensor.base.remembering import remembered
 from minitensor.base.spec import Spec, broadcast, integer, result_dtype
 from minitensor.core.apply import apply
 from minitensor.core.generator import Generator, default_generator, generator_or_default
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import takes_out
-from minitensor.ops.common.guards import guard
+from minitensor.ops.common.guards import check, guard, offending
 from minitensor.ops.common.pointwise import floating_input, floats_only, result_spec, widen
 from minitensor.ops.math import comparison
 from minitensor.ops.tensor.creation import (
@@ -25,7 +26,6 @@ from minitensor.ops.tensor.creation import (
     sized_spec,
     spec_like,
 )
-from minitensor.vm.preparing import describe
 from minitensor_kernels.dtypes import limits, widened
 from minitensor_kernels.expression import Buffer, Expr, call, position, where
 from minitensor_kernels.plan import Plan
@@ -34,6 +34,10 @@ from minitensor_kernels.scanning import each
 
 def _draw(distribution: str, out: Buffer, seed: Expr, offset: Expr) -> Expr:
     return call(f"{distribution}_{widened(out.dtype)}", seed, offset, position(out.shape))
+
+
+def _fraction(shape: Sequence[int], seed: Expr, offset: Expr) -> Expr:
+    return call("uniform_float64", seed, offset, position(shape))
 
 
 def _uniform(out: Buffer, low: Expr, high: Expr, seed: Expr, offset: Expr) -> Expr:
@@ -87,6 +91,10 @@ def _floats(name: str, op: Op, first: float, second: float, spec: Spec, generato
     return finished(name, result, options) if options else result
 
 
+def _drawn(name: str, op: Op, spec: Spec, generator: Generator | None, *parameters: float) -> Tensor:
+    return apply(op, (*parameters, *generator_or_default(name, generator)._draw(spec.device)), (spec,))
+
+
 def rand(
     *sizes: Shape, size: Shape | None = None, generator: Generator | None = None, **options: Unpack[Options]
 ) -> Tensor:
@@ -135,15 +143,19 @@ def _check_probability(op: str, p: float) -> None:
         raise ValueError(f"{op}: {_PROBABILITY_RULE}, got {p}")
 
 
+FLIPS = factory("flips", "p seed offset", lambda out, p, *key: _fraction(out.shape, *key) < p)
+
+
 def _flips(op: str, like: Tensor, p: float | Tensor, generator: Generator | None) -> Tensor:
+    """Ones and zeros, which `like` can take."""
     if not isinstance(p, Tensor):
         _check_probability(op, p)
-    else:
-        checked: Tensor = apply(CHECK_PROBABILITIES, (p,), (op,))
-        try:
-            p = checked.expand(like.shape)
-        except RuntimeError:
-            raise RuntimeError(f"{op}: probabilities of shape {list(p.shape)} do not fit {list(like.shape)}") from None
+        return _drawn(op, FLIPS, like._spec.like(dtype=like.dtype.to_real()), generator, float(p))
+    checked: Tensor = apply(CHECK_PROBABILITIES, (p,), (op,))
+    try:
+        p = checked if checked.shape == like.shape else checked.expand(like.shape)
+    except RuntimeError:
+        raise RuntimeError(f"{op}: probabilities of shape {list(p.shape)} do not fit {list(like.shape)}") from None
     return _floats(op, UNIFORM, 0.0, 1.0, like._spec.like(dtype=dtypes.float64), generator, {}) < p
 
 
@@ -181,13 +193,19 @@ def randint(
     elif high is None:
         low, high = 0, low
     spec = requested_spec("randint", size, dtypes.int64, options)
+    bounds = _low_and_span(low, high, spec.dtype)
+    return create(RANDINT, (*bounds, *generator_or_default("randint", generator)._draw(spec.device)), spec, options)
+
+
+@remembered
+def _low_and_span(low: int, high: int, kind: dtypes.dtype) -> tuple[int, int]:
+    """The span is an unsigned word in a signed one."""
     low, high = integer("randint", "low", low), integer("randint", "high", high)
-    lowest, highest = whole_numbers(spec.dtype)
+    lowest, highest = whole_numbers(kind)
     if not lowest <= low < high <= highest + 1:
-        raise RuntimeError(f"randint: [{low}, {high}) is empty, or does not fit in {spec.dtype.name}")
+        raise RuntimeError(f"randint: [{low}, {high}) is empty, or does not fit in {kind.name}")
     span = min(high - low, 2**64 - 1)
-    seed, offset = generator_or_default("randint", generator)._draw(spec.device)
-    return create(RANDINT, (low, span - (span >> 63 << 64), seed, offset), spec, options)
+    return low, span - (span >> 63 << 64)
 
 
 def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
@@ -240,10 +258,6 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     return apply(DROPOUT_ if inplace else DROPOUT, (input, float(p), scale, *default_generator._draw(input.device)))
 
 
-CHECK_WEIGHTS = guard(
-    "check_weights", lambda x: (x >= 0) & (x < math.inf), RuntimeError, "a weight must be finite and not negative"
-)
-CHECK_TOTALS = guard("check_totals", lambda x: x > 0, RuntimeError, "the weights of a row must add up to more than 0")
 CHECK_DRAWN = guard(
     "check_drawn", lambda x: x > 0, RuntimeError, "without replacement, each sample needs a weight of its own above 0"
 )
@@ -252,14 +266,10 @@ CHECK_SPREADS = guard("check_spreads", lambda x: x >= 0, RuntimeError, "std must
 
 def _wait(shape: Sequence[int], seed: Expr, offset: Expr) -> Expr:
     """An exponential number of mean 1, in float64. None is zero."""
-    return -call("log1p", -call("maximum", call("uniform_float64", seed, offset, position(shape)), 2.0**-54))
+    return -call("log1p", -call("maximum", _fraction(shape, seed, offset), 2.0**-54))
 
 
 EXPONENTIAL = factory("exponential", "rate seed offset", lambda out, rate, *key: _wait(out.shape, *key) / rate)
-
-
-def _waits(op: str, like: Spec, rate: float, generator: Generator | None) -> Tensor:
-    return apply(EXPONENTIAL, (float(rate), *generator_or_default(op, generator)._draw(like.device)), (like,))
 
 
 def exponential_(self: Tensor, lambd: float = 1.0, *, generator: Generator | None = None) -> Tensor:
@@ -267,14 +277,15 @@ def exponential_(self: Tensor, lambd: float = 1.0, *, generator: Generator | Non
     spec = floating_input("exponential_", self)
     if not lambd > 0:
         raise RuntimeError(f"exponential_: lambd must be positive, got {lambd}")
-    return self.copy_(_waits("exponential_", spec.like(), lambd, generator))
+    return self.copy_(_drawn("exponential_", EXPONENTIAL, spec.like(), generator, float(lambd)))
 
 
 def geometric_(self: Tensor, p: float, *, generator: Generator | None = None) -> Tensor:
     """Fill with the number of trials up to the first success, each of which succeeds with probability `p`."""
     if not 0 < p < 1:
         raise RuntimeError(f"geometric_: p must lie between 0 and 1, got {p}")
-    return self.copy_(_waits("geometric_", self._spec.like(dtype=dtypes.float64), -math.log1p(-p), generator).ceil())
+    spec = self._spec.like(dtype=dtypes.float64)
+    return self.copy_(_drawn("geometric_", EXPONENTIAL, spec, generator, -math.log1p(-p)).ceil())
 
 
 def log_normal_(self: Tensor, mean: float = 1.0, std: float = 2.0, *, generator: Generator | None = None) -> Tensor:
@@ -282,8 +293,8 @@ def log_normal_(self: Tensor, mean: float = 1.0, std: float = 2.0, *, generator:
     floating_input("log_normal_", self)
     if not std > 0:
         raise RuntimeError(f"log_normal_: std must be positive, got {std}")
-    logarithms = self.new_empty(self.shape, dtype=dtypes.widened(self.dtype)).normal_(mean, std, generator=generator)
-    return self.copy_(logarithms.exp())
+    spec = self._spec.like(dtype=dtypes.widened(self.dtype))
+    return self.copy_(_drawn("log_normal_", NORMAL, spec, generator, float(mean), float(std)).exp())
 
 
 def random_(
@@ -340,15 +351,14 @@ def normal(
 def _shares(plan: Plan, weights: Buffer) -> Expr:
     """Each weight over the largest of its row, once they are checked."""
     (largest,) = plan.reduce("maximum", [weights], [len(weights.shape) - 1])
-    for check, x in ((CHECK_WEIGHTS, weights), (CHECK_TOTALS, largest)):
-        with plan.scope():
-            describe(plan, check, [plan.temporary("float64", x.shape)], [x], [], ["multinomial"])
-    return weights.to("float64") / largest.to("float64")
+    check(plan, weights, lambda x: (x >= 0) & (x < math.inf))
+    return weights.to("float64") / check(plan, largest, lambda x: x > 0)
 
 
-def _bad_weights(value: int, weights: Spec, *rest: Any) -> Exception:
-    check: Any = CHECK_TOTALS if value == -(2**63) else CHECK_WEIGHTS  # a guard reports zero as that
-    return check.fault(value, weights, "multinomial")
+def _bad_weights(fault: int, *_: Any) -> Exception:
+    weight = offending(fault)
+    rule = "a weight must be finite and not negative" if weight else "the weights of a row must add up to more than 0"
+    return RuntimeError(f"multinomial: {rule}, got {weight:.9g}")
 
 
 def _race(plan: Plan, out: Buffer, weights: Buffer, seed: Expr, offset: Expr, count: int) -> None:
@@ -366,7 +376,7 @@ def _by_edges(plan: Plan, out: Buffer, weights: Buffer, seed: Expr, offset: Expr
     plan.running_sums(edges, shares, dim)
     # Rounding must not open a gap for a weight of zero.
     plan.scan([where(shares > 0, edges, 0)], each("maximum"), lambda edge: {edges: edge}, dim)
-    points = call("uniform_float64", seed, offset, position(out.shape)) * edges.slice(dim, length - 1, 1)
+    points = _fraction(out.shape, seed, offset) * edges.slice(dim, length - 1, 1)
     plan.search(out, edges.slice(dim, 0, length - 1), plan.compute(points, out.shape), True)
 
 
@@ -399,10 +409,16 @@ def multinomial(
     return comparison.where(drawn > 0, winners, 0)  # a Graph would drop a check that nothing depends on
 
 
+def _cauchy(out: Buffer, median: Expr, sigma: Expr, seed: Expr, offset: Expr) -> Expr:
+    return call("tan", (_fraction(out.shape, seed, offset) - 0.5) * math.pi) * sigma + median
+
+
+CAUCHY = factory("cauchy", "median sigma seed offset", _cauchy)
+
+
 def cauchy_(self: Tensor, median: float = 0.0, sigma: float = 1.0, *, generator: Generator | None = None) -> Tensor:
     """Fill with draws from a Cauchy distribution, half of which lie within `sigma` of `median`."""
     floating_input("cauchy_", self)
     if not sigma > 0:
         raise RuntimeError(f"cauchy_: sigma must be positive, got {sigma}")
-    fractions = rand(self.shape, dtype=dtypes.float64, device=self.device, generator=generator)
-    return self.copy_(((fractions - 0.5) * math.pi).tan() * sigma + median)
+    return self.copy_(_drawn("cauchy_", CAUCHY, self._spec.like(), generator, float(median), float(sigma)))

@@ -1,10 +1,12 @@
 """Sorts, selections, searches and masks at sizes that take each path of their kernels, against NumPy."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import minitensor as flow
-from tests.support import assert_same, to_array
+from tests.support import assert_close, assert_same, to_array
 
 rng = np.random.default_rng(0)
 
@@ -121,3 +123,24 @@ def test_unique_elements_and_rows(length, place):
 def test_isin_among_few_and_many(count, place):
     values, known = (rng.choice([*range(30), np.nan, np.inf], size).astype("float32") for size in (99, count))
     assert_same(flow.isin(*(flow.tensor(x, device=place) for x in (values, known))), np.isin(values, known))
+
+
+def test_indices_of_triangles_of_every_proportion():
+    for rows, columns, offset in [*itertools.product((0, 1, 3, 6), (0, 1, 4), range(-7, 6)), (700, 900, 5)]:
+        assert_same(flow.tril_indices(rows, columns, offset), np.array(np.tril_indices(rows, offset, columns)))
+        assert_same(flow.triu_indices(rows, columns, offset), np.array(np.triu_indices(rows, offset, columns)))
+
+
+@pytest.mark.slow
+def test_histograms_with_weights_and_densities(place):
+    array, weights = rng.normal(size=(2, 40, 50))
+    x, w = (flow.tensor(each, device=place).t() for each in (array, weights))
+    for bins, options in ((1, {}), (7, {"density": True}), (5, {"range": (-1, 2)})):
+        for found, expected in (
+            (x.histogram(bins, **options), np.histogram(array, bins, **options)),
+            (x.histogram(bins, weight=w, **options), np.histogram(array, bins, weights=weights, **options)),
+        ):
+            assert_close(found.hist, expected[0], 1e-9, 1e-9)
+            assert_close(found.bin_edges, expected[1], 1e-14, 1e-14)
+    with pytest.raises(RuntimeError, match="histogram: the range must be finite, got inf"):
+        (x / 0).abs().histogram(3).hist.tolist()

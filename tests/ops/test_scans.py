@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 import minitensor as flow
+from minitensor.base.op import REGISTRY
+from minitensor.core.apply import apply
+from minitensor.vm import fusion
 from tests.support import assert_close, assert_same, to_array
 
 rng = np.random.default_rng(0)
@@ -58,3 +61,15 @@ def test_no_bit_depends_on_the_threads(shape, dim, threads):
         results.append(to_array(x.cumsum(dim)).tobytes())
     assert len(set(results)) == 1
     assert_close(x.cumsum(dim), to_array(x).cumsum(dim), 0, 1e-9)
+
+
+def test_a_scan_that_an_old_graph_fused_with_the_next_op():
+    x = flow.arange(6.0)
+    read = fusion.Read(x._storage.vm, 0, x._spec, None)
+    totals = fusion.Term(REGISTRY["cumsum"], (0, False), (read,), x._spec)
+    attrs, _ = fusion.fuse(fusion.Term(REGISTRY["neg"], (), (totals,), x._spec), [(x._spec, None)])
+    assert apply(fusion.FUSED, (x,), attrs).tolist() == [0, -1, -3, -6, -10, -15]
+
+
+def test_the_leaders_indices_alone_as_an_old_graph_asks_for_them():
+    assert apply(REGISTRY["cummax"], (flow.tensor([1.0, 0, 2]),), (0,)).tolist() == [0, 0, 2]

@@ -11,21 +11,21 @@ from minitensor_kernels.emit import Value, select
 from minitensor_kernels.expression import Buffer
 from minitensor_kernels.ordering import bisect
 
-_SEARCHES = 16  # that are under way at once
+_SEARCHES = 32  # that are under way at once
 _BLOCK = 32  # elements of a mask that are skipped at once if none holds
 
 
 def add_search(plan: StagedPlan, out: Buffer, sequence: Buffer, values: Buffer, right: bool) -> None:
     length = sequence.shape[1]
-    arguments = [out.address, sequence.address, values.address, out.numel, out.shape[1], length, int(right)]
-    kernel = Kernel("cpu.searching", "build_search", (out.dtype, sequence.dtype))
+    arguments = [out.address, sequence.address, values.address, out.numel, out.shape[1], length]
+    kernel = Kernel("cpu.searching", "build_search", (out.dtype, sequence.dtype, right))
     plan.add_stage(kernel, arguments, 4 * out.numel * length.bit_length(), out.numel)
 
 
-def build_search(out_dtype: str, dtype: str) -> ir.Module:
+def build_search(out_dtype: str, dtype: str, right: bool) -> ir.Module:
     module, size = ir.Module(), ITEMSIZE[dtype]
     with emit.function(module, ENTRY, 3) as (code, (args, part, parts)):
-        out, sequence, values, count, width, length, right = code.words(args, 7)
+        out, sequence, values, count, width, length = code.words(args, 6)
         done, end = code.variable(count * part // parts), count * (part + 1) // parts
         with code.as_long_as(lambda: done.value < end):
             row = done.value // width

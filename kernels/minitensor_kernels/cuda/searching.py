@@ -14,18 +14,18 @@ _CHUNK = 1024  # of a mask, for one warp
 
 
 def add_search(plan: GridPlan, out: Buffer, sequence: Buffer, values: Buffer, right: bool) -> None:
-    named = {"count": out.numel, "width": out.shape[1], "length": sequence.shape[1], "right": int(right)}
-    kernel = Kernel("cuda.searching", "build_search", (out.dtype, sequence.dtype))
+    named = {"count": out.numel, "width": out.shape[1], "length": sequence.shape[1]}
+    kernel = Kernel("cuda.searching", "build_search", (out.dtype, sequence.dtype, right))
     plan.add_grid(
         kernel, layout.ceil_div(out.numel, THREADS), named | {"at": [x.address for x in (out, sequence, values)]}
     )
 
 
-def build_search(thread: Thread, a: Any, out_dtype: str, dtype: str) -> None:
+def build_search(thread: Thread, a: Any, out_dtype: str, dtype: str, right: bool) -> None:
     number, (out, sequence, values) = thread.block.to("int64") * THREADS + thread.index.to("int64"), a.at
     with thread.when(number < a.count):
         row = sequence + number // a.width * a.length * ITEMSIZE[dtype]
-        found = bisect(row, a.length, dtype, thread.load(values + number * ITEMSIZE[dtype], dtype), a.right)
+        found = bisect(row, a.length, dtype, thread.load(values + number * ITEMSIZE[dtype], dtype), right)
         thread.store(out + number * ITEMSIZE[out_dtype], found.to(out_dtype))
 
 

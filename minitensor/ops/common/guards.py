@@ -11,6 +11,21 @@ from minitensor_kernels.plan import Plan
 _NONE = -(2**63)  # the least int64, and the bits of -0.0
 
 
+def check(plan: Plan, x: Buffer, is_valid: Callable[[Expr], Expr]) -> Expr:
+    """Fault on an element that is not valid. Gives x as float64."""
+    value = x.to("float64") + 0.0  # which is never -0.0
+    offender = where(is_valid(value), _NONE, call("float64_bits", value))
+    worst = plan.reduce("maximum", [offender], range(len(x.shape)))[0].restride([1], [1])
+    # A gather reports the index that it cannot reach, and in one element it reaches only 0.
+    plan.gather(plan.temporary("int64", [1]), worst, plan.compute(call("bitwise_xor", worst, _NONE), [1]), 0)
+    return value
+
+
+def offending(fault: int) -> float:
+    """The element that `check` met."""
+    return struct.unpack("d", struct.pack("q", fault ^ _NONE))[0]
+
+
 def guard(name: str, is_valid: Callable[[Expr], Expr], error: type[Exception], rule: str) -> Op:
     """The record of an op that gives its input as float64, and faults on an element that breaks a rule.
 
@@ -18,15 +33,9 @@ def guard(name: str, is_valid: Callable[[Expr], Expr], error: type[Exception], r
     """
 
     def kernel(plan: Plan, out: Buffer, x: Buffer, caller: str) -> None:
-        value = x.to("float64") + 0.0  # which is never -0.0
-        offender = where(is_valid(value), _NONE, call("float64_bits", value))
-        worst = plan.reduce("maximum", [offender], range(len(x.shape)))[0].restride([1], [1])
-        # A gather reports the index that it cannot reach, and in one element it reaches only 0.
-        plan.gather(plan.temporary("int64", [1]), worst, plan.compute(call("bitwise_xor", worst, _NONE), [1]), 0)
-        plan.map({out: value})
+        plan.map({out: check(plan, x, is_valid)})
 
     def fault(index: int, x: object, caller: str) -> Exception:
-        (value,) = struct.unpack("d", struct.pack("q", index ^ _NONE))
-        return error(f"{caller}: {rule}, got {value:.9g}")
+        return error(f"{caller}: {rule}, got {offending(index):.9g}")
 
     return Op(name, "x", lambda x, caller: x.like(dtype=dtypes.float64), kernel, attrs="caller", fault=fault)

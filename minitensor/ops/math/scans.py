@@ -101,8 +101,29 @@ def _running(name: str, kernel: Callable[[Plan, Buffer, Buffer, int, bool], None
     return Op(name, "x", infer, kernel, {"x": grad}, attrs="dim reverse", amp="float32_on_cuda")
 
 
+def _slopes_of_products(plan: Plan, out: Buffer, g: Buffer, x: Buffer, dim: int) -> None:
+    """The first zero is taken out as a factor, so that nothing is divided by it. Past it, the gradient is zero."""
+    if not out.numel:
+        return
+    out, g, x = at_least_1d(out, g, x)
+    place, kind = expression.position(x.shape, dim), widened(x.dtype)
+    (first_zero,) = plan.reduce("minimum", [expression.where(x.eq(0), place, x.shape[dim])], [dim])
+    products = plan.compute(expression.where(place.eq(first_zero), 1, x), x.shape)
+    _products(plan, products, products, dim, False)
+    term = expression.where(g.eq(0), 0, g.to(kind) * products).to(plan.accumulator(kind))
+    (at_zero,) = plan.reduce("add", [expression.where(place >= first_zero, term, 0)], [dim])
+    plan.scan([expression.where(place < first_zero, term, 0)], each("add"), lambda total: {products: total}, dim, True)
+    plan.map(
+        {
+            out: expression.where(
+                place < first_zero, products / x, expression.where(place.eq(first_zero), at_zero.to(kind), 0)
+            )
+        }
+    )
+
+
 def _product_slopes(g: Tensor, x: Tensor, dim: int, differentiable: bool) -> Tensor:
-    """The first zero is taken out as a factor, so that nothing is divided by it."""
+    """`_slopes_of_products` in ops that have gradients."""
     is_zero = x == 0
     zeros = cumsum(is_zero, dim)
     before, first = zeros == 0, is_zero & (zeros == 1)
@@ -113,10 +134,15 @@ def _product_slopes(g: Tensor, x: Tensor, dim: int, differentiable: bool) -> Ten
     return where(before, early / where(before, x, 1), where(first, late, beyond))
 
 
+def _cumprod_grad(g: Tensor, x: Tensor, dim: int) -> Tensor:
+    if mode.current().grad_enabled:
+        return _product_slopes(g, widen(x), dim, True)
+    return apply(CUMPROD_GRAD, (g, x), (dim,))
+
+
 CUMSUM: Op = _running("cumsum", _sums, lambda g, dim, reverse: apply(CUMSUM, (g,), (dim, not reverse)))
-CUMPROD = _running(
-    "cumprod", _products, lambda g, x, dim: _product_slopes(g, widen(x), dim, mode.current().grad_enabled)
-)
+CUMPROD = _running("cumprod", _products, _cumprod_grad)
+CUMPROD_GRAD = Op("cumprod_grad", "g x", lambda g, x, dim: x.like(), _slopes_of_products, attrs="dim")
 
 
 def _total(op: Op, input: Tensor, dim: int, kind: dtype | None) -> Tensor:

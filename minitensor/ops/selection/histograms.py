@@ -1,22 +1,52 @@
 """How many elements, or how much weight, falls into each of some bins."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from minitensor.base import dtypes, mode
 from minitensor.base.op import Op
-from minitensor.base.spec import integer
+from minitensor.base.spec import Spec, integer
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import takes_out
-from minitensor.ops.common.guards import guard
-from minitensor.ops.common.pointwise import as_number, floating_input, widen
-from minitensor.ops.selection.unique import searchsorted
-from minitensor.ops.tensor.creation import arange
-from minitensor_kernels.dtypes import is_float, widened
-from minitensor_kernels.expression import Buffer, Expr, call, number, where
+from minitensor.ops.common.guards import check, offending
+from minitensor.ops.common.pointwise import as_number, floating_input
+from minitensor_kernels.dtypes import is_float
+from minitensor_kernels.expression import Buffer, Expr, call, number, position, where
 from minitensor_kernels.plan import Plan
+
+_NOT_NEGATIVE = "bincount: neither a value nor minlength may be negative, got {}"
+
+
+def _tally(plan: Plan, totals: Buffer, places: Buffer, weights: Buffer | None) -> Buffer:
+    """Fill a vector with the weight, or the count, of each place. Both are vectors."""
+    plan.map({totals: 0})
+    terms = plan.compute(number(1).to(totals.dtype), [1]).expand(places.shape) if weights is None else weights
+    plan.scatter(
+        totals,
+        terms if terms.dtype == totals.dtype else plan.compute(terms.to(totals.dtype), terms.shape),
+        places,
+        0,
+        "add",
+    )
+    return totals
+
+
+def _infer_bincount(x: Spec, weights: Spec | None, length: int) -> Spec:
+    if weights is None or not x.numel:
+        return x.like([length], dtypes.int64)
+    return x.like([length], dtypes.float32 if weights.dtype is dtypes.float32 else dtypes.float64)
+
+
+def _bincount(plan: Plan, out: Buffer, x: Buffer, weights: Buffer | None, length: int) -> None:
+    _tally(plan, out, x if x.itemsize >= 4 else plan.compute(x.to("int32"), x.shape), weights)
+
+
+BINCOUNT = Op(
+    "bincount", "x weights", _infer_bincount, _bincount, attrs="length", optional="weights",
+    fault=lambda value, *_: RuntimeError(_NOT_NEGATIVE.format(value)),
+)  # fmt: skip
 
 
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
@@ -27,32 +57,72 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
     if weights is not None and require_tensor("bincount", weights, "weights").shape != spec.shape:
         raise RuntimeError(f"bincount: weights of shape {list(weights.shape)} do not fit shape {list(spec.shape)}")
     mode.current().interceptor.needs_values("the shape that bincount gives")
-    lowest, highest = (int(input.amin()), int(input.amax())) if spec.numel else (0, -1)
-    if lowest < 0 or length < 0:
-        raise RuntimeError(f"bincount: neither a value nor minlength may be negative, got {min(lowest, length)}")
-    if weights is None or not spec.numel:
-        terms = input.new_ones((), dtype=dtypes.int64).expand(spec.shape)
-    else:
-        terms = weights.detach().to(dtypes.float32 if weights.dtype is dtypes.float32 else dtypes.float64)
-    return terms.new_zeros(max(highest + 1, length)).index_add_(0, input.long(), terms)
+    highest = input.amax().item() if spec.numel else 0
+    if min(highest, length) < 0:
+        raise RuntimeError(_NOT_NEGATIVE.format(min(highest, length)))
+    return apply(BINCOUNT, (input, weights), (max(highest + bool(spec.numel), length),))
 
 
-CHECK_RANGE = guard("check_range", lambda x: call("abs", x) < math.inf, RuntimeError, "the range must be finite")
+def _ends(plan: Plan, x: Buffer, low: Expr | None, high: Expr | None, kind: str, margin: float) -> tuple[Expr, Expr]:
+    """The given range, or else that of x. An empty one is widened by the margin."""
+    if low is None or high is None:
+        extremes = (plan.reduce(combine, [x], range(len(x.shape)))[0].reshape() for combine in ("minimum", "maximum"))
+        low, high = (check(plan, end, lambda value: call("abs", value) < math.inf) for end in extremes)
+    low, high = low.to(kind), high.to(kind)
+    return where(low.eq(high), low - margin, low), where(low.eq(high), high + margin, high)
 
 
-def _count_in_bins(plan: Plan, out: Buffer, x: Buffer, low: Expr, high: Expr, count: int) -> None:
-    kind = widened(x.dtype) if is_float(x.dtype) else "float64"
-    value, margin = x.to(kind), low.to(kind).eq(high.to(kind)).to(kind)
-    low, high = low.to(kind) - margin, high.to(kind) + margin
+def _over_range(name: str, infer: Callable[..., Spec], kernel: Callable[..., None]) -> Op:
+    def fault(value: int, *_: Any) -> Exception:
+        return RuntimeError(f"{name.removesuffix('_edges')}: the range must be finite, got {offending(value)}")
+
+    return Op(name, "x low high", infer, kernel, attrs="count", numbers="low high", optional="low high", fault=fault)
+
+
+def _histc(plan: Plan, out: Buffer, x: Buffer, low: Expr | None, high: Expr | None, count: int) -> None:
+    value = x.widen() if is_float(x.dtype) else x.to("float64")
+    low, high = _ends(plan, x, low, high, value.dtype, 1)
     place = call("minimum", (value - low) * count / (high - low), count - 1)
-    places = plan.compute(where((value >= low) & (value <= high), place, count).to("int64"), x.shape).reshape(x.numel)
-    totals = plan.compute(number(0), [count + 1])  # the last takes all that lies outside
-    plan.scatter(totals, plan.compute(number(1), [1]).expand(places.shape), places, 0, "add")
-    plan.map({out: totals.slice(0, 0, count)})
+    places = plan.compute(where((value >= low) & (value <= high), place, count).to("int64"), x.shape)
+    totals = plan.temporary("int64", [count + 1])  # the last takes all that lies outside
+    plan.map({out: _tally(plan, totals, places.reshape(x.numel), None).slice(0, 0, count)})
 
 
-HISTC = Op(
-    "histc", "x low high", lambda x, *rest: x.like([rest[-1]]), _count_in_bins, attrs="count", numbers="low high"
+def _equal_edges(plan: Plan, out: Buffer, x: Buffer, low: Expr | None, high: Expr | None, count: int) -> None:
+    share = position(out.shape).to(out.dtype) / count
+    low, high = _ends(plan, x, low, high, out.dtype, 0.5)
+    plan.map(
+        {out: where(share < 0.5, low + share * (high - low), high - (high - low) * (1 - share))}
+    )  # exact at both ends
+
+
+def _histogram(plan: Plan, out: Buffer, x: Buffer, edges: Buffer, weights: Buffer | None, density: bool) -> None:
+    count, places = out.numel, plan.temporary("int64", [x.numel])
+    x, weights = (each and plan.dense(each).reshape(each.numel) for each in (plan.widened(x), weights))
+    plan.search(places, edges.slice(0, 1, count - 1), x, True)
+    plan.map({places: where((x >= edges.slice(0, 0, 1)) & (x <= edges.slice(0, count, 1)), places, count)})
+    totals: Expr = (
+        _tally(plan, plan.temporary("float64" if weights else "int64", [count + 1]), places, weights)
+        .slice(0, 0, count)
+        .to("float64")
+    )
+    if density:
+        widths = edges.slice(0, 1, count) - edges.slice(0, 0, count)
+        totals = totals / plan.reduce("add", [totals], [0])[0] / widths.to("float64")
+    plan.map({out: totals})
+
+
+HISTC = _over_range("histc", lambda x, low, high, count: x.like([count]), _histc)
+EQUAL_EDGES = _over_range(
+    "histogram_edges", lambda x, low, high, count: x.like([count + 1], dtypes.widened(x.dtype)), _equal_edges
+)
+HISTOGRAM = Op(
+    "histogram",
+    "x edges weights",
+    lambda x, edges, *_: x.like([edges.numel - 1]),
+    _histogram,
+    attrs="density",
+    optional="weights",
 )
 
 
@@ -68,10 +138,7 @@ def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Ten
         raise RuntimeError(f"histc: cannot cut the range from {low} to {high} into {count} bins")
     if not input.numel():
         return input.new_zeros(count)
-    x = input.detach() if input.requires_grad else input
-    if low == high:
-        low, high = (apply(CHECK_RANGE, (end,), ("histc",)) for end in x.aminmax())
-    return apply(HISTC, (x, low, high), (count,))
+    return apply(HISTC, (input, None, None) if low == high else (input, low, high), (count,))
 
 
 class Histogram(NamedTuple):
@@ -93,32 +160,19 @@ def histogram(
     `range` is by default the input's own. With `density`, the histogram's area is 1.
     """
     spec = floating_input("histogram", input)
-    x = widen(input).detach().flatten()
     if weight is not None and require_tensor("histogram", weight, "weight").shape != spec.shape:
         raise RuntimeError(f"histogram: weights of shape {list(weight.shape)} do not fit shape {list(spec.shape)}")
     if not isinstance(bins, Tensor):
-        edges = _equal_bins(x, integer("histogram", "bins", bins), range)
+        edges = _equal_bins(input, integer("histogram", "bins", bins), range)
     elif bins.ndim == 1 and len(bins) > 1 and range is None:
-        edges = bins.detach().to(x.dtype, copy=True)
+        edges = bins.detach().to(dtypes.widened(spec.dtype), copy=True)
     else:
         raise RuntimeError(f"histogram: edges must be a vector of at least two, with no range, not {bins._spec}")
-    count = len(edges) - 1
-    places = searchsorted(edges[1:-1], x, right=True).where((x >= edges[0]) & (x <= edges[-1]), count)
-    terms = (
-        x.new_ones((), dtype=dtypes.float64).expand(x.shape) if weight is None else weight.detach().double().flatten()
-    )
-    totals = terms.new_zeros(count + 1).index_add_(0, places, terms)[:count]
-    return Histogram((totals / totals.sum() / edges.diff() if density else totals).to(spec.dtype), edges.to(spec.dtype))
+    return Histogram(apply(HISTOGRAM, (input, edges, weight), (bool(density),)), edges.to(spec.dtype))
 
 
 def _equal_bins(x: Tensor, count: int, ends: Sequence[float] | None) -> Tensor:
-    ends = (0, 1) if ends is None and not len(x) else ends
+    ends = (0, 1) if ends is None and not x.numel() else ends
     if count < 1 or (ends is not None and not (len(ends) == 2 and -math.inf < ends[0] <= ends[1] < math.inf)):
         raise RuntimeError(f"histogram: cannot cut the range {ends} into {count} bins")
-    if ends is None:
-        low, high = (apply(CHECK_RANGE, (end,), ("histogram",)) for end in x.aminmax())
-    else:
-        low, high = (x.new_full((), end, dtype=dtypes.float64) for end in ends)
-    low, high = low.to(x.dtype), high.to(x.dtype)
-    margin = (low == high).to(x.dtype) / 2
-    return (low - margin).lerp(high + margin, arange(count + 1, dtype=x.dtype, device=x.device) / count)
+    return apply(EQUAL_EDGES, (x, None, None) if ends is None else (x, *map(float, ends)), (count,))

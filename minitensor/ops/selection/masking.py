@@ -15,7 +15,7 @@ from minitensor.ops.tensor.joining import cat
 from minitensor.ops.tensor.lookup import TAKE, taking
 from minitensor.ops.tensor.shaping import broadcast_together
 from minitensor_kernels import expression
-from minitensor_kernels.expression import Buffer
+from minitensor_kernels.expression import Buffer, Expr
 from minitensor_kernels.plan import Plan
 
 
@@ -24,28 +24,31 @@ def _true_places(plan: Plan, out: Buffer, x: Buffer, count: int) -> None:
         plan.true_places(out, plan.dense(x))
 
 
-def _true_indices(plan: Plan, out: Buffer, x: Buffer, count: int, in_rows: bool) -> None:
-    """The indices along each dimension make a row if `in_rows`, and otherwise a column."""
+def _true_indices(plan: Plan, out: Buffer, x: Buffer, filler: Expr | None, count: int, in_rows: bool) -> None:
+    """The indices along each dimension make a row if `in_rows`, or else a column. Spare ones get `filler`."""
     if not out.numel:
         return
-    places = out.reshape(count) if len(x.shape) == 1 else plan.temporary("int64", [count])
-    _true_places(plan, places, x, count)
-    if len(x.shape) == 1:
+    if len(x.shape) == 1 and filler is None:
+        _true_places(plan, out.reshape(count), x, count)
         return
+    _true_places(plan, places := plan.temporary("int64", [count]), x, count)
     rest, columns = places.to("float64"), {}  # in which a vector can divide, and a quotient's floor is exact
     for dim, size in reversed([*enumerate(x.shape)]):
-        column = (out if in_rows else out.permute(1, 0)).slice(0, dim, 1)
         quotient = expression.call("floor", rest / size)
-        columns[column], rest = rest - quotient * size, quotient
+        index, rest = (rest - quotient * size if dim else rest).to("int64"), quotient
+        column = (out if in_rows else out.permute(1, 0)).slice(0, dim, 1)
+        columns[column] = index if filler is None else expression.where(places < x.numel, index, filler)
     plan.map(columns)
 
 
-def _infer_indices(x: Spec, count: int, in_rows: bool) -> Spec:
+def _infer_indices(x: Spec, filler: Spec | None, count: int, in_rows: bool) -> Spec:
     return x.like((x.ndim, count) if in_rows else (count, x.ndim), dtypes.int64)
 
 
 TRUE_PLACES = Op("true_places", "x", lambda x, count: x.like([count], dtypes.int64), _true_places, attrs="count")
-NONZERO = Op("nonzero", "x", _infer_indices, _true_indices, attrs="count in_rows")
+NONZERO = Op(
+    "nonzero", "x filler", _infer_indices, _true_indices, attrs="count in_rows", numbers="filler", optional="filler"
+)
 
 
 def _count(mask: Tensor) -> int:
@@ -68,7 +71,7 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Tensor | tuple[Tensor, 
     mask = input if require_tensor("nonzero", input).dtype is dtypes.bool_ else input.bool()
     if as_tuple and mask.ndim < 2:
         return (true_places(mask),)
-    indices = apply(NONZERO, (mask,), (_count(mask), bool(as_tuple)))
+    indices = apply(NONZERO, (mask, None), (_count(mask), bool(as_tuple)))
     return tuple(indices.unbind()) if as_tuple else indices
 
 

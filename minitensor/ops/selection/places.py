@@ -6,34 +6,62 @@ from typing import Unpack
 
 from minitensor.base import dtypes
 from minitensor.base.devices import device
-from minitensor.base.spec import integer, integers
+from minitensor.base.op import Op
+from minitensor.base.spec import Spec, integer, integers, make_spec
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
-from minitensor.ops.math.comparison import where
-from minitensor.ops.selection.masking import TRUE_PLACES
+from minitensor.ops.selection.masking import NONZERO
 from minitensor.ops.selection.unique import searchsorted
 from minitensor.ops.tensor.creation import Options, arange, finished, requested_spec
 from minitensor.ops.tensor.joining import cat, stack
 from minitensor.ops.tensor.shaping import meshgrid
+from minitensor_kernels.expression import Buffer, call, position
+from minitensor_kernels.plan import Plan
 
 
-def triangle_places(rows: int, columns: int, offset: int, upper: bool, place: device) -> tuple[Tensor, Tensor]:
-    """The row and the column of each element of a triangle. Their number is known without looking at any value."""
-    edges = range(offset + (not upper), rows + offset + (not upper))  # where each row's part begins or ends
-    total = sum(min(max(edge, 0), columns) for edge in edges)
-    cuts = (arange(rows, device=place) + edges.start).clamp(0, columns)
-    ends = (columns - cuts if upper else cuts).cumsum(0)
-    numbers = arange(rows * columns - total if upper else total, device=place)
-    row = searchsorted(ends, numbers, right=True)
-    return row, numbers - ends[row] + (columns if upper else cuts[row])
+def _lower_triangle(rows: int, columns: int, offset: int) -> tuple[int, int, int, int]:
+    """Its first row and that one's length, how many rows are not whole, and how many of the next are."""
+    top = min(max(-offset, 0), rows)
+    shortest = min(max(offset, 0) + 1, columns)
+    slanted = min(columns - shortest, rows - top)
+    return top, shortest, slanted, rows - top - slanted
+
+
+def _infer_triangle(like: Spec, rows: int, columns: int, offset: int, upper: bool) -> Spec:
+    _, shortest, slanted, whole = _lower_triangle(rows, columns, columns - rows - offset if upper else offset)
+    return like.like((2, slanted * (2 * shortest + slanted - 1) // 2 + whole * columns))
+
+
+def _triangle(plan: Plan, out: Buffer, like: Spec, rows: int, columns: int, offset: int, upper: bool) -> None:
+    """An upper triangle is a lower one that is turned by half a circle. In float64, all the floors here are exact."""
+    top, shortest, slanted, whole = _lower_triangle(rows, columns, columns - rows - offset if upper else offset)
+    lengths = out.shape[1] - whole * columns, whole * columns
+    for is_whole, length in enumerate(lengths):
+        place, odd = position([length]).to("float64"), 2 * shortest - 1
+        place = length - 1 - place if upper else place
+        if is_whole:
+            row = call("floor", (place + 0.5) * (1 / max(columns, 1)))
+            row, column = row + (top + slanted), place - row * columns
+        else:
+            row = call("floor", (call("sqrt", 8 * place + float(odd * odd)) - odd) * 0.5)
+            row, column = row + top, place - row * (row + odd) * 0.5
+        found = (rows - 1 - row, columns - 1 - column) if upper else (row, column)
+        part = out.slice(1, 0 if is_whole == upper else out.shape[1] - length, length)
+        plan.map({part.slice(0, at, 1): value for at, value in enumerate(found)})
+
+
+TRIANGLE = Op("triangle_indices", "", _infer_triangle, _triangle, attrs="like rows columns offset upper")
+
+
+def triangle_places(rows: int, columns: int, offset: int, upper: bool, place: device) -> Tensor:
+    """The rows, and below them the columns, of the elements of a triangle."""
+    return apply(TRIANGLE, (), (make_spec((), dtypes.int64, place), rows, columns, offset, upper))
 
 
 def _triangle_indices(op: str, row: int, col: int, offset: int, options: Options) -> Tensor:
     spec = requested_spec(op, (row, col), dtypes.int64, options)
-    places = triangle_places(
-        spec.shape[0], spec.shape[1], integer(op, "offset", offset), op == "triu_indices", spec.device
-    )
-    return finished(op, stack(places).to(spec.dtype), options)
+    attrs = spec.like(()), *spec.shape, integer(op, "offset", offset), op == "triu_indices"
+    return finished(op, apply(TRIANGLE, (), attrs), options)
 
 
 def tril_indices(row: int, col: int, offset: int = 0, **options: Unpack[Options]) -> Tensor:
@@ -61,8 +89,7 @@ def nonzero_static(input: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
         raise RuntimeError(f"nonzero_static: size must not be negative, got {size}")
     if not (spec.numel and spec.ndim):
         return input.new_full((size, spec.ndim), fill_value, dtype=dtypes.int64)
-    found = apply(TRUE_PLACES, (input.bool(),), (size,))
-    return where(found[:, None] < spec.numel, stack(unravel_index(found, spec.shape), 1), fill_value)
+    return apply(NONZERO, (input.bool(), integer("nonzero_static", "fill_value", fill_value)), (size, False))
 
 
 def cartesian_prod(*tensors: Tensor) -> Tensor:
