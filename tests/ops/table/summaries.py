@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tests.ops.table.creation import drawn, normal, uniform, words
+from tests.ops.table.creation import drawn, like, normal, uniform, words
 from tests.ops.table.reductions import INDEX, NEAR_ONE, ranked
 from tests.ops.table.row import (
     ALL,
@@ -69,6 +69,10 @@ def waits(x):
     return -np.log1p(-uniform(x))
 
 
+def shuffled(x):
+    return np.argsort(words(x) % (2**63 - 1))
+
+
 def by_totals(x):
     edges = x.cumsum(-1)
     return (edges[:, None] <= (uniform(np.ones((len(x), 9))) * edges[:, -1:])[..., None]).sum(-1)
@@ -105,6 +109,10 @@ ROWS = [
     Row("cross", function("cross", dim=1), np.cross, (Input((N, 3)), Input((N, 3))), NUMBERS),
     einsum("...ij,...kj->...ki", (N, 3, 4), (1, 5, 4)),
     einsum("bii,j->bij", (N, 3, 3), (4,)),
+    drawn("bernoulli_", lambda _, x: x.clone().bernoulli_(0.25), lambda x: uniform(x) < 0.25, ALL),
+    replace(
+        drawn("randperm", lambda f, x: f.randperm(len(x), **like(x)), shuffled, NUMBERS, Input((23,))), zero_dim=False
+    ),
     drawn("exponential_", lambda _, x: x.clone().exponential_(2), lambda x: waits(x) / 2),
     drawn("geometric_", lambda _, x: x.clone().geometric_(0.5), lambda x: np.ceil(waits(x) / np.log(2)), ALL),
     drawn("log_normal_", lambda _, x: x.clone().log_normal_(0, 0.25), lambda x: np.exp(normal(x) / 4)),
