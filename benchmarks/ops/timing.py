@@ -58,10 +58,10 @@ def _best_seconds(work, clock):
         return (clock() - start) / count
 
     end, times = clock() + _SECONDS, [run(1)]
-    count = max(1, int(_SHORTEST_RUN / times[0]))
+    count = max(1, int(_SHORTEST_RUN / max(times[0], 1e-6)))
     while clock() < end or (len(times) < _LEAST_RUNS and times[0] < 10 * _SECONDS):
         times.append(run(count))
-    return min(times)
+    return min(filter(None, times))  # a thread's clock can stand still for a short run
 
 
 def case(framework, size, name, variants):
