@@ -3,7 +3,7 @@ import zlib
 
 import pytest
 
-from minitensor_kernels.cpu.checksum import crc32
+from minitensor_kernels.cpu.checksum import crc32, joined
 
 
 @pytest.mark.parametrize("nbytes", [0, 100, 1 << 14, (1 << 14) + 255, 70_001])
@@ -12,3 +12,9 @@ def test_it_is_zlibs(nbytes, start):
     data = random.Random(nbytes).randbytes(nbytes + 3)
     forms = data[3:], memoryview(data)[3:], memoryview(bytearray(data))[3:]
     assert {crc32(form, start) for form in forms} == {zlib.crc32(data[3:], start)}
+
+
+@pytest.mark.parametrize("cut", [0, 1, 77, 1000])
+def test_two_are_joined(cut):
+    data = random.Random(0).randbytes(1000)
+    assert joined(zlib.crc32(data[:cut]), zlib.crc32(data[cut:]), 1000 - cut) == zlib.crc32(data)

@@ -237,3 +237,16 @@ def test_a_map_location_function_chooses_each_storage():
 def test_a_bad_map_location_is_refused(map_location, error):
     with pytest.raises(error, match="load: map_location"):
         flow.load(io.BytesIO(saved(flow.ones(2))), map_location)
+
+
+@pytest.mark.parametrize("save", [flow.save, flow.serialization.save_for_pytorch])
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_threads_read_and_check_a_large_tensor_in_parts(save, count, threads, tmp_path):
+    threads(count)
+    saved, path = {"large": flow.arange(900_001), "after": flow.ones(3, dtype=flow.int8)}, tmp_path / "file"
+    save(saved, path)
+    assert all(map(flow.equal, flow.load(path).values(), saved.values()))
+    with open(path, "rb+") as file:
+        file.seek(7_000_001), file.write(b"\xff\xff")
+    with pytest.raises(flow.serialization.LoadError, match="do not match their checksum"):
+        flow.load(path)

@@ -16,17 +16,30 @@ from minitensor_kernels.cache import Kernel
 from minitensor_kernels.cpu import compiler, target
 from minitensor_kernels.emit import Value
 
-_DIVISOR, _ONES = 0x104C11DB7, 0xFFFFFFFF
+_DIVISOR, _ONE, _ONES = 0xEDB88320, 1 << 31, 0xFFFFFFFF
 _BLOCK = 256  # bytes: enough vectors to hide the latency of a product
 _LEAST_FOLDED = 1 << 14
 
 
+def _product(a: int, b: int) -> int:
+    """Of two remainders. As zlib keeps them, the highest bit is the constant term."""
+    total = 0
+    for power in range(32):
+        total ^= b if a & (_ONE >> power) else 0
+        b = (b >> 1) ^ (_DIVISOR if b & 1 else 0)
+    return total
+
+
+@functools.lru_cache(maxsize=256)
 def _power_of_x(exponent: int) -> int:
-    """With its bits reversed, as zlib keeps them, and shifted by the one that a product of two such loses."""
-    remainder = 1
-    for _ in range(exponent):
-        remainder = (remainder << 1) ^ (_DIVISOR if remainder >> 31 else 0)
-    return int(f"{remainder:032b}"[::-1], 2) << 1
+    if exponent < 32:
+        return _ONE >> exponent
+    return _product(_power_of_x(exponent // 2), _power_of_x(exponent - exponent // 2))
+
+
+def joined(first: int, second: int, nbytes: int) -> int:
+    """The CRC of two runs of bytes, from their own and the length of the second."""
+    return _product(first, _power_of_x(8 * nbytes)) ^ second
 
 
 def build_fold(lanes: int) -> ir.Module:
@@ -34,7 +47,8 @@ def build_fold(lanes: int) -> ir.Module:
     kind, offsets = emit.ir_type("int64", lanes), range(0, _BLOCK, 8 * lanes)
     multiply = ir.Function(module, ir.FunctionType(kind, [kind, kind, ir.IntType(8)]), intrinsic)
     with emit.function(module, compiler.ENTRY, 4) as (code, (source, nbytes, start, folded)):
-        factors = ir.Constant(kind, [_power_of_x(8 * _BLOCK + 32), _power_of_x(8 * _BLOCK - 32)] * (lanes // 2))
+        # One for each half of 128 bits, shifted by the place that a product of reversed bits loses.
+        factors = ir.Constant(kind, [_power_of_x(8 * _BLOCK + half) << 1 for half in (32, -32)] * (lanes // 2))
 
         def moved_on(x: Value) -> Value:
             low, high = (code.builder.call(multiply, [x.ir, factors, ir.IntType(8)(halves)]) for halves in (0, 0x11))
