@@ -12,7 +12,7 @@ import numpy as np
 from minitensor.base import dtypes, mode
 from minitensor.base.devices import CPU
 from minitensor.base.spec import Spec, make_spec
-from minitensor.core.exchange import array_over, dtype_of
+from minitensor.core.exchange import array_over, copy_in, dtype_of
 from minitensor.core.storage import empty_storage
 from minitensor.core.tensor import Tensor, wrap
 from minitensor.core.views import edge_of
@@ -69,7 +69,7 @@ def _rebuilt(like: Any, path: Path, part: Callable[[Any], Any]) -> Any:
     """A container of the same kind as `like`, with `part(key)` at each of its keys or positions."""
     if len(path) >= MAX_DEPTH:
         raise ValueError(f"a sample is nested more than {MAX_DEPTH} deep, or contains itself")
-    if isinstance(like, Mapping):
+    if not isinstance(like, _SEQUENCES) and isinstance(like, Mapping):
         result: Any = copy.copy(like) if isinstance(like, dict | UserDict) else {}
         for key in like:
             result[key] = part(key)
@@ -176,14 +176,18 @@ def _stacked_arrays(arrays: list[Any]) -> Tensor:
     return batch
 
 
+def _numbers(values: list[Any], types: set[type]) -> Tensor:
+    if len(types) == 1 and (array := np.array(values)).dtype == np.dtype(*types):  # not so if an int is too large
+        return copy_in(array, dtype_of("default_collate", array.dtype))
+    return tensor(values, dtype=dtypes.float64 if any(issubclass(x, float) for x in types) else None, device=CPU)
+
+
 def _collate(values: list[Any], path: Path) -> Any:
     kind = _check_alike(values, types := set(map(type, values)), path)
     if kind == "string":
         return values
     if kind == "number":
-        dtype = dtypes.float64 if any(issubclass(each, float) for each in types) else None
-        is_numpys = len(types) == 1 and isinstance(values[0], np.generic)
-        return tensor(np.array(values) if is_numpys else values, dtype=dtype, device=CPU)
+        return _numbers(values, types)
     if kind == "array":
         return (_stacked if all(issubclass(each, Tensor) for each in types) else _stacked_arrays)(values)
     return _rebuilt(values[0], path, lambda key: _collate([value[key] for value in values], (*path, key)))

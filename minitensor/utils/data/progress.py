@@ -65,7 +65,9 @@ class Position:
 
 def _as_indices(request: Any) -> list[int] | None:
     items = request if isinstance(request, list | tuple) else [request]
-    return list(map(int, items)) if all(issubclass(kind, numbers.Integral) for kind in set(map(type, items))) else None
+    if (kinds := set(map(type, items))) == {int}:
+        return list(items)
+    return list(map(int, items)) if all(issubclass(kind, numbers.Integral) for kind in kinds) else None
 
 
 def _check_order(position: Position, number: int, request: Any) -> None:
