@@ -177,16 +177,12 @@ class Guard:
         """Check too that this gives what it gives now."""
         self._unstamped.append(_Check(read, names))
 
-    def modes_match(self) -> bool:
-        """Whether each module is training, or not, as it was. A plan for other modes is kept for their return."""
-        return self._steady.modes.holds() and self._restless.modes.holds()
-
     def holds(self) -> bool:
-        """Whatever the modes."""
+        """Whichever modules are training. A plan for other modes is kept for their return."""
         return all(check.holds() for check in self._all_checks())
 
     def passes(self) -> bool:
-        """Both of those, quickly."""
+        """Whether it holds, with each module training or not as it was."""
         for check in (self._restless.modes, *self._restless.others, *self._unstamped):
             if not check.holds():
                 return False

@@ -10,6 +10,9 @@ from minitensor import nn
 from minitensor.autograd import Function, grad
 from minitensor.autograd.graph import saved_tensors_hooks
 from minitensor.base import mode
+from minitensor.graph.compiled.cutting import Halves
+from minitensor.graph.compiled.structure import describe_call
+from minitensor.graph.compiled.tracing import trace
 from minitensor.utils.checkpoint import checkpoint
 from tests.compile.support import Calling, check_as_eager, is_compiled, mlp, noisy, plans_of, rows, trained, whole
 from tests.support import bits
@@ -365,3 +368,25 @@ def test_a_budget_that_fits_each_op_but_not_a_fused_one(no_budget):
     flow.remat.set_budget(13 * size, devices=["cpu"])
     y = compiled(*(flow.full((size,), value) for value in (1.0, 2.0, 3.0, 4.0)))
     assert y.min().item() == y.max().item() == 20 and len(plans_of(compiled)[0].program.nodes) == 1
+
+
+@pytest.mark.parametrize("used", [1, 2, 3])
+def test_a_gpus_passes_take_each_half(cuda, used):
+    """Each pass is verified, and nothing runs."""
+    images = nn.Sequential(nn.Conv2d(8, 64, 3), nn.BatchNorm2d(64), nn.ReLU(), nn.Conv2d(64, 64, 1)).cuda()
+    encoder, x = (
+        nn.TransformerEncoderLayer(64, 2, 64, batch_first=True).cuda(),
+        flow.empty(64, 8, 18, 18, device="cuda"),
+    )
+
+    def function(x, labels):
+        logits = encoder(images(x).flatten(2).mT).flatten(0, 1)
+        return nn.functional.cross_entropy(logits, labels), logits
+
+    with flow.autocast("cuda"):
+        call = describe_call((x, flow.empty(64 * 256, dtype=flow.int64, device="cuda")), {}, ())
+        traced, _ = trace(function, *call, {})
+    halves = Halves(traced)
+    backward, places = halves.backward(used, [True] * len(traced.backward.sources))
+    assert len(places) == len([*images.parameters(), *encoder.parameters()])
+    assert all("bundle" in {node.op.name for node in half.nodes} for half in (halves.forward, backward))

@@ -1,6 +1,7 @@
 """What cannot be traced, or is not worth it, runs eagerly."""
 
 import io
+import json
 import logging
 import queue
 import random
@@ -65,6 +66,7 @@ class World:
 DEEDS = {
     "print": lambda world, y: print("called", file=world.text),
     "write": lambda world, y: world.text.write("called"),
+    "json.dump": lambda world, y: json.dump("called", world.text),
     "logs": lambda world, y: world.logger.warning("called"),
     "queue": lambda world, y: world.queue.put(1),
     "perf_counter": lambda world, y: time.perf_counter(),
@@ -107,6 +109,16 @@ def test_a_warning_of_the_functions_own_comes_once(reads):
     with warnings.catch_warnings(record=True, action="always") as caught:
         flow.compile(function)(flow.ones(()))
     assert [str(warning.message) for warning in caught].count("its own") == 1
+
+
+def test_a_mode_that_is_left_changed():
+    def function(x):
+        flow.set_grad_enabled(False)
+        return x + 1
+
+    with flow.enable_grad(), pytest.warns(UserWarning, match="grad mode"):
+        flow.compile(function)(rows())
+        assert not flow.is_grad_enabled()
 
 
 def test_a_counter_is_kept_and_named():

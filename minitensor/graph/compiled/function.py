@@ -123,6 +123,8 @@ class Compiled:
             return eager(*args, **kwargs)
         casts = tuple(now.autocast.settings.values()) if isinstance(now.autocast, Caster) else None
         kind = now.grad_enabled, self._attributes.get("training"), casts, len(args), *kwargs
+        if len(self._pinned) > _MOST_PINNED:
+            self._pinned = {}
         refusal = None
         try:
             way, given = self._choose(session, kind, args, kwargs) if not now.is_rerun else (_WHOLE, None)
@@ -162,26 +164,26 @@ class Compiled:
                 return _WHOLE, None
             if not refusal and (name := self.plans.keeps_changing(signature)):
                 raise Untraceable(f"{name} is another at each call", is_lasting=True)
-            plan = self._compile(session, form, given)
+            plan, insists = self._compile(session, form, given), True
             if plan.known.isdisjoint(map(id, given.parts)):
                 self.plans.add(signature, use, plan)
                 self._refusals.pop(kind, None)
         if shared := {id(x): x for x in given.parts if id(x) in plan.known}:
-            self._pinned = shared | (self._pinned if len(self._pinned) < _MOST_PINNED else {})
-            return self._choose(session, kind, args, kwargs, insists=not self.plans)
+            self._pinned |= shared
+            return self._choose(session, kind, args, kwargs, insists)
         return plan, given
 
     def _compile(self, session: Session, form: Any, given: Description) -> Plan:
         with mode.using(interceptor=mode.EAGER):
             try:
                 traced, guard = trace(self._function, form, given, session.modules)
+                if self._is_part and len(traced.program.nodes) < _LEAST_OPS:
+                    raise Needless("it is too small")
+                return Plan(self._function, form, traced, guard, self._shared)
             except Exception as error:
                 if session.fullgraph:
                     raise
                 raise Untraceable.from_error(error) from None
-            if self._is_part and len(traced.program.nodes) < _LEAST_OPS:
-                raise Needless("it is too small")
-            return Plan(self._function, form, traced, guard, self._shared)
 
     def _after_refusal(self, session: Session, kind: Hashable, refusal: Untraceable) -> object:
         if refusal.is_lasting or session.fullgraph or kind in self._refusals:

@@ -15,7 +15,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from minitensor.base.callers import is_users, package_of, users_line
+from minitensor.base.callers import is_users, users_line
 from minitensor.core.node import Node
 from minitensor.core.tensor import Tensor
 from minitensor.graph import streams
@@ -27,7 +27,19 @@ _MODULES = {time.__name__, os.name}
 _HARMLESS = {os.fspath, os.getpid, os.cpu_count}
 _CHANNELS = io.IOBase, socket.socket, queue.SimpleQueue
 _CLOCKS = {"now", "today", "utcnow"}
-_PACKAGES = {"queue", "socket", "subprocess", "multiprocessing", "concurrent", "tqdm", "pathlib", "shutil", "pprint"}
+_WRITERS = {"dump", "tofile", "writerow", "writerows"}
+# How the names begin of functions in Python that do input or output, or start work elsewhere.
+_OUTWARD = (
+    *("concurrent.", "csv.", "json.dump.", "multiprocessing.", "pathlib.", "pprint.pp", "queue.", "shutil.", "socket."),
+    *(
+        "subprocess.",
+        "threading.Thread.",
+        "tqdm.",
+        "traceback.print",
+        "numpy.lib._npyio",
+        "minitensor.utils.tensorboard.",
+    ),
+)
 _LOG = logging.Logger._log.__code__
 
 
@@ -63,6 +75,8 @@ class Needless(Disabled):
 def _reaches_outside(function: Any) -> bool:
     """Whether a built-in function does input or output."""
     owner = getattr(function, "__self__", None)
+    if function.__name__ in _WRITERS:
+        return True
     if isinstance(owner, types.ModuleType):
         return function in _FUNCTIONS or (owner.__name__ in _MODULES and function not in _HARMLESS)
     if owner is datetime.datetime or owner is datetime.date:
@@ -76,17 +90,19 @@ class StrictProfile(Profile):
     _REPORTING = ("warnings",)
 
     def hear(self, frame: Frame, event: str, called: Any) -> None:
-        if event == "c_call" and id(frame.f_code) in self._users and not self._aside and _reaches_outside(called):
-            raise Untraceable(f"it calls {called.__name__}()")
-        if (handler := self._handlers.get(id(frame.f_code), self._meet)) and self._aside in (None, frame):
+        if event == "c_call":
+            if id(frame.f_code) in self._users and not self._aside and _reaches_outside(called):
+                raise Untraceable(f"it calls {called.__name__}()")
+        elif (handler := self._handlers.get(id(frame.f_code), self._meet)) and self._aside in (None, frame):
             handler(frame, event)
 
     def _meet(self, frame: Frame, event: str) -> None:
-        if event == "call" and frame.f_back and id(frame.f_back.f_code) in self._users:
-            if (package := package_of(frame.f_globals)) in _PACKAGES:
-                raise Untraceable(f"it uses {package}")
-        elif frame.f_code is _LOG:
+        if frame.f_code is _LOG:
             raise Untraceable("it logs a message")
+        if event == "call" and frame.f_back and id(frame.f_back.f_code) in self._users:
+            name = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}."
+            if name.startswith(_OUTWARD):
+                raise Untraceable(f"it calls {name[:-1]}()")
         super()._meet(frame, event)
 
 

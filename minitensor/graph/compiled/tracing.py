@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from minitensor.base import mode
 from minitensor.base.devices import CPU, META
+from minitensor.base.dtypes import get_default_dtype, set_default_dtype
 from minitensor.base.spec import Spec
 from minitensor.core import node as autograd
 from minitensor.core.generator import Generator
@@ -185,8 +186,15 @@ class _Attempt(Attempt):
         tracer, edges, geometry = self.tracer, [x._edge for x in inputs], list(map(_GEOMETRY, inputs))
         tracer.beginning = tracer.previous_call = since = mark()
         call = Copies(self._form, inputs, self._given.held)
-        with sources.following(StrictProfile(self.watch)):
-            result = self._function(*call.args, **call.kwargs)
+        before = mode.current(), get_default_dtype()
+        try:
+            with sources.following(StrictProfile(self.watch)):
+                result = self._function(*call.args, **call.kwargs)
+            if (mode.current(), get_default_dtype()) != before:
+                raise Untraceable("it leaves the grad mode, autocast or the default dtype changed", is_lasting=True)
+        finally:
+            if get_default_dtype() is not before[1]:
+                set_default_dtype(before[1])
         recorded = self._recorded_inputs(inputs, edges, geometry)
         known = self.watch.reached()
         described, form, writes = call.describe(result, known)

@@ -39,9 +39,10 @@ def _reordered(nodes: list[Node], loss: Node) -> list[Node] | None:
 def delay_losses(program: Program) -> Program:
     uses, nodes = uses_in(program), list(program.nodes)
     for loss in program.nodes:
-        if loss.op is not CROSS_ENTROPY or not can_bundle(loss) or len(readers := uses.readers[loss.outputs[1]]) != 1:
+        readers = uses.plain_readers(loss.outputs[1]) if loss.op is CROSS_ENTROPY and can_bundle(loss) else []
+        if len(readers) != 1:
             continue
-        gradient = program.nodes[readers[0]]
+        gradient = readers[0]
         if ops_in(gradient.op, gradient.attrs) == [CROSS_ENTROPY_GRAD] and can_bundle(gradient):
             span = slice(nodes.index(_first_to_wait(loss, uses)), nodes.index(gradient) + 1)
             nodes[span] = _reordered(nodes[span], loss) or nodes[span]
