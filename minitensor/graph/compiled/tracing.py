@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from minitensor.base import mode
 from minitensor.base.devices import CPU, META
-from minitensor.base.dtypes import get_default_dtype, set_default_dtype
+from minitensor.base.dtypes import get_default_dtype
 from minitensor.base.spec import Spec
 from minitensor.core import node as autograd
 from minitensor.core.generator import Generator
@@ -34,6 +34,7 @@ from minitensor.graph.snapshots import holds_traced
 from minitensor.graph.symbols import is_traced
 from minitensor.graph.tracer import Tracer
 from minitensor.module.module import Module
+from minitensor.ops.tensor.creation import set_default_dtype
 from minitensor.ops.tensor.joining import stack
 from minitensor.vm.executor import Call
 from minitensor.vm.fusion import Read
