@@ -1,6 +1,5 @@
 """The work around a model: loading data, stepping an optimizer, saving and loading. Each function returns the step."""
 
-import io
 import os
 
 import numpy as np
@@ -67,16 +66,16 @@ def _saver(framework, as_pytorchs):
 
 
 def save(framework, model, as_pytorchs, folder):
-    """To memory if there is no folder. Our `save` waits for the disk, so PyTorch's is made to as well."""
+    """Our `save` waits for the disk, so PyTorch's is made to as well."""
     state, write = _state(framework, model), _saver(framework, as_pytorchs)
 
-    def to_disk():
+    def step():
         write(state, path := os.path.join(folder, framework.api.__name__))
         if not framework.is_ours:
             with open(path, "rb") as written:
                 os.fsync(written.fileno())
 
-    return to_disk if folder else lambda: write(state, io.BytesIO())
+    return step
 
 
 def load(framework, model, as_pytorchs, folder):

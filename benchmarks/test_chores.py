@@ -37,7 +37,7 @@ def test_gradients(name, workload, model, compare):
 
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("form", ["safetensors", "PyTorch's"])
-@pytest.mark.parametrize("work", ["save to memory", "save", "load"])
+@pytest.mark.parametrize("work", ["save", "load"])
 def test_file(work, form, model, compare, tmp_path):
-    row, folder = {"Work": work, "Our form": form, "Tensors": model}, None if "memory" in work else str(tmp_path)
-    compare("A state dict", row, work.split()[0], model, form == "PyTorch's", folder)
+    row = {"Work": f"`{work}`", "Our form": form, "Tensors": model}
+    compare("A state dict", row, work, model, form == "PyTorch's", str(tmp_path))

@@ -43,7 +43,6 @@ TENSOR_DTYPES = DTYPES | {"C32": dtypes.complex32, "C128": dtypes.complex128, "F
 CODES = {dtype: code for code, dtype in TENSOR_DTYPES.items()}
 
 CHUNK_BYTES = 1 << 20  # still in the cache for its checksum, and all that a decompressing stream has to buffer
-ENDED = "it is truncated: it ended while it was being read"
 
 _LENGTH_BYTES = 8
 # The library puts the dtype first, so this order shows that no other tool has written the file since.
@@ -90,7 +89,7 @@ def fill(stream: BinaryIO, memory: memoryview) -> None:
     while memory:
         count = stream.readinto(memory)  # type: ignore[attr-defined]
         if not count:
-            raise Unreadable(ENDED)
+            raise Unreadable("it is truncated: it ended while it was being read")
         memory = memory[count:]
 
 

@@ -3,7 +3,6 @@
 import io
 import os
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import BinaryIO
 
@@ -16,11 +15,9 @@ from minitensor.serialization.header import CHUNK_BYTES
 from minitensor.vm.backing import FileBacking, FileChangedError, OpenFile
 from minitensor.vm.runtime import executor_for
 from minitensor.vm.transfer import write_bytes
-from minitensor_kernels.cpu import checksum, threads
+from minitensor_kernels.cpu import checksum, reading
 
 MapLocation = DeviceLike | Mapping[str, DeviceLike] | Callable[[Storage, str], Storage | None] | None
-
-_LEAST_SHARE, _MOST_READERS = 2 * CHUNK_BYTES, 8
 
 
 class Placement:
@@ -97,8 +94,13 @@ def fill(storage: Storage, offset: int, nbytes: int, stream: BinaryIO, crc32: in
     mode.side_effect()
     is_direct = storage.device is CPU and not executor_for(CPU).can_spill
     memory = memory_of(storage.vm) if is_direct else memoryview(bytearray(min(nbytes, CHUNK_BYTES)))
-    if is_direct and nbytes >= 2 * _LEAST_SHARE and type(stream) is io.BufferedReader and type(stream.raw) is io.FileIO:
-        return _fill_in_parts(memory[offset : offset + nbytes], stream, crc32)
+    is_file = is_direct and type(stream) is io.BufferedReader and type(stream.raw) is io.FileIO
+    while is_file and nbytes >= reading.STRETCH:
+        if (found := reading.read_stretch(stream.fileno(), stream.tell(), memory[offset:])) is None:
+            break  # the loop below goes on from here, and says what is wrong
+        crc32 = None if crc32 is None else checksum.joined(crc32, found, reading.STRETCH)
+        stream.seek(reading.STRETCH, io.SEEK_CUR)
+        offset, nbytes = offset + reading.STRETCH, nbytes - reading.STRETCH
     for start in range(offset, offset + nbytes, CHUNK_BYTES):
         chunk = memory[start if is_direct else 0 :][: min(CHUNK_BYTES, offset + nbytes - start)]
         header.fill(stream, chunk)
@@ -106,27 +108,4 @@ def fill(storage: Storage, offset: int, nbytes: int, stream: BinaryIO, crc32: in
             crc32 = checksum.crc32(chunk, crc32)
         if not is_direct:
             write_bytes(storage.vm, start, chunk)
-    return crc32
-
-
-def _fill_in_parts(memory: memoryview, file: BinaryIO, crc32: int | None) -> int | None:
-    """With a thread for each part, as one core has only a share of the memory's bandwidth."""
-    count, position = min(threads.pool().count, len(memory) // _LEAST_SHARE, _MOST_READERS), file.tell()
-    edges = [len(memory) * part // count for part in range(count + 1)]
-
-    def read(part: int) -> int:
-        start, end, found = edges[part], edges[part + 1], 0
-        while start < end:
-            chunk = memory[start : min(start + CHUNK_BYTES, end)]
-            if not (taken := os.preadv(file.fileno(), [chunk], position + start)):
-                raise Unreadable(header.ENDED)
-            start, found = start + taken, 0 if crc32 is None else checksum.crc32(chunk[:taken], found)
-        return found
-
-    with ThreadPoolExecutor(count) as helpers:
-        others = helpers.map(read, range(1, count))
-        checksums = [read(0), *others]
-    file.seek(position + len(memory))
-    for part, found in enumerate(checksums):
-        crc32 = None if crc32 is None else checksum.joined(crc32, found, edges[part + 1] - edges[part])
     return crc32

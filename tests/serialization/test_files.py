@@ -243,7 +243,7 @@ def test_a_bad_map_location_is_refused(map_location, error):
 @pytest.mark.parametrize("count", [1, 2, 5])
 def test_threads_read_and_check_a_large_tensor_in_parts(save, count, threads, tmp_path):
     threads(count)
-    saved, path = {"large": flow.arange(900_001), "after": flow.ones(3, dtype=flow.int8)}, tmp_path / "file"
+    saved, path = {"large": flow.arange(1_100_001), "after": flow.ones(3, dtype=flow.int8)}, tmp_path / "file"
     save(saved, path)
     assert all(map(flow.equal, flow.load(path).values(), saved.values()))
     with open(path, "rb+") as file:

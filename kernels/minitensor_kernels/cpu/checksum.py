@@ -7,7 +7,6 @@ where a later block lies, and there the two are added. The kernel folds all bloc
 import ctypes
 import functools
 import zlib
-from collections.abc import Callable
 
 from llvmlite import ir
 
@@ -17,7 +16,7 @@ from minitensor_kernels.cpu import compiler, target
 from minitensor_kernels.emit import Value
 
 _DIVISOR, _ONE, _ONES = 0xEDB88320, 1 << 31, 0xFFFFFFFF
-_BLOCK = 256  # bytes: enough vectors to hide the latency of a product
+BLOCK = 256  # bytes: enough vectors to hide the latency of a product
 _LEAST_FOLDED = 1 << 14
 
 
@@ -44,19 +43,19 @@ def joined(first: int, second: int, nbytes: int) -> int:
 
 def build_fold(lanes: int) -> ir.Module:
     module, intrinsic = ir.Module(), "llvm.x86.pclmulqdq" + (f".{64 * lanes}" if lanes > 2 else "")
-    kind, offsets = emit.ir_type("int64", lanes), range(0, _BLOCK, 8 * lanes)
+    kind, offsets = emit.ir_type("int64", lanes), range(0, BLOCK, 8 * lanes)
     multiply = ir.Function(module, ir.FunctionType(kind, [kind, kind, ir.IntType(8)]), intrinsic)
-    with emit.function(module, compiler.ENTRY, 4) as (code, (source, nbytes, start, folded)):
+    with emit.function(module, compiler.ENTRY, 4) as (code, (source, nbytes, before, folded)):
         # One for each half of 128 bits, shifted by the place that a product of reversed bits loses.
-        factors = ir.Constant(kind, [_power_of_x(8 * _BLOCK + half) << 1 for half in (32, -32)] * (lanes // 2))
+        factors = ir.Constant(kind, [_power_of_x(8 * BLOCK + half) << 1 for half in (32, -32)] * (lanes // 2))
 
         def moved_on(x: Value) -> Value:
             low, high = (code.builder.call(multiply, [x.ir, factors, ir.IntType(8)(halves)]) for halves in (0, 0x11))
             return x.like(low) ^ x.like(high)
 
         sums = [code.variable(code.load(source + offset, "int64", lanes)) for offset in offsets]
-        sums[0].value ^= emit.select(code.lane_numbers(lanes) == 0, start, 0)
-        with code.loop(source + _BLOCK, source + nbytes, _BLOCK) as block:
+        sums[0].value ^= emit.select(code.lane_numbers(lanes) == 0, before ^ _ONES, 0)
+        with code.loop(source + BLOCK, source + nbytes, BLOCK) as block:
             for total, offset in zip(sums, offsets, strict=True):
                 total.value = moved_on(total.value) ^ code.load(block + offset, "int64", lanes)
         for total, offset in zip(sums, offsets, strict=True):
@@ -65,20 +64,26 @@ def build_fold(lanes: int) -> ir.Module:
 
 
 @functools.cache
-def _folder() -> Callable[..., None] | None:
+def folding_kernel() -> Kernel | None:
+    """`kernel(source, nbytes, the CRC before them, folded)` takes whole blocks, and leaves one for `finished`."""
     processor = target.host()
     if "+pclmul" not in (features := processor.features.split(",")):
         return None
-    lanes = processor.vector_bytes // 8 if "+vpclmulqdq" in features else 2
-    address = compiler.address_of(Kernel("cpu.checksum", "build_fold", (lanes,)))
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)(address)
+    return Kernel("cpu.checksum", "build_fold", (processor.vector_bytes // 8 if "+vpclmulqdq" in features else 2,))
+
+
+def finished(folded: bytes) -> int:
+    return zlib.crc32(folded, _ONES)
+
+
+_Fold = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 
 
 def crc32(data: bytes | memoryview, value: int = 0) -> int:
     """As `zlib.crc32`."""
-    if len(data) < _LEAST_FOLDED or (fold := _folder()) is None:
+    if len(data) < _LEAST_FOLDED or (kernel := folding_kernel()) is None:
         return zlib.crc32(data, value)
     held = bytes(data) if isinstance(data, bytes) or data.readonly else ctypes.byref(ctypes.c_char.from_buffer(data))
-    nbytes, folded = len(data) // _BLOCK * _BLOCK, (ctypes.c_char * _BLOCK)()
-    fold(held, nbytes, value ^ _ONES, folded)
-    return zlib.crc32(data[nbytes:], zlib.crc32(folded, _ONES))
+    nbytes, folded = len(data) // BLOCK * BLOCK, ctypes.create_string_buffer(BLOCK)
+    _Fold(compiler.address_of(kernel))(held, nbytes, value, folded)
+    return zlib.crc32(data[nbytes:], finished(folded.raw))
