@@ -7,7 +7,6 @@ import warnings
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from minitensor.amp.casting import Caster
@@ -25,7 +24,7 @@ from minitensor.graph.tracer import TraceError
 from minitensor.module.module import Module
 
 _PATIENCE = 32  # times as many calls pass before each new attempt at what could not be traced
-_MOST_PINNED = 64
+_MOST_PINNED, _MOST_SECOND_TRIES = 64, 16
 _LEAST_OPS = 3  # in a module that is compiled by itself
 
 _WHOLE, _IN_PARTS = object(), object()  # the ways to run eagerly
@@ -94,7 +93,17 @@ class InParts(mode.Interceptor):
 def call_uncompiled(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if type(mode.current().interceptor) is not InParts:
         return function(*args, **kwargs)
-    return mode.call_using(partial(function, *args, **kwargs), interceptor=mode.EAGER)
+    return _call_under(mode.EAGER, function, args, kwargs)
+
+
+def _call_under(interceptor: mode.Interceptor, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """The function's own changes to the mode stay."""
+    before = mode.current().interceptor
+    try:
+        mode.change(interceptor=interceptor)
+        return function(*args, **kwargs)
+    finally:
+        mode.change(interceptor=before)
 
 
 @dataclass
@@ -114,6 +123,7 @@ class Compiled:
         self._attributes = vars(owner) if isinstance(owner, Module) else {}
         self.plans, self._shared = Plans(), Shared()
         self._refusals: dict[Hashable, _Refusal] = {}
+        self._second_tries = 0
         self._pinned: dict[int, object] = {}  # arguments that the function can also reach by itself, so no copy will do
 
     def call(self, session: Session, eager: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -140,10 +150,10 @@ class Compiled:
             except Declined:
                 pass
         if way is _IN_PARTS:
-            return mode.call_using(partial(eager, *args, **kwargs), interceptor=InParts(session))
+            return _call_under(InParts(session), eager, args, kwargs)
         result = call_uncompiled(eager, args, kwargs)
-        if refusal:
-            self._try_again(session, kind, args, kwargs)
+        if refusal and kind not in self._refusals:
+            self._try_again(session, kind, refusal, args, kwargs)
         return result
 
     def _choose(
@@ -191,13 +201,16 @@ class Compiled:
             return _IN_PARTS
         return _WHOLE
 
-    def _try_again(self, session: Session, kind: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _try_again(self, session: Session, kind: Hashable, refusal: Untraceable, args: Any, kwargs: Any) -> None:
         """The eager call may have done what only a first one does. It has not raised, so the error was the trace's."""
-        if kind not in self._refusals:
-            try:
-                self._choose(session, kind, args, kwargs, insists=True)
-            except Untraceable as refusal:
-                self._give_up(session, kind, refusal)
+        self._second_tries += 1
+        if self._second_tries > _MOST_SECOND_TRIES:
+            return self._give_up(session, kind, refusal)
+        try:
+            self._choose(session, kind, args, kwargs, insists=True)
+        except Untraceable as again:
+            self._give_up(session, kind, again)
+        return None
 
     def _give_up(self, session: Session, kind: Hashable, refusal: Untraceable) -> None:
         session.report(refusal)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import repeat
 from typing import Any
 
 from minitensor.base import mode
@@ -66,19 +67,19 @@ class Plan:
 
     def _fresh_folded(self, variables: list[VmStorage]) -> list[VmStorage]:
         marks = exchange.change_marks(self._folded_from), Environment.now()
-        storages = [x.storage for x in self._folded]
+        storages: list[Any] = [x.storage for x in self._folded]
         if marks != self._folded_at or None in storages:
-            storages = self._let_go_of_folded()
-            for folded, vm in zip(self._folded, self._prologue(variables.copy(), {}), strict=True):
-                folded.storage = storage = Storage(vm)
-                storages.append(storage)
+            storages.clear()
+            self._hold_folded(repeat(None))
+            storages += map(Storage, self._prologue(variables.copy(), {}))
+            self._hold_folded(storages)
             self._folded_at = marks
-        return [storage.vm for storage in storages]  # type: ignore[union-attr]
+        return [storage.vm for storage in storages]
 
-    def _let_go_of_folded(self) -> list[Any]:
-        for folded in self._folded:
-            folded.storage = None
-        return []
+    def _hold_folded(self, storages: Iterable[Storage | None]) -> None:
+        """Other plans that fold alike share them."""
+        for folded, storage in zip(self._folded, storages, strict=False):
+            folded.storage = storage
 
     def __call__(self, given: Pieces) -> Any:
         trace, inputs, now = self._trace, given.tensors, mode.current()
@@ -121,7 +122,8 @@ class Plan:
         variables, runner = [storage.vm for storage in storages], self._runner
         given = [*(x._storage.vm for x in inputs), *variables, *tables_for(self.program.numbers, draws)]
         if self._folded and is_under_budget(runner.devices):
-            runner, _ = self._unfolded, self._let_go_of_folded()
+            self._hold_folded(repeat(None))
+            runner = self._unfolded
         elif self._folded:
             given += self._fresh_folded(variables)
         return runner(given, offsets_of(inputs))

@@ -15,6 +15,7 @@ from minitensor.graph.passes.epilogues import fuse_into_products, fuse_statistic
 from minitensor.graph.passes.in_place import undo_writes_in_place
 from minitensor.graph.passes.joined_views import join_views
 from minitensor.graph.passes.late_losses import delay_losses
+from minitensor.graph.passes.linear_losses import fuse_linear_losses
 from minitensor.graph.passes.merging import merge_into_kernels
 from minitensor.graph.passes.pointwise_fusion import fuse_pointwise
 from minitensor.graph.passes.strides import choose_strides
@@ -29,7 +30,14 @@ def pipeline(fuses: bool, folds: bool = True) -> list[Pass]:
     if not fuses:
         return [*tidying, fold_constants, update_early]
     folding = [fold_batch_norm, drop_dead_code, fold_constants] if folds else []
-    saving = [cast_before_cutting, recompute_what_is_cheap, drop_dead_code, join_views]
+    saving = [
+        fuse_linear_losses,
+        drop_dead_code,
+        cast_before_cutting,
+        recompute_what_is_cheap,
+        drop_dead_code,
+        join_views,
+    ]
     fusing = [fuse_statistics, fuse_into_products, choose_strides, drop_widening, fuse_pointwise]
     merging = [split_batch_norm, drop_dead_code, delay_losses, merge_into_kernels]
     return [*tidying, *folding, *saving, *fusing, *merging, update_early]
