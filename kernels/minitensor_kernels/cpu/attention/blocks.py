@@ -6,21 +6,31 @@ A word is a float32, or else a pair of bfloat16 that are neighbours along the de
 
 import contextlib
 import math
+from collections.abc import Iterator
 
 from llvmlite import ir
 
 from minitensor_kernels import emit
 from minitensor_kernels.cpu import pair_product, target
 from minitensor_kernels.cpu.compiler import ENTRY
+from minitensor_kernels.cpu.vectors import VectorCode
 from minitensor_kernels.dtypes import ITEMSIZE
 from minitensor_kernels.emit import Code, Value
 
 WORD = 4
+_ROWS_AHEAD = 24
 _HEIGHTS = 6, 4, 2  # of the tiles of a product that are held in registers
 
 
 def lanes() -> int:
     return target.host().vector_bytes // WORD
+
+
+@contextlib.contextmanager
+def _move(module: ir.Module) -> Iterator[tuple[Code, list[Value]]]:
+    with emit.function(module, ENTRY, 7) as (plain, parameters):
+        code = VectorCode(plain.builder)
+        yield code, [Value(code, x.ir, x.dtype) for x in parameters]
 
 
 def _places(row: Value, column: Value, step: Value, dtype: str, is_consecutive: bool, count: int) -> Value:
@@ -33,7 +43,7 @@ def build_fetch(dtype: str, is_consecutive: bool, pairing: str | None) -> ir.Mod
     `pairing` is "along" a row or "down" a column. Without one, the block is float32, and a bool is 0 or -inf.
     """
     module, count = ir.Module(), lanes() * (2 if pairing == "along" else 1)
-    with emit.function(module, ENTRY, 7) as (code, (block, pitch, source, row_step, column_step, rows, columns)):
+    with _move(module) as (code, (block, pitch, source, row_step, column_step, rows, columns)):
 
         def read(row: Value, column: Value, mask: Value | None) -> Value:
             places = _places(source + row * row_step, column, column_step, dtype, is_consecutive, count)
@@ -41,6 +51,8 @@ def build_fetch(dtype: str, is_consecutive: bool, pairing: str | None) -> ir.Mod
 
         def fetch_vector(column: Value, mask: Value | None) -> None:
             x = read(row, column, mask)
+            if is_consecutive:  # a processor does not foresee rows that lie far apart
+                code.prefetch(source + (row + _ROWS_AHEAD) * row_step + column * ITEMSIZE[dtype])
             if pairing == "along":
                 code.store(block + row * pitch + column * ITEMSIZE[dtype], x)
             elif pairing == "down":
@@ -59,7 +71,7 @@ def build_fetch(dtype: str, is_consecutive: bool, pairing: str | None) -> ir.Mod
 def build_store(dtype: str, is_consecutive: bool) -> ir.Module:
     """store(block, pitch, destination, row_step, column_step, rows, columns), from float32."""
     module = ir.Module()
-    with emit.function(module, ENTRY, 7) as (code, (block, pitch, destination, row_step, column_step, rows, columns)):
+    with _move(module) as (code, (block, pitch, destination, row_step, column_step, rows, columns)):
 
         def store_vector(column: Value, mask: Value | None) -> None:
             places = _places(destination + row * row_step, column, column_step, dtype, is_consecutive, lanes())

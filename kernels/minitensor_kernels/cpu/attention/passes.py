@@ -11,6 +11,7 @@ from minitensor_kernels.cpu.attention.arguments import Block, Matrix, Reader
 from minitensor_kernels.cpu.attention.blocks import lanes
 from minitensor_kernels.cpu.attention.scores import PANEL, Form, Scores, Tile, padded
 from minitensor_kernels.cpu.compiler import ENTRY
+from minitensor_kernels.cpu.vectors import at_most
 from minitensor_kernels.emit import Code, Value
 
 TERMS = 3  # rows of numbers that a panel keeps for its queries
@@ -222,7 +223,8 @@ class _Backward:
         with code.loop(0, tile.keys, 2) as top:
             dproducts = []
             for row in (top, top + 1):
-                weight = softmax.decay(scores.scratch.scores.read(row, column) - peak - rest)
+                # Few queries' products were summed in another order, so a huge one may now be far above its peak.
+                weight = softmax.decay(at_most(scores.scratch.scores.read(row, column) - peak, 0) - rest)
                 dropped = scores.dropper(tile, row, column, places)
                 dscore = weight * (dropped(own.dscores.read(row, column)) - level)
                 dproducts.append(dscore * scores.scale)

@@ -4,10 +4,11 @@ import math
 
 from minitensor_kernels import emit
 from minitensor_kernels.attention import NEGLIGIBLE
+from minitensor_kernels.cpu import vectors
 from minitensor_kernels.emit import Value
 
-# (2^x - 1) / x from -1/2 to 1/2, fitted so that 2^x is within 1e-7 of itself.
-_SERIES = 0.693146978, 0.240222421, 0.0555073374, 0.00967151266, 0.00132647269
+# 2^x from -1/2 to 1/2, fitted to within 1e-7 of itself.
+_SERIES = 1, 0.693146978, 0.240222421, 0.0555073374, 0.00967151266, 0.00132647269
 
 
 def as_float(word: Value) -> Value:
@@ -16,15 +17,12 @@ def as_float(word: Value) -> Value:
 
 
 def decay(x: Value) -> Value:
-    """exp(x) for x <= 0."""
-    code, log2_e = x.code, x.code.value(math.log2(math.e), "float32")
-    # Adding this constant rounds to an integer, and leaves that in the low bits as a biased exponent.
-    rounder = code.value(1.5 * 2**23 + 127, "float32")
-    shifted = code.intrinsic("fmuladd", x, log2_e, rounder)
-    rest, power = code.intrinsic("fmuladd", x, log2_e, rounder - shifted), code.value(_SERIES[-1], "float32")
-    for coefficient in reversed((1, *_SERIES[:-1])):
-        power = code.intrinsic("fmuladd", power, rest, code.value(coefficient, "float32"))
-    return emit.select(x < NEGLIGIBLE["float32"], 0, power * (shifted.bits("int32") << 23).bits("float32"))
+    """exp(x) for x <= 0, with an error that is small beside 1. So it is shorter than a map's, and never subnormal."""
+    rounder, log2_e = vectors.rounder("float32") + vectors.BIAS["float32"], math.log2(math.e)
+    shifted = vectors.fma(x, log2_e, rounder)
+    fraction = vectors.polynomial(vectors.fma(x, log2_e, rounder - shifted), _SERIES)
+    power = (shifted.bits("int32") << vectors.FRACTION_BITS["float32"]).bits("float32")
+    return emit.select(x < NEGLIGIBLE["float32"], 0, fraction * power)
 
 
 def scored(product: Value, scale: Value, bias: Value | None) -> Value:
