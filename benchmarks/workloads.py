@@ -327,20 +327,6 @@ def convolution(framework, which, batch, side, channels, filters, size, stride, 
     return step
 
 
-def attention(framework, *shape):
-    """Causal, forward and backward."""
-    api, inputs, dy = (
-        framework.api,
-        [framework.random(*shape).requires_grad_() for _ in "qkv"],
-        framework.random(*shape),
-    )
-
-    def step():
-        api.autograd.grad(api.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True), inputs, dy)
-
-    return step
-
-
 def small_op(framework, statement):
     names = {"flow": framework.api, "a": framework.random(4, 4), "b": framework.random(4, 4)}
     names["leaf"] = framework.random(4, 4).requires_grad_()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import minitensor as flow
 from benchmarks.gpu import launches, timing
 from benchmarks.gpu.peer import ATTENTION_BACKENDS, Peer
-from benchmarks.targets import at_least
+from benchmarks.targets import at_least, at_most
 
 # Of the results' norm: both sides round each result once, and attention also rounds its weights.
 _TOLERANCES = {"float64": 1e-6, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.5e-2}
@@ -17,6 +17,8 @@ _TOLERANCES = {"float64": 1e-6, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.
 # Rows, inputs and outputs. The last is the head's again, with the vocabulary padded as a user of PyTorch would pad it.
 GPT2_LINEARS = [(16384, 768, 2304), (16384, 768, 768), (16384, 768, 3072), (16384, 3072, 768), (1024, 768, 50257)]
 GPT2_LINEARS += [(1024, 768, 50304)]
+# The batch, the heads of the query and of the keys, the keys, and their width.
+DECODING_SHAPES = [(1, 9, 3, 512, 64), (1, 32, 8, 4096, 128), (1, 32, 8, 32768, 128), (32, 32, 8, 2048, 128)]
 ROLES = {
     "forward": lambda api, x, weight, dy: api.nn.functional.linear(x, weight),
     "input gradient": lambda api, x, weight, dy: dy @ weight,
@@ -163,6 +165,45 @@ def attention(trial, peer, dropout):
         has_target = passes != "forward" and not dropout
         row |= {"Its fastest": times.form, "Ratio": at_least(ratio, 0.9) if has_target else f"{ratio:.2f}x"}
         yield f"Causal attention, bfloat16, {list(shape)}, us (0.9x)", row | times.cells
+
+
+@_case
+def one_query(trial, peer):
+    def attend(api, q, k, v):
+        return api.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+
+    for batch, heads, key_heads, keys, width in trial.size(DECODING_SHAPES, [(1, 4, 2, 64, 64)]):
+        cache = batch, key_heads, keys, width
+        sets = _inputs(trial, "bfloat16", (batch, heads, 1, width), cache, cache)
+        times = _compare(trial, peer, attend, sets, forms=ATTENTION_BACKENDS)
+        row = {"Heads": heads, "Keys and values": list(cache), "minitensor": round(times.ours * 1e6, 1)}
+        row |= {"Our GB/s": round(4e-9 * math.prod(cache) / times.ours), "PyTorch": round(times.theirs * 1e6, 1)}
+        row |= {"Its fastest": times.form, "Ratio": at_least(times.theirs / times.ours, 1)}
+        yield "One query's attention, bfloat16, us (1.0x)", row | times.cells
+
+
+def _head_loss(api, x, weight, labels, *, fuses=True):
+    """PyTorch's fused call, given no options, is its two ops one after the other."""
+    functional = api.nn.functional
+    with api.enable_grad():
+        if fuses:
+            loss = functional.linear_cross_entropy(x, weight, labels)
+        else:
+            loss = functional.cross_entropy(functional.linear(x, weight), labels)
+    return loss.detach(), *api.autograd.grad(loss, (x, weight))
+
+
+@_case
+def fused_loss(trial, peer):
+    for tokens, width, classes in trial.size([(2048, 768, 50_000), (16384, 768, 50_257)], [(400, 64, 1400)]):
+        (x, weight), *_ = _inputs(trial, "bfloat16", (tokens, width), (classes, width))
+        inputs = [x.requires_grad_(), (weight / 50).requires_grad_(), flow.randint(classes, (tokens,), device="cuda")]
+        unfused = timing.captured(functools.partial(_head_loss, flow, *inputs, fuses=False))
+        times = _compare(trial, peer, _head_loss, [inputs], unfused)
+        row = {"Tokens": tokens, "Classes": classes, "Fused": round(times.ours * 1e6)}
+        row |= {"Unfused": round(times.others[0] * 1e6), "PyTorch": round(times.theirs * 1e6)}
+        row |= {"Ratio": at_most(times.ours / times.others[0], 1.15)}
+        yield "The fused loss, forward and backward, bfloat16, us (1.15x of unfused)", row | times.cells
 
 
 @_case
