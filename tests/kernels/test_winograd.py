@@ -29,18 +29,18 @@ def always(monkeypatch):
     prepared.clear()
 
 
-def errors(images, channels, filters, sides, padding, layout=contiguous):
+def errors(images, channels, filters, sides, padding, layout=contiguous, dilation=ONE):
     """Of the result and of each gradient, against float64."""
     random = np.random.default_rng(0)
     shapes = (images, channels, *sides), (filters, channels, 3, 3), (filters,)
     arrays = [random.standard_normal(shape, np.float32) for shape in shapes]
     arrays[0] = arrays[0].clip(0)  # as after a ReLU, whose mean the transforms must cancel
     inputs = [layout(array).detach().requires_grad_() for array in arrays]
-    y = flow.conv2d(*inputs, padding=padding)
+    y = flow.conv2d(*inputs, padding=padding, dilation=dilation)
     dy = random.standard_normal(y.shape, np.float32)
     x, weight, bias = (array.astype(np.float64) for array in arrays)
-    exact = references.conv2d(x, weight, bias, ONE, padding)
-    exact = exact, *references.conv2d_grads(dy.astype(np.float64), x, weight, ONE, padding, ONE, 1)
+    exact = references.conv2d(x, weight, bias, ONE, padding, dilation)
+    exact = exact, *references.conv2d_grads(dy.astype(np.float64), x, weight, ONE, padding, dilation, 1)
     found = y, *gradients([y], inputs, [layout(dy)])
     return [abs(to_array(ours) - truth).max() / abs(truth).max() for ours, truth in zip(found, exact, strict=True)]
 
@@ -57,6 +57,14 @@ def test_any_image_padding_and_layout(always):
         assert max(errors(images, channels, filters, size, padding, layout)) < MOST_ERROR
 
     check()
+
+
+@pytest.mark.parametrize(
+    ("sides", "padding", "dilation"),
+    [((13, 18), (2, 2), (2, 2)), ((11, 14), (0, 5), (1, 3)), ((2, 9), (4, 1), (4, 2))],
+)
+def test_a_dilated_window(sides, padding, dilation, always):
+    assert max(errors(2, 16, 48, sides, padding, dilation=dilation)) < MOST_ERROR
 
 
 @pytest.mark.parametrize(

@@ -178,7 +178,8 @@ def add_weight_grad(plan: StagedPlan, dweight: Buffer, dy: Buffer, x: Buffer, wi
     a = Matrices(dy.address, filters * item, item, dy.shape[1] * item)
     b = Matrices(x.address, x.shape[1] // groups * item, x.byte_strides[0], item)
     if window == (Axis(1), Axis(1)) and x.byte_strides[3] == x.shape[1] * item:
-        matmul.add_product(plan, out, x.dtype, a, b._replace(row_step=x.byte_strides[3]), pixels)
+        add = small_products.add_deep_product if small_products.suit_deep(out, pixels) else matmul.add_product
+        add(plan, out, x.dtype, a, b._replace(row_step=x.byte_strides[3]), pixels)
     else:
         down, along = (
             sweep._replace(taps=axis.size) for sweep, axis in zip(_sweeps(window, dy, x, dweight), window, strict=True)

@@ -18,11 +18,6 @@ _LEAST_SPLIT_DEPTH, _MOST_SPLITS = 2 * _DEPTH_BLOCK, 32
 _MANY, _SHORT_DEPTH = 16, 16
 
 
-def _add_parts(plan: StagedPlan, out: Buffer, partial: Buffer, bias: Buffer | None, epilogue: Epilogue) -> None:
-    (total,) = plan.reduce("add", [partial], [0])
-    plan.map({out: epilogue.applied_to(total + bias if bias else total, out.dtype)})
-
-
 def add_product(
     plan: StagedPlan,
     out: Buffer,
@@ -38,11 +33,6 @@ def add_product(
     batches, rows, columns = out.shape
     if not windows and small_products.suit(out, factors, depth):
         small_products.add_product(plan, out, factors, a, b, depth, bias, epilogue)
-        return
-    if not windows and small_products.suit_deep(out, factors, b, depth):
-        _add_parts(
-            plan, out, small_products.add_deep_product(plan, factors, out.shape[1:], a, b, depth), bias, epilogue
-        )
         return
     wanted = min(depth // _LEAST_SPLIT_DEPTH, _SPLIT_RESULT_ELEMENTS // out.numel, _MOST_SPLITS)
     split_depth = max(layout.ceil_div(depth, 1 << max(wanted.bit_length() - 1, 0)), 1)
@@ -60,7 +50,8 @@ def add_product(
     )
     blocking.add_blocked_stage(plan, Kernel("cpu.loops.matmul", "build", (windows is not None,)), product)
     if splits > 1:
-        _add_parts(plan, out.unsqueeze(0), partial.reshape(splits, *out.shape), None, epilogue)
+        (total,) = plan.reduce("add", [partial.reshape(splits, *out.shape)], [0])
+        plan.map({out.unsqueeze(0): epilogue.for_view(out).applied_to(total, out.dtype)})
     elif not is_final:
         plan.map({out: epilogue.applied_to(partial, out.dtype)})
 

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from minitensor_kernels import pooling
+from minitensor_kernels import layout, pooling
 from minitensor_kernels.cache import Kernel
-from minitensor_kernels.cpu import image_sums, target, vectors
+from minitensor_kernels.cpu import target, vectors
 from minitensor_kernels.cpu.pooling_kernels import STRETCH
 from minitensor_kernels.cpu.stage import StagedPlan
 from minitensor_kernels.dtypes import ITEMSIZE, is_float, is_half, widened
@@ -77,8 +77,10 @@ def try_global_average(
         return False
     count = math.prod(x.shape[2:])
     if kind == "average":
-        sums = image_sums.add_sums(plan, x).to(plan.accumulator(x.dtype))
-        plan.reduce_and_map("add", [sums], [2], lambda total: {y: total / count})
+        x = x if layout.is_dense(x.shape, x.strides, CHANNELS_LAST) else plan.dense(x)
+        pixels = x.restride([*x.shape[:2], count], [*x.strides[:2], x.strides[3] if x.shape[3] > 1 else x.strides[2]])
+        (total,) = plan.sum_pixels(lambda x: [x.to(plan.accumulator(x.dtype))], pixels)
+        plan.map({y: total.unsqueeze(3) / count})
     else:
         plan.map({x: plan.compute((y / count).to(x.dtype), y.shape)})
     return True

@@ -70,25 +70,23 @@ def suit(out: Buffer, factors: str, depth: int) -> bool:
     return is_small and out.numel >= _LEAST_RESULTS and item == 4
 
 
-def suit_deep(out: Buffer, factors: str, b: Matrices, depth: int) -> bool:
+def suit_deep(out: Buffer, depth: int) -> bool:
     """Whether the result is small enough for `add_deep_product`."""
-    is_small = out.shape[0] == 1 and out.numel * 4 <= _SMALL_BYTES
-    return is_small and depth >= 8 * _LEAST_SPLIT_DEPTH and b.column_step == ITEMSIZE[factors] == 4
+    is_small = out.shape[0] == 1 and out.dtype == "float32" and out.numel * out.itemsize <= _SMALL_BYTES
+    return is_small and depth >= 8 * _LEAST_SPLIT_DEPTH
 
 
-def add_deep_product(
-    plan: StagedPlan, factors: str, shape: tuple[int, ...], a: Matrices, b: Matrices, depth: int
-) -> Buffer:
-    """The depth is split into a batch of products, and what is left over is one more. Gives them all, to be added."""
+def add_deep_product(plan: StagedPlan, out: Buffer, factors: str, a: Matrices, b: Matrices, depth: int) -> None:
+    """The depth is split into a batch of products, and what is left over is one more. The rows of b are consecutive."""
     splits = min(1 << (depth // _LEAST_SPLIT_DEPTH).bit_length() - 1, _MOST_SPLITS)
     length, rest = divmod(depth, splits)
-    partial = plan.temporary("float32", [splits + bool(rest), *shape])
+    partial = plan.temporary(out.dtype, [splits + bool(rest), *out.shape[1:]])
     a, b = a._replace(batch_step=length * a.column_step), b._replace(batch_step=length * b.row_step)
     add_product(plan, partial.slice(0, 0, splits), factors, a, b, length, depth_block=_STRIDED_DEPTH_BLOCK)
     if rest:
         a, b = (x._replace(address=x.address + splits * x.batch_step) for x in (a, b))
         add_product(plan, partial.slice(0, splits, 1), factors, a, b, rest)
-    return partial
+    plan.map({out: plan.reduce("add", [partial], [0])[0]})
 
 
 def multiplier(plan: StagedPlan, b: Buffer, rows: int) -> Multiplier:

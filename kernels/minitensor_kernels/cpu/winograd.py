@@ -5,6 +5,7 @@ products back. It takes some tiles at a time, so that the planes stay in the las
 The planes are float32. The transforms read and write half-precision images as they are.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -63,11 +64,27 @@ def _is_less_work(y: Buffer, channels: int) -> bool:
     return PLANES * (tiles * channels * filters + transforms) < direct
 
 
+def _phases(y: Buffer, x: Buffer, window: Window) -> Iterator[tuple[Buffer, Buffer, tuple[int, int]]]:
+    """A dilated window is a plain one over every so many pixels. Gives those of y and x, and x's first corner."""
+    for firsts in itertools.product(
+        *(range(min(axis.dilation, side)) for axis, side in zip(window, y.shape[2:], strict=True))
+    ):
+        outputs, inputs, corner = y, x, []
+        for dim, first, (_, _, padding, gap) in zip((2, 3), firsts, window, strict=True):
+            start, phase = divmod(first - padding, gap)
+            outputs = outputs.slice(dim, first, layout.ceil_div(y.shape[dim] - first, gap), gap)
+            inputs = inputs.slice(dim, phase, max(layout.ceil_div(x.shape[dim] - phase, gap), 0), gap)
+            corner.append(start)
+        yield outputs, inputs, (corner[0], corner[1])
+
+
 def pays(y: Buffer, x: Buffer, window: Window, groups: int) -> bool:
     """Whether to take this way from x to y. Only shapes decide, as it changes the rounding."""
-    is_plain = groups == 1 and all((axis.size, axis.stride, axis.dilation) == (TAPS, 1, 1) for axis in window)
+    is_plain = groups == 1 and all((axis.size, axis.stride) == (TAPS, 1) for axis in window)
     fills_vectors = all(image.numel and image.shape[1] % LANES == 0 for image in (x, y))
-    return is_plain and fills_vectors and widened(x.dtype) == "float32" and _is_less_work(y, x.shape[1])
+    if not (is_plain and fills_vectors and widened(x.dtype) == "float32"):
+        return False
+    return _is_less_work(next(_phases(y, x, window))[0], x.shape[1])
 
 
 def _tiles(
@@ -138,7 +155,7 @@ def _convolve(
     x: Buffer,
     weight: Buffer,
     bias: Buffer | None,
-    corner: tuple[int, int],
+    window: Window,
     epilogue: Epilogue,
     taps: Matrix,
 ) -> None:
@@ -148,25 +165,25 @@ def _convolve(
         weight = plan.dense(weight)
     spread = Kernel("cpu.winograd_transforms", "build_spread_filters", (taps,))
     collect = _collect(OUTPUT, y.dtype, bias, epilogue)
-    for grid in _Grid.over(y).parts():
-        with plan.scope():
-            result = _tiles(y, grid, outside=bias, residual=epilogue.residual)
-            _add_filtering(plan, y, result, _spread(plan, INPUT, x, grid, corner), weight, spread, collect)
+    for outputs, inputs, corner in _phases(y, x, window):
+        for grid in _Grid.over(outputs).parts():
+            with plan.scope():
+                result = _tiles(outputs, grid, outside=bias, residual=epilogue.for_view(outputs, of=y).residual)
+                _add_filtering(plan, y, result, _spread(plan, INPUT, inputs, grid, corner), weight, spread, collect)
 
 
 def add_forward(
     plan: StagedPlan, y: Buffer, x: Buffer, weight: Buffer, bias: Buffer | None, window: Window, epilogue: Epilogue
 ) -> None:
-    corner = -window[0].padding, -window[1].padding
-    _convolve(plan, y, x, weight.permute(1, 0, 2, 3), bias and plan.dense(bias), corner, epilogue, FILTER)
+    _convolve(plan, y, x, weight.permute(1, 0, 2, 3), bias and plan.dense(bias), window, epilogue, FILTER)
 
 
 def add_input_grad(
     plan: StagedPlan, dx: Buffer, dy: Buffer, weight: Buffer, window: Window, epilogue: Epilogue
 ) -> None:
     """A convolution of dy with the taps reversed."""
-    corner = window[0].padding - (TAPS - 1), window[1].padding - (TAPS - 1)
-    _convolve(plan, dx, dy, weight, None, corner, epilogue, tuple(row[::-1] for row in FILTER))
+    down, along = (axis._replace(padding=axis.span - 1 - axis.padding) for axis in window)
+    _convolve(plan, dx, dy, weight, None, (down, along), epilogue, tuple(row[::-1] for row in FILTER))
 
 
 def _filter_runs(filters: int, channels: int) -> list[tuple[int, int]]:
@@ -185,12 +202,13 @@ def _collect_filters(plan: StagedPlan, dweight: Buffer, outputs: Buffer, inputs:
 def add_weight_grad(plan: StagedPlan, dweight: Buffer, dy: Buffer, x: Buffer, window: Window) -> None:
     """The forward pass in reverse, with the tiles as the depth of the products."""
     dy, x = plan.dense(dy, CHANNELS_LAST), plan.dense(x, CHANNELS_LAST)
-    total, corner = plan.temporary("float32", dweight.shape, CHANNELS_LAST), (-window[0].padding, -window[1].padding)
-    for grid in _Grid.over(dy).parts():
+    total = plan.temporary("float32", dweight.shape, CHANNELS_LAST)
+    pieces = [(*phase, grid) for phase in _phases(dy, x, window) for grid in _Grid.over(phase[0]).parts()]
+    for at, (gradients, image, corner, grid) in enumerate(pieces):
         with plan.scope():
-            inputs = _spread(plan, INPUT, x, grid, corner)
+            inputs = _spread(plan, INPUT, image, grid, corner)
             for run in _filter_runs(dy.shape[1], x.shape[1]):
                 with plan.scope():
-                    outputs, part = _spread(plan, OUTPUT, dy.slice(1, *run), grid), total.slice(0, *run)
-                    _collect_filters(plan, part, outputs, inputs, Epilogue(part) if grid.tiles.start else PLAIN)
+                    outputs, part = _spread(plan, OUTPUT, gradients.slice(1, *run), grid), total.slice(0, *run)
+                    _collect_filters(plan, part, outputs, inputs, Epilogue(part) if at else PLAIN)
     plan.map({dweight: total})

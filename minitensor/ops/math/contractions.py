@@ -3,9 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from minitensor.base import mode
 from minitensor.base.dtypes import dtype, promote_types, widened
+from minitensor.base.remembering import remembered
 from minitensor.base.spec import Spec, dimension, dimensions, integer, result_dtype
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
@@ -32,10 +34,14 @@ ADD_PRODUCT = pointwise(
 MV = replace(MATMUL, name="mv", amp="keep")  # autocast lowers it on CUDA alone
 
 
+def _check_rank(op: str, name: str, x: Spec, ndim: int) -> None:
+    if len(x.shape) != ndim:
+        raise RuntimeError(f"{op}: {name} must be {ndim}-d, not of shape {list(x.shape)}")
+
+
 def _check_ranks(op: str, **operands: tuple[Tensor, int]) -> None:
     for name, (x, ndim) in operands.items():
-        if require_tensor(op, x, name).ndim != ndim:
-            raise RuntimeError(f"{op}: {name} must be {ndim}-d, not of shape {list(x.shape)}")
+        _check_rank(op, name, require_tensor(op, x, name), ndim)
 
 
 def _lowered_on_cuda(op: str, *operands: Tensor) -> list[Tensor]:
@@ -45,28 +51,39 @@ def _lowered_on_cuda(op: str, *operands: Tensor) -> list[Tensor]:
 
 def _unrounded(a: Tensor, b: Tensor) -> Tensor:
     """In float32 for half precision, where a product may overflow that `alpha` would have brought into range."""
+    op = MATMUL if widened(a.dtype) is a.dtype else UNROUNDED_MATMUL
+    if mode.current().autocast is None:
+        return apply(op, (a, b))
     with mode.using(autocast=None):  # the caller has chosen the dtypes
-        return apply(MATMUL if widened(a.dtype) is a.dtype else UNROUNDED_MATMUL, (a, b))
+        return apply(op, (a, b))
+
+
+@remembered
+def _check_addend(op: str, input: Spec, product: Spec, kind: dtype) -> None:
+    sizes = zip(reversed(input.shape), reversed(product.shape), strict=False)
+    if input.dtype is not kind or input.ndim > product.ndim or any(a not in (1, b) for a, b in sizes):
+        raise RuntimeError(f"{op}: an input of {input} does not fit a product of {product.like(dtype=kind)}")
 
 
 def _added(op: str, input: Tensor, product: Tensor, kind: dtype, beta: Number, alpha: Number) -> Tensor:
     """`kind` is the dtype of the product's factors."""
-    sizes = zip(reversed(input.shape), reversed(product.shape), strict=False)
-    if input.dtype is not kind or input.ndim > product.ndim or any(a not in (1, b) for a, b in sizes):
-        rounded = product._spec.like(dtype=kind)
-        raise RuntimeError(f"{op}: an input of {input._spec} does not fit a product of {rounded}")
+    _check_addend(op, input._spec, product._spec, kind)
     return apply(ADD_PRODUCT, (input, product, as_complex_number(op, beta), as_complex_number(op, alpha)))
 
 
-def _check_product(op: str, a: Tensor, b: Tensor) -> None:
+@remembered
+def _check_product(op: str, a: Spec, b: Spec, names: tuple[str, str], ranks: tuple[int, int]) -> None:
+    for name, x, ndim in zip(names, (a, b), ranks, strict=True):
+        _check_rank(op, name, x, ndim)
     if a.shape[:-2] + a.shape[-1:] != b.shape[: a.ndim - 1] or a.dtype.name == "bool":
-        raise RuntimeError(f"{op}: {a._spec} and {b._spec} cannot be multiplied")
+        raise RuntimeError(f"{op}: {a} and {b} cannot be multiplied")
 
 
 def _factors(op: str, input: Tensor, a: Tensor, b: Tensor, ndim: int) -> list[Tensor]:
     require_tensor(op, input)
-    _check_ranks(op, first=(a, ndim), second=(b, ndim))
-    _check_product(op, a, b)
+    _check_product(
+        op, require_tensor(op, a, "first"), require_tensor(op, b, "second"), ("first", "second"), (ndim, ndim)
+    )
     return cast_as_for(MM, input, a, b)
 
 
@@ -105,8 +122,7 @@ def mv(input: Tensor, vec: Tensor) -> Tensor:
 def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
     """`beta * input + alpha * mv(mat, vec)`."""
     input, mat, vec = _lowered_on_cuda("addmv", input, mat, vec)
-    _check_ranks("addmv", mat=(mat, 2), vec=(vec, 1))
-    _check_product("addmv", mat, vec)
+    _check_product("addmv", mat._spec, vec._spec, ("mat", "vec"), (2, 1))
     return _added("addmv", input, _unrounded(mat, vec.unsqueeze(1)).squeeze(1), mat.dtype, beta, alpha)
 
 
@@ -129,6 +145,7 @@ addmm_, baddbmm_, addbmm_ = overwriting(addmm), overwriting(baddbmm), overwritin
 addmv_, addr_ = overwriting(addmv), overwriting(addr)
 
 
+@remembered
 def _paired_dims(dims: int | Sequence[Sequence[int]] | Tensor, a: Spec, b: Spec) -> list[tuple[int, ...]]:
     listed = (dims.item() if dims.numel() == 1 else dims.tolist()) if isinstance(dims, Tensor) else dims
     if not isinstance(listed, Sequence):
@@ -141,6 +158,19 @@ def _paired_dims(dims: int | Sequence[Sequence[int]] | Tensor, a: Spec, b: Spec)
     return pairs
 
 
+@remembered
+def _as_matrices(a: Spec, b: Spec, left: tuple[int, ...], right: tuple[int, ...]) -> tuple[Any, Any, tuple[int, ...]]:
+    """The order and the shape that make a matrix of each, and the shape of their product."""
+    rows, columns = ([dim for dim in range(x.ndim) if dim not in summed] for x, summed in ((a, left), (b, right)))
+    height, width = [a.shape[dim] for dim in rows], [b.shape[dim] for dim in columns]
+    depth = math.prod(a.shape[dim] for dim in left)
+    return (
+        ((*rows, *left), (math.prod(height), depth)),
+        ((*right, *columns), (depth, math.prod(width))),
+        (*height, *width),
+    )
+
+
 @takes_out
 def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] | Tensor = 2) -> Tensor:
     """Sum products over the last `dims` dimensions of `a` and the first of `b`, or over two lists of dimensions."""
@@ -150,11 +180,8 @@ def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Sequence[int]] | Tensor
             a, b = a.sum(i, keepdim=True, dtype=a.dtype), b.sum(j, keepdim=True, dtype=b.dtype)
         if a.shape[i] != b.shape[j] or a.dtype.name == "bool":
             raise RuntimeError(f"tensordot: dimension {i} of {a._spec} cannot be multiplied by {j} of {b._spec}")
-    rows, columns = ([dim for dim in range(x.ndim) if dim not in summed] for x, summed in ((a, left), (b, right)))
-    height, width = [a.shape[dim] for dim in rows], [b.shape[dim] for dim in columns]
-    depth = math.prod(a.shape[dim] for dim in left)
-    a, b = a.permute([*rows, *left]), b.permute([*right, *columns])
-    return mm(a.reshape(math.prod(height), depth), b.reshape(depth, math.prod(width))).view([*height, *width])
+    (a_order, a_shape), (b_order, b_shape), shape = _as_matrices(a._spec, b._spec, left, right)
+    return mm(a.permute(a_order).reshape(a_shape), b.permute(b_order).reshape(b_shape)).view(shape)
 
 
 @takes_out

@@ -81,10 +81,14 @@ def _as_matrices(g: Tensor, specs: Sequence[Spec]) -> Tensor:
 
 
 def _left_grad(g: Tensor, b: Tensor, specs: Sequence[Spec]) -> Tensor:
+    if not g.ndim:
+        return g * b
     return _as_matrices(g, specs) @ (b.unsqueeze(0) if b.ndim == 1 else b.mT)
 
 
 def _right_grad(g: Tensor, a: Tensor, specs: Sequence[Spec]) -> Tensor:
+    if not g.ndim:
+        return g * a
     g, a = _as_matrices(g, specs), a.unsqueeze(0) if a.ndim == 1 else a
     if specs[1].ndim > 2:
         return a.mT @ g

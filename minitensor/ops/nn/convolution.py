@@ -10,6 +10,7 @@ from typing import Any
 
 from minitensor.base import dtypes, mode
 from minitensor.base.op import Op, Order
+from minitensor.base.remembering import remembered
 from minitensor.base.spec import Spec, integer
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
@@ -163,6 +164,15 @@ def _convolve_integers(x: Tensor, weight: Tensor, bias: Tensor | None, window: S
     return with_bias("conv2d", integer_windows.convolve(x, weight, window, counts, groups), weight, bias)
 
 
+@remembered
+def _conv2d_attrs(weight: Spec, stride: Pair, padding: Pair | str, dilation: Pair, groups: int) -> tuple[Any, int]:
+    if weight.ndim != 4 or 0 in weight.shape[2:]:
+        raise RuntimeError(f"conv2d: expected a weight of shape [filters, channels, kH, kW], got {list(weight.shape)}")
+    strides, dilations = pair("conv2d", "stride", stride), pair("conv2d", "dilation", dilation)
+    window = tuple(map(Axis, weight.shape[2:], strides, padding_of("conv2d", padding, strides), dilations))
+    return window, integer("conv2d", "groups", groups)
+
+
 def conv2d(
     input: Tensor,
     weight: Tensor,
@@ -173,12 +183,7 @@ def conv2d(
     groups: int = 1,
 ) -> Tensor:
     """Slide `weight`, [filters, channels / groups, kH, kW], over images. `padding` may also be "valid" or "same"."""
-    shape = require_tensor("conv2d", weight, "weight").shape
-    if len(shape) != 4 or 0 in shape[2:]:
-        raise RuntimeError(f"conv2d: expected a weight of shape [filters, channels, kH, kW], got {list(shape)}")
-    strides, dilations = pair("conv2d", "stride", stride), pair("conv2d", "dilation", dilation)
-    window = tuple(map(Axis, shape[2:], strides, padding_of("conv2d", padding, strides), dilations))
-    groups = integer("conv2d", "groups", groups)
+    window, groups = _conv2d_attrs(require_tensor("conv2d", weight, "weight"), stride, padding, dilation, groups)
 
     def convolve(x: Tensor) -> Tensor:
         x, axes = _same_padding(x, window) if padding == "same" else (x, window)

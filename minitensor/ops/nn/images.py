@@ -1,9 +1,9 @@
 """What convolution and pooling share: arguments for each axis, sliding windows, and any input as a batch of images."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from minitensor.base.remembering import remembered
 from minitensor.base.spec import Spec, integers
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor_kernels import layout
@@ -21,6 +21,7 @@ def pair(op: str, name: str, value: Pair, least: int = 1) -> tuple[int, int]:
     return values[0], values[-1]
 
 
+@remembered
 def per_axis(op: str, name: str, value: Pair, axes: int, least: int = 1) -> tuple[int, ...]:
     """An option for any number of axes. One value stands for all."""
     values = integers(op, name, value)
@@ -30,15 +31,18 @@ def per_axis(op: str, name: str, value: Pair, axes: int, least: int = 1) -> tupl
     return values * (axes // len(values))
 
 
-@contextmanager
-def named(op: str, how: str = "") -> Iterator[None]:
+class named:
     """Refusals from the block start with the name of the op that was called, and say `how` it is computed."""
-    try:
-        yield
-    except RuntimeError as error:
-        if type(error) is not RuntimeError:  # such as a lack of memory, which a caller may catch by its class
-            raise
-        raise RuntimeError(f"{op}: {how}, {error}" if how else f"{op}: {error}") from None
+
+    def __init__(self, op: str, how: str = "") -> None:
+        self._op, self._how = op, how
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
+        if kind is RuntimeError:  # and not one such as a lack of memory, which a caller may catch by its class
+            raise RuntimeError(f"{self._op}: {self._how}{', ' * bool(self._how)}{error}") from None
 
 
 def output_size(x: Spec, window: Sequence[Axis], ceil_mode: bool = False) -> tuple[int, ...]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from minitensor.base import dtypes
 from minitensor.base.op import Op, Order
+from minitensor.base.remembering import remembered
 from minitensor.base.spec import Spec, integer
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
@@ -96,7 +97,8 @@ def _steps_over(axis: Axis, size: int, count: int) -> bool:
     return axis.dilation > size and any(start % axis.dilation >= size for start in starts)
 
 
-def _window(op: str, x: Tensor, size: Pair, stride: Pair | None, padding: Pair, dilation: Pair, ceil_mode: bool) -> Any:
+@remembered
+def _window(op: str, x: Spec, size: Pair, stride: Pair | None, padding: Pair, dilation: Pair, ceil_mode: bool) -> Any:
     """The size of the output, and the window."""
     sizes = pair(op, "kernel_size", size)
     strides = sizes if stride is None or stride in ((), []) else pair(op, "stride", stride)
@@ -104,7 +106,7 @@ def _window(op: str, x: Tensor, size: Pair, stride: Pair | None, padding: Pair, 
     if any(axis.padding > axis.size // 2 for axis in (down, along)):
         raise RuntimeError(f"{op}: padding {padding} is more than half of the kernel size {size}")
     try:
-        counts = output_size(x._spec, (down, along), ceil_mode)
+        counts = output_size(x, (down, along), ceil_mode)
     except RuntimeError as error:
         raise RuntimeError(f"{op}: {error}") from None
     if any(map(_steps_over, (down, along), x.shape[2:], counts)):
@@ -123,7 +125,7 @@ def adapted(op: str, x: Tensor, size: OutputSize) -> tuple[int, ...]:
 
 def _pool(op: Op, x: Tensor, *attrs: Any) -> Any:
     """Sequences are pooled as so many images of one channel, in the order of memory they have."""
-    images, channels, height, width = x.shape
+    images, channels, height, width = x._spec.shape
     if height > 1 or 1 in (channels, width):
         return apply(op, (x,), attrs)
     results = apply(op, (x.reshape(images * channels, 1, height, width),), attrs)
@@ -147,7 +149,9 @@ def max_pool2d(
 ) -> Any:
     """The maximum of each window, and on request its place in the image, as `row * W + column`."""
     options = kernel_size, stride, padding, dilation, ceil_mode
-    return batched("max_pool2d", input, lambda x: _max_pool(x, _window("max_pool2d", x, *options), return_indices))
+    return batched(
+        "max_pool2d", input, lambda x: _max_pool(x, _window("max_pool2d", x._spec, *options), return_indices)
+    )
 
 
 def adaptive_max_pool2d(input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
@@ -171,7 +175,7 @@ def avg_pool2d(
         raise RuntimeError("avg_pool2d: divisor_override must not be 0")
 
     def pool(x: Tensor) -> Tensor:
-        size, window = _window("avg_pool2d", x, kernel_size, stride, padding, 1, ceil_mode)
+        size, window = _window("avg_pool2d", x._spec, kernel_size, stride, padding, 1, ceil_mode)
         if x._spec.dtype is dtypes.int64:
             return integer_windows.average(x, window, size, count_include_pad, divisor)
         return _pool(AVG_POOL2D, x, size, (window, bool(count_include_pad), divisor))

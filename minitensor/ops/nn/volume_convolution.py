@@ -20,10 +20,12 @@ from minitensor.ops.nn.convolution import (
     with_bias,
 )
 from minitensor.ops.nn.images import Pair, batched, named, output_size, per_axis
-from minitensor.ops.nn.windows import FOLD, WINDOWS
+from minitensor.ops.nn.planes import CUT_PLANES, JOIN_PLANES
 from minitensor_kernels.window import Axis
 
-_PIXEL = Axis(1), Axis(1)
+
+def _as_images(weight: Tensor) -> Tensor:
+    return weight.transpose(1, 2).flatten(1, 2)
 
 
 def _check_dtype(x: Tensor, weight: Tensor) -> None:
@@ -75,12 +77,10 @@ def conv3d(
             return _embed_patches(x, filters, offset, counts)
         if padding == "same":
             depth = depth._replace(padding=(depth.span - 1) // 2)
-        if depth != Axis(1):
-            x = apply(WINDOWS, (x,), ((depth, *_PIXEL), (counts[0], *x.shape[3:])))
-        planes = x.movedim(-3, 1).reshape(len(x) * counts[0], x.shape[1] * depth.size, *x.shape[-2:])
+        planes = apply(CUT_PLANES, (x,), (depth, counts[0], groups))
         margins = padding if isinstance(padding, str) else [axis.padding for axis in window[1:]]
-        y = conv2d(planes, filters.flatten(1, 2), offset, strides[1:], margins, dilations[1:], groups)
-        return y.view(len(x), counts[0], *y.shape[1:]).transpose(1, 2).contiguous()
+        y = conv2d(planes, _as_images(filters), offset, strides[1:], margins, dilations[1:], groups)
+        return apply(JOIN_PLANES, (y,), (Axis(1), (len(x), len(filters), *counts), 1))
 
     return batched(op, input, convolve, 3)
 
@@ -106,9 +106,9 @@ def conv_transpose3d(
         x, filters = cast_as_for(CONV2D, x, weight)
         with named(op):
             _check_dtype(x, filters)
-        planes = x.transpose(1, 2).flatten(0, 1)
-        y = conv_transpose2d(planes, filters.flatten(1, 2), None, strides, paddings, extras[1:], groups, dilations)
-        taps = y.view(len(x), x.shape[2], y.shape[1] // window[0].size, window[0].size, 1, 1, *sizes[1:])
-        return with_bias(op, apply(FOLD, (taps.movedim(1, -3),), ((window[0], *_PIXEL), sizes)), weight, bias)
+        planes = apply(CUT_PLANES, (x,), (Axis(1), x.shape[2], 1))
+        y = conv_transpose2d(planes, _as_images(filters), None, strides, paddings, extras[1:], groups, dilations)
+        shape = len(x), filters.shape[1] * int(groups), *sizes
+        return with_bias(op, apply(JOIN_PLANES, (y,), (window[0], shape, int(groups))), weight, bias)
 
     return batched(op, input, spread, 3)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from minitensor.base import dtypes, mode
+from minitensor.base.remembering import remembered
 from minitensor.core.tensor import Tensor
 from minitensor.ops.common.pointwise import floating_input, widen
 from minitensor.ops.nn import integer_windows
@@ -22,8 +23,12 @@ from minitensor_kernels.window import Axis
 _Passes = tuple[dict[str, Any], dict[str, Any]]
 
 
-def _sliding(op: str, kernel_size: Pair, stride: Pair | None, ceil_mode: bool, **others: Pair) -> _Passes:
-    given = {"kernel_size": kernel_size, "stride": kernel_size if stride in (None, (), []) else stride, **others}
+@remembered
+def _sliding(
+    op: str, kernel_size: Pair, stride: Pair | None, padding: Pair, dilation: Pair | None, ceil_mode: bool
+) -> _Passes:
+    given = {"kernel_size": kernel_size, "stride": kernel_size if stride in (None, (), []) else stride}
+    given |= {"padding": padding} if dilation is None else {"padding": padding, "dilation": dilation}
     planes: dict[str, Any] = {"ceil_mode": ceil_mode}
     depth = planes.copy()
     for name, value in given.items():
@@ -45,16 +50,19 @@ def wide_under_cpu_autocast(x: Tensor) -> Tensor:
 
 def _planes(x: Tensor) -> Tensor:
     """As images of one channel, which are pooled in the order of memory that they have."""
-    return x.reshape(x.shape[:3].numel(), 1, *x.shape[3:])
+    samples, channels, depth, height, width = x._spec.shape
+    return x.reshape(samples * channels * depth, 1, height, width)
 
 
 def _columns(planes: Tensor, x: Tensor) -> Tensor:
     """The pooled planes of x as images that have a row for each plane."""
-    return planes.view(x.shape[:2].numel(), 1, x.shape[2], planes.shape[2] * planes.shape[3])
+    (samples, channels, depth, _, _), (_, _, height, width) = x._spec.shape, planes._spec.shape
+    return planes.view(samples * channels, 1, depth, height * width)
 
 
 def _volumes(columns: Tensor, planes: Tensor, x: Tensor) -> Tensor:
-    return columns.view(*x.shape[:2], columns.shape[2], *planes.shape[2:])
+    (samples, channels, *_), (_, _, height, width) = x._spec.shape, planes._spec.shape
+    return columns.view(samples, channels, columns._spec.shape[2], height, width)
 
 
 def _average(op: str, pool: Callable[..., Tensor], x: Tensor, passes: _Passes) -> Tensor:
@@ -92,7 +100,7 @@ def max_pool3d(
 ) -> Any:
     """The maximum of each window, and on request its place in the flattened volume."""
     op = "max_pool3d"
-    passes = _sliding(op, kernel_size, stride, ceil_mode, padding=padding, dilation=dilation)
+    passes = _sliding(op, kernel_size, stride, padding, dilation, ceil_mode)
     return batched(op, input, lambda x: _maximum(op, max_pool2d, x, passes, return_indices), 3)
 
 
@@ -115,9 +123,12 @@ def avg_pool3d(
 ) -> Tensor:
     """The mean of each window of a volume."""
     op = "avg_pool3d"
-    planes, depth = _sliding(op, kernel_size, stride, ceil_mode, padding=padding)
-    planes |= {"count_include_pad": count_include_pad, "divisor_override": divisor_override}
-    depth |= {"count_include_pad": count_include_pad, "divisor_override": None if divisor_override is None else 1}
+    planes, depth = _sliding(op, kernel_size, stride, padding, None, ceil_mode)
+    planes = planes | {"count_include_pad": count_include_pad, "divisor_override": divisor_override}
+    depth = depth | {
+        "count_include_pad": count_include_pad,
+        "divisor_override": None if divisor_override is None else 1,
+    }
 
     def pool(x: Tensor) -> Tensor:
         if x.dtype is not dtypes.int64:
