@@ -14,7 +14,7 @@ from minitensor.core.tensor import Tensor
 from minitensor.ops.math.comparison import WHERE
 from minitensor.ops.math.matmul import MATMUL
 from minitensor.ops.tensor.creation import arange, empty
-from minitensor.ops.tensor.indexing import GATHER
+from minitensor.ops.tensor.indexing import GATHER, SLICE
 from minitensor.ops.tensor.joining import stack
 from minitensor.ops.tensor.lookup import TAKE, places
 from minitensor.vm.executor import Call
@@ -99,6 +99,13 @@ def _leading(shared: str = "") -> Rule:
 
 def _stack(level: Level, call: Call, inputs: Sequence[Any]) -> Tensor:
     return stack([*map(level.whole, inputs)], call.attrs[0] + 1)
+
+
+def _overlay(level: Level, call: Call, inputs: Sequence[Any]) -> Tensor:
+    shape, view, (first, *others) = call.attrs
+    wholes = [level.whole(x) if isinstance(x, Tensor) else x for x in inputs]
+    attrs = (((None, None, None), *first),) if view is SLICE else (first, tuple(dim + 1 for dim in others[0]))
+    return apply(call.op, wholes, ((level.size, *shape), view, attrs))
 
 
 def _merging(shared: str = "") -> Rule:
@@ -192,6 +199,7 @@ _NAMES: list[tuple[Rule, str]] = [
     (_product, "matmul mm bmm mv dot"),
     (_linear, "linear"),
     (_stack, "stack"),
+    (_overlay, "overlay"),
     (_take, "take take_elements"),
     (_index_select, "index_select"),
     (_put, "index_put index_put_ index_copy index_copy_ index_add index_add_ index_fill index_fill_"),

@@ -18,9 +18,9 @@ from minitensor_kernels.emit import Code, Value
 from minitensor_kernels.expression import Buffer, Expr
 from minitensor_kernels.operands import Assignments, Loop
 
-_ROUND_BYTES, _LEAST_SHARE_BYTES = 1 << 15, 1 << 12
+_ROUND_BYTES, _LEAST_SHARE_BYTES = 1 << 17, 1 << 12
 _WIDE, _LARGE = 16, 1 << 12  # with such rows and so many elements, `map` reads a strided source faster
-_NARROW = 8
+_NARROW = 4  # a row of no more elements is unrolled
 _LONG_BYTES = 1 << 13  # from which the C library's copy is the quicker
 _PIECE_WORDS = 5  # before its loops
 
@@ -115,13 +115,13 @@ def _copy_rows(
         with code.loop(0, width - lanes, lanes) as column:
             code.store(out + column * item, value)
         code.store(out + (width - lanes) * item, value)
-    with code.when(~is_copy & ~is_fill):
-        loops = [rows, *down], [width, *along]
-        is_narrow = (width < _NARROW) & (rows > width)  # and then the rows make the inner loop
-        outer, inner = ([emit.select(is_narrow, b, a) for a, b in zip(*x, strict=True)] for x in (loops, loops[::-1]))
-        with code.loop(0, outer[0]) as i, code.loop(0, inner[0]) as j:
-            out, source = (corner + i * a + j * b for corner, a, b in zip(corners, outer[1:], inner[1:], strict=True))
-            code.store(out, code.load(source, dtype))
+    with code.when(~is_copy & ~is_fill), code.either(width <= _NARROW) as (narrow, wide):
+        with narrow, each_row() as (out, source):
+            for column in range(_NARROW):
+                with code.when(width > column):
+                    code.store(out + column * along[0], code.load(source + column * along[1], dtype))
+        with wide, each_row() as (out, source), code.loop(0, width) as column:
+            code.store(out + column * along[0], code.load(source + column * along[1], dtype))
 
 
 def _copy_share(code: Code, item: int, piece: Value, depth: Value, first: Value, end: Value) -> None:

@@ -86,16 +86,18 @@ def add_sampling(plan: StagedPlan, job: Sampling) -> None:
 
 
 def _gathered(start: Value, places: Value, counted_in: str, dtype: str) -> Value:
-    """By int32 places, of which one instruction takes twice as many as of addresses."""
-    code, element, lanes = start.code, emit.ir_type(counted_in), places.lanes
-    pointers = code.builder.gep(code.pointer(start, element), [places.ir], source_etype=element)
-    pointers.type = ir.VectorType(pointers.type, lanes)  # llvmlite does not foresee a vector of places
-    addresses = code.builder.ptrtoint(pointers, emit.ir_type("int64", lanes))
-    return code.load(Value(code, addresses, "int64", lanes), dtype, lanes)
+    """Lane by lane, which is quicker than the processor's own gathers. The places are not negative."""
+    code, lanes = start.code, places.lanes
+    vector = ir.Constant(emit.ir_type(dtype, lanes), ir.Undefined)
+    for lane in range(lanes):
+        place = places.shuffle(places, [lane]).bits("uint32").to("int64")
+        element = code.load(start + place * ITEMSIZE[counted_in], dtype)
+        vector = code.builder.insert_element(vector, element.ir, code.value(lane, "int32").ir)
+    return Value(code, vector, dtype, lanes)
 
 
 def _neighbours(start: Value, pixels: list[Value], count: Value, dtype: str) -> list[Value]:
-    """Two taps that lie side by side among `count` pixels, by one gather of twice the width."""
+    """Two taps that lie side by side among `count` pixels, by one load of twice the width."""
     bits, (left, right) = 8 * ITEMSIZE[dtype], (pixel.bits("uint32") for pixel in pixels)
     first = emit.least(emit.least(left, right), (count - 2).to("uint32"))
     pair = _gathered(start, first.bits("int32"), dtype, f"uint{2 * bits}")

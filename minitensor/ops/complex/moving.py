@@ -20,6 +20,7 @@ from minitensor.ops.complex.pairs import (
     result_from,
     view_as_real,
 )
+from minitensor.ops.selection.overlaying import by_steps
 from minitensor.ops.tensor.copies import check_fits
 
 
@@ -57,6 +58,16 @@ def _as_they_are(op: Op, *given: Any) -> Tensor:
     if op.name == "flip" and not tensors[0].ndim:
         return tensors[0].clone()
     return result_from(apply(op, promoted_pairs(*tensors), given[len(tensors) :]))
+
+
+@lowers("overlay")
+def _overlay(op: Op, *given: Any) -> Tensor:
+    return by_steps(*given)
+
+
+@lowers("block_diag")
+def _block_diag(op: Op, *blocks: Tensor) -> Tensor:
+    return complex(*(apply(op, parts) for parts in zip(*(x.unbind(-1) for x in promoted_pairs(*blocks)), strict=True)))
 
 
 @lowers("repeat")

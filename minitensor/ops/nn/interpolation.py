@@ -1,12 +1,12 @@
 """Resizing, and rearranging pixels into channels."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from minitensor.base import dtypes
 from minitensor.base.op import Op, Order
+from minitensor.base.remembering import remembered
 from minitensor.base.spec import Spec, integer, integers
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
@@ -78,6 +78,7 @@ def _sizes_and_steps(
     return news, [old / new for old, new in zip(olds, news, strict=True)]
 
 
+@remembered
 def resampling_attrs(
     shape: Sequence[int],
     size: Any,
@@ -110,9 +111,6 @@ def resampling_attrs(
     return news, changes, (_FILTERS.get(mode, mode), bool(align_corners), bool(antialias), in_fixed_point), False
 
 
-_remembered_attrs = functools.lru_cache(maxsize=256, typed=True)(resampling_attrs)
-
-
 def interpolate(
     input: Tensor,
     size: int | Sequence[int] | None = None,
@@ -127,11 +125,13 @@ def interpolate(
     `mode` is "nearest", "nearest-exact", "area", "linear", "bilinear", "bicubic", "lanczos" or "trilinear". Images of
     uint8 can be blended too, and are rounded after each axis.
     """
-    x, given = require_tensor("interpolate", input), size if scale_factor is None else scale_factor
+    x = require_tensor("interpolate", input)
     is_bytes = x.dtype is dtypes.uint8 and mode in _IMAGE_MODES
-    is_plain = type(given) in (int, float) or (isinstance(given, tuple) and {*map(type, given)} == {int})
-    find = _remembered_attrs if is_plain and (size is None or scale_factor is None) else resampling_attrs
-    attrs = find(x.shape, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias, is_bytes)
+    if type(scale_factor) is float and scale_factor.is_integer():  # so that the call can be remembered
+        scale_factor = int(scale_factor)
+    attrs = resampling_attrs(
+        x.shape, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias, is_bytes
+    )
     if x.dtype.is_floating_point:
         input = input if (kind := kept_wide_on_cuda(x.dtype, input)) is x.dtype else input.to(kind)
     elif not is_bytes and not mode.startswith("nearest"):

@@ -1,6 +1,7 @@
 """Diagonals and triangles of matrices."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 from minitensor.base import dtypes, mode
@@ -9,8 +10,9 @@ from minitensor.base.spec import Spec, dimensions, integer
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import takes_out
+from minitensor.ops.selection.overlaying import OVERLAY
 from minitensor.ops.tensor.creation import empty
-from minitensor.ops.tensor.shaping import atleast_2d
+from minitensor.ops.tensor.joining import MOST_PARTS
 from minitensor_kernels.expression import Buffer, Expr, Position, where
 from minitensor_kernels.plan import Plan
 
@@ -24,12 +26,10 @@ def _infer_diagonal(x: Spec, offset: int, dims: tuple[int, int]) -> tuple[Spec, 
 
 
 def _on_diagonal(values: Tensor, shape: Sequence[int], offset: int, dims: tuple[int, ...]) -> Tensor:
-    whole = values.new_zeros(shape)
-    apply(DIAGONAL, (whole,), (offset, dims)).copy_(values)
-    return whole
+    return apply(OVERLAY, (0, values), (tuple(shape), DIAGONAL, (offset, dims)))
 
 
-DIAGONAL = Op(
+DIAGONAL: Op = Op(
     "diagonal",
     "x",
     _infer_diagonal,
@@ -68,20 +68,38 @@ def diagflat(input: Tensor, offset: int = 0) -> Tensor:
     return diag_embed(input.flatten(), offset)
 
 
+def _corners(blocks: Sequence[Spec] | Sequence[Buffer]) -> list[tuple[int, ...]]:
+    """Of each block, and past the last."""
+    return list(zip(*(itertools.accumulate((x.shape[dim] for x in blocks), initial=0) for dim in (0, 1)), strict=True))
+
+
+def _infer_blocks(blocks: Sequence[Spec]) -> Spec:
+    return blocks[0].like(_corners(blocks)[-1], functools.reduce(dtypes.promote_types, (x.dtype for x in blocks)))
+
+
+def _lay_blocks(plan: Plan, out: Buffer, blocks: Sequence[Buffer]) -> None:
+    plan.map({out: 0})
+    places = zip(blocks, _corners(blocks), strict=False)
+    plan.map_each([{out.slice(0, top, x.shape[0]).slice(1, left, x.shape[1]): x} for x, (top, left) in places])
+
+
+def _blocks_grad(g: Tensor, specs: Sequence[Spec]) -> list[Tensor]:
+    return [g[top:bottom, left:right] for (top, left), (bottom, right) in itertools.pairwise(_corners(specs))]
+
+
+BLOCK_DIAG = Op("block_diag", "*blocks", _infer_blocks, _lay_blocks, {"*blocks": _blocks_grad})
+
+
 def block_diag(*tensors: Tensor) -> Tensor:
     """The matrix with these blocks along its diagonal. A vector is a row."""
     if not tensors:
         return empty(1, 0)
     if any(require_tensor("block_diag", x).ndim > 2 for x in tensors):
         raise RuntimeError(f"block_diag: expected matrices, got shapes {[list(x.shape) for x in tensors]}")
-    blocks = atleast_2d(list(tensors))
-    kind = functools.reduce(dtypes.promote_types, (x.dtype for x in blocks))
-    whole = blocks[0].new_zeros([sum(x.shape[dim] for x in blocks) for dim in (0, 1)], dtype=kind)
-    row = column = 0
-    for x in blocks:
-        whole[row : row + x.shape[0], column : column + x.shape[1]] = x
-        row, column = row + x.shape[0], column + x.shape[1]
-    return whole
+    blocks = [x if x.ndim == 2 else x.view(1, x.numel()) for x in tensors]
+    while len(blocks) > MOST_PARTS:
+        blocks = [apply(BLOCK_DIAG, blocks[at : at + MOST_PARTS]) for at in range(0, len(blocks), MOST_PARTS)]
+    return apply(BLOCK_DIAG, blocks)
 
 
 def fill_diagonal_(self: Tensor, fill_value: float, wrap: bool = False) -> Tensor:
@@ -89,7 +107,7 @@ def fill_diagonal_(self: Tensor, fill_value: float, wrap: bool = False) -> Tenso
     if self.ndim < 2 or (self.ndim > 2 and len(set(self.shape)) > 1):
         raise RuntimeError(f"fill_diagonal_: expected a matrix or equal sizes, got shape {list(self.shape)}")
     for start in range(0, len(self) if wrap and self.ndim == 2 else 1, self.shape[1] + 1):
-        line = self[start:]
+        line = self[start:] if start else self
         while line.ndim > 1:
             line = diagonal(line)
         line.fill_(fill_value)
@@ -100,8 +118,9 @@ def trace(input: Tensor) -> Tensor:
     """The sum of a matrix's diagonal."""
     if require_tensor("trace", input).ndim != 2:
         raise RuntimeError(f"trace: expected a matrix, got shape {list(input.shape)}")
-    is_widened = not input.is_cuda and mode.is_autocasting(input.device.type)
-    return diagonal(input).sum(dtype=dtypes.widened(input.dtype) if is_widened and input.is_floating_point() else None)
+    line = apply(DIAGONAL, (input,), (0, (0, 1)))
+    is_widened = mode.is_autocasting("cpu") and input.device.type == "cpu" and input.is_floating_point()
+    return line.sum(dtype=dtypes.widened(input.dtype)) if is_widened else line.sum()
 
 
 def _triangle(name: str) -> tuple[Op, Op]:

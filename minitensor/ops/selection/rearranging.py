@@ -1,17 +1,21 @@
 """Copies that repeat elements or put them in another order, and differences between neighbours."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from minitensor.base import dtypes, mode
 from minitensor.base.op import Op, Order
+from minitensor.base.remembering import remembered
 from minitensor.base.spec import Spec, dimension, dimensions, integer, integers
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import numpy_keywords, spread_or_named, takes_out
+from minitensor.ops.common.pointwise import result_spec
 from minitensor.ops.selection.unique import searchsorted
 from minitensor.ops.tensor.creation import Shape, arange
 from minitensor.ops.tensor.indexing import skip_to
 from minitensor.ops.tensor.joining import cat
+from minitensor_kernels import layout
 from minitensor_kernels.expression import Buffer
 from minitensor_kernels.plan import Plan
 
@@ -27,10 +31,23 @@ FLIP = Op(
 )
 
 
+@remembered
+def _flipping(x: Spec, which: Any, dims: Sequence[int] | None) -> tuple[tuple[int, ...] | None, tuple[Any, ...]]:
+    """As in PyTorch, the result lies in the input's order. Gives that unless it is row-major, and the attributes."""
+    chosen = dimensions("flip", spread_or_named("flip", which, dims), x.ndim)
+    result = result_spec(x.dtype, x)
+    if result.is_contiguous:
+        return None, (chosen,)
+    order = layout.memory_order(result.strides)
+    return order, (tuple(map(order.index, chosen)),)
+
+
 def flip(input: Tensor, *which: int | Sequence[int], dims: Sequence[int] | None = None) -> Tensor:
     """A copy with these dimensions reversed."""
-    ndim = require_tensor("flip", input).ndim
-    return apply(FLIP, (input,), (dimensions("flip", spread_or_named("flip", which, dims), ndim),))
+    order, chosen = _flipping(require_tensor("flip", input), which, dims)
+    if order is None:
+        return apply(FLIP, (input,), chosen)
+    return apply(FLIP, (input.permute(order),), chosen).permute([*map(order.index, range(len(order)))])
 
 
 def flipud(input: Tensor) -> Tensor:
@@ -71,21 +88,26 @@ ROLL = Op(
 )  # fmt: skip
 
 
-def roll(input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] | None = None) -> Tensor:
-    """Shift along dimensions, or the flattened tensor. What leaves at one end comes in at the other."""
-    shape, steps = require_tensor("roll", input).shape, integers("roll", "shifts", shifts)
-    along = () if dims is None else integers("roll", "dims", dims)
+@remembered
+def _rolling(x: Spec, shifts: int | Sequence[int], dims: int | Sequence[int] | None) -> tuple[bool, tuple[Any, ...]]:
+    """Whether it is the flattened tensor that rolls, and the attributes."""
+    steps, along = integers("roll", "shifts", shifts), () if dims is None else integers("roll", "dims", dims)
     if len(steps) != (len(along) or 1):
         raise RuntimeError(f"roll: shifts {shifts} and dims {dims} differ in length")
-    if not along:
-        return roll(input.flatten(), steps, 0).view(shape)
-    if not shape:
-        skip_to("roll", input, along[0])
+    if not (shape := x.shape if along else (x.numel,)):
+        raise IndexError(f"roll: a 0-dim tensor has no dimension {along[0]}")
     totals: dict[int, int] = {}
-    for step, dim in zip(steps, along, strict=True):
-        dim = dimension("roll", dim, len(shape))
+    for step, given in zip(steps, along or (0,), strict=True):
+        dim = dimension("roll", given, len(shape))
         totals[dim] = (totals.get(dim, 0) + step) % (shape[dim] or 1)
-    return apply(ROLL, (input,), (tuple(totals.values()), tuple(totals)))
+    return not along, (tuple(totals.values()), tuple(totals))
+
+
+def roll(input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] | None = None) -> Tensor:
+    """Shift along dimensions, or the flattened tensor. What leaves at one end comes in at the other."""
+    x = require_tensor("roll", input)
+    is_flat, attrs = _rolling(x, shifts, dims)
+    return apply(ROLL, (input.flatten(),), attrs).view(x.shape) if is_flat else apply(ROLL, (input,), attrs)
 
 
 def _parted(shape: Sequence[int], counts: Sequence[int], is_interleaved: bool) -> list[int]:

@@ -3,30 +3,42 @@
 from collections.abc import Callable
 from typing import Any
 
+from minitensor.base.remembering import remembered
+from minitensor.base.spec import Spec, dimensions, integer
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.common.forms import overwriting
 from minitensor.ops.selection import diagonals
+from minitensor.ops.selection.overlaying import OVERLAY
 from minitensor.ops.tensor import indexing, shaping, views
 from minitensor.ops.tensor.indexing import skip_to
 from minitensor.vm.copies import CONTIGUOUS
 
 
-def _replaced(op: str, input: Tensor, src: Tensor, view: Callable[[Tensor], Tensor]) -> Tensor:
-    require_tensor(op, input)
-    result = apply(CONTIGUOUS, (input,))
-    if (part := view(result)).shape != require_tensor(op, src, "src").shape:
+@remembered
+def _overlay(op: str, x: Spec, source: Spec, is_diagonal: bool, attrs: tuple[Any, ...]) -> tuple[Any, ...]:
+    view = diagonals.DIAGONAL if is_diagonal else indexing.SLICE
+    try:
+        part, _ = view.infer(x, *attrs)
+    except (IndexError, ValueError) as error:
+        raise type(error)(f"{op}: {error}") from None
+    if part.shape != source.shape:
         raise RuntimeError(
-            f"{op}: src has shape {list(src.shape)}, but the part that it replaces has {list(part.shape)}"
+            f"{op}: src has shape {list(source.shape)}, but the part that it replaces has {list(part.shape)}"
         )
-    part.copy_(src)
-    return result
+    return tuple(x.shape), view, attrs
+
+
+def _replaced(op: str, input: Tensor, src: Tensor, is_diagonal: bool, *attrs: Any) -> Tensor:
+    overlay = _overlay(op, input._spec, require_tensor(op, src, "src"), is_diagonal, attrs)
+    return apply(OVERLAY, (input, src if src.device is input.device else src.to(input.device)), overlay)
 
 
 def select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
     """A copy with `src` in place of `select(dim, index)`."""
-    return _replaced("select_scatter", input, src, lambda x: x.select(dim, index))
+    op = "select_scatter"
+    return _replaced(op, input, src, False, (*skip_to(op, input, dim)[0], integer(op, "index", index)))
 
 
 @takes_out
@@ -34,13 +46,16 @@ def slice_scatter(
     input: Tensor, src: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Tensor:
     """A copy with `src` in place of the slice `start:end:step` of a dimension."""
-    skipped = [slice(None)] * len(skip_to("slice_scatter", input, dim)[0])
-    return _replaced("slice_scatter", input, src, lambda x: x[(*skipped, slice(start, end, step))])
+    op = "slice_scatter"
+    bounds = tuple([x if x is None else integer(op, "each bound", x) for x in (start, end, step)])
+    return _replaced(op, input, src, False, (*skip_to(op, input, dim)[0], bounds))
 
 
 def diagonal_scatter(input: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     """A copy with `src` in place of `diagonal(offset, dim1, dim2)`."""
-    return _replaced("diagonal_scatter", input, src, lambda x: x.diagonal(offset, dim1, dim2))
+    op = "diagonal_scatter"
+    dims = dimensions(op, (dim1, dim2), require_tensor(op, input).ndim)
+    return _replaced(op, input, src, True, integer(op, "offset", offset), dims)
 
 
 def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:

@@ -11,27 +11,30 @@ import numpy as np
 from minitensor.base import dtypes
 from minitensor.base.devices import CPU
 from minitensor.base.op import Op
+from minitensor.base.remembering import remembered
+from minitensor.base.spec import Spec
 from minitensor.core.apply import apply
 from minitensor.core.batching import level_of
+from minitensor.core.exchange import copy_in
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.pointwise import Operand
 from minitensor.ops.selection.masking import true_places
 from minitensor.ops.tensor.creation import tensor
 from minitensor.ops.tensor.indexing import SLICE
-from minitensor.ops.tensor.lookup import INDEX_PUT, INDEX_PUT_, TAKE, places, write
+from minitensor.ops.tensor.lookup import INDEX_PUT, INDEX_PUT_, PLACES, TAKE, write
+from minitensor.vm.preparing import named_after
 from minitensor_kernels import layout
 
 _WHOLE = None, None, None
 _LONG_LIST = 32
-_PLAIN = frozenset([int, NoneType])
+_NEVER_PICKS = frozenset([int, slice, NoneType, EllipsisType])
+_INDEX_DTYPES = dtypes.int64, dtypes.int32, dtypes.bool_, dtypes.uint8
 _NOT_NUMBERS = Tensor, np.ndarray, list, tuple, range, slice, EllipsisType, NoneType
-
-Picks = dict[int, Tensor]  # index tensors and masks, by the first dimension that each applies to
 
 
 def _is_advanced(item: Any) -> bool:
     if isinstance(item, Tensor):
-        return item.ndim > 0 or item.dtype is dtypes.bool_ or level_of(item) is not None
+        return item._spec.ndim > 0 or item._spec.dtype is dtypes.bool_ or level_of(item) is not None
     if isinstance(item, np.ndarray):
         return item.ndim > 0 or item.dtype == np.bool_
     return isinstance(item, list | range | tuple | bool | np.bool_)
@@ -52,91 +55,108 @@ def _basic(item: Any) -> Any:
 
 
 def _as_pick(item: Any, x: Tensor) -> Tensor:
-    index = item if isinstance(item, Tensor) else tensor(item, device=CPU)
-    if not index.numel() and isinstance(item, list | range | tuple):
+    if isinstance(item, Tensor):
+        index = item
+    elif type(item) is list and set(map(type, item)) == {int} and max(map(abs, item)) < 2**63:
+        index = copy_in(np.array(item, np.int64), dtypes.int64, CPU)
+    elif not (index := tensor(item, device=CPU)).numel() and isinstance(item, list | range | tuple):
         index = index.long()
-    if index.dtype not in (dtypes.int64, dtypes.int32, dtypes.bool_, dtypes.uint8):
-        raise IndexError(f"index: expected int64, int32 or bool indices, not {index.dtype.name}")
-    index = index.to(x.device) if index.device == CPU else index
-    return index.bool() if index.dtype is dtypes.uint8 else index
+    spec = index._spec
+    if spec.dtype not in _INDEX_DTYPES:
+        raise IndexError(f"index: expected int64, int32 or bool indices, not {spec.dtype.name}")
+    index = index.to(x.device) if spec.device is CPU and x._spec.device is not CPU else index
+    return index.bool() if spec.dtype is dtypes.uint8 else index
 
 
-def _span(pick: Tensor) -> int:
+def _span(pick: Spec) -> int:
     """How many dimensions it applies to."""
     return pick.ndim if pick.dtype is dtypes.bool_ else 1
 
 
-def _parse(x: Tensor, items: Sequence[Any]) -> tuple[Tensor, Picks]:
-    """The view that the integers and slices give, and what is left to pick from it."""
-    basic: list[Any] = []
-    found: Picks = {}  # by place in `basic`
-    for item in items:
-        if _is_advanced(item):
-            pick = _as_pick(item, x)
-            found[len(basic)] = pick if _span(pick) else pick[None]
-            basic += [_WHOLE] * _span(pick) or [None]  # a lone bool picks from a new dimension
-        else:
-            basic.append(_basic(item))
-    view = x if basic == [_WHOLE] * len(basic) and len(basic) <= x.ndim else apply(SLICE, (x,), (tuple(basic),))
-    picks = {}
-    for place, pick in found.items():
-        before, after = (sum(not isinstance(item, int) for item in part) for part in (basic[:place], basic[place:]))
-        dim = view.ndim - after if ... in basic[:place] else before
-        if pick.dtype is dtypes.bool_ and pick.shape != (covered := view.shape[dim : dim + pick.ndim]):
-            raise IndexError(f"index: a mask of shape {list(pick.shape)} does not match sizes {list(covered)}")
-        picks[dim] = pick
-    return view, picks
+class _Layout(NamedTuple):
+    """What an index that copies does, as far as the specs tell."""
 
-
-class _Lookup(NamedTuple):
-    order: list[int] | None  # the permutation that brings the picked dimensions to the front, if they lie apart
-    places: Tensor
+    basic: tuple[Any, ...] | None  # the index of the view that is picked from, unless that is the tensor itself
+    dims: tuple[tuple[int, int], ...]  # for each pick, its first dimension in that view, and its number of places
+    order: tuple[int, ...] | None  # the permutation that brings the picked dimensions to the front, if they lie apart
     span: tuple[int, int]  # the first picked dimension after that, and their count
 
 
-def _look_up(x: Tensor, picks: Picks) -> _Lookup:
-    if len(picks) == 1:
-        ((dim, pick),) = picks.items()
-        return _Lookup(None, true_places(pick) if pick.dtype is dtypes.bool_ else pick, (dim, _span(pick)))
-    indices = [true_places(pick) if pick.dtype is dtypes.bool_ else pick for pick in picks.values()]
+@remembered
+def _lay_out(x: Spec, items: Sequence[Any]) -> _Layout:
+    """Each index tensor or mask is given by its spec."""
+    basic: list[Any] = []
+    found: dict[int, tuple[int, ...] | None] = {}  # by place in `basic`, a mask's shape
+    for item in items:
+        if type(item) is Spec:
+            found[len(basic)] = (item.shape or (1,)) if item.dtype is dtypes.bool_ else None
+            basic += [_WHOLE] * _span(item) or [None]  # a lone bool picks from a new dimension
+        else:
+            basic.append(_basic(item))
+    try:
+        shape = SLICE.infer(x, tuple(basic))[0].shape
+    except (IndexError, ValueError) as error:
+        raise named_after(SLICE, error) from None
+    dims, picked = [], list[int]()
+    for place, mask in found.items():
+        before, after = (sum(not isinstance(item, int) for item in part) for part in (basic[:place], basic[place:]))
+        dim = len(shape) - after if ... in basic[:place] else before
+        covered = shape[dim : dim + len(mask or [0])]
+        if mask and mask != covered:
+            raise IndexError(f"index: a mask of shape {list(mask)} does not match sizes {list(covered)}")
+        dims.append((dim, math.prod(covered)))
+        picked += range(dim, dim + len(covered))
+    view = None if all(item in (_WHOLE, ...) for item in basic) else tuple(basic)
+    if picked[-1] - picked[0] < len(picked):
+        return _Layout(view, tuple(dims), None, (picked[0], len(picked)))
+    order = *picked, *(dim for dim in range(len(shape)) if dim not in picked)
+    return _Layout(view, tuple(dims), order, (0, len(picked)))
+
+
+def _parse(x: Tensor, items: Sequence[Any]) -> tuple[Tensor, list[Tensor], _Layout]:
+    """The view that the integers and slices give, and the index tensors and masks that pick from it."""
+    picks, outline = [], list(items)
+    for place, item in enumerate(items):
+        if type(item) not in _NEVER_PICKS and _is_advanced(item):
+            picks.append(pick := _as_pick(item, x))
+            outline[place] = pick._spec
+    how = _lay_out(x._spec, outline)
+    return x if how.basic is None else apply(SLICE, (x,), (how.basic,)), picks, how
+
+
+@remembered
+def _check_broadcast(indices: Sequence[Spec]) -> None:
     try:
         layout.broadcast_shapes(*(index.shape for index in indices))
     except ValueError:
         shapes = " and ".join(str(list(index.shape)) for index in indices)
         raise IndexError(f"index: indices of shapes {shapes} do not broadcast") from None
-    dims: list[int] = []
+
+
+def _places_of(picks: list[Tensor], how: _Layout) -> Tensor:
+    """One index into all the picked dimensions."""
+    indices = [true_places(x if x.ndim else x[None]) if x._spec.dtype is dtypes.bool_ else x for x in picks]
+    if len(indices) == 1:
+        return indices[0]
+    _check_broadcast([index._spec for index in indices])
     combined: Any = None
-    for (dim, pick), index in zip(picks.items(), indices, strict=True):
-        dims += range(dim, dim + _span(pick))
-        if combined is None and index is not pick:
-            combined = index
-        else:
-            combined = places("index", index, dim, math.prod(x.shape[dim : dim + _span(pick)]), combined)
-    if dims[-1] - dims[0] < len(dims):
-        return _Lookup(None, combined, (dims[0], len(dims)))
-    return _Lookup([*dims, *(dim for dim in range(x.ndim) if dim not in dims)], combined, (0, len(dims)))
+    for pick, index, (dim, size) in zip(picks, indices, how.dims, strict=True):
+        is_checked = combined is None and index is not pick
+        combined = index if is_checked else apply(PLACES, (index, combined), ("index", dim, size))
+    return combined
 
 
 def _as_basic(items: tuple[Any, ...]) -> tuple[Any, ...] | None:
     """The index of a view, or None if an item asks for a copy."""
-    basic: list[Any] = []
     for item in items:
-        if type(item) is slice:
-            bounds = item.start, item.stop, item.step
-            is_plain = type(bounds[0]) in _PLAIN and type(bounds[1]) in _PLAIN and type(bounds[2]) in _PLAIN
-            basic.append(bounds if is_plain else _basic(item))
-        elif type(item) in _PLAIN or item is ...:
-            basic.append(item)
-        elif _is_advanced(item):
+        if type(item) not in _NEVER_PICKS and _is_advanced(item):
             return None
-        else:
-            basic.append(_basic(item))
-    return tuple(basic)
+    return _hashable(items)
 
 
-def _picks_rows(x: Tensor, index: Any) -> bool:
-    """Whether this is the usual `x[indices]`, which needs no parsing."""
-    return type(index) is Tensor and index._spec.dtype is dtypes.int64 and index._spec.ndim > 0 < x._spec.ndim
+@remembered
+def _hashable(items: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(map(_basic, items))
 
 
 def _as_tuple(index: Any) -> tuple[Any, ...]:
@@ -153,37 +173,36 @@ def getitem(self: Tensor, index: Any) -> Tensor:
         items = index
     elif type(index) is slice:
         items = (index,)
-    elif _picks_rows(self, index):
+    elif type(index) is Tensor and index._spec.dtype is dtypes.int64 and index._spec.ndim > 0 < self._spec.ndim:
         return apply(TAKE, (self, index), (0, 1))
     else:
         items = _as_tuple(index)
     if (basic := _as_basic(items)) is not None:
         return apply(SLICE, (self,), (basic,))
-    view, picks = _parse(self, items)
-    order, chosen, span = _look_up(view, picks)
-    return apply(TAKE, (view.permute(order) if order else view, chosen), span)
+    view, picks, how = _parse(self, items)
+    return apply(TAKE, (view.permute(how.order) if how.order else view, _places_of(picks, how)), how.span)
 
 
 def _without_leading_ones(source: Tensor, ndim: int) -> Tensor:
-    while source.ndim > ndim and source.shape[0] == 1:
+    while source._spec.ndim > ndim and source.shape[0] == 1:
         source = source[0]
     return source
 
 
-def _put(op: Op, x: Tensor, picks: Picks, source: Operand, how: str) -> Tensor:
-    (dim, first), *others = picks.items()
-    is_single = not isinstance(source, Tensor) or (source.numel() == 1 and source.dtype is x.dtype)
-    if first.dtype is dtypes.bool_ and not others and is_single and how == "set":  # which needs no count
-        mask = first[(..., *[None] * (x.ndim - dim - first.ndim))]
+def _put(op: Op, x: Tensor, picks: list[Tensor], how: _Layout, source: Operand, combine: str) -> Tensor:
+    (dim, count), is_mask = how.span, len(picks) == 1 and picks[0]._spec.dtype is dtypes.bool_
+    is_single = not isinstance(source, Tensor) or (source._spec.numel == 1 and source._spec.dtype is x._spec.dtype)
+    if is_mask and is_single and combine == "set":  # which needs no count
+        mask = picks[0][(..., *[None] * after)] if (after := x.ndim - dim - count) else picks[0]
         value = source.reshape(()) if isinstance(source, Tensor) else source
         return x.masked_fill_(mask, value) if op.mutates else x.masked_fill(mask, value)
-    order, chosen, span = _look_up(x, picks)
+    chosen = _places_of(picks, how)
     if isinstance(source, Tensor):
-        source = _without_leading_ones(source, x.ndim - span[1] + chosen.ndim)
-    if not order:
-        return write(op, x, chosen, source, (*span, how))
-    written = write(op, x.permute(order), chosen, source, (*span, how))
-    return x if op.mutates else written.permute([*map(order.index, range(x.ndim))]).contiguous()
+        source = _without_leading_ones(source, x._spec.ndim - count + chosen._spec.ndim)
+    if not how.order:
+        return write(op, x, chosen, source, (dim, count, combine))
+    written = write(op, x.permute(how.order), chosen, source, (dim, count, combine))
+    return x if op.mutates else written.permute([*map(how.order.index, range(x.ndim))]).contiguous()
 
 
 def setitem(self: Tensor, index: Any, value: Any) -> None:
@@ -192,8 +211,7 @@ def setitem(self: Tensor, index: Any, value: Any) -> None:
     if (basic := _as_basic(items)) is None:
         if isinstance(source, Tensor) and (source._spec.device is not self._spec.device or not source._spec.ndim):
             source = source.to(self.device, source.dtype if source.ndim else self.dtype)
-        view, picks = (self, {0: index}) if _picks_rows(self, index) else _parse(self, items)
-        _put(INDEX_PUT_, view, picks, source, "set")
+        _put(INDEX_PUT_, *_parse(self, items), source, "set")
         return
     target = apply(SLICE, (self,), (basic,))
     if isinstance(source, Tensor):
@@ -210,9 +228,9 @@ def _index_put(op: Op, input: Tensor, indices: Sequence[Tensor | None], values: 
     items: list[Any] = []
     for index in indices:
         is_scalar = index is not None and not require_tensor(op.name, index, "each index").ndim
-        items.append(slice(None) if index is None else index[None] if is_scalar and _span(index) else index)
-    view, picks = _parse(input, items)
-    written = _put(op, view, picks, values, "add" if accumulate else "set")
+        items.append(slice(None) if index is None else index[None] if is_scalar and _span(index._spec) else index)
+    view, picks, how = _parse(input, items)
+    written = _put(op, view, picks, how, values, "add" if accumulate else "set")
     return input if op.mutates else written if view is input else written.view(input.shape)
 
 

@@ -15,7 +15,7 @@ from minitensor.vm.preparing import named_after
 from minitensor_kernels.expression import Buffer
 from minitensor_kernels.plan import Plan
 
-_MOST_PARTS = 256  # in one call, whose operands lie on the native stack
+MOST_PARTS = 256  # in one call, whose operands lie on the native stack
 
 
 def _promoted(parts: Sequence[Spec]) -> dtypes.dtype:
@@ -91,12 +91,15 @@ def _shapes(op: str, tensors: Sequence[Tensor]) -> list[tuple[int, ...]]:
 
 
 def _in_turns(op: Op, check: Callable[[Sequence[Spec], int], None], parts: Sequence[Tensor], dim: int) -> Tensor:
-    """More parts than one call takes. They are checked together, so that an error counts them as the caller does."""
+    """More parts than one call takes."""
     try:
-        check([x._spec for x in parts], dim)
-    except RuntimeError as error:
-        raise named_after(op, error) from None
-    return cat([apply(op, parts[at : at + _MOST_PARTS], (dim,)) for at in range(0, len(parts), _MOST_PARTS)], dim)
+        return cat([apply(op, parts[at : at + MOST_PARTS], (dim,)) for at in range(0, len(parts), MOST_PARTS)], dim)
+    except RuntimeError:
+        try:
+            check([x._spec for x in parts], dim)
+        except RuntimeError as error:  # which counts the parts as the caller does
+            raise named_after(op, error) from None
+        raise
 
 
 def cat(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None, axis: int | None = None) -> Tensor:
@@ -110,7 +113,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None, a
         tensors = [x.view(*first[:dim], 0, *first[dim + 1 :]) if x.shape == (0,) else x for x in tensors]
     elif type(dim) is not int or not 0 <= dim < len(shapes[0]):
         dim = dimension("cat", dim, len(shapes[0]))
-    return apply(CAT, tensors, (dim,)) if len(shapes) <= _MOST_PARTS else _in_turns(CAT, _check_fit, tensors, dim)
+    return apply(CAT, tensors, (dim,)) if len(shapes) <= MOST_PARTS else _in_turns(CAT, _check_fit, tensors, dim)
 
 
 def stack(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None, axis: int | None = None) -> Tensor:
@@ -119,7 +122,7 @@ def stack(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None,
         return _respelled(stack, tensors, dim, out, axis)
     shapes = _shapes("stack", tensors)
     dim = dimension("stack", dim, len(shapes[0]) + 1)
-    return apply(STACK, tensors, (dim,)) if len(shapes) <= _MOST_PARTS else _in_turns(STACK, _check_alike, tensors, dim)
+    return apply(STACK, tensors, (dim,)) if len(shapes) <= MOST_PARTS else _in_turns(STACK, _check_alike, tensors, dim)
 
 
 def _respelled(

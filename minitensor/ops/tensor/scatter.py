@@ -63,7 +63,10 @@ SCATTER_ = SCATTER.in_place()
 
 def lined_up(op: str, input: Tensor, index: Tensor, source: Source) -> tuple[Tensor, Source]:
     """The indices with at least one dimension, and the part of the source that they cover."""
-    if not require_tensor(op, index, "index").numel and index.ndim != input.ndim:
+    places = require_tensor(op, index, "index")
+    if places.ndim == input._spec.ndim > 0 and (not isinstance(source, Tensor) or source._spec.shape == places.shape):
+        return index, source
+    if not places.numel and index.ndim != input.ndim:
         index = index.reshape([0] * (input.ndim or 1))
     index = index if index.ndim else index[None]
     if isinstance(source, Tensor):
