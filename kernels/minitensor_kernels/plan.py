@@ -46,6 +46,7 @@ class Multiplier(NamedTuple):
 class Plan(ABC):
     narrows_numbers = False  # see `expression.lower`
     tile_elements = 1 << 18  # of a tile that several passes work on in turn, so that it stays in the cache
+    in_place_depth = 0  # up to which the residual of a `matmul` may be its own result
     row_alignment = 1  # bytes, at whose multiples the rows of a matrix should start
 
     def __init__(self) -> None:
