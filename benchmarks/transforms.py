@@ -124,7 +124,7 @@ class Peer:
 
 def _boxes():
     """Each of another size, as random crops are. So nothing that was prepared for one serves the next."""
-    sides = itertools.product(range(200, 350), range(250, 450))
+    sides = itertools.product(range(200, 350, 3), range(250, 450, 3))
     return itertools.cycle([(11, 23, *each) for each in np.random.default_rng(0).permutation([*sides]).tolist()])
 
 

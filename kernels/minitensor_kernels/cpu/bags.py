@@ -6,14 +6,14 @@ from minitensor_kernels import emit
 from minitensor_kernels.bags import Bags, bag_totals
 from minitensor_kernels.cache import Kernel
 from minitensor_kernels.cpu import target, vectors
-from minitensor_kernels.cpu.indexing import in_blocks, prefetch_row
+from minitensor_kernels.cpu.indexing import in_blocks
 from minitensor_kernels.cpu.stage import StagedPlan
 from minitensor_kernels.dtypes import ITEMSIZE, widened
 from minitensor_kernels.emit import Value
 from minitensor_kernels.expression import Late
 from minitensor_kernels.plan import FAULT
 
-_AHEAD = 12  # rows
+_AHEAD, _LINE = 48, 64  # rows; bytes
 
 
 def add_bags(plan: StagedPlan, job: Bags) -> None:
@@ -40,8 +40,8 @@ def build(dtype: str, index_dtype: str, has_shares: bool, averages: bool) -> ir.
                     later = code.load(
                         indices + emit.least(turn + _AHEAD, length - 1) * ITEMSIZE[index_dtype], index_dtype
                     )
-                    start = table + later.to("int64") * pitch + columns[0] * item
-                    prefetch_row(code, start, code.value(len(columns) * lanes * item))
+                    for offset in range(0, len(columns) * lanes * item, _LINE):
+                        code.prefetch(table + later.to("int64") * pitch + columns[0] * item + offset, level=2)
                     return [code.load(row + column * item, dtype, lanes, mask) for column in columns]
 
                 zeros = [code.value(0, widened(dtype)).splat(lanes)] * len(columns)

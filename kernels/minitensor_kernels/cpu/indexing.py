@@ -27,7 +27,7 @@ _TILE = 1 << 12  # elements in a task that may be cut anywhere
 _STRIP = 256  # columns of a task whose elements each have an index, so that what they point into stays in the cache
 _NARROW_STRIP = 32  # where each column points into lines of its own
 _WIDE_BYTES = 1 << 11  # of a thread's share of a row, below which threads share out the places instead
-_BATCH, _AHEAD, _AHEAD_BYTES = 128, 8, 512  # rows that are listed at once; rows ahead, and bytes of each, to prefetch
+_BATCH, _AHEAD, _AHEAD_BYTES = 512, 16, 1024  # rows that are listed at once; rows ahead, and bytes of each, to prefetch
 _VECTORS_AT_ONCE, _RUN = 4, 8  # of a row; elements for each line that is prefetched
 _ONCE: Loop = 1, (0, 0, 0)
 
@@ -238,10 +238,10 @@ def _visit_row(code: Code, how: str, dtypes: Sequence[str], listed: Value, index
         done = columns & -lanes
 
 
-def prefetch_row(code: Code, address: Value, size: Value) -> None:
+def _prefetch_row(code: Code, address: Value, size: Value) -> None:
     """Its first lines. The processor finds the rest by itself."""
     with code.loop(0, emit.least(size, _AHEAD_BYTES), _LINE) as offset:
-        code.prefetch(address + offset)
+        code.prefetch(address + offset, level=2)
 
 
 def build_rows(how: str, listed_dtype: str, indexed_dtype: str, index_dtype: str) -> ir.Module:
@@ -252,7 +252,11 @@ def build_rows(how: str, listed_dtype: str, indexed_dtype: str, index_dtype: str
         owners, shares = job.extra, job.tasks * job.extra
         with code.loop(shares * part // parts, shares * (part + 1) // parts) as share:
             (corners, top, bottom, columns), owner = lookup.tile(share // owners), share % owners
-            with code.loop(top, bottom, _BATCH) as first:
+            is_light = (owners == 1) & (columns * ITEMSIZE[indexed_dtype] < _LINE)  # so that a list would not pay
+            with code.when(is_light), code.loop(top, bottom) as row:
+                listed, indexed, index = lookup.in_row(corners, row)
+                _visit_row(code, how, dtypes, listed, indexed + lookup.place(index) * job.jump, columns)
+            with code.when(~is_light), code.loop(top, bottom, _BATCH) as first:
                 count = code.variable(0)
                 with code.loop(first, emit.least(first + _BATCH, bottom)) as row:
                     listed, indexed, index = lookup.in_row(corners, row)
@@ -264,7 +268,7 @@ def build_rows(how: str, listed_dtype: str, indexed_dtype: str, index_dtype: str
                     count.value += ((scrambled * owners) >> 32 == owner).to("int64")
                 with code.loop(0, count.value) as number:
                     later = code.load(pairs + emit.least(number + _AHEAD, count.value - 1) * 16 + 8)
-                    prefetch_row(code, later, columns * ITEMSIZE[indexed_dtype])
+                    _prefetch_row(code, later, columns * ITEMSIZE[indexed_dtype])
                     listed, indexed = code.words(pairs + number * 16, 2)
                     _visit_row(code, how, dtypes, listed, indexed, columns)
     return module

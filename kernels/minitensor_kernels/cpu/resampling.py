@@ -64,7 +64,8 @@ def _dtypes(stored: str, summed: str | None, is_planar: bool) -> tuple[str, str]
 
 def add_job(plan: StagedPlan, job: Resampling) -> None:
     *earlier, (table, _) = job.axes
-    is_single = job.channels == 1 and not earlier and job.out.numel < _FEW_ROWS * table.outputs
+    skips_most = job.dtype is None and table.inputs >= 2 * table.outputs
+    is_single = job.channels == 1 and (skips_most or (not earlier and job.out.numel < _FEW_ROWS * table.outputs))
     is_planar = job.channels == 1 and not is_single
     stored, held = _dtypes(job.x.dtype, job.dtype, is_planar)
     item, lanes = ITEMSIZE[held], 1 if is_single else target.host().vector_bytes // ITEMSIZE[held]

@@ -115,11 +115,21 @@ def _lay_out(x: Spec, items: Sequence[Any]) -> _Layout:
 
 def _parse(x: Tensor, items: Sequence[Any]) -> tuple[Tensor, list[Tensor], _Layout]:
     """The view that the integers and slices give, and the index tensors and masks that pick from it."""
-    picks, outline = [], list(items)
+    picks, outline, device = [], list(items), x._spec.device
     for place, item in enumerate(items):
-        if type(item) not in _NEVER_PICKS and _is_advanced(item):
-            picks.append(pick := _as_pick(item, x))
-            outline[place] = pick._spec
+        if (
+            type(item) is Tensor
+            and item._spec.dtype is dtypes.int64
+            and item._spec.ndim
+            and item._spec.device is device
+        ):
+            pick = item
+        elif type(item) not in _NEVER_PICKS and _is_advanced(item):
+            pick = _as_pick(item, x)
+        else:
+            continue
+        picks.append(pick)
+        outline[place] = pick._spec
     how = _lay_out(x._spec, outline)
     return x if how.basic is None else apply(SLICE, (x,), (how.basic,)), picks, how
 
@@ -135,7 +145,7 @@ def _check_broadcast(indices: Sequence[Spec]) -> None:
 
 def _places_of(picks: list[Tensor], how: _Layout) -> Tensor:
     """One index into all the picked dimensions."""
-    indices = [true_places(x if x.ndim else x[None]) if x._spec.dtype is dtypes.bool_ else x for x in picks]
+    indices = [true_places(x if x._spec.ndim else x[None]) if x._spec.dtype is dtypes.bool_ else x for x in picks]
     if len(indices) == 1:
         return indices[0]
     _check_broadcast([index._spec for index in indices])
