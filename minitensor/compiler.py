@@ -77,6 +77,9 @@ class OptimizedModule(Module):
     """What `compile` makes of a module: the module itself in all but its call. `_orig_mod` stays eager."""
 
     __slots__ = ("_call", "_forward", "_orig_mod", "_wrap")
+    _call: Any
+    _forward: Any
+    _orig_mod: Any
 
     def __init__(self, module: Module, wrap: Wrap) -> None:
         self._wrap, self._call, self._orig_mod = wrap, None, module
@@ -167,7 +170,7 @@ def _compile_in_place(self: Module, **options: Any) -> None:
 def install() -> None:
     """`Module` lies below the compiler, and cannot import it."""
     _compile_in_place.__name__, _compile_in_place.__qualname__ = "compile", "Module.compile"
-    Module.compile = _compile_in_place  # type: ignore[assignment]
+    Module.compile = _compile_in_place
 
 
 def _never_traced(function: Callable[..., Any], recursive: bool) -> Callable[..., Any]:

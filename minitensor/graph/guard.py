@@ -162,6 +162,7 @@ class Guard:
         checks = _facts(_size_of, [(x, "a length") for x in watch.measured.values()]), _facts(bits_of, arrays)
         self._unstamped = [check for check in checks if check.names]
         self._storages = [(x, x._storage) for x in watch.tensors]
+        self._pointed_at: list[Any] = []  # by stamps, and only equal to what the checks hold
         self._repeats, self.changes_more_than_modes = effects.repeats, effects.are_more_than_modes
         sizes = [(len(x.live), x.owner) for x in contents] + [(x.nbytes // _BYTES_PER_ITEM, name) for x, name in arrays]
         self.largest = max(sizes, default=(0, ""))  # the most items that it reads in one container, and its name
@@ -192,19 +193,22 @@ class Guard:
         touched = self._stamps.void()
         if not all(check.holds() for check in (self._steady.modes, *self._steady.others)):
             return False
-        # Such as a script's globals, of which others than the trace's change at each step. Not so the modules, to which
-        # `train()` may be called that often.
-        subjects = self._steady.subjects
-        again = {
-            at for at in touched & self._touched if id(getattr(subjects[at], "live", None)) not in self._of_modules
-        }
-        if again or any(_words_of(subjects[at]) is None for at in touched or range(len(subjects))):
-            steady = [x for at, x in enumerate(subjects) if at not in again]
-            self._divide(steady, [*self._restless.subjects, *(subjects[at] for at in again)])
-        else:
-            self._stamps.renew()
-            self._touched = touched
+        self._stamp_again(touched)
         return True
+
+    def _stamp_again(self, touched: set[int]) -> None:
+        """What is touched at each call, as a script's globals are, is compared from now on.
+
+        Not so the modules, whose `train()` may be called that often.
+        """
+        subjects, twice = self._steady.subjects, touched & self._touched
+        leaving = {at for at in twice if id(getattr(subjects[at], "live", None)) not in self._of_modules}
+        if leaving or any(_words_of(subjects[at]) is None for at in touched or range(len(subjects))):
+            steady = [x for at, x in enumerate(subjects) if at not in leaving]
+            self._divide(steady, [*self._restless.subjects, *(subjects[at] for at in leaving)])
+        else:
+            self._pointed_at, self._touched = [_FACTS(x) for x, _ in self._storages], touched
+            self._stamps.renew()
 
     def has_its_tensors(self) -> bool:
         """Whether none has been given other memory."""

@@ -73,7 +73,7 @@ class Stamps:
     def __init__(self, groups: Sequence[Words]) -> None:
         addresses = np.array([address for words in groups for address in words] or of_class(None), np.intp)
         lowest, highest = int(addresses.min()), int(addresses.max())
-        span = ctypes.c_size_t * ((highest - lowest) // _WORD + 1)
+        span: Any = ctypes.c_size_t * ((highest - lowest) // _WORD + 1)
         self._take, self._places = (
             np.frombuffer(span.from_address(lowest), np.uintp).take,
             (addresses - lowest) // _WORD,

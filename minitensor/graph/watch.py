@@ -107,6 +107,9 @@ class Watch:
     def snapshots(self) -> list[Snapshot]:
         return [*self.tables.values(), *self.contents.values(), *self.arrays.values()]
 
+    def mentions(self, attribute: str) -> bool:
+        return attribute in self._uses
+
     def reached(self) -> dict[int, object]:
         """All that it has come to, by their ids. They are older than the trace."""
         return {id(value): value for value in self._reached.values()}

@@ -69,6 +69,11 @@ def test_inputs_that_overlap_where_one_is_written():
         assert bits([compiled(x := rows(), other(x))]) == bits([(rows() + 1).square()])
 
 
+def test_a_view_by_an_offset_into_the_inputs_storage():
+    compiled, x = whole(lambda x: x.as_strided((2,), (1,), 1) + 0), flow.arange(32.0)
+    assert compiled(x[:8]).tolist() == compiled(x[8:16]).tolist() == [1, 2]
+
+
 def test_a_parameter_that_is_returned_or_viewed():
     weight = nn.Parameter(rows())
     same, row, product = whole(lambda x: (weight, weight[0], x * weight))(rows())

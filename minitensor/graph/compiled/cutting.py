@@ -131,7 +131,7 @@ class Halves:
         overwritten = Uses.of(self._nodes).overwriter
         for node in self._nodes:
             flags = {value: is_there[value] for value in node.sources if value in is_there}
-            owner = traced.owners.get(node.outputs[0])
+            owner = traced.owners.get(node.outputs[0], 0)
             if flags or owner:
                 is_there.update(dict.fromkeys(node.outputs, any(flags.values()) if flags else bool(owner & present)))
                 if not is_there[node.outputs[0]]:

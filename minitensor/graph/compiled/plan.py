@@ -89,10 +89,12 @@ class Plan:
             inputs = [lying_as(x, *each[:3]) for x, each in zip(inputs, trace.inputs, strict=True)]
         if (self._written or self._written_inputs) and self._aliasing.objection([x._storage for x in inputs]):
             raise Declined
+        if trace.sees_offsets and offsets_of(inputs):
+            raise Declined
         for place in trace.recorded_inputs:
             check_recordable_write("compile", inputs[place])
         draws = [number for generator in trace.generators for number in generator._draw(CPU)]
-        node = self._backward and CompiledBackward(self._backward, given, inputs, draws)
+        node = CompiledBackward(self._backward, given, inputs, draws) if self._backward else None
         with mode.using(inside="function") if node else nullcontext():
             storages = [Storage(vm) for vm in self._run(inputs, draws, now.region)]
         results = self.program.results

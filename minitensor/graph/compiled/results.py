@@ -48,9 +48,9 @@ class Results:
     def make(self, inputs: Sequence[Tensor], storages: Sequence[Storage], node: Node | None) -> list[Tensor]:
         made, count = list(inputs), self._input_count
         for recipe in self._recipes:
-            if type(recipe) is _Alias:
+            if isinstance(recipe, _Alias):
                 spec, offset, home, base, output = recipe
-                if type(home) is Storage:
+                if isinstance(home, Storage):
                     x = wrap(spec, home, offset)
                 elif home < count:
                     x = wrap(spec, inputs[home]._storage, offset + (inputs[home]._offset & ~15))
@@ -60,7 +60,7 @@ class Results:
                     x._view = ViewLink(link.base if (link := link_of(made[base])) else made[base], None)
                 if node and output is not None:
                     x._edge = node, output
-            elif type(recipe) is _View:
+            elif isinstance(recipe, _View):
                 x = made[recipe.base]
                 for op, attrs, _, _ in recipe.steps:
                     x = make_view(op, x, attrs, True)

@@ -197,7 +197,7 @@ class Runner:
             routine = _Routine(self._nodes[start:end], {}, slots.keys(), (), {})
             arenas = routine.memory.pack()
             wanted = [(x, x.device, x.nbytes, x.tag) for x in made] + [(x, x, size, None) for x, size in arenas.items()]
-            allocations = [(slots[x], runtime.plain_executor(where).allocate, *rest) for x, where, *rest in wanted]
+            allocations: Any = [(slots[x], runtime.plain_executor(where).allocate, *rest) for x, where, *rest in wanted]
             ours = (x for x in (*self._freed, *itertools.chain(*lasting)) if start <= self._ends[x] < end)
             stages.append(_Stage(allocations, routine.link(slots, {}), [slots[x] for x in (*ours, *arenas)]))
         return Environment.now(), stages, [slots[value] for value in self._results], count

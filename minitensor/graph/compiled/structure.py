@@ -54,7 +54,7 @@ def _slots_of(kind: type) -> dict[str, Any]:
 
 def contents_of(value: Any) -> tuple[list[Any], dict[str, Any]]:
     """Its items, in which a dict's keys and values take turns, and its attributes."""
-    kind = type(value)
+    kind: Any = type(value)
     base: Any = _base_of(kind)
     if base is dict or base is collections.OrderedDict:
         items = [x for pair in base.items(value) for x in pair]
@@ -70,7 +70,7 @@ def contents_of(value: Any) -> tuple[list[Any], dict[str, Any]]:
 
 
 def _fill(value: Any, items: list[Any], attributes: dict[str, Any]) -> None:
-    kind = type(value)
+    kind: Any = type(value)
     base: Any = _base_of(kind)
     if base is dict or base is collections.OrderedDict:
         base.clear(value)
@@ -135,7 +135,7 @@ class Description(Pieces):
         self._is_of_results = earlier is not None
 
     def form_of(self, value: Any, depth: int = 0) -> Form:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in _SIMPLEST:
             return kind, value
         if kind is float:

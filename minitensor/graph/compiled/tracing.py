@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import threading
 import types
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 from minitensor.base import mode
 from minitensor.base.devices import CPU, META
 from minitensor.base.dtypes import get_default_dtype
+from minitensor.base.forking import fork_safe
 from minitensor.base.spec import Spec
 from minitensor.core import node as autograd
 from minitensor.core.generator import Generator
@@ -40,7 +42,10 @@ from minitensor.vm.executor import Call
 from minitensor.vm.fusion import Read
 
 _GEOMETRY = operator.attrgetter("_storage", "_spec", "_offset")
+_BY_OFFSETS = "as_strided", "storage_offset"
 _UNCHANGING = types.FunctionType, types.BuiltinFunctionType, types.ModuleType, frozenset
+
+_one_at_a_time = fork_safe(threading.RLock())  # the filters of warnings are the whole process's
 
 
 class Input(NamedTuple):
@@ -90,6 +95,7 @@ class Trace:
     recorded_inputs: list[int]  # those that gain a history by a write, and are the first outputs
     backward: Backward | None
     manner: Manner
+    sees_offsets: bool  # whether it may go by where an input lies in its storage, which is no part of a signature
     known: frozenset[int]  # the ids of what the guard watches
 
 
@@ -212,7 +218,8 @@ class _Attempt(Attempt):
             raise Untraceable("its backward draws random numbers", is_lasting=True)
         facts = self._inputs, list(tracer.variables), tracer.captured, generators, bool(flags), form, writes
         made = described.held, recorder.results, outputs, recorder.finders, recorded, backward
-        return Trace(self.program(reads, results), cut, *facts, *made, self._manner, frozenset(self.watch.reached()))
+        context = self._manner, any(map(self.watch.mentions, _BY_OFFSETS)), frozenset(self.watch.reached())
+        return Trace(self.program(reads, results), cut, *facts, *made, *context)
 
     def _recorded_inputs(self, inputs: list[Tensor], edges: list[Any], geometry: list[Any]) -> list[int]:
         """Those that have gained a history by a write. A call can repeat no other change to a tensor."""
@@ -247,8 +254,8 @@ class _Attempt(Attempt):
     def _backward(self, outputs: list[Tensor], since: int, edges: list[Any]) -> Backward:
         tracer, history = self.tracer, History(outputs, since)
         for node in history.nodes:
-            for x in filter(lambda x: x is not None, (keeper() for keeper in (node.keepers or {}).values())):
-                if node.edges or not is_traced(x):
+            for keeper in (node.keepers or {}).values():
+                if (x := keeper()) is not None and (node.edges or not is_traced(x)):
                     raise Untraceable("it calls retain_grad(), or requires_grad_() on a tensor from outside")
         specs = [(x._spec.like(), x._storage.vm.tag) for x in outputs]
         seeds = [Value(spec.extent, spec.device, tag).read(spec) for spec, tag in specs]
@@ -282,7 +289,8 @@ def trace(function: Callable[..., Any], form: Form, given: Pieces, modules: dict
 def _traced(attempt: Callable[[], _Attempt], modules: dict[int, Module]) -> tuple[Trace, Guard]:
     first = attempt()
     try:
-        with warnings.catch_warnings(record=True, action="always") as held_back:  # or the eager call would repeat them
+        # An eager call would repeat the warnings of a trace that fails.
+        with _one_at_a_time, warnings.catch_warnings(record=True, action="always") as held_back:
             traced = first.run()
         if found := first.objection(attempt):
             raise Untraceable(f"it {found[0].deed}", found[1])
