@@ -1,8 +1,10 @@
-"""What it takes to move an expression tree into another pass."""
+"""What it takes to move an expression tree, or a buffer, into another pass."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from minitensor_kernels import layout
 from minitensor_kernels.expression import Buffer, Call, Expr, Strided
 
 
@@ -29,3 +31,12 @@ def _end(x: Buffer) -> int:
 def overlap(x: Buffer, y: Buffer) -> bool:
     """Whether two views of one operand may share bytes."""
     return x.address.operands == y.address.operands and x.address.constant < _end(y) and y.address.constant < _end(x)
+
+
+def flattened(x: Buffer, first: int, stop: int) -> Buffer | None:
+    """The buffer with these dimensions as one, if its strides allow that."""
+    loops = layout.coalesce(x.shape, [x.strides], range(first, stop))
+    if len(loops) > 1 and x.numel:
+        return None
+    size, stride = math.prod(x.shape[first:stop]), loops[-1][1][0] if loops else 1
+    return x.restride((*x.shape[:first], size, *x.shape[stop:]), (*x.strides[:first], stride, *x.strides[stop:]))

@@ -10,7 +10,6 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from minitensor_kernels import layout
 from minitensor_kernels.dtypes import widened
 from minitensor_kernels.emit import Value, greatest, ir_type, least, select
 from minitensor_kernels.expression import Buffer
@@ -59,15 +58,6 @@ class Sampling(NamedTuple):
     grid: Buffer  # [N, *counts, coordinates], of float32 or float64
     slopes: Buffer | None  # like the grid, with no gaps
     reading: Reading
-
-
-def flattened(x: Buffer, first: int, stop: int) -> Buffer | None:
-    """The buffer with these dimensions as one, if its strides allow that."""
-    loops = layout.coalesce(x.shape, [x.strides], range(first, stop)) or [(1, (1,))]
-    if len(loops) > 1:
-        return None
-    ((size, (stride,)),) = loops
-    return x.restride((*x.shape[:first], size, *x.shape[stop:]), (*x.strides[:first], stride, *x.strides[stop:]))
 
 
 def _padded(place: Value, size: Value, reading: Reading) -> tuple[Value, Value]:

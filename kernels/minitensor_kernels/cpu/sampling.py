@@ -21,7 +21,8 @@ from minitensor_kernels.cpu.stage import StagedPlan
 from minitensor_kernels.dtypes import ITEMSIZE, widened
 from minitensor_kernels.emit import Code, Value
 from minitensor_kernels.expression import Buffer
-from minitensor_kernels.sampling import Reading, Sampling, flattened, slopes_of, tap_values, taps, weighted_sum
+from minitensor_kernels.rewriting import flattened
+from minitensor_kernels.sampling import Reading, Sampling, slopes_of, tap_values, taps, weighted_sum
 
 _RUN = 256  # sixteens of samples in a task
 _MANY_CHANNELS = 8

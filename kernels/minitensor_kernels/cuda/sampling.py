@@ -10,7 +10,8 @@ from minitensor_kernels.cuda.ptx import Thread
 from minitensor_kernels.dtypes import ITEMSIZE, widened
 from minitensor_kernels.emit import Value, greatest
 from minitensor_kernels.expression import Buffer, call, where
-from minitensor_kernels.sampling import Reading, Sampling, flattened, slopes_of, tap_values, taps, weighted_sum
+from minitensor_kernels.rewriting import flattened
+from minitensor_kernels.sampling import Reading, Sampling, slopes_of, tap_values, taps, weighted_sum
 
 
 def _flat(plan: GridPlan, x: Buffer, first: int, stop: int) -> Buffer:

@@ -23,6 +23,7 @@ from minitensor.ops.tensor.indexing import fault_along, gather, out_of_bounds, r
 from minitensor_kernels import layout
 from minitensor_kernels.expression import Buffer, Expr, call, number, where
 from minitensor_kernels.plan import Plan
+from minitensor_kernels.rewriting import flattened
 
 
 def check_range(plan: Plan, index: Buffer, size: int) -> None:
@@ -67,23 +68,14 @@ def _spliced(items: Sequence[int], dim: int, count: int, *middle: int) -> tuple[
     return *items[:dim], *middle, *items[dim + count :]
 
 
-def _merged(x: Buffer, dim: int, count: int) -> Buffer | None:
-    """The buffer with `count` dimensions as one, if its strides allow that."""
-    loops = layout.coalesce(x.shape, [x.strides], range(dim, dim + count))
-    if len(loops) > 1 and x.numel:
-        return None
-    size, stride = math.prod(x.shape[dim : dim + count]), loops[-1][1][0] if loops else 1
-    return x.restride(_spliced(x.shape, dim, count, size), _spliced(x.strides, dim, count, stride))
-
-
 def _lined_up(
     plan: Plan, slices: Buffer, x: Buffer, index: Buffer, dim: int, count: int
 ) -> tuple[Buffer, Buffer, Buffer]:
     """The three with one dimension each to index along, as a gather or a scatter wants them."""
     listed_shape = _spliced(x.shape, dim, count, index.numel)
-    listed = _merged(slices, dim, len(index.shape)) or plan.dense(slices).reshape(*listed_shape)
-    index = _merged(index, 0, len(index.shape)) or plan.dense(index).reshape(index.numel)
-    if (indexed := _merged(x, dim, count)) is None:
+    listed = flattened(slices, dim, dim + len(index.shape)) or plan.dense(slices).reshape(*listed_shape)
+    index = flattened(index, 0, len(index.shape)) or plan.dense(index).reshape(index.numel)
+    if (indexed := flattened(x, dim, dim + count)) is None:
         # A place becomes an offset in memory, so that x need not be copied.
         sizes, strides = x.shape[dim : dim + count], x.strides[dim : dim + count]
         offset: Expr = number(0)

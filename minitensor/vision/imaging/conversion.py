@@ -12,7 +12,7 @@ from minitensor.core.apply import apply
 from minitensor.core.exchange import from_numpy
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.nn.pixels import STANDARDIZE, STANDARDIZE_
-from minitensor.ops.tensor.creation import tensor
+from minitensor.ops.tensor.creation import empty, tensor
 from minitensor.vision.imaging.images import Image, is_pillow, white
 
 _BELOW_ONE = 1 - 1e-3
@@ -22,9 +22,12 @@ def channels_first(op: str, image: Image) -> Tensor:
     """A copy of a Pillow image, or of an array [H, W] or [H, W, C], as a tensor [C, H, W]."""
     if not is_pillow(image) and not isinstance(image, np.ndarray):
         raise TypeError(f"{op}: expected a Pillow image or a NumPy array, not {type(image).__name__}")
-    if is_pillow(image) and image.mode == "RGB":  # Pillow parts its channels faster than a strided copy of bytes does
-        planes = bytearray().join(image.tobytes("raw", band) for band in "RGB")
-        return from_numpy(np.frombuffer(planes, np.uint8).reshape(3, image.height, image.width))
+    if is_pillow(image) and image.mode == "RGB":
+        # A channel at a time, since the C library gives larger blocks back to the system, and pays to get them again.
+        planes = empty(3, image.height, image.width, dtype=dtypes.uint8, device=CPU)
+        for plane, band in zip(planes, "RGB", strict=True):
+            plane.copy_(from_numpy(np.frombuffer(image.tobytes("raw", band), np.uint8).reshape(plane.shape)))
+        return planes
     array = np.asarray(image)
     if array.ndim not in (2, 3):
         raise ValueError(f"{op}: expected an array [H, W] or [H, W, C], got shape {list(array.shape)}")
