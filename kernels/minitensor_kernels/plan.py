@@ -37,10 +37,10 @@ _SHORT_FOLD = 8  # a folded loop shorter than this would waste most of each vect
 
 
 class Multiplier(NamedTuple):
-    """A right operand that is ready for many products, and the room for their results."""
+    """A right operand that is ready for many rows."""
 
-    b: Buffer  # in the device's own form
-    out: Buffer
+    b: Buffer
+    packed: Buffer | None = None  # a copy in the device's own form
 
 
 class Plan(ABC):
@@ -228,15 +228,27 @@ class Plan(ABC):
         """`matmul` in float32 for operands that need no more digits than float16 has."""
         self.matmul(out, a, b)
 
-    def multiplier(self, b: Buffer, rows: int, uses: int) -> Multiplier:
-        """Get a matrix ready to `multiply` others of so many rows by it. It must not change meanwhile."""
-        return Multiplier(b, self.temporary(b.dtype, [rows, b.shape[1]]))
+    def multiplier(self, b: Buffer, uses: int) -> Multiplier:
+        """Get a matrix ready to `multiply` others by it. It must not change meanwhile."""
+        return Multiplier(b)
 
     def multiply(self, a: Buffer, by: Multiplier) -> Buffer:
-        """A product, which lasts until the next by the same multiplier. Half precision may come as float32."""
+        """A temporary that holds the product. Half precision may come as float32."""
+        out = self.temporary(a.dtype, [a.shape[0], by.b.shape[1]])
         with self.scope():
-            self.matmul(by.out, a, by.b)
-        return by.out
+            self.matmul(out, a, by.b)
+        return out
+
+    def shares(self, rows: int, by: Multiplier) -> Iterator[range]:
+        """Cut up rows that go through many maps and products, each by itself. A device may run the shares at once.
+
+        The loop's body plans one share, whose bits must not depend on its size. Those of `multiply` do not.
+        """
+        yield range(rows)
+
+    def keep_temporaries(self) -> None:
+        """Later ones take none of the room that has been used so far, even in scopes that have ended."""
+        self._workspace_in_use = self.workspace_size
 
     def matmul_quantized(
         self, out: Buffer, a: Buffer, weight: Quantized, bias: Buffer | None, epilogue: Epilogue, transposed: bool

@@ -1,6 +1,6 @@
 """The CPU's answer to each thing that a `Plan` must do. Kernels that have no half-precision form get float32 copies."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from minitensor_kernels.attention import Problem
 from minitensor_kernels.bags import Bags
@@ -20,6 +20,7 @@ from minitensor_kernels.cpu import (
     sampling,
     scan,
     searching,
+    shares,
     side_by_side,
     small_products,
     teams,
@@ -60,11 +61,14 @@ class CpuPlan(RowFolding):
             return
         matmul.add_matmul(self, out, a, b, bias, epilogue)
 
-    def multiplier(self, b: Buffer, rows: int, uses: int) -> Multiplier:
-        return small_products.multiplier(self, b, rows) if uses > 2 else super().multiplier(b, rows, uses)
+    def multiplier(self, b: Buffer, uses: int) -> Multiplier:
+        return small_products.multiplier(self, b) if uses > 2 and b.numel else Multiplier(b)
+
+    def shares(self, rows: int, by: Multiplier) -> Iterator[range]:
+        return shares.shares(self, rows, by.packed) if by.packed else super().shares(rows, by)
 
     def multiply(self, a: Buffer, by: Multiplier) -> Buffer:
-        return small_products.multiply(self, a, by) if len(by.b.shape) == 3 else super().multiply(a, by)
+        return small_products.multiply(self, a, by.packed, by.b.shape[1]) if by.packed else super().multiply(a, by)
 
     def matmul_quantized(
         self, out: Buffer, a: Buffer, weight: Quantized, bias: Buffer | None, epilogue: Epilogue, transposed: bool

@@ -22,6 +22,7 @@ class Variant(NamedTuple):
     has_whole: bool
     last_vectors: int
     is_masked: bool
+    prefetches: bool  # the next block of a packed b
     adds_residual: bool
     relu: bool
 
@@ -68,8 +69,11 @@ def _multiply_tile(job: Job, variant: Variant, panel: _Panel, top: Value, start:
     sums = [[code.variable(code.value(0, dtype).splat(lanes)) for _ in vectors] for _ in range(height)]
     a = job.a + panel.batch * job.a_batch_step + top * job.a_row_step
     starts = [a + least(rows - 1, r) * job.a_row_step for r in range(height)]  # past the end, the last row repeats
+    ahead = panel.address + job.depth_block * panel.pitch + (top // height & 1) * (2 * tile.CACHE_LINE)
     with code.loop(start, least(start + job.depth_block, job.depth)) as k:
         line = [code.load(panel.address + k * panel.pitch + at * item, factors, lanes, mask) for at, mask in vectors]
+        for half in range(2 * variant.prefetches):  # two tiles ask for all of it between them
+            code.prefetch(ahead + k * panel.pitch + half * tile.CACHE_LINE, level=2)
         for row, totals in zip(starts, sums, strict=True):
             factor = code.load(row + k * job.a_depth_step, factors).splat(lanes)
             for vector, total in zip(line, totals, strict=True):

@@ -56,7 +56,8 @@ def add_product(
     blocks = row_block, even_block(depth, depth_block, 1), shared_loop
     job = Job(out.address, *extras, *a, *b, *packing, batches, rows, columns, depth, *blocks)
     across = columns >= width, ceil_div(columns % width, lanes), columns % lanes > 0
-    variant = Variant(factors, out.dtype, height, *across, bool(epilogue.residual), epilogue.relu)
+    prefetches = depth * columns * item > target.level2_cache_bytes() // 2 and panel_step > 0
+    variant = Variant(factors, out.dtype, height, *across, prefetches, bool(epilogue.residual), epilogue.relu)
     work = out.numel + batches * max(rows, 8) * max(columns, lanes) * depth // _MULTIPLIES_PER_WORK
     # With one part for each thread, a thread mostly meets the same panels at each use, and finds them in its cache.
     most_parts = min(counts[PANELS], plan.threads) if shared_loop == PANELS else counts[shared_loop]
@@ -89,22 +90,23 @@ def add_deep_product(plan: StagedPlan, out: Buffer, factors: str, a: Matrices, b
     plan.map({out: plan.reduce("add", [partial], [0])[0]})
 
 
-def multiplier(plan: StagedPlan, b: Buffer, rows: int) -> Multiplier:
-    """It holds b as [panels, depth, panel width]."""
-    out = plan.temporary(widened(b.dtype), [rows, b.shape[1]])
-    is_paired, width = pairs.suit(b, b.shape[0]), tile.panel_width(out.dtype)
+def multiplier(plan: StagedPlan, b: Buffer) -> Multiplier:
+    wide = widened(b.dtype)
+    is_paired, width = pairs.suit(b, b.shape[0]), tile.panel_width(wide)
     (whole, ragged), depth = divmod(b.shape[1], width), b.shape[0] >> is_paired
-    panels = plan.temporary(PAIR if is_paired else out.dtype, [whole + bool(ragged), depth, width])
+    panels = plan.temporary(PAIR if is_paired else wide, [whole + bool(ragged), depth, width])
     with plan.scope():
-        b = pairs.factor(plan, b, 0, is_paired)
-        plan.map({panels.slice(0, 0, whole): b.restride([whole, depth, width], [width * b.strides[1], *b.strides])})
-        plan.map({panels.slice(0, whole, 1).slice(2, 0, ragged): b.slice(1, whole * width, ragged)})
-    return Multiplier(panels, out)
+        x = pairs.factor(plan, b, 0, is_paired)
+        plan.map({panels.slice(0, 0, whole): x.restride([whole, depth, width], [width * x.strides[1], *x.strides])})
+        plan.map({panels.slice(0, whole, 1).slice(2, 0, ragged): x.slice(1, whole * width, ragged)})
+    return Multiplier(b, panels)
 
 
-def multiply(plan: StagedPlan, a: Buffer, by: Multiplier) -> Buffer:
+def multiply(plan: StagedPlan, a: Buffer, panels: Buffer, columns: int) -> Buffer:
+    """`panels` is [panels, depth, panel width]."""
+    out = plan.temporary(widened(a.dtype), [a.shape[0], columns])
     with plan.scope():
-        a, (panel_step, *steps) = pairs.factor(plan, a, 1, by.b.dtype == PAIR), by.b.byte_strides
-        left, right = Matrices(a.address, 0, *a.byte_strides), Matrices(by.b.address, 0, *steps)
-        add_product(plan, by.out.unsqueeze(0), a.dtype, left, right, a.shape[1], panel_step=panel_step)
-    return by.out
+        a, (panel_step, *steps) = pairs.factor(plan, a, 1, panels.dtype == PAIR), panels.byte_strides
+        left, right = Matrices(a.address, 0, *a.byte_strides), Matrices(panels.address, 0, *steps)
+        add_product(plan, out.unsqueeze(0), a.dtype, left, right, a.shape[1], panel_step=panel_step)
+    return out

@@ -19,7 +19,7 @@ from minitensor.core.tensor import Tensor
 from minitensor.ops.common.forms import cast_as_for
 from minitensor.ops.common.pointwise import floats_only, same_dtype
 from minitensor.ops.math.comparison import where
-from minitensor.ops.math.matmul import LINEAR, linear, plan_linear
+from minitensor.ops.math.matmul import LINEAR, linear
 from minitensor.ops.nn.recurrent_cells import CELLS, Cell, Maths, Values
 from minitensor.ops.tensor.joining import cat, stack
 from minitensor_kernels import expression
@@ -70,6 +70,10 @@ def _state_at(states: Buffer, place: int, width: int) -> list[Buffer]:
     return [h.slice(1, 0, width), *rest]
 
 
+def _rows(share: range, dim: int, *buffers: Buffer | None) -> list[Any]:
+    return [x and x.slice(dim, share.start, len(share)) for x in buffers]
+
+
 def _if_live(live: Buffer | None, step: int, value: Expr, otherwise: Expr | float) -> Expr:
     return expression.where(_at(live, step).unsqueeze(1), value, otherwise) if live else value
 
@@ -93,32 +97,38 @@ def _recur(
 ) -> None:
     if not states.numel:
         return
-    cell, (steps, batch, _), (rows, width) = CELLS[kind], x.shape, hh.shape
-    times, from_input = _times(steps, reverse), plan.temporary(x.dtype, [steps, batch, rows])
-    with plan.scope():
-        plan_linear(plan, from_input, x, ih, ih_bias)
-    factor, first = plan.temporary(x.dtype, h.shape), _state_at(states, times[0][1], width)
-    recurrent = plan.multiplier(hh.permute(1, 0), batch, steps)
-    if projection:
-        projector, wide = (
-            plan.multiplier(projection.permute(1, 0), batch, steps),
-            plan.temporary(x.dtype, first[1].shape),
-        )
-        plan.map({_at(states, 0).slice(2, width, states.shape[3] - width): 0})
-    plan.map_each([{first[0]: h, factor: h}, *([{first[1]: c}] if c else [])])
-    biases = _split(hh_bias, cell.gates) if hh_bias else None
-    for step, earlier, later in times:
-        before, after = _state_at(states, earlier, width), _state_at(states, later, width)
-        shares: Values = [share.widen() for share in _split(plan.multiply(factor, recurrent), cell.gates)]
-        shares = [share + bias for share, bias in zip(shares, biases, strict=True)] if biases else shares
-        (new_h, *new_c), keep = cell.forward(_ON_EXPRESSIONS, _split(_at(from_input, step), cell.gates), shares, before)
-        assignments = {_at(kept, at, step): value for at, value in enumerate([*keep, new_h][: kept.shape[0]])}
-        if new_c:
-            assignments[after[1]] = _if_live(live, step, new_c[0], before[1])
-        if projection:
-            plan.map(assignments | {wide: new_h})
-            assignments, new_h = {}, plan.multiply(wide, projector)
-        plan.map(assignments | dict.fromkeys((after[0], factor), _if_live(live, step, new_h, before[0])))
+    cell, (steps, batch, features), width = CELLS[kind], x.shape, hh.shape[1]
+    times, biases = _times(steps, reverse), hh_bias and _split(hh_bias, cell.gates)
+    entry, recurrent = (plan.multiplier(weight.permute(1, 0), steps) for weight in (ih, hh))
+    projector = plan.multiplier(projection.permute(1, 0), steps) if projection else None
+    offsets = ih_bias and _split(ih_bias, cell.gates)
+
+    def biased(product: Buffer, addends: Sequence[Buffer] | None) -> Values:
+        gates = _split(product, cell.gates)
+        return [a + b for a, b in zip(gates, addends, strict=True)] if addends else [a.widen() for a in gates]
+
+    def run(states: Buffer, kept: Buffer, x: Buffer, live: Buffer | None, h: Buffer, c: Buffer | None) -> None:
+        rows = h.shape[0]
+        product = plan.multiply(plan.dense(x).reshape(steps * rows, features), entry)
+        from_input, first = product.reshape(steps, rows, hh.shape[0]), _state_at(states, times[0][1], width)
+        factor, wide = plan.temporary(x.dtype, h.shape), plan.temporary(x.dtype, first[-1].shape)
+        plan.map_each([{first[0]: h, factor: h}, *([{first[1]: c}] if c else [])])
+        for step, earlier, later in times:
+            with plan.scope():
+                before, after = _state_at(states, earlier, width), _state_at(states, later, width)
+                shares = biased(_at(from_input, step), offsets), biased(plan.multiply(factor, recurrent), biases)
+                (new_h, *new_c), keep = cell.forward(_ON_EXPRESSIONS, *shares, before)
+                assignments = {_at(kept, at, step): value for at, value in enumerate([*keep, new_h][: kept.shape[0]])}
+                if new_c:
+                    assignments[after[1]] = _if_live(live, step, new_c[0], before[1])
+                if projector:
+                    plan.map(assignments | {wide: new_h})
+                    assignments, new_h = {}, plan.multiply(wide, projector)
+                plan.map(assignments | dict.fromkeys((after[0], factor), _if_live(live, step, new_h, before[0])))
+
+    for share in plan.shares(batch, recurrent):
+        run(*_rows(share, 2, states, kept), *_rows(share, 1, x, live), *_rows(share, 0, h, c))
+    plan.map({_at(states, 0).slice(2, width, states.shape[3] - width): 0})
 
 
 def _recur_backward(
@@ -140,33 +150,45 @@ def _recur_backward(
         return
     cell, (steps, batch, _), width = CELLS[kind], dinput.shape, hh.shape[1]
     times, dhidden = _times(steps, reverse), dinput if cell.adds_shares else dhidden
-    recurrent = plan.multiplier(hh, batch, steps)
-    projector = plan.multiplier(projection, batch, steps) if projection else None
-    # The gradient of the state that the next step made, but for what h gets through the gates.
-    carried = [plan.compute(part.widen(), part.shape) for part in _state_at(g, times[-1][2], width)]
-    recalled: Expr = plan.compute(expression.number(0.0).to(widened(hh.dtype)), carried[0].shape)
-    for step, earlier, later in reversed(times):
-        totals = [carried[0] + recalled, *carried[1:]]
-        gradients = [_if_live(live, step, total, 0) for total in totals]
-        assignments: dict[Buffer, Expr] = {}
-        if projector:
-            passed = _if_live(live, step, expression.number(0.0), totals[0]) + _state_at(g, earlier, width)[0]
-            plan.map({_at(dprojected, step): gradients[0], carried[0]: passed})
-            gradients[0] = plan.multiply(_at(dprojected, step), projector)
-        keep = [_at(kept, at, step) for at in range(cell.kept)]
-        slopes = cell.backward(
-            _ON_EXPRESSIONS, gradients, keep, *(_state_at(states, at, width) for at in (earlier, later))
+    recurrent, projector = plan.multiplier(hh, steps), plan.multiplier(projection, steps) if projection else None
+    zero = expression.number(0.0)
+
+    def run(*buffers: Any) -> None:
+        g, states, kept, dfirst, dinput, dhidden, dprojected, live = buffers
+        # The gradient of the state that the next step back made, less what h gets through the gates that followed.
+        carried = [plan.compute(part.widen(), part.shape) for part in _state_at(g, times[-1][2], width)]
+
+        def totals_after(following: int | None) -> list[Expr]:
+            recalled = None if following is None else plan.multiply(_at(dhidden, following), recurrent)
+            return [carried[0] + recalled if recalled else carried[0], *carried[1:]]
+
+        following = None
+        for step, earlier, later in reversed(times):
+            with plan.scope():
+                totals, given, following = totals_after(following), _state_at(g, earlier, width), step
+                gradients = [_if_live(live, step, total, 0) for total in totals]
+                if projector:
+                    passed = given[0] + _if_live(live, step, zero, totals[0])
+                    plan.map({_at(dprojected, step): gradients[0], carried[0]: passed})
+                    gradients[0] = plan.multiply(_at(dprojected, step), projector)
+                keep, passed_states = [_at(kept, at, step) for at in range(cell.kept)], (earlier, later)
+                slopes = cell.backward(
+                    _ON_EXPRESSIONS, gradients, keep, *(_state_at(states, at, width) for at in passed_states)
+                )
+                assignments = dict(zip(_split(_at(dinput, step), cell.gates), slopes.from_input, strict=True))
+                if not cell.adds_shares:
+                    assignments |= zip(_split(_at(dhidden, step), cell.gates), slopes.from_hidden, strict=True)
+                for part in range(bool(projector), cell.parts):
+                    assignments[carried[part]] = given[part] + _if_live(
+                        live, step, slopes.state[part] or zero, totals[part]
+                    )
+                plan.map(assignments)
+        plan.map_each(
+            [{part: total} for part, total in zip(_state_at(dfirst, 0, width), totals_after(following), strict=True)]
         )
-        assignments |= zip(_split(_at(dinput, step), cell.gates), slopes.from_input, strict=True)
-        if not cell.adds_shares:
-            assignments |= zip(_split(_at(dhidden, step), cell.gates), slopes.from_hidden, strict=True)
-        parts = zip(carried, _state_at(g, earlier, width), slopes.state, totals, strict=True)
-        for carry, given, slope, total in list(parts)[bool(projector) :]:
-            assignments[carry] = given + _if_live(live, step, slope or expression.number(0.0), total)
-        plan.map(assignments)
-        recalled = plan.multiply(_at(dhidden, step), recurrent)
-    first = _state_at(dfirst, 0, width)
-    plan.map_each([{first[0]: carried[0] + recalled}, *({a: b} for a, b in zip(first[1:], carried[1:], strict=True))])
+
+    for share in plan.shares(batch, recurrent):
+        run(*_rows(share, 2, g, states, kept, dfirst), *_rows(share, 1, dinput, dhidden, dprojected, live))
     plan.map({_at(dfirst, 0, 0).slice(1, width, dfirst.shape[3] - width): 0})
 
 
