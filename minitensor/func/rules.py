@@ -72,6 +72,11 @@ def _masked_fill(level: Level, call: Call, inputs: Sequence[Any]) -> Tensor | No
     return None if level.holds(inputs[2]) else _broadcasting(level, call, inputs)
 
 
+def _loss(level: Level, call: Call, inputs: Sequence[Any]) -> Tensor:
+    (dims, averages), ndim = call.attrs, max(spec.ndim for spec in call.inputs if spec)
+    return apply(call.op, [_aligned(level, x, ndim) for x in inputs], (tuple(dim + 1 for dim in dims), averages))
+
+
 def _with_wholes(level: Level, op: Op, inputs: Sequence[Any], shared: str) -> dict[int, Tensor] | None:
     """By their places, the wholes of all tensors but the `shared` inputs. None if one of those is batched."""
     fixed = {place for place, name in enumerate(op.inputs.split()) if name in shared.split()}
@@ -184,7 +189,12 @@ _NAMES: list[tuple[Rule, str]] = [
     (_broadcasting, "blend_pixels conj complex_mul complex_div complex_function complex_abs"),
     (_masked_fill, "masked_fill masked_fill_"),
     (_leading(), "sum prod mean amax amin any all argmax argmin norm logsumexp cumsum cumprod cummax cummin rank sort"),
-    (_leading(), "kthvalue median mode cumprod_grad logcumsumexp"),
+    (_leading(), "kthvalue median mode cumprod_grad logcumsumexp max min var std p_norm nansum nanmean glu glu_grad"),
+    (_leading(), "prod_grad extreme_grad norm_grad p_norm_grad var_grad std_grad logsumexp_grad"),
+    (_leading(), "nansum_grad nanmean_grad over_labels over_labels_grad"),
+    (_loss, "mse_loss l1_loss huber_loss smooth_l1_loss binary_cross_entropy_with_logits soft_margin_loss"),
+    (_loss, "kl_div kl_div_of_logs poisson_nll_loss margin_ranking_loss"),
+    (_broadcasting, "next_float"),
     (_leading(), "softmax log_softmax softmax_grad log_softmax_grad one_hot fft"),
     (_leading(), "cat flip roll repeat pad_grad resample luma"),
     (_leading(), "gather pick_label scatter scatter_ scatter_add_ scatter_reduce"),
@@ -193,8 +203,8 @@ _NAMES: list[tuple[Rule, str]] = [
     (_leading("eps weight bias"), "layer_statistics layer_norm layer_norm_grad"),
     (_leading("weight bias"), "quantized_linear quantized_embedding"),
     (_embedding, "embedding"),
-    (_merging("weight bias"), "conv2d conv2d_input_grad conv_transpose2d"),
-    (_merging(), "max_pool2d max_pool2d_grad avg_pool2d avg_pool2d_grad"),
+    (_merging("weight bias"), "group_norm conv2d conv2d_input_grad conv_transpose2d"),
+    (_merging(), "pixel_sum pixel_mean max_pool2d max_pool2d_grad avg_pool2d avg_pool2d_grad"),
     (_merging(), "grid_sample grid_sample_input_grad grid_sample_grid_grad"),
     (_product, "matmul mm bmm mv dot"),
     (_linear, "linear"),

@@ -6,7 +6,7 @@ import pytest
 import minitensor as flow
 from minitensor_kernels.cpu.plan import CpuPlan
 from minitensor_kernels.expression import call
-from tests.ops.checks import contiguous, expanded, gapped, transposed
+from tests.ops.checks import assert_same_bits, contiguous, expanded, gapped, tagged, transposed
 from tests.support import assert_close, assert_same
 
 F = flow.nn.functional
@@ -82,6 +82,25 @@ def test_softmax_along_each_dimension(shape, layout, threads):
     powers = np.exp(x.numpy().astype("float64"))
     for dim in range(len(shape)):
         assert_close(x.softmax(dim).double(), powers / powers.sum(dim, keepdims=True), 1e-6, 0)
+
+
+@pytest.mark.parametrize(
+    "shape", [(2, 20, 23, 19), slow((3, 70, 7, 7)), slow((1, 4, 130, 128)), slow((5, 2, 1, 3))], ids=str
+)
+def test_images_give_the_same_bits_in_either_order(shape, threads):
+    def results(x, seed, *affine):
+        leaves = [each.requires_grad_() for each in (x, *affine)]
+        y = F.group_norm(x, 2, *affine)
+        return [x.mean((2, 3)), y, *flow.autograd.grad(y, leaves, seed)]
+
+    x, seed = flow.randn(shape, dtype=flow.float64) + 100, flow.randn(shape, dtype=flow.float64)
+    affine = flow.randn(2, shape[1], dtype=flow.float64).unbind()
+    found = results(tagged(x), tagged(seed), *affine)
+    assert_same_bits([y.detach() for y in found], [y.detach() for y in results(x, seed, *affine)])
+    as_lines = F.group_norm(x.flatten(2), 2, *affine).view(shape)
+    expected = x.flatten(2).mean(2), as_lines, *flow.autograd.grad(as_lines, [x, *affine], seed)
+    for actual, wanted in zip(found, expected, strict=True):
+        assert_close(actual.detach(), wanted.detach(), 1e-10, 1e-10)
 
 
 def stages_of(describe, *tensors):

@@ -26,6 +26,12 @@ def _fmod(x: Value, y: Value) -> Value:
     return vectors.unless_beyond(beyond, signed_as(select(rest < 0, rest + step, rest), x), operator.mod, x, y)
 
 
+def _quotient(x: Value, y: Value) -> Value:
+    """`scalar.trunc_divide` for up to 32 bits. Unlike integers, float64s divide in vectors, with digits enough."""
+    x.code.faults.append(y == 0)
+    return (x.to("float64") / select(y == 0, 1, y).to("float64")).to(x.dtype)
+
+
 _OF_FLOATS: dict[str, Callable[..., Value]] = {
     "multiply_add": fma,
     "divide_by_shared": lambda x, y: x * (1 / y),
@@ -52,6 +58,8 @@ def cost(instructions: Sequence[Instruction]) -> int:
 
 def call(name: str, *operands: Value) -> Value:
     """A function of `scalar.FUNCTIONS`."""
+    if name == "trunc_divide" and operands[0].dtype in ("int8", "uint8", "int16", "int32"):
+        return _quotient(*operands)
     forms = _OF_FLOATS if operands[-1].dtype in vectors.INTEGER else {}
     return forms.get(name, scalar.FUNCTIONS[name])(*operands)
 

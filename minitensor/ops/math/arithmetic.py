@@ -24,7 +24,7 @@ from minitensor.ops.common.pointwise import (
     numeric,
     pointwise,
 )
-from minitensor.ops.math.comparison import where
+from minitensor.ops.math.formulas import QUICK_POWERS, applied, fused, fusing, where
 from minitensor.ops.tensor.copies import check_fits
 from minitensor_kernels import expression
 from minitensor_kernels.dtypes import limits
@@ -33,7 +33,9 @@ from minitensor_kernels.expression import Expr, call
 ADD = pointwise("add", "x y", {"x": lambda g: g, "y": lambda g: g})
 SUB = pointwise("sub", "x y", {"x": lambda g: g, "y": lambda g: -g}, compute=numeric)
 MUL = pointwise("mul", "x y", {"x": lambda g, y: g * y, "y": lambda g, x: g * x})
-DIV = pointwise("div", "x y", {"x": lambda g, y: g / y, "y": lambda g, x, y: -g * (x / y / y)}, compute=floating)
+DIV = pointwise(
+    "div", "x y", {"x": lambda g, y: g / y, "y": fused("div_y", lambda g, x, y: -g * (x / y / y))}, compute=floating
+)
 ADD_SCALED = pointwise(
     "add_scaled",
     "x y alpha",
@@ -56,40 +58,39 @@ def flat(g: Tensor) -> Tensor:
 
 FLOOR_DIVIDE = _division("floor_divide", {"x": flat, "y": flat})
 TRUNC_DIVIDE = _division("trunc_divide", {"x": flat, "y": flat})
-REMAINDER = _division("remainder", {"x": lambda g: g, "y": lambda g, x, y: -g * apply(FLOOR_DIVIDE, (x, y))})
-FMOD = _division("fmod", {"x": lambda g: g, "y": lambda g, x, y: -g * apply(TRUNC_DIVIDE, (x, y))})
+REMAINDER = _division(
+    "remainder", {"x": lambda g: g, "y": fused("remainder_y", lambda g, x, y: -g * x.floor_divide(y))}
+)
+FMOD = _division("fmod", {"x": lambda g: g, "y": fused("fmod_y", lambda g, x, y: -g * applied(TRUNC_DIVIDE, x, y))})
 
 
-def _pow_base_grad(g: Tensor, x: Tensor, y: Operand) -> Tensor:
-    if not isinstance(y, Tensor):
-        return g * (y * pow(x, y - 1)) if y else flat(g)
-    return g * where(y == 0, 0, y * pow(x, y - 1))
+POW = fusing(
+    "pow",
+    "x y",
+    {
+        "x": lambda g, x, y: g * where(y == 0, 0, y * x ** (y - 1)),
+        "y": lambda g, x, y, out: g * where((x == 0) & (y >= 0), 0, out * x.log()),
+    },
+    compute=numeric,
+    amp="float32_on_cuda",
+)
 
 
-def _pow_exponent_grad(g: Tensor, x: Operand, y: Tensor, out: Tensor) -> Tensor:
-    base = x.to(out.dtype) if isinstance(x, Tensor) else out.new_full((), x)
-    return g * where((base == 0) & (y >= 0), 0, out * base.log())
-
-
-POW = pointwise("pow", "x y", {"x": _pow_base_grad, "y": _pow_exponent_grad}, compute=numeric, amp="float32_on_cuda")
-
-
-def _fixed_power(name: str, exponent: float, formula: Callable[[Expr], Expr]) -> tuple[Op, Op]:
-    op = pointwise(
-        name, "x", {"x": lambda g, x: _pow_base_grad(g, x, exponent)}, formula=formula, amp="float32_on_cuda"
-    )
+def _fixed_power(name: str, exponent: float, rule: Callable[..., Tensor]) -> tuple[Op, Op]:
+    op = fusing(name, "x", {"x": rule}, formula=QUICK_POWERS[exponent], amp="float32_on_cuda")
     return op, op.in_place()
 
 
-# The general power is a call to the C library for each element.
-_QUICK_POWERS: dict[Any, tuple[Op, Op]] = {
-    exponent: _fixed_power(name, exponent, formula)
-    for name, exponent, formula in (
-        ("pow_minus_half", -0.5, lambda x: 1 / call("sqrt", x)),
-        ("pow_half", 0.5, lambda x: call("sqrt", x)),
-        ("pow_one", 1, lambda x: x),
-        ("pow_two", 2, lambda x: x * x),
-        ("pow_three", 3, lambda x: x * x * x),
+_FIXED_POWERS: dict[Any, tuple[Op, Op]] = {
+    exponent: _fixed_power(name, exponent, rule)
+    for name, exponent, rule in (
+        ("pow_minus_two", -2, lambda g, x: g * (-2 / x**3)),
+        ("pow_minus_one", -1, lambda g, x: g * -(x**-2)),
+        ("pow_minus_half", -0.5, lambda g, x: g * (-0.5 * x**-0.5 / x)),
+        ("pow_half", 0.5, lambda g, x: g * (0.5 * x**-0.5)),
+        ("pow_one", 1, lambda g: g),
+        ("pow_two", 2, lambda g, x: g * (2 * x)),
+        ("pow_three", 3, lambda g, x: g * (3 * x**2)),
     )
 }
 
@@ -98,10 +99,10 @@ def _share(g: Tensor, loses: Tensor, ties: Tensor) -> Tensor:
     return where(loses, 0, where(ties, g / 2, g))
 
 
-MAXIMUM = pointwise(
+MAXIMUM = fusing(
     "maximum", "x y", {"x": lambda g, x, y: _share(g, x < y, x == y), "y": lambda g, x, y: _share(g, y < x, x == y)}
 )
-MINIMUM = pointwise(
+MINIMUM = fusing(
     "minimum", "x y", {"x": lambda g, x, y: _share(g, x > y, x == y), "y": lambda g, x, y: _share(g, y > x, x == y)}
 )
 
@@ -111,13 +112,22 @@ def _clamped(x: Expr, low: Expr | None, high: Expr | None) -> Expr:
     return call("minimum", x, high) if high else x
 
 
-def _clamp_grads(g: Tensor, x: Any, low: Any, high: Any, needs: list[bool]) -> list[Tensor | None]:
-    low, high = -math.inf if low is None else low, math.inf if high is None else high
-    picks = (lambda: (x >= low) & (x <= high)), (lambda: (x < low) & (low < high)), (lambda: (x > high) | (high < low))
-    return [where(pick(), g, 0) if needed else None for pick, needed in zip(picks, needs, strict=True)]
+def _unclamped(x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor:
+    """The methods round a number as a half-precision x is, which the operators of a fused rule do not."""
+    return x.ge(-math.inf if low is None else low) & x.le(math.inf if high is None else high)
 
 
-CLAMP = pointwise("clamp", "x low high", {"x low high": _clamp_grads}, formula=_clamped, optional="low high")
+CLAMP = fusing(
+    "clamp",
+    "x low high",
+    {
+        "x": lambda g, x, low, high: where(_unclamped(x, low, high), g, 0),
+        "low": lambda g, x, low, high: where(x < low if high is None else (x < low) & (low < high), g, 0),
+        "high": lambda g, x, low, high: where(x > high if low is None else (x > high) | (high < low), g, 0),
+    },
+    formula=_clamped,
+    optional="low high",
+)
 
 ADD_, SUB_, MUL_, DIV_, ADD_SCALED_ = (op.in_place() for op in (ADD, SUB, MUL, DIV, ADD_SCALED))
 FLOOR_DIVIDE_, TRUNC_DIVIDE_, REMAINDER_ = (op.in_place() for op in (FLOOR_DIVIDE, TRUNC_DIVIDE, REMAINDER))
@@ -195,8 +205,8 @@ def div_(input: Tensor, other: Operand, *, rounding_mode: str | None = None) -> 
 
 def _power(op: Op, input: Operand, exponent: Operand) -> Tensor:
     if isinstance(input, Tensor) and isinstance(exponent, int | float | np.number):
-        if input.is_floating_point() and exponent in _QUICK_POWERS:
-            return apply(_QUICK_POWERS[exponent][op is POW_], (input,))
+        if input.is_floating_point() and exponent in _FIXED_POWERS:
+            return apply(_FIXED_POWERS[exponent][op is POW_], (input,))
         if not (_is_float(input) or _is_float(exponent)):
             if exponent < 0:
                 raise RuntimeError(f"{op.name}: integers cannot be raised to the negative power {exponent}")
@@ -288,7 +298,7 @@ def _skipping_nan(name: str, beats: Callable[..., Tensor]) -> Op:
     def first_wins(x: Tensor, y: Tensor) -> Tensor:
         return beats(x, y) | (y != y)
 
-    return pointwise(
+    return fusing(
         name,
         "x y",
         {"x": lambda g, x, y: where(first_wins(x, y), g, 0), "y": lambda g, x, y: where(first_wins(x, y), 0, g)},
@@ -300,9 +310,7 @@ fmax = binary(_skipping_nan("fmax", lambda x, y: x >= y), "The larger of each pa
 fmin = binary(_skipping_nan("fmin", lambda x, y: x <= y), "The smaller of each pair. NaN loses.")
 
 
-COPYSIGN = pointwise(
-    "copysign", "x y", {"x": lambda g, x, out: g * (x.sign() * out.sign()), "y": flat}, compute=floating
-)
+COPYSIGN = fusing("copysign", "x y", {"x": lambda g, x, out: g * (x.sign() * out.sign()), "y": flat}, compute=floating)
 copysign, copysign_ = binary_forms(COPYSIGN, "The size of `input` with the sign of `other`.")
 true_divide_, square_, float_power_ = overwriting(true_divide), overwriting(square), overwriting(float_power)
 
@@ -313,7 +321,7 @@ def _lerp(start: Expr, end: Expr, weight: Expr) -> Expr:
     return expression.where(call("abs", weight) < 0.5, start + weight * span, end - span * (1 - weight))
 
 
-LERP = pointwise(
+LERP = fusing(
     "lerp",
     "x end weight",
     {
@@ -324,7 +332,7 @@ LERP = pointwise(
     formula=_lerp,
     compute=floats_only,
 )
-ADDCMUL = pointwise(
+ADDCMUL = fusing(
     "addcmul",
     "x a b value",
     {"x": lambda g: g, "a": lambda g, b, value: g * (b * value), "b": lambda g, a, value: g * (a * value)},
@@ -339,7 +347,7 @@ def _quotient_dtype(x: Spec, a: Spec, b: Spec, value: Spec) -> dtype:
     return floats_only(x, a, b)
 
 
-ADDCDIV = pointwise(
+ADDCDIV = fusing(
     "addcdiv",
     "x a b value",
     {"x": lambda g: g, "a": lambda g, b, value: g * (value / b), "b": lambda g, a, b, value: g * -value * (a / b / b)},

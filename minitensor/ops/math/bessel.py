@@ -5,13 +5,12 @@ from collections.abc import Callable
 from functools import partial
 
 from minitensor.base.op import Op
-from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
 from minitensor.ops.common.forms import unary, unary_forms
-from minitensor.ops.math import comparison
+from minitensor.ops.math.formulas import applied
+from minitensor.ops.math.formulas import where as choose
 from minitensor.ops.math.gamma import in_float64, polynomial
 from minitensor.ops.math.trigonometry import smooth
-from minitensor.ops.math.unary import sign
 from minitensor_kernels.expression import Expr, call, where
 
 _FAR = 20  # where the asymptotic series takes over from Taylor's
@@ -34,17 +33,17 @@ def _bessel(x: Expr, order: int, scaled: bool) -> Expr:
 
 def _over(value: Tensor, x: Tensor) -> Tensor:
     """A function of order 1, divided by its argument."""
-    return comparison.where(x == 0, 0.5, value / comparison.where(x == 0, 1, x))
+    return choose(x == 0, 0.5, value / choose(x == 0, 1, x))
 
 
 def _record(order: int, scaled: bool, slope: Callable[[Tensor], Tensor]) -> Op:
     return smooth(f"i{order}{'e' * scaled}", slope, in_float64(partial(_bessel, order=order, scaled=scaled)), "keep")
 
 
-I0: Op = _record(0, False, lambda x: apply(I1, (x,)))
-I1: Op = _record(1, False, lambda x: apply(I0, (x,)) - _over(apply(I1, (x,)), x))
-I0E: Op = _record(0, True, lambda x: apply(I1E, (x,)) - sign(x) * apply(I0E, (x,)))
-I1E: Op = _record(1, True, lambda x: apply(I0E, (x,)) - sign(x) * (y := apply(I1E, (x,))) - _over(y, x))
+I0: Op = _record(0, False, lambda x: applied(I1, x))
+I1: Op = _record(1, False, lambda x: applied(I0, x) - _over(applied(I1, x), x))
+I0E: Op = _record(0, True, lambda x: applied(I1E, x) - x.sign() * applied(I0E, x))
+I1E: Op = _record(1, True, lambda x: applied(I0E, x) - x.sign() * (y := applied(I1E, x)) - _over(y, x))
 
 i0, i0_ = unary_forms(I0, "The modified Bessel function of the first kind, of order 0.")
 i1 = unary(I1, "The modified Bessel function of the first kind, of order 1.", "special")

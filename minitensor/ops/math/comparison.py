@@ -48,11 +48,20 @@ LOGICAL_AND, LOGICAL_OR, LOGICAL_XOR = (
 )
 
 
+def _as_float(x: Spec) -> dtype:
+    """Not the default dtype, in which a large integer might be infinite."""
+    return x.dtype if x.dtype.is_floating_point else dtypes.float32
+
+
 def _close(x: Expr, y: Expr, rtol: Expr, atol: Expr) -> Expr:
     distance = call("abs", x - y)
     return x.eq(y) | ((distance <= atol + rtol * call("abs", y)) & (distance < float("inf")))
 
 
+ISINF = pointwise("isinf", "x", formula=lambda x: call("abs", x).eq(math.inf), compute=_as_float, result=dtypes.bool_)
+ISFINITE = pointwise(
+    "isfinite", "x", formula=lambda x: call("abs", x) < math.inf, compute=_as_float, result=dtypes.bool_
+)
 ISCLOSE = pointwise("isclose", "x y rtol atol", formula=_close, compute=floating, result=dtypes.bool_)
 
 
@@ -121,14 +130,14 @@ def isinf(input: Tensor) -> Tensor:
     """True where an element is an infinity of either sign."""
     if require_tensor("isinf", input).dtype.is_complex:
         return isinf(input.real) | isinf(input.imag)
-    return eq(input, float("inf")) | eq(input, float("-inf"))
+    return apply(ISINF, (input,))
 
 
 def isfinite(input: Tensor) -> Tensor:
     """True where an element is neither NaN nor an infinity."""
     if require_tensor("isfinite", input).dtype.is_complex:
         return isfinite(input.real) & isfinite(input.imag)
-    return gt(input, float("-inf")) & lt(input, float("inf"))
+    return apply(ISFINITE, (input,))
 
 
 def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:

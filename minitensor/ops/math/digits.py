@@ -1,6 +1,7 @@
 """Ops on how numbers are written: the exponents and neighbours of floats, and the divisors of integers."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from minitensor.base import dtypes
@@ -17,11 +18,13 @@ from minitensor.ops.common.pointwise import (
     integral,
     numeric,
     pointwise,
+    result_spec,
 )
 from minitensor.ops.math.arithmetic import flat
 from minitensor.ops.math.comparison import where
 from minitensor_kernels import expression
-from minitensor_kernels.expression import Expr, call
+from minitensor_kernels.expression import Buffer, Expr, call
+from minitensor_kernels.plan import Plan
 
 
 class MantissaAndExponent(NamedTuple):
@@ -68,17 +71,18 @@ def frexp(input: Tensor) -> MantissaAndExponent:
 def nextafter(input: Tensor, other: Tensor) -> Tensor:
     """The float that is next to each element, on the side of `other`. The gradient is that of the input."""
     kind = result_dtype(floating_input("nextafter", input), floating_input("nextafter", other, "other"))
-    return apply(NEXTAFTER, (_neighbour(input.detach().to(kind), other.detach().to(kind)), input, other))
+    return apply(NEXTAFTER, (apply(NEXT_FLOAT, (input.detach().to(kind), other.detach().to(kind))), input, other))
 
 
-def _neighbour(x: Tensor, towards: Tensor) -> Tensor:
+def _next_float(plan: Plan, out: Buffer, x: Buffer, towards: Buffer) -> None:
     """Floats of one sign are ordered as their bits are."""
-    bits = getattr(dtypes, f"int{8 * x.itemsize}")
-    start = where(x == 0, x.copysign(towards), x)
-    moved = (start.view(bits) + where((towards > x) != start.signbit(), 1, -1).to(bits)).view(x.dtype)
-    return where(x == towards, towards, where(x.isnan() | towards.isnan(), math.nan, moved))
+    out, bits, other_bits = (replace(each, dtype=f"int{8 * out.itemsize}") for each in (out, x, towards))
+    sign, choose = -(1 << (8 * out.itemsize - 1)), expression.where
+    moved = choose(x.eq(0), (other_bits & sign) | 1, choose((towards > x).ne(bits < 0), bits + 1, bits - 1))
+    plan.map({out: choose(x.ne(x), bits, choose(x.eq(towards) | towards.ne(towards), other_bits, moved))})
 
 
+NEXT_FLOAT = Op("next_float", "x other", lambda x, other: result_spec(x.dtype, x, other), _next_float)
 NEXTAFTER = pointwise(
     "nextafter",
     "result x other",

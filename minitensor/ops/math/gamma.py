@@ -12,6 +12,7 @@ from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.common.forms import overwriting, unary_forms
 from minitensor.ops.common.pointwise import Operand, floating, pointwise, widen
 from minitensor.ops.math import comparison
+from minitensor.ops.math.formulas import applied
 from minitensor.ops.math.trigonometry import smooth
 from minitensor_kernels.expression import Expr, call, where
 
@@ -98,8 +99,10 @@ def no_gradient(op: str, name: str) -> Callable[[], Tensor]:
 
 
 LGAMMA = smooth("lgamma", lambda x: x.digamma(), in_float64(_lgamma), "keep")
-DIGAMMA: Op = smooth("digamma", lambda x: x.polygamma(1), in_float64(_digamma), "keep")
-TRIGAMMA: Op = smooth("trigamma", lambda x: x.polygamma(2), in_float64(_trigamma), "keep")
+DIGAMMA: Op = smooth("digamma", lambda x: applied(TRIGAMMA, x), in_float64(_digamma), "keep")
+TRIGAMMA: Op = pointwise(
+    "trigamma", "x", {"x": lambda g, x: g * widen(x).polygamma(2)}, formula=in_float64(_trigamma), compute=floating
+)
 ZETA: Op = pointwise(  # for q above zero
     "zeta",
     "s q",

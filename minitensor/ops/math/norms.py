@@ -11,37 +11,39 @@ from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import numpy_keywords, takes_out
 from minitensor.ops.common.forms import cast_as_for, overwriting
 from minitensor.ops.common.pointwise import floating, floating_input, floats_only, widen
-from minitensor.ops.math.comparison import where
-from minitensor.ops.math.reduction import Dims, folded_dims, reduction, with_kept_dims
+from minitensor.ops.math.formulas import power, where
+from minitensor.ops.math.reduction import Dims, extreme_grad, folded_dims, fused_over_rows, reduction, with_kept_dims
 from minitensor_kernels.expression import Buffer, Expr, call
 from minitensor_kernels.plan import Plan
 
 
 def _length(plan: Plan, x: Buffer, dims: tuple[int, ...]) -> Expr:
     wide = x.to(plan.accumulator(x.dtype))
-    return call("sqrt", plan.reduce("add", [wide * wide], dims)[0])
+    return call("sqrt", plan.reduce_rows("add", [wide * wide], x, dims)[0])
 
 
-def _length_grad(g: Tensor, x: Tensor, out: Tensor, dims: tuple[int, ...]) -> Tensor:
-    return x * with_kept_dims(widen(g) / where(out == 0, math.inf, out), x, dims)
-
-
-NORM = reduction("norm", _length, floats_only, _length_grad, amp="float32_on_cuda")
-
-
-def _of_order(x: Tensor, order: float, dims: tuple[int, ...], keepdim: bool) -> Tensor:
-    size = x.abs()
+def _p_norm(plan: Plan, x: Buffer, dims: tuple[int, ...], order: float) -> Expr:
+    size = call("abs", x)
     if math.isinf(order):
-        return size.amax(dims, keepdim) if order > 0 else size.amin(dims, keepdim)
+        return plan.reduce_rows("maximum" if order > 0 else "minimum", [size], x, dims)[0]
+    terms = power(size, order) if order else x.ne(0).to(size.dtype)
+    (total,) = plan.reduce_rows("add", [terms.to(plan.accumulator(x.dtype))], x, dims)
+    return power(total.to(size.dtype), 1 / order) if order else total
+
+
+def _p_norm_grad(g: Tensor, x: Tensor, out: Tensor, dims: tuple[int, ...], order: float) -> Tensor:
+    """It is zero where an element or the norm is."""
+    if math.isinf(order):
+        return extreme_grad(g, x.abs(), out, dims) * x.sign()
     if order in (0, 1):
-        return (size if order else where(size != size, 1, size.sign())).sum(dims, keepdim)
-    return _power(_power(size, order).sum(dims, keepdim), 1 / order)
+        return g * order * x.sign()
+    is_flat = (x == 0) | (out == 0)
+    return where(is_flat, 0, g * x.sign() * (where(is_flat, 1, x.abs()) / where(out == 0, 1, out)) ** (order - 1))
 
 
-def _power(size: Tensor, exponent: float) -> Tensor:
-    """A power whose gradient at zero is zero."""
-    is_zero = size == 0
-    return where(is_zero, 0.0 if exponent > 0 else math.inf, where(is_zero, 1, size) ** exponent)
+_length_rule = fused_over_rows("norm", lambda g, x, out, dims: x * (g / where(out == 0, math.inf, out)))
+NORM = reduction("norm", _length, floats_only, _length_rule, amp="float32_on_cuda")
+P_NORM = reduction("p_norm", _p_norm, floats_only, fused_over_rows("p_norm", _p_norm_grad), attrs="order")
 
 
 def _measured(op: str, x: Tensor, kind: dtype | None) -> Tensor:
@@ -61,8 +63,8 @@ def _vector_norm(op: str, x: Tensor, order: float | str, dim: Dims, keepdim: boo
         raise RuntimeError(f"{op}: the order of a vector norm must be a number, not {order!r}")
     if (order < 0 or order == math.inf) and any(x.shape[dim] == 0 for dim in dims):
         raise RuntimeError(f"{op}: no norm of order {order} along dimensions {list(dims)} of shape {list(x.shape)}")
-    result = apply(NORM, (x,), (dims, bool(keepdim))) if order == 2 else _of_order(widen(x), order, dims, keepdim)
-    return result.to(x.dtype)
+    attrs = dims, bool(keepdim)
+    return apply(NORM, (x,), attrs) if order == 2 else apply(P_NORM, (x,), (*attrs, float(order)))
 
 
 @takes_out

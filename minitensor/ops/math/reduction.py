@@ -5,16 +5,18 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from minitensor.base import dtypes
+from minitensor.base import dtypes, mode
 from minitensor.base.dtypes import dtype
-from minitensor.base.op import Op
+from minitensor.base.op import Op, Order
 from minitensor.base.spec import Spec, dimensions, integers
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import spread_or_named, takes_out
-from minitensor.ops.common.pointwise import floating_input, floats_only, widen
-from minitensor.ops.math.comparison import where
-from minitensor_kernels.expression import Buffer, Expr
+from minitensor.ops.common.pointwise import floating_input, floats_only, result_spec
+from minitensor.ops.math.formulas import Elements, as_tensors, asking_for, parameters_of, where
+from minitensor_kernels import layout
+from minitensor_kernels.dtypes import widened
+from minitensor_kernels.expression import Buffer, Expr, call
 from minitensor_kernels.plan import Plan
 
 Dims = int | Sequence[int] | None
@@ -22,36 +24,65 @@ Dims = int | Sequence[int] | None
 
 def _record(
     name: str,
-    fill: Callable[[Plan, Buffer, Buffer, tuple[int, ...]], None],
+    fill: Callable[..., None],
     result: Callable[[Spec], dtype],
     grad: Callable[..., Tensor] | None = None,
     *,
     needs_elements: bool = False,
+    attrs: str = "",
     **fields: Any,
 ) -> Op:
-    """`fill(plan, out, x, dims)` writes the result, which it gets with the folded dimensions kept."""
+    """`fill(plan, out, x, dims, *attrs)` writes the result, which it gets with the folded dimensions kept."""
 
-    def infer(x: Spec, dims: tuple[int, ...], keepdim: bool) -> Spec:
+    def infer(x: Spec, dims: tuple[int, ...], keepdim: bool, *_: Any) -> Spec:
         if needs_elements and builtins.any(x.shape[dim] == 0 for dim in dims):
             raise IndexError(f"there is nothing to choose from along dimensions {list(dims)} of shape {list(x.shape)}")
         return x.like(
             [1 if d in dims else size for d, size in enumerate(x.shape) if keepdim or d not in dims], result(x)
         )
 
-    def kernel(plan: Plan, out: Buffer, x: Buffer, dims: tuple[int, ...], keepdim: bool) -> None:
-        fill(plan, out if keepdim else out.unsqueeze(*dims), x, dims)
+    def kernel(plan: Plan, out: Buffer, x: Buffer, dims: tuple[int, ...], keepdim: bool, *rest: Any) -> None:
+        fill(plan, out if keepdim else out.unsqueeze(*dims), x, dims, *rest)
 
-    return Op(name, "x", infer, kernel, {"x": grad} if grad else {}, attrs="dims keepdim", **fields)
+    return Op(name, "x", infer, kernel, {"x": grad} if grad else {}, attrs=f"dims keepdim {attrs}".strip(), **fields)
 
 
-def reduction(name: str, fold: Callable[[Plan, Buffer, tuple[int, ...]], Expr], *rest: Any, **fields: Any) -> Op:
-    """The record of a reduction. `fold(plan, x, dims)` gives the result, with the folded dimensions kept."""
-    return _record(name, lambda plan, out, x, dims: plan.map({out: fold(plan, x, dims)}), *rest, **fields)
+def reduction(name: str, fold: Callable[..., Expr], *rest: Any, **fields: Any) -> Op:
+    """The record of a reduction. `fold(plan, x, dims, *attrs)` gives the result, with the folded dimensions kept."""
+    return _record(name, lambda plan, out, *given: plan.map({out: fold(plan, *given)}), *rest, **fields)
 
 
 def with_kept_dims(result: Tensor, x: Spec | Tensor, dims: tuple[int, ...]) -> Tensor:
     """A result, or its gradient, with the folded dimensions as 1."""
     return result.reshape([1 if dim in dims else size for dim, size in enumerate(x.shape)])
+
+
+def fused_over_rows(name: str, rule: Callable[..., Any]) -> Callable[..., Tensor]:
+    """As `formulas.fused`, for `rule(g, x, out, dims, *attrs)`, in which g and `out` have the folded dimensions as 1.
+
+    It may fold those too. One that does not name `out` does not get it.
+    """
+    names = parameters_of(rule)
+    count = names.index("dims")
+
+    def kernel(plan: Plan, dx: Buffer, *given: Any) -> None:
+        x, dims = given[1], given[count]
+        kept = [each if len(each.shape) == len(x.shape) else each.unsqueeze(*dims) for each in given[:count]]
+        plan.map({dx: rule(*(Elements(each, widened(dx.dtype), (plan, x)) for each in kept), *given[count:]).value})
+
+    def infer(g: Spec, x: Spec, *_: Any) -> Spec:
+        return result_spec(x.dtype, x)
+
+    op = Op(f"{name}_grad", " ".join(names[:count]), infer, kernel, attrs=" ".join(names[count:]))
+
+    def run(*given: Any) -> Any:
+        if not mode.current().grad_enabled:
+            return apply(op, given[:count], given[count:])
+        g, x, *out = as_tensors(*given[:count])
+        g, *out = (with_kept_dims(each, x, given[count]) for each in (g, *out))
+        return rule(g, x, *out, *given[count:])
+
+    return asking_for(names, run)
 
 
 def element_count(x: Spec | Buffer | Tensor, dims: tuple[int, ...]) -> int:
@@ -87,22 +118,25 @@ def product_of_others(x: Tensor, product: Tensor, count: Tensor, zeros: Tensor) 
 
 
 def _prod_grad(g: Tensor, x: Tensor, dims: tuple[int, ...]) -> Tensor:
-    x, is_zero = widen(x), x == 0
-    totals = prod(where(is_zero, 1, x), dims, True), sum(is_zero, dims, True), sum(where(is_zero, x, 0), dims, True)
-    return with_kept_dims(g, x, dims) * product_of_others(x, *totals)
+    is_zero = x == 0
+    product, count = where(is_zero, 1, x).prod(dims, True), is_zero.sum(dims, True)
+    return g * product_of_others(x, product, count, where(is_zero, x, 0).sum(dims, True))
 
 
-def _extreme_grad(g: Tensor, x: Tensor, out: Tensor, dims: tuple[int, ...]) -> Tensor:
+def extreme_grad(g: Tensor, x: Tensor, out: Tensor, dims: tuple[int, ...]) -> Tensor:
     """Ties share the gradient evenly."""
-    chosen = (x == with_kept_dims(out, x, dims)) | (x != x)
-    return where(chosen, with_kept_dims(widen(g), x, dims) / sum(chosen, dims, keepdim=True), 0)
+    chosen = (x == out) | (x != x)
+    return where(chosen, g / chosen.sum(dims, True), 0)
+
+
+_extreme_rule = fused_over_rows("extreme", extreme_grad)
 
 
 def _extreme(name: str, combine: str) -> Op:
     def fold(plan: Plan, x: Buffer, dims: tuple[int, ...]) -> Expr:
-        return plan.reduce(combine, [x], dims)[0]
+        return plan.reduce_rows(combine, [x], x, dims)[0]
 
-    return reduction(name, fold, lambda x: x.dtype, _extreme_grad, needs_elements=True)
+    return reduction(name, fold, lambda x: x.dtype, _extreme_rule, needs_elements=True)
 
 
 def _logical(name: str, combine: str) -> Op:
@@ -113,7 +147,7 @@ def _logical(name: str, combine: str) -> Op:
 
 
 SUM = _record("sum", _wide("add"), total_dtype, _sum_grad, amp="float32_on_cuda")
-PROD = _record("prod", _wide("mul"), total_dtype, _prod_grad, amp="float32")
+PROD = _record("prod", _wide("mul"), total_dtype, fused_over_rows("prod", _prod_grad), amp="float32")
 MEAN = _record(
     "mean",
     _wide("add", averages=True),
@@ -121,6 +155,32 @@ MEAN = _record(
     lambda g, specs, dims: _sum_grad(g / element_count(specs[0], dims), specs, dims),
 )
 AMAX, AMIN = _extreme("amax", "maximum"), _extreme("amin", "minimum")
+
+
+def are_images(x: Spec) -> bool:
+    """Whether a tensor of floats might privately lie channels-last."""
+    return x.ndim == 4 and x.is_contiguous and x.dtype.is_floating_point and x.numel > 0
+
+
+def as_pixels(plan: Plan, x: Buffer) -> Buffer:
+    """Images as [N, C, pixels]."""
+    x = x if layout.is_dense(x.shape, x.strides, layout.CHANNELS_LAST) else plan.dense(x)
+    step = 1 if layout.is_dense(x.shape, x.strides) else x.shape[1]
+    pixels = math.prod(x.shape[2:])
+    return x.restride((*x.shape[:2], pixels), (x.shape[1] * pixels, pixels if step == 1 else 1, step))
+
+
+def _over_pixels(op: Op) -> Op:
+    """The same sum or mean, for images that it reads in either order."""
+
+    def fill(plan: Plan, out: Buffer, x: Buffer, dims: tuple[int, ...]) -> None:
+        (total,) = plan.sum_pixels(lambda x: [x.to(plan.accumulator(x.dtype))], as_pixels(plan, x))
+        plan.map({out: total.unsqueeze(3) / element_count(x, dims) if op is MEAN else total.unsqueeze(3)})
+
+    return _record(f"pixel_{op.name}", fill, floats_only, op.grad["x"], amp=op.amp, order=Order.ANY)
+
+
+_OVER_PIXELS = {op: _over_pixels(op) for op in (SUM, MEAN)}
 ANY, ALL = _logical("any", "maximum"), _logical("all", "minimum")
 
 
@@ -136,6 +196,8 @@ def reduce(op: Op, input: Tensor, dim: Dims, keepdim: bool, dtype: dtype | None 
     if op in (ANY, ALL) and dim in ((), []):  # PyTorch takes these two at their word
         dims = ()
     attrs = dims, bool(keepdim)
+    if dims == (2, 3) and op in _OVER_PIXELS and are_images(input._spec):
+        op = _OVER_PIXELS[op]
     if dtype is None:
         return apply(op, (input,), attrs)
     return apply(op, (input.to(dtypes.checked(op.name, dtype, dtype)),), attrs).to(dtype)
@@ -193,22 +255,52 @@ def sum_to_size(self: Tensor, *sizes: int | Sequence[int], size: Sequence[int] |
     return sum(self, dims, True).view(shape) if dims or not shape else self
 
 
-def variance(op: str, x: Tensor, dim: Dims, unbiased: bool | None, keepdim: bool, correction: float | None) -> Tensor:
+def _variance(plan: Plan, x: Buffer, dims: tuple[int, ...], correction: float) -> Expr:
+    """The second pass also finds what rounding took from a large mean."""
+    count, wide = element_count(x, dims), plan.accumulator(x.dtype)
+    (centre,) = plan.reduce_rows("add", [x.to(wide)], x, dims, lambda total: (total / count).to(widened(x.dtype)))
+    deviation = (x - centre).to(wide)
+    total, squares = plan.reduce_rows("add", [deviation, deviation * deviation], x, dims)
+    return call("maximum", squares - total * total / count, 0) / max(count - correction, 0)
+
+
+def _variance_grad(g: Tensor, x: Tensor, dims: tuple[int, ...], correction: float) -> Tensor:
+    count = element_count(x, dims)
+    deviation = x - x.sum(dims, True) / count
+    return (deviation - deviation.sum(dims, True) / count) * (2 * g / max(count - correction, 0))
+
+
+def _deviation_grad(g: Tensor, x: Tensor, out: Tensor, dims: tuple[int, ...], correction: float) -> Tensor:
+    """Where the root has no slope, PyTorch takes the gradient to be zero."""
+    return _variance_grad(g / (2 * where(out == 0, math.inf, out)), x, dims, correction)
+
+
+VAR = reduction("var", _variance, floats_only, fused_over_rows("var", _variance_grad), attrs="correction")
+STD = reduction(
+    "std",
+    lambda *given: call("sqrt", _variance(*given)),
+    floats_only,
+    fused_over_rows("std", _deviation_grad),
+    attrs="correction",
+)
+
+
+def spread(
+    name: str, op: Op, x: Tensor, dim: Dims, unbiased: bool | None, keepdim: bool, correction: float | None
+) -> Tensor:
+    """`op` is VAR or STD."""
     if isinstance(dim, bool):  # PyTorch's `var(x, False)`
         dim, unbiased = None, dim
-    dims = folded_dims(op, x, dim)
+    dims = folded_dims(name, x, dim)
     if x.dtype.is_complex:
-        real, imag = (variance(op, part, dims, unbiased, keepdim, correction) for part in (x.real, x.imag))
-        return real + imag
-    floating_input(op, x)
+        real, imag = (spread(name, VAR, part, dims, unbiased, keepdim, correction) for part in (x.real, x.imag))
+        return real + imag if op is VAR else root_of(real + imag)
+    floating_input(name, x)
     if correction is None:
         correction = 1 if unbiased is None or unbiased else 0
     elif unbiased is not None:
-        raise TypeError(f"{op}: give unbiased or correction, not both")
-    x = widen(x)
-    deviation = x - mean(x, dims, keepdim=True)
-    deviation = deviation - mean(deviation, dims, keepdim=True)  # what rounding took from a large mean
-    return sum(deviation * deviation, dims, keepdim) / max(element_count(x, dims) - correction, 0)
+        raise TypeError(f"{name}: give unbiased or correction, not both")
+    return apply(op, (x,), (dims, bool(keepdim), float(correction)))
 
 
 @takes_out
@@ -221,7 +313,7 @@ def var(
     correction: float | None = None,
 ) -> Tensor:
     """The sum of squared deviations over `count - correction`, where the correction is 1 unless given."""
-    return variance("var", input, dim, unbiased, keepdim, correction).to(input.dtype.to_real())
+    return spread("var", VAR, input, dim, unbiased, keepdim, correction)
 
 
 @takes_out
@@ -234,7 +326,7 @@ def std(
     correction: float | None = None,
 ) -> Tensor:
     """The square root of `var`."""
-    return root_of(variance("std", input, dim, unbiased, keepdim, correction)).to(input.dtype.to_real())
+    return spread("std", STD, input, dim, unbiased, keepdim, correction)
 
 
 def root_of(square: Tensor) -> Tensor:

@@ -22,14 +22,18 @@ class ValuesAndIndices(NamedTuple):
     indices: Tensor
 
 
-def _place_of(name: str, combine: str) -> Op:
-    def fold(plan: Plan, x: Buffer, dims: tuple[int, ...]) -> Expr:
-        strides = layout.dense_strides([size if dim in dims else 1 for dim, size in enumerate(x.shape)])
-        place = Position("int64", x.shape, tuple(stride * (dim in dims) for dim, stride in enumerate(strides)))
-        wins = x.eq(plan.reduce(combine, [x], dims)[0]) | x.ne(x)
-        return plan.reduce("minimum", [where(wins, place, x.numel)], dims)[0]
+def _extreme_and_place(plan: Plan, x: Buffer, dims: tuple[int, ...], combine: str) -> tuple[Expr, Expr]:
+    strides = layout.dense_strides([size if dim in dims else 1 for dim, size in enumerate(x.shape)])
+    place = Position("int64", x.shape, tuple(stride * (dim in dims) for dim, stride in enumerate(strides)))
+    (extreme,) = plan.reduce_rows(combine, [x], x, dims)
+    wins = where(x.eq(extreme) | x.ne(x), place.to("int32" if x.numel < 2**31 else "int64"), x.numel)
+    return extreme, plan.reduce_rows("minimum", [wins], x, dims)[0]
 
-    return reduction(name, fold, lambda x: dtypes.int64, needs_elements=True)
+
+def _place_of(name: str, combine: str) -> Op:
+    return reduction(
+        name, lambda *given: _extreme_and_place(*given, combine)[1], lambda x: dtypes.int64, needs_elements=True
+    )
 
 
 def _infer_rank(x: Spec, k: int, dim: int, largest: bool) -> Spec:
@@ -99,9 +103,22 @@ def picked(input: Tensor, dim: int, indices: Tensor, keepdim: bool) -> ValuesAnd
     return ValuesAndIndices(values, indices) if keepdim else ValuesAndIndices(values.squeeze(dim), indices.squeeze(dim))
 
 
-def _pick(name: str, op: Op, input: Tensor, dim: int, keepdim: bool) -> ValuesAndIndices:
-    indices = reduce(op, input, dimension(name, dim, require_tensor(name, input).ndim), True)
-    return picked(input, dim, indices, keepdim)
+def _extreme_along(name: str, combine: str) -> Op:
+    def choose(plan: Plan, values: Buffer, indices: Buffer, x: Buffer, dim: int) -> None:
+        plan.map(dict(zip((values, indices), _extreme_and_place(plan, x, (dim,), combine), strict=True)))
+
+    return choosing_one(name, choose)
+
+
+MAX, MIN = _extreme_along("max", "maximum"), _extreme_along("min", "minimum")
+
+
+def _pick(op: Op, input: Tensor, dim: int, keepdim: bool) -> ValuesAndIndices:
+    shape = require_tensor(op.name, input).shape
+    dim = dimension(op.name, dim, len(shape))
+    if shape and not shape[dim]:
+        raise IndexError(f"{op.name}: there is nothing to choose from along dimension {dim} of shape {list(shape)}")
+    return ValuesAndIndices(*apply(op, (input,), (dim, bool(keepdim))))
 
 
 @overload
@@ -113,7 +130,7 @@ def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -
     """The largest element; the largest along a dimension, with their indices; or the larger of two tensors."""
     if isinstance(dim, Tensor):
         return maximum(input, dim)
-    return reduce(AMAX, input, None, keepdim) if dim is None else _pick("max", ARGMAX, input, dim, keepdim)
+    return reduce(AMAX, input, None, keepdim) if dim is None else _pick(MAX, input, dim, keepdim)
 
 
 @overload
@@ -125,7 +142,7 @@ def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -
     """The smallest element; the smallest along a dimension, with their indices; or the smaller of two tensors."""
     if isinstance(dim, Tensor):
         return minimum(input, dim)
-    return reduce(AMIN, input, None, keepdim) if dim is None else _pick("min", ARGMIN, input, dim, keepdim)
+    return reduce(AMIN, input, None, keepdim) if dim is None else _pick(MIN, input, dim, keepdim)
 
 
 def line_along(op: str, input: Tensor, dim: int) -> tuple[int, int]:

@@ -9,8 +9,8 @@ from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.common.forms import binary, binary_forms, overwriting, unary, unary_forms
-from minitensor.ops.common.pointwise import Operand, floating, floats_only, pointwise, widen
-from minitensor.ops.math.comparison import where
+from minitensor.ops.common.pointwise import floating, floats_only
+from minitensor.ops.math.formulas import applied, fusing, where
 from minitensor.ops.math.gamma import in_float64, polynomial
 from minitensor.ops.math.trigonometry import smooth
 from minitensor_kernels import expression
@@ -67,15 +67,14 @@ def _adding_logs(name: str, log_base: float) -> Op:
         return g * ((ours - theirs) * log_base).sigmoid()
 
     grad: dict[str, Callable[..., Tensor]] = {"x": lambda g, x, y: share(g, x, y), "y": lambda g, x, y: share(g, y, x)}
-    return pointwise(name, "x y", grad, formula=partial(log_of_sum, log_base=log_base), compute=floats_only)
+    return fusing(name, "x y", grad, formula=partial(log_of_sum, log_base=log_base), compute=floats_only)
 
 
 def _times_logarithm(name: str, logarithm: str, pole: int) -> Op:
-    def left_grad(g: Tensor, x: Tensor, y: Operand) -> Tensor:
-        y = y if isinstance(y, Tensor) else g.new_full((), y)
-        return g * getattr(where((x == 0) & (y <= pole), pole + 1, y).to(g.dtype), logarithm)()
+    def left_grad(g: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        return g * getattr(where((x == 0) & (y <= pole), pole + 1, y), logarithm)()
 
-    return pointwise(
+    return fusing(
         name,
         "x y",
         {"x": left_grad, "y": lambda g, x, y: g * (x / (y - pole if pole else y))},
@@ -86,14 +85,14 @@ def _times_logarithm(name: str, logarithm: str, pole: int) -> Op:
 
 ERF = smooth("erf", lambda x: (-x * x).exp() * _ERF_SLOPE, None, "keep")
 ERFC = smooth("erfc", lambda x: (-x * x).exp() * -_ERF_SLOPE, None, "keep")
-ERFINV = smooth("erfinv", lambda x: x.erfinv().square().exp() / _ERF_SLOPE, _erfinv, "float32_on_cuda")
+ERFINV = smooth("erfinv", lambda x: (x.erfinv() ** 2).exp() / _ERF_SLOPE, _erfinv, "float32_on_cuda")
 EXP2 = smooth("exp2", lambda x: x.exp2() * math.log(2), None, "keep")
 LOG2 = smooth("log2", lambda x: math.log2(math.e) / x, None, "float32_on_cuda")
 LOG10 = smooth("log10", lambda x: math.log10(math.e) / x, None, "float32_on_cuda")
 XLOGY, XLOG1PY = _times_logarithm("xlogy", "log", 0), _times_logarithm("xlog1py", "log1p", -1)
 ENTR = smooth("entr", lambda x: -1 - x.log(), _entr, "keep")
 ERFCX: Op = smooth(
-    "erfcx", lambda x: 2 * x.double() * apply(ERFCX, (x.double(),)) - _ERF_SLOPE, in_float64(_erfcx), "keep"
+    "erfcx", lambda x: 2 * x.double() * applied(ERFCX, x.double()) - _ERF_SLOPE, in_float64(_erfcx), "keep"
 )
 NDTR = smooth(
     "ndtr",
@@ -101,11 +100,9 @@ NDTR = smooth(
     in_float64(lambda x: call("erfc", x * -math.sqrt(0.5)) / 2),
     "keep",
 )
-NDTRI: Op = smooth(
-    "ndtri", lambda x: (apply(NDTRI, (x,)).square() / 2).exp() / PEAK_DENSITY, in_float64(_ndtri), "keep"
-)
+NDTRI: Op = smooth("ndtri", lambda x: (applied(NDTRI, x) ** 2 / 2).exp() / PEAK_DENSITY, in_float64(_ndtri), "keep")
 LOG_NDTR = smooth(
-    "log_ndtr", lambda x: 2 * PEAK_DENSITY / apply(ERFCX, (x * -math.sqrt(0.5),)), in_float64(_log_ndtr), "keep"
+    "log_ndtr", lambda x: 2 * PEAK_DENSITY / applied(ERFCX, x * -math.sqrt(0.5)), in_float64(_log_ndtr), "keep"
 )
 
 erf, erf_ = unary_forms(ERF, "The error function.")
@@ -125,14 +122,24 @@ logaddexp = binary(_adding_logs("logaddexp", 1.0), "`log(exp(input) + exp(other)
 logaddexp2 = binary(_adding_logs("logaddexp2", math.log(2)), "`logaddexp` in base 2.")
 
 
+def _logit(x: Expr, eps: Expr | None) -> Expr:
+    x = expression.where(x < eps, eps, call("minimum", x, 1 - eps)) if eps else x
+    return call("log", x / (1 - x))
+
+
+def _logit_grad(g: Tensor, x: Tensor, eps: Tensor | None) -> Tensor:
+    is_inside = (x >= 0) & (x <= 1) if eps is None else (x >= eps) & (x <= 1 - eps)
+    return where(is_inside, g / where(is_inside, x * (1 - x), 1), math.nan if eps is None else 0)
+
+
+LOGIT = fusing("logit", "x eps", {"x": _logit_grad}, formula=_logit, compute=lambda x, *_: floating(x), optional="eps")
+
+
 @takes_out
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
     """The inverse of `sigmoid`. With `eps`, the input is first clamped to [eps, 1 - eps]."""
-    kind = floating(require_tensor("logit", input))
-    x = widen(input.to(kind))
-    if eps is not None and eps >= 0:
-        x = where(x < eps, eps, x.clamp(max=1 - eps))
-    return (x / (1 - x)).log().to(kind)
+    require_tensor("logit", input)
+    return apply(LOGIT, (input, float(eps) if eps is not None and eps >= 0 else None))
 
 
 logit_ = overwriting(logit)

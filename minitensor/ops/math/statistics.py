@@ -1,6 +1,8 @@
 """Summaries that build on the plain reductions and on sorting."""
 
 import math
+import operator
+from collections.abc import Sequence
 from typing import NamedTuple, overload
 
 from minitensor.base import dtypes
@@ -11,12 +13,22 @@ from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import numpy_keywords, takes_out
 from minitensor.ops.common.guards import guard
-from minitensor.ops.common.pointwise import as_number, floating, floating_input, widen
+from minitensor.ops.common.pointwise import as_number, floating, floating_input, floats_only, widen
+from minitensor.ops.math import formulas
 from minitensor.ops.math.comparison import where
-from minitensor.ops.math.reduction import Dims, folded_dims, reduce, reduction, root_of, variance, with_kept_dims
+from minitensor.ops.math.reduction import (
+    STD,
+    VAR,
+    Dims,
+    folded_dims,
+    fused_over_rows,
+    reduce,
+    reduction,
+    spread,
+)
 from minitensor.ops.math.sorting import ValuesAndIndices, choosing_one, line_along
 from minitensor_kernels import expression, layout
-from minitensor_kernels.dtypes import is_float
+from minitensor_kernels.dtypes import is_float, widened
 from minitensor_kernels.expression import Buffer, Expr, call, position
 from minitensor_kernels.plan import Plan
 from minitensor_kernels.scanning import each
@@ -29,16 +41,19 @@ class MinAndMax(NamedTuple):
 
 def _logsumexp(plan: Plan, x: Buffer, dims: tuple[int, ...]) -> Expr:
     values = x.widen() if is_float(x.dtype) else x.to("float32")
-    top = plan.reduce("maximum", [values], dims)[0]
+    (top,) = plan.reduce_rows("maximum", [values], x, dims)
     shift = expression.where(call("abs", top).eq(math.inf), 0, top)
-    total = plan.reduce("add", [call("exp", values - shift).to(plan.accumulator(values.dtype))], dims)[0]
+    (total,) = plan.reduce_rows("add", [call("exp", values - shift).to(plan.accumulator(values.dtype))], x, dims)
     return call("log", total.to(values.dtype)) + shift
+
+
+_shares = fused_over_rows("logsumexp", lambda g, x, out, dims: g * (x - out).exp())
 
 
 def _logsumexp_grad(g: Tensor, x: Tensor, out: Tensor, dims: tuple[int, ...]) -> Tensor:
     if (wide := widen(x)) is not x:  # the exponential would magnify the rounding of a half-precision result
         out = logsumexp(wide, dims)
-    return with_kept_dims(g, x, dims) * (wide - with_kept_dims(out, x, dims)).exp()
+    return _shares(g, x, out, dims)
 
 
 LOGSUMEXP = reduction("logsumexp", _logsumexp, floating, _logsumexp_grad, amp="float32_on_cuda")
@@ -50,8 +65,8 @@ def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     return reduce(LOGSUMEXP, input, dim, keepdim)
 
 
-def _mean_beside(spread: Tensor, input: Tensor, dim: Dims, keepdim: bool) -> tuple[Tensor, Tensor]:
-    return spread.to(input.dtype.to_real()), input.mean(None if isinstance(dim, bool) else dim, keepdim)
+def _mean_beside(first: Tensor, input: Tensor, dim: Dims, keepdim: bool) -> tuple[Tensor, Tensor]:
+    return first, input.mean(None if isinstance(dim, bool) else dim, keepdim)
 
 
 @numpy_keywords
@@ -64,7 +79,7 @@ def var_mean(
     correction: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`var` and `mean`."""
-    return _mean_beside(variance("var_mean", input, dim, unbiased, keepdim, correction), input, dim, keepdim)
+    return _mean_beside(spread("var_mean", VAR, input, dim, unbiased, keepdim, correction), input, dim, keepdim)
 
 
 @numpy_keywords
@@ -77,7 +92,7 @@ def std_mean(
     correction: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`std` and `mean`."""
-    return _mean_beside(root_of(variance("std_mean", input, dim, unbiased, keepdim, correction)), input, dim, keepdim)
+    return _mean_beside(spread("std_mean", STD, input, dim, unbiased, keepdim, correction), input, dim, keepdim)
 
 
 @takes_out
@@ -94,10 +109,32 @@ def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
     return (input != 0).sum(dim)
 
 
+def _sum_and_count(plan: Plan, x: Buffer, dims: tuple[int, ...]) -> Sequence[Expr]:
+    """Of the elements that are not NaN."""
+    terms = expression.where(x.eq(x), x, 0), x.eq(x).to(widened(x.dtype))
+    return plan.reduce_rows("add", [term.to(plan.accumulator(x.dtype)) for term in terms], x, dims)
+
+
+NANSUM = reduction(
+    "nansum",
+    lambda *given: _sum_and_count(*given)[0],
+    floats_only,
+    fused_over_rows("nansum", lambda g, x, dims: formulas.where(x == x, g, 0)),
+    amp="float32_on_cuda",
+)
+NANMEAN = reduction(
+    "nanmean",
+    lambda *given: operator.truediv(*_sum_and_count(*given)),
+    floats_only,
+    fused_over_rows("nanmean", lambda g, x, dims: formulas.where(x == x, g / (x == x).sum(dims, True), 0)),
+)
+
+
 @takes_out
 def nansum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dtype | None = None) -> Tensor:
     """`sum`, with NaN taken for zero."""
-    require_tensor("nansum", input)
+    if require_tensor("nansum", input).dtype.is_floating_point and (dtype is None or dtype.is_floating_point):
+        return reduce(NANSUM, input, dim, keepdim, dtype)
     return input.masked_fill(input != input, 0).sum(dim, keepdim, dtype=dtype)
 
 
@@ -107,7 +144,7 @@ def nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: dt
     given = require_tensor("nanmean", input).dtype
     if not (kind := dtype or given).is_floating_point:
         raise RuntimeError(f"nanmean: needs a floating-point dtype, not {kind.name}")
-    return (nansum(widen(input.to(kind)), dim, keepdim) / (input == input).sum(dim, keepdim)).to(kind)
+    return reduce(NANMEAN, input.to(kind), dim, keepdim)
 
 
 def _nonempty_line(op: str, input: Tensor, dim: int) -> tuple[int, int]:

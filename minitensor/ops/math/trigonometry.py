@@ -7,8 +7,8 @@ from minitensor.base.op import Amp, Op
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.common.forms import binary_forms, overwriting, unary_forms
-from minitensor.ops.common.pointwise import Operand, floating, floats_only, pointwise, widen
-from minitensor.ops.math.comparison import where
+from minitensor.ops.common.pointwise import Operand, floating, floats_only
+from minitensor.ops.math.formulas import fusing, where
 from minitensor_kernels import expression
 from minitensor_kernels.expression import Expr, call
 
@@ -17,7 +17,7 @@ _HUGE = 2.0**60  # 1 is lost beside it, and its square is still finite
 
 def smooth(name: str, slope: Callable[..., Tensor], formula: Callable[[Expr], Expr] | None, amp: Amp) -> Op:
     """The record of a function of one float, with its derivative."""
-    return pointwise(name, "x", {"x": lambda g, x: g * slope(widen(x))}, formula=formula, compute=floating, amp=amp)
+    return fusing(name, "x", {"x": lambda g, x: g * slope(x)}, formula=formula, compute=floating, amp=amp)
 
 
 def sinh_of(x: Expr) -> Expr:
@@ -78,14 +78,14 @@ COSH = smooth("cosh", lambda x: x.sinh(), cosh_of, "float32_on_cuda")
 ASINH = smooth("asinh", lambda x: (x * x + 1).rsqrt(), asinh_of, "keep")
 ACOSH = smooth("acosh", lambda x: (x * x - 1).rsqrt(), _acosh, "keep")
 ATANH = smooth("atanh", lambda x: 1 / (1 - x * x), _atanh, "keep")
-ATAN2 = pointwise(
+ATAN2 = fusing(
     "atan2",
     "y x",
     {"y": lambda g, y, x: g * _over_squared_length(x, x, y), "x": lambda g, y, x: -g * _over_squared_length(y, x, y)},
     compute=floating,
     amp="widest",
 )
-HYPOT = pointwise(
+HYPOT = fusing(
     "hypot",
     "x y",
     {"x": lambda g, x, out: g * (x / out), "y": lambda g, y, out: g * (y / out)},
@@ -93,6 +93,21 @@ HYPOT = pointwise(
     compute=floats_only,
 )
 
+
+def _sinc(x: Expr) -> Expr:
+    angle = x * math.pi
+    return expression.where(x.eq(0), 1, call("sin", angle) / angle)
+
+
+def _sinc_slope(x: Tensor) -> Tensor:
+    """At zero it has the right curvature."""
+    angle = where(x == 0, 1, x * math.pi)
+    return math.pi * where(x == 0, x * (-math.pi / 3), (angle.cos() - angle.sin() / angle) / angle)
+
+
+SINC = smooth("sinc", _sinc_slope, _sinc, "keep")
+
+sinc, sinc_ = unary_forms(SINC, "`sin(pi * input) / (pi * input)`, and 1 at zero.")
 tan, tan_ = unary_forms(TAN, "The tangent.")
 asin, asin_ = unary_forms(ASIN, "The inverse sine.")
 acos, acos_ = unary_forms(ACOS, "The inverse cosine.")
@@ -120,13 +135,4 @@ def rad2deg(input: Tensor) -> Tensor:
     return input * (180 / math.pi)
 
 
-@takes_out
-def sinc(input: Tensor) -> Tensor:
-    """`sin(pi * input) / (pi * input)`, and 1 at zero."""
-    kind = floating(require_tensor("sinc", input))
-    angle, at_zero = widen(input) * math.pi, input == 0
-    divisor = where(at_zero, 1, angle)
-    return where(at_zero, 1 - angle * angle / 6, divisor.sin() / divisor).to(kind)  # with the right curvature
-
-
-deg2rad_, rad2deg_, sinc_ = overwriting(deg2rad), overwriting(rad2deg), overwriting(sinc)
+deg2rad_, rad2deg_ = overwriting(deg2rad), overwriting(rad2deg)

@@ -7,18 +7,22 @@ from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.common.forms import overwriting, unary, unary_forms
-from minitensor.ops.common.pointwise import as_number, floating, floats_only, numeric, pointwise, widen
+from minitensor.ops.common.pointwise import as_number, floating, floats_only, numeric, pointwise
 from minitensor.ops.math.arithmetic import flat
+from minitensor.ops.math.formulas import fusing
 from minitensor_kernels import expression
 from minitensor_kernels.expression import Expr, call
 
 NEG = pointwise("neg", "x", {"x": lambda g: -g}, compute=numeric)
-ABS = pointwise("abs", "x", {"x": lambda g, x: g * x.sign()}, compute=numeric)
+ABS = fusing("abs", "x", {"x": lambda g, x: g * x.sign()}, compute=numeric)
 SIGN = pointwise("sign", "x", {"x": flat})
 FLOOR, CEIL, ROUND, TRUNC = (
     pointwise(name, "x", {"x": flat}, compute=numeric) for name in ("floor", "ceil", "round", "trunc")
 )
-RECIPROCAL = pointwise(
+ROUND_DECIMALS = pointwise(
+    "round_decimals", "x up down", {"x": flat}, formula=lambda x, up, down: call("round", x * up / down) * down / up
+)
+RECIPROCAL = fusing(
     "reciprocal",
     "x",
     {"x": lambda g, out: -g * out * out},
@@ -26,8 +30,8 @@ RECIPROCAL = pointwise(
     compute=floating,
     amp="float32_on_cuda",
 )
-SQRT = pointwise("sqrt", "x", {"x": lambda g, out: g / (2 * out)}, compute=floating)
-RSQRT = pointwise(
+SQRT = fusing("sqrt", "x", {"x": lambda g, out: g / (2 * out)}, compute=floating)
+RSQRT = fusing(
     "rsqrt",
     "x",
     {"x": lambda g, out: -0.5 * g * out**3},
@@ -36,13 +40,13 @@ RSQRT = pointwise(
     amp="float32_on_cuda",
 )
 EXP = pointwise("exp", "x", {"x": lambda g, out: g * out}, compute=floating, amp="float32_on_cuda")
-EXPM1 = pointwise("expm1", "x", {"x": lambda g, out: g * (out + 1)}, compute=floating, amp="float32_on_cuda")
+EXPM1 = fusing("expm1", "x", {"x": lambda g, out: g * (out + 1)}, compute=floating, amp="float32_on_cuda")
 LOG = pointwise("log", "x", {"x": lambda g, x: g / x}, compute=floating, amp="float32_on_cuda")
-LOG1P = pointwise("log1p", "x", {"x": lambda g, x: g / (x + 1)}, compute=floating, amp="float32_on_cuda")
-SIN = pointwise("sin", "x", {"x": lambda g, x: g * x.cos()}, compute=floating)
-COS = pointwise("cos", "x", {"x": lambda g, x: -g * x.sin()}, compute=floating)
-TANH = pointwise("tanh", "x", {"x": lambda g, out: g * (1 - out * out)}, compute=floating)
-SIGMOID = pointwise("sigmoid", "x", {"x": lambda g, out: g * (1 - out) * out}, compute=floating)
+LOG1P = fusing("log1p", "x", {"x": lambda g, x: g / (x + 1)}, compute=floating, amp="float32_on_cuda")
+SIN = fusing("sin", "x", {"x": lambda g, x: g * x.cos()}, compute=floating)
+COS = fusing("cos", "x", {"x": lambda g, x: -g * x.sin()}, compute=floating)
+TANH = fusing("tanh", "x", {"x": lambda g, out: g * (1 - out * out)}, compute=floating)
+SIGMOID = fusing("sigmoid", "x", {"x": lambda g, out: g * (1 - out) * out}, compute=floating)
 FRAC = pointwise("frac", "x", {"x": lambda g: g}, formula=lambda x: x - call("trunc", x), compute=floats_only)
 SIGNBIT = pointwise("signbit", "x", formula=lambda x: call("copysign", 1, x) < 0, compute=floating, result=dtypes.bool_)
 
@@ -74,8 +78,7 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
         return apply(ROUND, (input,))
     if not require_tensor("round", input).dtype.is_floating_point:
         raise RuntimeError(f"round: decimals={decimals} needs a floating-point tensor, not {input.dtype.name}")
-    x, scale = widen(input), 10.0 ** max(decimals, -decimals)
-    return (round(x * scale) / scale if decimals > 0 else round(x / scale) * scale).to(input.dtype)
+    return apply(ROUND_DECIMALS, (input, 10.0 ** max(decimals, 0), 10.0 ** max(-decimals, 0)))
 
 
 def positive(input: Tensor) -> Tensor:
@@ -90,7 +93,7 @@ def _finite(x: Expr, nan: Expr, posinf: Expr, neginf: Expr) -> Expr:
     return expression.where(x.ne(x), nan, bounded)
 
 
-NAN_TO_NUM = pointwise("nan_to_num", "x nan posinf neginf", {"x": lambda g, x: g * x.isfinite()}, formula=_finite)
+NAN_TO_NUM = fusing("nan_to_num", "x nan posinf neginf", {"x": lambda g, x: g * x.isfinite()}, formula=_finite)
 
 
 @takes_out

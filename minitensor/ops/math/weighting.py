@@ -1,9 +1,8 @@
 """A product in which a weight of zero leaves a term out, even one that is infinite or NaN."""
 
-from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
 from minitensor.ops.common.pointwise import pointwise
-from minitensor.ops.math.comparison import where
+from minitensor.ops.math.formulas import applied, where
 from minitensor_kernels import expression
 
 WEIGHTED = pointwise(
@@ -18,4 +17,4 @@ WEIGHTED = pointwise(
 
 
 def weighted(weight: Tensor, term: Tensor) -> Tensor:
-    return apply(WEIGHTED, (weight, term))
+    return applied(WEIGHTED, weight, term)

@@ -2,19 +2,18 @@
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from minitensor.base import dtypes
+from minitensor.base import dtypes, mode
 from minitensor.base.dtypes import dtype
-from minitensor.base.op import Amp, Op
+from minitensor.base.op import Amp, Op, Order
 from minitensor.base.spec import Spec, dimension
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.forms import unary_forms
 from minitensor.ops.common.pointwise import (
     as_number,
-    floating,
     floating_input,
     floats_only,
     numeric,
@@ -23,10 +22,14 @@ from minitensor.ops.common.pointwise import (
     widen,
 )
 from minitensor.ops.math.arithmetic import flat
-from minitensor.ops.math.comparison import where as select
+from minitensor.ops.math.formulas import asking_for, fusing
+from minitensor.ops.math.formulas import where as choose
+from minitensor.ops.math.trigonometry import smooth
 from minitensor.ops.math.unary import neg
+from minitensor.ops.tensor.joining import cat
 from minitensor_kernels.dtypes import limits
-from minitensor_kernels.expression import Expr, call, where
+from minitensor_kernels.expression import Buffer, Expr, call, where
+from minitensor_kernels.plan import Plan
 from minitensor_kernels.scalar import PEAK_DENSITY, SHARE_CUBIC, SHARE_LINEAR
 
 
@@ -38,14 +41,6 @@ class Activation(NamedTuple):
         op = self.in_place if inplace and self.in_place else self.op
         require_tensor(op.name, input)
         return apply(op, (input, *(as_number(op.name, number) for number in numbers)))
-
-
-def _asking_for(names: Sequence[str], rule: Any) -> Callable[..., Tensor]:
-    """Name the parameters of a rule that takes any number of them."""
-    rule.__signature__ = inspect.Signature(
-        [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
-    )
-    return rule
 
 
 def activation(
@@ -70,8 +65,8 @@ def activation(
     def second(g: Tensor, dy: Tensor, x: Tensor, *numbers: float) -> Tensor:
         return widen(g) * dy * bend(widen(x), *numbers) if bend else flat(g)
 
-    rule, inputs = _asking_for(["g", *names], backward), " ".join(names)
-    rules = {"dy": rule, "x": _asking_for(["g", "dy", *names], second)}
+    rule, inputs = asking_for(["g", *names], backward), " ".join(names)
+    rules = {"dy": rule, "x": asking_for(["g", "dy", *names], second)}
     grad_op = pointwise(f"{name}_grad", f"dy {inputs}", rules, formula=lambda dy, x, *rest: grad(dy, x.widen(), *rest))
     op = pointwise(
         name,
@@ -143,10 +138,10 @@ HARDSWISH = activation(
 )
 HARDSHRINK = activation("hardshrink", lambda x, lambd: _beyond_band(x, x, lambd), _beyond_band)
 SOFTSHRINK = activation("softshrink", lambda x, lambd: x - _clamped(x, -lambd, lambd), _beyond_band)
-PRELU = pointwise(
+PRELU = fusing(
     "prelu",
     "x slope",
-    {"x": lambda g, x, slope: select(x > 0, g, g * slope), "slope": lambda g, x: select(x > 0, 0, widen(g) * x)},
+    {"x": lambda g, x, slope: choose(x > 0, g, g * slope), "slope": lambda g, x: choose(x > 0, 0, g * x)},
     formula=_leaky,
     compute=lambda x, slope: same_dtype(input=x, weight=slope),
     amp="lower",
@@ -258,9 +253,24 @@ def _silu_grad(dy: Expr, x: Expr) -> Expr:
     return dy * share * (1 + x * (1 - share))
 
 
+_MISH_END = 25  # beyond which it is x itself, even in float64
+
+
+def _mish_terms(x: Expr) -> tuple[Expr, Expr]:
+    """exp(x), and the n for which tanh(softplus(x)) is n / (n + 2)."""
+    power = call("exp", where(x > _MISH_END, _MISH_END, x))
+    return power, power * (power + 2)
+
+
+def _mish(x: Expr) -> Expr:
+    _, excess = _mish_terms(x)
+    return x * (excess / (excess + 2))
+
+
 def _mish_grad(dy: Expr, x: Expr) -> Expr:
-    share = call("tanh", _softplus(x))
-    return dy * (share + x * call("sigmoid", x) * (1 - share * share))
+    power, excess = _mish_terms(x)
+    rest = 2 / (excess + 2)
+    return dy * where(x > _MISH_END, 1, (excess * 0.5 + x * (power * (power + 1) * rest)) * rest)
 
 
 def _mish_bend(x: Tensor) -> Tensor:
@@ -275,7 +285,7 @@ SILU = activation(
     lambda x: _sigmoid_slope(x) * (2 + x * (1 - 2 * x.sigmoid())),
     in_place=True,
 )
-MISH = activation("mish", lambda x: x * call("tanh", _softplus(x)), _mish_grad, _mish_bend, in_place=True)
+MISH = activation("mish", _mish, _mish_grad, _mish_bend, in_place=True)
 LOGSIGMOID = activation(
     "logsigmoid", lambda x: -_softplus(-x), lambda dy, x: dy * call("sigmoid", -x), lambda x: neg(_sigmoid_slope(x))
 )
@@ -283,16 +293,18 @@ SOFTPLUS = activation(
     "softplus",
     lambda x, beta, threshold: where(x * beta > threshold, x, _softplus(x * beta) / beta),
     lambda dy, x, beta, threshold: where(x * beta > threshold, dy, dy * call("sigmoid", x * beta)),
-    lambda x, beta, threshold: select(x * beta > threshold, 0, beta * _sigmoid_slope(x * beta)),
+    lambda x, beta, threshold: choose(x * beta > threshold, 0, beta * _sigmoid_slope(x * beta)),
     amp="float32_on_cuda",
 )
 ELU = activation(
     "elu",
     lambda x, scale, depth, rate: where(x > 0, x * scale, depth * call("expm1", x * rate)),
     lambda dy, x, scale, depth, rate: dy * where(x > 0, scale, depth * rate * call("exp", x * rate)),
-    lambda x, scale, depth, rate: select(x > 0, 0, (x.clamp(max=0) * rate).exp() * depth * rate * rate),
+    lambda x, scale, depth, rate: choose(x > 0, 0, (x.clamp(max=0) * rate).exp() * depth * rate * rate),
     in_place=True,
 )
+SOFTSIGN = smooth("softsign", lambda x: (1 + x.abs()) ** -2, lambda x: x / (1 + call("abs", x)), "keep")
+TANHSHRINK = smooth("tanhshrink", lambda x: x.tanh() ** 2, lambda x: x - call("tanh", x), "keep")
 
 # With these, SELU maps a mean of 0 and a variance of 1 to themselves.
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
@@ -340,28 +352,50 @@ def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
 def softsign(input: Tensor) -> Tensor:
     """`input / (1 + abs(input))`."""
     require_tensor("softsign", input)
-    return _in_float32(lambda x: x / (1 + x.abs()), input)
+    return apply(SOFTSIGN, (input,))
 
 
 def tanhshrink(input: Tensor) -> Tensor:
     """`input - tanh(input)`."""
     require_tensor("tanhshrink", input)
-    return _in_float32(lambda x: x - x.tanh(), input)
+    return apply(TANHSHRINK, (input,))
+
+
+def _halves(x: Buffer, dim: int) -> list[Buffer]:
+    return [x.slice(dim, start, x.shape[dim] // 2) for start in (0, x.shape[dim] // 2)]
+
+
+def _infer_glu(x: Spec, dim: int) -> Spec:
+    if not x.shape or x.shape[dim] % 2:
+        raise RuntimeError(f"dimension {dim} of shape {list(x.shape)} cannot be halved")
+    return x.like((*x.shape[:dim], x.shape[dim] // 2, *x.shape[dim + 1 :]), floats_only(x))
+
+
+def _glu(plan: Plan, out: Buffer, x: Buffer, dim: int) -> None:
+    value, gate = _halves(x, dim)
+    plan.map({out: value * call("sigmoid", gate)})
+
+
+def _glu_grad(plan: Plan, dx: Buffer, dy: Buffer, x: Buffer, dim: int) -> None:
+    (dvalue, dgate), (value, gate) = _halves(dx, dim), _halves(x, dim)
+    share = call("sigmoid", gate)
+    plan.map({dvalue: dy * share, dgate: dy * share * value * (1 - share)})
+
+
+def _glu_rule(g: Tensor, x: Tensor, dim: int) -> Tensor:
+    if not mode.current().grad_enabled:
+        return apply(GLU_GRAD, (g, x), (dim,))
+    value, gate = widen(x).tensor_split(2, dim)
+    return cat([g * gate.sigmoid(), g * value * _sigmoid_slope(gate)], dim)
+
+
+GLU = Op("glu", "x", _infer_glu, _glu, {"x": _glu_rule}, attrs="dim", order=Order.KEEP)
+GLU_GRAD = Op("glu_grad", "dy x", lambda dy, x, dim: x.like(), _glu_grad, attrs="dim", order=Order.KEEP)
 
 
 def glu(input: Tensor, dim: int = -1) -> Tensor:
     """The first half of a dimension, times the sigmoid of its second half."""
-    shape = floating_input("glu", input).shape
-    dim = dimension("glu", dim, len(shape))
-    if not shape or shape[dim] % 2:
-        raise RuntimeError(f"glu: dimension {dim} of shape {list(shape)} cannot be halved")
-    half = shape[dim] // 2
-    return _in_float32(lambda x: x.narrow(dim, 0, half) * x.narrow(dim, half, half).sigmoid(), input)
-
-
-def _in_float32(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """Half precision is rounded only at the end."""
-    return function(widen(x)).to(floating(x._spec))
+    return apply(GLU, (input,), (dimension("glu", dim, floating_input("glu", input).ndim),))
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:

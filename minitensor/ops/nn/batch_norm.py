@@ -15,6 +15,7 @@ from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.core.views import edge_of
 from minitensor.ops.common.pointwise import floats_only, same_dtype, widen
+from minitensor.ops.nn.layer_norm import normalise_groups
 from minitensor_kernels import layout
 from minitensor_kernels.dtypes import widened
 from minitensor_kernels.epilogue import Moments
@@ -364,6 +365,8 @@ def instance_norm(
         return batch_norm(input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
     if (count := math.prod(shape[2:])) == 1:
         raise ValueError(f"instance_norm: expected more than 1 value per channel of a sample, got shape {list(shape)}")
+    if running_mean is None and len(shape) == 4:
+        return normalise_groups(input, shape[1], weight, bias, eps)
     x = input.reshape(1, -1, count)  # one sample, with the channels of all
     statistics = apply(BATCH_STATISTICS, (x,))
     if running_mean is not None:

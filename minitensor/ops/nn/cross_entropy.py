@@ -11,11 +11,11 @@ from minitensor.base.op import Op
 from minitensor.base.spec import Spec
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
-from minitensor.ops.common.pointwise import widen
+from minitensor.ops.common.pointwise import pointwise, widen
 from minitensor.ops.math.weighting import weighted
 from minitensor.ops.nn.softmax import log_sum_exp
 from minitensor.ops.tensor.creation import arange
-from minitensor_kernels.expression import Buffer, Expr, call, position, where
+from minitensor_kernels.expression import Buffer, Expr, call, number, position, where
 from minitensor_kernels.plan import Plan
 
 
@@ -24,6 +24,59 @@ def bad_label(label: int, scores: Spec, *rest: Any) -> Exception:
     return IndexError(
         f"cross_entropy or nll_loss: target {label} is out of bounds for {classes} classes (0 to {classes - 1})"
     )
+
+
+USABLE_LABELS = pointwise(
+    "usable_labels",
+    "target ignored",
+    formula=lambda target, ignored: where(target.eq(ignored), 0, target),
+    compute=lambda *_: dtypes.int64,
+)
+
+
+def _counted(plan: Plan, target: Buffer, ignored: Expr, term: Expr, dtype: str) -> Expr:
+    return where(target.to("int64").eq(ignored), 0, term).to(plan.accumulator(dtype))
+
+
+def _over_labels(plan: Plan, out: Buffer, losses: Buffer, target: Buffer, ignored: Expr, *attrs: Any) -> None:
+    (dims, averages), one = attrs, number(1.0).to(losses.dtype)
+    terms = [_counted(plan, target, ignored, term, losses.dtype) for term in (losses, one)[: 1 + averages]]
+    out = out.unsqueeze(*dims)
+    plan.reduce_and_map("add", terms, dims, lambda total, *count: {out: total / count[0] if count else total})
+
+
+def _over_labels_grad(plan: Plan, dlosses: Buffer, dy: Buffer, target: Buffer, ignored: Expr, *attrs: Any) -> None:
+    """It counts the labels again, so that backward does not wait for the loss."""
+    (dims, averages), share = attrs, dy.unsqueeze(*attrs[0]).widen()
+    if averages:
+        ones = _counted(plan, target, ignored, number(1.0).to(share.dtype), share.dtype)
+        share /= plan.reduce_rows("add", [ones], target, dims)[0].to(share.dtype)
+    plan.map({dlosses: where(target.to("int64").eq(ignored), 0, share)})
+
+
+# The sum or the mean over `dims` of the losses whose labels count, and its transpose. Each is the other's gradient.
+OVER_LABELS: Op = Op(
+    "over_labels",
+    "losses target ignored",
+    lambda losses, target, ignored, dims, _: losses.like(losses.shape[: losses.ndim - len(dims)]),
+    _over_labels,
+    {
+        "losses": lambda g, target, ignored, dims, averages: apply(
+            OVER_LABELS_GRAD, (g, target, ignored), (dims, averages)
+        )
+    },
+    attrs="dims averages",
+    numbers="ignored",
+)
+OVER_LABELS_GRAD: Op = Op(
+    "over_labels_grad",
+    "dy target ignored",
+    lambda dy, target, *_: dy.like(target.shape),
+    _over_labels_grad,
+    {"dy": lambda g, target, ignored, dims, averages: apply(OVER_LABELS, (g, target, ignored), (dims, averages))},
+    attrs="dims averages",
+    numbers="ignored",
+)
 
 
 def _at_labels(plan: Plan, x: Buffer, labels: Buffer, dim: int) -> Buffer:

@@ -12,8 +12,11 @@ from minitensor.base.op import Op
 from minitensor.base.spec import Spec, integer, integers
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
-from minitensor.ops.common.pointwise import floats_only, same_dtype, widen
+from minitensor.ops.common.forms import cast_as_for
+from minitensor.ops.common.pointwise import floats_only, same_dtype
 from minitensor.ops.math.reduction import element_count
+from minitensor.ops.nn.group_norm import GROUP_NORM
+from minitensor.ops.nn.norm_grads import differentiable_grads
 from minitensor_kernels.dtypes import widened
 from minitensor_kernels.expression import Buffer, Expr, call
 from minitensor_kernels.plan import Plan
@@ -134,13 +137,7 @@ def _layer_norm_grads(
         if not any(needs[1:]):
             return dx, None, None
         return dx, *apply(LAYER_NORM_AFFINE_GRAD, (g, x, mean, inverse), ((specs[3] or specs[4]).shape,))
-    # The gradient is itself to be differentiated, so spell it out in ops that have gradients.
-    g, x = widen(g), widen(x)
-    centred = x if mean is None else x - x.mean(dims, keepdim=True)
-    inverse = ((centred * centred).mean(dims, keepdim=True) + eps).rsqrt()
-    normalised, scaled = centred * inverse, g if weight is None else g * weight
-    dx = scaled - normalised * (scaled * normalised).mean(dims, keepdim=True)
-    return (dx if mean is None else dx - scaled.mean(dims, keepdim=True)) * inverse, g * normalised, g
+    return differentiable_grads(g, x, weight, eps, dims, mean is not None)
 
 
 # `mean` and `inverse` are x's own, and the gradient allows for that. Without a mean this is RMS norm.
@@ -217,6 +214,14 @@ def rms_norm(
     return _normalise_last(input, len(shape), weight, None, eps, False)
 
 
+def normalise_groups(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    if x.ndim == 4 and x.numel():
+        return apply(GROUP_NORM, (x, weight, bias, float(eps)), (groups,))[0]
+    shape, grouped = x.shape, (groups, x.shape[1] // groups)
+    weight, bias = (None if each is None else each.reshape(*grouped, 1) for each in (weight, bias))
+    return _normalise_last(x.reshape(shape[0], *grouped, math.prod(shape[2:])), 2, weight, bias, eps, True).view(shape)
+
+
 def group_norm(
     input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
@@ -225,8 +230,4 @@ def group_norm(
     if len(shape) < 2 or groups < 1 or shape[1] % groups:
         raise RuntimeError(f"group_norm: expected [N, C, ...] with C in {groups} equal groups, got shape {list(shape)}")
     _check("group_norm", input, weight, bias, shape[1:2])
-    grouped = groups, shape[1] // groups
-    weight, bias = (None if x is None else x.reshape(*grouped, 1) for x in (weight, bias))
-    return _normalise_last(input.reshape(shape[0], *grouped, math.prod(shape[2:])), 2, weight, bias, eps, True).view(
-        shape
-    )
+    return normalise_groups(*cast_as_for(LAYER_NORM, input), groups, weight, bias, eps)

@@ -1,4 +1,4 @@
-"""Losses, composed from other ops. Half precision is computed as float32, and under autocast the result stays so."""
+"""Losses. Half precision is computed as float32, and under autocast the result stays so."""
 
 import math
 import warnings
@@ -10,11 +10,13 @@ from minitensor.base.spec import Spec, broadcast, integer, result_dtype
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.assertions import _check_tensor_all_with
-from minitensor.ops.common.pointwise import floating, floats_only, pointwise, widen
+from minitensor.ops.common.pointwise import floating, floats_only, widen
 from minitensor.ops.math.comparison import where
+from minitensor.ops.math.formulas import fusing
 from minitensor.ops.math.weighting import weighted
-from minitensor.ops.nn.activation import logsigmoid
-from minitensor.ops.nn.cross_entropy import CROSS_ENTROPY, bad_label
+from minitensor.ops.nn import elementwise_losses as terms
+from minitensor.ops.nn.cross_entropy import CROSS_ENTROPY, OVER_LABELS, USABLE_LABELS, bad_label
+from minitensor.ops.nn.elementwise_losses import attrs_for, check_reduction
 from minitensor.ops.tensor.indexing import gathering
 from minitensor_kernels.expression import Expr, call
 
@@ -32,8 +34,7 @@ def _loss_dtype(x: Spec) -> dtypes.dtype:
 def reduced(op: str, losses: Tensor, reduction: str, count: Tensor | None = None) -> Tensor:
     if reduction == "mean":
         return losses.mean() if count is None else losses.sum() / count
-    if reduction not in ("sum", "none"):
-        raise ValueError(f"{op}: reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+    check_reduction(op, reduction)
     return losses.sum() if reduction == "sum" else losses
 
 
@@ -57,8 +58,8 @@ def _by_class(x: Tensor, weight: Tensor | None, dim: int) -> Tensor:
     return x if weight is None else weighted(weight.view(len(weight), *trailing), x)
 
 
-def _labels(op: str, scores: Tensor, target: Tensor, ignore_index: int, dim: int) -> tuple[Tensor, Tensor]:
-    """The labels with 0 in place of the ignored ones, and which of them count."""
+def _labels(op: str, scores: Tensor, target: Tensor, ignore_index: int, dim: int) -> Tensor:
+    """The labels with 0 in place of the ignored ones."""
     expected = [*scores.shape[:dim], *scores.shape[dim + 1 :]]
     if target.dtype not in (dtypes.int64, dtypes.int32, dtypes.uint8):
         raise RuntimeError(f"{op}: class labels must be int64 or int32, not {target.dtype.name}")
@@ -66,17 +67,17 @@ def _labels(op: str, scores: Tensor, target: Tensor, ignore_index: int, dim: int
         raise ValueError(
             f"{op}: scores of shape {list(scores.shape)} need labels of shape {expected}, not {list(target.shape)}"
         )
-    counted = target != integer(op, "ignore_index", ignore_index)
-    return where(counted, target.long(), 0), counted
+    return apply(USABLE_LABELS, (target, integer(op, "ignore_index", ignore_index)))
 
 
 def _over_labels(
-    op: str, losses: Tensor, labels: Tensor, counted: Tensor, weight: Tensor | None, reduction: str
+    op: str, losses: Tensor, labels: Tensor, target: Tensor, ignored: int, weight: Tensor | None, reduction: str
 ) -> Tensor:
-    shares = (
-        counted if weight is None else where(counted, weight.index_select(0, labels.flatten()).view(labels.shape), 0)
-    )
-    return reduced(op, where(counted, losses, 0), reduction, shares.sum())
+    if weight is None or reduction != "mean":
+        return apply(OVER_LABELS, (losses, target, ignored), attrs_for(op, reduction, target.ndim))
+    shares = weight.index_select(0, labels.flatten()).view(labels.shape)
+    total, count = (_over_labels(op, x, labels, target, ignored, None, "sum") for x in (losses, shares))
+    return total / count
 
 
 def _picked(log_probabilities: Tensor, labels: Tensor, weight: Tensor | None, smoothing: float, dim: int) -> Tensor:
@@ -100,10 +101,10 @@ def nll_loss(
     """The negative of the log-probabilities in `input`, [N, C, ...], at the labels in `target`, [N, ...]."""
     input, weight = autocast_wide(input, weight)
     dim = _class_dim("nll_loss", input, target, weight)
-    labels, counted = _labels("nll_loss", input, target, ignore_index, dim)
+    labels = _labels("nll_loss", input, target, ignore_index, dim)
     weight = None if weight is None else widen(weight)
     losses = -_picked(widen(input), labels, weight, 0.0, dim)
-    return _over_labels("nll_loss", losses, labels, counted, weight, reduction).to(input.dtype)
+    return _over_labels("nll_loss", losses, labels, target, int(ignore_index), weight, reduction).to(input.dtype)
 
 
 def cross_entropy(
@@ -122,9 +123,9 @@ def cross_entropy(
         raise RuntimeError(f"{op}: label_smoothing must be between 0 and 1, got {label_smoothing}")
     kind, weight = _loss_dtype(input._spec), None if weight is None else widen(weight)
     if not target.is_floating_point() or target.shape != input.shape:
-        labels, counted = _labels(op, input, target, ignore_index, dim)
+        labels = _labels(op, input, target, ignore_index, dim)
         losses = _label_losses(input, labels, weight, label_smoothing, dim)
-        return _over_labels(op, losses, labels, counted, weight, reduction).to(kind)
+        return _over_labels(op, losses, labels, target, int(ignore_index), weight, reduction).to(kind)
     if ignore_index >= 0:
         raise RuntimeError(f"{op}: ignore_index={ignore_index} needs class labels, not probabilities")
     kind, scores, target = dtypes.promote_types(kind, target.dtype), widen(input).log_softmax(dim), widen(target)
@@ -150,55 +151,52 @@ def loss_operands(
     return kind, [None if x is None else widen(x) for x in tensors]
 
 
-def errors_of(op: str, input: Tensor, target: Tensor, weight: Tensor | None = None) -> tuple[dtypes.dtype, Tensor, Any]:
-    """For a regression loss: its dtype, `input - target`, and the weight of each element."""
-    kind, (input, target, weight) = loss_operands(op, input=input, target=target, weight=weight)
-    if input.shape != target.shape:
+def _regression(
+    op: str, loss: terms.Loss, reduction: str, weight: Tensor | None, input: Tensor, target: Tensor, *numbers: float
+) -> Tensor:
+    """With a weight for each element, the mean of all but Huber's loss is a weighted one."""
+    shapes = require_tensor(op, input).shape, require_tensor(op, target, "target").shape
+    if weight is None:
+        result = loss(reduction, input, target, *numbers)
+    else:
+        kind, (input, target, weight) = loss_operands(op, input=input, target=target, weight=weight)
+        if weight.shape != input.shape:
+            raise ValueError(f"{op}: the weight has shape {list(weight.shape)}, but the input {list(input.shape)}")
+        count = None if loss is terms.HUBER else weight.sum()
+        result = reduced(op, loss("none", input, target, *numbers) * weight, reduction, count).to(kind)
+    if shapes[0] != shapes[1]:
         warnings.warn(
-            f"{op}: shapes {list(input.shape)} and {list(target.shape)} differ, and will be broadcast", stacklevel=3
+            f"{op}: shapes {list(shapes[0])} and {list(shapes[1])} differ, and will be broadcast", stacklevel=3
         )
-    if weight is not None and weight.shape != input.shape:
-        raise ValueError(f"{op}: the weight has shape {list(weight.shape)}, but the input {list(input.shape)}")
-    return kind, input - target, weight
-
-
-def weighted_by_element(op: str, losses: Tensor, weight: Tensor | None, reduction: str) -> Tensor:
-    return reduced(op, losses, reduction) if weight is None else reduced(op, losses * weight, reduction, weight.sum())
+    return result
 
 
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None) -> Tensor:
     """The squared error. With a `weight` for each element, the mean is a weighted one."""
-    kind, errors, weight = errors_of("mse_loss", input, target, weight)
-    return weighted_by_element("mse_loss", errors.square(), weight, reduction).to(kind)
+    return _regression("mse_loss", terms.MSE, reduction, weight, input, target)
 
 
 def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None) -> Tensor:
     """The absolute error. With a `weight` for each element, the mean is a weighted one."""
-    kind, errors, weight = errors_of("l1_loss", input, target, weight)
-    return weighted_by_element("l1_loss", errors.abs(), weight, reduction).to(kind)
-
-
-def _huber(errors: Tensor, delta: float) -> Tensor:
-    near = errors.clamp(-delta, delta)
-    return near * (errors - 0.5 * near)
+    return _regression("l1_loss", terms.L1, reduction, weight, input, target)
 
 
 def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0) -> Tensor:
     """The absolute error, rounded off to a parabola within `beta` of 0."""
-    kind, errors, _ = errors_of("smooth_l1_loss", input, target)
     if not beta >= 0:
         raise RuntimeError(f"smooth_l1_loss: beta must not be negative, got {beta}")
-    return reduced("smooth_l1_loss", _huber(errors, beta) / beta if beta else errors.abs(), reduction).to(kind)
+    if not beta:
+        return _regression("smooth_l1_loss", terms.L1, reduction, None, input, target)
+    return _regression("smooth_l1_loss", terms.SMOOTH_L1, reduction, None, input, target, float(beta))
 
 
 def huber_loss(
     input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0, weight: Tensor | None = None
 ) -> Tensor:
     """Half the squared error within `delta` of 0, and a straight line beyond."""
-    kind, errors, weight = errors_of("huber_loss", input, target, weight)
     if not delta > 0:
         raise RuntimeError(f"huber_loss: delta must be positive, got {delta}")
-    return _scaled("huber_loss", _huber(errors, delta), weight, reduction).to(kind)
+    return _regression("huber_loss", terms.HUBER, reduction, weight, input, target, float(delta))
 
 
 def _scaled(op: str, losses: Tensor, weight: Tensor | None, reduction: str) -> Tensor:
@@ -215,7 +213,7 @@ def _binary_entropy(p: Expr, target: Expr) -> Expr:
     return ((target - 1) * no - target * yes) * one.to(p.dtype)
 
 
-BINARY_CROSS_ENTROPY = pointwise(
+BINARY_CROSS_ENTROPY = fusing(
     "binary_cross_entropy",
     "p target",
     {
@@ -228,7 +226,7 @@ BINARY_CROSS_ENTROPY = pointwise(
 
 
 def _check_binary(op: str, input: Tensor, target: Tensor, *weights: Tensor | None) -> None:
-    if input.shape != target.shape:
+    if require_tensor(op, input).shape != require_tensor(op, target, "target").shape:
         raise ValueError(f"{op}: the target has shape {list(target.shape)}, but the input {list(input.shape)}")
     for weight in weights:
         if weight is not None and broadcast(input._spec, weight._spec) != input.shape:
@@ -247,10 +245,6 @@ def binary_cross_entropy(
     )
 
 
-def _logistic(x: Tensor, target: Tensor, boost: Tensor | None) -> Tensor:
-    return weighted(target - 1, logsigmoid(-x)) - weighted(target if boost is None else target * boost, logsigmoid(x))
-
-
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -261,23 +255,25 @@ def binary_cross_entropy_with_logits(
 ) -> Tensor:
     """`binary_cross_entropy` of the sigmoid of the input. `pos_weight` scales the terms of positive targets."""
     op = "binary_cross_entropy_with_logits"
+    if weight is None and pos_weight is None:
+        _check_binary(op, input, target)
+        return terms.LOGISTIC(reduction, input, target, None)
     kind, (x, target, weight, boost) = loss_operands(
         op, input=input, target=target, weight=weight, pos_weight=pos_weight
     )
     _check_binary(op, x, target, weight, boost)
-    return _scaled(op, _logistic(x, target, boost), weight, reduction).to(kind)
+    return _scaled(op, terms.LOGISTIC("none", x, target, boost), weight, reduction).to(kind)
 
 
 def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
     """The Kullback-Leibler divergence, from log-probabilities. The reduction "batchmean" is its mean over a batch."""
-    kind, (input, target) = loss_operands("kl_div", input=input, target=target)
-    shares, logarithms = (target.exp(), target) if log_target else (target, where(target == 0, 1, target).log())
-    losses = weighted(shares, logarithms - input)
+    loss = terms.KL_DIV_OF_LOGS if log_target else terms.KL_DIV
     if reduction == "batchmean":
-        return (losses.sum() / (len(input) if input.ndim else 1)).to(kind)
+        kind, (input, target) = loss_operands("kl_div", input=input, target=target)
+        return (loss("sum", input, target) / (len(input) if input.ndim else 1)).to(kind)
     if reduction == "mean":
         warnings.warn("kl_div: 'mean' also divides by the number of classes; 'batchmean' does not", stacklevel=2)
-    return reduced("kl_div", losses, reduction).to(kind)
+    return loss(reduction, input, target)
 
 
 def poisson_nll_loss(
@@ -290,8 +286,10 @@ def poisson_nll_loss(
     reduction: str = "mean",
 ) -> Tensor:
     """The negative log-likelihood of counts under Poisson rates. `full` adds Stirling's estimate of log(count!)."""
+    if log_input and not full:
+        return terms.POISSON(reduction, input, target)
     kind, (input, target) = loss_operands("poisson_nll_loss", floating, input=input, target=target)
-    losses = input.exp() - weighted(target, input) if log_input else input - weighted(target, (input + eps).log())
+    losses = terms.POISSON("none", input, target) if log_input else input - weighted(target, (input + eps).log())
     if full:
         count = target.to(losses.dtype).clamp(min=1)
         losses = losses + where(target > 1, count * count.log() - count + 0.5 * (math.tau * count).log(), 0)
@@ -300,8 +298,7 @@ def poisson_nll_loss(
 
 def soft_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """The logistic loss, for targets of 1 and -1."""
-    kind, (input, target) = loss_operands("soft_margin_loss", input=input, target=target)
-    return reduced("soft_margin_loss", -logsigmoid(input * target), reduction).to(kind)
+    return terms.SOFT_MARGIN(reduction, input, target)
 
 
 def multilabel_soft_margin_loss(
@@ -310,7 +307,7 @@ def multilabel_soft_margin_loss(
     """`binary_cross_entropy_with_logits`, averaged over the classes in the last dimension."""
     op = "multilabel_soft_margin_loss"
     kind, (x, target, weight) = loss_operands(op, input=input, target=target, weight=weight)
-    losses = _logistic(x, target, None)
+    losses = terms.LOGISTIC("none", x, target, None)
     return reduced(op, (losses if weight is None else losses * weight).mean(-1), reduction).to(kind)
 
 

@@ -10,6 +10,7 @@ from minitensor.ops.common.pointwise import floating
 from minitensor.ops.math.arithmetic import minimum
 from minitensor.ops.math.comparison import where
 from minitensor.ops.math.norms import pairwise_distance
+from minitensor.ops.nn.elementwise_losses import MARGIN_RANKING
 from minitensor.ops.nn.loss import loss_operands, reduced
 from minitensor.ops.selection.unique import searchsorted
 from minitensor.ops.tensor.indexing import require_indices
@@ -28,10 +29,9 @@ def margin_ranking_loss(
     input1: Tensor, input2: Tensor, target: Tensor, margin: float = 0.0, *, reduction: str = "mean"
 ) -> Tensor:
     """How far `input1` is from leading `input2` by `margin`, or for a target of -1 from trailing it."""
-    op = "margin_ranking_loss"
-    kind, (first, second, target) = loss_operands(op, floating, input1=input1, input2=input2, target=target)
-    _check_ranks(op, first, second, target)
-    return reduced(op, (margin - target * (first - second)).clamp(min=0), reduction).to(kind)
+    result = MARGIN_RANKING(reduction, input1, input2, target, float(margin))
+    _check_ranks("margin_ranking_loss", input1, input2, target)
+    return result
 
 
 def hinge_embedding_loss(input: Tensor, target: Tensor, margin: float = 1.0, *, reduction: str = "mean") -> Tensor:

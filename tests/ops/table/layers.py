@@ -22,7 +22,7 @@ def standardised(x, dims, eps=1e-5):
 
 
 def grouped(x, weight, bias):
-    return standardised(x.reshape(len(x), 2, 10), 2).reshape(x.shape) * weight[:, None] + bias[:, None]
+    return standardised(x.reshape(len(x), 2, 2 * x.shape[2]), 2).reshape(x.shape) * weight[:, None] + bias[:, None]
 
 
 def sigmoid(x):
@@ -93,6 +93,15 @@ ROWS = [
         (Input((N, 4, 5)), Input((4,)), Input((4,))),
         FLOATS,
     ),
+    Row(
+        "group_norm images",
+        lambda f, x, *affine: f.nn.functional.group_norm(x, 2, *affine),
+        lambda x, *affine: grouped(x.reshape(-1, 4, 15), *affine).reshape(x.shape),
+        (Input((N, 4, 3, 5)), Input((4,)), Input((4,))),
+        FLOATS,
+    ),
+    replace(composed("softsign", lambda x: x / (1 + abs(x)), (X,)), slow=True),
+    replace(composed("tanhshrink", lambda x: x - np.tanh(x), (X,)), slow=True),
     Row(
         "gelu",
         functional("gelu"),

@@ -1,7 +1,7 @@
 import numpy as np
 
 from tests.ops.references import log_softmax
-from tests.ops.table.row import FLOATS, Input, N, Refusal, Row, X, function, ones, tensor
+from tests.ops.table.row import FLOATS, POSITIVE, Input, N, Refusal, Row, X, function, ones, tensor
 
 SCORES, LABELS = Input((N, 3)), Input((N,), 0, 2, "int64")
 PIXEL_LABELS, WEIGHT = Input((N, 4, 5), 0, 2, "int64"), Input((3,), low=0.5, constant=True)
@@ -37,6 +37,13 @@ def several_margins(scores, labels):
     return np.sum(losses)
 
 
+def by_element(name, term, *inputs, **options):
+    def call(f, *tensors):
+        return getattr(f.nn.functional, name.split()[0])(*tensors, reduction="sum", **options)
+
+    return Row(name, call, lambda *arrays: term(*arrays).sum(), inputs, FLOATS, slow=True)
+
+
 ROWS = [
     Row(
         "multilabel_margin_loss",
@@ -64,6 +71,25 @@ ROWS = [
         FLOATS,
     ),
     Row("mse_loss", function("mse_loss"), lambda x, y: np.mean((x - y) ** 2), (X, X), FLOATS, zero_dim=True),
+    by_element("l1_loss", lambda x, y: abs(x - y), X, X),
+    by_element(
+        "huber_loss", lambda x, y: np.where(abs(x - y) < 2, (x - y) ** 2 / 2, 2 * abs(x - y) - 2), X, X, delta=2
+    ),
+    by_element("soft_margin_loss", lambda x, y: np.logaddexp(0, -x * y), X, X),
+    by_element("kl_div", lambda x, y: y * (np.log(y) - x), X, POSITIVE),
+    by_element("kl_div logs", lambda x, y: np.exp(y) * (y - x), X, Input(high=0), log_target=True),
+    by_element("poisson_nll_loss", lambda x, y: np.exp(x) - y * x, Input(high=1), POSITIVE),
+    by_element("margin_ranking_loss", lambda x, y, side: np.maximum(0.5 - side * (x - y), 0), X, X, X, margin=0.5),
+    Row(
+        "binary_cross_entropy_with_logits boosted",
+        lambda f, x, y, boost: f.nn.functional.binary_cross_entropy_with_logits(
+            x, y, pos_weight=boost, reduction="none"
+        ),
+        lambda x, y, boost: (1 - y) * np.logaddexp(0, x) + boost * y * np.logaddexp(0, -x),
+        (X, Input(low=0, high=1), Input((5,), low=0.5)),
+        FLOATS,
+        slow=True,
+    ),
 ]
 
 REFUSALS = [

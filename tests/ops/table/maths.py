@@ -59,6 +59,7 @@ ROWS = [
     real("xlogy", lambda x, y: x * np.log(y), X, POSITIVE),
     named("hypot", np.hypot, (X, X), FLOATS, in_place=True),
     *(named(name, getattr(np, name), (X, X), FLOATS) for name in ("logaddexp", "logaddexp2")),
+    named("round decimals", lambda x: np.round(x, 1), dtypes=FLOATS, decimals=1),
     named("frac", lambda x: x - np.trunc(x), dtypes=FLOATS, in_place=True),
     named("lerp", lambda x, y, w: x + w * (y - x), (X, X, Input(low=0, high=1)), FLOATS, in_place=True),
     named("addcmul", lambda x, a, b: x + 2 * a * b, (X, X, X), NUMBERS, in_place=True, value=2),

@@ -82,7 +82,7 @@ ARITHMETIC = [
     *(named(f"pow {y}", lambda x, y=y: x**y, result=counting, in_place=True, arguments=(y,)) for y in (0, 1, 2, 3, 4)),
     *(
         named(f"pow {y}", lambda x, y=y: x**y, (POSITIVE,), result=floating, in_place=True, arguments=(y,))
-        for y in (0.5, -0.5, -1.5)
+        for y in (0.5, -0.5, -1.0, -1.5, -2.0)
     ),
     spelled("pow number-base", lambda y: 1.5**y, result=floating, strides=False),
     spelled("add numbers", lambda x: 2 * x + 1, result=counting),

@@ -71,6 +71,8 @@ ROWS = [
     Row("sum dtype", lambda f, x: f.sum(x, 1, dtype=f.float64), lambda x: x.sum(1), result=always("float64")),
     Row("sum numpy-spelling", function("sum", axis=1, keepdims=True), lambda x: x.sum(1)[:, None], result=widened),
     *folds("mean", np.mean, dtypes=FLOATS),
+    Row("sum pixels", function("sum", (2, 3)), lambda x: x.sum((2, 3)), result=widened),
+    Row("mean pixels", function("mean", (2, 3), True), lambda x: x.mean((2, 3), keepdims=True), dtypes=FLOATS),
     Row("prod", function("prod"), np.prod, (NEAR_ONE,), result=widened, zero_dim=True),
     Row("prod zeros", function("prod", 1), lambda x: x.prod(1), (TIED,), result=widened),
     *folds("amax", np.max, empty=False),
