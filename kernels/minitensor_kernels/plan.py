@@ -45,6 +45,7 @@ class Multiplier(NamedTuple):
 
 class Plan(ABC):
     narrows_numbers = False  # see `expression.lower`
+    skips_scans = False  # see `scan`
     tile_elements = 1 << 18  # of a tile that several passes work on in turn, so that it stays in the cache
     in_place_depth = 0  # up to which the residual of a `matmul` may be its own result
     row_alignment = 1  # bytes, at whose multiples the rows of a matrix should start
@@ -458,10 +459,12 @@ class Plan(ABC):
         finish: Callable[..., Assignments],
         dim: int,
         reverse: bool = False,
+        needed: Buffer | None = None,
     ) -> None:
         """Write what `finish` makes of each running total of the terms along `dim`. See `scanning`.
 
-        `combine` and `finish` read no buffers. An output may be a term, and none is empty.
+        `combine` and `finish` read no buffers. An output may be a term, and none is empty. If the one bool in `needed`
+        is false, the outputs are right already, and a device that `skips_scans` does nothing.
         """
 
     def running_sums(self, out: Buffer, x: Expr, dim: int) -> None:

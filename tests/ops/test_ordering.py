@@ -49,7 +49,7 @@ def check_ranks(array, dim, place):
     assert_same(x.kthvalue(k + 1, dim).indices, stable_order(array, dim, False).take(k, dim))
 
 
-DTYPES = ["float32", "int64", *map(slow, ["float64", "float16", "int32", "int16", "int8", "uint8", "bool"])]
+DTYPES = ["float32", *map(slow, ["int64", "float64", "float16", "int32", "int16", "int8", "uint8", "bool"])]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -87,7 +87,7 @@ def test_searches_at_every_small_length(right, place):
         assert_same(flow.searchsorted(*(flow.tensor(x, device=place) for x in (rows, values)), right=right), expected)
 
 
-@pytest.mark.parametrize("count", [1, 2, 5])
+@pytest.mark.parametrize("count", [slow(1), slow(2), 5])
 def test_masks_of_every_density(count, place, threads):
     threads(count)
     for shape in [(1025,), (3, 7, 49), (37, 4099) if place == "cpu" else (5, 1031)]:
@@ -96,6 +96,7 @@ def test_masks_of_every_density(count, place, threads):
             assert_same(flow.tensor(mask, device=place).nonzero(), np.argwhere(mask))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [1, 2, 6, 101])
 def test_medians_and_modes(length, place):
     array = rng.integers(0, 4, (20, length)).astype("float32")
@@ -110,6 +111,7 @@ def test_medians_and_modes(length, place):
     assert_same(x.median(0).indices, order[range(20), np.where(numbers < length, numbers, middle)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [0, 1, 3000])
 def test_unique_elements_and_rows(length, place):
     array = rng.integers(-9, 9, (length, 2))
@@ -119,6 +121,7 @@ def test_unique_elements_and_rows(length, place):
             assert_same(actual, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [0, 1, 8, 9, 200])
 def test_isin_among_few_and_many(count, place):
     values, known = (rng.choice([*range(30), np.nan, np.inf], size).astype("float32") for size in (99, count))
@@ -144,3 +147,9 @@ def test_histograms_with_weights_and_densities(place):
             assert_close(found.bin_edges, expected[1], 1e-14, 1e-14)
     with pytest.raises(RuntimeError, match="histogram: the range must be finite, got inf"):
         (x / 0).abs().histogram(3).hist.tolist()
+
+
+@pytest.mark.slow
+def test_bincount_of_many_strided_values(place):
+    values = rng.integers(0, 50, 140_006)
+    assert_same(flow.tensor(values, device=place)[::2].bincount(), np.bincount(values[::2]))

@@ -53,6 +53,7 @@ def test_a_product_comes_back_from_beyond_its_range(place):
     assert_same(flow.tensor(factors, device=place).cumprod(0), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "dim"), [((7, 30_001), 1), ((101, 2_003), 0), ((30_001, 7), 1)], ids=str)
 def test_no_bit_depends_on_the_threads(shape, dim, threads):
     x, results = flow.randn(shape, dtype=flow.float64), []
@@ -73,3 +74,15 @@ def test_a_scan_that_an_old_graph_fused_with_the_next_op():
 
 def test_the_leaders_indices_alone_as_an_old_graph_asks_for_them():
     assert apply(REGISTRY["cummax"], (flow.tensor([1.0, 0, 2]),), (0,)).tolist() == [0, 0, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("odd", [[1.0], [0.0, *[1e38] * 40], [1e30] * 40 + [1e-30] * 40, [1e-30] * 11 + [1e30] * 11])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_large_product_is_what_its_lines_give_alone(odd, dim):
+    """It is first taken with no scaling, and again only if that left the range."""
+    lines = 1 + flow.randn(150, 200) / 9
+    lines[77, 3 : 3 + len(odd)] = flow.tensor(odd)
+    expected = flow.stack([line.cumprod(0) for line in lines])
+    assert expected[:, -1].isfinite().all()
+    assert_close(lines.movedim(1, dim).contiguous().cumprod(dim), expected.movedim(1, dim), 1e-6, 0)

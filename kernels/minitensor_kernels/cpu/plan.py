@@ -45,6 +45,8 @@ from minitensor_kernels.window import Window
 
 
 class CpuPlan(RowFolding):
+    skips_scans = True
+
     def __init__(self) -> None:
         super().__init__(threads.pool().count)
 
@@ -177,8 +179,9 @@ class CpuPlan(RowFolding):
         finish: Callable[..., Assignments],
         dim: int,
         reverse: bool = False,
+        needed: Buffer | None = None,
     ) -> None:
-        scan.add_scan(self, Scan.of(terms, combine, finish, self.narrows_numbers), dim, reverse)
+        scan.add_scan(self, Scan.of(terms, combine, finish, self.narrows_numbers), dim, reverse, needed)
 
     def _add_team_job(self, job: Job) -> None:
         teams.add_job(self, job)

@@ -1,10 +1,7 @@
 """Running totals in one pass. A line is never cut, so no bit depends on the threads.
 
-| Vectors run | If | |
-|---|---|---|
-| `across` | Neighbouring lines lie side by side | Each lane goes through its line in order |
-| `in_tiles` | Lines are many and short | The same, in tiles that are transposed in registers |
-| `along` | Otherwise | The lanes are scanned among themselves |
+Vectors run `across` lines that lie side by side, each lane through its own. Otherwise they run `along` a line, and
+their lanes are scanned among themselves.
 """
 
 import itertools
@@ -24,13 +21,12 @@ from minitensor_kernels.scanning import Formula, Scan, State, States, Steps, cho
 
 # By the least length of the vectorised loop: a vector's lanes, and how many neighbours along a line each lane takes.
 # They are the same on every processor, because the order of a sum depends on them.
-_VECTORS = {128: (16, 4), 5: (8, 1), 0: (4, 1)}
+_VECTORS = {128: (16, 4), 9: (16, 1), 5: (8, 1), 0: (4, 1)}
 _STRIP = 1024  # the most lines in one task
-_TILE_DEPTH, _TILE_LINES = 8, 16  # the first is also how far a line advances for each load and store of its state
-_TILED_LENGTHS, _MANY_LINES = range(5, 128), 64
+_ROWS_AT_ONCE = 8  # elements that a line advances for each load and store of its state
 
 
-def add_scan(plan: StagedPlan, scan: Scan, dim: int, reverse: bool) -> None:
+def add_scan(plan: StagedPlan, scan: Scan, dim: int, reverse: bool, needed: Buffer | None) -> None:
     out, leaves = scan.outputs[0], scan.leaves
     if out.strides[dim] == 1 and out.numel > GRAIN:  # a map gathers, or transposes, more quickly
         leaves = [plan.compute(x, x.shape) if isinstance(x, Buffer) and x.strides[dim] > 1 else x for x in leaves]
@@ -43,13 +39,12 @@ def add_scan(plan: StagedPlan, scan: Scan, dim: int, reverse: bool) -> None:
     strip = min(_STRIP, layout.ceil_div(width, layout.ceil_div(plan.threads, planes)))
     if width > 1 and (inner[0] < along[0] or length == 1):
         way, lanes, depth = "across", _vector_for(width)[0], 1
-    elif length in _TILED_LENGTHS and width >= _MANY_LINES:
-        way, lanes, depth = "in_tiles", _TILE_LINES, _TILE_DEPTH
+        strip = layout.round_up(strip, lanes)
     else:
         way, (lanes, depth), strip = "along", _vector_for(length), layout.ceil_div(strip, 8)
-    strip = strip if way == "along" else layout.round_up(strip, lanes)
     tasks = planes * layout.ceil_div(width, strip)
-    arguments = [tasks, strip, len(outer), *(word for words in scan.numbers for word in words), *map(start_of, arrays)]
+    arguments = [needed.address if needed else 0, tasks, strip, len(outer)]
+    arguments += [*(word for words in scan.numbers for word in words), *map(start_of, arrays)]
     arguments += operands.table([*outer, (width, inner), (length, along)])
     expressions = scan.formulas, tuple(map(len, scan.numbers)), accesses(arrays, inner if way == "across" else along)
     kernel = Kernel("cpu.scan", "build", (way, lanes, depth, reverse, scan.dtypes, *expressions))
@@ -73,8 +68,10 @@ def build(
     """`accesses` describes the outputs, and then the leaves."""
     module, row_words = ir.Module(), 1 + len(accesses)
     with vectors.kernel(module) as (code, (args, part, parts)):
-        tasks, strip, outer_count, *rest = code.words(args, 3 + sum(number_counts) + len(accesses))
-        table, words = args + 8 * (3 + len(rest)), iter(rest)
+        needed, tasks, strip, outer_count, *rest = code.words(args, 4 + sum(number_counts) + len(accesses))
+        with code.when(needed != 0), code.when(~code.load(needed, "bool")):
+            code.builder.ret_void()
+        table, words = args + 8 * (4 + len(rest)), iter(rest)
         steps = Steps(maths.evaluate, formulas, [[next(words) for _ in range(count)] for count in number_counts], lanes)
         walk = _Walk(table, steps, accesses, len(formulas[2][1]), dtypes, lanes, depth, reverse)
         strips = (walk.width + strip - 1) // strip
@@ -85,17 +82,8 @@ def build(
     return module
 
 
-def _transposed(rows: Sequence[Value]) -> Sequence[Value]:
-    """Each square of lanes, of those that lie side by side."""
-    lanes = rows[0].lanes
-    for gap in (1 << level for level in range(len(rows).bit_length() - 1)):
-        picks = [[lane & ~gap | bit | lanes * bool(lane & gap) for lane in range(lanes)] for bit in (0, gap)]
-        rows = [rows[row & ~gap].shuffle(rows[row | gap], picks[bool(row & gap)]) for row in range(len(rows))]
-    return rows
-
-
 class _Walk:
-    """The three ways through the lines from `left` up to `right` of a plane, whose operands start at `corners`."""
+    """The two ways through the lines from `left` up to `right` of a plane, whose operands start at `corners`."""
 
     def __init__(
         self,
@@ -113,16 +101,11 @@ class _Walk:
         self._length, *self._along = self._code.words(table, 1 + len(accesses))
         self.width, *self._inner = self._code.words(table + 8 * (1 + len(accesses)), 1 + len(accesses))
         self._carry = States([self._code.value(0, dtype).splat(lanes) for dtype in dtypes])
-        self._rooms = [self._code.stack(_STRIP) for _ in range(max(len(dtypes), len(accesses)))]
+        self._rooms = [self._code.stack(_STRIP) for _ in dtypes]  # the states of a strip
 
     def _lines(self, places: Sequence[Value], strides: Sequence[Value], lanes: int) -> tuple[list[Line], list[Line]]:
         lines = [Line(*operand, lanes) for operand in zip(self._accesses, places, strides, strict=True)]
         return lines[: self._output_count], lines[self._output_count :]
-
-    def _line(self, corners: Sequence[Value], number: Value, lanes: int) -> tuple[list[Line], list[Line]]:
-        return self._lines(
-            [at + number * step for at, step in zip(corners, self._inner, strict=True)], self._along, lanes
-        )
 
     def _stretch(self, done: Value, mask: Value | None, size: int) -> tuple[Value, Value | None]:
         """Where the next elements of a line start in memory, and which of them there are."""
@@ -136,59 +119,28 @@ class _Walk:
             totals.value = self._steps.combine(self._carry.value, later)
         return totals.value
 
-    def _advance(self, leaves: Sequence[Value], done: Value) -> list[Value]:
-        """One more element in each lane's own line. Gives the outputs."""
-        self._carry.value = self._take_in(self._steps.start(leaves), done)
-        return self._steps.finish(self._carry.value)
-
     def across(self, corners: Sequence[Value], left: Value, right: Value) -> None:
         code, lanes = self._code, self._lanes
-        with code.loop(0, self._length, _TILE_DEPTH) as top:
+        with code.loop(0, self._length, _ROWS_AT_ONCE) as top:
 
             def step(column: Value, mask: Value | None) -> None:
                 cells = [
-                    (room + (column - left) * 8, dtype) for room, dtype in zip(self._rooms, self._dtypes, strict=False)
+                    (room + (column - left) * 8, dtype) for room, dtype in zip(self._rooms, self._dtypes, strict=True)
                 ]
                 self._carry.value = [code.load(*cell, lanes) for cell in cells]
-                with code.loop(top, emit.least(top + _TILE_DEPTH, self._length)) as done:
+                with code.loop(top, emit.least(top + _ROWS_AT_ONCE, self._length)) as done:
                     row = self._stretch(done, None, 1)[0]
                     places = [at + row * move for at, move in zip(corners, self._along, strict=True)]
                     outputs, leaves = self._lines(places, self._inner, lanes)
-                    values = self._advance([leaf.read(column, mask) for leaf in leaves], done)
+                    own = self._steps.start([leaf.read(column, mask) for leaf in leaves])
+                    self._carry.value = self._take_in(own, done)
+                    values = self._steps.finish(self._carry.value)
                     for output, value in zip(outputs, values, strict=True):
                         output.write(column, value, mask)
                 for (cell, _), value in zip(cells, self._carry.value, strict=True):
                     code.store(cell, value)
 
             code.sweep(left, right, lanes, step)
-
-    def in_tiles(self, corners: Sequence[Value], left: Value, right: Value) -> None:
-        """Lanes past the last line repeat it."""
-        code, lanes, depth, count = self._code, self._lanes, self._depth, self._output_count
-        tiles, pitch = [(room, dtype) for room, (_, dtype) in zip(self._rooms, self._accesses, strict=False)], 8 * lanes
-        with code.loop(left, right, lanes) as first:
-            lines = [self._line(corners, emit.least(first + lane, right - 1), depth) for lane in range(lanes)]
-
-            def step(done: Value, mask: Value | None) -> None:
-                index, mask = self._stretch(done, mask, depth)
-                for number, (room, _) in enumerate(tiles[count:]):
-                    read = [leaves[number].read(index, mask).splat(depth) for _, leaves in lines]
-                    for row, value in enumerate(_transposed([vectors.joined(read[at::depth]) for at in range(depth)])):
-                        code.store(room + row * pitch, value)
-                with code.loop(0, emit.least(self._length - done, depth)) as turn:
-                    at = (depth - 1 - turn if self._reverse else turn) * pitch
-                    values = self._advance(
-                        [code.load(room + at, kind, lanes) for room, kind in tiles[count:]], done + turn
-                    )
-                    for (room, _), value in zip(tiles, values, strict=False):
-                        code.store(room + at, value)
-                for number, (room, dtype) in enumerate(tiles[:count]):
-                    rows = _transposed([code.load(room + row * pitch, dtype, lanes) for row in range(depth)])
-                    for lane, (outputs, _) in reversed([*enumerate(lines)]):
-                        row, start = rows[lane % depth], lane - lane % depth
-                        outputs[number].write(index, row.shuffle(row, range(start, start + depth)), mask)
-
-            code.sweep(code.value(0), self._length, depth, step)
 
     def along(self, corners: Sequence[Value], left: Value, right: Value) -> None:
         code, steps, lanes, depth, size = self._code, self._steps, self._lanes, self._depth, self._lanes * self._depth
@@ -199,7 +151,8 @@ class _Walk:
             return x.shuffle(x, [place & -2 * length | length - 1 for place in range(lanes)])
 
         with code.loop(left, right) as number:
-            outputs, leaves = self._line(corners, number, size)
+            places = [at + number * move for at, move in zip(corners, self._inner, strict=True)]
+            outputs, leaves = self._lines(places, self._along, size)
 
             def step(done: Value, mask: Value | None) -> None:
                 index, mask = self._stretch(done, mask, size)

@@ -256,6 +256,7 @@ class CudaPlan(GridPlan, RowPlan):
         finish: Callable[..., Assignments],
         dim: int,
         reverse: bool = False,
+        needed: Buffer | None = None,
     ) -> None:
         scan.add_scan(self, Scan.of(terms, combine, finish, self.narrows_numbers), combine, dim, reverse)
 

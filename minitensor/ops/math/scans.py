@@ -21,12 +21,14 @@ from minitensor.ops.tensor.indexing import at_least_1d
 from minitensor_kernels import expression
 from minitensor_kernels.dtypes import is_float, widened
 from minitensor_kernels.expression import Buffer, Expr, call
+from minitensor_kernels.operands import Assignments
 from minitensor_kernels.plan import Plan
 from minitensor_kernels.scanning import Combine, each, has_memory
 
 State = Sequence[Expr]
 
 _SAFE_FACTORS = 6  # of float32, whose product cannot leave the range of float64
+_WORTH_A_TRY = 1 << 14  # elements, for which plain products are taken first
 _SCALE = 2.0**512  # a product is kept as a number between this one's square root and its inverse, and a power of this
 
 
@@ -38,11 +40,12 @@ def _scan(
     finish: Callable[..., Expr],
     dim: int,
     reverse: bool = False,
+    needed: Buffer | None = None,
 ) -> None:
     if not out.numel:
         return
     written = out if has_memory(out) else plan.temporary(out.dtype, out.shape)  # Graphs of 0.1.0 fused scans
-    plan.scan(terms, combine, lambda *state: {at_least_1d(written)[0]: finish(*state)}, dim, reverse)
+    plan.scan(terms, combine, lambda *state: {at_least_1d(written)[0]: finish(*state)}, dim, reverse, needed)
     if written is not out:
         plan.map({out: written})
 
@@ -70,6 +73,24 @@ def _rescaled(value: Expr, power: Expr) -> State:
     return value * factor, expression.where(is_large, power + 1, expression.where(is_small, power - 1, power))
 
 
+def _try_plain_products(plan: Plan, out: Buffer, x: Buffer, dim: int, reverse: bool) -> Buffer:
+    """Products with no scaling, and whether any is in doubt.
+
+    A stretch is the quotient of two running products, so it is in range if they are well inside it, or follow a zero.
+    """
+    doubts = plan.temporary("bool", out.shape)
+
+    def combine(earlier: State, later: State) -> State:
+        return earlier[0] * later[0], expression.where(earlier[1] < later[1], earlier[1], later[1])
+
+    def finish(product: Expr, least: Expr) -> Assignments:
+        size = call("abs", product)
+        return {out: product, doubts: call("bitwise_not", (size < 2.0**500) & ((size > 2.0**-500) | least.eq(0)))}
+
+    plan.scan([x.to("float64"), call("abs", x)], combine, finish, dim, reverse)
+    return plan.reduce("maximum", [doubts], range(len(out.shape)))[0]
+
+
 def _products(plan: Plan, out: Buffer, x: Buffer, dim: int, reverse: bool) -> None:
     """The product of a stretch may overflow too, and would turn a zero before it into NaN. Scaling rounds nothing."""
     if not is_float(x.dtype) or (x.dtype != "float64" and max(x.shape[dim:][:1], default=1) <= _SAFE_FACTORS):
@@ -89,9 +110,11 @@ def _products(plan: Plan, out: Buffer, x: Buffer, dim: int, reverse: bool) -> No
             value = value * expression.where(power >= level, _SCALE, expression.where(power <= -level, 1 / _SCALE, 1.0))
         return value
 
+    is_large = plan.skips_scans and out.numel >= _WORTH_A_TRY and has_memory(out)
+    needed = _try_plain_products(plan, out, x, dim, reverse) if is_large else None
     terms: State = x.to("float64"), expression.number(0).to("float64")
     terms = _rescaled(*_rescaled(*terms)) if x.dtype == "float64" else terms
-    _scan(plan, out, terms, lambda a, b: _rescaled(a[0] * b[0], a[1] + b[1]), finish, dim, reverse)
+    _scan(plan, out, terms, lambda a, b: _rescaled(a[0] * b[0], a[1] + b[1]), finish, dim, reverse, needed)
 
 
 def _running(name: str, kernel: Callable[[Plan, Buffer, Buffer, int, bool], None], grad: Callable[..., Tensor]) -> Op:
@@ -108,8 +131,11 @@ def _slopes_of_products(plan: Plan, out: Buffer, g: Buffer, x: Buffer, dim: int)
     out, g, x = at_least_1d(out, g, x)
     place, kind = expression.position(x.shape, dim), widened(x.dtype)
     (first_zero,) = plan.reduce("minimum", [expression.where(x.eq(0), place, x.shape[dim])], [dim])
-    products = plan.compute(expression.where(place.eq(first_zero), 1, x), x.shape)
-    _products(plan, products, products, dim, False)
+    factors, products = (
+        plan.compute(expression.where(place.eq(first_zero), 1, x), x.shape),
+        plan.temporary(kind, x.shape),
+    )
+    _products(plan, products, factors, dim, False)
     term = expression.where(g.eq(0), 0, g.to(kind) * products).to(plan.accumulator(kind))
     (at_zero,) = plan.reduce("add", [expression.where(place >= first_zero, term, 0)], [dim])
     plan.scan([expression.where(place < first_zero, term, 0)], each("add"), lambda total: {products: total}, dim, True)

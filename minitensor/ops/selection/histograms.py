@@ -16,20 +16,22 @@ from minitensor_kernels.dtypes import is_float
 from minitensor_kernels.expression import Buffer, Expr, call, number, position, where
 from minitensor_kernels.plan import Plan
 
+_SHARES, _MANY = 8, 1 << 16
 _NOT_NEGATIVE = "bincount: neither a value nor minlength may be negative, got {}"
 
 
 def _tally(plan: Plan, totals: Buffer, places: Buffer, weights: Buffer | None) -> Buffer:
     """Fill a vector with the weight, or the count, of each place. Both are vectors."""
-    plan.map({totals: 0})
     terms = plan.compute(number(1).to(totals.dtype), [1]).expand(places.shape) if weights is None else weights
-    plan.scatter(
-        totals,
-        terms if terms.dtype == totals.dtype else plan.compute(terms.to(totals.dtype), terms.shape),
-        places,
-        0,
-        "add",
-    )
+    terms = terms if terms.dtype == totals.dtype else plan.compute(terms.to(totals.dtype), terms.shape)
+    share = places.numel // _SHARES if weights is None and places.numel > max(_MANY, _SHARES**2 * totals.numel) else 0
+    if share:  # whose counts can be taken at the same time
+        counts, step = plan.compute(number(0), [_SHARES, totals.numel]), places.strides[0]
+        shared = places.restride([_SHARES, share], [share * step, step])
+        plan.scatter(counts, terms.slice(0, 0, 1).expand(shared.shape), shared, 1, "add")
+    plan.map({totals: plan.reduce("add", [counts], [0])[0].reshape(totals.numel) if share else 0})
+    rest = _SHARES * share, places.numel - _SHARES * share
+    plan.scatter(totals, terms.slice(0, *rest), places.slice(0, *rest), 0, "add")
     return totals
 
 
