@@ -13,6 +13,11 @@ Result = TypeVar("Result")
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 
+@functools.cache
+def _takes_dtype(function: Callable[..., Any]) -> bool:
+    return "dtype" in inspect.signature(function).parameters
+
+
 def _also_taking(function: Callable[Parameters, Result], extras: set[str]) -> Callable[Parameters, Result]:
     @functools.wraps(function)
     def respelled(*args: Any, **keywords: Any) -> Result:
@@ -26,7 +31,7 @@ def _also_taking(function: Callable[Parameters, Result], extras: set[str]) -> Ca
             keywords[ours] = keywords.pop(theirs)
         if "out" not in extras or (out := keywords.pop("out", None)) is None:
             return function(*args, **keywords)
-        if "dtype" in inspect.signature(function).parameters and keywords.get("dtype") is None:
+        if _takes_dtype(function) and keywords.get("dtype") is None:
             keywords["dtype"] = getattr(out, "dtype", None)  # a sum is taken in the dtype that is to hold it
         return into(out, function, *args, **keywords)
 

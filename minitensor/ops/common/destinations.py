@@ -6,6 +6,7 @@ from typing import Any
 
 from minitensor.base import dtypes, mode
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.core.views import edge_of
 
 
 def _needs_grad(value: Any) -> bool:
@@ -22,6 +23,9 @@ def _check(op: str, out: Tensor, result: Tensor) -> None:
 
 def stored(op: str, out: Any, result: Any) -> Any:
     """Copy a result into `out`, which takes its shape, or each of several results into its own tensor."""
+    is_alike = isinstance(out, Tensor) and isinstance(result, Tensor) and out._spec is result._spec
+    if is_alike and not (edge_of(out) or edge_of(result)):
+        return out.copy_(result)
     several = isinstance(result, tuple)
     targets, results = (out, result) if several else ([out], [result])
     if not isinstance(targets, list | tuple) or len(targets) != len(results):
@@ -35,7 +39,12 @@ def stored(op: str, out: Any, result: Any) -> Any:
     return getattr(result, "_make", tuple)(targets) if several else out
 
 
+def without_autocast(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    if mode.current().autocast is None:
+        return function(*args, **keywords)
+    return mode.call_using(lambda: function(*args, **keywords), autocast=None)
+
+
 def into(out: Any, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
     """Call a function for `out`. As in PyTorch, autocast leaves such a call alone."""
-    with mode.using(autocast=None):
-        return stored(function.__name__, out, function(*args, **keywords))
+    return stored(function.__name__, out, without_autocast(function, *args, **keywords))

@@ -8,7 +8,8 @@ from minitensor.base import dtypes, mode
 from minitensor.base.op import Op
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
-from minitensor.ops.common.destinations import into
+from minitensor.core.views import edge_of
+from minitensor.ops.common.destinations import into, without_autocast
 from minitensor.ops.common.pointwise import Operand
 
 Parameters = ParamSpec("Parameters")
@@ -57,11 +58,11 @@ def overwriting(
     @functools.wraps(function)
     def write(input: Tensor, /, *args: Parameters.args, **keywords: Parameters.kwargs) -> Tensor:
         target = require_tensor(name, input)
-        given = (input, *args, *keywords.values())
-        records = mode.current().grad_enabled and any(isinstance(x, Tensor) and x.requires_grad for x in given)
-        with mode.using(autocast=None):
-            result = function(input.clone() if records else input, *args, **keywords)  # backward may want old values
-        if result.shape != target.shape or not dtypes.can_cast(result.dtype, target.dtype):
+        given = input, *args, *keywords.values()
+        records = mode.current().grad_enabled and any(isinstance(x, Tensor) and edge_of(x) for x in given)
+        source = input.clone() if records else input  # backward may want the old values
+        result = without_autocast(function, source, *args, **keywords)
+        if result._spec.shape != target.shape or not dtypes.can_cast(result._spec.dtype, target.dtype):
             raise RuntimeError(f"{name}: a result of {result._spec} cannot be stored in {target}")
         return input.copy_(result)
 

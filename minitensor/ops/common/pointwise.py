@@ -18,8 +18,12 @@ from minitensor_kernels.plan import Plan
 Number = bool | int | float
 Operand = Tensor | Number
 
+_REALS = frozenset((bool, int, float))
+
 
 def as_number(op: str, value: Any) -> Number:
+    if type(value) in _REALS:
+        return value  # type: ignore[no-any-return]
     value = value.item() if isinstance(value, Tensor | np.generic) else value
     if not isinstance(value, int | float):
         raise TypeError(f"{op}: expected a number, not {type(value).__name__}")
@@ -28,6 +32,8 @@ def as_number(op: str, value: Any) -> Number:
 
 def as_complex_number(op: str, value: Any) -> Any:
     """As `as_number`, for an op that takes complex ones too."""
+    if type(value) in _REALS:
+        return value
     value = value.item() if isinstance(value, Tensor | np.generic) else value
     return value if isinstance(value, complex) else as_number(op, value)
 

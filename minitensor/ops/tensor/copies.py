@@ -18,6 +18,7 @@ from minitensor.vm.transfer import TRANSFER, arriving
 from minitensor_kernels.dtypes import limits
 
 _REAL_NUMBERS = int, float, np.number
+_COMPLEX_NUMBERS = complex, np.complexfloating
 _SIGNED_TWINS = {dtypes.uint16: (dtypes.int16, dtypes.int32), dtypes.uint32: (dtypes.int32, dtypes.int64)}
 
 
@@ -144,7 +145,7 @@ def type_as(self: Tensor, other: Tensor) -> Tensor:
 
 def check_fits(op: str, value: Any, dtype: dtype) -> None:
     """A number that is to be stored must not wrap. Like PyTorch, this lets a uint8 take -1 for 255."""
-    if isinstance(value, complex | np.complexfloating):
+    if isinstance(value, _COMPLEX_NUMBERS):
         if value.imag and not dtype.is_complex:
             raise RuntimeError(f"{op}: the value {value} cannot be converted to {dtype.name} without overflow")
     elif dtypes.can_cast(dtype, dtypes.int64) and dtype is not dtypes.bool_ and isinstance(value, _REAL_NUMBERS):

@@ -227,7 +227,8 @@ def new_ones(self: Tensor, *sizes: Shape, size: Shape | None = None, **options: 
 
 def new_full(self: Tensor, size: Sequence[int], fill_value: Number, **options: Unpack[Options]) -> Tensor:
     """`full`, with this tensor's dtype and device as the defaults."""
-    return batched_like(self, full(size, fill_value, **_inherited(self, options)))
+    spec = requested_spec("full", size, self._spec.dtype, _inherited(self, options))
+    return batched_like(self, _filled("full", spec, fill_value, options))
 
 
 def new_tensor(self: Tensor, data: Any, **options: Unpack[Options]) -> Tensor:

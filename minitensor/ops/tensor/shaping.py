@@ -183,7 +183,7 @@ def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
 
 def _listed(op: str, tensors: Sequence[Any]) -> list[Tensor]:
     """Tensors that were given one by one, or as one list."""
-    listed = list(tensors[0] if len(tensors) == 1 and isinstance(tensors[0], list | tuple) else tensors)
+    listed = list(tensors[0] if len(tensors) == 1 and isinstance(tensors[0], (list, tuple)) else tensors)
     for x in listed:
         require_tensor(op, x)
     return listed
@@ -206,6 +206,14 @@ def _each(op: str, tensors: Sequence[Any], change: Callable[[Tensor], Tensor]) -
     return results[0] if len(tensors) == 1 and isinstance(tensors[0], Tensor) else results
 
 
+def _as_2d(x: Tensor) -> Tensor:
+    return x if x._spec.ndim > 1 else apply(VIEW, (x,), ((1, x._spec.numel),))
+
+
+def _as_3d(x: Tensor) -> Tensor:
+    return x if x._spec.ndim > 2 else apply(SLICE, (_as_2d(x),), ((..., None),))
+
+
 def atleast_1d(*tensors: Tensor | Sequence[Tensor]) -> Any:
     """Each tensor with at least one dimension. One tensor gives a tensor, and several a tuple."""
     return _each("atleast_1d", tensors, lambda x: x if x.ndim else x[None])
@@ -213,31 +221,31 @@ def atleast_1d(*tensors: Tensor | Sequence[Tensor]) -> Any:
 
 def atleast_2d(*tensors: Tensor | Sequence[Tensor]) -> Any:
     """Each tensor with at least two dimensions. A vector becomes a row."""
-    return _each("atleast_2d", tensors, lambda x: x if x.ndim > 1 else x.view(1, x.numel()))
+    return _each("atleast_2d", tensors, _as_2d)
 
 
 def atleast_3d(*tensors: Tensor | Sequence[Tensor]) -> Any:
     """Each tensor with at least three dimensions. A matrix gains a last one."""
-    return _each("atleast_3d", tensors, lambda x: x if x.ndim > 2 else atleast_2d(x)[..., None])
+    return _each("atleast_3d", tensors, _as_3d)
 
 
 @takes_out
 def hstack(tensors: Sequence[Tensor]) -> Tensor:
     """Join along the second dimension, or vectors end to end."""
-    parts = atleast_1d(_listed("hstack", [tensors]))
+    parts = [x if x._spec.ndim else x[None] for x in _listed("hstack", [tensors])]
     return cat(parts, int(bool(parts) and parts[0].ndim > 1))
 
 
 @takes_out
 def vstack(tensors: Sequence[Tensor]) -> Tensor:
     """Join along the first dimension, with vectors as rows."""
-    return cat(atleast_2d(_listed("vstack", [tensors])))
+    return cat([_as_2d(x) for x in _listed("vstack", [tensors])])
 
 
 @takes_out
 def dstack(tensors: Sequence[Tensor]) -> Tensor:
     """Join along the third dimension."""
-    return cat(atleast_3d(_listed("dstack", [tensors])), 2)
+    return cat([_as_3d(x) for x in _listed("dstack", [tensors])], 2)
 
 
 @takes_out
