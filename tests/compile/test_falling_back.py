@@ -1,5 +1,6 @@
 """What cannot be traced, or is not worth it, runs eagerly."""
 
+import functools
 import io
 import json
 import logging
@@ -142,6 +143,19 @@ def test_what_only_a_first_call_does_gets_no_warning():
     model.table, model.second = None, nn.LazyLinear(8)
     compiled = flow.compile(model)
     assert [is_compiled(compiled(rows())) for _ in range(3)] == [False, True, True]
+
+
+def test_a_first_calls_log_beyond_a_branch_on_is_compiling():
+    log_once = functools.cache(logging.Logger("test").error)
+
+    def function(x):
+        if flow.compiler.is_compiling():
+            return x * x.item()
+        log_once("a first call")
+        return x * x
+
+    compiled = flow.compile(function)
+    assert [is_compiled(compiled(flow.ones((), requires_grad=True))) for _ in range(2)] == [False, True]
 
 
 def test_the_functions_own_error_comes_once_and_changes_nothing():

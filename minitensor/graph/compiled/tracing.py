@@ -7,7 +7,7 @@ import threading
 import types
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
@@ -281,8 +281,11 @@ def trace(function: Callable[..., Any], form: Form, given: Pieces, modules: dict
         return _traced(partial(_Attempt, function, form, given, manner := Manner()), modules)
     except (Exception, Untraceable) as error:
         if manner.was_asked and not isinstance(error, Disabled):
-            with suppress(Exception, Untraceable):
+            try:
                 return _traced(partial(_Attempt, function, form, given, Manner(says_compiling=False)), modules)
+            except (Exception, Untraceable) as other:
+                if isinstance(other, Untraceable) and not other.is_lasting:  # so this way may yet do
+                    raise
         raise
 
 

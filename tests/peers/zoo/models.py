@@ -94,7 +94,7 @@ def check_compiled(model: Any, recipe: Json, arrays: Arrays) -> str:
     with warnings.catch_warnings(record=True, action="always") as caught, counting as calls:
         check(compiled, recipe, arrays)
         if not calls.called:
-            check(compiled, recipe, arrays)
+            check(compiled.train().eval(), recipe, arrays)  # which clears the caches that hold a history
     reasons = [text for warning in caught if (text := str(warning.message)).startswith("compile:")]
     if reasons or not calls.called or not compiled._call._session.root.plans:
         return "ok, in parts: " + " ".join(" ".join(x.splitlines()[:2]) for x in reasons).partition("whole: ")[2]
