@@ -82,6 +82,14 @@ def test_many_chunks(kind, reduction, plain, small_slabs):
     assert_agree(*(results(loss(factors, target, **settings), factors) for loss in (fused, unfused)))
 
 
+@pytest.mark.parametrize("more", [0, 1])
+def test_chunks_at_the_depth_up_to_which_a_product_adds_in_place(more):
+    size = CpuPlan.in_place_depth + more
+    factors, labels = problem(2 * size, 300, 1500)
+    actual = results(fused(factors, labels, nn.LinearCrossEntropyOptions(batch_chunk_size=size)), factors)
+    assert_agree(actual, results(unfused(factors, labels), factors))
+
+
 @slow
 @on_each_device
 @pytest.mark.parametrize("dtype", [flow.bfloat16, flow.float16], ids=str)

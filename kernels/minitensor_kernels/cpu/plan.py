@@ -45,6 +45,7 @@ from minitensor_kernels.window import Window
 
 
 class CpuPlan(RowFolding):
+    in_place_depth = 384  # a deeper product keeps its sums in the result between blocks
     skips_scans = True
 
     def __init__(self) -> None:

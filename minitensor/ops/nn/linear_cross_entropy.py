@@ -33,7 +33,7 @@ NO_GRADS = False, False, False
 
 # Each chunk reads the weight twice and adds to its gradient, so a chunk must have rows enough to pay for that.
 _WANTED_CHUNKS, _LEAST_ROWS, _LEAST_LOGITS = 6, 192, 1 << 18
-_MOST_ROWS = {"cpu": 768, "cuda": 4096}
+_MOST_ROWS = {"cpu": 384, "cuda": 4096}
 _MOST_ROUNDINGS = 8  # of a weight's gradient that is summed in half precision
 
 
@@ -84,6 +84,7 @@ def chunking(rows: int, weight: Spec, options: LinearCrossEntropyOptions | None 
     else:
         count = min(_WANTED_CHUNKS, layout.ceil_div(rows, _LEAST_ROWS), rows * classes // _LEAST_LOGITS)
         most = max(_MOST_ROWS.get(weight.device.type, _MOST_ROWS["cpu"]), _LEAST_LOGITS // max(classes, 1))
+        most += 2 * width * is_half(weight.dtype.name)  # rows that take no more room than wider sums would
         size = layout.ceil_div(rows, max(count, layout.ceil_div(rows, most), 1))
     count = layout.ceil_div(rows, size := max(size, 1))
     most_roundings = {"auto": _MOST_ROUNDINGS, "compact": count}.get(options.acc_policy, 1)
