@@ -10,6 +10,7 @@ from minitensor import nn
 from minitensor.autograd import Function, grad
 from minitensor.autograd.graph import saved_tensors_hooks
 from minitensor.base import mode
+from minitensor.graph.compiled import running
 from minitensor.graph.compiled.cutting import Halves
 from minitensor.graph.compiled.structure import describe_call
 from minitensor.graph.compiled.tracing import trace
@@ -334,6 +335,20 @@ def test_images_keep_their_private_order():
 
 def test_a_gpu(cuda):
     check_as_eager(nn.Sequential(nn.ReLU(), nn.Dropout(0.5), nn.PReLU()).to("cuda"), trained)
+
+
+def test_backward_frees_activations_as_it_goes(monkeypatch):
+    def peak(least):
+        monkeypatch.setattr(running, "_LEAST_FREED", least)
+        model = whole(wide())
+        loss = model(flow.ones(256, 256)).sum()
+        flow.cpu.reset_peak_memory_stats()
+        before = flow.cpu.memory_allocated()
+        loss.backward()
+        return flow.cpu.max_memory_allocated() - before, bits(x.grad for x in model.parameters())
+
+    (at_once, expected), (in_stages, found) = peak(1 << 40), peak(1)
+    assert in_stages <= at_once - 4 * 256 * 256 * 4 and found == expected  # four of the six weights' gradients
 
 
 def wide():

@@ -145,6 +145,16 @@ def test_what_only_a_first_call_does_gets_no_warning():
     assert [is_compiled(compiled(rows())) for _ in range(3)] == [False, True, True]
 
 
+def test_a_trace_leaves_the_versions_that_an_eager_call_has_saved():
+    def function(x):
+        log_once("a first call")
+        return x * scale.add_(1)
+
+    log_once, scale, x = functools.cache(logging.Logger("test").error), flow.ones(()), rows().requires_grad_()
+    flow.compile(function)(x).sum().backward()
+    assert x.grad.unique().tolist() == [2]
+
+
 def test_a_first_calls_log_beyond_a_branch_on_is_compiling():
     log_once = functools.cache(logging.Logger("test").error)
 

@@ -177,18 +177,14 @@ class Runner:
                 cuts.add(min(place, len(self._nodes)))
         return sorted(cuts)
 
+    def _outlasting(self, start: int, end: int) -> list[Value]:
+        """The values that a stage makes for later ones, or for the caller."""
+        return [x for node in self._nodes[start:end] for x in node.outputs if self._ends.get(x, 0) >= end]
+
     def _link(self) -> tuple[Environment, list[_Stage], list[int], int]:
         uses, spans = self._uses, list(itertools.pairwise(self._cuts()))
         slots: dict[Any, int] = {x: place for place, x in enumerate((*self._given, *self.devices))}
-        lasting = [
-            [
-                x
-                for node in self._nodes[start:end]
-                for x in node.outputs
-                if self._ends.get(x, 0) >= end and x not in slots
-            ]
-            for start, end in spans
-        ]
+        lasting = [self._outlasting(start, end) for start, end in spans]
         slots.update({x: place for place, x in enumerate(itertools.chain(*lasting), len(slots))})
         count = len(slots) - len(self._given)
         slots.update({x: slots[first] for x, first in uses.root.items() if first in slots})

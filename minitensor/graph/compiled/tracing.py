@@ -107,7 +107,17 @@ class _Tracer(Tracer):
         self.has_saved_hooks = self.has_inner_pass = False
         self.visits: dict[autograd.Node, int] | None = None  # in backward: the nodes whose ops to note, with the note
         self.owners: dict[Value, int] = {}
-        self._owner = 0
+        self._owner, self._versions = 0, dict[Storage, int]()
+
+    def _add_variable(self, storage: Storage) -> None:
+        super()._add_variable(storage)
+        self._versions[storage] = storage.version
+
+    def take_back_versions(self) -> None:
+        """Nothing has been written, and an eager call may have just saved these for its backward."""
+        for storage, version in self._versions.items():
+            if self._latest[storage] is not self.variables[storage]:
+                storage.version = version
 
     def side_effect(self, what: str = mode.READING) -> NoReturn:
         if what == mode.READING:
@@ -186,6 +196,7 @@ class _Attempt(Attempt):
             try:
                 return self._trace(reads, list(map(self._stand_in, self._inputs, reads)))
             finally:
+                self.tracer.take_back_versions()
                 if self.watch.take_back_hooks():
                     raise Untraceable("it adds a hook to a tensor from outside")
 
