@@ -17,8 +17,9 @@ from minitensor_kernels.layout import ceil_div
 from minitensor_kernels.plan import Multiplier
 
 _SMALL_BYTES = 1 << 15  # of a matrix that stays in the first-level cache
+_FAR_BYTES = 1 << 20  # of a packed one that is fetched from beyond the second level
 _LEAST_RESULTS = 1 << 10  # for fewer, another kernel is not worth compiling
-_DEPTH_BLOCK, _STRIDED_DEPTH_BLOCK = 512, 64
+_DEPTH_BLOCK, _SHORT_DEPTH_BLOCK = 512, 64  # the second for operands that stream in, and must then stay near
 _LEAST_SPLIT_DEPTH, _MOST_SPLITS = 256, 32
 _HEIGHTS, _TILES_PER_BLOCK = (1, 4, 6, 8), 16
 _MULTIPLIES_PER_WORK = 16
@@ -47,6 +48,7 @@ def add_product(
     batches, rows, columns = out.shape
     (lanes, widest), width, item = tile.tile_shape(factors), tile.panel_width(factors), ITEMSIZE[factors]
     height = _height(rows, min(ceil_div(columns, lanes), widest))
+    prefetches = panel_step > 0 and depth * columns * item > _FAR_BYTES
     # Rows go through a large right operand together, and through a small one a tile at a time, to write in order.
     row_block = height * (1 if depth * columns * item <= _SMALL_BYTES else _TILES_PER_BLOCK)
     counts = [batches, ceil_div(columns, width), ceil_div(rows, row_block)]
@@ -56,7 +58,6 @@ def add_product(
     blocks = row_block, even_block(depth, depth_block, 1), shared_loop
     job = Job(out.address, *extras, *a, *b, *packing, batches, rows, columns, depth, *blocks)
     across = columns >= width, ceil_div(columns % width, lanes), columns % lanes > 0
-    prefetches = depth * columns * item > target.level2_cache_bytes() // 2 and panel_step > 0
     variant = Variant(factors, out.dtype, height, *across, prefetches, bool(epilogue.residual), epilogue.relu)
     work = out.numel + batches * max(rows, 8) * max(columns, lanes) * depth // _MULTIPLIES_PER_WORK
     # With one part for each thread, a thread mostly meets the same panels at each use, and finds them in its cache.
@@ -83,7 +84,7 @@ def add_deep_product(plan: StagedPlan, out: Buffer, factors: str, a: Matrices, b
     length, rest = divmod(depth, splits)
     partial = plan.temporary(out.dtype, [splits + bool(rest), *out.shape[1:]])
     a, b = a._replace(batch_step=length * a.column_step), b._replace(batch_step=length * b.row_step)
-    add_product(plan, partial.slice(0, 0, splits), factors, a, b, length, depth_block=_STRIDED_DEPTH_BLOCK)
+    add_product(plan, partial.slice(0, 0, splits), factors, a, b, length, depth_block=_SHORT_DEPTH_BLOCK)
     if rest:
         a, b = (x._replace(address=x.address + splits * x.batch_step) for x in (a, b))
         add_product(plan, partial.slice(0, splits, 1), factors, a, b, rest)
@@ -108,5 +109,6 @@ def multiply(plan: StagedPlan, a: Buffer, panels: Buffer, columns: int) -> Buffe
     with plan.scope():
         a, (panel_step, *steps) = pairs.factor(plan, a, 1, panels.dtype == PAIR), panels.byte_strides
         left, right = Matrices(a.address, 0, *a.byte_strides), Matrices(panels.address, 0, *steps)
-        add_product(plan, out.unsqueeze(0), a.dtype, left, right, a.shape[1], panel_step=panel_step)
+        block = _SHORT_DEPTH_BLOCK if panels.numel * panels.itemsize > _FAR_BYTES else _DEPTH_BLOCK
+        add_product(plan, out.unsqueeze(0), a.dtype, left, right, a.shape[1], panel_step=panel_step, depth_block=block)
     return out

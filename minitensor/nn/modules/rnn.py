@@ -9,14 +9,14 @@ from minitensor.core.parameter import Parameter
 from minitensor.core.tensor import Tensor
 from minitensor.nn.modules.rnn_cells import Recurrent, plain_mode
 from minitensor.nn.utils.rnn import PackedSequence
-from minitensor.ops.nn.recurrence import State, parts_of, recur
+from minitensor.ops.nn.recurrence import State, recur
 from minitensor.ops.random import dropout
 from minitensor.ops.tensor.creation import empty, tensor
 from minitensor.ops.tensor.joining import cat, stack
 
 # A budget's floor is the largest call, and backward's holds twelve times as much as its steps' outputs. So a call takes
 # only a run of the steps, with rows enough for fast products. Each of its steps takes time to plan, once.
-_MOST_RUNS, _LEAST_ROWS, _MOST_STEPS = 16, 512, 64
+_MOST_RUNS, _LEAST_ROWS, _MOST_STEPS = 16, 1024, 64
 
 
 class _Run(NamedTuple):
@@ -141,9 +141,13 @@ class RNNBase(Recurrent):
                 state = tuple(part[: run.batch] for part in state)
             elif run.batch > rows:
                 state = tuple(cat([part, first[rows : run.batch]]) for part, first in zip(state, initial, strict=True))
-            parts = parts_of(recur(self.mode, x, state, weights, run.live, reverse), self.proj_size or self.hidden_size)
-            rows, state = run.batch, tuple(part[0 if reverse else -1] for part in parts)
-            outputs.append(run.unpadded(parts[0].narrow(0, int(not reverse), run.steps)))
+            # Slices of one tensor, whose gradients backward then adds straight into its own.
+            states, rows = recur(self.mode, x, state, weights, run.live, reverse).flatten(0, 1), run.batch
+            h, *c = (states[place] for place in range(0 if reverse else run.steps, len(states), run.steps + 1))
+            y = states.narrow(0, int(not reverse), run.steps)
+            y, h = (y[..., : self.proj_size], h[:, : self.proj_size]) if self.proj_size else (y, h)
+            state = h, *c
+            outputs.append(run.unpadded(y))
         return cat(outputs[::direction]), tuple(map(cat, zip(state, *ended[::-1], strict=True))) if ended else state
 
     def _layers(self, x: Tensor, sizes: list[int], initial: State) -> tuple[Tensor, State]:

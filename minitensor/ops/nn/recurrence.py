@@ -248,14 +248,14 @@ RECURRENCE_GRAD = Op(
 # The same in simple ops, for second derivatives and for complex numbers
 
 
-def parts_of(state: Tensor, width: int) -> list[Tensor]:
+def _parts(state: Tensor, width: int) -> list[Tensor]:
     """h, of this width, and any c."""
     h, *rest = state.unbind(0)
     return [h if h.shape[-1] == width else h[..., :width], *rest]
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
-    """The reverse of `parts_of`."""
+    """The reverse of `_parts`."""
     (h, *rest), missing = parts, parts[-1].shape[-1] - parts[0].shape[-1]
     return stack([cat([h, h.new_zeros(len(h), missing)], 1) if missing else h, *rest])
 
@@ -279,7 +279,7 @@ def _spelled_backward(
 ) -> tuple[Tensor, ...]:
     """The results of RECURRENCE_GRAD, with all of them filled in."""
     hh, projection, times = weights.hh, weights.projection, _times(g.shape[1] - 1, reverse)
-    given, passed = ([parts_of(state, hh.shape[1]) for state in x.unbind(1)] for x in (g, states))
+    given, passed = ([_parts(state, hh.shape[1]) for state in x.unbind(1)] for x in (g, states))
     totals, kept, found = given[times[-1][2]], [value.unbind(0) for value in keep], []
     for step, earlier, later in reversed(times):
         gradients = totals if live is None else [where(live[step, :, None], total, 0) for total in totals]
@@ -311,7 +311,7 @@ def _gradients(
     needs: Sequence[bool],
 ) -> list[Tensor | None]:
     cell, width = CELLS[kind], hh.shape[1]
-    before = parts_of(states.narrow(1, int(reverse), len(x)), width)
+    before = _parts(states.narrow(1, int(reverse), len(x)), width)
     if mode.current().grad_enabled:
         weights = Weights(ih, hh, ih_bias, hh_bias, projection)
         (unprojected, *_), keep = _spelled_step(cell, x, before, weights)
