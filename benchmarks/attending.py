@@ -3,6 +3,7 @@
 import itertools
 
 DECODED_TOKENS, DECODED_LAYERS = 32, 30
+_MOST_TOKENS = 8 * DECODED_TOKENS
 
 
 def _mask(framework, kind, batch, heads, length):
@@ -30,15 +31,14 @@ def both_ways(framework, backend, dtype, kind, batch, heads, length, width):
 
 def decoding(framework, dtype, heads, key_heads, length, width):
     """Each token has one more key than any before it, and its layers take their turns with the same cache."""
-    api, lengths, kind = framework.api, itertools.count(length), getattr(framework.api, dtype)
+    api, kind = framework.api, getattr(framework.api, dtype)
     q, cache = (
-        framework.random(1, heads, 1, width).to(kind),
-        framework.random(2, 1, key_heads, length + 1024, width).to(kind),
+        framework.random(*shape, width).to(kind) for shape in [(1, heads, 1), (2, 1, key_heads, length + _MOST_TOKENS)]
     )
+    caches = iter([cache[..., : length + tokens, :].unbind() for tokens in range(_MOST_TOKENS)])
 
     def step():
-        for keys in itertools.islice(lengths, DECODED_TOKENS):
-            k, v = cache[..., :keys, :]
+        for k, v in itertools.islice(caches, DECODED_TOKENS):
             for _ in range(DECODED_LAYERS):
                 out = api.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True)
         return out.float().norm().item()

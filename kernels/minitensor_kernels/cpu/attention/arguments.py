@@ -104,13 +104,13 @@ class Reader:
         return [x._replace(address=place) for x, place in zip(self._matrices, places, strict=True)]
 
     @contextmanager
-    def each_task(self) -> Iterator[Value]:
+    def each_task(self, count: Value | None = None) -> Iterator[Value]:
         code, task = self._code, self._code.variable(0)
 
         def draw() -> Value:
             counter = code.pointer(self._args, emit.ir_type("int64"))
             task.value = self._args.like(code.builder.atomic_rmw("add", counter, code.value(1).ir, "monotonic"))
-            return task.value < self.job.tasks
+            return task.value < (self.job.tasks if count is None else count)
 
         with code.as_long_as(draw):
             yield task.value

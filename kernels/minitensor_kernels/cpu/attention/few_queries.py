@@ -1,7 +1,7 @@
 """Attention for decoding, where a few queries read many keys, and memory sets the pace.
 
 A task reads a share of one head's keys and values once, for all the queries of all the heads that share them. Here a
-vector holds neighbouring keys. A second kernel merges the shares in order.
+vector holds neighbouring keys. If a head has several shares, a second kernel merges them in order.
 """
 
 import math
@@ -41,14 +41,26 @@ def _sums_of_each(vectors: Sequence[Value]) -> Value:
     return vectors[0]
 
 
-class _Share:
+class Matrices(NamedTuple):
+    q: Any
+    k: Any
+    v: Any
+    mask: Any
+    out: Any
+    log_sums: Any
+
+
+class _Kernel:
     def __init__(self, code: Code, args: Value, part: Value) -> None:
         self._code, self._reader = code, Reader(code, args, part)
         self._job, self._shares = self._reader.job, self._reader.read(Block)
         self._scratch, self._rows = self._reader.read_blocks(Scratch), self._job.members * self._job.queries
-        self._reader.read_matrices(4)
+        self._reader.read_matrices(len(Matrices._fields))
 
-    def run(self, is_masked: bool) -> None:
+    def _at_head(self, head: Value) -> Matrices:
+        return Matrices(*self._reader.at_head(head))
+
+    def make_shares(self, is_masked: bool) -> None:
         code, job, scratch = self._code, self._job, self._scratch
         with self._reader.each_task() as task:
             first, share = task // job.splits * job.members, self._shares.at(task * self._rows)
@@ -58,10 +70,8 @@ class _Share:
             count = emit.greatest(emit.least(end - left, length), 0)
 
             with code.loop(0, job.members) as member:
-                self._reader.at_head(first + member)[0].copy(
-                    scratch.queries.at(member * job.queries), job.queries, job.width
-                )
-            _, k, v, _ = self._reader.at_head(first)
+                self._at_head(first + member).q.copy(scratch.queries.at(member * job.queries), job.queries, job.width)
+            _, k, v, *_ = self._at_head(first)
             with self._each_step(k.at(left), count, job.width) as (start, size, keys):
                 self._multiply(scratch.scores.at(0, start), keys, size)
             with self._each_row(first) as (row, mask):
@@ -70,13 +80,19 @@ class _Share:
                 self._weigh(scratch.scores.at(row), count, is_masked, share.at(row + 1, -TERMS).address, share.at(row))
             with self._each_step(v.at(left), count, job.value_width) as (start, size, values):
                 job.product(share, scratch.scores.at(0, start), values, (self._rows, job.value_width, size), adds=1)
+            with code.when(job.splits == 1):
+                self._merge(task)
+
+    def merge_shares(self) -> None:
+        with self._reader.each_task(self._job.tasks // self._job.splits) as owner:
+            self._merge(owner)
 
     @contextmanager
     def _each_row(self, first: Value) -> Iterator[tuple[Value, Matrix]]:
         """A row is a query of a head. It comes with its row of the mask."""
         code, job = self._code, self._job
         with code.loop(0, job.members) as member:
-            mask = self._reader.at_head(first + member)[-1]
+            mask = self._at_head(first + member).mask
             with code.loop(0, job.queries) as query:
                 yield member * job.queries + query, mask.at(query)
 
@@ -136,43 +152,47 @@ class _Share:
         code.store(terms, peak)
         code.store(terms + WORD, total.value.fold(Value.__add__))
 
+    def _merge(self, owner: Value) -> None:
+        """Into the first share, and from there to the result."""
+        code, job = self._code, self._job
+        with code.loop(0, job.members) as member:
+            x = self._at_head(owner * job.members + member)
+            merged = self._shares.at(owner * job.splits * self._rows + member * job.queries)
+            with code.loop(0, job.queries) as query:
+                self._merge_row(Block(merged.at(query).address, merged.pitch * self._rows), x.log_sums.at(query))
+            x.out.copy(merged, job.queries, job.value_width)
+
+    def _merge_row(self, shares: Block, log_sums: Matrix) -> None:
+        """`shares` has a row for each."""
+        code, job = self._code, self._job
+
+        def term(split: Value, which: int) -> Value:
+            return code.load(shares.at(split, which - TERMS).address + self._shares.pitch, "float32")
+
+        highest, total = code.variable(-math.inf, "float32"), code.variable(0, "float32")
+        with code.loop(0, job.splits) as split:
+            highest.value = emit.greatest(term(split, 0), highest.value)
+        peak = softmax.finite(highest.value)
+        with code.loop(0, job.splits) as split:
+            total.value += term(split, 1) * softmax.decay(term(split, 0) - peak)
+        with code.loop(0, job.splits) as split:
+            factor = softmax.decay(term(split, 0) - peak) / softmax.positive(total.value)
+            with code.loop(0, job.value_width, lanes()) as column:
+                before = emit.select(split == 0, 0, shares.read(0, column))
+                shares.write(0, column, before + shares.read(split, column) * factor)
+        code.store(log_sums.at(0, 0).address, peak)
+        code.store(log_sums.at(0, 1).address, transcendental.log(softmax.positive(total.value)))
+
 
 def build_shares(is_masked: bool) -> ir.Module:
-    """The matrices are q, k, v and the mask."""
     module = ir.Module()
     with emit.function(module, ENTRY, 3) as (code, (args, part, _)):
-        _Share(code, args, part).run(is_masked)
+        _Kernel(code, args, part).make_shares(is_masked)
     return module
 
 
 def build_merge() -> ir.Module:
-    """The matrices are `out` and `log_sums`. A task is a head of the queries, and merges into its first share."""
     module = ir.Module()
     with emit.function(module, ENTRY, 3) as (code, (args, part, _)):
-        reader = Reader(code, args, part)
-        job, shares = reader.job, reader.read(Block)
-        reader.read_matrices(2)
-        rows = job.members * job.queries
-        with reader.each_task() as head:
-            out, log_sums = reader.at_head(head)
-            merged = shares.at(head // job.members * job.splits * rows + head % job.members * job.queries)
-            with code.loop(0, job.queries) as query:
-
-                def term(split: Value, which: int) -> Value:
-                    return code.load(merged.at(split * rows + query + 1, which - TERMS).address, "float32")
-
-                highest, total = code.variable(-math.inf, "float32"), code.variable(0, "float32")
-                with code.loop(0, job.splits) as split:
-                    highest.value = emit.greatest(term(split, 0), highest.value)
-                peak = softmax.finite(highest.value)
-                with code.loop(0, job.splits) as split:
-                    total.value += term(split, 1) * softmax.decay(term(split, 0) - peak)
-                with code.loop(0, job.splits) as split:
-                    factor = softmax.decay(term(split, 0) - peak) / softmax.positive(total.value)
-                    with code.loop(0, job.value_width, lanes()) as column:
-                        before = emit.select(split == 0, 0, merged.read(query, column))
-                        merged.write(query, column, before + merged.read(split * rows + query, column) * factor)
-                code.store(log_sums.at(query, 0).address, peak)
-                code.store(log_sums.at(query, 1).address, transcendental.log(softmax.positive(total.value)))
-            out.copy(merged, job.queries, job.value_width)
+        _Kernel(code, args, part).merge_shares()
     return module

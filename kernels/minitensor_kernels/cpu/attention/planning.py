@@ -18,7 +18,7 @@ from minitensor_kernels.cpu.attention.scores import PANEL, Draw, Form, Scratch, 
 from minitensor_kernels.cpu.stage import StagedPlan
 from minitensor_kernels.expression import Buffer, Strided, position
 from minitensor_kernels.layout import ceil_div, round_up
-from minitensor_kernels.operands import start_of, steps_of
+from minitensor_kernels.operands import start_of
 
 _FEW_QUERIES = 8  # more would fill enough of a vector to be faster in its lanes
 _MOST_ROWS = 32  # of few queries, in a task
@@ -159,15 +159,15 @@ class FusedAttention:
             lies_as_read = x.dtype == "float32" and _is_consecutive(x) and x.shape[-1] % lanes() == 0
             return x, [_fetch(x), int(not lies_as_read)]
 
-        table, work = (
-            [shares.address, shares.byte_strides[0]],
-            (owners + self._heads * self._queries // 4) * self._keys * sum(self._sizes[2:]),
+        matrices = few_queries.Matrices(
+            _read(q), streamed(k), streamed(v), _read(self._mask), _written(out), (log_sums, ())
         )
+        work = (owners + self._heads * self._queries // 4) * self._keys * sum(self._sizes[2:])
+        table, cuts = (shares.address, shares.shape[1] * WORD), (owners * splits, members, splits)
         kernel = Kernel("cpu.attention.few_queries", "build_shares", (bool(self._mask),))
-        matrices = _read(q), streamed(k), streamed(v), _read(self._mask)
-        self._add(kernel, (owners * splits, members, splits), False, table, scratch, matrices, work, self._batch)
-        kernel, matrices = Kernel("cpu.attention.few_queries", "build_merge"), (_written(out), (log_sums, []))
-        self._add(kernel, (self._heads, members, splits), False, table, (), matrices, shares.numel, self._batch)
+        arguments = self._add(kernel, cuts, False, table, scratch, matrices, work, self._batch)
+        if splits > 1:
+            self._plan.add_stage(Kernel(kernel.family, "build_merge"), arguments, shares.numel, 1)
 
     # Arguments
 
@@ -230,21 +230,29 @@ class FusedAttention:
         work: int,
         batch: Sequence[int],
         order: Sequence[int] | None = None,
-    ) -> None:
-        """`cuts` are the job's tasks, members and splits. `blocks` are the rows and words of each in the scratch."""
+    ) -> list[Any]:
+        """`cuts` are the job's tasks, members and splits. `blocks` are the rows and words of each in the scratch.
+
+        Returns the stage's arguments.
+        """
         plan, (tasks, members, splits) = self._plan, cuts
         arguments, size = [*records], 0
         for rows, words in blocks:
             arguments += size, words * WORD
             size += round_up(rows * words * WORD, 64)
-        steps = []
+        steps, ndim = [], len(batch) + 2
         for x, routines in matrices:
-            own = [step if n > 1 else 0 for n, step in zip(x.shape, steps_of(x), strict=True)] if x else [0, 0]
-            steps.append((0,) * (len(batch) + 2 - len(own)) + tuple(own[:-2]))
+            own = [0] * ndim
+            if x:
+                unit = x.itemsize if isinstance(x, Buffer) else 1
+                own[-len(x.shape) :] = [step * unit if n > 1 else 0 for n, step in zip(x.shape, x.strides, strict=True)]
+            steps.append(tuple(own))
             arguments += Matrix(start_of(x) if x else 0, *own[-2:], *routines)
         loops = layout.coalesce(batch, steps, order or range(len(batch)))
         threads = plan.parts_for(work, min(plan.threads, tasks))
         scratch = plan.temporary("uint8", [threads, size]).address
         multiply = Kernel("cpu.attention.blocks", "build_multiply", (in_pairs,))
         job = Job(0, tasks, multiply, *self._sizes, self._problem.scale.word, members, splits, scratch, size)
-        plan.add_stage(kernel, [*job, *arguments, len(loops), *operands.table(loops)], work, threads)
+        arguments = [*job, *arguments, len(loops), *operands.table(loops)]
+        plan.add_stage(kernel, arguments, work, threads)
+        return arguments
