@@ -30,7 +30,10 @@ class Statistics:
 
     def change(self, live: int, reserved: int) -> None:
         self.live, self.reserved = self.live + live, self.reserved + reserved
-        self.peak_live, self.peak_reserved = max(self.peak_live, self.live), max(self.peak_reserved, self.reserved)
+        if self.live > self.peak_live:
+            self.peak_live = self.live
+        if self.reserved > self.peak_reserved:
+            self.peak_reserved = self.reserved
 
     def reset_peaks(self) -> None:
         self.peak_live, self.peak_reserved = self.live, self.reserved

@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 from contextlib import ExitStack
+from itertools import compress
 from typing import Any
 
 from minitensor.base.forking import fork_safe
@@ -24,7 +25,7 @@ class _Exclusion:
         self._lock = fork_safe(threading.RLock())
         self._depth, self._was_collecting = 0, False
         # For the main thread alone, which is where handlers run:
-        self._main_depth = 0
+        self._main, self._main_depth = threading.main_thread().ident, 0
         self._displaced: dict[int, Any] = {}
         self._arrived: dict[int, Any] = {}
         os.register_at_fork(after_in_child=self._forget_waiting_thread)
@@ -33,7 +34,7 @@ class _Exclusion:
         self._arrived[number] = frame
 
     def __enter__(self) -> None:
-        if threading.get_ident() == threading.main_thread().ident:
+        if threading.get_ident() == self._main:
             if not self._main_depth:
                 self._displace_handlers()
             self._main_depth += 1
@@ -48,7 +49,7 @@ class _Exclusion:
         if not self._depth and self._was_collecting:
             gc.enable()
         self._lock.release()
-        if threading.get_ident() == threading.main_thread().ident:
+        if threading.get_ident() == self._main:
             self._main_depth -= 1
             if not self._main_depth:
                 self._restore_handlers()
@@ -57,7 +58,7 @@ class _Exclusion:
 
     def _displace_handlers(self) -> None:
         try:
-            for number in _SIGNALS:
+            for number in compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS))):
                 if callable(handler := _signal.getsignal(number)) and handler != self._defer:
                     self._displaced[number] = handler
                     _signal.signal(number, self._defer)
@@ -88,8 +89,8 @@ class _Exclusion:
                 stack.callback(self._displaced[number], number, arrived[number])
 
     def _forget_waiting_thread(self) -> None:
-        """Another thread may fork while the main one waits for the lock."""
-        self._main_depth, self._arrived = 0, {}
+        """Another thread may fork while the main one waits for the lock. It is then the child's main thread."""
+        self._main, self._main_depth, self._arrived = threading.get_ident(), 0, {}
         self._put_back()
 
 

@@ -33,6 +33,8 @@ from minitensor.vm.remat.values import SMALL, Recipe, Value
 from minitensor.vm.storage import VmStorage
 from minitensor_kernels.layout import round_up
 
+_tag_of = operator.itemgetter(1)  # an allocation
+
 
 class RematExecutor(Executor):
     """Keeps any device to a budget.
@@ -115,17 +117,18 @@ class RematExecutor(Executor):
         with self as residents:
             if self._is_plain_for_now:
                 return self._run_plainly(call, operands)
-            values = [x.memory.value if type(x) is RematStorage else x for x in operands]
+            values, inputs, unseen = _sorted_out(operands)
             if call.op.name == "clone" and (cast := casts.put_off(call, values[0], self.plain)):
                 return [self.adopt(cast)]
-            inputs = list({x: None for x in values if type(x) is Value})
-            unseen = [x for x in values if isinstance(x, VmStorage)]
             for storage in unseen:
                 if not storage.is_resident:
                     operator.index(storage.address)  # which raises, and says why
             policy, seconds, current = residents.policy, residents.rates.seconds(call), mode.current()
-            outputs = [Value(nbytes, policy.clock + seconds) for nbytes, _ in call.allocations]
-            self._check_room(call.op.name, inputs, sum([x.size for x in outputs]), call.workspace_size)
+            outputs, size = [], 0
+            for nbytes, _ in call.allocations:
+                outputs.append(value := Value(nbytes, policy.clock + seconds))
+                size += value.size
+            self._check_room(call.op.name, inputs, size, call.workspace_size)
             policy.note(call.op, inputs, outputs, seconds, current)
             # A write to several tensors is a side effect, such as an update, and is never done again.
             is_activation = current.makes_activations and call.mutates < 2
@@ -140,7 +143,7 @@ class RematExecutor(Executor):
                     self._lifetimes.hold(value, is_root=not is_activation or value.size <= SMALL)
                 self._lifetimes.record(recipe, outputs)
             residents.counts.useful_seconds += seconds
-            return [self._storage_of(x, tag) for x, (_, tag) in zip(outputs, call.allocations, strict=True)]
+            return list(map(self._storage_of, outputs, map(_tag_of, call.allocations)))
 
     def _run_plainly(self, call: Call, operands: list[Any]) -> list[VmStorage]:
         storages = [x for x in operands if type(x) is RematStorage]
@@ -188,10 +191,13 @@ class RematExecutor(Executor):
 
     def _check_room(self, what: str, inputs: Collection[Value], outputs: int = 0, workspace: int = 0) -> None:
         residents, workspace = self.residents, round_up(workspace, ALIGNMENT)
-        total = residents.lent + sum([x.size for x in inputs if not x.loans]) + outputs + workspace
+        total = residents.lent + outputs + workspace
+        for value in inputs:
+            total += 0 if value.loans else value.size
         if total > residents.limit:
             raise refusal(self.device, Need(what, inputs, outputs, workspace, total), residents)
-        residents.counts.floor = max(residents.counts.floor, total)
+        if total > residents.counts.floor:
+            residents.counts.floor = total
 
     def make_root(self, value: Value) -> None:
         if not value.is_root:
@@ -328,6 +334,19 @@ class RematExecutor(Executor):
     def empty_cache(self) -> None:
         with self as residents:
             residents.empty_cache()
+
+
+def _sorted_out(operands: list[Any]) -> tuple[list[Any], list[Value], list[VmStorage]]:
+    """The operands with values for storages, those values once each, and the plain storages."""
+    values, inputs, unseen = [], {}, []
+    for x in operands:
+        if type(x) is RematStorage:
+            x = x.memory.value
+            inputs[x] = None
+        elif type(x) is not int and isinstance(x, VmStorage):
+            unseen.append(x)
+        values.append(x)
+    return values, list(inputs), unseen
 
 
 def _backing_to_share(call: Call, values: list[Any]) -> Backing | None:

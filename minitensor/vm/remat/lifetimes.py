@@ -36,7 +36,8 @@ class Lifetimes:
             value.trail.value = None
         if not value.users:
             residents.discard(value)
-            residents.forget_recipe(value)
+            if value.recipe:
+                residents.forget_recipe(value)
         elif value.recipe:
             residents.drop(value)
             if value.recipe.dead_bytes:

@@ -78,7 +78,8 @@ class Policy:
 
     def dequeue(self, value: Value) -> None:
         self._unfiled.pop(value, None)
-        self._take_from_queue(value)
+        if value.entry is not None:
+            self._take_from_queue(value)
 
     def _time_of(self, value: Value) -> float:
         return (self.schedule.next_read(value) or self.schedule.now) if value.is_root else value.stamp

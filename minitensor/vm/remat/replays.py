@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
+from itertools import filterfalse
+from operator import attrgetter
 
 from minitensor.vm.executor import Call
 from minitensor.vm.remat.chains import as_one, chains
 from minitensor.vm.remat.resident_set import ResidentSet
 from minitensor.vm.remat.values import Recipe, Value, recipes_for
+
+_is_held = attrgetter("is_held")
 
 
 class Replayer:
@@ -40,8 +44,9 @@ class Replayer:
             residents.bring_back(values)
 
     def let_go(self) -> None:
-        self._drop_spare([value for value in self._residents.needed if not value.is_held])
-        self._residents.needed.clear()
+        needed = self._residents.needed
+        self._drop_spare(list(filterfalse(_is_held, needed)))
+        needed.clear()
 
     def _drop_spare(self, values: Iterable[Value]) -> None:
         for value in values:

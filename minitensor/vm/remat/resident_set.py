@@ -52,7 +52,7 @@ class ResidentSet:
 
     @property
     def free(self) -> int:
-        return self.limit - self.used
+        return self.limit - self.arena.used - self._outside_bytes
 
     @property
     def room(self) -> int:
@@ -112,7 +112,8 @@ class ResidentSet:
 
     def drop(self, value: Value) -> None:
         self.policy.dequeue(value)
-        self.transfers.cancel(value)
+        if value.backing is not None:  # which any value in transfer has
+            self.transfers.cancel(value)
         if value.own_range is not None:
             if not self.plain.link:  # or a neighbour in the allocator's block would keep its pages
                 host.discard(value.address, value.nbytes)
@@ -125,7 +126,8 @@ class ResidentSet:
     def discard(self, value: Value) -> None:
         """Nothing will read it again."""
         self.drop(value)
-        self.transfers.set_backing(value, None)
+        if value.backing is not None:
+            self.transfers.set_backing(value, None)
         value.mapping = None
         if not (self.arena.used or self.transfers.stored):
             self.transfers.let_file_close()
@@ -202,7 +204,10 @@ class ResidentSet:
             self.free_some(pinned)
         if not self.arena.admit(value):
             self._place_in_new_hole(value)
-        self.counts.peak, self.largest = max(self.counts.peak, self.used), max(self.largest, value.size)
+        if (used := self.used) > self.counts.peak:
+            self.counts.peak = used
+        if value.size > self.largest:
+            self.largest = value.size
 
     def _place_in_new_hole(self, value: Value) -> None:
         """More free room makes a hole cheaper, so values are taken out until that has cost as much as moving would."""
@@ -258,7 +263,7 @@ class ResidentSet:
         self._blank = fresh
         try:
             pinned = *inputs, *fresh
-            for value in sorted(fresh, key=attrgetter("size"), reverse=True):
+            for value in sorted(fresh, key=attrgetter("size"), reverse=True) if len(fresh) > 1 else fresh:
                 self.place(value, pinned)
             if when_placed:
                 when_placed(fresh)

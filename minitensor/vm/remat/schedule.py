@@ -11,8 +11,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from operator import attrgetter
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from minitensor.vm.remat.values import Trail, Value
 
@@ -21,11 +20,12 @@ _MOST_READS_SEARCHED = 16
 _MOST_MISSES = 64  # calls in a row that fit nowhere, after which the program is taken to be doing something new
 
 
-class _Entry(NamedTuple):
+@dataclass(slots=True)
+class _Entry:
     what: object
     start: float
-    read: tuple[Trail, ...]
-    made: tuple[Trail, ...]
+    read: list[Trail]
+    made: list[Trail]
 
 
 class Schedule:
@@ -39,23 +39,29 @@ class Schedule:
 
     def note(self, what: object, inputs: Sequence[Value], outputs: Sequence[Value], seconds: float) -> None:
         """The program makes a call. `what` is equal for calls that do the same work."""
-        read, made = tuple([x.trail for x in inputs if x.trail]), tuple([x.trail for x in outputs if x.trail])
-        entry = _Entry(what, self.now, read, made)
-        self.now += seconds
+        start, self.now = self.now, self.now + seconds
+        read, made, oldest = [], [], None
+        for value in inputs:
+            if value.trail:
+                read.append(value.trail)
+                if value.is_root and (oldest is None or value.serial < oldest.serial):
+                    oldest = value
+        for value in outputs:
+            if value.trail:
+                made.append(value.trail)
         if not (read or made):
             return
-        oldest = min([x for x in inputs if x.is_root and x.trail], key=attrgetter("serial"), default=None)
         if (match := self._match(what, oldest.trail.reads if oldest and oldest.trail else [])) is None:
             self._period, self._misses = self._period + seconds, self._misses + 1
             self.cursor = self.cursor if self._misses < _MOST_MISSES else -1
         else:
             self.cursor, earlier = match, self._log[match - self._first]
-            self._period, self._misses = entry.start - earlier.start, 0
+            self._period, self._misses = start - earlier.start, 0
             for old, new in zip(earlier.made, made, strict=False):
                 old.successor, new.reads = new, old.reads[bisect_right(old.reads, match) :]
         for trail in read:
             trail.reads.append(self._first + len(self._log))
-        self._log.append(entry)
+        self._log.append(_Entry(what, start, read, made))
         if len(self._log) == _MOST_CALLS:
             self._forget_older_half()
 
