@@ -58,6 +58,15 @@ def test_rows_are_added_in_order_and_rounded_once(width, dtype, repeatable):
         assert bits([sums]) == bits([flow.tensor(expected[part]).to(dtype)])
 
 
+@pytest.mark.parametrize("device", ["cpu", slow("cuda")], indirect=True)
+def test_halves_are_added_at_indices_that_lie_apart(device):
+    x, expected = flow.zeros(3, 4, 5, dtype=flow.bfloat16, device=device), np.zeros((3, 4, 5))
+    rows, columns = [0, 0, 1], [1, 1, 4]
+    x.index_put_((flow.tensor(rows), None, flow.tensor(columns)), x.new_ones(3, 4), accumulate=True)
+    np.add.at(expected, (rows, slice(None), columns), 1)
+    assert_same(x.double().cpu(), expected)
+
+
 @pytest.mark.parametrize("width", WIDTHS)
 def test_the_last_write_to_a_row_stays(width, repeatable):
     index = indices(50, 100_000 // width + 1, low=-50)

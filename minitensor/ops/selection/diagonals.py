@@ -70,7 +70,8 @@ def diagflat(input: Tensor, offset: int = 0) -> Tensor:
 
 def _corners(blocks: Sequence[Spec] | Sequence[Buffer]) -> list[tuple[int, ...]]:
     """Of each block, and past the last."""
-    return list(zip(*(itertools.accumulate((x.shape[dim] for x in blocks), initial=0) for dim in (0, 1)), strict=True))
+    sides = zip(*(x.shape for x in blocks), strict=True)
+    return list(zip(*(itertools.accumulate(sizes, initial=0) for sizes in sides), strict=True))
 
 
 def _infer_blocks(blocks: Sequence[Spec]) -> Spec:

@@ -21,6 +21,7 @@ from minitensor.ops.tensor.copies import check_fits
 from minitensor.ops.tensor.creation import arange
 from minitensor.ops.tensor.indexing import fault_along, gather, out_of_bounds, require_indices
 from minitensor_kernels import layout
+from minitensor_kernels.dtypes import is_half
 from minitensor_kernels.expression import Buffer, Expr, call, number, where
 from minitensor_kernels.plan import Plan
 from minitensor_kernels.rewriting import flattened
@@ -169,8 +170,13 @@ def _put(
     plan: Plan, out: Buffer, x: Buffer, index: Buffer, source: Expr, dim: int, count: int, how: str, wraps: bool
 ) -> None:
     slices = ready_to_write(plan, out, x, source).expand(_spliced(x.shape, dim, count, *index.shape))
-    listed, indexed, index = _lined_up(plan, slices, out, index, dim, count)
+    # Sums of halves may go by way of a copy of the target, which a view by offsets cannot stand: it overlaps itself.
+    needs_copy = how == "add" and is_half(out.dtype) and flattened(out, dim, dim + count) is None
+    target = plan.dense(out) if needs_copy else out
+    listed, indexed, index = _lined_up(plan, slices, target, index, dim, count)
     plan.scatter(indexed, listed, index, dim, how, wraps)
+    if needs_copy:
+        plan.map({out: target})
 
 
 def outlasts(index: Tensor, shape: Sequence[int], writing: Op, reading: Op, attrs: tuple[int, ...]) -> Tensor:
