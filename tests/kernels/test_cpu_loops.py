@@ -55,6 +55,13 @@ def test_maps(shape, layout, dtype, threads):
         assert_same(x.mul_(flow.tensor(b)), expected)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(9_000_001,), (3000, 3004), (3000, 3001)], ids=str)
+def test_an_output_that_passes_by_the_cache(shape, threads):
+    a = whole_numbers(shape)
+    assert_same(flow.tensor(a) + flow.tensor(a[0]), a + a[0])
+
+
 @layouts
 @shapes
 def test_folds(shape, layout, threads):

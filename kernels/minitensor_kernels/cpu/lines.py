@@ -26,6 +26,11 @@ def accesses(operands: Sequence[Strided], steps: Sequence[int]) -> tuple[Access,
     )
 
 
+def are_regular(accesses: Sequence[Access]) -> bool:
+    """Whether each moves whole vectors. A "streamed" output is consecutive and aligned, and passes by the cache."""
+    return all(kind in ("consecutive", "streamed", "uniform") for kind, _ in accesses)
+
+
 def varying(instructions: Sequence[tuple], varies: Callable[[int], bool]) -> list[bool]:
     """For each instruction, whether it depends on a leaf that `varies`."""
     found: list[bool] = []
@@ -105,11 +110,15 @@ class Line:
 
     def write(self, span: Span, value: Value) -> None:
         value = value.splat(span.lanes).to(self._stored)
-        if self._kind == "consecutive":
-            self._code.store(self._start + span.start * self._item, value, span.mask)
-            return
-        for lane, address in reversed([*enumerate(self._each(span))]):  # so that the last element's own lane stays
-            self._code.store(address, value.shuffle(value, [lane]))
+        code, first = self._code, self._start + span.start * self._item
+        if self._kind == "streamed" and span.mask is None and span.lanes * self._item >= 16:
+            store = code.builder.store(value.ir, code.pointer(first, value.ir.type), align=16)
+            store.set_metadata("nontemporal", code.builder.module.add_metadata([emit.ir_type("int32")(1)]))
+        elif self._kind in ("consecutive", "streamed"):
+            code.store(first, value, span.mask)
+        else:
+            for lane, address in reversed([*enumerate(self._each(span))]):  # so that the last element's own lane stays
+                code.store(address, value.shuffle(value, [lane]))
 
     def prefetch(self, span: Span, ahead: Value | int, write: bool = False) -> None:
         """The bytes that lie so far `ahead` of a span."""

@@ -6,6 +6,7 @@ An operand that vectors could not follow, as it lies transposed or in short rows
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from llvmlite import ir
 
@@ -17,17 +18,20 @@ from minitensor_kernels.cpu.stage import StagedPlan
 from minitensor_kernels.expression import Buffer, Instruction, Late, Lowered, Strided
 from minitensor_kernels.operands import Access, Assignments, Loop, Sweep, describe_map, start_of, steps_of, unit_loop
 from minitensor_kernels.plan import FAULT
+from minitensor_kernels.rewriting import overlap
 
 _SHORT, _SHORT_IF_STRIDED = 16, 32  # inner loops that leave too much of each vector idle
 _TILE, _TURNED_TILE, _TURNED_SIDE = 4096, 8192, 64  # elements
+_STREAMED_BYTES, _STREAMED_ROW = 32 << 20, 1024
 _CHEAP = 12  # the most instructions for which idle lanes cost less than a copy
 _MOST_TOGETHER = 64  # instructions; more hide their own latency, and would be slow to compile twice over
 
 
 def add_map(plan: StagedPlan, assignments: Assignments) -> None:
-    if next(iter(assignments)).numel and not (
-        _transposes(plan, sweep := describe_map(assignments)) or _tiles(plan, sweep)
-    ):
+    if next(iter(assignments)).numel == 0:
+        return
+    sweep = describe_map(assignments)
+    if not (_transposes(plan, sweep) or _tiles(plan, sweep)):
         _add_loops(plan, sweep)
 
 
@@ -44,15 +48,22 @@ def _wastes_vectors(arrays: Sequence[Strided], loop: Loop) -> bool:
     return loop[0] < (_SHORT_IF_STRIDED if _is_strided(arrays, loop) else 3)
 
 
+def _is_flat(x: Buffer) -> bool:
+    return len(layout.coalesce(x.shape, [x.strides], range(len(x.shape)))) < 2
+
+
 def _tiles(plan: StagedPlan, sweep: Sweep) -> bool:
     tree, arrays, loops = sweep
-    if len(loops) < 2 or arrays[0].numel < _TILE or not all(isinstance(x, Buffer) for x in arrays):
+    buffers = [x for x in arrays if isinstance(x, Buffer)]
+    if len(loops) < 2 or arrays[0].numel < _TILE or len(buffers) < len(arrays):
         return False
     shape = [size for size, _ in loops]
-    items = [steps_of(x.restride([1], [1]))[0] for x in arrays]
-    buffers = [x.restride(shape, [steps[at] // items[at] for _, steps in loops]) for at, x in enumerate(arrays)]
+    buffers = [x.restride(shape, [steps[at] // x.itemsize for _, steps in loops]) for at, x in enumerate(buffers)]
     turned = [x.strides.index(1) for x in buffers[len(tree.results) :] if x.strides[-1] > 2 and 1 in x.strides]
-    is_short = _wastes_vectors(arrays, loops[-1]) or (shape[-1] < _SHORT and maths.cost(tree.instructions) > _CHEAP)
+    # What all tiles share, such as a bias, is copied only once.
+    is_free = len(tree.instructions) > 1 and all(_is_flat(x) or not x.strides[0] for x in buffers)
+    is_worth_it = (is_free and shape[0] >= _TILE // _SHORT) or maths.cost(tree.instructions) > _CHEAP
+    is_short = _wastes_vectors(arrays, loops[-1]) or (shape[-1] < _SHORT and is_worth_it)
     if not (is_short or turned):
         return False
     tile, room = [1] * len(shape), _TURNED_TILE if turned else _TILE
@@ -63,13 +74,13 @@ def _tiles(plan: StagedPlan, sweep: Sweep) -> bool:
         if tile[dim] == 1:
             tile[dim] = shape[dim] if 2 * shape[dim] < 3 * room else room & -16 or room
             room = max(room // shape[dim], 1)
-    tiling.add_tiles(plan, buffers, tile, partial(_map_tile, tree, is_short))  # type: ignore[arg-type]
+    tiling.add_tiles(plan, buffers, tile, partial(_map_tile, tree, is_short))
     return True
 
 
 def _map_tile(tree: Lowered, is_short: bool, plan: StagedPlan, *buffers: Buffer) -> None:
     def staged(x: Buffer) -> Buffer:
-        if len(layout.coalesce(x.shape, [x.strides], range(len(x.shape)))) < 2 or not (is_short or x.strides[-1] > 2):
+        if _is_flat(x) or not (is_short or x.strides[-1] > 2):
             return x
         copy = plan.temporary(x.dtype, x.shape)
         if not _transposes(plan, sweep := describe_map({copy: x})):
@@ -77,12 +88,21 @@ def _map_tile(tree: Lowered, is_short: bool, plan: StagedPlan, *buffers: Buffer)
         return copy
 
     outputs, leaves = buffers[: len(tree.results)], buffers[len(tree.results) :]
-    is_pointless = len(tree.instructions) == 1 or (
-        is_short and not all(layout.is_dense(x.shape, x.strides) for x in outputs)
-    )
+    is_pointless = len(tree.instructions) == 1 or (is_short and not all(map(_is_flat, outputs)))
     arrays: list[Strided] = [*outputs, *(leaves if is_pointless else map(staged, leaves))]
     shape = outputs[0].shape
     _add_loops(plan, Sweep(tree, arrays, layout.coalesce(shape, [*map(steps_of, arrays)], range(len(shape)))))
+
+
+def _is_worth_streaming(out: Any, at: int, sweep: Sweep) -> bool:
+    """An output that no cache could hold need not be read before it is written, unless the map reads it anyway."""
+    *outer, (width, steps) = sweep.loops
+    if out.numel * out.itemsize < _STREAMED_BYTES or steps[at] != out.itemsize or width < _STREAMED_ROW:
+        return False
+    is_aligned = out.address.is_multiple_of(16) and not any(each[at] % 16 for size, each in outer if size > 1)
+    return is_aligned and not any(
+        isinstance(x, Buffer) and overlap(x, out) for x in sweep.arrays[len(sweep.tree.results) :]
+    )
 
 
 def _add_loops(plan: StagedPlan, sweep: Sweep) -> None:
@@ -91,7 +111,11 @@ def _add_loops(plan: StagedPlan, sweep: Sweep) -> None:
     longest = max(loops if count < 2 * _TURNED_TILE else loops[-2:], key=lambda loop: loop[0])
     if _wastes_vectors(arrays, loops[-1]) and longest[0] >= _SHORT_IF_STRIDED:
         loops.append(loops.pop(loops.index(longest)))
-    variant = tree.instructions, tree.results, lines.accesses(arrays, loops[-1][1]), len(tree.numbers)
+    accesses = [*lines.accesses(arrays, loops[-1][1])]
+    for at, out in enumerate(arrays[: len(tree.results)]):
+        if _is_worth_streaming(out, at, sweep._replace(loops=loops)):
+            accesses[at] = "streamed", out.dtype
+    variant = tree.instructions, tree.results, tuple(accesses), len(tree.numbers)
     arguments = [Late((FAULT,)), count // loops[-1][0], len(loops) - 1, *tree.numbers, *map(start_of, arrays)]
     work = count * math.ceil(maths.cost(tree.instructions) / 8)
     plan.add_stage(Kernel("cpu.pointwise", "build", variant), arguments + operands.table(loops), work, count // 64)
@@ -102,7 +126,7 @@ def build(
 ) -> ir.Module:
     """`accesses` describes the outputs, one for each result, and then the leaves."""
     module, itemsize = ir.Module(), lines.widest(instructions)
-    is_regular = all(kind in ("consecutive", "uniform") for kind, _ in accesses)
+    is_regular = lines.are_regular(accesses)
     together = 2 if is_regular and itemsize <= 4 and len(instructions) <= _MOST_TOGETHER else 1
     lanes = lines.lanes_for(itemsize if is_regular else 4)
     with vectors.kernel(module) as (code, (args, part, parts)):
@@ -122,4 +146,6 @@ def build(
                 lines.report_faults(fault, span.mask)
 
             lines.sweep(left, right, lanes, run, together)
+        if any(kind == "streamed" for kind, _ in accesses):
+            code.builder.fence("seq_cst")  # such stores are not ordered with others
     return module

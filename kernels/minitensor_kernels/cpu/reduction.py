@@ -94,7 +94,7 @@ def add_fold(plan: StagedPlan, fold: Fold, chunk: int, partials: Sequence[Buffer
 def lanes_along(combine: str, dtype: str, accesses: Sequence[Access]) -> int:
     """A fold whose order does not matter takes more, as far as its terms are as quick to read."""
     has_order = is_float(dtype) and combine in ("add", "mul")
-    if has_order or any(kind not in ("consecutive", "uniform") for kind, _ in accesses):
+    if has_order or not lines.are_regular(accesses):
         return SUM_LANES
     return lines.lanes_for(max(ITEMSIZE[kind] for kind in (dtype, *(kind for _, kind in accesses))))
 
@@ -131,21 +131,22 @@ def build(
                 code.store(address, total.of_all_lanes())
 
         def fold_across(places: Sequence[Value], targets: Sequence[Value], count: Value) -> None:
+            together = 2 if lines.are_regular(accesses) and len(results) * ITEMSIZE[dtype] <= 16 else 1
             at_once = emit.select(right - left <= lanes, count, _ROWS_AT_ONCE)
             with code.loop(left, right, _STRIP) as strip, code.loop(0, count, at_once) as top:
 
                 def step(span: Span) -> None:
                     addresses = [address + span.start * ITEMSIZE[dtype] for address in targets]
-                    totals = [Total(code, combine, dtype, lanes) for _ in results]
+                    totals = [Total(code, combine, dtype, span.lanes) for _ in results]
                     with code.when(top > 0):
                         for total, address in zip(totals, addresses, strict=True):
-                            total.resume(code.load(address, dtype, lanes, span.mask))
+                            total.resume(code.load(address, dtype, span.lanes, span.mask))
                     with code.loop(top, emit.least(top + at_once, count)) as row:
                         take(totals, [x + row * step for x, step in zip(places, fold_steps, strict=True)], span, None)
                     for total, address in zip(totals, addresses, strict=True):
                         code.store(address, total.by_lane(), span.mask)
 
-                lines.sweep(strip, emit.least(strip + _STRIP, right), lanes, step)
+                lines.sweep(strip, emit.least(strip + _STRIP, right), lanes, step, together)
 
         first, last, left, right = lines.share(line_count, width, part, parts)
         with lines.stepping([*starts, code.value(0)], table + 16 * row_words, loop_count, first, last) as (

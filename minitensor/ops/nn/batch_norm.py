@@ -226,7 +226,7 @@ BATCH_NORM = Op(
     attrs="from_batch",
     numbers="eps",
     optional="weight bias",
-    order=Order.CHANNELS_LAST,
+    order=Order.KEEP,
     ends_in_map=True,
 )
 

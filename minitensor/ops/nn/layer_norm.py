@@ -6,6 +6,7 @@ As in batch norm the statistics are an op of their own, so the normalisation is 
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from minitensor.base import dtypes, mode
 from minitensor.base.op import Op
@@ -121,6 +122,23 @@ LAYER_NORM_AFFINE_GRAD = Op(
 )
 
 
+def _all_grads(plan: Plan, dx: Buffer, dweight: Buffer, dbias: Buffer, *rest: Any) -> None:
+    *inputs, weight, dims, shape = rest
+    _input_grad(plan, dx, *inputs, weight, dims)
+    _affine_grads(plan, dweight, dbias, *inputs, shape)  # type: ignore[call-arg]
+
+
+LAYER_NORM_GRADS = Op(
+    "layer_norm_grads",
+    "dy x mean inverse weight",
+    lambda dy, x, mean, inverse, weight, dims, shape: (x.like(), *[inverse.like(shape)] * 2),
+    _all_grads,
+    attrs="dims shape",
+    outputs="dx dweight dbias",
+    optional="mean weight",
+)
+
+
 def _layer_norm_grads(
     g: Tensor,
     x: Tensor,
@@ -133,6 +151,9 @@ def _layer_norm_grads(
     needs: Sequence[bool],
 ) -> Sequence[Tensor | None]:
     if not mode.current().grad_enabled:
+        # On a GPU, a Graph joins the two ops itself, with the sum that follows the first between them.
+        if needs[0] and any(needs[1:]) and x.device.type == "cpu":
+            return apply(LAYER_NORM_GRADS, (g, x, mean, inverse, weight), (dims, (specs[3] or specs[4]).shape))
         dx = apply(LAYER_NORM_GRAD, (g, x, mean, inverse, weight), (dims,)) if needs[0] else None
         if not any(needs[1:]):
             return dx, None, None

@@ -2,10 +2,11 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from minitensor.base import dtypes, mode
+from minitensor.base.remembering import remembered
 from minitensor.base.spec import Spec, broadcast, integer, result_dtype
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
@@ -23,7 +24,9 @@ from minitensor_kernels.expression import Expr, call
 PICK_LABEL = gathering("pick_label", bad_label)
 
 
-def autocast_wide(*operands: Any) -> list[Any]:
+def autocast_wide(*operands: Any) -> Sequence[Any]:
+    if mode.current().autocast is None:
+        return operands
     return [widen(x) if isinstance(x, Tensor) and mode.is_autocasting(x.device.type) else x for x in operands]
 
 
@@ -38,18 +41,28 @@ def reduced(op: str, losses: Tensor, reduction: str, count: Tensor | None = None
     return losses.sum() if reduction == "sum" else losses
 
 
-def _class_dim(op: str, input: Tensor, target: Tensor, weight: Tensor | None) -> int:
-    scores = require_tensor(op, input)
-    if require_tensor(op, target, "target").device is not scores.device:
+@remembered
+def _checked_class_dim(op: str, scores: Spec, target: Spec) -> int:
+    if target.device is not scores.device:
         raise RuntimeError(
             f"{op}: the scores and the target are on {scores.device} and {target.device}; move one with .to()"
         )
     if not scores.ndim or not scores.dtype.is_floating_point:
         raise RuntimeError(f"{op}: expected floating-point scores of shape [C] or [N, C, ...], got {scores}")
-    dim = min(1, scores.ndim - 1)
-    wanted = scores.like(scores.shape[dim : dim + 1], _loss_dtype(scores))
-    if weight is not None and require_tensor(op, weight, "weight").like() is not wanted:
-        raise RuntimeError(f"{op}: {scores} scores need one weight of their dtype for each class, got {weight._spec}")
+    return min(1, scores.ndim - 1)
+
+
+def _class_dim(op: str, input: Tensor, target: Tensor, weight: Tensor | None) -> int:
+    scores = require_tensor(op, input)
+    dim = _checked_class_dim(op, scores, require_tensor(op, target, "target"))
+    if weight is not None:
+        given = require_tensor(op, weight, "weight")
+        if (given.shape, given.dtype, given.device) != (
+            scores.shape[dim : dim + 1],
+            _loss_dtype(scores),
+            scores.device,
+        ):
+            raise RuntimeError(f"{op}: {scores} scores need one weight of their dtype for each class, got {given}")
     return dim
 
 
@@ -58,8 +71,8 @@ def _by_class(x: Tensor, weight: Tensor | None, dim: int) -> Tensor:
     return x if weight is None else weighted(weight.view(len(weight), *trailing), x)
 
 
-def _labels(op: str, scores: Tensor, target: Tensor, ignore_index: int, dim: int) -> Tensor:
-    """The labels with 0 in place of the ignored ones."""
+@remembered
+def _checked_ignore_index(op: str, scores: Spec, target: Spec, ignore_index: int, dim: int) -> int:
     expected = [*scores.shape[:dim], *scores.shape[dim + 1 :]]
     if target.dtype not in (dtypes.int64, dtypes.int32, dtypes.uint8):
         raise RuntimeError(f"{op}: class labels must be int64 or int32, not {target.dtype.name}")
@@ -67,7 +80,12 @@ def _labels(op: str, scores: Tensor, target: Tensor, ignore_index: int, dim: int
         raise ValueError(
             f"{op}: scores of shape {list(scores.shape)} need labels of shape {expected}, not {list(target.shape)}"
         )
-    return apply(USABLE_LABELS, (target, integer(op, "ignore_index", ignore_index)))
+    return integer(op, "ignore_index", ignore_index)
+
+
+def _labels(op: str, scores: Tensor, target: Tensor, ignore_index: int, dim: int) -> Tensor:
+    """The labels with 0 in place of the ignored ones."""
+    return apply(USABLE_LABELS, (target, _checked_ignore_index(op, scores._spec, target._spec, ignore_index, dim)))
 
 
 def _over_labels(
@@ -103,7 +121,9 @@ def nll_loss(
     dim = _class_dim("nll_loss", input, target, weight)
     labels = _labels("nll_loss", input, target, ignore_index, dim)
     weight = None if weight is None else widen(weight)
-    losses = -_picked(widen(input), labels, weight, 0.0, dim)
+    losses = -widen(_picked(input, labels, None, 0.0, dim))
+    if weight is not None:
+        losses = weighted(weight.index_select(0, labels.flatten()).view(labels.shape), losses)
     return _over_labels("nll_loss", losses, labels, target, int(ignore_index), weight, reduction).to(input.dtype)
 
 
