@@ -213,13 +213,21 @@ def isneginf(input: Tensor) -> Tensor:
     return eq(input, -math.inf)
 
 
+HEAVISIDE = pointwise(
+    "heaviside",
+    "x values",
+    {"values": lambda g, x: where(x == 0, g, 0)},
+    formula=lambda x, values: expression.where(x.eq(0), values, (x > 0).to(values.widen().dtype)),
+)
+
+
 @takes_out
 def heaviside(input: Tensor, values: Tensor) -> Tensor:
     """0 where `input` is negative, 1 where it is positive, and `values` where it is zero."""
     specs = require_tensor("heaviside", input), require_tensor("heaviside", values, "values")
     if specs[0].dtype is not specs[1].dtype:
         raise RuntimeError(f"heaviside: the dtypes must be the same, got {specs[0]} and {specs[1]}")
-    return where(input == 0, values, input > 0)
+    return apply(HEAVISIDE, (input, values))
 
 
 def _shifted(*specs: Spec) -> dtype:

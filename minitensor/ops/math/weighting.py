@@ -9,11 +9,15 @@ WEIGHTED = pointwise(
     "weighted",
     "weight term",
     {
-        "weight": lambda g, weight, term: g * where((weight == 0) & ~term.isfinite(), 0, term),
+        "weight": lambda g, weight, term: g * slope_by_weight(weight, term),
         "term": lambda g, weight: weighted(weight, g),
     },
     formula=lambda weight, term: expression.where(weight.eq(0), 0, weight * term),
 )
+
+
+def slope_by_weight(weight: Tensor, term: Tensor) -> Tensor:
+    return where((weight == 0) & ~term.isfinite(), 0, term)
 
 
 def weighted(weight: Tensor, term: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.pointwise import floating, floats_only, result_spec
 from minitensor.ops.math.formulas import Rule, applied, asking_for, formula_of, fused, parameters_of, where
-from minitensor.ops.math.weighting import weighted
+from minitensor.ops.math.weighting import slope_by_weight, weighted
 from minitensor.ops.nn.activation import LOGSIGMOID
 from minitensor_kernels import expression, layout
 from minitensor_kernels.expression import Buffer, Expr
@@ -144,6 +144,11 @@ def _logistic(input: Any, target: Any, pos_weight: Any) -> Any:
     return weighted(1 - target, above) + weighted(_times(pos_weight, target), below)
 
 
+def _logistic_target_slope(input: Any, target: Any, pos_weight: Any) -> Any:
+    no, yes = slope_by_weight(1 - target, _log_sigmoid(-input)), slope_by_weight(target, _log_sigmoid(input))
+    return no - _times(pos_weight, yes)
+
+
 LOGISTIC = _loss(
     "binary_cross_entropy_with_logits",
     _logistic,
@@ -151,9 +156,7 @@ LOGISTIC = _loss(
     input=lambda input, target, pos_weight: (
         (1 - target) * input.sigmoid() - _times(pos_weight, target) * (-input).sigmoid()
     ),
-    target=lambda input, pos_weight: (
-        -input if pos_weight is None else _log_sigmoid(-input) - pos_weight * _log_sigmoid(input)
-    ),
+    target=_logistic_target_slope,
     pos_weight=lambda input, target: -weighted(target, _log_sigmoid(input)),
 )
 SOFT_MARGIN = _loss(
@@ -172,7 +175,7 @@ KL_DIV = _loss(
     "kl_div",
     lambda input, target: weighted(target, _log_ratio(input, target)),
     input=lambda target: -target,
-    target=lambda input, target: where(target == 0, where(input.isfinite(), -input, 0), _log_ratio(input, target) + 1),
+    target=lambda input, target: slope_by_weight(target, _log_ratio(input, target)) + where(target == 0, 0, 1),
 )
 KL_DIV_OF_LOGS = _loss(
     "kl_div_of_logs",
@@ -185,7 +188,7 @@ POISSON = _loss(
     lambda input, target: input.exp() - weighted(target, input),
     floating,
     input=lambda input, target: input.exp() - target,
-    target=lambda input, target: where((target == 0) & ~input.isfinite(), 0, -input),
+    target=lambda input, target: -slope_by_weight(target, input),
 )
 MARGIN_RANKING = _loss(
     "margin_ranking_loss",
