@@ -52,6 +52,13 @@ def warmed(side, *work, steps=1):
     return side
 
 
+@pytest.fixture(scope="module")
+def readers():
+    """Two ways to read a large matrix."""
+    with Side("minitensor") as summing, Side("minitensor") as multiplying:
+        yield warmed(summing, "reading", "sum"), warmed(multiplying, "reading", "product")
+
+
 def label(dtype, bits):
     return f"{bits} bits" if bits else dtype
 
@@ -78,13 +85,12 @@ def test_generate_quantized(bits, aliased, prompt, rounds, race, report):
 
 
 @pytest.mark.parametrize(("dtype", "bits"), [("float32", None), ("bfloat16", None), ("float32", 8), ("float32", 4)])
-def test_chat_against_the_read_rate(dtype, bits, prompt, rounds, race, report):
-    """The rate is that of the faster of two ways to read a large matrix, in the same rounds."""
-    with Side("minitensor") as ours, Side("minitensor") as summing, Side("minitensor") as multiplying:
+def test_chat_against_the_read_rate(dtype, bits, readers, prompt, rounds, race, report):
+    """The rate is that of the faster reader, in the same rounds."""
+    with Side("minitensor") as ours:
         sampling = min(warmed(ours, "sampling").step(50)[0])
-        sides = warmed(ours, "chatting", dtype, bits, prompt), warmed(summing, "reading", "sum")
-        token, *reads = race([*sides, warmed(multiplying, "reading", "product")], rounds, steps=TOKENS // 2)
-    rate, machine, target = ours.result / token, summing.result / min(reads), 50 if bits == 4 else 70
+        token, *reads = race([warmed(ours, "chatting", dtype, bits, prompt), *readers], rounds, steps=TOKENS // 2)
+    rate, machine, target = ours.result / token, readers[0].result / min(reads), 50 if bits == 4 else 70
     row = {"Weights": label(dtype, bits), "MB": round(ours.result / 1e6), "ms a token": f"{1e3 * token:.2f}"}
     row |= {"GB/s": f"{rate / 1e9:.1f}", "The machine's": f"{machine / 1e9:.1f}"}
     row |= {"Share": f"{at_least(100 * rate / machine, target, '%')} ({target})"}
