@@ -31,7 +31,7 @@ class _OnWholes(Node):
     def release(self) -> None:
         self.inner.release()
 
-    def backward(self, grads: Sequence[Tensor | None], needs: Sequence[bool]) -> Sequence[Tensor | None]:
+    def backward(self, grads: Sequence[Tensor | None], needs: tuple[bool, ...]) -> Sequence[Tensor | None]:
         """For an input that the samples share, the engine adds up their gradients as it would after a broadcast."""
         results = self.inner.backward([None if g is None else self.level.sample(g) for g in grads], needs)
         return [None if x is None else self.level.whole(x) for x in results]

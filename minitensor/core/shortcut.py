@@ -20,7 +20,7 @@ from minitensor.core.tensor import Tensor
 from minitensor.core.views import ViewLink, geometry
 from minitensor.vm.executor import Call
 from minitensor.vm.storage import VmStorage
-from minitensor_kernels.cpu.cpython import Function, Shortcut, Slots, shortcut, type_of
+from minitensor_kernels.cpu.cpython import Function, Shortcut, Slots, exported, shortcut, type_of
 from minitensor_kernels.emit import Value, select
 
 
@@ -81,6 +81,16 @@ def _wrap(code: Shortcut, spec: Value, storage: Value, offset: Value) -> Slots:
     return code.new(Tensor, _spec=spec, _storage=storage, _offset=offset, _edge=none, _view=none, _grad=none)
 
 
+def _checked(code: Shortcut, tensor: Value) -> Slots:
+    """A subclass may have left slots unset, or have taken their names for things of its own."""
+    x = code.slots(tensor, Tensor)
+    for name in ("_spec", "_storage", "_offset", "_edge", "_view"):
+        code.require(x[name] != 0)
+    code.require(code.is_instance(x["_storage"], Storage) & (type_of(x["_offset"]) == exported(code, "PyLong_Type")))
+    code.require((x["_view"] == code.none) | (type_of(x["_view"]) == code.constant("ViewLink")))
+    return x
+
+
 def _storage_of(code: Shortcut, x: Value) -> Slots:
     return code.slots(code.slots(x, Tensor)["_storage"], Storage)
 
@@ -92,8 +102,7 @@ def _key_and_operands(code: Shortcut, op: Value, inputs: Value, attrs: Value) ->
     may_need_grad = code.variable(False, "bool")
     with code.each(inputs) as (place, given), code.either(code.is_instance(given, Tensor)) as (tensor, number):
         with tensor:
-            x = code.slots(given, Tensor)
-            code.require(x["_storage"] != 0)
+            x = _checked(code, given)
             vm, is_aligned = _storage_of(code, given)["vm"], (code.integer(x["_offset"]) & 15) == 0
             code.fill(key, 2 + 3 * place, x["_spec"], code.slots(vm, VmStorage)["tag"], code.boolean(is_aligned))
             code.status("PyList_Append", operands, vm)
@@ -182,8 +191,7 @@ def _save(code: Shortcut, node: Value, wanted: Value, values: Value, origin: Cal
 
 def _make_view(code: Shortcut, op: Value, given: Value, attrs: Value, grad_enabled: Value) -> None:
     code.require(code.is_instance(given, Tensor))
-    x = code.slots(given, Tensor)
-    code.require(x["_storage"] != 0)
+    x = _checked(code, given)
     code.require(code.slots(_storage_of(code, given)["vm"], VmStorage)["tag"] == code.none)
     edge, before = code.keep(code.shared(_edge_of(code, given))), code.keep(code.shared(x["_spec"]))
     found = code.invoke(code.constant("geometry"), op, before, attrs)

@@ -154,6 +154,10 @@ def test_what_it_cannot_serve_gets_pythons_answer(operands):
         apply(ADD, (x, "1"))
     with pytest.raises(AttributeError, match="_storage"):
         apply(ADD, (x, object.__new__(flow.Tensor)))
+    for name in ("_storage", "_offset", "_view"):
+        setattr(spoiled := x.detach(), name, "a library's own")
+        with pytest.raises((AttributeError, TypeError)):
+            spoiled.t() + (spoiled + x.requires_grad_())
 
 
 def test_a_write_that_is_refused_keeps_its_version():

@@ -206,9 +206,11 @@ class Shortcut(Code):
 
     def new(self, kind: type, /, **values: Value) -> Slots:
         """An instance of a class that is among the constants. Its `__init__` is not called."""
+        for value in values.values():
+            self.shared(value)  # first, as to allocate may collect garbage, and so run any Python
         made = self.slots(self.own("PyType_GenericAlloc", self.constant(kind.__name__), 0), kind)
         for name, value in values.items():
-            self.store(made.ref + slot_offsets(kind)[name], self.shared(value))
+            self.store(made.ref + slot_offsets(kind)[name], value)
         return made
 
     def is_instance(self, thing: Value, kind: type) -> Value:

@@ -107,7 +107,7 @@ ctypes.pythonapi.Py_IncRef(ctypes.py_object((_ATTRIBUTE, _addressing)))  # launc
 
 def expect_operands_of(kind: type) -> None:
     """Have launches read the `address` slot of this class directly. It must always be set."""
-    _addressing[1:] = id(kind), slot_offsets(kind)[_ATTRIBUTE]
+    _addressing[1:] = [id(kind), slot_offsets(kind)[_ATTRIBUTE]]
 
 
 def make_launch(stages: Sequence[Stage], operand_count: int, releases_gil: bool) -> Launch:

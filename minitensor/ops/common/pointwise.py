@@ -23,7 +23,7 @@ _REALS = frozenset((bool, int, float))
 
 def as_number(op: str, value: Any) -> Number:
     if type(value) in _REALS:
-        return value  # type: ignore[no-any-return]
+        return value
     value = value.item() if isinstance(value, Tensor | np.generic) else value
     if not isinstance(value, int | float):
         raise TypeError(f"{op}: expected a number, not {type(value).__name__}")

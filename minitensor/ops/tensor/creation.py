@@ -249,7 +249,8 @@ def _steps(start: Number, end: Number, step: Number, drops_fractions: bool) -> t
     if drops_fractions:
         bounds = [int(x) if math.isfinite(x) else x for x in bounds]
     whole = all(isinstance(x, int) for x in bounds)
-    first, last, gap = bounds if whole else [float(x) for x in bounds]
+    bounds = bounds if whole else [float(x) for x in bounds]
+    first, last, gap = bounds
     if not 0 < abs(gap) < math.inf or not 0 <= (last - first) / gap < math.inf:
         raise RuntimeError(f"arange: steps of {gap} do not lead from {first} to {last}")
     return first, gap, layout.ceil_div(last - first, gap) if whole else math.ceil((last - first) / gap)

@@ -177,7 +177,7 @@ def _stacked_arrays(arrays: list[Any]) -> Tensor:
 
 
 def _numbers(values: list[Any], types: set[type]) -> Tensor:
-    if len(types) == 1 and (array := np.array(values)).dtype == np.dtype(*types):  # not so if an int is too large
+    if len(types) == 1 and (array := np.array(values)).dtype == np.dtype(type(values[0])):  # unless an int is too large
         return copy_in(array, dtype_of("default_collate", array.dtype))
     return tensor(values, dtype=dtypes.float64 if any(issubclass(x, float) for x in types) else None, device=CPU)
 

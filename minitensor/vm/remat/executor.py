@@ -338,7 +338,8 @@ class RematExecutor(Executor):
 
 def _sorted_out(operands: list[Any]) -> tuple[list[Any], list[Value], list[VmStorage]]:
     """The operands with values for storages, those values once each, and the plain storages."""
-    values, inputs, unseen = [], {}, []
+    values, unseen = [], []
+    inputs: dict[Value, None] = {}
     for x in operands:
         if type(x) is RematStorage:
             x = x.memory.value
