@@ -58,6 +58,10 @@ def test_all_three_passes(groups, channels, filters, taps, stride, dtype):
     check(groups, channels, filters, (9, 29), (2, taps), (1, stride), (1, taps // 2), (1, 1), dtype, groups > 1)
 
 
+def test_blocks_interleave_for_a_dilated_window():
+    check(1, 3, 20, (1, 203), (1, 3), (1, 1), (0, 2), (1, 3), flow.float32, False)
+
+
 @slow
 @settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(

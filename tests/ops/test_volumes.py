@@ -38,3 +38,20 @@ def test_resized_bytes_are_the_same_on_each_device_and_in_a_graph(device, antial
     image = flow.tensor(np.random.default_rng(0).integers(0, 256, (1, 3, 9, 7), "uint8"))
     for function in (resize, nn.Graph.trace(resize)):
         assert_same(function(image.to(device)).cpu(), resize(image))
+
+
+@pytest.mark.parametrize(
+    ("channels", "groups", "size", "stride", "padding", "dilation"),
+    [(9, 1, 3, 1, 1, 1), (18, 2, 2, 3, 2, 1), (4, 2, 3, 2, 4, 2)],
+)
+def test_planes_along_the_depth(channels, groups, size, stride, padding, dilation):
+    """A volume whose windows have one pixel is an image with the depth for its rows."""
+    shapes = (2, channels, 7, 3, 5), (6, channels // groups, size, 1, 1)
+    x, weight = inputs = [flow.randint(-3, 4, shape).float().requires_grad_() for shape in shapes]
+    options = (stride, 1, 1), (padding, 0, 0), (dilation, 1, 1)
+    y = F.conv3d(x, weight, None, *options, groups)
+    image = F.conv2d(x.flatten(3), weight.flatten(3), None, *(option[:2] for option in options), groups)
+    assert_same(y.flatten(3), image)
+    found, expected = (flow.autograd.grad(each.square().sum(), inputs) for each in (y, image))
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_same(ours, theirs)

@@ -13,7 +13,7 @@ _FEW = 8  # filters or channels, with which even a window of one pixel makes a p
 _LEAST_SIDE = 7  # of an image, to fill a block of pixels
 
 
-def _is_narrow(y: Buffer, x: Buffer, window: Window, groups: int) -> bool:
+def _is_narrow(y: Buffer, x: Buffer, window: Window, groups: int, few: int = _FEW) -> bool:
     """Whether a pass from x to y is better done directly than as products."""
     if not (y.numel and x.numel):
         return False
@@ -23,7 +23,7 @@ def _is_narrow(y: Buffer, x: Buffer, window: Window, groups: int) -> bool:
     if y.numel * channels * taps < direct.LEAST_PRODUCTS or (groups == 1 and max(y.shape[2:]) < _LEAST_SIDE):
         return False
     if groups == taps == 1:
-        return min(filters, channels) <= _FEW
+        return min(filters, channels) <= few
     return channels <= _FEW or filters <= 2 * tile.tile_shape(widened(y.dtype))[0]
 
 
@@ -77,7 +77,8 @@ def add_input_grad(
 
 
 def add_weight_grad(plan: StagedPlan, dweight: Buffer, dy: Buffer, x: Buffer, window: Window, groups: int) -> None:
-    if _is_narrow(dy, x, window, groups):
+    is_paired = pairs.suit(x, x.shape[0]) and x.shape[1] < dy.shape[1]  # for which a product would copy all of dy
+    if _is_narrow(dy, x, window, groups, 4 * _FEW if is_paired else _FEW):
         direct.add_weight_grad(plan, dweight, dy, x, window, groups)
         return
     with plan.narrowing(dweight) as wide:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from minitensor_kernels import layout
@@ -23,7 +23,7 @@ _FOLD_COST = 8  # of adding up a vector's lanes, in multiply-adds
 _FEW_CHANNELS = 8  # are read from row-major planes as they lie
 _SHARE_BYTES = 1 << 17  # of the weights that a task goes through for each block
 _RUN_BLOCKS, _LEAST_TASKS = 128, 16  # of a weight gradient
-_PRODUCTS_PER_WORK = 16
+_PRODUCTS_PER_WORK, _CACHE_WAY_BYTES = 16, 4096
 
 
 class _Lanes(NamedTuple):
@@ -40,26 +40,29 @@ def _lanes_for(weight: Buffer, lanes: int) -> _Lanes:
     groups, filters, channels, *taps = weight.shape
     if filters == channels == 1 < groups:
         return _Lanes("own", lanes, 1, 1)
-    count, together = math.prod(taps), min(lanes // max(filters, channels), groups)
-    costs = {  # for one group and one pixel
-        _Lanes("shared", 1, lanes, 1): ceil_div(filters, lanes) * channels * count,
-        _Lanes("summed", 1, 1, lanes): filters * (ceil_div(channels, lanes) * count + _FOLD_COST),
-    }
-    if together > 1:
+    if (together := min(lanes // max(filters, channels), groups)) > 1:
         return _Lanes("picked", together, filters, 1)
-    return min(costs, key=costs.__getitem__)
+    shared_cost = ceil_div(filters, lanes) * channels * math.prod(taps)
+    summed_cost = filters * (ceil_div(channels, lanes) * math.prod(taps) + _FOLD_COST)
+    return _Lanes("shared", 1, lanes, 1) if shared_cost <= summed_cost else _Lanes("summed", 1, 1, lanes)
 
 
-def _sliding(along: Axis, width: int, is_small: bool) -> tuple[int, int, int]:
+def _spacing(along: Axis, width: int, pixel_bytes: int) -> int:
+    """From one pixel of a block to the next. At a dilated window's own, they share their inputs again."""
+    crowds_a_set = along.dilation * pixel_bytes % _CACHE_WAY_BYTES == 0
+    fills_blocks = width >= 4 * _BLOCK_PIXELS[-1] * along.dilation
+    return along.dilation if along.stride == 1 < along.size and fills_blocks and not crowds_a_set else 1
+
+
+def _sliding(along: Axis, width: int, spacing: int) -> tuple[int, int, int]:
     """The pixels of a block, the taps that slide together, and the slide."""
-    if is_small:
-        return _BLOCK_PIXELS[0], 1, 1
-    slide, between = divmod(along.stride, along.dilation)
+    slide, between = divmod(along.stride * spacing, along.dilation)
     taps = max(count for count in range(1, _MOST_TAPS + 1) if along.size % count == 0)
     if between or slide > min(taps - 1, _LONGEST_SLIDE):  # no input would serve twice
         taps, slide = 1, 1
     fitting = [count for count in _BLOCK_PIXELS[1:] if count + 2 * taps + 2 <= target.host().vector_registers]
-    return min([_BLOCK_PIXELS[0], *fitting], key=lambda count: ceil_div(width, count) * (count + 2)), taps, slide
+    pixels = min([_BLOCK_PIXELS[0], *fitting], key=lambda count: ceil_div(width, count * spacing) * (count + 2))
+    return pixels, taps, slide
 
 
 def _cuts(size: int, run: int) -> list[tuple[int, int, int]]:
@@ -79,11 +82,14 @@ class _Pass:
         count = target.host().vector_bytes // ITEMSIZE[widened(y.dtype)]
         self._lanes = lanes = _lanes_for(weight, count)
         self._products = y.numel * math.prod(weight.shape[2:])
-        block = _sliding(window[1], y.shape[3], self._products < LEAST_PRODUCTS)
+        self._spacing = _spacing(window[1], y.shape[3], x.shape[1] * x.itemsize)
+        is_large = self._products >= LEAST_PRODUCTS
+        block = _sliding(window[1], y.shape[3], self._spacing) if is_large else (_BLOCK_PIXELS[0], 1, 1)
         (groups, filters, channels, height, width), taps = weight.shape, block[1]
-        bundles, across, terms = map(ceil_div, weight.shape[:3], lanes[1:])
-        self.shape = bundles, across, height, width // taps, terms, taps, count  # of the weights, as kernels have them
-        self.blocks = y.shape[0] * y.shape[2] * ceil_div(y.shape[3], block[0])
+        bundles, pieces, terms = map(ceil_div, weight.shape[:3], lanes[1:])
+        self.shape = bundles, pieces, height, width // taps, terms, taps, count  # of the weights, as kernels have them
+        self._across = ceil_div(y.shape[3], block[0] * self._spacing) * self._spacing
+        self.blocks = y.shape[0] * y.shape[2] * self._across
         masks_x, masks_y = (
             groups % lanes.groups > 0 or lanes.groups * size % count > 0 for size in (channels, filters)
         )
@@ -132,7 +138,8 @@ class _Pass:
             y.address, *y.permute(*CHANNELS_LAST).byte_strides[:3], *y.shape[2:],
             *self._window[0], *self._window[1],
             groups, channels, filters, self._lanes.groups, bundles, count, terms,
-            self.blocks, runs, shares, weights.address, zeros.address, tables.address, *extras,
+            self._spacing, self._across, self.blocks, runs, shares,
+            weights.address, zeros.address, tables.address, *extras,
         )  # fmt: skip
         plan.add_stage(Kernel("cpu.direct_kernels", builder, (variant, *flags)), job, work, parts)
 
@@ -142,21 +149,12 @@ def _grouped(weight: Buffer, groups: int) -> Buffer:
     return weight.restride([groups, filters, *weight.shape[1:]], [filters * weight.strides[0], *weight.strides])
 
 
-def _with_even_channels(plan: StagedPlan, x: Buffer, dim: int, order: Sequence[int] | None) -> Buffer:
-    """A copy with one more channel, of zeros."""
-    size = x.shape[dim]
-    even = plan.temporary(x.dtype, [*x.shape[:dim], size + 1, *x.shape[dim + 1 :]], order)
-    plan.map_each([{even.slice(dim, 0, size): x}, {even.slice(dim, size, 1): 0}])
-    return even
-
-
 def _factors(plan: StagedPlan, x: Buffer, weight: Buffer) -> tuple[Buffer, Buffer]:
     """As pairs if they suit. An image with few channels then stays in its order of memory."""
     groups, _, channels = weight.shape[:3]
     order = layout.memory_order(x.strides) if x.shape[1] <= _FEW_CHANNELS else CHANNELS_LAST
-    if groups == 1 and 1 < channels < _FEW_CHANNELS and pairs.suit(x, channels + 1):
-        x, weight = _with_even_channels(plan, x, 1, order), _with_even_channels(plan, weight, 2, None)
-    elif not pairs.suit(x, channels):
+    is_thin = groups == 1 and 1 < channels < _FEW_CHANNELS  # and then worth a channel of zeros to make them even
+    if not pairs.suit(x, channels + (is_thin and channels % 2)):
         return x, weight
     return pairs.paired(plan, x, 1, order), pairs.factor(plan, weight, 2, True)
 

@@ -84,6 +84,8 @@ class Job(NamedTuple):
     bundles: Any
     vectors: Any  # of a bundle
     terms: Any  # of a tap
+    spacing: Any  # of a block's pixels. So many blocks interleave
+    across: Any  # blocks in a row
     blocks: Any
     runs: Any  # of blocks. A task is a run by a share of the bundles
     shares: Any
@@ -138,7 +140,7 @@ class _Slider:
 
     def _fill_table(self, image: Value, p: Value, q: Value) -> None:
         code, job, variant, entry = self.code, self.job, self.variant, self.code.variable(self._table)
-        gap = job.dilation_along if variant.taps > 1 else job.stride_along
+        gap = job.dilation_along if variant.taps > 1 else job.stride_along * job.spacing
         with code.loop(0, job.taps_down) as i, code.loop(0, job.taps_along, variant.taps) as j:
             h = p * job.stride_down - job.padding_down + i * job.dilation_down
             w = q * job.stride_along - job.padding_along + j * job.dilation_along
@@ -155,24 +157,23 @@ class _Slider:
     @contextmanager
     def blocks(self, run: Value, bundles: tuple[Value, Value], weights: Value) -> Iterator[_Block]:
         code, job, variant = self.code, self.job, self.variant
-        across, at_once = (
-            (job.y_width + (variant.pixels - 1)) // variant.pixels,
-            1 if variant.feed == "summed" else variant.lanes,
-        )
+        at_once = 1 if variant.feed == "summed" else variant.lanes
         with code.loop(job.blocks * run // job.runs, job.blocks * (run + 1) // job.runs) as block:
-            line, q = block // across, block % across * variant.pixels
+            line, number = block // job.across, block % job.across
             image, p = line // job.y_height, line % job.y_height
-            self._fill_table(image, p, q)
-            y = job.y + image * job.y_image_step + p * job.y_row_step + q * job.y_pixel_step
+            q, pixels = code.variable(number * variant.pixels), code.variable(job.y_width - number * variant.pixels)
+            with code.when(job.spacing > 1):
+                q.value -= number % job.spacing * (variant.pixels - 1)
+                pixels.value = (job.y_width - q.value + job.spacing - 1) // job.spacing
+            self._fill_table(image, p, q.value)
+            y = job.y + image * job.y_image_step + p * job.y_row_step + q.value * job.y_pixel_step
             with code.loop(*bundles) as bundle, code.loop(0, job.vectors) as vector:
                 group = bundle * job.bundle_groups
-                groups, first = (
-                    emit.least(job.groups - group, job.bundle_groups),
-                    group * job.filters + vector * at_once,
-                )
+                groups = emit.least(job.groups - group, job.bundle_groups)
+                first = group * job.filters + vector * at_once
                 filters = groups * job.filters - vector * at_once
                 mask = code.first_lanes(filters, variant.lanes) if variant.masks_y else None
-                outputs = y + first * ITEMSIZE[variant.y_dtype], job.y_width - q, first, mask
+                outputs = y + first * ITEMSIZE[variant.y_dtype], pixels.value, first, mask
                 place = weights + (bundle * job.vectors + vector) * self.weights_step
                 yield _Block(*outputs, group * job.channels, groups * job.channels, place)
 
@@ -230,13 +231,13 @@ def build_convolve(variant: Variant, adds_residual: bool, relu: bool) -> ir.Modu
                     twin = output.value + (job.residual - job.y)
                     residual = code.load(twin, variant.y_dtype, lanes, block.y_mask) if adds_residual else None
                     code.store(output.value, pair_product.stored(value, residual, relu, variant.y_dtype), block.y_mask)
-                    output.value += job.y_pixel_step
+                    output.value += job.y_pixel_step * job.spacing
     return module
 
 
 def _gradient(slider: _Slider, block: _Block, pixel: int, lanes: int) -> Value:
     """Zeros past the end of the row."""
-    job, address = slider.job, block.y + slider.job.y_pixel_step * pixel
+    job, address = slider.job, block.y + slider.job.y_pixel_step * slider.job.spacing * pixel
     places = (emit.select(block.pixels > pixel, place, job.zeros) for place in (address, address + job.to_partner))
     first, second = (slider.code.load(place, slider.variant.y_dtype, lanes, block.y_mask) for place in places)
     return pair_product.pair_of(first, second) if slider.factors == pair_product.PAIR else first.to(slider.dtype)

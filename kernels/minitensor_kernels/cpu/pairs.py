@@ -22,13 +22,19 @@ def suit(x: Buffer, depth: int) -> bool:
 
 
 def paired(plan: Plan, x: Buffer, dim: int, order: Sequence[int]) -> Buffer:
-    """A view if the neighbours along `dim` lie side by side, and otherwise a copy that lies in `order`."""
-    low, high = (replace(x, dtype="uint16").slice(dim, start, x.shape[dim] // 2, 2) for start in (0, 1))
-    if x.strides[dim] == 1 and all(
-        size == 1 or step % 2 == 0 for size, step in zip(low.shape, low.strides, strict=True)
-    ):
+    """A view if the neighbours along `dim` lie side by side, and otherwise a copy that lies in `order`.
+
+    An odd one out is paired with zero.
+    """
+    halves, (count, odd) = replace(x, dtype="uint16"), divmod(x.shape[dim], 2)
+    low, high = (halves.slice(dim, start, count, 2) for start in (0, 1))
+    is_even = all(size == 1 or step % 2 == 0 for size, step in zip(low.shape, low.strides, strict=True))
+    if x.strides[dim] == 1 and is_even and not odd:
         return Buffer(PAIR, low.shape, tuple(step // 2 for step in low.strides), x.address)
-    return plan.compute(low.to(PAIR) | high.to(PAIR) * (1 << 16), low.shape, order)
+    pairs = plan.temporary(PAIR, halves.slice(dim, 0, count + odd).shape, order)
+    plan.map({pairs.slice(dim, 0, count): low.to(PAIR) | high.to(PAIR) * (1 << 16)})
+    plan.map({pairs.slice(dim, count, odd): halves.slice(dim, 2 * count, odd)})
+    return pairs
 
 
 def factor(plan: Plan, x: Buffer, dim: int, is_paired: bool, order: Sequence[int] | None = None) -> Buffer:
