@@ -29,7 +29,6 @@ from minitensor.ops.tensor.creation import (
 from minitensor_kernels.dtypes import limits, widened
 from minitensor_kernels.expression import Buffer, Expr, call, position, where
 from minitensor_kernels.plan import Plan
-from minitensor_kernels.scanning import each
 
 
 def _draw(distribution: str, out: Buffer, seed: Expr, offset: Expr) -> Expr:
@@ -350,9 +349,10 @@ def normal(
 
 def _shares(plan: Plan, weights: Buffer) -> Expr:
     """Each weight over the largest of its row, once they are checked."""
-    (largest,) = plan.reduce("maximum", [weights], [len(weights.shape) - 1])
-    check(plan, weights, lambda x: (x >= 0) & (x < math.inf))
-    return weights.to("float64") / check(plan, largest, lambda x: x > 0)
+    largest, negated = plan.reduce("maximum", [weights, -weights], [len(weights.shape) - 1])
+    check(plan, plan.compute(-negated, negated.shape), lambda least: least >= 0)
+    top = check(plan, largest, lambda x: (x > 0) & (x < math.inf))
+    return weights / top if weights.dtype == "float64" else weights.to("float64") * (1 / top)
 
 
 def _bad_weights(fault: int, *_: Any) -> Exception:
@@ -372,11 +372,10 @@ def _by_edges(plan: Plan, out: Buffer, weights: Buffer, seed: Expr, offset: Expr
     if not out.numel:
         return
     shares, dim, length = _shares(plan, weights), len(out.shape) - 1, weights.shape[-1]
-    edges = plan.temporary("float64", weights.shape)
-    plan.running_sums(edges, shares, dim)
-    # Rounding must not open a gap for a weight of zero.
-    plan.scan([where(shares > 0, edges, 0)], each("maximum"), lambda edge: {edges: edge}, dim)
-    points = _fraction(out.shape, seed, offset) * edges.slice(dim, length - 1, 1)
+    edges = plan.temporary("int64", weights.shape)  # exact, so that rounding opens no gap for a weight of zero
+    plan.running_sums(edges, shares * 2.0 ** (63 - length.bit_length()), dim)
+    total = edges.slice(dim, length - 1, 1)
+    points = call("minimum", (_fraction(out.shape, seed, offset) * total.to("float64")).to("int64"), total - 1)
     plan.search(out, edges.slice(dim, 0, length - 1), plan.compute(points, out.shape), True)
 
 

@@ -28,8 +28,9 @@ _ROWS_AT_ONCE = 8  # elements that a line advances for each load and store of it
 
 def add_scan(plan: StagedPlan, scan: Scan, dim: int, reverse: bool, needed: Buffer | None) -> None:
     out, leaves = scan.outputs[0], scan.leaves
-    if out.strides[dim] == 1 and out.numel > GRAIN:  # a map gathers, or transposes, more quickly
-        leaves = [plan.compute(x, x.shape) if isinstance(x, Buffer) and x.strides[dim] > 1 else x for x in leaves]
+    if out.numel > GRAIN:  # a map gathers, or transposes, more quickly
+        last = max(range(len(out.shape)), key=lambda other: (out.shape[other] > 1, -out.strides[other]))
+        leaves = [plan.compute(x, x.shape) if isinstance(x, Buffer) and x.strides[last] > 1 else x for x in leaves]
     arrays = [*scan.outputs, *leaves]
     steps = [steps_of(x) for x in arrays]
     outer = layout.coalesce(out.shape, steps, [other for other in layout.memory_order(out.strides) if other != dim])

@@ -110,8 +110,9 @@ def _products(plan: Plan, out: Buffer, x: Buffer, dim: int, reverse: bool) -> No
             value = value * expression.where(power >= level, _SCALE, expression.where(power <= -level, 1 / _SCALE, 1.0))
         return value
 
-    is_large = plan.skips_scans and out.numel >= _WORTH_A_TRY and has_memory(out)
-    needed = _try_plain_products(plan, out, x, dim, reverse) if is_large else None
+    needed = None
+    if plan.skips_scans and out.numel >= _WORTH_A_TRY and has_memory(out):
+        needed = _try_plain_products(plan, out, x := plan.dense(x), dim, reverse)
     terms: State = x.to("float64"), expression.number(0).to("float64")
     terms = _rescaled(*_rescaled(*terms)) if x.dtype == "float64" else terms
     _scan(plan, out, terms, lambda a, b: _rescaled(a[0] * b[0], a[1] + b[1]), finish, dim, reverse, needed)

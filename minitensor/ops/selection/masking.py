@@ -92,7 +92,9 @@ def _with_mask(op: str, input: Tensor, mask: Tensor) -> tuple[Tensor, ...]:
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
     """A vector of the elements at which the mask holds. The two are broadcast."""
     input, mask = _with_mask("masked_select", input, mask)
-    return apply(TAKE, (input, true_places(mask)), (0, input.ndim))
+    places = true_places(mask)
+    # To find a place in a strided input takes divisions, which for many places cost more than a copy.
+    return apply(TAKE, (input.contiguous() if 8 * places.numel() > input.numel() else input, places), (0, input.ndim))
 
 
 def _too_short(value: int, padded: Spec, *rest: object) -> Exception:
