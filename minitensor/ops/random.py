@@ -347,12 +347,16 @@ def normal(
     return (noise * spread + (mean.detach() if isinstance(mean, Tensor) else mean)).to(kind)
 
 
-def _shares(plan: Plan, weights: Buffer) -> Expr:
-    """Each weight over the largest of its row, once they are checked."""
+def _largest(plan: Plan, weights: Buffer) -> Buffer:
+    """Of each row, as float64, once the weights are checked."""
     largest, negated = plan.reduce("maximum", [weights, -weights], [len(weights.shape) - 1])
     check(plan, plan.compute(-negated, negated.shape), lambda least: least >= 0)
-    top = check(plan, largest, lambda x: (x > 0) & (x < math.inf))
-    return weights / top if weights.dtype == "float64" else weights.to("float64") * (1 / top)
+    return plan.compute(check(plan, largest, lambda x: (x > 0) & (x < math.inf)), largest.shape)
+
+
+def _shares(weights: Buffer, largest: Buffer) -> Expr:
+    """The reciprocal of a tiny float64 would overflow."""
+    return weights / largest if weights.dtype == "float64" else weights.to("float64") * (1 / largest)
 
 
 def _bad_weights(fault: int, *_: Any) -> Exception:
@@ -363,20 +367,24 @@ def _bad_weights(fault: int, *_: Any) -> Exception:
 
 def _race(plan: Plan, out: Buffer, weights: Buffer, seed: Expr, offset: Expr, count: int) -> None:
     """Each index waits for a time of mean 1 / weight, and the first to arrive are drawn."""
-    speeds = plan.compute(_shares(plan, weights) / _wait(weights.shape, seed, offset), weights.shape)
+    speeds = plan.compute(_shares(weights, _largest(plan, weights)) / _wait(weights.shape, seed, offset), weights.shape)
     plan.rank(out, speeds, len(out.shape) - 1, True)
 
 
 def _by_edges(plan: Plan, out: Buffer, weights: Buffer, seed: Expr, offset: Expr, count: int) -> None:
     """Each index takes a stretch of a line, in which random points then fall."""
-    if not out.numel:
-        return
-    shares, dim, length = _shares(plan, weights), len(out.shape) - 1, weights.shape[-1]
-    edges = plan.temporary("int64", weights.shape)  # exact, so that rounding opens no gap for a weight of zero
-    plan.running_sums(edges, shares * 2.0 ** (63 - length.bit_length()), dim)
-    total = edges.slice(dim, length - 1, 1)
-    points = call("minimum", (_fraction(out.shape, seed, offset) * total.to("float64")).to("int64"), total - 1)
-    plan.search(out, edges.slice(dim, 0, length - 1), plan.compute(points, out.shape), True)
+    out, weights = (x if len(x.shape) == 2 else x.unsqueeze(0) for x in (out, weights))
+    (rows, length), largest = weights.shape, _largest(plan, weights)
+    together = max(plan.tile_elements // length, 1)  # rows, whose edges then stay in the cache
+    for top in range(0, rows, together):
+        drawn, *block = (x.slice(0, top, min(together, rows - top)) for x in (out, weights, largest))
+        with plan.scope():
+            edges = plan.temporary("int64", block[0].shape)  # exact, so that rounding opens no gap for a weight of zero
+            plan.running_sums(edges, _shares(*block) * 2.0 ** (63 - length.bit_length()), 1)
+            total = edges.slice(1, length - 1, 1)
+            fractions = call("uniform_float64", seed, offset, position(drawn.shape) + top * count)
+            points = call("minimum", (fractions * total.to("float64")).to("int64"), total - 1)
+            plan.search(drawn, edges, plan.compute(points, drawn.shape), True)
 
 
 def _drawing_indices(name: str, kernel: Callable[..., None]) -> Op:

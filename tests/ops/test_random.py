@@ -138,3 +138,11 @@ def test_randperm_is_the_order_of_random_keys():
     """As in 0.1.0, whose saved loaders shuffle again as they resume."""
     flow.manual_seed(4)
     assert_same(flow.randperm(70_000), np.argsort(references.random_words(4, 0, (70_000,))[0] % (2**63 - 1)))
+
+
+def test_multinomial_with_replacement_over_several_blocks_of_rows():
+    weights = flow.randint(3, (70, 9001)).float()
+    flow.manual_seed(4)
+    edges, fractions = to_array(weights).cumsum(1), references.random_words(4, 0, (70, 5))[0] / 2**64
+    expected = [np.searchsorted(row, own * row[-1], "right") for row, own in zip(edges, fractions, strict=True)]
+    assert_same(weights.multinomial(5, True), expected)
