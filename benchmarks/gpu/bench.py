@@ -22,6 +22,7 @@ CASES = [
     *(Case(f"streaming-{dtype}", ops.streaming, (dtype,)) for dtype in ("float32", "bfloat16", "float16", "float64")),
     Case("fused-loss", ops.fused_loss),
     Case("one-query", ops.one_query),
+    Case("few-rows", ops.few_rows),
     Case("attention-dropout", ops.attention, (0.1,)),
     Case("budget", steps.under_budgets, seconds=120),
     Case("whole-model-eager", steps.whole_model, (False,), 90),

@@ -10,6 +10,7 @@ import minitensor as flow
 from benchmarks.gpu import launches, timing
 from benchmarks.gpu.peer import ATTENTION_BACKENDS, Peer
 from benchmarks.targets import at_least, at_most
+from minitensor.ops.nn.quantized import quantize, quantized_linear
 
 # Of the results' norm: both sides round each result once, and attention also rounds its weights.
 _TOLERANCES = {"float64": 1e-6, "float32": 1e-5, "float16": 2e-3, "bfloat16": 1.5e-2}
@@ -19,6 +20,8 @@ GPT2_LINEARS = [(16384, 768, 2304), (16384, 768, 768), (16384, 768, 3072), (1638
 GPT2_LINEARS += [(1024, 768, 50304)]
 # The batch, the heads of the query and of the keys, the keys, and their width.
 DECODING_SHAPES = [(1, 9, 3, 512, 64), (1, 32, 8, 4096, 128), (1, 32, 8, 32768, 128), (32, 32, 8, 2048, 128)]
+# Inputs and outputs: two of SmolLM2-135M's layers, and three of a Llama of 8B.
+DECODING_LINEARS = [(576, 3072), (1536, 576), (4096, 4096), (4096, 14336), (14336, 4096)]
 ROLES = {
     "forward": lambda api, x, weight, dy: api.nn.functional.linear(x, weight),
     "input gradient": lambda api, x, weight, dy: dy @ weight,
@@ -144,6 +147,32 @@ def gpt2_products(trial, peer):
         for role, function in ROLES.items():
             label = f"{rows} rows, {inputs} to {outputs}, {role}"
             yield _product_row(label, 2 * rows * inputs * outputs, _compare(trial, peer, function, sets))
+
+
+def _linear(api, weight, x):
+    return api.nn.functional.linear(x, weight)
+
+
+def _with_codes(pairs, features):
+    return [quantized_linear(x, codes, None, features) for x, codes in pairs]
+
+
+@_case
+def few_rows(trial, peer):
+    for inputs, outputs in trial.size(DECODING_LINEARS, [(64, 32)]):
+        for rows in trial.size((1, 8), (1,)):
+            sets = _inputs(trial, "bfloat16", (outputs, inputs), (rows, inputs))
+            works, sizes = [], {}
+            for bits in (8, 4):  # smaller weights need more copies to pass the cache
+                sizes[bits] = (codes := quantize(sets[0][0], bits)).nbytes
+                pairs = [(sets[0][1], codes.clone()) for _ in range(timing.copies_past_the_cache(trial, codes.nbytes))]
+                works.append(timing.captured(functools.partial(_with_codes, pairs, (outputs, inputs)), len(pairs)))
+            times, size = _compare(trial, peer, _linear, sets, *works, *_copies(peer, sets)), sets[0][0].nbytes
+            row = {"Product": f"{rows} rows, {inputs} to {outputs}", "Copy": round(2e-9 * size / min(times.others[2:]))}
+            row |= {"bfloat16": round(1e-9 * size / times.ours), "cuBLAS": round(1e-9 * size / times.theirs)}
+            row |= {f"{bits} bits": round(1e-9 * sizes[bits] / x) for bits, x in zip(sizes, times.others, strict=False)}
+            row |= {"Ratio": at_least(times.theirs / times.ours, 0.85)}
+            yield "Decoding, GB/s of weights (0.85x of cuBLAS)", row | times.cells
 
 
 def _attend(api, q, k, v, dy, *, dropout, goes_back):

@@ -38,8 +38,16 @@ def height_for(rows: int) -> int:
     return 1 << (rows - 1).bit_length()
 
 
+def distinct(x: Buffer) -> Buffer:
+    """A batch of matrices, or only the first if they are all the same."""
+    return x if x.strides[0] else x.slice(0, 0, 1)
+
+
 def describe_few_rows(plan: Plan, out: Buffer, a: Buffer, b: Buffer, bias: Buffer | None) -> FewRows | None:
-    """`Plan.matmul`'s operands as a product of few rows, if they make one. So does one column, once transposed."""
+    """`Plan.matmul`'s operands as a product of few rows, if they make one. So does one column, once transposed.
+
+    A large b with gaps along both dimensions is left to the kernels that pack it a block at a time.
+    """
     if not (is_float(out.dtype) and out.numel and a.shape[-1] > 1):
         return None
     *batch, rows, columns = out.shape
@@ -48,10 +56,15 @@ def describe_few_rows(plan: Plan, out: Buffer, a: Buffer, b: Buffer, bias: Buffe
     a, b = (x.restride([count, *x.shape[-2:]], [step, *x.strides[-2:]]) for x, step in zip((a, b), steps, strict=True))
     if columns == 1 < rows:
         a, b = b.permute(0, 2, 1), a.permute(0, 2, 1)
-    if others or a.shape[1] > MOST_ROWS or not (1 in b.strides[1:] or b.shape[2] == 1):
+    is_vector = b.shape[2] == 1
+    has_gaps = b.strides[1] != 1 and (is_vector or b.strides[2] != 1)
+    if others or a.shape[1] > MOST_ROWS or (has_gaps and not is_vector and b.numel > plan.tile_elements):
         return None
+    if has_gaps:
+        order = (0, 2, 1) if is_vector or b.strides[1] < b.strides[2] else (0, 1, 2)
+        b = plan.dense(distinct(b), order).expand(b.shape)
     if a.strides[2] != 1:
-        a = plan.dense(a.slice(0, 0, count if a.strides[0] else 1)).expand(a.shape)
+        a = plan.dense(distinct(a)).expand(a.shape)
     out = out.reshape(math.prod(batch), a.shape[1], b.shape[2])
     return FewRows(out, a, b, bias and plan.dense(bias.expand(b.shape[2:])))
 

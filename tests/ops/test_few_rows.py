@@ -76,6 +76,12 @@ def test_rows_with_gaps_and_a_bias_for_one_column():
     assert_same(F.linear(a, b), a.numpy() @ b.numpy().T)
 
 
+@pytest.mark.parametrize("shapes", [((40, 50), (50,)), ((3, 50), (50, 40)), ((50,), (50,))], ids=str)
+def test_gaps_change_no_bit(shapes):
+    a, b = (flow.randn(*shape, 2)[..., 0] for shape in shapes)
+    assert bits([a @ b]) == bits([a.contiguous() @ b.contiguous()])
+
+
 @orientations
 @pytest.mark.parametrize("size", [(1, 700, 1000), (3, 2100, 300), (1, 70001, 3)], ids=str)
 def test_the_threads_change_no_bit(size, along_depth, threads):

@@ -18,7 +18,7 @@ from minitensor_kernels.cpu.stage import StagedPlan
 from minitensor_kernels.dtypes import ITEMSIZE, widened
 from minitensor_kernels.emit import Value, least
 from minitensor_kernels.epilogue import Epilogue
-from minitensor_kernels.few_rows import Ending, FewRows, height_for
+from minitensor_kernels.few_rows import Ending, FewRows, distinct, height_for
 from minitensor_kernels.layout import ceil_div, round_up
 
 LINE = 64
@@ -81,7 +81,7 @@ def add_product(plan: StagedPlan, product: FewRows, epilogue: Epilogue) -> None:
     (batches, rows, columns), depth, split_depth = out.shape, a.shape[2], _split_depth(product)
     splits, along_depth = ceil_div(depth, split_depth), product.along_depth
     if not (along_depth and b.dtype == "bfloat16" and target.host().multiplies_bfloat16):
-        a = plan.widened(a.slice(0, 0, batches if a.strides[0] else 1)).expand(a.shape)
+        a = plan.widened(distinct(a)).expand(a.shape)
     sums = out if splits == 1 else plan.temporary(widened(out.dtype), [splits, *out.shape])
     job = _Job(
         a.address, *a.byte_strides[:2], b.address, b.byte_strides[0], b.byte_strides[1 + along_depth],
