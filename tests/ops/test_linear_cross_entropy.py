@@ -131,17 +131,17 @@ def test_products_are_repeated_only_where_they_must_be(reduction, frozen, produc
 def test_backward_can_be_repeated_only_if_the_graph_is_retained():
     factors, labels = problem()
     loss = fused(factors, labels)
-    assert_agree(results(loss, factors, retain_graph=True), results(loss, factors))
+    assert bits(results(loss, factors, retain_graph=True)) == bits(results(loss, factors))
     with pytest.raises(RuntimeError, match="second time"):
         loss.backward()
 
 
-def test_a_checkpoint_holds_no_gradient():
+def test_a_checkpoint_holds_no_gradient_and_changes_no_bit():
     factors, labels = problem()
     before = flow.cpu.memory_allocated()
     loss = checkpoint(lambda *given: fused(given, labels), *factors, use_reentrant=False)
     assert flow.cpu.memory_allocated() - before < factors[1].nbytes
-    assert_agree(results(loss, factors), results(unfused(factors, labels), factors))
+    assert bits(results(loss, factors)) == bits(results(fused(factors, labels), factors))
 
 
 def test_with_every_row_ignored_the_gradients_are_zeros():

@@ -209,9 +209,10 @@ LINEAR_CROSS_ENTROPY = Op(
 
 
 class _Foreseen(Node):
-    """Takes the place of the op's node and of the reduction after it, when the forward pass has made the gradients.
+    """Takes the place of the op's node and of the reduction after it, where `dlosses` lack only a factor.
 
-    It scales them where they lie and hands them over, so any later pass has the op's node compute them again.
+    It scales the gradients where they lie and hands them over. If the forward pass has not made them, or an earlier
+    backward pass has taken them, the op's node makes them first, with the same bits.
     """
 
     __slots__ = ("_dlosses", "_grads", "_node")
@@ -228,22 +229,21 @@ class _Foreseen(Node):
     def release(self) -> None:
         self._node.release()
 
-    def backward(self, grads: Sequence[Any], needs: Sequence[bool]) -> Sequence[Tensor | None]:
+    def backward(self, grads: Sequence[Any], needs: tuple[bool, ...]) -> Sequence[Tensor | None]:
         (g,), ready, self._grads = grads, self._grads, ()
-        if not ready or mode.current().grad_enabled or mode.current().batch is not None:
+        if mode.current().grad_enabled or mode.current().batch is not None:
             return self._node.backward([where(self._dlosses == 0, 0, self._dlosses * g)], needs)
-        scaled = [grad.mul_(g) if is_needed else None for grad, is_needed in zip(ready, needs, strict=False)]
-        return scaled + [None] * (len(needs) - len(scaled))
+        made: Sequence[Any] = ready or self._node.backward([self._dlosses], needs)
+        return [made[place].mul_(g) if is_needed else None for place, is_needed in enumerate(needs)]
 
 
-def _foreseen_grads(factors: Sequence[Tensor | None], is_reduced: bool) -> tuple[bool, ...]:
-    """Which gradients the forward pass is to make: all that are wanted, or none."""
-    current, wanted = mode.current(), tuple(x is not None and x.requires_grad for x in factors)
-    # A checkpoint and hooks are there to hold less until backward, and float16 has no range without the loss's scale.
-    is_plain = current.region is None and current.saved_hooks is None and current.batch is None
-    is_safe = factors[0] is not None and factors[0].dtype is not dtypes.float16
-    # Losses that each have a gradient of their own mix in that of the weight, but not in that of the input.
-    return wanted if current.grad_enabled and is_plain and is_safe and (is_reduced or not any(wanted[1:])) else NO_GRADS
+def _can_foresee(x: Tensor, needs: Sequence[bool], reduction: str, is_by_row: bool) -> bool:
+    """Whether the gradients can be made without that of the result, and scaled by it afterwards."""
+    current = mode.current()
+    if not (current.grad_enabled and any(needs)) or current.batch is not None:
+        return False
+    # Losses that each have a gradient of their own mix in that of the weight. float16 needs the loss's scale for range.
+    return (reduction != "none" or (is_by_row and not any(needs[1:]))) and x.dtype is not dtypes.float16
 
 
 def _check(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, class_weight: Tensor | None) -> bool:
@@ -300,7 +300,8 @@ def linear_cross_entropy(
 
     current, (classes, *places, _) = mode.current(), linear_weight.shape
     factors: Sequence[Any] = input, linear_weight.flatten(0, -2), None if linear_bias is None else linear_bias.flatten()
-    if current.grad_enabled and any(x is not None and x.requires_grad for x in (target, weight)):  # the op has no such
+    # The op has no gradient for these two.
+    if current.grad_enabled and any(x is not None and x.requires_grad for x in (target, weight)):
         logits = linear(*factors).unflatten(-1, (classes, *places))
         settings: dict[str, Any] = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
         return cross_entropy(logits, target, weight, reduction=reduction, **settings)
@@ -320,12 +321,16 @@ def linear_cross_entropy(
             shares = where(counted, picked.view(shape), 0)
     count = shares.sum().to(wide)
 
-    wanted = _foreseen_grads((x, matrix, bias), reduction != "none") if reduction != "none" or not places else NO_GRADS
-    dlosses = where(counted, 1 / count if reduction == "mean" else count.new_ones(()), 0) if any(wanted) else None
+    needs, dlosses = tuple(factor is not None and factor.requires_grad for factor in (x, matrix, bias)), None
+    if _can_foresee(x, needs, reduction, not places):
+        dlosses = where(counted, 1 / count if reduction == "mean" else count.new_ones(()), 0)
+    # A checkpoint and hooks are there to hold less until backward.
+    is_early = dlosses is not None and current.region is None and current.saved_hooks is None
     class_weight = None if class_weight is None else class_weight.view(classes, *[1] * len(places))
-    inputs = x, matrix, bias, target, class_weight, float(label_smoothing) or None, dlosses
-    losses, *grads = apply(LINEAR_CROSS_ENTROPY, inputs, (*chunking(len(x), matrix._spec, options), wanted))
+    inputs = x, matrix, bias, target, class_weight, float(label_smoothing) or None, dlosses if is_early else None
+    attrs = *chunking(len(x), matrix._spec, options), needs if is_early else NO_GRADS
+    losses, *grads = apply(LINEAR_CROSS_ENTROPY, inputs, attrs)
     loss = reduced(_NAME, where(counted, losses if dlosses is None else losses.detach(), 0), reduction, count)
     if dlosses is not None:
-        loss._edge = _Foreseen(losses._edge[0], loss._spec, dlosses, grads), 0
+        loss._edge = _Foreseen(losses._edge[0], loss._spec, dlosses, grads if is_early else ()), 0
     return (loss.view((*input.shape[:-1], *places)) if reduction == "none" else loss).to(kind)
