@@ -199,6 +199,7 @@ _NAMES: list[tuple[Rule, str]] = [
     (_leading(), "cat flip roll repeat pad_grad resample luma"),
     (_leading(), "gather pick_label scatter scatter_ scatter_add_ scatter_reduce"),
     (_leading("value"), "pad"),
+    (_leading("weight"), "nll nll_grad"),
     (_leading("diagonal"), "tril tril_ triu triu_"),
     (_leading("eps weight bias"), "layer_statistics layer_norm layer_norm_grad"),
     (_leading("weight bias"), "quantized_linear quantized_embedding"),

@@ -89,6 +89,22 @@ def test_functions_of_two_numbers(name, reference, units, dtype):
     assert units_off(actual, reference(x.astype(WIDER[dtype]), y.astype(WIDER[dtype]))) <= units
 
 
+@pytest.mark.slow
+def test_special_functions_of_float32_keep_its_digits():
+    """They take shorter series than those of float64."""
+    x = flow.tensor(samples("float32"))
+    shares = flow.cat([x, x.abs() % 1, 1 - x.abs() % 1e-4])
+    for name, given, units in (
+        ("erfinv", shares, 3),
+        ("ndtri", shares, 4),
+        ("gammaln", x.abs(), 1),
+        ("i0", x, 1),
+        ("i1e", x, 1),
+    ):
+        function = getattr(flow.special, name)
+        assert units_off(function(given).numpy(), function(given.double()).numpy()) <= units, name
+
+
 @floats
 def test_remainders_are_exact(dtype):
     x, y = pairs(dtype)

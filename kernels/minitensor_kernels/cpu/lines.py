@@ -9,7 +9,7 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from minitensor_kernels import emit, scalar
-from minitensor_kernels.cpu import target
+from minitensor_kernels.cpu import target, vectors
 from minitensor_kernels.dtypes import ITEMSIZE, is_float
 from minitensor_kernels.emit import Code, Value, select
 from minitensor_kernels.expression import Buffer, Instruction, Strided
@@ -53,11 +53,11 @@ def lanes_for(itemsize: int) -> int:
 
 
 class Span(NamedTuple):
-    """The elements that one vector takes: `lanes` from `start`, or else the `count` that `mask` marks."""
+    """The elements that one vector takes: `lanes` from `start`, or else so many `taken` as `mask` marks."""
 
     start: Value
     lanes: int
-    count: Value | None = None
+    taken: Value | None = None
     mask: Value | None = None
 
 
@@ -82,9 +82,13 @@ class Line:
         self._step = self._code.value(steps.get(self._kind, step))
         self._uniform = self._code.load(start, self._dtype) if self._kind == "uniform" else None
 
+    def _gathers(self, span: Span) -> bool:
+        """For the last vector, one instruction is nearly as quick, and far quicker to compile."""
+        return span.mask is not None and self._item >= 4 and vectors.has("avx512f")
+
     def _each(self, span: Span) -> list[Value]:
         """An address for each lane. Those past the end repeat the last."""
-        first, last = self._start + span.start * self._step, None if span.count is None else span.count - 1
+        first, last = self._start + span.start * self._step, None if span.taken is None else span.taken - 1
         return [first + self._step * (at if last is None else emit.least(last, at)) for at in range(span.lanes)]
 
     def read(self, span: Span) -> Value:
@@ -101,6 +105,8 @@ class Line:
         elif self._kind == "alternate" and span.mask is None:
             low, high = (code.load(first + at * self._item, self._stored, lanes) for at in (0, lanes - 1))
             value = low.shuffle(high, [*range(0, lanes, 2), *range(lanes + 1, 2 * lanes, 2)])
+        elif self._gathers(span):
+            value = code.load(first + code.lane_numbers(lanes) * self._step, self._stored, lanes, span.mask)
         else:
             vector = ir.Constant(emit.ir_type(self._stored, lanes), ir.Undefined)
             for lane, address in enumerate(self._each(span)):
@@ -116,6 +122,8 @@ class Line:
             store.set_metadata("nontemporal", code.builder.module.add_metadata([emit.ir_type("int32")(1)]))
         elif self._kind in ("consecutive", "streamed"):
             code.store(first, value, span.mask)
+        elif self._gathers(span):
+            code.store(first + code.lane_numbers(span.lanes) * self._step, value, span.mask)
         else:
             for lane, address in reversed([*enumerate(self._each(span))]):  # so that the last element's own lane stays
                 code.store(address, value.shuffle(value, [lane]))

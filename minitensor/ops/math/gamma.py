@@ -25,7 +25,7 @@ def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     """The constant term comes first."""
     total: Any = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
-        total = x * total + coefficient
+        total = call("multiply_add", x, total, coefficient)
     return total
 
 
@@ -63,10 +63,14 @@ def log_gamma(x: Expr) -> Expr:
 
 
 def _lgamma(x: Expr) -> Expr:
+    is_wide, x = x.dtype == "float64", x.to("float64")
     size = call("abs", x)
     root = where(size < 1.5, 1.0, 2.0)
-    near = _lgamma_near_two(size - root) - call("log", where(size < 1.5, size, 1))
-    value = where(call("abs", size - root) < 0.2, near, log_gamma(size))
+    if is_wide:
+        near = _lgamma_near_two(size - root) - call("log", where(size < 1.5, size, 1))
+        value = where(call("abs", size - root) < 0.2, near, log_gamma(size))
+    else:  # no float32 is so near a root that float64's digits run out
+        value = where(size.eq(root), 0, log_gamma(size))
     mirrored = math.log(math.pi) - call("log", call("abs", call("sin", _angle(x)))) - call("log", size) - value
     return where(size.eq(math.inf), math.inf, where(x < 0, mirrored, value))
 
@@ -98,10 +102,10 @@ def no_gradient(op: str, name: str) -> Callable[[], Tensor]:
     return refuse
 
 
-LGAMMA = smooth("lgamma", lambda x: x.digamma(), in_float64(_lgamma), "keep")
+LGAMMA = smooth("lgamma", lambda x: x.digamma(), _lgamma, "keep")
 DIGAMMA: Op = smooth("digamma", lambda x: applied(TRIGAMMA, x), in_float64(_digamma), "keep")
 TRIGAMMA: Op = pointwise(
-    "trigamma", "x", {"x": lambda g, x: g * widen(x).polygamma(2)}, formula=in_float64(_trigamma), compute=floating
+    "trigamma", "x", {"x": lambda g, x: g * polygamma(2, widen(x))}, formula=in_float64(_trigamma), compute=floating
 )
 ZETA: Op = pointwise(  # for q above zero
     "zeta",

@@ -31,9 +31,10 @@ def _extreme_and_place(plan: Plan, x: Buffer, dims: tuple[int, ...], combine: st
 
 
 def _place_of(name: str, combine: str) -> Op:
-    return reduction(
-        name, lambda *given: _extreme_and_place(*given, combine)[1], lambda x: dtypes.int64, needs_elements=True
-    )
+    def fold(plan: Plan, x: Buffer, dims: tuple[int, ...]) -> Expr:
+        return _extreme_and_place(plan, x, dims, combine)[1]
+
+    return reduction(name, fold, lambda x: dtypes.int64, needs_elements=True)
 
 
 def _infer_rank(x: Spec, k: int, dim: int, largest: bool) -> Spec:

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from decimal import Decimal
+from functools import cache, partial
+from statistics import NormalDist
 
 from minitensor.base.op import Op
 from minitensor.core.apply import apply
@@ -15,6 +17,7 @@ from minitensor.ops.math.gamma import in_float64, polynomial
 from minitensor.ops.math.trigonometry import smooth
 from minitensor_kernels import expression
 from minitensor_kernels.expression import Expr, call
+from minitensor_kernels.fitting import fit
 from minitensor_kernels.scalar import PEAK_DENSITY
 
 _ERF_SLOPE = 2 / math.sqrt(math.pi)  # at zero
@@ -32,14 +35,43 @@ def _inverse_of_erf(size: Expr, rest: Expr, log_rest: Expr, steps: int) -> Expr:
     return expression.where(rest.eq(0), math.inf, y)
 
 
+_CENTRAL_DEPTH, _CENTRE, _TAIL_CENTRE = 5, 2.5, 0.27
+
+
+@cache
+def _float32_series() -> tuple[list[float], list[float]]:
+    """Of erfinv(x) / x, where d = -log(1 - x^2): in powers of d; and over sqrt(d), in those of 1 / sqrt(d)."""
+
+    def ratio(depth: float) -> Decimal:
+        size = math.sqrt(-math.expm1(-depth))
+        return Decimal(-NormalDist().inv_cdf(math.exp(-depth) / (1 + size) / 2) / math.sqrt(2) / size)
+
+    def tail(offset: Decimal) -> Decimal:
+        root = float(offset) + _TAIL_CENTRE
+        return ratio(root**-2) * Decimal(root)
+
+    central = fit(lambda offset: ratio(float(offset) + _CENTRE), -_CENTRE, _CENTRAL_DEPTH - _CENTRE, 10)
+    return central, fit(tail, 0.098 - _TAIL_CENTRE, _CENTRAL_DEPTH**-0.5 - _TAIL_CENTRE, 11)
+
+
+def _float32_inverse(size: Expr, rest: Expr) -> Expr:
+    (central, tail), depth = _float32_series(), -call("log", rest * (1 + size))
+    root = call("sqrt", depth)
+    far = polynomial(1 / root - _TAIL_CENTRE, tail) * root
+    return size * expression.where(depth < _CENTRAL_DEPTH, polynomial(depth - _CENTRE, central), far)
+
+
 def _erfinv(x: Expr) -> Expr:
     size = call("abs", x)
-    steps = 3 if size.dtype == "float64" else 2
-    return call("copysign", _inverse_of_erf(size, 1 - size, call("log1p", -size), steps), x)
+    if size.dtype == "float32":
+        return call("copysign", _float32_inverse(size, 1 - size), x)
+    return call("copysign", _inverse_of_erf(size, 1 - size, call("log1p", -size), 3), x)
 
 
 def _ndtri(p: Expr) -> Expr:
     rest = 2 * call("minimum", p, 1 - p)
+    if rest.dtype == "float32":
+        return call("copysign", _float32_inverse(1 - rest, rest) * math.sqrt(2), p - 0.5)
     return call("copysign", _inverse_of_erf(1 - rest, rest, call("log", rest), 4) * math.sqrt(2), p - 0.5)
 
 
@@ -100,7 +132,7 @@ NDTR = smooth(
     in_float64(lambda x: call("erfc", x * -math.sqrt(0.5)) / 2),
     "keep",
 )
-NDTRI: Op = smooth("ndtri", lambda x: (applied(NDTRI, x) ** 2 / 2).exp() / PEAK_DENSITY, in_float64(_ndtri), "keep")
+NDTRI: Op = smooth("ndtri", lambda x: (applied(NDTRI, x) ** 2 / 2).exp() / PEAK_DENSITY, _ndtri, "keep")
 LOG_NDTR = smooth(
     "log_ndtr", lambda x: 2 * PEAK_DENSITY / applied(ERFCX, x * -math.sqrt(0.5)), in_float64(_log_ndtr), "keep"
 )

@@ -85,6 +85,53 @@ def _at_labels(plan: Plan, x: Buffer, labels: Buffer, dim: int) -> Buffer:
     return picked
 
 
+def _weight_at_labels(plan: Plan, weight: Buffer, labels: Buffer, shape: tuple[int, ...], dim: int) -> Buffer:
+    return _at_labels(plan, weight.unsqueeze(*range(1, len(shape) - dim)).expand(shape), labels, dim)
+
+
+def _nll(plan: Plan, out: Buffer, x: Buffer, labels: Buffer, weight: Buffer | None, dim: int) -> None:
+    labels = labels.unsqueeze(dim)
+    loss = -_at_labels(plan, x, labels, dim)
+    share = weight and _weight_at_labels(plan, weight, labels, x.shape, dim)
+    plan.map({out.unsqueeze(dim): where(share.eq(0), 0, loss * share) if share else loss})
+
+
+def _nll_grad(plan: Plan, dx: Buffer, dy: Buffer, labels: Buffer, weight: Buffer | None, dim: int, *_: Any) -> None:
+    labels, slope = labels.unsqueeze(dim), -dy.unsqueeze(dim)
+    if weight:
+        share = _weight_at_labels(plan, weight, labels, dx.shape, dim)
+        slope = where(share.eq(0), 0, slope * share)
+    plan.map({dx: 0})
+    plan.scatter(dx, plan.compute(slope.to(dx.dtype), labels.shape), labels, dim, "set_unordered")
+
+
+# The negative of each row's element at its label, times that class's weight. It and its transpose are linear.
+NLL: Op = Op(
+    "nll",
+    "x labels weight",
+    lambda x, labels, *_: x.like(labels.shape, dtypes.widened(x.dtype)),
+    _nll,
+    {
+        "x": lambda g, labels, weight, dim, specs: apply(
+            NLL_GRAD, (g, labels, weight), (dim, specs[0].shape[dim], specs[0].dtype)
+        )
+    },
+    attrs="dim",
+    optional="weight",
+    fault=bad_label,
+)
+NLL_GRAD: Op = Op(
+    "nll_grad",
+    "dy labels weight",
+    lambda dy, labels, weight, dim, classes, dtype: dy.like((*dy.shape[:dim], classes, *dy.shape[dim:]), dtype),
+    _nll_grad,
+    {"dy": lambda g, labels, weight, dim: apply(NLL, (g, labels, weight), (dim,))},
+    attrs="dim classes dtype",
+    optional="weight",
+    fault=lambda label, *_: IndexError(f"nll_loss: target {label} is out of bounds"),
+)
+
+
 def _mean(plan: Plan, terms: Expr, x: Buffer, dim: int) -> Expr:
     (total,) = plan.reduce_rows("add", [terms.to(plan.accumulator(x.dtype))], x, [dim])
     return (total / x.shape[dim]).to(terms.dtype)

@@ -123,9 +123,9 @@ LAYER_NORM_AFFINE_GRAD = Op(
 
 
 def _all_grads(plan: Plan, dx: Buffer, dweight: Buffer, dbias: Buffer, *rest: Any) -> None:
-    *inputs, weight, dims, shape = rest
-    _input_grad(plan, dx, *inputs, weight, dims)
-    _affine_grads(plan, dweight, dbias, *inputs, shape)  # type: ignore[call-arg]
+    dy, x, mean, inverse, weight, dims, shape = rest
+    _input_grad(plan, dx, dy, x, mean, inverse, weight, dims)
+    _affine_grads(plan, dweight, dbias, dy, x, mean, inverse, shape)
 
 
 LAYER_NORM_GRADS = Op(
@@ -251,4 +251,4 @@ def group_norm(
     if len(shape) < 2 or groups < 1 or shape[1] % groups:
         raise RuntimeError(f"group_norm: expected [N, C, ...] with C in {groups} equal groups, got shape {list(shape)}")
     _check("group_norm", input, weight, bias, shape[1:2])
-    return normalise_groups(*cast_as_for(LAYER_NORM, input), groups, weight, bias, eps)
+    return normalise_groups(cast_as_for(LAYER_NORM, input)[0], groups, weight, bias, eps)

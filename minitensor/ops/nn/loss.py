@@ -16,7 +16,7 @@ from minitensor.ops.math.comparison import where
 from minitensor.ops.math.formulas import fusing
 from minitensor.ops.math.weighting import weighted
 from minitensor.ops.nn import elementwise_losses as terms
-from minitensor.ops.nn.cross_entropy import CROSS_ENTROPY, OVER_LABELS, USABLE_LABELS, bad_label
+from minitensor.ops.nn.cross_entropy import CROSS_ENTROPY, NLL, OVER_LABELS, USABLE_LABELS, bad_label
 from minitensor.ops.nn.elementwise_losses import attrs_for, check_reduction
 from minitensor.ops.tensor.indexing import gathering
 from minitensor_kernels.expression import Expr, call
@@ -121,9 +121,10 @@ def nll_loss(
     dim = _class_dim("nll_loss", input, target, weight)
     labels = _labels("nll_loss", input, target, ignore_index, dim)
     weight = None if weight is None else widen(weight)
-    losses = -widen(_picked(input, labels, None, 0.0, dim))
-    if weight is not None:
-        losses = weighted(weight.index_select(0, labels.flatten()).view(labels.shape), losses)
+    if weight is not None and weight.requires_grad:  # the op has no gradient for it
+        losses = -_picked(widen(input), labels, weight, 0.0, dim)
+    else:
+        losses = apply(NLL, (input, labels, weight), (dim,))
     return _over_labels("nll_loss", losses, labels, target, int(ignore_index), weight, reduction).to(input.dtype)
 
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 
 from tests.ops.references import log_softmax
@@ -56,6 +58,9 @@ ROWS = [
     labelled("cross_entropy options", (X, PIXEL_LABELS, WEIGHT), ignore_index=1, label_smoothing=0.2),
     labelled("cross_entropy none", (X, PIXEL_LABELS), ignore_index=0, reduction="none"),
     labelled("nll_loss", (SCORES, LABELS, WEIGHT), reduction="sum"),
+    labelled("nll_loss pixels", (X, PIXEL_LABELS, WEIGHT), ignore_index=1),
+    # PyTorch has no gradient for the weights.
+    replace(labelled("nll_loss learned-weights", (SCORES, LABELS, Input((3,), low=0.5))), peer=False, slow=True),
     Row(
         "cross_entropy unbatched",
         function("cross_entropy"),
