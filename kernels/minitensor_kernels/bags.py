@@ -11,14 +11,14 @@ Variant = tuple[str, str, bool, bool]
 
 
 class Bags(NamedTuple):
-    """Row b of `out` sums `table[index[k]] * shares[k]` for k from `bounds[b]` up to `bounds[b + 1]`, in order.
+    """Row b of `out` sums `table[indices[k]] * shares[k]` for k from `bounds[b]` up to `bounds[b + 1]`, in order.
 
     The table's rows are consecutive, and the other buffers have no gaps. An index out of range is a fault.
     """
 
     out: Buffer
     table: Buffer
-    index: Buffer
+    indices: Buffer
     bounds: Buffer
     shares: Buffer | None
     averages: bool
@@ -26,7 +26,7 @@ class Bags(NamedTuple):
 
     @property
     def variant(self) -> Variant:
-        return self.table.dtype, self.index.dtype, self.shares is not None, self.averages
+        return self.table.dtype, self.indices.dtype, self.shares is not None, self.averages
 
     @property
     def words(self) -> list[int | Late]:
@@ -36,8 +36,8 @@ class Bags(NamedTuple):
             table.address,
             table.byte_strides[0],
             table.shape[0],
-            self.index.address,
-            self.index.numel,
+            self.indices.address,
+            self.indices.numel,
             shares,
             padding,
         ]

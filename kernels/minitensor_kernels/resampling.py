@@ -88,7 +88,7 @@ class Resampler:
             width = math.ceil(step) + 1 if how.name == "area" else 1
         kind = "float64" if how.fixed_point else dtype
         table = self._room(kind, new, old, width, step)
-        words = [table.address, table.pitch, new, old, table.capacity]
+        words: list[int | Late] = [table.address, table.pitch, new, old, table.capacity]
         self._add_records("weigh", (how, kind), [*words, *struct.unpack("q", struct.pack("d", step))], new)
         if how.fixed_point:
             rounded = self._room("int32", new, old, width, step)
@@ -208,10 +208,10 @@ def _weigh_by_distance(record: Value, place: Value, step: Value, old: Value, cap
         with code.loop(0, count) as tap:
             put(_cell(record, tap, dtype), code.load(_cell(record, tap, dtype), dtype) / total.value)
     else:  # they repeat it
-        for tap in range(2 * reach):
-            weight = _weight(code.intrinsic("fabs", before + (tap + 1 - reach) - centre), how)
-            cell = least(greatest(low + tap - first, 0), count - 1)
-            total.value = select((cell == low + tap - first) & (cell > 0), weight, total.value + weight)
+        for turn in range(2 * reach):
+            weight = _weight(code.intrinsic("fabs", before + (turn + 1 - reach) - centre), how)
+            cell = least(greatest(low + turn - first, 0), count - 1)
+            total.value = select((cell == low + turn - first) & (cell > 0), weight, total.value + weight)
             put(_cell(record, cell, dtype), total.value)
     if how.fixed_point:
         code.store(_cell(record, capacity, dtype), peak.value)

@@ -35,7 +35,7 @@ def repeatable(threads):
     return run
 
 
-WIDTHS = [1, 3, 16, 37, 100, 2500]
+WIDTHS = [slow(1), 3, slow(16), slow(37), 100, slow(2500)]
 
 
 @pytest.mark.parametrize("dtype", [flow.float32, slow(flow.uint8), slow(flow.bfloat16), slow(flow.int64)], ids=str)
@@ -89,6 +89,7 @@ def test_elements_are_gathered_and_combined(dim, repeatable):
         assert_same(repeatable(lambda: x.scatter_reduce(dim, flow.tensor(index), terms, name)), expected)  # noqa: B023
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bad", [-6, 5])
 @pytest.mark.parametrize("width", [1, 64])
 def test_a_bad_index_among_many_is_reported(width, bad):
@@ -101,6 +102,7 @@ def test_a_bad_index_among_many_is_reported(width, bad):
         F.embedding_bag(index.view(2, -1), x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [3, 100])
 def test_bags(width, repeatable):
     table, index, offsets = values(90, width), indices(90, 5000), np.sort([0, *indices(5000, 300)])
@@ -109,7 +111,7 @@ def test_bags(width, repeatable):
     assert_close(means, np.stack([rows.sum(0) / max(len(rows), 1) for rows in bags]), atol=1e-4)
 
 
-@pytest.mark.parametrize("dtype", [flow.float32, flow.uint8, slow(flow.bfloat16), slow(flow.int64)], ids=str)
+@pytest.mark.parametrize("dtype", [flow.float32, slow(flow.uint8), slow(flow.bfloat16), slow(flow.int64)], ids=str)
 @pytest.mark.parametrize("dim", [0, 1, 2])
 def test_joins(dim, dtype, repeatable):
     parts = [values(*np.roll([size, 211, 67], dim), dtype=dtype) for size in (1, 3, 0, 17, 2)]
@@ -127,7 +129,7 @@ def test_more_parts_than_one_call_takes():
         flow.stack([*parts, flow.ones(3)])
 
 
-@pytest.mark.parametrize("mode", ["constant", "reflect", "replicate", "circular"])
+@pytest.mark.parametrize("mode", ["constant", slow("reflect"), slow("replicate"), slow("circular")])
 def test_padding(mode, repeatable):
     x, margins = values(3, 19, 41, 70).requires_grad_(), (2, 33, 1, 0, 5, 3)
     places = np.arange(1, x.numel() + 1).reshape(x.shape)

@@ -33,14 +33,15 @@ def through(x, matrices):
     ("shape", "size", "mode", "antialias"),
     [
         ((2, 19, 23, 37), (50, 67), "bilinear", False),
-        ((1, 3, 70, 1500), (9, 700), "bilinear", True),
-        ((1, 70, 9, 200), (31, 3), "bilinear", True),
-        ((2, 5, 40, 33), (40, 70), "bilinear", False),
-        ((2, 5, 40, 33), (7, 33), "bilinear", False),
-        ((2, 19, 23, 37), (50, 17), "nearest", False),
-        ((2, 19, 23, 37), (5, 50), "area", False),
+        slow((1, 3, 70, 1500), (9, 700), "bilinear", True),
+        slow((1, 70, 9, 200), (31, 3), "bilinear", True),
+        slow((2, 5, 40, 33), (40, 70), "bilinear", False),
+        slow((2, 5, 40, 33), (7, 33), "bilinear", False),
+        slow((2, 19, 23, 37), (50, 17), "nearest", False),
+        slow((2, 19, 23, 37), (9, 90), "nearest", False),
+        slow((2, 19, 23, 37), (5, 50), "area", False),
         slow((1, 1, 3000), (700,), "linear", False),
-        slow((1, 9, 2, 1), (1, 900), "bilinear", False),
+        slow((1, 9, 2, 1), (2, 900), "bilinear", False),
         slow((2, 3, 9, 10, 11), (20, 10, 5), "trilinear", False),
     ],
     ids=str,
@@ -62,17 +63,19 @@ def test_interpolate(shape, size, mode, antialias, repeatable):  # noqa: F811
         assert bits([both(F.pad(x, (1, 2, 3, 4))[..., 3:-4, 1:-2], g)]) == bits([found])
 
 
+@pytest.mark.slow
 def test_a_weight_of_zero_leaves_an_infinity_out():
     x = flow.tensor([[[1.0, np.inf, 3.0]]])
     assert F.interpolate(x, 5, mode="linear", align_corners=True).tolist() == [[[1, np.inf, np.inf, np.inf, 3]]]
 
 
+@pytest.mark.slow
 def test_the_nearest_pixel_keeps_its_bits():
     x = flow.tensor([[[[-0.0, np.nan]]]]).bfloat16()
     assert bits([F.interpolate(x, scale_factor=2)]) == bits([x.repeat_interleave(2, 2).repeat_interleave(2, 3)])
 
 
-@pytest.mark.parametrize(("channels", "counts"), [(3, (37, 41)), slow(21, (37, 41)), slow(21, (2, 3))], ids=str)
+@pytest.mark.parametrize(("channels", "counts"), [slow(3, (37, 41)), slow(21, (37, 41)), slow(21, (2, 3))], ids=str)
 def test_grid_sample(channels, counts, repeatable):  # noqa: F811
     x, grid, g = values(3, channels, 19, 23), values(3, *counts, 2) / 70, values(3, channels, *counts)
 
@@ -92,6 +95,7 @@ def test_grid_sample(channels, counts, repeatable):  # noqa: F811
         assert_close(dgrid[..., axis], slopes, rtol=1e-3, atol=1e-5 * abs(slopes).max())
 
 
+@pytest.mark.slow
 def test_a_point_that_is_not_a_number_reads_no_memory_outside_the_image():
     grid = flow.tensor([[[[np.nan, 0.0], [np.inf, -np.inf], [1e30, 0.0]]]])
     assert_same(F.grid_sample(flow.ones(1, 1, 2, 2), grid, "bilinear", "border", False), np.ones((1, 1, 1, 3)))

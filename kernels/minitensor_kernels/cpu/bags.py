@@ -19,7 +19,7 @@ _AHEAD, _LINE = 48, 64  # rows; bytes
 def add_bags(plan: StagedPlan, job: Bags) -> None:
     count, width = job.out.shape
     words = [Late((FAULT,)), job.out.address, job.bounds.address, count, width, *job.words]
-    work = (job.index.numel + count) * width
+    work = (job.indices.numel + count) * width
     plan.add_stage(Kernel("cpu.bags", "build", job.variant), words, work, count)
 
 

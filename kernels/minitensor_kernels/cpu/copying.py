@@ -117,9 +117,9 @@ def _copy_rows(
         code.store(out + (width - lanes) * item, value)
     with code.when(~is_copy & ~is_fill), code.either(width <= _NARROW) as (narrow, wide):
         with narrow, each_row() as (out, source):
-            for column in range(_NARROW):
-                with code.when(width > column):
-                    code.store(out + column * along[0], code.load(source + column * along[1], dtype))
+            for at in range(_NARROW):
+                with code.when(width > at):
+                    code.store(out + at * along[0], code.load(source + at * along[1], dtype))
         with wide, each_row() as (out, source), code.loop(0, width) as column:
             code.store(out + column * along[0], code.load(source + column * along[1], dtype))
 

@@ -105,8 +105,8 @@ def add_scatter(
     lines = [size if other == dim or index.strides[other] else 1 for other, size in enumerate(shape)]
     index, limit = index.restride(lines, index.strides), indexed.shape[dim]
     if wraps:
-        wide = index.to("int64")
-        index = plan.compute(expression.where((wide < 0) & (wide >= -limit), wide + limit, wide), lines)
+        given = index.to("int64")
+        index = plan.compute(expression.where((given < 0) & (given >= -limit), given + limit, given), lines)
     origins, keys = plan.temporary("int64", lines), plan.temporary(index.dtype, lines)
     plan.rank(origins, index, dim, largest=False)
     add_lookup(plan, "gather", keys, index, origins, dim)
