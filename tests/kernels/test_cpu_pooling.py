@@ -18,6 +18,9 @@ POOLS = {
 }
 
 
+NAMES = [name if name in ("max", "average") else pytest.param(name, marks=slow) for name in POOLS]
+
+
 def outcome(pool, x):
     y = pool(x.requires_grad_())
     dy = (flow.arange(y.numel()) % 7).to(y.dtype).view(y.shape)
@@ -30,7 +33,7 @@ def drawn(*shape):
 
 @pytest.mark.parametrize("dtype", [flow.float32, pytest.param(flow.bfloat16, marks=slow)])
 @pytest.mark.parametrize("width", [53, pytest.param(4500, marks=slow)])
-@pytest.mark.parametrize("name", POOLS)
+@pytest.mark.parametrize("name", NAMES)
 def test_planes_agree_with_channels(name, width, dtype):
     x = drawn(1, 64, 5, width).to(dtype)
     pairs = zip(outcome(POOLS[name], x.view(64, 1, 5, width).clone()), outcome(POOLS[name], x), strict=True)
@@ -38,6 +41,7 @@ def test_planes_agree_with_channels(name, width, dtype):
         assert_close(of_planes.float().flatten(), of_channels.float().flatten())
 
 
+@slow
 @pytest.mark.parametrize("name", POOLS)
 def test_neither_threads_nor_the_order_of_memory_change_the_bits(name, threads):
     x, results = drawn(3, 35, 23, 53), []
@@ -48,6 +52,7 @@ def test_neither_threads_nor_the_order_of_memory_change_the_bits(name, threads):
     assert_same_bits(results[2], results[0])
 
 
+@slow
 def test_the_mean_of_an_image_of_several_runs():
     x = drawn(2, 19, 23, 53)
     assert_close(POOLS["global"](tagged(x)), x.double().mean((2, 3), keepdim=True).float())

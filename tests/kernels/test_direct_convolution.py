@@ -80,6 +80,7 @@ def test_any_geometry(sizes, room, taps, stride, padding, dilation, dtype, is_ta
     check(*sizes, image, taps, stride, padding, dilation, dtype, is_tagged)
 
 
+@slow
 @pytest.mark.parametrize(("groups", "channels", "filters"), [(35, 1, 1), (9, 4, 4), (1, 3, 20)])
 def test_neither_threads_nor_the_order_of_memory_change_the_bits(groups, channels, filters, threads):
     shapes = (6, groups * channels, 41, 29), (groups * filters, channels, 2, 3), (groups * filters,)

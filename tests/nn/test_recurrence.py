@@ -35,7 +35,8 @@ def test_threads_do_not_change_the_bits(make, dtype, threads):
     assert_same_bits(results[2], results[0])
 
 
-@pytest.mark.parametrize("kind", ["RNN", pytest.param("GRU", marks=slow), pytest.param("LSTM", marks=slow)])
+@slow
+@pytest.mark.parametrize("kind", ["RNN", "GRU", "LSTM"])
 def test_packed_sequences_are_as_each_alone(kind):
     model = getattr(nn, kind)(9, 70, bidirectional=True)
     sequences = [flow.randn(length, 9) for length in (75, 70, 33, 32, 32, 9, 8, 7, 3, 1)]

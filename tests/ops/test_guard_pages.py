@@ -22,7 +22,8 @@ def run_guarded(side, code, *arguments):
 @pytest.mark.slow
 @sides
 def test_kernels_stay_within_their_memory(side):
-    files = "tests/ops/test_table.py", "tests/ops/test_geometries.py"
+    files = ["tests/ops/test_table.py", "tests/ops/test_geometries.py"]
+    files += [f"tests/kernels/test_{name}.py" for name in ("cpu_pooling", "direct_convolution", "small_products")]
     code = "import pytest; sys.exit(pytest.main(sys.argv[1:]))"
     status, output = run_guarded(side, code, "-x", "-q", "-p", "no:cacheprovider", *files)
     assert status == 0, output

@@ -22,7 +22,7 @@ class Variant(NamedTuple):
     has_whole: bool
     last_vectors: int
     is_masked: bool
-    prefetches: bool  # the next block of a packed b
+    prefetches: bool  # a tile's outputs, and the next block of a packed b
     adds_residual: bool
     relu: bool
 
@@ -69,6 +69,11 @@ def _multiply_tile(job: Job, variant: Variant, panel: _Panel, top: Value, start:
     sums = [[code.variable(code.value(0, dtype).splat(lanes)) for _ in vectors] for _ in range(height)]
     a = job.a + panel.batch * job.a_batch_step + top * job.a_row_step
     starts = [a + least(rows - 1, r) * job.a_row_step for r in range(height)]  # past the end, the last row repeats
+    corner = ((panel.batch * job.rows + top) * job.columns + panel.left) * ITEMSIZE[result]
+    if variant.prefetches:
+        for r in range(height):
+            for at, _ in vectors:
+                code.prefetch(job.out + corner + (job.columns * r + at) * ITEMSIZE[result], write=True)
     ahead = panel.address + job.depth_block * panel.pitch + (top // height & 1) * (2 * tile.CACHE_LINE)
     with code.loop(start, least(start + job.depth_block, job.depth)) as k:
         line = [code.load(panel.address + k * panel.pitch + at * item, factors, lanes, mask) for at, mask in vectors]
@@ -78,7 +83,6 @@ def _multiply_tile(job: Job, variant: Variant, panel: _Panel, top: Value, start:
             factor = code.load(row + k * job.a_depth_step, factors).splat(lanes)
             for vector, total in zip(line, totals, strict=True):
                 total.value = pair_product.add_product(factor, vector, total.value)
-    corner = ((panel.batch * job.rows + top) * job.columns + panel.left) * ITEMSIZE[result]
     for r, totals in enumerate(sums):
         row, bias = corner + job.columns * (r * ITEMSIZE[result]), job.bias + panel.left * item
         with code.when(rows > r):

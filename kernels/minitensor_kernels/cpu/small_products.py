@@ -48,9 +48,9 @@ def add_product(
     batches, rows, columns = out.shape
     (lanes, widest), width, item = tile.tile_shape(factors), tile.panel_width(factors), ITEMSIZE[factors]
     height = _height(rows, min(ceil_div(columns, lanes), widest))
-    prefetches = panel_step > 0 and depth * columns * item > _FAR_BYTES
     # Rows go through a large right operand together, and through a small one a tile at a time, to write in order.
     row_block = height * (1 if depth * columns * item <= _SMALL_BYTES else _TILES_PER_BLOCK)
+    prefetches = panel_step > 0 and (depth * columns * item > _FAR_BYTES or rows > _TILES_PER_BLOCK * height)
     counts = [batches, ceil_div(columns, width), ceil_div(rows, row_block)]
     shared_loop = BATCHES if batches >= 4 * plan.threads else counts.index(max(counts))
     extras = (x.address if x else 0 for x in (bias and plan.dense(bias), epilogue.residual))
