@@ -168,22 +168,28 @@ def _read_archive(archive: zipfile.ZipFile, members: dict[str, zipfile.ZipInfo],
             held = "lacks it" if found is None else f"has {found.file_size}"
             raise Unreadable(f"it is damaged: storage {key!r:.40} should take {nbytes} bytes, but the archive {held}")
     for key in storages.nbytes:
-        with archive.open(found := members[f"data/{key}"]) as contents:
-            if (position := _position(archive, found)) is None:
+        if (position := _position(archive, found := members[f"data/{key}"])) is None:
+            with archive.open(found) as contents:
                 storages.fill(key, contents)
-            elif storages.can_adopt(key):
-                storages.adopt(key, position, found.CRC)
-            else:  # `zipfile` would copy the bytes twice, and be slow to check them
-                (stream := cast(BinaryIO, archive.fp)).seek(position)
-                storages.fill(key, stream, found.CRC)
+        elif storages.can_adopt(key):
+            storages.adopt(key, position, found.CRC)
+        else:  # `zipfile` would copy the bytes twice, and be slow to check them
+            (stream := cast(BinaryIO, archive.fp)).seek(position)
+            storages.fill(key, stream, found.CRC)
     return unpickling.build(pickle)
 
 
 def _position(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> int | None:
-    """Where an open member's bytes begin, if they lie in the archive as they are."""
+    """Where a member's bytes begin, if they lie in the archive as they are, after a header with its name."""
     assert archive.fp
     archive.fp.seek(member.header_offset)
-    position: int = member.header_offset + _LOCAL_HEADER.size
-    position += sum(_LOCAL_HEADER.unpack(archive.fp.read(_LOCAL_HEADER.size)))
+    name = member.orig_filename.encode()
+    opening = archive.fp.read(_LOCAL_HEADER.size + len(name))
+    if not opening.startswith(b"PK\x03\x04") or opening[_LOCAL_HEADER.size :] != name:
+        return None
+    name_bytes, extra_bytes = _LOCAL_HEADER.unpack_from(opening)
+    position: int = member.header_offset + _LOCAL_HEADER.size + name_bytes + extra_bytes
     is_stored = member.compress_type == zipfile.ZIP_STORED and member.compress_size == member.file_size
-    return position if is_stored and position + member.file_size <= archive.start_dir else None
+    return (
+        position if is_stored and name_bytes == len(name) and position + member.file_size <= archive.start_dir else None
+    )

@@ -18,6 +18,9 @@ from minitensor.serialization.errors import Unreadable, interpreting
 from minitensor.serialization.header import bytes_left
 from minitensor.serialization.limits import of_type
 
+_INSTRUCTIONS: dict[bytes, tuple[str, Any]] = {
+    x.code.encode("latin1"): (x.name, x.arg and x.arg.reader) for x in pickletools.opcodes
+}
 _LITERALS = {"INT", "BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE"}
 _LITERALS |= {"SHORT_BINUNICODE", "BINUNICODE8", "BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8", "NONE"}
 _TUPLE_LENGTHS = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
@@ -115,10 +118,9 @@ class _Parser:
         self._containers = 0
 
     def step(self, instruction: str, argument: Any) -> None:
-        if instruction in _LITERALS:
-            return self.stack.append(argument)
+        """Any instruction but a literal, which stands for its argument."""
         match instruction:
-            case "PROTO" | "FRAME" | "STOP":
+            case "PROTO" | "FRAME":
                 pass
             case "MARK":
                 if len(self._below_marks) > _MOST_MARKS:
@@ -143,7 +145,6 @@ class _Parser:
                 self._containers += instruction in _CONTAINERS
                 if self._containers > limits.MAX_VALUES:
                     raise ValueError(f"it has more than {limits.MAX_VALUES} values")
-        return None
 
     def _value(self, instruction: str, argument: Any) -> Any:
         if instruction in _TUPLE_LENGTHS:
@@ -186,7 +187,10 @@ class _Parser:
         return self._names[full]
 
     def _take(self, count: int) -> list[Any]:
-        return [self.stack.pop() for _ in range(count)][::-1]
+        if (start := len(self.stack) - count) < 0:
+            raise ValueError("an instruction lacks its operands")
+        taken, self.stack[start:] = self.stack[start:], []
+        return taken
 
     def _since_mark(self) -> list[Any]:
         items, self.stack = self.stack, self._below_marks.pop()
@@ -213,10 +217,16 @@ def parse(
     """
     parser, source = _Parser(names, outside), _Bounded(stream, bytes_left(stream) if size is None else size)
     with interpreting("its pickle"):
-        for count, (instruction, argument, _) in enumerate(pickletools.genops(source)):  # type: ignore[arg-type]
-            if count >= limits.MAX_INSTRUCTIONS:
-                raise Unreadable(f"its pickle has more than {limits.MAX_INSTRUCTIONS} instructions")
-            parser.step(instruction.name, argument)
+        for _ in range(limits.MAX_INSTRUCTIONS):
+            instruction, read_argument = _INSTRUCTIONS[source.read(1)]
+            if instruction == "STOP":
+                break
+            if instruction in _LITERALS:
+                parser.stack.append(read_argument and read_argument(source))
+            else:
+                parser.step(instruction, read_argument and read_argument(source))
+        else:
+            raise Unreadable(f"its pickle has more than {limits.MAX_INSTRUCTIONS} instructions")
         (tree,) = parser.stack
     return Pickle(tree, source.used)
 
