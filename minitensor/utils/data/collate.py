@@ -18,6 +18,7 @@ from minitensor.core.tensor import Tensor, wrap
 from minitensor.core.views import edge_of
 from minitensor.ops.tensor.creation import as_tensor, tensor
 from minitensor.ops.tensor.joining import stack
+from minitensor.ops.tensor.lookup import index_select
 from minitensor.vm import rows
 from minitensor.vm.runtime import executor_for
 
@@ -70,7 +71,7 @@ def _rebuilt(like: Any, path: Path, part: Callable[[Any], Any]) -> Any:
     if len(path) >= MAX_DEPTH:
         raise ValueError(f"a sample is nested more than {MAX_DEPTH} deep, or contains itself")
     if not isinstance(like, _SEQUENCES) and isinstance(like, Mapping):
-        result: Any = copy.copy(like) if isinstance(like, dict | UserDict) else {}
+        result: Any = copy.copy(like) if type(like) is not dict and isinstance(like, dict | UserDict) else {}
         for key in like:
             result[key] = part(key)
         return result
@@ -138,39 +139,58 @@ def _empty_batch(count: int, shape: tuple[int, ...], dtype: dtypes.dtype) -> Ten
     return batch
 
 
+def _joined(samples: list[Any]) -> Tensor | None:
+    """The batch, if all are tensors of one contiguous spec whose bytes may simply be copied."""
+    if not isinstance(samples[0], Tensor) or not (spec := samples[0]._spec).is_contiguous or spec.device is not CPU:
+        return None
+    storages = [
+        x._storage.vm
+        for x in samples
+        if isinstance(x, Tensor) and x._spec is spec and (x._edge if x._view is None else edge_of(x)) is None
+    ]
+    if len(storages) < len(samples) or not _is_unrecorded() or (addresses := rows.addresses_of(storages)) is None:
+        return None
+    batch = _empty_batch(len(samples), spec.shape, spec.dtype)
+    offsets = [x._offset for x in samples]
+    return batch if rows.join_rows(batch._storage.vm, spec.extent, addresses, offsets) else _filled(batch, samples)
+
+
+def _filled(batch: Tensor, samples: list[Tensor]) -> Tensor:
+    for row, sample in enumerate(samples):
+        batch[row].copy_(sample)
+    return batch
+
+
 def _stacked(samples: list[Tensor]) -> Tensor:
     """Plain samples are copied row by row: `stack` would prepare a new call for each pattern of their alignments."""
-    first, specs = samples[0]._spec, {x._spec for x in samples}
-    storages = [x._storage.vm for x in samples if (x._edge if x._view is None else edge_of(x)) is None]
-    are_plain = len(storages) == len(samples) and all(x.dtype is first.dtype and x.device is CPU for x in specs)
-    if not (are_plain and _is_unrecorded()):
+    first = samples[0]._spec
+    if not _is_unrecorded() or any(x.dtype is not first.dtype or x.device is not CPU or edge_of(x) for x in samples):
         return stack(samples)
-    batch, offsets = _empty_batch(len(samples), first.shape, first.dtype), [x._offset for x in samples]
-    if not (all(x.is_contiguous for x in specs) and rows.join_rows(batch._storage.vm, first.extent, storages, offsets)):
-        for row, sample in enumerate(samples):
-            batch[row].copy_(sample)
-    return batch
+    return _filled(_empty_batch(len(samples), first.shape, first.dtype), samples)
 
 
 def rows_of(whole: Tensor, indices: list[int]) -> Tensor:
     """The batch of the samples `whole[index]`, with no tensor made for each where nothing can tell."""
-    spec, vm = whole._spec, whole._storage.vm
-    is_plain = spec.device is CPU and spec.ndim and _is_unrecorded() and not edge_of(whole)
-    if is_plain and min(indices) >= 0 and max(indices) < spec.shape[0]:
+    spec = whole._spec
+    if spec.ndim and min(indices) >= 0 and max(indices) < spec.shape[0]:
         row, step = spec.viewed(spec.shape[1:], spec.strides[1:]), spec.strides[0] * spec.dtype.itemsize
-        batch = _empty_batch(len(indices), row.shape, row.dtype)
-        if not (row.is_contiguous and rows.pick_rows(batch._storage.vm, row.extent, vm, whole._offset, step, indices)):
-            for place, index in enumerate(indices):
-                batch[place].copy_(whole[index])
-        return batch
-    return _stacked([whole[index] for index in indices])
+        is_plain = spec.device is CPU and row.is_contiguous and _is_unrecorded() and not edge_of(whole)
+        if is_plain and (source := rows.addresses_of([whole._storage.vm])):
+            batch = _empty_batch(len(indices), row.shape, row.dtype)
+            if rows.pick_rows(batch._storage.vm, row.extent, source[0] + whole._offset, step, indices):
+                return batch
+            del batch  # before its replacement is made
+        if spec.dtype.has_kernels:
+            return index_select(whole, 0, copy_in(np.array(indices, np.int64), dtypes.int64, spec.device)).contiguous()
+    return _collate([whole[index] for index in indices], ())
 
 
 def _stacked_arrays(arrays: list[Any]) -> Tensor:
     first = arrays[0]
     is_plain = set(map(type, arrays)) == {np.ndarray} and first.ndim and len(set(map(_dtype_of, arrays))) == 1
     if not (is_plain and _is_unrecorded()) or executor_for(CPU).can_spill:
-        return _stacked([x if isinstance(x, Tensor) else as_tensor(x, device=CPU) for x in arrays])
+        samples = [x if isinstance(x, Tensor) else as_tensor(x, device=CPU) for x in arrays]
+        return batch if (batch := _joined(samples)) is not None else _stacked(samples)
     batch = _empty_batch(len(arrays), first.shape, dtype_of("default_collate", first.dtype))
     np.concatenate(arrays, out=array_over(batch, True).reshape(len(arrays) * len(first), *first.shape[1:]))
     return batch
@@ -183,6 +203,8 @@ def _numbers(values: list[Any], types: set[type]) -> Tensor:
 
 
 def _collate(values: list[Any], path: Path) -> Any:
+    if (batch := _joined(values)) is not None:
+        return batch
     kind = _check_alike(values, types := set(map(type, values)), path)
     if kind == "string":
         return values

@@ -5,6 +5,7 @@ import pytest
 
 import minitensor as flow
 from minitensor.utils.data import DataLoader, Subset, TensorDataset, default_collate
+from tests.support import budgeted
 
 WHOLES = {
     "odd rows": lambda: flow.randn(9, 3),
@@ -70,3 +71,13 @@ def test_whoever_could_tell_still_sees_each_sample():
 def test_arrays(arrays):
     batch, expected = default_collate(arrays).numpy(), np.stack(arrays)
     assert (batch.dtype.name, batch.shape, batch.tolist()) == (expected.dtype.name, expected.shape, expected.tolist())
+
+
+@pytest.mark.usefixtures("no_budget")
+def test_batches_are_made_under_a_budget():
+    whole = flow.arange(12.0).view(4, 3)
+    with budgeted(1 << 20, ["cpu"]):
+        (picked,) = next(iter(DataLoader(TensorDataset(whole), batch_sampler=[[2, 0]])))
+        assert picked.tolist() == default_collate([whole[2], whole[0]]).tolist() == [[6, 7, 8], [0, 1, 2]]
+        assert default_collate([picked[1], whole[1]]).tolist() == [[0, 1, 2], [3, 4, 5]]
+        assert next(iter(DataLoader(TensorDataset(picked), batch_sampler=[[1]])))[0].tolist() == [[0, 1, 2]]
