@@ -79,8 +79,8 @@ class Ending(NamedTuple):
 
     @classmethod
     def of(cls, out: Buffer, bias: Buffer | None = None, epilogue: Epilogue = PLAIN) -> "Ending":
-        addresses = (x.address if x else 0 for x in (bias, epilogue.residual))
-        return cls(out.address, *addresses, int(epilogue.relu))
+        bias_address, residual_address = (x.address if x else 0 for x in (bias, epilogue.residual))
+        return cls(out.address, bias_address, residual_address, int(epilogue.relu))
 
     def store(self, sums: Value, place: Value, column: Value, dtype: str, mask: Value | None = None) -> None:
         """In a kernel. `place` counts the result's elements up to the first of these."""

@@ -96,10 +96,10 @@ class Decoder:
 class Cells(NamedTuple):
     """Work on each cell of a grid, around which a device supplies only the loops or threads.
 
-    `cell` names a function of a module, which takes a `Cell`, the words, and the variant.
+    `routine` names one of `quantizing.ROUTINES`, which takes a `Cell`, the words, and the variant.
     """
 
-    cell: tuple[str, str]
+    routine: str
     variant: tuple[Any, ...]
     words: Sequence[int | Late]
     height: int
@@ -150,7 +150,7 @@ def add_lookup(plan: Plan, out: Buffer, weight: Quantized, index: Buffer) -> Non
     if out.numel:
         words = weight.data.address, weight.tile_bytes, out.address, index.address, weight.outputs, weight.depth
         variant = out.dtype, weight.bits
-        plan.run_cells(Cells(("quantized", "unpack_row"), variant, words, index.numel, weight.blocks, False, BLOCK))
+        plan.run_cells(Cells("unpack_row", variant, words, index.numel, weight.blocks, False, BLOCK))
 
 
 def _panel(plan: Plan, weight: Quantized, dtype: str, outputs: range, depth: range) -> Buffer:
@@ -159,7 +159,7 @@ def _panel(plan: Plan, weight: Quantized, dtype: str, outputs: range, depth: ran
     corner = outputs.start // TILE * weight.tile_bytes + depth.start // BLOCK * block_bytes(weight.bits)
     words = weight.data.address + corner, weight.tile_bytes, panel.address, panel.byte_strides[0], len(depth)
     grid = ceil_div(len(depth), BLOCK), panel.shape[1]
-    plan.run_cells(Cells(("quantized", "unpack_tiles"), (dtype, weight.bits), words, *grid, True, BLOCK))
+    plan.run_cells(Cells("unpack_tiles", (dtype, weight.bits), words, *grid, True, BLOCK))
     return panel.slice(1, 0, len(outputs))
 
 
@@ -175,7 +175,6 @@ def add_product_by_panels(
         with plan.scope():
             panel = _panel(plan, weight, a.dtype, *((whole, part) if transposed else (part, whole)))
             product, view = plan.temporary(out.dtype, [rows, len(part)]), out.slice(1, left, len(part))
-            plan.matmul(
-                product, a, panel.permute(1, 0) if transposed else panel, bias and bias.slice(0, left, len(part))
-            )
+            b = panel.permute(1, 0) if transposed else panel
+            plan.matmul(product, a, b, bias and bias.slice(0, left, len(part)))
             plan.map({view: epilogue.for_view(view, of=out).applied_to(product, out.dtype)})

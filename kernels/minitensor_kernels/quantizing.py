@@ -4,14 +4,26 @@ For each group it tries the scales and zeros near those that just span its value
 squared error. No multiply is fused with an add, so every device chooses alike.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import add, or_
 
 from minitensor_kernels.emit import Value, greatest, least, select
-from minitensor_kernels.expression import Buffer
+from minitensor_kernels.expression import Buffer, Late
 from minitensor_kernels.plan import Plan
-from minitensor_kernels.quantized import BLOCK, FIELD_BITS, GROUP, LINE, TILE, Cell, Cells, Quantized, header_of
+from minitensor_kernels.quantized import (
+    BLOCK,
+    FIELD_BITS,
+    GROUP,
+    LINE,
+    TILE,
+    Cell,
+    Cells,
+    Quantized,
+    header_of,
+    unpack_row,
+    unpack_tiles,
+)
 
 LIMIT = 2.0**120  # of a weight's magnitude, beyond which unpacking could overflow
 _MOST = (1 << FIELD_BITS) - 1
@@ -24,11 +36,17 @@ _ROUNDER = 1.5 * 2**23
 def add_quantizing(plan: Plan, out: Quantized, weight: Buffer, importance: Buffer) -> None:
     """`importance`, in float32, weighs the squared errors at each place along the depth."""
     if weight.numel:
-        words = [out.data.address, out.tile_bytes, weight.address, *weight.byte_strides, *weight.shape]
+        words: list[int | Late] = [
+            out.data.address,
+            out.tile_bytes,
+            weight.address,
+            *weight.byte_strides,
+            *weight.shape,
+        ]
         words += importance.address, importance.byte_strides[0]
         scales, reach = _SEARCH[out.bits]
         grid, work = (out.blocks, out.data.shape[0] * TILE), BLOCK * scales * (2 * reach + 1)
-        plan.run_cells(Cells(("quantizing", "pack_block"), (weight.dtype, out.bits), words, *grid, True, work))
+        plan.run_cells(Cells("pack_block", (weight.dtype, out.bits), words, *grid, True, work))
 
 
 def _nearest(x: Value, lowest: float, highest: float) -> Value:
@@ -97,3 +115,6 @@ def pack_block(cell: Cell, words: Sequence[Value], dtype: str, bits: int) -> Non
             word = reduce(or_, (codes[line * per_word + at] << at * bits for at in range(per_word)))
             code.store(header + (group * bits + (line + 1)) * LINE, word)
     code.store(header, fields.value)
+
+
+ROUTINES: dict[str, Callable[..., None]] = {x.__name__: x for x in (pack_block, unpack_row, unpack_tiles)}

@@ -27,9 +27,9 @@ _PART_BYTES = 1 << 20  # a stream takes a while to reach its speed, so a thread'
 _UNIT = 16  # columns, at whose multiples the threads' shares meet
 _STRIP_BYTES = 16 << 10
 CHAINS = 4  # of sums that wait for none of the others, to keep the multipliers busy
-_LONG_RUN_BYTES, _MOST_RUNS = 1024, 4
+_LONG_RUN_BYTES, _MOST_RUNS = 1024, 4  # see `_runs`
 _DEEPEST = 4096  # of a split, whose sums are then short enough to keep float32's digits
-_SHALLOWEST, _WANTED_STRIPS, _WIDE_BYTES = 256, 16, 4096
+_SHALLOWEST, _WANTED_STRIPS, _WIDE_BYTES = 256, 16, 4096  # see `_split_depth`
 
 
 class _Job(NamedTuple):
@@ -84,19 +84,17 @@ def add_product(plan: StagedPlan, product: FewRows, epilogue: Epilogue) -> None:
         a = plan.widened(distinct(a)).expand(a.shape)
     sums = out if splits == 1 else plan.temporary(widened(out.dtype), [splits, *out.shape])
     job = _Job(
-        a.address, *a.byte_strides[:2], b.address, b.byte_strides[0], b.byte_strides[1 + along_depth],
+        a.address, a.byte_strides[0], a.byte_strides[1], b.address, b.byte_strides[0], b.byte_strides[1 + along_depth],
         batches, splits * batches, rows, columns, depth, split_depth,
     )  # fmt: skip
     ending = Ending.of(out, bias, epilogue) if splits == 1 else Ending.of(sums)
     height = min(height_for(rows), target.host().vector_registers // 4)
-    kernel = Kernel(
-        "cpu.few_rows", "build", (a.dtype, b.dtype, sums.dtype, height, along_depth, _runs(product, height))
-    )
+    variant = a.dtype, b.dtype, sums.dtype, height, along_depth, _runs(product, height)
     size = b.numel * b.itemsize
     parts = parts_for_streaming(plan, size, job.matrices * ceil_div(columns, _UNIT))
     if not along_depth:  # each further part would cut b's rows shorter
         parts = min(parts, round_up(job.matrices, plan.threads))
-    plan.add_stage(kernel, [*job, *ending], size // 2, parts)
+    plan.add_stage(Kernel("cpu.few_rows", "build", variant), [*job, *ending], size // 2, parts)
     if splits > 1:
         (total,) = plan.reduce("add", [sums.to(plan.accumulator(sums.dtype))], [0])
         value = total.to(sums.dtype) + bias if bias else total
@@ -158,8 +156,9 @@ class _Strip(NamedTuple):
 
             def add_terms(k: Value, mask: Value | None, chain: int = 0) -> None:
                 weights = [read(start, self.b_dtype, k, mask) for start in starts]
-                for start in starts * (chain * step * item % LINE == 0):
-                    code.prefetch(start + k * item + ahead)
+                if chain * step * item % LINE == 0:
+                    for start in starts:
+                        code.prefetch(start + k * item + ahead)
                 for row, totals in zip(self.a, sums, strict=True):
                     x = read(row, self.a_dtype, k, mask)
                     for weight, total in zip(weights, totals, strict=True):

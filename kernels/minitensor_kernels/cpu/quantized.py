@@ -5,7 +5,6 @@ inputs in one instruction, and a group's sum is exact. Only that is converted an
 the multiplies, but one row waits for memory in any case, and they would cost as much accuracy as 8-bit codes do.
 """
 
-import importlib
 from collections.abc import Sequence
 from functools import reduce
 from operator import add
@@ -36,6 +35,7 @@ from minitensor_kernels.quantized import (
     header_of,
     scale_and_zero,
 )
+from minitensor_kernels.quantizing import ROUTINES
 
 _HEIGHT = 4  # rows whose sums stay in registers
 _UNIT, _SUM, _GROUP_BYTES = 2 * GROUP, 2 * GROUP + 4, 2 * GROUP + 8  # rounded inputs are followed by two floats
@@ -55,17 +55,17 @@ def _width(height: int) -> int:
 
 def add_cells(plan: StagedPlan, job: Cells) -> None:
     lanes = _lanes() if job.in_vectors else 1
-    kernel = Kernel("cpu.quantized", "build_cells", (job.cell, len(job.words), lanes, job.variant))
+    kernel = Kernel("cpu.quantized", "build_cells", (job.routine, len(job.words), lanes, job.variant))
     cells = job.height * job.width
     plan.add_stage(kernel, [job.height, job.width // lanes, *job.words], cells * job.work, cells // lanes)
 
 
-def build_cells(cell: tuple[str, str], word_count: int, lanes: int, variant: tuple[Any, ...]) -> ir.Module:
-    module, fill = ir.Module(), getattr(importlib.import_module(f"minitensor_kernels.{cell[0]}"), cell[1])
+def build_cells(routine: str, word_count: int, lanes: int, variant: tuple[Any, ...]) -> ir.Module:
+    module = ir.Module()
     with vectors.kernel(module) as (code, (args, part, parts)):
         height, width, *words = code.words(args, 2 + word_count)
         with code.loop(height * width * part // parts, height * width * (part + 1) // parts) as index:
-            fill(Cell(index // width, index % width * lanes, lanes, "fmuladd"), words, *variant)
+            ROUTINES[routine](Cell(index // width, index % width * lanes, lanes, "fmuladd"), words, *variant)
     return module
 
 

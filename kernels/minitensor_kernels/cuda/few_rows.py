@@ -51,7 +51,7 @@ def add_product(plan: GridPlan, product: FewRows, epilogue: Epilogue) -> None:
     (out, a, b, bias), along_depth = product, product.along_depth
     width, lanes = _WIDTHS[along_depth], ACCESS_BYTES // b.itemsize
     in_vectors = lies_in_vectors(b, 1) and lies_in_vectors(a, 2) if along_depth else lies_in_vectors(b, 2)
-    named = {
+    named: dict[str, Any] = {
         "a": (a.address, *a.byte_strides[:2]),
         "b": (b.address, b.byte_strides[0], b.byte_strides[1 + along_depth]),
     }

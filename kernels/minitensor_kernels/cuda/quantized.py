@@ -1,6 +1,5 @@
 """Quantised weights on a GPU. A product of few rows unpacks them in registers, with a block for each tile."""
 
-import importlib
 from typing import Any
 
 from minitensor_kernels.cache import Kernel
@@ -14,27 +13,25 @@ from minitensor_kernels.expression import Buffer
 from minitensor_kernels.few_rows import Ending
 from minitensor_kernels.layout import ceil_div
 from minitensor_kernels.quantized import BLOCK, GROUP, LINE, TILE, WORD, Cell, Cells, Decoder, Quantized, header_of
+from minitensor_kernels.quantizing import ROUTINES
 
 _OUTPUTS = ACCESS_BYTES // WORD  # of a thread
 _TEAM = TILE // _OUTPUTS  # threads that read a line together
 
 
 def add_cells(plan: GridPlan, job: Cells) -> None:
-    kernel = Kernel("cuda.quantized", "build_cells", (job.cell, job.variant))
+    kernel = Kernel("cuda.quantized", "build_cells", (job.routine, job.variant))
     for first in range(0, job.height, rows := (INDEX_LIMIT - THREADS) // job.width):
         count = min(rows, job.height - first) * job.width
         named = {"first": first, "count": count, "width": Divisor(job.width), "words": job.words}
         plan.add_grid(kernel, ceil_div(count, THREADS), named)
 
 
-def build_cells(thread: Thread, args: Any, cell: tuple[str, str], variant: tuple[Any, ...]) -> None:
-    fill, index = (
-        getattr(importlib.import_module(f"minitensor_kernels.{cell[0]}"), cell[1]),
-        thread.block * THREADS + thread.index,
-    )
+def build_cells(thread: Thread, args: Any, routine: str, variant: tuple[Any, ...]) -> None:
+    index = thread.block * THREADS + thread.index
     with thread.when(index < args.count.to("int32")):
         row, column = (x.to("int64") for x in args.width.split(index))
-        fill(Cell(row + args.first, column, 1, "fma"), args.words, *variant)
+        ROUTINES[routine](Cell(row + args.first, column, 1, "fma"), args.words, *variant)
 
 
 def add_product(

@@ -165,5 +165,5 @@ def dequantize_(model: Model, dtype: dtypes.dtype | None = None) -> Model:
                 layer.weight = weight
                 if isinstance(layer, QuantizedEmbedding):
                     del layer._like
-                    layer.__class__ = Embedding
+                    layer.__class__ = Embedding  # type: ignore[assignment]
     return model
