@@ -38,9 +38,11 @@ def add_rank(plan: StagedPlan, job: Ranking) -> None:
     room = room if 4 * room <= length else length
     if room == length and length >= 2 * _CHUNK and rows < 2 * plan.threads > 2:
         for row in range(rows):
-            indices, values, x = (each and each.slice(0, row, 1) for each in job[:3])
+            indices, x = job.indices.slice(0, row, 1), job.x.slice(0, row, 1)
             with plan.scope():
-                _add_long_row(plan, job._replace(indices=indices, values=values, x=x))
+                _add_long_row(
+                    plan, job._replace(indices=indices, values=job.values and job.values.slice(0, row, 1), x=x)
+                )
         return
     work = rows * (length + _WORK * room)
     parts = plan.parts_for(work, min(rows, plan.threads if room > _CHUNK else rows))

@@ -111,12 +111,12 @@ def build_network(thread: Thread, a: Any, dtype: str) -> None:
         thread.barrier()
 
     with thread.loop(thread.index, slots, THREADS) as slot:
-        (row, rank), index = row_and_place(slot), read(slot)[1]
+        (row, rank), origin = row_and_place(slot), read(slot)[1]
         with thread.when((row < a.rows) & (rank < a.last)), thread.either(a.winners != 0) as (goes_on, ends):
             with goes_on:
-                thread.store(a.winners + ((row * a.pieces.size.to("int64") + piece) * a.last + rank) * 4, index)
+                thread.store(a.winners + ((row * a.pieces.size.to("int64") + piece) * a.last + rank) * 4, origin)
             with ends:
-                _write_result(thread, a, dtype, row, rank, index)
+                _write_result(thread, a, dtype, row, rank, origin)
 
 
 def _add_passes(plan: GridPlan, x: Buffer, named: dict[str, Any]) -> None:

@@ -230,15 +230,8 @@ def _logs_of_sums(plan: Plan, out: Buffer, x: Buffer, dim: int) -> None:
         kept, faded = expression.where(rises, later[1], earlier[1]), expression.where(rises, earlier[1], later[1])
         return call("maximum", earlier[0], later[0]), kept + (faded + 1) * _fading(earlier[0], later[0])
 
-    kind = plan.accumulator(x.dtype)
-    _scan(
-        plan,
-        out,
-        [x.to(kind), expression.number(0).to(kind)],
-        combine,
-        lambda top, rest: top + call("log1p", rest),
-        dim,
-    )
+    terms = [value.to(plan.accumulator(x.dtype)) for value in (x, expression.number(0))]
+    _scan(plan, out, terms, combine, lambda top, rest: top + call("log1p", rest), dim)
 
 
 LOGCUMSUMEXP = Op(

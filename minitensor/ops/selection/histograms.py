@@ -16,7 +16,7 @@ from minitensor_kernels.dtypes import is_float
 from minitensor_kernels.expression import Buffer, Expr, call, number, position, where
 from minitensor_kernels.plan import Plan
 
-_SHARES, _MANY = 8, 1 << 16
+_SHARES, _MANY = 8, 1 << 16  # more places than the second are counted in so many shares
 _NOT_NEGATIVE = "bincount: neither a value nor minlength may be negative, got {}"
 
 
@@ -25,7 +25,7 @@ def _tally(plan: Plan, totals: Buffer, places: Buffer, weights: Buffer | None) -
     terms = plan.compute(number(1).to(totals.dtype), [1]).expand(places.shape) if weights is None else weights
     terms = terms if terms.dtype == totals.dtype else plan.compute(terms.to(totals.dtype), terms.shape)
     share = places.numel // _SHARES if weights is None and places.numel > max(_MANY, _SHARES**2 * totals.numel) else 0
-    if share:  # whose counts can be taken at the same time
+    if share:  # for the threads
         counts, step = plan.compute(number(0), [_SHARES, totals.numel]), places.strides[0]
         shared = places.restride([_SHARES, share], [share * step, step])
         plan.scatter(counts, terms.slice(0, 0, 1).expand(shared.shape), shared, 1, "add")
@@ -93,21 +93,17 @@ def _histc(plan: Plan, out: Buffer, x: Buffer, low: Expr | None, high: Expr | No
 def _equal_edges(plan: Plan, out: Buffer, x: Buffer, low: Expr | None, high: Expr | None, count: int) -> None:
     share = position(out.shape).to(out.dtype) / count
     low, high = _ends(plan, x, low, high, out.dtype, 0.5)
-    plan.map(
-        {out: where(share < 0.5, low + share * (high - low), high - (high - low) * (1 - share))}
-    )  # exact at both ends
+    span = high - low  # measured from the nearer end, so that both ends are exact
+    plan.map({out: where(share < 0.5, low + share * span, high - span * (1 - share))})
 
 
 def _histogram(plan: Plan, out: Buffer, x: Buffer, edges: Buffer, weights: Buffer | None, density: bool) -> None:
     count, places = out.numel, plan.temporary("int64", [x.numel])
-    x, weights = (each and plan.dense(each).reshape(each.numel) for each in (plan.widened(x), weights))
+    x, weights = plan.dense(plan.widened(x)).reshape(x.numel), weights and plan.dense(weights).reshape(x.numel)
     plan.search(places, edges.slice(0, 1, count - 1), x, True)
     plan.map({places: where((x >= edges.slice(0, 0, 1)) & (x <= edges.slice(0, count, 1)), places, count)})
-    totals: Expr = (
-        _tally(plan, plan.temporary("float64" if weights else "int64", [count + 1]), places, weights)
-        .slice(0, 0, count)
-        .to("float64")
-    )
+    tallies = plan.temporary("float64" if weights else "int64", [count + 1])  # the last takes all that lies outside
+    totals = _tally(plan, tallies, places, weights).slice(0, 0, count).to("float64")
     if density:
         widths = edges.slice(0, 1, count) - edges.slice(0, 0, count)
         totals = totals / plan.reduce("add", [totals], [0])[0] / widths.to("float64")
