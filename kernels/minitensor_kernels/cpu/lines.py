@@ -78,7 +78,7 @@ class Line:
         self._kind, self._dtype = access
         self._stored = "uint8" if self._dtype == "bool" else self._dtype
         self._code, self._start, self._item = start.code, start, ITEMSIZE[self._dtype]
-        steps = {kind: times * self._item for times, kind in _KINDS.items()}
+        steps = {kind: times * self._item for times, kind in (*_KINDS.items(), (1, "streamed"))}
         self._step = self._code.value(steps.get(self._kind, step))
         self._uniform = self._code.load(start, self._dtype) if self._kind == "uniform" else None
 
@@ -116,7 +116,7 @@ class Line:
 
     def write(self, span: Span, value: Value) -> None:
         value = value.splat(span.lanes).to(self._stored)
-        code, first = self._code, self._start + span.start * self._item
+        code, first = self._code, self._start + span.start * self._step
         if self._kind == "streamed" and span.mask is None and span.lanes * self._item >= 16:
             store = code.builder.store(value.ir, code.pointer(first, value.ir.type), align=16)
             store.set_metadata("nontemporal", code.builder.module.add_metadata([emit.ir_type("int32")(1)]))
