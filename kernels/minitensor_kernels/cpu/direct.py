@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from minitensor_kernels import layout
 from minitensor_kernels.cache import Kernel
@@ -133,7 +133,7 @@ class _Pass:
         runs = runs or min(parts, self.blocks)
         shares = min(max(shares, ceil_div(parts, runs)), bundles)
         tables = plan.temporary("uint8", [parts, self.shape[2] * self.shape[3] * variant.table_pitch])
-        job = Job(
+        words: tuple[Any, ...] = (
             x.address, *x.permute(*CHANNELS_LAST).byte_strides, *x.shape[2:],
             y.address, *y.permute(*CHANNELS_LAST).byte_strides[:3], *y.shape[2:],
             *self._window[0], *self._window[1],
@@ -141,7 +141,7 @@ class _Pass:
             self._spacing, self._across, self.blocks, runs, shares,
             weights.address, zeros.address, tables.address, *extras,
         )  # fmt: skip
-        plan.add_stage(Kernel("cpu.direct_kernels", builder, (variant, *flags)), job, work, parts)
+        plan.add_stage(Kernel("cpu.direct_kernels", builder, (variant, *flags)), Job(*words), work, parts)
 
 
 def _grouped(weight: Buffer, groups: int) -> Buffer:

@@ -252,7 +252,8 @@ def build_correlate(variant: Variant) -> ir.Module:
         bundle_step = job.vectors * slider.weights_step
         with slider.tasks() as (run, bundles):
             totals = job.weights + run * job.bundles * bundle_step
-            with code.loop(*(totals + bundle * bundle_step for bundle in bundles), slider.vector_bytes) as address:
+            start, stop = (totals + bundle * bundle_step for bundle in bundles)
+            with code.loop(start, stop, slider.vector_bytes) as address:
                 code.store(address, slider.zero)
             with slider.blocks(run, bundles, totals) as block:
                 dy = [_gradient(slider, block, pixel, lanes).splat(variant.lanes) for pixel in range(variant.pixels)]

@@ -44,16 +44,21 @@ def _outputs_per_vector(job: Pool, lanes: int) -> int:
     return lanes if job.kind.endswith("_grad") else (lanes - 1) // job.axes[9] + 1
 
 
+def _is_planar(job: Pool) -> bool:
+    """Whether the kernel for one channel takes it."""
+    dtype, windows = job.written.dtype, (*job.axes[2:6], *job.axes[8:])
+    is_small = max(windows) < _LARGEST_PLANAR and max(job.axes) < _LARGEST_PLANAR**2
+    can_load = dtype == "float32" or (is_half(dtype) and vectors.has("avx512bw"))  # under a mask
+    return job.written.shape[1] == 1 and job.kind != "max_grad" and is_small and can_load
+
+
 def add_pool(plan: StagedPlan, job: Pool) -> None:
     if not job.read.numel:  # the gradient of an output with no pixels
         plan.map({job.written: 0})
         return
     (images, channels, height, width), dtype = job.written.shape, job.written.dtype
     wide = widened(dtype) if is_float(dtype) and _most_terms(job) <= _FEW_TERMS else plan.accumulator(dtype)
-    lanes, is_small = target.host().vector_bytes // 4, max(*job.axes[2:6], *job.axes[8:]) < _LARGEST_PLANAR
-    masks_loads = not is_half(dtype) or vectors.has("avx512bw")
-    is_planar = channels == 1 and job.kind != "max_grad" and widened(dtype) == "float32" and is_small and masks_loads
-    is_planar &= max(job.axes) < 1 << 30
+    lanes, is_planar = target.host().vector_bytes // 4, _is_planar(job)
     tables = _add_ranges(plan, job, 0, True), _add_ranges(plan, job, 1, not is_planar)
     arguments = [job.written.address, job.read.address, images, channels, *job.axes, *[*job.options, 0][:2]]
     arguments += [word for table in tables for word in (table.address, table.byte_strides[0])]

@@ -56,7 +56,7 @@ def add_product(
     extras = (x.address if x else 0 for x in (bias and plan.dense(bias), epilogue.residual))
     packing = panel_step or width * item, 0 if b.column_step == item else Kernel("cpu.tile", "build_pack", (factors,))
     blocks = row_block, even_block(depth, depth_block, 1), shared_loop
-    job = Job(out.address, *extras, *a, *b, *packing, batches, rows, columns, depth, *blocks)
+    job = Job._make([out.address, *extras, *a, *b, *packing, batches, rows, columns, depth, *blocks])
     across = columns >= width, ceil_div(columns % width, lanes), columns % lanes > 0
     variant = Variant(factors, out.dtype, height, *across, prefetches, bool(epilogue.residual), epilogue.relu)
     work = out.numel + batches * max(rows, 8) * max(columns, lanes) * depth // _MULTIPLIES_PER_WORK

@@ -6,7 +6,6 @@ from minitensor_kernels.attention import Problem
 from minitensor_kernels.bags import Bags
 from minitensor_kernels.cuda import (
     bags,
-    depthwise,
     few_rows,
     grouped,
     indexing,
@@ -24,11 +23,11 @@ from minitensor_kernels.cuda import (
     teams,
 )
 from minitensor_kernels.cuda.attention.planning import FusedAttention
+from minitensor_kernels.cuda.depthwise import Depthwise, applies
 from minitensor_kernels.cuda.finishing import Phase, Product
 from minitensor_kernels.cuda.hopper_gemm import products as hopper_products
 from minitensor_kernels.cuda.launcher import GridPlan, Queue
 from minitensor_kernels.cuda.row_job import RowJob
-from minitensor_kernels.depthwise import Depthwise, applies
 from minitensor_kernels.dtypes import is_float, widened
 from minitensor_kernels.epilogue import PLAIN, Epilogue, Moments
 from minitensor_kernels.expression import Buffer, Expr, number
@@ -145,7 +144,7 @@ class CudaPlan(GridPlan, RowPlan):
         epilogue: Epilogue = PLAIN,
     ) -> Moments | None:
         if applies(x, y, groups):
-            Depthwise(self, depthwise.add_job).forward(y, x, weight, bias, window, epilogue)
+            Depthwise(self).forward(y, x, weight, bias, window, epilogue)
             return None
         if hopper_products.takes_convolution(self, x, y, weight, window, groups):
             return self._add_product(hopper_products.forward(self, y, x, weight, bias, window), epilogue)
@@ -158,7 +157,7 @@ class CudaPlan(GridPlan, RowPlan):
         self, dx: Buffer, dy: Buffer, weight: Buffer, window: Window, groups: int, epilogue: Epilogue = PLAIN
     ) -> None:
         if applies(dx, dy, groups):
-            Depthwise(self, depthwise.add_job).input_grad(dx, dy, weight, window, epilogue)
+            Depthwise(self).input_grad(dx, dy, weight, window, epilogue)
         elif hopper_products.takes_convolution(self, dx, dy, weight, window, groups):
             self._add_phases(dx, window, epilogue, *hopper_products.input_grad(self, dy, weight))
         elif dx.numel:
@@ -178,7 +177,7 @@ class CudaPlan(GridPlan, RowPlan):
 
     def convolve_weight_grad(self, dweight: Buffer, dy: Buffer, x: Buffer, window: Window, groups: int) -> None:
         if applies(x, dy, groups):
-            Depthwise(self, depthwise.add_job).weight_grad(dweight, dy, x, window)
+            Depthwise(self).weight_grad(dweight, dy, x, window)
         elif hopper_products.takes_convolution(self, x, dy, dweight, window, groups):
             hopper_products.add_weight_grad(self, dweight, dy, x, window)
         else:

@@ -7,6 +7,7 @@ Only an op's first output has a gradient, so that holds every state: [parts, ste
 time, with the given state before the first step. A projected h fills only the first of its columns.
 """
 
+import operator
 from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
@@ -98,14 +99,13 @@ def _recur(
     if not states.numel:
         return
     cell, (steps, batch, features), width = CELLS[kind], x.shape, hh.shape[1]
-    times, biases = _times(steps, reverse), hh_bias and _split(hh_bias, cell.gates)
+    times = _times(steps, reverse)
     entry, recurrent = (plan.multiplier(weight.permute(1, 0), steps) for weight in (ih, hh))
     projector = plan.multiplier(projection.permute(1, 0), steps) if projection else None
-    offsets = ih_bias and _split(ih_bias, cell.gates)
 
-    def biased(product: Buffer, addends: Sequence[Buffer] | None) -> Values:
+    def biased(product: Buffer, bias: Buffer | None) -> Values:
         gates = _split(product, cell.gates)
-        return [a + b for a, b in zip(gates, addends, strict=True)] if addends else [a.widen() for a in gates]
+        return [*map(operator.add, gates, _split(bias, cell.gates))] if bias else [gate.widen() for gate in gates]
 
     def run(states: Buffer, kept: Buffer, x: Buffer, live: Buffer | None, h: Buffer, c: Buffer | None) -> None:
         rows = h.shape[0]
@@ -116,7 +116,7 @@ def _recur(
         for step, earlier, later in times:
             with plan.scope():
                 before, after = _state_at(states, earlier, width), _state_at(states, later, width)
-                shares = biased(_at(from_input, step), offsets), biased(plan.multiply(factor, recurrent), biases)
+                shares = biased(_at(from_input, step), ih_bias), biased(plan.multiply(factor, recurrent), hh_bias)
                 (new_h, *new_c), keep = cell.forward(_ON_EXPRESSIONS, *shares, before)
                 assignments = {_at(kept, at, step): value for at, value in enumerate([*keep, new_h][: kept.shape[0]])}
                 if new_c:
@@ -171,21 +171,18 @@ def _recur_backward(
                     passed = given[0] + _if_live(live, step, zero, totals[0])
                     plan.map({_at(dprojected, step): gradients[0], carried[0]: passed})
                     gradients[0] = plan.multiply(_at(dprojected, step), projector)
-                keep, passed_states = [_at(kept, at, step) for at in range(cell.kept)], (earlier, later)
-                slopes = cell.backward(
-                    _ON_EXPRESSIONS, gradients, keep, *(_state_at(states, at, width) for at in passed_states)
-                )
+                before, after = _state_at(states, earlier, width), _state_at(states, later, width)
+                keep = [_at(kept, at, step) for at in range(cell.kept)]
+                slopes = cell.backward(_ON_EXPRESSIONS, gradients, keep, before, after)
                 assignments = dict(zip(_split(_at(dinput, step), cell.gates), slopes.from_input, strict=True))
                 if not cell.adds_shares:
                     assignments |= zip(_split(_at(dhidden, step), cell.gates), slopes.from_hidden, strict=True)
                 for part in range(bool(projector), cell.parts):
-                    assignments[carried[part]] = given[part] + _if_live(
-                        live, step, slopes.state[part] or zero, totals[part]
-                    )
+                    passed = _if_live(live, step, slopes.state[part] or zero, totals[part])
+                    assignments[carried[part]] = given[part] + passed
                 plan.map(assignments)
-        plan.map_each(
-            [{part: total} for part, total in zip(_state_at(dfirst, 0, width), totals_after(following), strict=True)]
-        )
+        firsts = zip(_state_at(dfirst, 0, width), totals_after(following), strict=True)
+        plan.map_each([{part: total} for part, total in firsts])
 
     for share in plan.shares(batch, recurrent):
         run(*_rows(share, 2, g, states, kept, dfirst), *_rows(share, 1, dinput, dhidden, dprojected, live))
