@@ -100,6 +100,7 @@ def overwriting_the_input(x, w, b, y):
     return flat(logits, y) + features.sum()
 
 
+@slow
 @pytest.mark.parametrize(
     "function",
     [

@@ -13,7 +13,10 @@ from tests.kernels.attention_cases import Case, assert_agree
 from tests.support import assert_same, bits, calls_of
 
 slow = pytest.mark.slow
-each_case = lambda *cases: pytest.mark.parametrize("case", cases, ids=lambda case: "-".join(map(str, case)))  # noqa: E731
+
+
+def each_case(*cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: "-".join(map(str, case)))
 
 
 @pytest.fixture(params=["float32", pytest.param("bfloat16", marks=slow), pytest.param("float16", marks=slow)])
@@ -64,6 +67,7 @@ def test_heads_that_are_views_of_one_tensor(case, dtype):
     assert_agree(step(packed), step(packed.double()), dtype)
 
 
+@slow
 @pytest.mark.parametrize("queries", [2, 24])
 def test_any_strides(queries, dtype):
     def step(x):
@@ -92,6 +96,7 @@ def test_additive_masks(queries, dtype):
     assert not dq[:, :, 3].any()
 
 
+@slow
 @pytest.mark.parametrize("shape", [(11, 4, 70, 67), (1, 4, 70, 67), (11, 1, 1, 67), (70, 1), ()], ids=str)
 @pytest.mark.parametrize("key_heads", [2, 4])
 def test_the_gradient_of_a_mask(shape, key_heads, dtype):
@@ -145,7 +150,7 @@ def test_nan_reaches_only_its_own_row(queries, dtype):
 
 
 @each_case(Case(700, 700, is_causal=True, width=32), Case(70, 70, heads=6, key_heads=3), Case(1, 2000, heads=3))
-@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("has_bias", [False, pytest.param(True, marks=slow)])
 def test_threads_change_no_bit(case, has_bias, threads):
     inputs, results = case.inputs(flow.float32, 3), []
     bias = flow.randn(case.queries, case.keys, requires_grad=True) if has_bias else None
@@ -158,3 +163,8 @@ def test_threads_change_no_bit(case, has_bias, threads):
 def test_grouped_heads_take_one_op():
     q, k, v, _ = Case(1, 5, heads=6, key_heads=2).inputs(flow.float32)
     assert calls_of(lambda: scaled_dot_product_attention(q, k, v, enable_gqa=True)) == ["scaled_dot_product_attention"]
+
+
+def test_a_query_that_sees_one_key_has_no_gradient(dtype):
+    case = Case(9, 9, is_causal=True, width=41)
+    assert not case.step(*(9 * x for x in case.inputs(dtype)))[1][:, :, 0].any()

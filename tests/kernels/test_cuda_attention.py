@@ -267,6 +267,7 @@ def test_few_queries(case, dtype, capability, emulate):
     check(case, dtype)
 
 
+@slow
 @each_gpu
 def test_few_queries_read_no_key_that_is_masked_and_repeat_their_bits(capability, emulate):
     case, results = Case(1, 700, heads=6, key_heads=2), []

@@ -191,6 +191,7 @@ def test_it_holds_under_a_fifth_of_the_logits(threads, without_gc):
     assert flow.cpu.max_memory_allocated() - before - sum(x.nbytes for x in factors) < 1200 * 20000 * 4 / 5
 
 
+@slow
 def test_a_budget_and_threads_change_no_bit(threads):
     def step(budget):
         with budgeted(budget) if budget else contextlib.nullcontext():

@@ -1,6 +1,7 @@
 """Runs one of PyTorch's own operator samples under both libraries, and says how the outcomes differ."""
 
 import copy
+import dataclasses
 import functools
 import re
 import warnings
@@ -92,6 +93,8 @@ def _ours(value):
         return getattr(flow, _name(value))
     if isinstance(value, torch.nn.PairwiseDistance):
         return flow.nn.PairwiseDistance(value.norm, value.eps, value.keepdim)
+    if isinstance(value, torch.nn.LinearCrossEntropyOptions):
+        return flow.nn.LinearCrossEntropyOptions(*map(_ours, dataclasses.astuple(value)))
     return str(value) if isinstance(value, torch.device) else value
 
 

@@ -219,7 +219,7 @@ class _Head:
 def _joined(program: Program, loss: Node) -> Program:
     """A call for the gradients gives the losses too. So they wait for it, with all that reads them, if they can."""
     nodes, start = program.nodes, program.nodes.index(loss)
-    early, late, made, read = [], [], set(loss.outputs), set[Value]()
+    early, late, made, read = list[Node](), list[Node](), set(loss.outputs), set[Value]()
     for place, node in enumerate(nodes[start + 1 :], start + 1):
         waits = not made.isdisjoint(node.sources)
         if node.op is LINEAR_CROSS_ENTROPY and node.inputs[:-1] == loss.inputs[:-1] and not waits:

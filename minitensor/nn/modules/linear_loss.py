@@ -40,14 +40,13 @@ class LinearCrossEntropyLoss(Module):
         self.linear = Linear(in_features, num_classes * math.prod(out_features), bias, device=device, dtype=dtype)
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        weight, bias, shape = self.linear.weight, self.linear.bias, (self.num_classes, *self.out_features)
-        if self.out_features:
-            weight, bias = weight.unflatten(0, shape), None if bias is None else bias.unflatten(0, shape)
+        weight, bias = self.linear.weight, self.linear.bias
+        shape = self.num_classes, *self.out_features
         return linear_cross_entropy(
             input,
-            weight,
+            weight.unflatten(0, shape) if self.out_features else weight,
             target,
-            linear_bias=bias,
+            linear_bias=None if bias is None else bias.view(shape),
             weight=self.weight,
             reduction=self.reduction,
             ignore_index=self.ignore_index,

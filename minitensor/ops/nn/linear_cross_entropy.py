@@ -149,8 +149,9 @@ def _kernel(plan: Plan, losses: Buffer, dx: Buffer, dweight: Buffer, dbias: Buff
                 by_class = logits.restride(
                     (count, classes, *places), (pitch, *layout.dense_strides((classes, *places)))
                 )
-                own = [y and y.slice(0, top, count) for y in (losses, dlosses if any(wanted) else None, target)]
-                against(plan, own[0], by_class, *own[1:], class_weight, smoothing)
+                own_losses, own_target = (y.slice(0, top, count) for y in (losses, target))
+                own_dlosses = dlosses.slice(0, top, count) if any(wanted) else None
+                against(plan, own_losses, by_class, own_dlosses, own_target, class_weight, smoothing)
             if wanted[0]:
                 with plan.scope():
                     plan.matmul_lean(dx.slice(0, top, count), logits, weight)

@@ -7,14 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from minitensor_kernels import emit
 from minitensor_kernels.cpu import operands
 from minitensor_kernels.cpu.attention.blocks import WORD, lanes
 from minitensor_kernels.emit import Code, Value
-
-Record = TypeVar("Record", bound=tuple)
 
 
 class Block(NamedTuple):
@@ -85,14 +83,14 @@ class Reader:
         self.job = self.read(Job)
         self._scratch = self.job.scratch + part * self.job.scratch_size
 
-    def read(self, kind: type[Record]) -> Record:
-        words = self._code.words(self._next, len(kind._fields))  # type: ignore[attr-defined]
+    def read(self, kind: Any) -> Any:
+        words = self._code.words(self._next, len(kind._fields))
         self._next += 8 * len(words)
         return kind(*words)
 
-    def read_blocks(self, kind: type[Record]) -> Record:
+    def read_blocks(self, kind: Any) -> Any:
         """A record of blocks, whose addresses the host gives as offsets into a thread's scratch."""
-        blocks = [self.read(Block) for _ in kind._fields]  # type: ignore[attr-defined]
+        blocks = [self.read(Block) for _ in kind._fields]
         return kind(*(Block(self._scratch + offset, pitch) for offset, pitch in blocks))
 
     def read_matrices(self, count: int) -> None:

@@ -82,6 +82,11 @@ def build_store(dtype: str, is_consecutive: bool) -> ir.Module:
     return module
 
 
+def multiply_add(a: Value, b: Value, total: Value) -> Value:
+    in_pairs = a.dtype == pair_product.PAIR
+    return pair_product.multiply_add(a, b, total) if in_pairs else a.code.intrinsic("fmuladd", a, b, total)
+
+
 def _multiply_tile(
     code: Code, parameters: list[Value], top: Value, left: Value, size: tuple[int, int], in_pairs: bool
 ) -> None:
@@ -99,8 +104,7 @@ def _multiply_tile(
         for start, totals in zip(starts, sums, strict=True):
             factor = code.load(start + k * a_depth_step, dtype).splat(lanes())
             for x, total in zip(line, totals, strict=True):
-                operands = factor, x, total.value
-                total.value = pair_product.multiply_add(*operands) if in_pairs else code.intrinsic("fmuladd", *operands)
+                total.value = multiply_add(factor, x, total.value)
     for r, totals in enumerate(sums):
         with code.when(top + r < rows) if r == height - 1 else contextlib.nullcontext():
             places = [c + (top + r) * c_pitch + offset for offset in offsets]

@@ -8,9 +8,10 @@ from llvmlite import ir
 from minitensor_kernels import emit, transcendental
 from minitensor_kernels.cpu.attention import softmax
 from minitensor_kernels.cpu.attention.arguments import Block, Matrix, Reader
-from minitensor_kernels.cpu.attention.blocks import lanes
-from minitensor_kernels.cpu.attention.scores import PANEL, Form, Scores, Tile, padded
+from minitensor_kernels.cpu.attention.blocks import WORD, lanes, multiply_add
+from minitensor_kernels.cpu.attention.scores import PANEL, Form, Scores, Tile
 from minitensor_kernels.cpu.compiler import ENTRY
+from minitensor_kernels.cpu.pair_product import PAIR
 from minitensor_kernels.cpu.vectors import at_most
 from minitensor_kernels.emit import Code, Value
 
@@ -173,7 +174,6 @@ class _Backward:
                 x.k.at(left).copy(own.keys_down, count, job.width, "down")
 
         with scores.each_panel(top) as (panel, first, count):
-            self._fetch_terms(panel, grads.dout.at(first), x.out.at(first), x.log_sums.at(first), count)
             factors = (
                 (x.q, scores.scratch.queries, own.query_rows, job.width),
                 (grads.dout, own.douts, own.dout_rows, job.value_width),
@@ -182,6 +182,7 @@ class _Backward:
                 scores.fetch_panel(source.at(first), scores.panel_of(panels, panel, scores.words(width)), count, width)
                 source.at(first).copy(rows.at(scores.words(panel * PANEL)), count, width, "down")
             scores.panel_of(own.dqueries, panel, job.width).clear(0, job.width)
+            self._fetch_terms(panel, x.out.at(first), x.log_sums.at(first), count)
         with scores.each_tile(top, x.mask, fetch) as tile:
             scores.multiply(tile, own.dscores, scores.scratch.values, own.douts, job.value_width)
             with self._code.loop(0, tile.queries, lanes()) as column:
@@ -196,23 +197,24 @@ class _Backward:
         with scores.each_panel(top) as (panel, first, count):
             scores.store_panel(grads.dq.at(first), scores.panel_of(own.dqueries, panel, job.width), count, job.width)
 
-    def _fetch_terms(self, panel: Value, dout: Matrix, out: Matrix, log_sums: Matrix, count: Value) -> None:
-        code, width, terms = self._code, self._job.value_width, self._own.terms.at(panel * TERMS)
-        # No step has been fetched yet, so the values' room is free.
-        douts, outs = self._scores.scratch.staging, self._scores.scratch.values
-        dout.copy(douts, count, width)
-        out.copy(outs, count, width)
-        for term, padding in enumerate((math.inf, 0, 0)):  # so the lanes beyond the last query weigh nothing
-            terms.write(term, padded(count) - lanes(), code.value(padding, "float32").splat(lanes()))
+    def _fetch_terms(self, panel: Value, out: Matrix, log_sums: Matrix, count: Value) -> None:
+        """A level is summed as a product's element is. So where one key has all the weight, the two cancel exactly."""
+        code, scores, terms = self._code, self._scores, self._own.terms.at(panel * TERMS)
+        depth, dtype = scores.words(self._job.value_width), PAIR if self._in_pairs else "float32"
+        douts = scores.panel_of(self._own.douts, panel, depth)
+        outs = Block(scores.scratch.values.address, PANEL * WORD)  # no step has been fetched yet
+        scores.fetch_panel(out, outs, count, self._job.value_width)
+        with code.loop(0, count, lanes()) as column:
+            level = code.variable(zeros := code.value(0, "float32").splat(lanes()))
+            with code.loop(0, depth) as row:
+                a, b = (block.read(row, column).bits(dtype) for block in (outs, douts))
+                level.value = multiply_add(a, b, level.value)
+            # The lanes beyond the last query keep this peak, and so weigh nothing.
+            for term, value in enumerate((zeros + math.inf, zeros, level.value)):
+                terms.write(term, column, value)
         with code.loop(0, count) as query:
-            level = code.variable(code.value(0, "float32").splat(lanes()))
-            with code.loop(0, width, lanes()) as column:
-                level.value = code.intrinsic(
-                    "fmuladd", douts.read(query, column), outs.read(query, column), level.value
-                )
-            saved = [code.load(log_sums.at(query, term).address, "float32") for term in range(2)]
-            for term, value in enumerate((*saved, level.value.fold(Value.__add__))):
-                code.store(terms.at(term, query).address, value)
+            for term in range(2):
+                code.store(terms.at(term, query).address, code.load(log_sums.at(query, term).address, "float32"))
 
     def _differentiate(self, tile: Tile, column: Value, places: Matrix, dmask: Matrix) -> None:
         """From a tile's two products to its weights and the gradients of its products."""

@@ -107,8 +107,8 @@ class FusedAttention:
             weights_along=(second, PANEL // 2),
             dscores_along=(second, PANEL // 2),
         )
-        more = Grads(self._factor(dout), *map(_written, (dq, *sums)), (mask_sums, []))
-        matrices, parts = [*self._inputs(_read(out), log_sums), *more], splits * chains
+        more = Grads(self._factor(dout), _written(dq), _written(sums[0]), _written(sums[1]), (mask_sums, []))
+        matrices, parts = [*self._inputs(self._factor(out), log_sums), *more], splits * chains
         cuts, batch, order = (
             (parts * owners, self._members, splits),
             (parts, *self._batch),
@@ -172,7 +172,7 @@ class FusedAttention:
     # Arguments
 
     def _form(self) -> Form:
-        mask = self._mask and ("queries" if self._mask.strides[-2] and self._queries > 1 else "keys")
+        mask = ("queries" if self._mask.strides[-2] and self._queries > 1 else "keys") if self._mask else None
         return Form(self._problem.q.dtype == "bfloat16" and pairs.are_faster(), mask, bool(self._problem.dropout))
 
     def _run_panels(self) -> int:
@@ -180,11 +180,12 @@ class FusedAttention:
         return ceil_div(panels, ceil_div(panels, max(_RUN_WIDTH // (self._width + self._value_width), 1)))
 
     def _factor(self, x: Buffer) -> Operand:
-        return x, [_fetch(x, pairing if self._form().in_pairs else None) for pairing in (None, "along", "down")]
+        return x, [0, *(_fetch(x, pairing if self._form().in_pairs else None) for pairing in ("along", "down"))]
 
     def _inputs(self, out: Operand, log_sums: Buffer) -> Inputs:
         places = position([*self._batch, self._queries, self._keys])
-        return Inputs(*map(self._factor, self._problem[:3]), _read(self._mask), (places, []), out, (log_sums, []))
+        q, k, v = map(self._factor, self._problem[:3])
+        return Inputs(q, k, v, _read(self._mask), (places, []), out, (log_sums, []))
 
     def _draw(self) -> Draw:
         if not self._problem.dropout:

@@ -95,11 +95,11 @@ class Scores:
     def panel_of(self, block: Block, panel: Value, depth: Value) -> Block:
         return block.at(panel * padded(depth))
 
-    def fetch_panel(self, x: Matrix, to: Block, rows: Value, columns: Value, routine: str = "along") -> None:
+    def fetch_panel(self, x: Matrix, to: Block, rows: Value, columns: Value) -> None:
         staging = self.scratch.staging
-        x.copy(staging, rows, columns, routine)
+        x.copy(staging, rows, columns, "along")
         staging.clear(rows, padded(rows))
-        self._transpose(to, staging, rows, self.words(columns) if routine == "along" else columns)
+        self._transpose(to, staging, rows, self.words(columns))
 
     def store_panel(self, x: Matrix, source: Block, rows: Value, columns: Value) -> None:
         self._transpose(self.scratch.staging, source, columns, rows)

@@ -7,6 +7,7 @@ those of a warp, then a block's, and then those of the blocks that have split th
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -117,8 +118,8 @@ class _Block:
         with thread.loop(first, a.keys.to("int32"), splits * step) as left:
             keys = [left + turn * teams + thread.lane // form.team for turn in range(_IN_FLIGHT)]
             biases = [self._biases(places, key) for key in keys]
-            are_seen = [functools.reduce(Value.__or__, [bias != -math.inf for bias in each]) for each in biases]
-            with thread.when(thread.ballot(functools.reduce(Value.__or__, are_seen)) != 0):
+            are_seen = [functools.reduce(operator.or_, [bias != -math.inf for bias in each]) for each in biases]
+            with thread.when(thread.ballot(functools.reduce(operator.or_, are_seen)) != 0):
                 read = [
                     [self._read(x, places[0], *each) for each in zip(keys, are_seen, strict=True)] for x in (a.k, a.v)
                 ]
