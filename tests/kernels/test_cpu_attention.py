@@ -68,7 +68,7 @@ def test_heads_that_are_views_of_one_tensor(case, dtype):
 
 
 @slow
-@pytest.mark.parametrize("queries", [2, 24])
+@pytest.mark.parametrize("queries", [1, 24])
 def test_any_strides(queries, dtype):
     def step(x):
         transposed, stepped, broadcast = x[:, :8, :queries].mT, x[:, :9, 1:17:2], x[:1, :9, :1].expand(2, 9, 8)

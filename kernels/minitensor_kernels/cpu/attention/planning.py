@@ -67,7 +67,9 @@ class FusedAttention:
         return None if q.dtype == "float64" or 0 in q.shape + v.shape else cls(plan, problem)
 
     def forward(self, out: Buffer, log_sums: Buffer) -> None:
-        if self._queries <= _FEW_QUERIES and not (self._problem.is_causal or self._problem.dropout):
+        # Backward rounds its scores as the panels do, so they serve wherever there are too few keys for time to matter.
+        is_few = self._queries <= (_FEW_QUERIES if self._keys > PANEL else 1)
+        if is_few and not (self._problem.is_causal or self._problem.dropout):
             self._forward_of_few(out, log_sums)
             return
         # Panels do not meet forward, so here the threads may have a say.
@@ -109,22 +111,19 @@ class FusedAttention:
         )
         more = Grads(self._factor(dout), _written(dq), _written(sums[0]), _written(sums[1]), (mask_sums, []))
         matrices, parts = [*self._inputs(self._factor(out), log_sums), *more], splits * chains
-        cuts, batch, order = (
-            (parts * owners, self._members, splits),
-            (parts, *self._batch),
-            [0, *(1 + d for d in order)],
-        )
+        cuts, batch = (parts * owners, self._members, splits), (parts, *self._batch)
+        order = [0, *(1 + dim for dim in order)]
         with plan.scope():
             self._add_pass("backward", (bool(dmask),), cuts, (panels, sharers, chains), own, matrices, batch, order)
         if splits > 1:
             for grad, terms in zip((dk, dv), sums, strict=True):
                 self._add_up(grad, terms, [0])
         if dmask and mask_sums:
-            is_shared = dmask.shape[-2] == 1
-            terms = mask_sums if is_shared else mask_sums.slice(-2, 0, self._queries)
-            if is_shared:
-                terms = terms.restride(terms.shape, (*terms.strides[:-2], 1, terms.strides[-1]))
-            self._add_up(dmask, terms, [0, *[len(dmask.shape) - 1] * is_shared])
+            if dmask.shape[-2] == 1:
+                by_lane = mask_sums.restride(mask_sums.shape, (*mask_sums.strides[:-2], 1, mask_sums.strides[-1]))
+                self._add_up(dmask, by_lane, [0, len(batch)])
+            else:
+                self._add_up(dmask, mask_sums.slice(-2, 0, self._queries), [0])
 
     def _room_for_mask_sums(self, dmask: Buffer, chains: int) -> Buffer:
         """The queries lie along vectors. If they share a row of the mask, all their vectors are added to one."""
