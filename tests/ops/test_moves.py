@@ -76,6 +76,13 @@ def test_the_last_write_to_a_row_stays(width, repeatable):
     assert_same(repeatable(lambda: x.index_put((flow.tensor(index),), rows)), expected)
 
 
+@pytest.mark.parametrize("shape", [(9001, 4, 5), (3, 2001, 4, 1), (4001, 2, 4, 3)], ids=str)
+def test_a_few_short_rows_are_gathered_from_each_of_many(shape, repeatable):
+    x, index = values(*shape), indices(4, 3)
+    for table in (x, x.transpose(0, -3).contiguous().transpose(0, -3)):
+        assert_same(repeatable(lambda: table.index_select(-2, flow.tensor(index))), x.numpy()[..., index, :])  # noqa: B023
+
+
 @pytest.mark.parametrize("dim", [0, 1, 2])
 def test_elements_are_gathered_and_combined(dim, repeatable):
     x, terms = values(7, 45, 301), values(9, 43, 299)[:7]

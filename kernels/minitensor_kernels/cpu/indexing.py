@@ -24,6 +24,7 @@ from minitensor_kernels.plan import FAULT
 
 _LINE = 64  # bytes
 _TILE = 1 << 12  # elements in a task that may be cut anywhere
+_TINY_TILE = 128  # elements, for which finding a task's corner would cost more than its work
 _STRIP = 256  # columns of a task whose elements each have an index, so that what they point into stays in the cache
 _NARROW_STRIP = 32  # where each column points into lines of its own
 _WIDE_BYTES = 1 << 11  # of a thread's share of a row, below which threads share out the places instead
@@ -46,6 +47,7 @@ class _Job(NamedTuple):
     tasks: Any
     tile_rows: Any
     tile_columns: Any
+    turns: Any  # the size of the innermost outer loop if neighbouring tasks step through it, or else 1
     extra: Any  # how many threads share out the places; or the address of the chains
 
 
@@ -60,13 +62,19 @@ def _are_runs(columns: Loop, item: int) -> bool:
 
 
 def _arguments(
-    buffers: Sequence[Buffer], dim: int, wraps: bool, loops: Sequence[Loop], tile: tuple[int, int], extra: int | Late
+    buffers: Sequence[Buffer],
+    dim: int,
+    wraps: bool,
+    loops: Sequence[Loop],
+    tile: tuple[int, int],
+    extra: int | Late,
+    turns: int = 1,
 ) -> tuple[int, list[Any]]:
     """The number of tasks, and the kernel's arguments."""
     *outer, (rows, _), (columns, _) = loops
     tasks = math.prod(size for size, _ in outer) * layout.ceil_div(rows, tile[0]) * layout.ceil_div(columns, tile[1])
     limit, jump, starts = buffers[1].shape[dim], buffers[1].byte_strides[dim], (x.address for x in buffers)
-    job = Late((FAULT,)), limit, limit * wraps, jump, *starts, len(outer), tasks, *tile, extra
+    job = Late((FAULT,)), limit, limit * wraps, jump, *starts, len(outer), tasks, *tile, turns, extra
     return tasks, [*job, *operands.table(loops)]
 
 
@@ -93,8 +101,11 @@ def add_unordered(
     columns = min(width, 4 * _TILE)
     if indexed_step and not _are_runs(loops[-1], listed.itemsize):
         columns = min(width, _STRIP if indexed_step < _LINE else _NARROW_STRIP)
-    buffers = listed, indexed, index
-    tasks, arguments = _arguments(buffers, dim, wraps, loops, (4 * _TILE // columns, columns), 1)
+    buffers, turns = (listed, indexed, index), 1
+    if len(loops) > 2 and loops[-2][0] * width < _TINY_TILE and loops[-3][0] > loops[-2][0]:
+        loops[-3:-1], turns = (loops[-2], loops[-3]), loops[-2][0]  # the tasks of a block share its lines in the cache
+    tile = max(4 * _TILE // (columns * turns), 1), columns
+    tasks, arguments = _arguments(buffers, dim, wraps, loops, tile, 1, turns)
     _add_stage(plan, how, buffers, loops[-1], arguments, tasks)
 
 
@@ -173,7 +184,9 @@ class _Lookup:
         down = (self.height + job.tile_rows - 1) // job.tile_rows
         across = (self.width + job.tile_columns - 1) // job.tile_columns
         starts = job.listed, job.indexed, job.indices
-        corners = operands.locate(self._code, starts, self._loops + 8 * 8, job.outer_count, task // down // across)
+        task, turn = task // job.turns, task % job.turns
+        plane = task // down // across * job.turns + turn
+        corners = operands.locate(self._code, starts, self._loops + 8 * 8, job.outer_count, plane)
         top, left = task % down * job.tile_rows, task // down % across * job.tile_columns
         corners = [corner + left * step for corner, step in zip(corners, self.column_steps, strict=True)]
         bottom, columns = emit.least(top + job.tile_rows, self.height), emit.least(self.width - left, job.tile_columns)
@@ -195,8 +208,12 @@ def _visit(code: Code, how: str, dtypes: Sequence[str], listed: Value, indexed: 
         return
     value = code.load(listed, dtypes[0], lanes)
     if how != "set":
-        wide = widened(dtypes[1])
-        value = scalar.FUNCTIONS[how](code.load(indexed, dtypes[1], lanes).to(wide), value.to(wide)).to(dtypes[1])
+        old, wide = code.load(indexed, dtypes[1], lanes), widened(dtypes[1])
+        result = scalar.FUNCTIONS[how](old.to(wide), value.to(wide))
+        if is_half(dtypes[1]) and how in ("maximum", "minimum"):  # which is one of the two, and needs no rounding
+            value = emit.select(result.bits("uint32") == old.to(wide).bits("uint32"), old, value)
+        else:
+            value = result.to(dtypes[1])
     code.store(indexed, value)
 
 
