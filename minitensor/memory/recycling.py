@@ -43,6 +43,7 @@ def _allocate(code: Shortcut) -> None:
 
 
 def with_shortcut(allocator: BinAllocator) -> BinAllocator:
+    """It takes no lock: it stands aside while any thread is in a step, and is itself one step to all others."""
     constants = {"allocator": allocator, "counts": allocator._counts, "pop": allocator._released.pop}
     classes = BinAllocator, Piece, Statistics
     allocator.allocate = shortcut(allocator.allocate, _allocate, *classes, **constants)  # type: ignore[method-assign]

@@ -3,6 +3,7 @@ import zlib
 
 import pytest
 
+from minitensor_kernels.cpu import checksum
 from minitensor_kernels.cpu.checksum import crc32, joined
 
 
@@ -18,3 +19,12 @@ def test_it_is_zlibs(nbytes, start):
 def test_two_are_joined(cut):
     data = random.Random(0).randbytes(1000)
     assert joined(zlib.crc32(data[:cut]), zlib.crc32(data[cut:]), 1000 - cut) == zlib.crc32(data)
+
+
+@pytest.mark.parametrize("lanes", [2, 4])
+def test_narrower_vectors_fold_alike(lanes, monkeypatch):
+    if (widest := checksum.folding_kernel()) is None or widest.variant[0] <= lanes:
+        pytest.skip("this processor has no wider ones")
+    monkeypatch.setattr(checksum, "folding_kernel", lambda: widest._replace(variant=(lanes,)))
+    data = random.Random(0).randbytes(20_001)
+    assert crc32(data, 7) == zlib.crc32(data, 7)
