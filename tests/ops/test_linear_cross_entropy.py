@@ -164,10 +164,13 @@ def test_one_sample_without_a_batch():
     assert_agree(*(results(loss([x[0], *layer], label, reduction="none"), [x, *layer]) for loss in (fused, unfused)))
 
 
-def test_the_module_owns_a_linear_layer():
+@pytest.mark.parametrize("is_quantized", [False, pytest.param(True, marks=slow)])
+def test_the_module_owns_a_linear_layer(is_quantized):
     loss, x = nn.LinearCrossEntropyLoss(4, 5, out_features=(3,), bias=True, ignore_index=2), flow.randn(6, 4)
     labels = flow.randint(5, (6, 3))
     assert list(loss.state_dict()) == ["linear.weight", "linear.bias"]
+    if is_quantized:
+        nn.utils.quantize_(loss)
     assert_agree([loss(x, labels)], [functional.cross_entropy(loss.linear(x).view(6, 5, 3), labels, ignore_index=2)])
 
 

@@ -1,6 +1,7 @@
 """A linear layer and its loss in one."""
 
 import math
+from typing import Any
 
 from minitensor.base.devices import DeviceLike
 from minitensor.base.dtypes import dtype
@@ -8,6 +9,8 @@ from minitensor.core.tensor import Tensor
 from minitensor.module.module import Module
 from minitensor.nn.modules.linear import Linear
 from minitensor.ops.nn.linear_cross_entropy import LinearCrossEntropyOptions, linear_cross_entropy
+from minitensor.ops.nn.loss import cross_entropy
+from minitensor.ops.nn.quantized import is_quantized
 
 
 class LinearCrossEntropyLoss(Module):
@@ -42,17 +45,18 @@ class LinearCrossEntropyLoss(Module):
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         weight, bias = self.linear.weight, self.linear.bias
         shape = self.num_classes, *self.out_features
-        return linear_cross_entropy(
-            input,
-            weight.unflatten(0, shape) if self.out_features else weight,
-            target,
-            linear_bias=None if bias is None else bias.view(shape),
-            weight=self.weight,
-            reduction=self.reduction,
-            ignore_index=self.ignore_index,
-            label_smoothing=self.label_smoothing,
-            options=self.options,
-        )
+        settings: dict[str, Any] = {
+            "weight": self.weight,
+            "reduction": self.reduction,
+            "label_smoothing": self.label_smoothing,
+        }
+        if self.ignore_index is not None:
+            settings["ignore_index"] = self.ignore_index
+        if is_quantized(weight):  # which only the layer itself can multiply
+            return cross_entropy(self.linear(input).unflatten(-1, shape), target, **settings)
+        matrix = weight.unflatten(0, shape) if self.out_features else weight
+        linear_bias = None if bias is None else bias.view(shape)
+        return linear_cross_entropy(input, matrix, target, linear_bias=linear_bias, options=self.options, **settings)
 
     def extra_repr(self) -> str:
         names = "num_classes", "out_features", "reduction", "ignore_index", "label_smoothing", "options"
