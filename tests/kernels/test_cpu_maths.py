@@ -7,7 +7,7 @@ import pytest
 
 import minitensor as flow
 from tests.kernels.test_targets import ROOT, skip_unless_narrower
-from tests.support import assert_same, run_python
+from tests.support import assert_close, assert_same, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 floats = pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
@@ -103,6 +103,14 @@ def test_special_functions_of_float32_keep_its_digits():
     ):
         function = getattr(flow.special, name)
         assert units_off(function(given).numpy(), function(given.double()).numpy()) <= units, name
+
+
+def test_the_share_that_gelu_keeps():
+    x = flow.tensor(samples("float32"))
+    x = x[~(x.abs() < 1e-30)]
+    shares = (flow.nn.functional.gelu(each).double() / x.double() for each in (x, x.double()))
+    assert_close(*shares, 0, np.finfo("float32").eps)
+    assert_same(flow.nn.functional.gelu(x[9]), flow.nn.functional.gelu(x)[9])
 
 
 @floats

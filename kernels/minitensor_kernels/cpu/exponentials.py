@@ -13,6 +13,7 @@ from minitensor_kernels.fitting import fit, series
 
 _LN2, _LOG2_E = Decimal(2).ln(), math.log2(math.e)
 _TANH_REACH, _ERF_REACH, _ERF_END = 0.625, 0.92, 4.0
+_PIECE = 0.375
 
 
 def _exp_rest(r: Decimal) -> Decimal:
@@ -218,10 +219,32 @@ def erfc(x: Value) -> Value:
     return select(size_of(x) < 0.5, 1 - _erf_near_zero(x), select(x < 0, 2 - tail, tail))
 
 
+@functools.cache
+def _normal_tail_pieces() -> list[tuple[float, ...]]:
+    """For each power, its coefficients around 16 multiples of `_PIECE`. The last piece is zero."""
+
+    def around(centre: float) -> list[float]:
+        return fit(lambda t: Decimal(math.erfc((centre + float(t)) / math.sqrt(2)) / 2), -_PIECE / 2, _PIECE / 2, 6)
+
+    return [*zip(*(around(at * _PIECE) for at in range(15)), [0.0] * 6, strict=True)]
+
+
+def _normal_tail_by_pieces(size: Value) -> Value:
+    """Its chain of dependent instructions is a third as long as that of an exponential's."""
+    size = at_most(size, 15 * _PIECE)
+    shifted = fma(size, 1 / _PIECE, vectors.rounder(size.dtype))
+    offset = fma(shifted - vectors.rounder(size.dtype), -_PIECE, size)
+    coefficients = [vectors.looked_up(table, shifted.bits("int32")) for table in _normal_tail_pieces()]
+    return functools.reduce(lambda total, coefficient: fma(total, offset, coefficient), reversed(coefficients))
+
+
 def normal_share(x: Value) -> Value:
     if x.dtype == "float64":
         return scalar.normal_share(x, erf)
-    tail = _exp2_within_reach(at_least(polynomial(size_of(x), scalar.LOG2_NORMAL_TAIL), -_reach(x)))
+    if vectors.has("avx512f"):
+        tail = _normal_tail_by_pieces(size_of(x))
+    else:
+        tail = _exp2_within_reach(at_least(polynomial(size_of(x), scalar.LOG2_NORMAL_TAIL), -_reach(x)))
     return select(x < 0, tail, 1 - tail)
 
 

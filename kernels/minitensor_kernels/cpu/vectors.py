@@ -1,7 +1,6 @@
-"""Operations on vectors for which some processors have an instruction. Each also has a form for all the others."""
+"""Operations on vectors for which some processors have an instruction. Most also have a form for all the others."""
 
 import math
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -126,10 +125,24 @@ def exponent_and_mantissa(x: Value) -> tuple[Value, Value]:
     return select((x > 0) & (x < math.inf), exponent, special), (word - (whole << bits)).bits(x.dtype)
 
 
+def looked_up(table: Sequence[float], index: Value) -> Value:
+    """Of 16 float32s, those that the low bits of an int32 name. Only for AVX-512."""
+    entries = ir.Constant(ir_type("float32", 16), [*table])
+
+    def instruction(x: Value) -> Value:
+        return x.like(x.code._call("llvm.x86.avx512.permvar.sf.512", entries.type, [entries, x.ir]), "float32")
+
+    if index.lanes >= 16:
+        return _by_register(instruction, index)
+    whole = instruction(index.splat(16) if index.lanes == 1 else joined([index] * (16 // index.lanes)))
+    return whole.shuffle(whole, range(index.lanes))
+
+
 @contextmanager
 def rarely(condition: Value) -> Iterator[None]:
     """A branch for when the condition holds in any lane."""
-    with condition.code.builder.if_then(condition.fold(operator.or_).ir, likely=False):
+    builder, word = condition.code.builder, ir.IntType(condition.lanes)
+    with builder.if_then(builder.icmp_unsigned("!=", builder.bitcast(condition.ir, word), word(0)), likely=False):
         yield
 
 

@@ -1,4 +1,4 @@
-"""Ops that fold dimensions away. Sums are kept in the device's accumulator, which is at least float32."""
+"""Ops that fold dimensions away. Sums are kept in the device's accumulator, or for half precision in float32."""
 
 import builtins
 import math
@@ -15,7 +15,7 @@ from minitensor.ops.common.arguments import spread_or_named, takes_out
 from minitensor.ops.common.pointwise import floating_input, floats_only, result_spec
 from minitensor.ops.math.formulas import Elements, as_tensors, asking_for, parameters_of, where
 from minitensor_kernels import layout
-from minitensor_kernels.dtypes import widened
+from minitensor_kernels.dtypes import is_half, widened
 from minitensor_kernels.expression import Buffer, Expr, call
 from minitensor_kernels.plan import Plan
 
@@ -91,7 +91,7 @@ def element_count(x: Spec | Buffer | Tensor, dims: tuple[int, ...]) -> int:
 
 def _wide(combine: str, averages: bool = False) -> Callable[[Plan, Buffer, Buffer, tuple[int, ...]], None]:
     def fill(plan: Plan, out: Buffer, x: Buffer, dims: tuple[int, ...]) -> None:
-        terms = [x.to(plan.accumulator(x.dtype))]
+        terms = [x.widen() if is_half(x.dtype) and combine == "add" else x.to(plan.accumulator(x.dtype))]
         plan.reduce_and_map(
             combine, terms, dims, lambda total: {out: total / element_count(x, dims) if averages else total}
         )
