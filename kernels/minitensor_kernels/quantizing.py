@@ -36,14 +36,8 @@ _ROUNDER = 1.5 * 2**23
 def add_quantizing(plan: Plan, out: Quantized, weight: Buffer, importance: Buffer) -> None:
     """`importance`, in float32, weighs the squared errors at each place along the depth."""
     if weight.numel:
-        words: list[int | Late] = [
-            out.data.address,
-            out.tile_bytes,
-            weight.address,
-            *weight.byte_strides,
-            *weight.shape,
-        ]
-        words += importance.address, importance.byte_strides[0]
+        words: list[int | Late] = [out.data.address, out.tile_bytes, weight.address, *weight.byte_strides]
+        words += *weight.shape, importance.address, importance.byte_strides[0]
         scales, reach = _SEARCH[out.bits]
         grid, work = (out.blocks, out.data.shape[0] * TILE), BLOCK * scales * (2 * reach + 1)
         plan.run_cells(Cells("pack_block", (weight.dtype, out.bits), words, *grid, True, work))

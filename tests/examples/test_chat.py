@@ -63,6 +63,7 @@ def test_one_trace_gives_the_tokens_of_the_whole_text(device, request, monkeypat
     assert logits.argmax(1)[5:].tolist() == text[6:]
 
 
+@pytest.mark.slow
 def test_a_later_turn_reads_only_its_own_tokens():
     decoder = chat.Decoder(random_model(), 32)
     text = [5, 9, 33, *itertools.islice(chat.generate(decoder, [5, 9, 33]), 4)]
@@ -70,6 +71,7 @@ def test_a_later_turn_reads_only_its_own_tokens():
     assert going_on == list(chat.generate(decoder, [*text, 8, 2]))
 
 
+@pytest.mark.slow
 def test_sampling_keeps_to_top_k_and_top_p():
     logits = flow.tensor([0.1, 0.4, 0.05, 0.25, 0.2]).log()
     for top_k, top_p, expected in [(9, 1, [2, 8, 1, 5, 4]), (2, 1, [0, 8, 0, 5, 0]), (9, 0.7, [0, 8, 0, 5, 4])]:

@@ -134,6 +134,7 @@ def test_inputs_of_any_size_and_those_that_are_not_finite():
     assert y[:2].isnan().all() and y[2].isfinite().all() and not y[3].any()
 
 
+@pytest.mark.slow
 def test_a_product_never_holds_the_whole_weight():
     layer, x = quantize_(nn.Linear(1024, 2048), 4), flow.randn(16, 1024, requires_grad=True)
     flow.cpu.reset_peak_memory_stats()
@@ -201,6 +202,7 @@ def test_a_state_dict_loads_into_a_model_that_never_had_floats(name, tmp_path):
         quantize_(Tied(), 8).load_state_dict(model.state_dict())
 
 
+@pytest.mark.slow
 def test_copies_and_casts_keep_the_codes():
     model, tokens = quantize_(Tied(), 4), flow.tensor(TOKENS)
     for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), copy.deepcopy(model).double().float()):

@@ -64,6 +64,7 @@ def test_on_a_gpu(size, dtype, along_depth, cuda):
 
 
 @pytest.mark.parametrize("shapes", [((5, 1, 40), (5, 40, 9)), ((1, 40), (2, 3, 40, 9)), ((4, 9, 40), (40, 1))], ids=str)
+@pytest.mark.slow
 def test_batches(shapes, plain):
     a, b = (whole(*shape) for shape in shapes)
     assert_same((a.to(plain) @ b.to(plain)).cpu(), a.numpy() @ b.numpy())
@@ -100,6 +101,7 @@ def test_a_long_dot_product_keeps_its_digits():
 
 
 @orientations
+@pytest.mark.slow
 def test_an_infinity_stays_in_its_own_results(along_depth, plain):
     x, weight = flow.ones(1, 33), flow.ones(19, 33)
     weight[-1, -1] = float("inf")
