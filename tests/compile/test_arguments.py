@@ -116,6 +116,11 @@ def test_nested_containers_and_objects():
     assert [plan.hits for plan in plans_of(compiled)] == [1]
 
 
+def test_a_defaultdict():
+    found = whole(lambda x: collections.defaultdict(list, doubled=x * 2))(flow.ones(()))
+    assert found["doubled"].item() == 2 and found["other"] == []
+
+
 class Cache:
     def __init__(self):
         self.keys, self.length, self.latest = flow.zeros(4, 8), flow.tensor([0]), [flow.zeros(1, 8)]

@@ -26,7 +26,8 @@ Form = tuple[Any, ...]
 TENSOR, PART, HELD, FLOAT = "tensor", "part", "held", "float"
 
 _MOST_ITEMS = 10_000  # more take too long to describe at each call
-_BASES = collections.OrderedDict, dict, list, set, tuple, slice, types.SimpleNamespace, object
+_DICTS = dict, collections.OrderedDict, collections.defaultdict
+_BASES = *_DICTS, list, set, tuple, slice, types.SimpleNamespace, object
 _SIMPLEST = frozenset((type(None), bool, int, str))
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
@@ -48,7 +49,8 @@ def _is_data(kind: type) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _slots_of(kind: type) -> dict[str, Any]:
-    members = (item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
+    bases = (base for base in kind.__mro__ if "__slots__" in vars(base) or base is collections.defaultdict)
+    members = (item for base in bases for item in vars(base).items())
     return {name: x for name, x in members if isinstance(x, types.MemberDescriptorType)}
 
 
@@ -56,7 +58,7 @@ def contents_of(value: Any) -> tuple[list[Any], dict[str, Any]]:
     """Its items, in which a dict's keys and values take turns, and its attributes."""
     kind: Any = type(value)
     base: Any = _base_of(kind)
-    if base is dict or base is collections.OrderedDict:
+    if base in _DICTS:
         items = [x for pair in base.items(value) for x in pair]
     elif base is slice:
         items = [value.start, value.stop, value.step]
@@ -72,7 +74,7 @@ def contents_of(value: Any) -> tuple[list[Any], dict[str, Any]]:
 def _fill(value: Any, items: list[Any], attributes: dict[str, Any]) -> None:
     kind: Any = type(value)
     base: Any = _base_of(kind)
-    if base is dict or base is collections.OrderedDict:
+    if base in _DICTS:
         base.clear(value)
         for key, item in zip(items[::2], items[1::2], strict=True):
             base.__setitem__(value, key, item)
