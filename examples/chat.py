@@ -111,6 +111,7 @@ def sample(logits: flow.Tensor, temperature: float, top_k: int, top_p: float) ->
     best = logits.topk(min(top_k, len(logits)))
     chances = ((best.values - best.values[0]).float() / temperature).softmax(0)
     kept = chances * (chances.cumsum(0) - chances <= top_p)
+    # Over an exponential draw, each is the greatest in proportion to its chance.
     return best.indices.gather(0, (kept / flow.empty_like(kept).exponential_()).argmax(0, keepdim=True))
 
 
