@@ -11,7 +11,7 @@ from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.math.arithmetic import maximum, minimum
 from minitensor.ops.math.reduction import AMAX, AMIN, reduce, reduction
-from minitensor.ops.tensor.indexing import SCATTER_ADD_, at_least_1d, gather
+from minitensor.ops.tensor.indexing import SCATTER_ADD_, at_least_1d
 from minitensor_kernels import layout
 from minitensor_kernels.expression import Buffer, Expr, Position, where
 from minitensor_kernels.plan import Plan
@@ -97,11 +97,6 @@ def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The index of the smallest element along `dim`, or in the flattened tensor."""
     return reduce(ARGMIN, input, dim if dim is None else integer("argmin", "dim", dim), keepdim)
-
-
-def picked(input: Tensor, dim: int, indices: Tensor, keepdim: bool) -> ValuesAndIndices:
-    values = gather(input, dim, indices)
-    return ValuesAndIndices(values, indices) if keepdim else ValuesAndIndices(values.squeeze(dim), indices.squeeze(dim))
 
 
 def _extreme_along(name: str, combine: str) -> Op:

@@ -152,7 +152,7 @@ def _layer_norm_grads(
 ) -> Sequence[Tensor | None]:
     if not mode.current().grad_enabled:
         # On a GPU, a Graph joins the two ops itself, with the sum that follows the first between them.
-        if needs[0] and any(needs[1:]) and x.device.type == "cpu":
+        if needs[0] and any(needs[1:]) and x.device.type != "cuda":
             return apply(LAYER_NORM_GRADS, (g, x, mean, inverse, weight), (dims, (specs[3] or specs[4]).shape))
         dx = apply(LAYER_NORM_GRAD, (g, x, mean, inverse, weight), (dims,)) if needs[0] else None
         if not any(needs[1:]):

@@ -73,6 +73,14 @@ ROWS = [
         FLOATS,
     ),
     Row(
+        "layer_norm of-data",
+        lambda f, x, weight: f.nn.functional.layer_norm(x, (5,), weight),
+        lambda x, weight: standardised(x, -1) * weight,
+        (Input(constant=True), Input((5,))),
+        FLOATS,
+        slow=True,
+    ),
+    Row(
         "layer_norm bare",
         functional("layer_norm", (3, 5), eps=0.5),
         lambda x: standardised(x, (1, 2), 0.5),
