@@ -69,7 +69,7 @@ class _Point:
     """A function's value, with a history that starts at its inputs."""
 
     def __init__(self, name: str, func: Function, inputs: Tensors, create_graph: bool) -> None:
-        self._name, self._given, self._create_graph = name, inputs, create_graph
+        self._name, self._given, self._create_graph = name, inputs, bool(create_graph)
         with mode.using(grad_enabled=True):
             self.inputs = [
                 x.view_as(x) if create_graph and edge_of(x) else requires_grad_(detach(x))

@@ -11,18 +11,26 @@ import types
 from minitensor_kernels.cpu.cpython import Function, Shortcut, exported, shortcut, type_of
 from minitensor_kernels.emit import Value
 
-_MOST_CALLS, _MOST_DEPTH = 4096, 3
+_MOST_DEPTH = 3
+_MOST_ITEMS = 1 << 16  # in all of one function's keys, and in those of its results that are lists
 
 # Integers, None, and tuples, lists and slices of what is plain, are plain. So are these, which never change.
 plain_types: set[type] = {bool, str, types.EllipsisType}
 sequence_types: set[type] = {tuple, list}
 
 
+class _Tally:
+    __slots__ = ("items",)
+
+    def __init__(self) -> None:
+        self.items = 0
+
+
 def remembered(function: Function) -> Function:
     """For a function of positional arguments, whose result depends on nothing else and is never changed."""
     return shortcut(
-        function, _recall, "start", "stop", "step",
-        plain_types=plain_types, sequence_types=sequence_types, results={}, end=object(),
+        function, _recall, _Tally, "start", "stop", "step",
+        plain_types=plain_types, sequence_types=sequence_types, results={}, tally=_Tally(), end=object(),
     )  # fmt: skip
 
 
@@ -61,10 +69,14 @@ def _recall(code: Shortcut) -> None:
     with code.loop(0, count) as index:
         _flatten(code, code.load(first + 8 * index), flat, 0)
     key = code.own("PyList_AsTuple", flat)
-    with code.when((known := code.call("PyDict_GetItem", results, key)) != 0):
+    with code.when((known := code.look_up(results, key)) != 0):
         code.give(known)
     result = code.own("PyObject_Vectorcall", code.function, first, count, 0)
-    with code.when(code.call("PyDict_Size", results) >= _MOST_CALLS):
+    items, tally = code.variable(code.length(key)), code.slots(code.constant("tally"), _Tally)
+    with code.when(type_of(result) == exported(code, "PyList_Type")):
+        items.value += code.length(result)
+    with code.when(tally.add("items", items.value) > _MOST_ITEMS):
+        tally["items"] = code.own("PyLong_FromLongLong", items.value)
         code.call("PyDict_Clear", results, result=None)
     code.status("PyDict_SetItem", results, key, result)
     code.give(result)

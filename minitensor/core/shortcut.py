@@ -47,7 +47,7 @@ def _apply(code: Shortcut) -> None:
         code.pass_on(op, cast.value, attrs)  # which autocast will leave as they are
     inputs = code.own("PySequence_Tuple", cast.value)
     key, operands, may_need_grad = _key_and_operands(code, op, inputs, attrs)
-    found = code.call("PyDict_GetItem", code.attribute(mode["interceptor"], "calls", Interceptor), key)
+    found = code.look_up(code.attribute(mode["interceptor"], "calls", Interceptor), key)
     code.require(found != 0)
     call = code.slots(code.keep(code.shared(found)), Call)
     may_need_grad &= mode["grad_enabled"] != code.false
@@ -112,7 +112,7 @@ def _key_and_operands(code: Shortcut, op: Value, inputs: Value, attrs: Value) ->
                 base = code.slots(code.slots(x["_view"], ViewLink)["base"], Tensor)
                 may_need_grad.value |= base["_edge"] != code.none
         with number:
-            spec = code.call("PyDict_GetItem", code.constant("number_specs"), type_of(given))
+            spec = code.look_up(code.constant("number_specs"), type_of(given))
             code.require(spec != 0)
             code.fill(key, 2 + 3 * place, spec, code.none, code.true)
             code.status("PyList_Append", operands, given)

@@ -22,14 +22,14 @@ def _allocate(code: Shortcut) -> None:
         with code.when(code.integer(piece["size"]) == size):  # it is still out, and still counted
             counters.add("allocations", 1)
             code.give(piece.ref)
-        pieces = code.call("PyDict_GetItem", recycled, piece["size"])
+        pieces = code.look_up(recycled, piece["size"])
         with code.when(pieces == 0):  # it is large, or the first of its size
             code.invoke(piece["release"], piece.ref)
         code.require(pieces != 0)
         code.status("PyList_Append", pieces, piece.ref)
         counters.add("live", -code.integer(piece["size"]))
 
-    pieces = code.call("PyDict_GetItem", recycled, code.own("PyLong_FromLongLong", size))
+    pieces = code.look_up(recycled, code.own("PyLong_FromLongLong", size))
     code.require(pieces != 0)
     count = code.call("PyList_Size", pieces)
     code.require(count > 0)

@@ -44,6 +44,15 @@ def test_it_sees_a_change_and_keeps_no_tensor():
 
 
 def test_it_forgets_when_it_is_full(described, calls):
-    for number in [*range(remembering._MOST_CALLS + 1), 0]:
-        described(number)
+    for argument in [0, 0, [1] * remembering._MOST_ITEMS, 0, 0]:
+        described(argument)
     assert calls.count((0,)) == 2
+
+
+def test_long_results_fill_it_too():
+    listed = remembered(lambda count: [None] * count)
+    listed(0)
+    first = listed(1)
+    assert listed(1) is first
+    listed(remembering._MOST_ITEMS)
+    assert listed(1) is not first

@@ -229,6 +229,13 @@ class Shortcut(Code):
             found.value = self.own("PyObject_GetAttr", thing, self.constant(name))
         return found.value
 
+    def look_up(self, table: Value, key: Value) -> Value:
+        """Borrows a dict's value, or gives zero. To hash may run Python, and so raise, if only for Ctrl-C."""
+        found = self.call("PyDict_GetItemWithError", table, key)
+        with self.when(found == 0):
+            self.raise_if(self.call("PyErr_Occurred") != 0)
+        return found
+
     def _listed(self, arguments: Sequence[Value]) -> Value:
         with self.builder.goto_entry_block():
             listed = self.stack(len(arguments))
