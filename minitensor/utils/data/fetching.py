@@ -23,7 +23,11 @@ def _holds_rows(dataset: Any) -> bool:
     while type(dataset) is Subset:
         dataset = dataset.dataset
     is_plain = getattr(type(dataset), "__getitem__", None) is TensorDataset.__getitem__
-    return is_plain and not hasattr(dataset, "__getitems__") and all(isinstance(x, Tensor) for x in dataset.tensors)
+    return (
+        is_plain
+        and not hasattr(dataset, "__getitems__")
+        and all(getattr(type(x), "__getitem__", None) is Tensor.__getitem__ for x in dataset.tensors)
+    )
 
 
 def _rows_at(dataset: Any, request: Any) -> Any:

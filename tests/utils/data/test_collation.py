@@ -50,6 +50,11 @@ def test_whoever_could_tell_still_sees_each_sample():
         def __getitem__(self, index):
             return 2 * self.tensors[0][index]
 
+    class Negated(flow.Tensor):
+        def __getitem__(self, index):
+            return -super().__getitem__(index)
+
+    assert next(iter(DataLoader(TensorDataset(flow.arange(4).as_subclass(Negated)), 3)))[0].tolist() == [0, -1, -2]
     x = flow.arange(4.0, requires_grad=True)
     assert next(iter(DataLoader(Subset(Doubled(x), [1, 2]), 2))).tolist() == [2, 4]
     assert next(iter(DataLoader(TensorDataset(x), 3, collate_fn=len))) == 3
