@@ -367,8 +367,10 @@ def _bad_weights(fault: int, *_: Any) -> Exception:
 
 def _race(plan: Plan, out: Buffer, weights: Buffer, seed: Expr, offset: Expr, count: int) -> None:
     """Each index waits for a time of mean 1 / weight, and the first to arrive are drawn."""
-    speeds = plan.compute(_shares(weights, _largest(plan, weights)) / _wait(weights.shape, seed, offset), weights.shape)
-    plan.rank(out, speeds, len(out.shape) - 1, True)
+    speeds = _shares(weights, _largest(plan, weights)) / _wait(weights.shape, seed, offset)
+    if weights.dtype == "float64":  # a speed may underflow, and must still beat a weight of zero
+        speeds = where(weights > 0, speeds, -1)
+    plan.rank(out, plan.compute(speeds, weights.shape), len(out.shape) - 1, True)
 
 
 def _by_edges(plan: Plan, out: Buffer, weights: Buffer, seed: Expr, offset: Expr, count: int) -> None:

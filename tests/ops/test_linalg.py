@@ -170,3 +170,11 @@ def test_the_ex_forms_report_in_place_of_raising():
 def test_autocast_gives_float32():
     with flow.autocast("cpu"):
         assert linalg.solve(flow.eye(2).bfloat16(), flow.ones(2)).dtype is flow.float32
+
+
+@slow
+def test_qr_takes_columns_of_any_sizes():
+    a, sizes = np.random.default_rng(0).normal(size=(4, 3)), np.array([1e-200, 1, 1e200])
+    (q, r), expected = linalg.qr(tensor(a * sizes)), np.linalg.qr(a)
+    assert_near(q, expected[0])
+    assert_near(r / tensor(sizes), expected[1])

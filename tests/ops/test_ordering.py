@@ -153,3 +153,36 @@ def test_histograms_with_weights_and_densities(place):
 def test_bincount_of_many_strided_values(place):
     values = rng.integers(0, 50, 140_006)
     assert_same(flow.tensor(values, device=place)[::2].bincount(), np.bincount(values[::2]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [flow.float32, flow.float64])
+def test_histograms_of_huge_numbers(dtype, place):
+    largest = flow.finfo(dtype).max
+    x = flow.tensor([-1, -0.6, 0.1, 1], dtype=flow.float64, device=place).mul(largest).to(dtype)
+    assert x.histc(4).tolist() == x.histogram(4).hist.tolist() == [2, 0, 1, 1]
+    assert x[2:].histc(100).nonzero().tolist() == [[0], [99]]
+    assert x[3:].histc(5).tolist() == [0, 0, 1, 0, 0]
+
+
+@pytest.mark.slow
+def test_a_range_that_rounds_to_a_point_is_not_widened():
+    assert flow.tensor([1.0, 2.0]).histc(4, 1, 1 + 1e-9).tolist() == [1, 0, 0, 0]
+
+
+@pytest.mark.slow
+def test_searching_for_a_numpy_integer_is_exact():
+    sequence, value = flow.arange(3) + 2**24, np.int64(2**24 + 1)
+    assert flow.searchsorted(sequence, value).item() == flow.bucketize(value, sequence).item() == 1
+
+
+@pytest.mark.slow
+def test_only_equals_share_the_gradient_of_an_infinite_median():
+    x = flow.tensor([-np.inf, -np.inf, 2.0], requires_grad=True)
+    x.median().backward()
+    assert x.grad.tolist() == [0.5, 0.5, 0]
+
+
+@pytest.mark.slow
+def test_the_least_weight_is_drawn_before_none():
+    assert flow.tensor([0, 1e-320, 1e300], dtype=flow.float64).multinomial(2).tolist() == [2, 1]

@@ -68,12 +68,12 @@ def subtract_product(plan: Plan, x: Buffer, a: Buffer, b: Buffer) -> None:
             plan.map({x: x - product(plan, a, b)})
 
 
-def units(plan: Plan, a: Buffer) -> Buffer:
-    """For each matrix, a power of two near its largest element. Dividing by it keeps squares in range.
+def units(plan: Plan, a: Buffer, dims: tuple[int, ...] = (-2, -1)) -> Buffer:
+    """For each matrix or line, a power of two near its largest element. Dividing by it keeps squares in range.
 
-    It is NaN for a matrix that is not finite.
+    It is NaN for one that is not finite.
     """
-    (peak,) = plan.reduce("maximum", [call("abs", a)], [len(a.shape) - 2, len(a.shape) - 1])
+    (peak,) = plan.reduce("maximum", [call("abs", a)], [len(a.shape) + dim for dim in dims])
     exponent = call("floor", call("log2", size := peak.to("float64")))
     unit = where(size > 0, call("exp2", call("maximum", call("minimum", exponent, 1022), -1022)), 1)
     return plan.compute(unit + size * 0, peak.shape)

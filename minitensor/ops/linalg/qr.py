@@ -83,7 +83,7 @@ def fill_with_q(plan: Plan, columns: Buffer, vectors: Buffer, scales: Buffer) ->
 
 
 def _reflect(plan: Plan, out: Buffer, scales: Buffer, a: Buffer) -> None:
-    unit = units(plan, a)
+    unit = transposed(units(plan, a, (-2,)))  # each column has its own, as Q does not depend on their sizes
     columns = copied(plan, out, transposed(a).to("float64") / unit)
     factor_columns(plan, columns, scales)
     plan.map({out: where(depth_below(out) < 0, columns, columns * unit)})

@@ -8,6 +8,7 @@ from typing import NamedTuple, overload
 from minitensor.base import dtypes
 from minitensor.base.dtypes import dtype
 from minitensor.base.mode import is_autocasting
+from minitensor.base.op import Op
 from minitensor.base.spec import integer
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
@@ -200,6 +201,21 @@ KTHVALUE, MEDIAN = choosing_one("kthvalue", _kth, "k"), choosing_one("median", _
 MODE = choosing_one("mode", _commonest)
 
 
+def _shared_among_equals(g: Tensor, x: Tensor, out: Tensor) -> Tensor:
+    is_equal = (x == out) | ((x != x) & (out != out))
+    return where(is_equal, widen(g) / is_equal.sum(), 0)
+
+
+# A copy of the median of all of x, whose gradient the elements that equal it share.
+SHARED_MEDIAN = Op(
+    "shared_median",
+    "value x",
+    lambda value, x: value.like(),
+    lambda plan, out, value, x: plan.map({out: value}),
+    {"x": _shared_among_equals},
+)
+
+
 @takes_out
 def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> ValuesAndIndices:
     """The `k`-th smallest element along `dim`, counting from 1, and its index."""
@@ -218,7 +234,7 @@ def _median(op: str, input: Tensor, dim: int | None, keepdim: bool) -> Tensor | 
     if not input.requires_grad:
         return _median(op, input.flatten(), 0, False)[0]
     value = _median(op, input.detach().flatten(), 0, False)[0]
-    return where((input <= value) | (value != value), input, -math.inf).amax()  # so that equals share the gradient
+    return apply(SHARED_MEDIAN, (value, input))
 
 
 @overload

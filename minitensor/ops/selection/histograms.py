@@ -17,6 +17,7 @@ from minitensor_kernels.expression import Buffer, Expr, call, number, position, 
 from minitensor_kernels.plan import Plan
 
 _SHARES, _MANY = 8, 1 << 16  # more places than the second are counted in so many shares
+_HUGE = 2.0**64  # a range that goes beyond it is divided by it, so that no product overflows
 _NOT_NEGATIVE = "bincount: neither a value nor minlength may be negative, got {}"
 
 
@@ -65,13 +66,12 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
     return apply(BINCOUNT, (input, weights), (max(highest + bool(spec.numel), length),))
 
 
-def _ends(plan: Plan, x: Buffer, low: Expr | None, high: Expr | None, kind: str, margin: float) -> tuple[Expr, Expr]:
-    """The given range, or else that of x. An empty one is widened by the margin."""
+def _ends(plan: Plan, x: Buffer, low: Expr | None, high: Expr | None, kind: str) -> tuple[Expr, Expr]:
+    """The given range, or else that of x."""
     if low is None or high is None:
         extremes = (plan.reduce(combine, [x], range(len(x.shape)))[0].reshape() for combine in ("minimum", "maximum"))
         low, high = (check(plan, end, lambda value: call("abs", value) < math.inf) for end in extremes)
-    low, high = low.to(kind), high.to(kind)
-    return where(low.eq(high), low - margin, low), where(low.eq(high), high + margin, high)
+    return low.to(kind), high.to(kind)
 
 
 def _over_range(name: str, infer: Callable[..., Spec], kernel: Callable[..., None]) -> Op:
@@ -83,18 +83,23 @@ def _over_range(name: str, infer: Callable[..., Spec], kernel: Callable[..., Non
 
 def _histc(plan: Plan, out: Buffer, x: Buffer, low: Expr | None, high: Expr | None, count: int) -> None:
     value = x.widen() if is_float(x.dtype) else x.to("float64")
-    low, high = _ends(plan, x, low, high, value.dtype, 1)
-    place = call("minimum", (value - low) * count / (high - low), count - 1)
-    places = plan.compute(where((value >= low) & (value <= high), place, count).to("int64"), x.shape)
+    of_a_point = count // 2 if low is None else 0  # the bin, if both ends are the same number
+    low, high = _ends(plan, x, low, high, value.dtype)
+    scale = where(call("maximum", -low, high) > _HUGE, number(1 / _HUGE).to(value.dtype), 1)
+    place = where(low.eq(high), of_a_point, (value * scale - low * scale) * count / (high * scale - low * scale))
+    places = plan.compute(
+        where((value >= low) & (value <= high), call("minimum", place.to("int64"), count - 1), count), x.shape
+    )
     totals = plan.temporary("int64", [count + 1])  # the last takes all that lies outside
     plan.map({out: _tally(plan, totals, places.reshape(x.numel), None).slice(0, 0, count)})
 
 
 def _equal_edges(plan: Plan, out: Buffer, x: Buffer, low: Expr | None, high: Expr | None, count: int) -> None:
     share = position(out.shape).to(out.dtype) / count
-    low, high = _ends(plan, x, low, high, out.dtype, 0.5)
-    span = high - low  # measured from the nearer end, so that both ends are exact
-    plan.map({out: where(share < 0.5, low + share * span, high - span * (1 - share))})
+    low, high = _ends(plan, x, low, high, out.dtype)
+    low, high = where(low.eq(high), low - 0.5, low), where(low.eq(high), high + 0.5, high)
+    half = high * 0.5 - low * 0.5  # which cannot overflow. It is measured from the nearer end, so both ends are exact
+    plan.map({out: where(share < 0.5, low + 2 * share * half, high - 2 * (1 - share) * half)})
 
 
 def _histogram(plan: Plan, out: Buffer, x: Buffer, edges: Buffer, weights: Buffer | None, density: bool) -> None:

@@ -158,8 +158,10 @@ def searchsorted(
         if input.dtype is not spec.dtype:
             kind = result_dtype(spec, input._spec)
             sequence, input = sequence.to(kind), input.to(kind)
-    elif not spec.dtype.is_floating_point:
-        sequence = sequence.long() if isinstance(input, int) else sequence.float()
+    else:
+        input = as_number("searchsorted", input)
+        if not spec.dtype.is_floating_point:
+            sequence = sequence.long() if isinstance(input, int) else sequence.float()
     attrs = bool(right or side == "right"), dtypes.int32 if out_int32 else dtypes.int64
     return apply(SEARCHSORTED, (sequence, input), attrs)
 
@@ -167,10 +169,10 @@ def searchsorted(
 @takes_out
 def bucketize(input: Operand, boundaries: Tensor, *, out_int32: bool = False, right: bool = False) -> Tensor:
     """For each value, how many of the sorted boundaries are less than it, or with `right` no greater."""
-    if require_tensor("bucketize", boundaries, "boundaries").ndim != 1 or not isinstance(input, Tensor | int | float):
-        require_tensor("bucketize", input)
+    if require_tensor("bucketize", boundaries, "boundaries").ndim != 1:
         raise RuntimeError(f"bucketize: the boundaries must be a vector, not of shape {list(boundaries.shape)}")
-    return searchsorted(boundaries, input, out_int32=out_int32, right=right)
+    values = input if isinstance(input, Tensor) else as_number("bucketize", input)
+    return searchsorted(boundaries, values, out_int32=out_int32, right=right)
 
 
 def _is_among(plan: Plan, out: Buffer, x: Buffer, known: Buffer, invert: bool) -> None:
