@@ -128,6 +128,8 @@ def tanh(x: Value) -> Value:
 
 def _logarithm(x: Value, base: int | None = None, excess: Value | None = None) -> Value:
     """Natural without a base. `excess` is a small term of the natural logarithm that x has lost."""
+    if base and not vectors.fuses():
+        return x.code.intrinsic(f"log{base}", x)
     exponent, mantissa = vectors.exponent_and_mantissa(x)
     # log(1 + f) = 2 atanh(s), and 2s = f - s f, so the exact f leads the sum.
     f = mantissa - 1

@@ -80,7 +80,8 @@ ROWS = [
     by_element(
         "huber_loss", lambda x, y: np.where(abs(x - y) < 2, (x - y) ** 2 / 2, 2 * abs(x - y) - 2), X, X, delta=2
     ),
-    by_element("soft_margin_loss", lambda x, y: np.logaddexp(0, -x * y), X, X),
+    # PyTorch has no gradient for this target, nor for the `pos_weight` below.
+    replace(by_element("soft_margin_loss", lambda x, y: np.logaddexp(0, -x * y), X, X), peer=False),
     by_element("kl_div", lambda x, y: y * (np.log(y) - x), X, POSITIVE),
     by_element("kl_div logs", lambda x, y: np.exp(y) * (y - x), X, Input(high=0), log_target=True),
     by_element("poisson_nll_loss", lambda x, y: np.exp(x) - y * x, Input(high=1), POSITIVE),
@@ -93,6 +94,7 @@ ROWS = [
         lambda x, y, boost: (1 - y) * np.logaddexp(0, x) + boost * y * np.logaddexp(0, -x),
         (X, Input(low=0, high=1), Input((5,), low=0.5)),
         FLOATS,
+        peer=False,
         slow=True,
     ),
 ]
