@@ -120,6 +120,17 @@ def stages_of(describe, *tensors):
     return plan.stages
 
 
+def test_a_row_job_among_independent_maps_displaces_none():
+    def describe(plan, x, peak, centred, large):
+        (total,) = plan.reduce_rows("maximum", [x], x, [1])
+        plan.map_each([{peak: total}, {large: 1}, {centred: x - total}])
+
+    x, results = flow.tensor(whole_numbers((3, 75))), [flow.zeros(s) for s in ((3, 1), (3, 75), 100_000)]
+    stages_of(describe, x, *results)
+    for actual, expected in zip(results, [x.amax(1, True), x - x.amax(1, True), flow.ones(100_000)], strict=True):
+        assert_same(actual, expected)
+
+
 def test_maps_and_column_sums_join_the_pass_that_they_follow(threads):
     def describe(plan, x, peak, out, columns):
         plan.map({peak: plan.reduce_rows("maximum", [x], x, [2])[0]})

@@ -10,6 +10,7 @@ from minitensor_kernels.cache import Kernel
 from minitensor_kernels.cpu import compiler
 from minitensor_kernels.cpu.stage import Stage, StagedPlan
 from minitensor_kernels.operands import Assignments
+from minitensor_kernels.rows import totals_in
 
 
 def build_stages() -> ir.Module:
@@ -29,7 +30,8 @@ def add_maps(plan: StagedPlan, many: Sequence[Assignments]) -> None:
     for assignments in many:
         count, before = len(plan.stages), plan.work
         plan.map(assignments)
-        if len(plan.stages) == count + 1 and plan.stages[-1].parts == 1:
+        # A row job's stage must stay in its place, where a later map that joins the job replaces it.
+        if len(plan.stages) == count + 1 and plan.stages[-1].parts == 1 and not totals_in(assignments.values()):
             small.append(plan.stages.pop())
             work += plan.work - before
     if (parts := plan.parts_for(work, len(small))) == 1:
