@@ -389,6 +389,9 @@ class Plan(ABC):
         writes stays. In half precision, each place is rounded only once.
         """
 
+    def check_indices(self, index: Buffer, size: int, wraps: bool = False) -> None:  # noqa: B027
+        """On a device that stops at a fault, meet a bad index now, before a scatter has written by the others."""
+
     @abstractmethod
     def sum_bags(self, job: Bags) -> None: ...
 

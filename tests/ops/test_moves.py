@@ -109,6 +109,34 @@ def test_a_bad_index_among_many_is_reported(width, bad):
         F.embedding_bag(index.view(2, -1), x)
 
 
+WRITES = {
+    "setitem": lambda x, index, rows: x.__setitem__(index, rows),
+    "index_put_": lambda x, index, rows: x.index_put_((index,), rows, accumulate=True),
+    "index_add_": lambda x, index, rows: x.index_add_(0, index, rows),
+    "index_copy_": lambda x, index, rows: x.index_copy_(0, index, rows),
+    "index_fill_": lambda x, index, rows: x.index_fill_(0, index.int(), 1),
+    "scatter_": lambda x, index, rows: x.scatter_(0, index[:, None].repeat(1, 2), rows),
+    "scatter_add_": lambda x, index, rows: x.scatter_add_(0, index[:, None].expand(-1, 2), rows),
+    "scatter_reduce_": lambda x, index, rows: x.scatter_reduce_(0, index[:, None], rows, "sum"),
+    "index_reduce_": lambda x, index, rows: x.index_reduce_(0, index, rows, "amax"),
+    "put_": lambda x, index, rows: x[:, 0].put_(index, rows[:, 0]),
+}
+
+
+@pytest.mark.parametrize("count", [2, slow(100_003)])
+@pytest.mark.parametrize("bad", [-6, 5])
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_with_a_bad_index_changes_nothing(write, bad, count):
+    x = flow.zeros(5, 2)
+    with pytest.raises(IndexError, match=f"index {bad} is out of bounds"):
+        WRITES[write](x, flow.tensor([1] * (count - 1) + [bad]), flow.ones(count, 2))
+    assert not x.any()
+
+
+def test_padding_keeps_the_sign_of_zero():
+    assert F.pad(flow.ones(1), (1, 0), value=-0.0).signbit().tolist() == [True, False]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("width", [3, 100])
 def test_bags(width, repeatable):

@@ -109,6 +109,15 @@ def add_unordered(
     _add_stage(plan, how, buffers, loops[-1], arguments, tasks)
 
 
+def add_check(plan: StagedPlan, index: Buffer, size: int, wraps: bool) -> None:
+    """A gather that moves nothing. A single index needs none, as no write comes before its own check."""
+    distinct = [count if step else min(count, 1) for count, step in zip(index.shape, index.strides, strict=True)]
+    if math.prod(distinct) > 1:
+        index = index.restride(distinct, index.strides)
+        nowhere = index.restride([size, *distinct[1:]], [0] * len(distinct))
+        add_unordered(plan, "check", index, nowhere, index, 0, wraps)
+
+
 def add_scatter(
     plan: StagedPlan, how: str, listed: Buffer, indexed: Buffer, index: Buffer, dim: int, wraps: bool
 ) -> None:
@@ -203,6 +212,8 @@ def _kernel(module: ir.Module, index_dtype: str) -> Iterator[tuple[Code, _Lookup
 
 
 def _visit(code: Code, how: str, dtypes: Sequence[str], listed: Value, indexed: Value, lanes: int = 1) -> None:
+    if how == "check":
+        return
     if how == "gather":
         code.store(listed, code.load(indexed, dtypes[1], lanes))
         return

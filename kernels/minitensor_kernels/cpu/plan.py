@@ -155,6 +155,9 @@ class CpuPlan(RowFolding):
     def scatter(self, out: Buffer, source: Buffer, index: Buffer, dim: int, how: str, wraps: bool = False) -> None:
         indexing.add_scatter(self, how, source, out, index, dim, wraps)
 
+    def check_indices(self, index: Buffer, size: int, wraps: bool = False) -> None:
+        indexing.add_check(self, index, size, wraps)
+
     def sum_bags(self, job: Bags) -> None:
         bags.add_bags(self, job)
 

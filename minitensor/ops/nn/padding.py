@@ -126,7 +126,7 @@ def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float 
     margins, kind = integers("pad", "pad", pad), require_tensor("pad", input).dtype
     if mode not in _MODES:
         raise ValueError(f"pad: mode must be 'constant', 'reflect', 'replicate' or 'circular', not {mode!r}")
-    if not value:
+    if value is None or (not value and mode != "constant"):
         return apply(PAD, (input, 0), (margins, mode))
     if mode != "constant":
         raise ValueError(f"pad: mode {mode!r} takes no value, got {value}")

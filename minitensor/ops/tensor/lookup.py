@@ -170,6 +170,8 @@ def _put(
     plan: Plan, out: Buffer, x: Buffer, index: Buffer, source: Expr, dim: int, count: int, how: str, wraps: bool
 ) -> None:
     slices = ready_to_write(plan, out, x, source).expand(_spliced(x.shape, dim, count, *index.shape))
+    if out is x and slices.numel:
+        plan.check_indices(index, math.prod(x.shape[dim : dim + count]), wraps)
     # Sums of halves may go by way of a copy of the target, which a view by offsets cannot stand: it overlaps itself.
     needs_copy = how == "add" and is_half(out.dtype) and flattened(out, dim, dim + count) is None
     target = plan.dense(out) if needs_copy else out

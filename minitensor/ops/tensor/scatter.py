@@ -26,7 +26,10 @@ def _infer(x: Spec, index: Spec, source: Spec, dim: int, how: str) -> Spec:
 
 def _kernel(plan: Plan, out: Buffer, x: Buffer, index: Buffer, source: Expr, dim: int, how: str) -> None:
     values = ready_to_write(plan, out, x, source).expand(index.shape)
-    plan.scatter(at_least_1d(out)[0], values, index, dim, how)
+    (target,) = at_least_1d(out)
+    if out is x:
+        plan.check_indices(index, target.shape[dim])
+    plan.scatter(target, values, index, dim, how)
 
 
 def _grads(g: Tensor, index: Tensor, dim: int, how: str, needs: list[bool]) -> tuple[Tensor | None, Tensor | None]:
