@@ -19,6 +19,7 @@ from minitensor.core.views import edge_of
 from minitensor.ops.tensor.creation import as_tensor, tensor
 from minitensor.ops.tensor.joining import stack
 from minitensor.ops.tensor.lookup import index_select
+from minitensor.utils.data.addresses import addresses_of
 from minitensor.vm import rows
 from minitensor.vm.runtime import executor_for
 
@@ -143,16 +144,10 @@ def _joined(samples: list[Any]) -> Tensor | None:
     """The batch, if all are tensors of one contiguous spec whose bytes may simply be copied."""
     if not isinstance(samples[0], Tensor) or not (spec := samples[0]._spec).is_contiguous or spec.device is not CPU:
         return None
-    storages = [
-        x._storage.vm
-        for x in samples
-        if isinstance(x, Tensor) and x._spec is spec and (x._edge if x._view is None else edge_of(x)) is None
-    ]
-    if len(storages) < len(samples) or not _is_unrecorded() or (addresses := rows.addresses_of(storages)) is None:
+    if not _is_unrecorded() or (addresses := addresses_of(samples, spec)) is None:
         return None
     batch = _empty_batch(len(samples), spec.shape, spec.dtype)
-    offsets = [x._offset for x in samples]
-    return batch if rows.join_rows(batch._storage.vm, spec.extent, addresses, offsets) else _filled(batch, samples)
+    return batch if rows.pick_rows(batch._storage.vm, spec.extent, addresses) else _filled(batch, samples)
 
 
 def _filled(batch: Tensor, samples: list[Tensor]) -> Tensor:
@@ -175,9 +170,9 @@ def rows_of(whole: Tensor, indices: list[int]) -> Tensor:
     if spec.ndim and min(indices) >= 0 and max(indices) < spec.shape[0]:
         row, step = spec.viewed(spec.shape[1:], spec.strides[1:]), spec.strides[0] * spec.dtype.itemsize
         is_plain = spec.device is CPU and row.is_contiguous and _is_unrecorded() and not edge_of(whole)
-        if is_plain and (source := rows.addresses_of([whole._storage.vm])):
+        if is_plain and (source := rows.fixed_address(whole._storage.vm)) is not None:
             batch = _empty_batch(len(indices), row.shape, row.dtype)
-            if rows.pick_rows(batch._storage.vm, row.extent, source[0] + whole._offset, step, indices):
+            if rows.pick_rows(batch._storage.vm, row.extent, indices, source + whole._offset, step):
                 return batch
             del batch  # before its replacement is made
         if spec.dtype.has_kernels:

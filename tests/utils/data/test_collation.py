@@ -5,6 +5,7 @@ import pytest
 
 import minitensor as flow
 from minitensor.utils.data import DataLoader, Subset, TensorDataset, default_collate
+from minitensor.utils.data.addresses import addresses_of
 from tests.support import budgeted
 
 WHOLES = {
@@ -86,3 +87,13 @@ def test_batches_are_made_under_a_budget():
         assert picked.tolist() == default_collate([whole[2], whole[0]]).tolist() == [[6, 7, 8], [0, 1, 2]]
         assert default_collate([picked[1], whole[1]]).tolist() == [[0, 1, 2], [3, 4, 5]]
         assert next(iter(DataLoader(TensorDataset(picked), batch_sampler=[[1]])))[0].tolist() == [[0, 1, 2]]
+
+
+def test_the_shortcut_finds_the_addresses_that_python_does():
+    whole, later = flow.ones(3, 2, 2, 2), flow.ones(2, 2, 2, 2)
+    first, behind, tagged = whole[:1], later[:1], flow.nn.functional.avg_pool2d(flow.ones(1, 2, 4, 4), 2)
+    later.requires_grad_()
+    for other in first, whole[2:], first.clone(), flow.nn.Parameter(first.clone(), requires_grad=False):
+        assert np.frombuffer(addresses_of([first, other], first._spec), "int64")[1] == other.data_ptr()
+    for other in 1, whole, behind, tagged, first.clone().requires_grad_():
+        assert addresses_of([first, other], first._spec) is None
