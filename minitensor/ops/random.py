@@ -1,5 +1,6 @@
 """Random ops. Each takes a seed and an offset from a generator as operands, so any call can be repeated exactly."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Unpack
@@ -118,9 +119,14 @@ def randn_like(input: Tensor, *, generator: Generator | None = None, **options: 
     return _floats("randn_like", NORMAL, 0.0, 1.0, spec_like("randn_like", input, options), generator, options)
 
 
+@functools.cache
+def _largest_of(kind: dtypes.dtype) -> float:
+    return dtypes.finfo(kind if kind.is_floating_point else dtypes.float64).max
+
+
 def uniform_(self: Tensor, from_: float = 0.0, to: float = 1.0, *, generator: Generator | None = None) -> Tensor:
     """Overwrite every element with an even draw from between `from_` and `to`."""
-    largest = dtypes.finfo(self.dtype if self.is_floating_point() else dtypes.float64).max
+    largest = _largest_of(self._spec.dtype)
     if not (-largest <= from_ <= to <= largest and to - from_ <= largest):
         raise RuntimeError(f"uniform_: {from_} to {to} is not a finite range of {self.dtype.name}")
     return self.copy_(_floats("uniform_", UNIFORM, float(from_), float(to), self._spec.like(), generator, {}))
@@ -134,7 +140,13 @@ def normal_(self: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Gen
 
 
 _PROBABILITY_RULE = "a probability must be between 0 and 1"
-CHECK_PROBABILITIES = guard("check_probabilities", lambda p: (p >= 0) & (p <= 1), ValueError, _PROBABILITY_RULE)
+
+
+def _is_probability(p: Expr) -> Expr:
+    return (p >= 0) & (p <= 1)
+
+
+CHECK_PROBABILITIES = guard("check_probabilities", _is_probability, ValueError, _PROBABILITY_RULE)
 
 
 def _check_probability(op: str, p: float) -> None:
@@ -142,22 +154,37 @@ def _check_probability(op: str, p: float) -> None:
         raise ValueError(f"{op}: {_PROBABILITY_RULE}, got {p}")
 
 
+def _flip_each(plan: Plan, out: Buffer, p: Buffer, seed: Expr, offset: Expr, like: Spec, caller: str) -> None:
+    plan.map({out: _fraction(out.shape, seed, offset) < check(plan, p, _is_probability)})
+
+
+def _infer_flips(p: Spec, seed: Spec, offset: Spec, like: Spec, caller: str) -> Spec:
+    return p.like(like.shape, like.dtype)
+
+
 FLIPS = factory("flips", "p seed offset", lambda out, p, *key: _fraction(out.shape, *key) < p)
+FLIP_EACH = Op(
+    "flip_each", "p seed offset", _infer_flips, _flip_each, attrs="like caller", numbers="seed offset",
+    fault=lambda value, *rest: ValueError(f"{rest[-1]}: {_PROBABILITY_RULE}, got {offending(value):.9g}"),
+)  # fmt: skip
 
 
 def _flips(op: str, like: Tensor, p: float | Tensor, generator: Generator | None) -> Tensor:
     """Ones and zeros, which `like` can take."""
+    spec = like._spec.like(dtype=like._spec.dtype.to_real())
     if not isinstance(p, Tensor):
         _check_probability(op, p)
-        return _drawn(op, FLIPS, like._spec.like(dtype=like.dtype.to_real()), generator, float(p))
-    checked: Tensor = apply(CHECK_PROBABILITIES, (p,), (op,))
-    try:
-        p = checked if checked.shape == like.shape else checked.expand(like.shape)
-    except RuntimeError:
-        raise RuntimeError(f"{op}: probabilities of shape {list(p.shape)} do not fit {list(like.shape)}") from None
-    return _floats(op, UNIFORM, 0.0, 1.0, like._spec.like(dtype=dtypes.float64), generator, {}) < p
+        return _drawn(op, FLIPS, spec, generator, float(p))
+    if p._spec is not spec:
+        try:
+            p.expand(spec.shape)
+        except RuntimeError:
+            raise RuntimeError(f"{op}: probabilities of shape {list(p.shape)} do not fit {list(spec.shape)}") from None
+        p = p.to(spec.device)
+    return apply(FLIP_EACH, (p, *generator_or_default(op, generator)._draw(spec.device)), (spec, op))
 
 
+@functools.cache
 def whole_numbers(kind: dtypes.dtype) -> tuple[float, float]:
     """The range in which a dtype holds every integer."""
     if dtypes.can_cast(kind, dtypes.int64):
@@ -175,7 +202,8 @@ def bernoulli_(self: Tensor, p: float | Tensor = 0.5, *, generator: Generator | 
 def bernoulli(input: Tensor, p: float | None = None, *, generator: Generator | None = None) -> Tensor:
     """Ones, with the probabilities in `input` or else with probability `p`, and zeros."""
     require_tensor("bernoulli", input)
-    return _flips("bernoulli", input, input if p is None else p, generator).to(input.dtype)
+    flips = _flips("bernoulli", input, input if p is None else p, generator)
+    return flips if flips._spec.dtype is input._spec.dtype else flips.to(input.dtype)
 
 
 def randint(
@@ -302,7 +330,7 @@ def random_(
     """Fill with integers in [from_, to). One bound alone is `to`, and with none they reach as far as the dtype does."""
     low, high = (0, from_) if to is None else (from_ or 0, to)
     high = int(whole_numbers(self.dtype)[1]) + 1 if high is None else high
-    return self.copy_(randint(low, high, self.shape, dtype=self.dtype, device=self.device, generator=generator))
+    return self.copy_(_drawn("random_", RANDINT, self._spec.like(), generator, *_low_and_span(low, high, self.dtype)))
 
 
 def randint_like(

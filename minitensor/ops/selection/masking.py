@@ -8,9 +8,9 @@ from minitensor.base.spec import Spec
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import takes_out
+from minitensor.ops.common.guards import check
 from minitensor.ops.math.comparison import where
 from minitensor.ops.math.reduction import SUM
-from minitensor.ops.math.scans import cumsum
 from minitensor.ops.tensor.joining import cat
 from minitensor.ops.tensor.lookup import TAKE, taking
 from minitensor.ops.tensor.shaping import broadcast_together
@@ -97,11 +97,25 @@ def masked_select(input: Tensor, mask: Tensor) -> Tensor:
     return apply(TAKE, (input.contiguous() if 8 * places.numel() > input.numel() else input, places), (0, input.ndim))
 
 
-def _too_short(value: int, padded: Spec, *rest: object) -> Exception:
-    return RuntimeError(f"masked_scatter: the mask picks more elements than the {padded.numel - 1} of the source")
+def _turns(plan: Plan, out: Buffer, mask: Buffer, supply: int) -> None:
+    """For each place at which the mask holds, at how many before it. Elsewhere 0. To need over `supply` is a fault."""
+    if not out.numel:
+        return
+    out, mask = out.reshape(out.numel), plan.dense(mask).reshape(out.numel)
+    plan.running_sums(out, mask, 0)
+    check(plan, out.slice(0, out.numel - 1, 1), lambda count: count <= supply)
+    plan.map({out: expression.where(mask & (out <= supply), out - 1, 0)})
 
 
-TAKE_IN_TURN = taking("masked_scatter", _too_short)
+def _too_short(value: int, mask: Spec, supply: int) -> Exception:
+    return RuntimeError(f"masked_scatter: the mask picks more elements than the {supply} of the source")
+
+
+TURNS = Op(
+    "turns", "mask", lambda mask, supply: mask.like(dtype=dtypes.int64), _turns, attrs="supply", fault=_too_short
+)
+# Only in Graphs of 0.1.0 can this fault. They give it a source that starts with one more element.
+TAKE_IN_TURN = taking("masked_scatter", lambda value, padded, *_: _too_short(value, padded, padded.numel - 1))
 
 
 def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
@@ -109,8 +123,9 @@ def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     input, mask = _with_mask("masked_scatter", input, mask)
     if require_tensor("masked_scatter", source, "source").dtype is not input.dtype:
         raise RuntimeError(f"masked_scatter: input is {input.dtype.name}, but source is {source.dtype.name}")
-    turns = where(mask, cumsum(mask.flatten(), 0).view(mask.shape), 0)
-    return where(mask, apply(TAKE_IN_TURN, (cat([source.new_zeros(1), source.flatten()]), turns), (0, 1)), input)
+    turns, listed = apply(TURNS, (mask,), (source._spec.numel,)), source.flatten()
+    listed = listed if source._spec.numel else cat([listed, source.new_zeros(1)])  # for the places that take nothing
+    return where(mask, apply(TAKE_IN_TURN, (listed, turns), (0, 1)), input)
 
 
 def masked_scatter_(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
