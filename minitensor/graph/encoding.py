@@ -13,6 +13,7 @@ from minitensor.base.op import REGISTRY, Op
 from minitensor.base.spec import NUMBER_SPECS, Size, Spec, make_spec
 from minitensor.graph.ir import Node, Program, Value
 from minitensor.graph.plan import OUTPUT
+from minitensor.graph.retired import as_saved
 from minitensor.ops.fusion.bundle import Part, View
 from minitensor.ops.math.sorting import ValuesAndIndices
 from minitensor.serialization.limits import natural, naturals, of_type
@@ -137,7 +138,7 @@ class Decoder:
 
         def node(call: int, inputs: Any, outputs: Any, specs: Any, *notes: Any) -> Node:
             made = tuple([values[x] for x in outputs]), tuple(map(self.spec, specs))
-            return Node(*self._calls[call], tuple(map(operand, inputs)), *made, *notes)
+            return as_saved(Node(*self._calls[call], tuple(map(operand, inputs)), *made, *notes))
 
         parts: dict[str, Any] = {
             name: tuple(values[x] for x in encoded[name]) for name in ("variables", "numbers", "folded")

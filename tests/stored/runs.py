@@ -281,6 +281,19 @@ def half_text_model():
     return nn.Sequential(nn.Embedding(8, 8), nn.Linear(8, 8)).bfloat16()
 
 
+class Assorted(nn.ModuleList):
+    """Calls whose ops have changed since 0.1.0. Batch norm reads row-major images, alone and fused with a ReLU."""
+
+    def __init__(self):
+        super().__init__([nn.BatchNorm2d(2), nn.BatchNorm2d(2)])
+
+    def forward(self, x):
+        y = self[0](x)
+        rows = (y * y.flip(1) + self[1](x).relu()).flatten(1)[:, ::4].cummax(1).values
+        drawn = flow.multinomial(F.one_hot(x.flatten(1)[:, :8].argmax(1), 8).float(), 2, replacement=True)
+        return rows + rows.index_select(1, drawn[0])[:, :1] + rows[:, drawn[1] - 8][:, :1]
+
+
 def runtime_state(model, device, trains, amp, is_traced_again=False):
     def make():
         return Step(model().to(device), trains, amp)
@@ -390,6 +403,7 @@ RUNS = {
     "loader-shuffling-stream": loader(lambda: data.DataLoader(Shuffling(), 2, num_workers=2), epochs=1),
     "graph-unscheduled": state_dicts(lambda: [Step(half_text_model(), True, False, scheduled=False)], call, 2e-2),
     "runtime-bfloat16-training-cpu": runtime_state(half_text_model, "cpu", True, False, is_traced_again=True),
+    "runtime-assorted-inference-cpu": runtime_state(Assorted, "cpu", False, False),
     "graph": state_dicts(lambda: [Step(image_model(), trains=True, amp=True)], call, 2e-2),
     **{
         f"runtime-{name}-{'training' if trains else 'inference'}-{device}": runtime_state(model, device, trains, amp)
