@@ -41,6 +41,7 @@ OTHERS = {
         name: lambda f, z, w, name=name: getattr(f, name)(z) for name in ("angle", "reciprocal", "tril", "exp2", "log2")
     },
     "pow": lambda f, z, w: z**w + 2**z + z**-2 + z**0.3,
+    "sinc": lambda f, z, w: f.sinc(z * lifted(f, MASK)),
     "vectors": lambda f, z, w: z[0] @ w + z @ w[1] + f.vdot(z[0], w[0]),
     "einsum": lambda f, z, w: f.einsum("ij,kj->ik", z, w),
     "prod": lambda f, z, w: z.prod(0) + w.prod(),

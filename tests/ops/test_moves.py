@@ -190,3 +190,11 @@ def test_transposing_copies(sides, dtype, repeatable):
     for x in (values(61, *sides, dtype=dtype)[: 200_000 // np.prod(sides)], values(3, *sides[::-1], dtype=dtype)):
         assert_same(repeatable(x.mT.contiguous).double(), x.double().numpy().swapaxes(1, 2))
     assert_same(x.repeat_interleave(3, 2).double(), x.double().numpy().repeat(3, 2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [flow.float8_e4m3fn, flow.complex64], ids=str)
+def test_a_slice_is_replaced_in_dtypes_that_have_no_kernels(dtype):
+    x, part = (flow.tensor(indices(50, *shape, 2 * dtype.itemsize), dtype=flow.uint8) for shape in ((3, 4), (3, 1)))
+    found = flow.slice_scatter(x.view(dtype), part.view(dtype), 1, 2, 3)
+    assert_same(found.view(flow.uint8), flow.cat([x[:, :2], part, x[:, 3:]], 1))

@@ -217,6 +217,13 @@ def _lerp(start: Tensor, end: Tensor, weight: Any) -> Tensor:
     return start + weight * (end - start)
 
 
+def _sinc(z: Tensor) -> Tensor:
+    """At zero it has the right curvature."""
+    angle, at_zero = z * math.pi, z == 0
+    divisor = where(at_zero, 1, angle)
+    return where(at_zero, 1 - angle * angle / 6, divisor.sin() / divisor)
+
+
 def _define(functions: Mapping[str, Callable[..., Tensor]]) -> None:
     """Make each function the rule for the op of that name, and for its in-place form."""
     for name, function in functions.items():
@@ -231,6 +238,7 @@ _define(
         "div": _div,
         "pow": _pow,
         "lerp": _lerp,
+        "sinc": _sinc,
         "add_scaled": lambda x, y, alpha: x + y * alpha,
         "add_product": lambda x, product, beta, alpha: x * beta + product * alpha if beta else product * alpha,
         "addcmul": lambda x, a, b, value: x + a * b * value,

@@ -120,7 +120,7 @@ def trace(input: Tensor) -> Tensor:
     if require_tensor("trace", input).ndim != 2:
         raise RuntimeError(f"trace: expected a matrix, got shape {list(input.shape)}")
     line = apply(DIAGONAL, (input,), (0, (0, 1)))
-    is_widened = mode.is_autocasting("cpu") and input.device.type == "cpu" and input.is_floating_point()
+    is_widened = mode.is_autocasting(input.device.type) and not input.is_cuda and input.is_floating_point()
     return line.sum(dtype=dtypes.widened(input.dtype)) if is_widened else line.sum()
 
 

@@ -43,4 +43,5 @@ OVERLAY: Op = Op(
     attrs="shape view attrs",
     numbers="x source",
     order=Order.ANY,
+    only_moves=True,
 )
