@@ -19,6 +19,7 @@ from minitensor.core.tensor import Tensor
 from minitensor.serialization import limits, packing, plain_values, unpickling
 from minitensor.serialization.allowed import name_of
 from minitensor.serialization.errors import Unreadable
+from minitensor.serialization.sink import Sink
 from minitensor.serialization.structure import Encoded, Reduction, names_in
 from minitensor.serialization.torch_objects import NAMES, STORAGE_NAMES
 from minitensor_kernels.cpu import checksum
@@ -47,7 +48,7 @@ def prepare(obj: object, contents: Encoded) -> Callable[[BinaryIO], None] | None
 
 
 def _write(data: bytes, packed: packing.Packed, storages: list[int], stream: BinaryIO) -> None:
-    with zipfile.ZipFile(stream, "w") as archive:
+    with zipfile.ZipFile(cast(BinaryIO, Sink(stream)), "w") as archive:
         for name, contents in {"data.pkl": data, "byteorder": b"little", "version": b"3\n"}.items():
             _add(archive, name, [contents])
         for number in storages:

@@ -1,11 +1,10 @@
 """From an object to a file, entry by entry: one pass for the header's checksums, and one that writes the bytes."""
 
-import io
 from collections.abc import Callable
-from functools import partial
 from typing import BinaryIO
 
 from minitensor.serialization import header, manifest, packing, structure
+from minitensor.serialization.sink import Sink
 from minitensor_kernels.cpu import checksum
 
 
@@ -25,29 +24,18 @@ class Writer:
         self._order = header.in_file_order(specs)
 
     def to_stream(self, stream: BinaryIO) -> None:
-        _write_all(stream, self._header)
+        sink = Sink(stream)
+        sink.write(self._header)
         for name in self._order:
             # A write by another thread would leave a file that fails its checksums, in place of one that loads.
-            if _checksum(self._entries[name], partial(_write_all, stream)) != self._crc32[name]:
+            if _checksum(self._entries[name], sink.write) != self._crc32[name]:
                 raise RuntimeError(f"save: tensor {name!r} changed while it was being saved; save a clone() of it")
-        if hasattr(stream, "flush"):
-            stream.flush()
+        sink.flush()
 
 
-def _checksum(entry: packing.Entry, consume: Callable[[packing.Chunk], None] = lambda chunk: None) -> int:
+def _checksum(entry: packing.Entry, consume: Callable[[packing.Chunk], object] = lambda chunk: None) -> int:
     crc32 = 0
     for chunk in entry.chunks():
         consume(chunk)
         crc32 = checksum.crc32(chunk, crc32)
     return crc32
-
-
-def _write_all(stream: BinaryIO, data: packing.Chunk) -> None:
-    """An unbuffered stream may take only a part. A simple one takes all, and gives no count."""
-    if type(stream) not in (io.BufferedWriter, io.BufferedRandom, io.FileIO, io.BytesIO):
-        data = bytes(data)  # one of the user's own kind may keep what it is given
-    while data:
-        count = stream.write(data)
-        if count == 0 or (count is None and isinstance(stream, io.RawIOBase)):
-            raise OSError(f"save: {stream!r} accepts no more bytes")
-        data = b"" if count is None else data[count:]

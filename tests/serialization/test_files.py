@@ -11,7 +11,7 @@ import stat
 import pytest
 
 import minitensor as flow
-from minitensor.serialization import writer
+from minitensor.serialization.sink import Sink
 from tests.serialization.support import fingerprint, saved
 from tests.support import start_python
 
@@ -118,7 +118,7 @@ def test_a_disk_that_fills_leaves_the_previous_file(previous):
     assert_untouched(previous)
 
 
-@pytest.mark.parametrize("step", [(writer, "_write_all"), (os, "fsync"), (os, "replace")], ids=lambda s: s[1])
+@pytest.mark.parametrize("step", [(Sink, "write"), (os, "fsync"), (os, "replace")], ids=lambda s: s[1])
 @pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left")], ids=repr)
 def test_an_error_at_any_step_leaves_the_previous_file_and_no_other(previous, monkeypatch, step, error):
     def fail(*arguments):
@@ -148,8 +148,8 @@ def test_a_process_killed_in_mid_write_leaves_the_previous_file(previous):
 
 
 def test_a_tensor_that_changes_during_a_save_leaves_the_previous_file(previous, monkeypatch):
-    weight, write = flow.zeros(4), writer._write_all
-    monkeypatch.setattr(writer, "_write_all", lambda *arguments: (weight.fill_(1), write(*arguments)))
+    weight, write = flow.zeros(4), Sink.write
+    monkeypatch.setattr(Sink, "write", lambda *arguments: (weight.fill_(1), write(*arguments)))
     with pytest.raises(RuntimeError, match="tensor 'w' changed while it was being saved"):
         flow.save({"w": weight}, previous)
     assert_untouched(previous)
@@ -250,3 +250,17 @@ def test_threads_read_and_check_a_large_tensor_in_parts(save, count, threads, tm
         file.seek(7_000_001), file.write(b"\xff\xff")
     with pytest.raises(flow.serialization.LoadError, match="do not match their checksum"):
         flow.load(path)
+
+
+@pytest.mark.parametrize("save", [flow.save, flow.serialization.save_for_pytorch])
+@pytest.mark.parametrize("most", [7, None])
+def test_a_stream_that_takes_a_part_or_gives_no_count(save, most):
+    taken = io.BytesIO()
+
+    class Stream:
+        def write(self, data):
+            count = taken.write(data[:most])
+            return most and count
+
+    save(flow.arange(9), Stream())
+    assert flow.load(io.BytesIO(taken.getvalue())).tolist() == [*range(9)]
