@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, NoReturn, Self, cast
 
-from minitensor.base import devices, dtypes, mode
+from minitensor.base import devices, dtypes
 from minitensor.core import history
 from minitensor.core.tensor import Tensor, require_tensor, wrap
 
@@ -114,13 +114,3 @@ class UninitializedBuffer(Uninitialized, Buffer):
 def is_lazy(param: object) -> bool:
     """Whether a parameter or a buffer has no shape yet."""
     return isinstance(param, Uninitialized)
-
-
-def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:
-    mode.current().interceptor.on_change("zero_grad", parameters := list(parameters))
-    for parameter in parameters:
-        if set_to_none or parameter._grad is None:
-            parameter._grad = None
-        else:
-            grad = parameter._grad
-            (grad if grad._edge is None and grad._view is None else grad.detach_()).zero_()

@@ -16,11 +16,12 @@ from minitensor.base.mode import current as current_mode
 from minitensor.base.scope import missing
 from minitensor.core.history import RemovableHandle
 from minitensor.core.offload import Offloadable
-from minitensor.core.parameter import Buffer, Parameter, clear_gradients
+from minitensor.core.parameter import Buffer, Parameter
 from minitensor.core.tensor import Tensor
 from minitensor.module.casting import Conversion, apply_to_own, convert_in_place
 from minitensor.module.hooks import GLOBAL_HOOKS, Hook, HookTable, add_hook, call_with_hooks, registered
 from minitensor.module.state import ModuleState
+from minitensor.ops.optim.clearing import clear_gradients
 from minitensor.ops.tensor.copies import parse_destination
 from minitensor.ops.tensor.creation import empty_like
 from minitensor.ops.tensor.tensor_types import parse_type

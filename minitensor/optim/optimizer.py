@@ -18,8 +18,8 @@ from minitensor.base.spec import Spec, make_spec
 from minitensor.core.apply import apply
 from minitensor.core.grad_mode import no_grad
 from minitensor.core.offload import Offloadable
-from minitensor.core.parameter import clear_gradients
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.optim.clearing import clear_gradients
 from minitensor.ops.optim.clipping import checked_limit, checked_order, clip_gradients_
 from minitensor.ops.optim.foreach import batches, cut
 from minitensor.ops.optim.lists import rows_by_device_and_dtype

@@ -343,3 +343,16 @@ def test_parameters_that_threads_update_side_by_side_move_as_they_would_alone(co
     for parameters in (together, *([x] for x in alone)):
         flow.optim.SGD(parameters, lr=0.1).step()
     assert all(map(flow.equal, together, alone))
+
+
+@pytest.mark.slow
+def test_zero_grad_fills_gradients_of_every_kind(threads):
+    threads(3)
+    kinds = [(flow.float32, (70, 200))] * 50 + [(flow.bfloat16, ()), (flow.complex64, (3,)), (flow.float32, (0,))]
+    parameters = [flow.ones(shape, dtype=kind, requires_grad=True) for kind, shape in kinds]
+    for x in parameters[1:]:
+        x.grad = x * 2
+    grads = [x.grad for x in parameters]
+    flow.optim.SGD(parameters).zero_grad(set_to_none=False)
+    assert all(x.grad is grad for x, grad in zip(parameters, grads, strict=True))
+    assert not any(grad.requires_grad or (grad != 0).any() for grad in grads[1:])

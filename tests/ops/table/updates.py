@@ -3,7 +3,7 @@
 import numpy as np
 
 import minitensor as flow
-from minitensor.ops.optim import grad_scaling, packing
+from minitensor.ops.optim import clearing, grad_scaling, packing
 from tests.ops.table.row import FLOATS, NONZERO, POSITIVE, Input, Refusal, Row, X, always, ones, same, tensor
 
 LR, EPS, STEPS_TAKEN = 0.1, 0.01, 2
@@ -95,6 +95,14 @@ def each(name, value, formula):
     return row(name, call, lambda *arrays: [*map(formula, arrays)], (X, Input((7,))), lambda t: (t, t), zero_dim=True)
 
 
+def zeroed(_, *tensors):
+    holders = [x.detach() for x in tensors]
+    for x in holders:
+        x.grad = x.clone()
+    clearing.clear_gradients(holders, set_to_none=False)
+    return [x.grad for x in holders]
+
+
 def norm(order):
     def reference(*arrays):
         return np.linalg.norm(np.concatenate([x.ravel() for x in arrays]), order)
@@ -160,6 +168,15 @@ ROWS = [
     update("adadelta", flow.optim.Adadelta, adadelta, {"square_avg": POSITIVE, "acc_delta": POSITIVE}, eps=EPS),
     each("scale_each_", 0.3, lambda x: x * 0.3),
     each("clamp_each_", 1.5, lambda x: np.clip(x, -1.5, 1.5)),
+    Row(
+        "zero_each_",
+        zeroed,
+        lambda *arrays: [*map(np.zeros_like, arrays)],
+        (X, Input((7,))),
+        result=lambda t: (t, t),
+        differentiable=False,
+        peer=False,
+    ),
     Row("pack", packed, packed_arrays, result=always("float64"), **PACKING),
     Row("unpack_", swapped, lambda *arrays: arrays[::-1], result=lambda t: (t, t), **PACKING),
     *map(norm, (2, 3, np.inf)),
