@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import minitensor as flow
-from minitensor.ops.nn.pooling import max_pool2d
+from minitensor.core.apply import apply
+from minitensor.ops.nn.pooling import MAX_POOL2D
 from tests.ops.table.row import ALL, OURS, listed, tensor
 from tests.support import assert_close, assert_same, to_array
 
@@ -40,7 +41,7 @@ LAYOUTS = [transposed, gapped, expanded]
 
 def tagged(x):
     """The same images, privately lying channels-last."""
-    result = max_pool2d(x, 1) if x.is_floating_point() else max_pool2d(x.float(), 1).to(x.dtype)
+    result = apply(MAX_POOL2D, (x if x.is_floating_point() else x.float(),), (tuple(x.shape[2:]), None))[0].to(x.dtype)
     assert result._storage.vm.tag is not None
     return result
 

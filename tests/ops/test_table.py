@@ -234,8 +234,8 @@ def test_every_registered_op_has_a_row(monkeypatch):
             elif row.has_gradient:
                 check_second_gradient(row)
     assert "conv2d" in registered
-    # The row "to cpu-and-back" meets the first on CUDA alone, rows meet the second in a Graph, and the rest need ranks.
-    unseen = {"transfer", "fused", "start_across_ranks_", "finish_across_ranks_"}
+    # Rows meet the first in a Graph, and the rest need ranks.
+    unseen = {"fused", "start_across_ranks_", "finish_across_ranks_"}
     unseen.add("unrounded_matmul")  # rows meet it in half precision
     unseen.add("view_of_views")  # only autograd makes it, and tests/core/test_views.py checks it
     of_gpu_passes = {"bundle", *(f"batch_norm_{piece}" for piece in ("scale", "by_scale", "grad_sums", "input_grad"))}
