@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from typing import Any
 
 from minitensor.base import mode
 from minitensor.base.mode import SavedTensorHooks
+from minitensor.base.spec import Spec
 from minitensor.core.node import Edge, Node
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor, wrap
@@ -69,7 +71,16 @@ class Packed(Saved):
                 f"{node.name()} needs {node.describe(label)}, a {self.spec} tensor on {self.spec.device}, "
                 f"but the unpack hook returned {found}"
             )
+        if given._spec is not self.spec and (order := _order_of(self.spec)) != _order_of(given._spec):
+            # The order of a sum can depend on it, and hooks are to change no bit.
+            with mode.using(**_IN_A_HOOK):
+                given = given.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
         return Saved(given, self.origin).unpack(node, label)
+
+
+def _order_of(spec: Spec) -> list[int]:
+    """The dimensions from the outermost in memory. Those that lead to no other element come first."""
+    return sorted(range(spec.ndim), key=lambda dim: -(spec.strides[dim] * (spec.shape[dim] > 1) or math.inf))
 
 
 def save(tensor: Tensor, origin: Edge | int | None, hooks: SavedTensorHooks | None) -> Saved:

@@ -220,6 +220,8 @@ class _Binder:
         if (given := self._saved["modules"].get(name)) is None:
             return ours
         if ours is None:
+            if spec.dense_order() and (given.shape, given.dtype) == (spec.shape, spec.dtype):  # a file has it row-major
+                return wrap(spec, Storage(runtime.executor_for(spec.device).allocate(spec.extent))).copy_(given)
             copy: Tensor = given.to(spec.device, copy=True)
             return copy
         if not _same_bits(given, ours):

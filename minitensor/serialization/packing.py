@@ -78,7 +78,8 @@ class Packed(NamedTuple):
     tensors: list[dict[str, Any]]  # a record for each tensor found
 
 
-def pack(found: Sequence[Found]) -> Packed:
+def pack(found: Sequence[Found], keeps_order: bool = False) -> Packed:
+    """With `keeps_order`, a transposed tensor's bytes are stored as they lie, which only its record makes sense of."""
     sharers: dict[object, list[Tensor]] = defaultdict(list)
     for tensor, _ in found:
         sharers[tensor._storage if tensor._spec.numel else id(tensor)].append(tensor)
@@ -91,6 +92,8 @@ def pack(found: Sequence[Found]) -> Packed:
         names, position = [], 0
         for group in _overlapping(tensors):
             entry, owner = _covering(group)
+            if keeps_order and (order := entry.spec.dense_order()):
+                entry = entry._replace(spec=entry.spec.like([entry.spec.shape[dim] for dim in order]))
             name = namer.name((*paths[id(group[0])], "storage") if owner is None else paths[id(owner)])
             names.append(name)
             entries[name] = Entry(_storable(entry.spec), entry.vm, entry.offset)

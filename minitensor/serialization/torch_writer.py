@@ -36,7 +36,7 @@ def prepare(obj: object, contents: Encoded) -> Callable[[BinaryIO], None] | None
     if contents.has_objects and not names_in(contents.structure) <= plain_values.NAMES.keys():
         return None
     # A NumPy array goes in the pickle. `encode` gives it a tensor too, which no pickle will then refer to.
-    packed = packing.pack(contents.found)
+    packed = packing.pack(contents.found, keeps_order=True)
     pickler = _Pickler(contents, packed)
     try:
         data = pickle.PROTO + bytes([_PROTOCOL]) + pickler.dump(obj) + pickle.STOP

@@ -1,12 +1,16 @@
 """Products of up to 8 rows, or of one column, which have kernels of their own on both devices."""
 
+import copy
+import io
+
 import numpy as np
 import pytest
 
 import minitensor as flow
+from minitensor.utils.checkpoint import checkpoint
 from tests.kernels.plans import run
 from tests.ops.table.fused_products import linear_fused
-from tests.support import assert_close, assert_same, bits
+from tests.support import assert_close, assert_same, bits, budgeted
 
 F = flow.nn.functional
 
@@ -119,3 +123,42 @@ def test_alignment_changes_no_bit_on_a_gpu(along_depth, cuda):
 def test_it_is_one_launch_on_a_gpu(cuda):
     tensors = [whole(*shape).cuda() for shape in [(1, 36), (1, 576), (576, 36), (36,)]]
     assert run(lambda plan, *buffers: plan.matmul(*buffers), *tensors) == ["few_rows"]
+
+
+class Transposed(flow.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = flow.nn.Parameter(flow.randn(80, 96).T)
+
+    def forward(self, x):
+        return (x @ self.weight).tanh() @ self.weight.T
+
+
+def reloaded(value, save=flow.serialization.save_for_pytorch):
+    save(value, file := io.BytesIO())
+    return flow.load(io.BytesIO(file.getvalue()))
+
+
+@pytest.mark.slow
+def test_a_transposed_weight_keeps_its_layout_and_its_bits(no_budget):
+    def trained(model, call=None):
+        y = (call or model)(x)
+        return bits([y, *flow.autograd.grad(y.square().sum(), [x, model.weight])])
+
+    model, other, x = Transposed(), Transposed(), flow.randn(2, 96, requires_grad=True)
+    expected = trained(model)
+    other.weight.data = model.weight.detach().contiguous()
+    assert trained(other) != expected
+    other.load_state_dict(reloaded(model.state_dict()), assign=True)
+    assert trained(other) == expected
+    other.load_state_dict(reloaded(model.state_dict(), flow.save))
+    assert trained(other) == trained(copy.deepcopy(model).double().float().offload().load()) == expected
+    assert trained(model, flow.compile(model)) == trained(model, lambda x: checkpoint(model, x)) == expected
+    (graph := flow.nn.Graph.trace(model)).enable_save_runtime_state_dict()
+    assert bits([graph(x.detach())]) == expected[:1]
+    (loaded := flow.nn.Graph()).load_runtime_state_dict(reloaded(graph.runtime_state_dict(with_eager=True), flow.save))
+    assert bits([loaded(x.detach())]) == expected[:1]
+    with flow.autograd.graph.saved_tensors_hooks(flow.Tensor.contiguous, lambda x: x):
+        assert trained(model) == trained(model, lambda x: checkpoint(model, x)) == expected
+    with budgeted("110KB"):
+        assert trained(model) == expected
