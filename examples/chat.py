@@ -144,7 +144,9 @@ def generate(decoder: Decoder, prompt: list[int], start: int = 0) -> Iterator[in
 def fetch(source: str, name: str) -> str:
     """The path of a file in a folder, or in a repository of the Hugging Face Hub."""
     if os.path.isdir(source):
-        return os.path.join(source, name)
+        if not os.path.isfile(path := os.path.join(source, name)):
+            raise FileNotFoundError(f"{source} has no {name}")
+        return path
     from huggingface_hub import hf_hub_download
 
     try:
@@ -160,10 +162,11 @@ def read_config(source: str) -> Config:
     usual |= {"rope_scaling": None, "rope_type": "default"}
     if odd := [name for name, value in usual.items() if settings.get(name, value) != value]:
         raise ValueError(f"{source} is not a plain Llama: its {odd[0]} is {settings[odd[0]]!r}")
-    settings.setdefault("num_key_value_heads", settings["num_attention_heads"])
-    return Config(
-        **{field.name: settings[field.name] for field in dataclasses.fields(Config) if field.name in settings}
-    )
+    settings.setdefault("num_key_value_heads", settings.get("num_attention_heads"))
+    values = {field.name: settings.get(field.name, field.default) for field in dataclasses.fields(Config)}
+    if missing := [name for name, value in values.items() if value is dataclasses.MISSING]:
+        raise ValueError(f"the config.json of {source} has no {missing[0]}")
+    return Config(**values)
 
 
 def load_model(source: str, dtype: flow.dtype = flow.float32, device: str = "cpu") -> Llama:

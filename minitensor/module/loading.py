@@ -13,6 +13,7 @@ from minitensor.core.grad_mode import no_grad
 from minitensor.core.parameter import Parameter
 from minitensor.core.tensor import Tensor
 from minitensor.module.protocol import ModuleLike
+from minitensor.ops.nn.quantized import bits_of, is_quantized
 from minitensor.ops.tensor.creation import zeros_like
 
 _MOST_KEYS_SHOWN = 10
@@ -90,11 +91,15 @@ def report_problems(root: ModuleLike, keys: IncompatibleKeys, problems: list[str
         warnings.warn(f"load_state_dict: {hint[0]}", stacklevel=5)
 
 
+def _size_of(x: Tensor) -> str:
+    return f"{list(x.shape)}" + (f" (quantised to {bits_of(x)} bits)" if is_quantized(x) else "")
+
+
 def mismatch(key: str, source: object, target: Tensor, assign: bool) -> str | None:
     if not isinstance(source, Tensor):
         return f'"{key}" must be a tensor, not {type(source).__name__}.'
     if source.shape != target.shape:
-        return f'size mismatch for "{key}": the state dict has {list(source.shape)}, the model {list(target.shape)}.'
+        return f'size mismatch for "{key}": the state dict has {_size_of(source)}, the model {_size_of(target)}.'
     if source.is_meta and not (assign or target.is_meta):
         return f'"{key}" is a meta tensor, which has no values to copy.'
     if assign and target.requires_grad and not source.dtype.is_differentiable:

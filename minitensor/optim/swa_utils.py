@@ -8,6 +8,7 @@ from minitensor.base import devices, dtypes
 from minitensor.core.grad_mode import no_grad
 from minitensor.core.tensor import Tensor
 from minitensor.module.module import Module
+from minitensor.ops.nn.quantized import is_quantized
 from minitensor.ops.tensor.creation import zeros
 from minitensor.optim.lr_scheduler.base import LRScheduler, PerGroup, half_cosine
 from minitensor.optim.optimizer import Optimizer
@@ -90,7 +91,7 @@ class AveragedModel(Module):
         update, is_first = self.multi_avg_fn or _in_place(self.avg_fn or get_swa_avg_fn()), not self.n_averaged
         for members, is_averaged in ((Module.parameters, True), (Module.buffers, self.use_buffers)):
             for mean, value in zip(members(self.module), members(model), strict=True):
-                if is_averaged and not is_first:
+                if is_averaged and not is_first and not is_quantized(mean):  # whose bytes are no numbers
                     update([mean], [value.to(mean.device)], self.n_averaged.to(mean.device))
                 else:
                     mean.copy_(value)

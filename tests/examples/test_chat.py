@@ -105,3 +105,12 @@ def test_bad_input_is_one_clear_line(settings, flags, message, source):
     (source / "config.json").write_text(json.dumps(dataclasses.asdict(CONFIG) | settings))
     with pytest.raises(SystemExit, match=f"^error: .*{message}"):
         run(source, "w1", *flags)
+
+
+def test_a_missing_file_or_setting_is_one_clear_line(source):
+    (source / "config.json").write_text("{}")
+    with pytest.raises(SystemExit, match=r"^error: .*has no vocab_size"):
+        run(source, "w1")
+    (source / "tokenizer.json").unlink()
+    with pytest.raises(SystemExit, match=r"^error: .*has no tokenizer\.json"):
+        run(source, "w1")

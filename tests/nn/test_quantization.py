@@ -197,8 +197,8 @@ def test_a_state_dict_loads_into_a_model_that_never_had_floats(name, tmp_path):
         other = quantize_(Tied(), 4)
     assert other(tokens.to("meta")).shape == (2, 3, 21)
     other.load_state_dict(flow.load(tmp_path / name), assign=True)
-    assert other.head.weight is other.table.weight and bits([other(tokens)]) == bits([model(tokens)])
-    with pytest.raises(RuntimeError, match=r'size mismatch for "inner\.weight"'):
+    assert other.head.weight is other.table.weight and bits([other.cpu()(tokens)]) == bits([model(tokens)])
+    with pytest.raises(RuntimeError, match=r'size mismatch for "inner\.weight".*to 4 bits.*to 8 bits'):
         quantize_(Tied(), 8).load_state_dict(model.state_dict())
 
 
@@ -245,12 +245,48 @@ def test_bad_calls_change_nothing():
     ]:
         with pytest.raises(error, match=f"quantize_: .*{message}"):
             quantize_(**{"model": model} | arguments)
-    model[0].weight.data[1, 1] = float("nan")
-    with pytest.raises(ValueError, match="the weight of 0 has a NaN"):
+    model[1].weight.data[1, 1] = float("nan")
+    with pytest.raises(ValueError, match="the weight of 1 has a NaN"):
         quantize_(model)
     assert all(x.is_floating_point() for x in model.parameters())
     with pytest.raises(RuntimeError, match=r"\[2, 5\] does not fit a weight of shape \[4, 4\]"):
-        quantize_(model[1])(flow.ones(2, 5))
+        quantize_(model[0])(flow.ones(2, 5))
+    with pytest.raises(ValueError, match="fuse a layer before it is quantised"):
+        nn.utils.fuse_linear_bn_eval(model[0].eval(), nn.BatchNorm1d(1).eval())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_undoing", [False, True])
+def test_ctrl_c_between_tied_layers_leaves_them_tied(is_undoing, monkeypatch):
+    def interrupt(layer, name, value):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    model, tokens = quantize_(Tied()) if is_undoing else Tied(), flow.tensor(TOKENS)
+    expected = model(tokens)
+    monkeypatch.setattr(nn.Linear, "__setattr__", interrupt, raising=False)
+    with pytest.raises(KeyboardInterrupt):
+        (dequantize_ if is_undoing else quantize_)(model)
+    assert model.head.weight is model.table.weight and model.head.weight.is_floating_point() == is_undoing
+    assert (model(tokens) - expected).std() < 0.02 * expected.std()
+
+
+@pytest.mark.slow
+def test_an_average_of_models_keeps_the_codes():
+    layer = quantize_(nn.Linear(70, 21), 4)
+    average = flow.optim.swa_utils.AveragedModel(layer, avg_fn=flow.optim.swa_utils.get_ema_avg_fn(0.9))
+    for _ in range(2):
+        average.update_parameters(layer)
+    assert bits([average.module.weight]) == bits([layer.weight])
+
+
+@pytest.mark.slow
+def test_a_compiled_model_can_be_calibrated():
+    layer, x = nn.Linear(70, 21), flow.randn(3, 70)
+    compiled = flow.compile(copy.deepcopy(layer))
+    with pytest.warns(UserWarning, match="cannot be calibrated"):
+        quantize_(compiled, 4, calibrate=lambda: compiled(x))
+    assert bits([compiled(x)]) == bits([quantize_(layer, 4, calibrate=lambda: layer(x))(x)])
 
 
 @pytest.mark.parametrize(("depth", "outputs", "rows"), [(0, 3, 2), (3, 0, 2), (3, 3, 0)])

@@ -211,3 +211,11 @@ def test_a_budget_and_threads_change_no_bit(threads):
     assert step(None) == expected
     assert step("4.5MiB") == expected
     assert flow.remat.stats().replays
+
+
+@slow
+def test_an_infinite_gradient_for_an_ignored_row_is_ignored():
+    x, weight = flow.randn(2, 4, requires_grad=True), flow.randn(5, 4)
+    losses = functional.linear_cross_entropy(x, weight, flow.tensor([1, -100]), reduction="none")
+    losses.backward(flow.tensor([1, math.inf]))
+    assert x.grad[0].isfinite().all() and not x.grad[1].any()

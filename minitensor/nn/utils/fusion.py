@@ -45,6 +45,8 @@ def fuse_linear_bn_weights(
 def _fused(op: str, layer: Any, bn: Any, transpose: bool) -> Any:
     if layer.training or bn.training:
         raise ValueError(f"{op}: both layers must be in eval() mode")
+    if not layer.weight.dtype.is_differentiable:
+        raise ValueError(f"{op}: the weight is {layer.weight.dtype.name}; fuse a layer before it is quantised")
     if bn.running_mean is None:
         raise ValueError(f"{op}: the batch norm has no running statistics")
     if bn.num_features not in (1, outputs := layer.weight.shape[transpose]):

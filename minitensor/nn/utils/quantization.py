@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
-from minitensor.base import dtypes
+from minitensor.base import dtypes, mode
 from minitensor.core.grad_mode import no_grad
 from minitensor.core.parameter import Parameter, is_lazy
 from minitensor.core.tensor import Tensor
@@ -28,10 +28,14 @@ _LEAST_IMPORTANCE = 0.01  # of the mean, for an input that calibration happened 
 class QuantizedEmbedding(Embedding):
     """What an embedding becomes when the linear layer that it is tied to is quantised."""
 
-    _like: Tensor  # an empty buffer, whose dtype follows the model's and is that of the results
+    _dtype: dtypes.dtype  # of the results, which follows the model's
 
     def forward(self, input: Tensor) -> Tensor:
-        return quantized_embedding(input, self.weight, _features(self), self._like.dtype)
+        return quantized_embedding(input, self.weight, _features(self), self._dtype)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._dtype = fn(self.weight.new_empty(0, dtype=self._dtype)).dtype
+        return super()._apply(fn, recurse)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, bits={bits_of(self.weight)}"
@@ -73,6 +77,10 @@ def _excluded(model: Module, exclude: Iterable[str]) -> set[Module]:
     return found | {module.out_proj for module in modules.values() if isinstance(module, MultiheadAttention)}
 
 
+def _is_in_range(weight: Tensor) -> bool:
+    return not weight.numel() or may_hold((weight.amax().float() < LIMIT) & (weight.amin().float() > -LIMIT))
+
+
 def _to_quantize(model: Module, exclude: Iterable[str]) -> list[Holders]:
     holders, excluded, chosen = _holders("quantize_", model), _excluded(model, exclude), []
     for layers in holders:
@@ -85,6 +93,10 @@ def _to_quantize(model: Module, exclude: Iterable[str]) -> list[Holders]:
             if any(first.weight.shape != _features(x) for x in modules):
                 shapes = f"{list(first.weight.shape)}, where its features say {list(_features(first))}"
                 raise ValueError(f"quantize_: the weight of {path or 'the layer'} has the shape {shapes}")
+            if not _is_in_range(first.weight.detach()):
+                raise ValueError(
+                    f"quantize_: the weight of {path or 'the layer'} has a NaN, or a value beyond {LIMIT:.0e}"
+                )
             chosen.append(layers)
     return chosen
 
@@ -97,6 +109,7 @@ def _importances(chosen: Sequence[Holders], calibrate: Callable[[], object]) -> 
     totals: dict[int, Tensor] = {}
 
     def observe(place: int, layer: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        mode.side_effect("layers cannot be calibrated; quantise the model before it is compiled")
         squares = (args[0] if args else kwargs["input"]).detach().float().square()
         shares = (squares / squares.sum(-1, keepdim=True)).nan_to_num(0.0)
         totals[place] = shares[None].flatten(0, -2).sum(0) + totals.get(place, 0)
@@ -111,17 +124,29 @@ def _importances(chosen: Sequence[Holders], calibrate: Callable[[], object]) -> 
     return {place: (x / x.mean()).nan_to_num(1.0) + _LEAST_IMPORTANCE for place, x in totals.items()}
 
 
+def _replace_weight(layers: Holders, data: Tensor, dtype: dtypes.dtype) -> None:
+    """Of all the layers, even after Ctrl-C. `dtype` is that of the values that the data stands for."""
+    weight = Parameter(data, requires_grad=False)
+
+    def replace() -> None:
+        for layer in layers.values():
+            layer.weight = weight
+            if isinstance(layer, Embedding) and is_quantized(weight):
+                layer._dtype, layer.__class__ = dtype, QuantizedEmbedding  # type: ignore[assignment]
+            elif isinstance(layer, QuantizedEmbedding):
+                vars(layer).pop("_dtype", None)
+                layer.__class__ = Embedding  # type: ignore[assignment]
+
+    try:
+        replace()
+    except KeyboardInterrupt:
+        replace()
+        raise
+
+
 def _quantize_shared(layers: Holders, bits: int, importance: Tensor | None) -> None:
-    path, weight = next((path, layer.weight.detach()) for path, layer in layers.items())
-    if weight.numel() and not may_hold((weight.amax().float() < LIMIT) & (weight.amin().float() > -LIMIT)):
-        raise ValueError(f"quantize_: the weight of {path or 'the layer'} has a NaN, or a value beyond {LIMIT:.0e}")
-    embeddings = [layer for layer in layers.values() if isinstance(layer, Embedding)]
-    codes = Parameter(quantize(weight, 8) if embeddings else quantize(weight, bits, importance), requires_grad=False)
-    for layer in embeddings:
-        layer.register_buffer("_like", weight.new_empty(0), persistent=False)
-        layer.__class__ = QuantizedEmbedding
-    for layer in layers.values():
-        layer.weight = codes
+    weight, is_looked_up = next(iter(layers.values())).weight, any(isinstance(x, Embedding) for x in layers.values())
+    _replace_weight(layers, quantize(weight, 8) if is_looked_up else quantize(weight, bits, importance), weight.dtype)
 
 
 def quantize_(
@@ -131,7 +156,8 @@ def quantize_(
 
     Each `weight` becomes an int8 parameter of another shape, so a layer whose weight other code reads must be named in
     `exclude`, by its path or the end of it. A weight that is tied to an `nn.Embedding` stays tied, and takes 8 bits.
-    Weights that are quantised already are left as they are. Returns the model.
+    Weights that are quantised already are left as they are, so a second call finishes one that was cut short. Returns
+    the model.
 
     `calibrate` is called once first, and should run the model on typical inputs. The weights that meet the largest
     activations are then kept the most exactly, which at 4 bits can halve the damage.
@@ -160,10 +186,5 @@ def dequantize_(model: Model, dtype: dtypes.dtype | None = None) -> Model:
         first = next(iter(layers.values()))
         if isinstance(first, Linear | Embedding) and is_quantized(first.weight):
             rows = arange(_features(first)[0], device=first.weight.device)
-            weight = Parameter(quantized_embedding(rows, first.weight, _features(first), dtype), requires_grad=False)
-            for layer in layers.values():
-                layer.weight = weight
-                if isinstance(layer, QuantizedEmbedding):
-                    del layer._like
-                    layer.__class__ = Embedding  # type: ignore[assignment]
+            _replace_weight(layers, quantized_embedding(rows, first.weight, _features(first), dtype), dtype)
     return model

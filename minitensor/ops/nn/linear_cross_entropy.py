@@ -235,6 +235,7 @@ class _Foreseen(Node):
         if mode.current().grad_enabled or mode.current().batch is not None:
             return self._node.backward([where(self._dlosses == 0, 0, self._dlosses * g)], needs)
         made: Sequence[Any] = ready or self._node.backward([self._dlosses], needs)
+        g = where(self._dlosses == 0, 0, g) if g.ndim else g  # an ignored row's may be infinite
         return [made[place].mul_(g) if is_needed else None for place, is_needed in enumerate(needs)]
 
 
