@@ -137,6 +137,12 @@ class OptimizedModule(Module):
     def __getitem__(self, key: Any) -> Any:
         return self._orig_mod[key]
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._orig_mod[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        del self._orig_mod[key]
+
 
 def _wrapped(wrap: Wrap, model: Callable[..., Any]) -> Any:
     if type(model) is OptimizedModule:

@@ -18,6 +18,7 @@ from minitensor.vm.copies import row_major_copy
 _STATE = struct.Struct("<Qq")
 _STATE_SPEC = make_spec([_STATE.size], dtypes.uint8, devices.CPU)
 _DEFAULT_SEED = 67280421310721
+_SEEDING = "a generator cannot be seeded or made"
 
 _drawing = fork_safe(threading.RLock())
 
@@ -29,6 +30,7 @@ class Generator:
     """
 
     def __init__(self, device: devices.DeviceLike = "cpu") -> None:
+        mode.side_effect(_SEEDING)
         self.device = devices.device(device)
         self._seed, self._offset = _DEFAULT_SEED, 0
 
@@ -39,7 +41,7 @@ class Generator:
         return self._restart(seed % 2**64, 0)
 
     def _restart(self, seed: int, offset: int) -> Generator:
-        mode.side_effect("a generator cannot be seeded")
+        mode.side_effect(_SEEDING)
         if not (current := mode.current()).is_rerun:  # a rerun takes logged draws, and must leave later ones alone
             current.interceptor.restore_later(self)
             with _drawing:
@@ -83,6 +85,12 @@ class Generator:
             seed, offset = self._seed, self._offset
             self._offset = offset + 1
         return seed if seed < 2**63 else seed - 2**64, offset
+
+    def _take_back(self, offset: int) -> None:
+        """The draw at that offset, unless another thread has drawn since."""
+        with _drawing:
+            if self._offset == offset + 1:
+                self._offset = offset
 
 
 default_generator = Generator()

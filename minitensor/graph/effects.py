@@ -10,7 +10,7 @@ from minitensor.core.history import detach_, requires_grad_
 from minitensor.core.node import AccumulateGrad, Edge, set_history
 from minitensor.core.tensor import Tensor
 from minitensor.graph import streams
-from minitensor.graph.snapshots import Snapshot, holds_traced
+from minitensor.graph.snapshots import Change, Snapshot, holds_traced
 from minitensor.graph.watch import Watch
 
 
@@ -32,6 +32,7 @@ class Effects:
         """Takes them back."""
         watch.finish()
         self.repeats: list[Callable[[], object]] = []
+        self.changes: list[Change] = []  # those among the repeats
         self.are_more_than_modes = False
         self.histories: dict[Tensor, Edge] = {}  # that the trace left on tensors from outside
         self.fault = _advanced_stream(watch)
@@ -44,6 +45,7 @@ class Effects:
             if not self.fault and holds_traced(change.added):
                 self.fault = Fault(_left_in(change.name), partial(_holds_result, snapshot))
             if change.matters:
+                self.changes.append(change)
                 self.repeats.append(change.redo)
                 self.are_more_than_modes |= not change.is_mode
         for memo in watch.memos:

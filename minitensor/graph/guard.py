@@ -19,7 +19,7 @@ from minitensor.core.node import Node
 from minitensor.core.tensor import Tensor
 from minitensor.graph import stamps
 from minitensor.graph.effects import Effects
-from minitensor.graph.snapshots import Change, Contents, Fields, Table, bits_of, is_same, views_of
+from minitensor.graph.snapshots import CONTAINERS, Change, Contents, Fields, Table, bits_of, is_same, views_of
 from minitensor.graph.watch import Watch, attributes_of
 from minitensor.module.module import Module
 
@@ -156,10 +156,13 @@ class Guard:
         for table in watch.tables.values():
             table.narrow()
         contents, arrays = list(watch.contents.values()), [(x.live, x.owner) for x in watch.arrays.values()]
+        # Each call leaves the very containers that the trace made, so they must still hold what they did.
+        contents += (Contents(x, y.name) for y in effects.changes for x in y.added if isinstance(x, CONTAINERS))
         self._of_modules = {id(vars(x)) for x in watch.objects.values() if isinstance(x, Module)}
         tables = (table for table in watch.tables.values() if table.keys or table.is_whole)
         self._divide([*tables, *contents, *watch.tensors, *map(_Instance, watch.objects.values())], [])
-        checks = _facts(_size_of, [(x, "a length") for x in watch.measured.values()]), _facts(bits_of, arrays)
+        lengths, settings = [(x, "a length") for x in watch.measured.values()], list(watch.settings.items())
+        checks = _facts(_size_of, lengths), _facts(bits_of, arrays), _facts(operator.call, settings)
         self._unstamped = [check for check in checks if check.names]
         self._storages = [(x, x._storage) for x in watch.tensors]
         self._pointed_at: list[Any] = []  # by stamps, and only equal to what the checks hold
@@ -213,6 +216,13 @@ class Guard:
     def has_its_tensors(self) -> bool:
         """Whether none has been given other memory."""
         return all(x._storage is storage for x, storage in self._storages)
+
+    def has_replaced_tensors(self) -> bool:
+        """Whether a container of tensors, such as a module's parameters, has changed."""
+        holders = (
+            x for x in self._snapshots if type(x) is Contents and any(isinstance(y, Tensor) for y in x.before[-1])
+        )
+        return any(any(holder.changes()) for holder in holders)
 
     def _all_checks(self) -> list[_Check]:
         self._stamps.void()  # a check may let go of a value that a stamp points to

@@ -25,7 +25,7 @@ from typing import Any
 
 import numpy as np
 
-from minitensor.base.callers import is_ours, is_users, is_users_class
+from minitensor.base.callers import OURS, is_ours, is_users, is_users_class, package_of
 from minitensor.core.node import Edge
 from minitensor.core.tensor import Tensor
 from minitensor.graph import streams
@@ -48,6 +48,12 @@ _COLLECTIONS = (
     *(configparser.RawConfigParser, configparser.SectionProxy),
     *(weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet),
 )
+# The library's functions that give a setting which no signature holds.
+_SETTINGS = (
+    *("are_deterministic_algorithms_enabled", "get_deterministic_debug_mode", "get_float32_matmul_precision"),
+    *("get_num_threads", "is_inference_mode_enabled", "is_initialized"),
+)
+_DISTRIBUTIONS, _VALIDATES = "minitensor.distributions.", "_validate_args"
 _MEMO = type(functools.cache(len))
 _CELL_CONTENTS = vars(types.CellType)["cell_contents"]
 # What the standard library's wrappers hold, and never change.
@@ -75,6 +81,7 @@ class Watch:
         self.tensors: dict[Tensor, Edge | None] = {}
         self.streams: dict[int, tuple[Any, object]] = {}  # each with its position
         self.memos: list[Any] = []  # functions under `lru_cache`
+        self.settings: dict[Callable[[], object], str] = {}  # functions that must give what they did, with their names
         self.entropy_line: str | None = None
         self._foresees = foresees
         self._of_tensor = self.tables[id(Tensor)] = Table(vars(Tensor), "Tensor", Tensor)
@@ -276,7 +283,7 @@ class Watch:
                 self.tables[id(base)] = table = Table(vars(base), base.__name__, base)
                 methods = [name for name, x in table.before.items() if callable(x) or type(x) in _WRAPPED]
                 self._methods.update(methods)
-                self._add_keys(table, methods, Depth.HELD)
+                self._add_keys(table, [*methods, *table.before.keys() & {_VALIDATES}], Depth.HELD)
                 self._add_attribute_table(table, is_librarys=is_ours(base))
                 if is_ours(base) and isinstance(forward := table.before.get("forward"), types.FunctionType):
                     self._add_functional(forward)
@@ -291,6 +298,8 @@ class Watch:
 
     def _follow_function(self, function: types.FunctionType, use: Use) -> None:
         code = function.__code__
+        if code.co_name in _SETTINGS and not code.co_argcount and package_of(function.__globals__) in OURS:
+            self.settings[function] = f"{code.co_name}()"
         if not is_users(function.__globals__):  # a decorator's wrapper, perhaps
             cells = (Fields(cell, {"": _CELL_CONTENTS}).get("") for cell in function.__closure__ or ())
             self._pending += ((value, use, code.co_name) for value in cells if callable(value))
@@ -357,10 +366,12 @@ class Watch:
             self._pending.append((attributes.get("__wrapped__"), use, kind.__name__))
         if tables or is_users_class(kind):
             self.objects[id(value)] = value
-        # The library reads the attributes of its own objects, and so do the standard library's collections.
+        # The library reads the attributes of its own objects. Distributions and collections read what those hold too.
         is_librarys = any(map(is_ours, kind.__mro__)) and (callable(value) or issubclass(kind, LRScheduler))
-        is_collection = issubclass(kind, _COLLECTIONS)
-        all_as = Depth.CONTENTS if use is Depth.ATTRIBUTES or is_collection else Depth.HELD if is_librarys else None
+        reads_within = issubclass(kind, _COLLECTIONS) or any(
+            str(x.__module__).startswith(_DISTRIBUTIONS) for x in kind.__mro__
+        )
+        all_as = Depth.CONTENTS if use is Depth.ATTRIBUTES or reads_within else Depth.HELD if is_librarys else None
         for table in tables:
             self._add_attribute_table(table, all_as)
         if issubclass(kind, Module) and attributes:

@@ -177,10 +177,50 @@ def test_one_tensor_as_query_key_and_value():
 
 
 def test_a_bad_index_is_an_error_that_names_the_line():
-    compiled = whole(lambda x, index: x[index] + 1)
+    compiled = whole(lambda x, index: x.mul_(2)[index] + 1)
     compiled(rows(), flow.tensor([1]))
-    with pytest.raises(IndexError, match=r"x\[index\] \+ 1"):
+    with pytest.raises(IndexError, match=r"\[index\] \+ 1"):
         compiled(rows(), flow.tensor([9]))
+
+
+def or_zeros(function, error):
+    def careful(x):
+        try:
+            return function(x)
+        except error:
+            return flow.zeros(())
+
+    return whole(careful)
+
+
+@pytest.mark.slow
+def test_the_function_can_catch_a_bad_index():
+    compiled = or_zeros(lambda index: flow.arange(4.0)[index], IndexError)
+    assert [compiled(flow.tensor([at])).item() for at in (1, 9, 2)] == [1, 0, 2]
+
+
+@pytest.mark.slow
+def test_the_function_can_catch_a_failed_factoring():
+    compiled = or_zeros(flow.linalg.cholesky, flow.linalg.LinAlgError)
+    assert [compiled(flow.tensor([[x]])).item() for x in (4.0, -4.0, 9.0)] == [2, 0, 3]
+
+
+@pytest.mark.slow
+def test_a_failed_check_leaves_the_writes_and_draws_of_eager_mode():
+    def outcome(wrap):
+        def function(x):
+            before.add_(flow.rand(()))
+            flow._check_tensor_all_with(ValueError, x.neg_() > 0, lambda: "not positive")
+            after.add_(flow.rand(()))
+
+        flow.manual_seed(0)
+        before, after, x, function = flow.zeros(()), flow.zeros(()), -flow.ones(2), wrap(function)
+        function(x)
+        with pytest.raises(ValueError, match="not positive"):
+            function(x)
+        return bits([before, after, x, flow.rand(())])
+
+    assert outcome(whole) == outcome(lambda function: function)
 
 
 def test_a_check_of_values_holds_at_every_call():

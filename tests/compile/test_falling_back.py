@@ -4,9 +4,12 @@ import functools
 import io
 import json
 import logging
+import os
 import queue
 import random
+import threading
 import time
+import uuid
 import warnings
 
 import numpy as np
@@ -57,15 +60,29 @@ class World:
         self.random, self.numpy, self.legacy = random.Random(0), np.random.default_rng(0), np.random.RandomState(0)
         self.weight, self.logger = nn.Parameter(flow.ones(8)), logging.Logger("test")
         self.logger.addHandler(logging.StreamHandler(self.text))
+        self.say, self.lock = functools.partial(print, file=self.text), threading.Lock()
 
     def state(self):
         draws = self.random.random(), self.numpy.random(), self.legacy.rand()
         hooks = len(self.weight._edge[0].hooks or ())
-        return self.text.getvalue(), self.queue.qsize(), bits(self.kept), next(self.items), draws, hooks
+        return (
+            self.text.getvalue(),
+            self.queue.qsize(),
+            bits(self.kept),
+            next(self.items),
+            draws,
+            hooks,
+            self.lock.locked(),
+        )
 
 
 DEEDS = {
     "print": lambda world, y: print("called", file=world.text),
+    "can call print": lambda world, y: world.say("called"),
+    "exists": lambda world, y: os.path.exists("absent"),
+    "uuid4": lambda world, y: uuid.uuid4(),
+    "acquire": lambda world, y: world.lock.acquire(blocking=False) and (y.tolist(), world.lock.release()),
+    "can seed": lambda world, y: world.random.seed(0),
     "write": lambda world, y: world.text.write("called"),
     "json.dump": lambda world, y: json.dump("called", world.text),
     "logs": lambda world, y: world.logger.warning("called"),

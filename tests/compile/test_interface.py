@@ -22,6 +22,9 @@ def test_a_compiled_module_stands_for_its_model():
     assert len(compiled) == 3 and compiled[0] is model[0] and not hasattr(compiled, "absent")
     assert is_compiled(compiled(rows())) and is_compiled(compiled.forward(rows())) and not is_compiled(model(rows()))
     assert inspect.signature(compiled.forward) == inspect.signature(model.forward)
+    compiled[1] = nn.Tanh()
+    del compiled[0]
+    assert [type(layer) for layer in model] == [nn.Tanh, nn.Linear]
 
 
 def test_a_compiled_module_as_a_child():

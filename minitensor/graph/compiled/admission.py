@@ -25,7 +25,7 @@ class Plans:
         self._by_signature: dict[Hashable, list[Plan]] = {}
         self._kinds, self._misses = set[Hashable](), Counter[Hashable]()
         self._latest: Hashable = None
-        self._calls = self._in_a_row = self._unpaid = 0
+        self._calls = self._in_a_row = self._unpaid = self._next_sweep = 0
 
     def __bool__(self) -> bool:
         return bool(self._by_signature)
@@ -35,6 +35,8 @@ class Plans:
 
     def find(self, signature: Hashable) -> Plan | None:
         self._calls += 1
+        if self._calls == self._next_sweep:  # of those that `add` spared
+            self._keep([x for x in self.all() if self._is_recent(x) or not x.guard.has_replaced_tensors()])
         for plan in self._by_signature.get(signature, ()):
             if plan.guard.passes():
                 self._latest, plan.last_use, plan.hits = None, self._calls, plan.hits + 1
@@ -55,6 +57,9 @@ class Plans:
         is_frequent = self._misses[signature] >= _SCATTERED << self._unpaid
         return is_frequent and (len(plans := self.all()) < MOST_PLANS or any(map(self._is_idle, plans)))
 
+    def _is_recent(self, plan: Plan) -> bool:
+        return self._calls - plan.last_use <= _RECENT
+
     def _is_idle(self, plan: Plan) -> bool:
         return self._calls - plan.last_use > _IDLE
 
@@ -65,11 +70,16 @@ class Plans:
 
     def add(self, signature: Hashable, kind: Hashable, plan: Plan) -> None:
         """Stale plans go, as they would keep old weights alive. But recent ones stay, for state that comes and goes."""
-        current = [x for x in self.all() if self._calls - x.last_use <= _RECENT or x.guard.holds()]
-        kept = sorted((x for x in current if x.guard.has_its_tensors()), key=lambda x: -x.last_use)[: MOST_PLANS - 1]
-        staying = {key: [x for x in plans if x in kept] for key, plans in self._by_signature.items()}
-        staying[signature] = [plan, *staying.get(signature, ())]
-        self._by_signature = {key: plans for key, plans in staying.items() if plans}
+        current = [x for x in self.all() if self._is_recent(x) or x.guard.holds()]
+        self._keep(
+            sorted((x for x in current if x.guard.has_its_tensors()), key=lambda x: -x.last_use)[: MOST_PLANS - 1]
+        )
+        self._by_signature = self._by_signature | {signature: [plan, *self._by_signature.get(signature, ())]}
         self._kinds.add(kind)
         self._misses.pop(signature, None)
         plan.last_use, self._unpaid = self._calls, self._unpaid + 1
+        self._next_sweep = self._calls + _RECENT + 1
+
+    def _keep(self, kept: list[Plan]) -> None:
+        staying = {key: [x for x in plans if x in kept] for key, plans in self._by_signature.items()}
+        self._by_signature = {key: plans for key, plans in staying.items() if plans}

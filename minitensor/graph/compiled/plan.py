@@ -18,6 +18,7 @@ from minitensor.core.views import check_recordable_write, record_write
 from minitensor.graph.aliasing import Aliasing
 from minitensor.graph.compiled.backward import Backward, CompiledBackward
 from minitensor.graph.compiled.cutting import Halves
+from minitensor.graph.compiled.rollback import copies_of, roll_back
 from minitensor.graph.compiled.running import Runner, is_under_budget, lying_as, offsets_of, tables_for
 from minitensor.graph.compiled.structure import Form, Pieces
 from minitensor.graph.compiled.tracing import Trace
@@ -26,6 +27,7 @@ from minitensor.graph.guard import Guard
 from minitensor.graph.ir import Program, uses_in
 from minitensor.graph.passes.constant_folding import unfold
 from minitensor.graph.sharing import Shared
+from minitensor.ops.linalg.matrices import LinAlgError
 from minitensor.vm.storage import VmStorage
 
 
@@ -96,10 +98,7 @@ class Plan:
         draws = [number for generator in trace.generators for number in generator._draw(CPU)]
         node = CompiledBackward(self._backward, given, inputs, draws) if self._backward else None
         with mode.using(inside="function") if node else nullcontext():
-            storages = [Storage(vm) for vm in self._run(inputs, draws, now.region)]
-        results = self.program.results
-        if trace.is_checked and not wrap(results[self._own_count - 1].spec, storages[self._own_count - 1]).item():
-            raise Declined  # for the function to raise its own error
+            storages = self._run_or_decline(inputs, draws, now.region)
         if now.region:
             self._tell(now.region, given.tensors, draws, storages)
         if node:
@@ -113,6 +112,20 @@ class Plan:
         for place, form in trace.writes:
             pieces.refill(given.parts[place], form)
         return result
+
+    def _run_or_decline(self, inputs: Sequence[Tensor], draws: list[int], region: mode.Region | None) -> list[Storage]:
+        """Bad values are for the function to raise its own error about, or to catch it."""
+        trace, flag, written = self._trace, self._own_count - 1, [inputs[place] for place in self._written_inputs]
+        copies = copies_of(self._written, written) if trace.is_checked else []
+        try:
+            storages = [Storage(vm) for vm in self._run(inputs, draws, region)]
+            if not trace.is_checked or wrap(self.program.results[flag].spec, storages[flag]).item():
+                return storages
+        except (IndexError, LinAlgError):
+            if (self._written or written) and not copies:  # a copy of a cache at each token would cost too much
+                raise
+        roll_back(copies, trace.generators, draws)
+        raise Declined
 
     def _run(self, inputs: Sequence[Tensor], draws: list[int], region: mode.Region | None) -> list[VmStorage]:
         trace, storages = self._trace, self._trace.storages

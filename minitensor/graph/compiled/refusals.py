@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import _thread
 import builtins
 import datetime
+import functools
 import io
 import logging
 import os
@@ -19,6 +21,7 @@ from minitensor.base.callers import is_users, users_line
 from minitensor.core.node import Node
 from minitensor.core.tensor import Tensor
 from minitensor.graph import streams
+from minitensor.graph.mentions import Depth, Use
 from minitensor.graph.sources import Frame, Profile
 from minitensor.graph.watch import Watch
 
@@ -26,19 +29,15 @@ _FUNCTIONS = {builtins.print, builtins.input, builtins.open, builtins.breakpoint
 _MODULES = {time.__name__, os.name}
 _HARMLESS = {os.fspath, os.getpid, os.cpu_count}
 _CHANNELS = io.IOBase, socket.socket, queue.SimpleQueue
+_LOCKS = _thread.LockType, _thread.RLock
 _CLOCKS = {"now", "today", "utcnow"}
 _WRITERS = {"dump", "tofile", "writerow", "writerows"}
 # How the names begin of functions in Python that do input or output, or start work elsewhere.
 _OUTWARD = (
     *("concurrent.", "csv.", "json.dump.", "multiprocessing.", "pathlib.", "pprint.pp", "queue.", "shutil.", "socket."),
-    *(
-        "subprocess.",
-        "threading.Thread.",
-        "tqdm.",
-        "traceback.print",
-        "numpy.lib._npyio",
-        "minitensor.utils.tensorboard.",
-    ),
+    *("genericpath.", "glob.", "os.makedirs", "os.walk", "subprocess.", "tempfile.", "uuid.uuid1", "uuid.uuid4"),
+    *("threading.Barrier.", "threading.Condition.", "threading.Semaphore.", "threading.Thread."),
+    *("tqdm.", "traceback.print", "numpy.lib._npyio", "minitensor.utils.tensorboard."),
 )
 _LOG = logging.Logger._log.__code__
 
@@ -81,6 +80,8 @@ def _reaches_outside(function: Any) -> bool:
         return function in _FUNCTIONS or (owner.__name__ in _MODULES and function not in _HARMLESS)
     if owner is datetime.datetime or owner is datetime.date:
         return function.__name__ in _CLOCKS
+    if issubclass(type(owner), _LOCKS):  # a trace that stops would never release it
+        return bool(function.__name__ == "acquire")
     return issubclass(type(owner), _CHANNELS)
 
 
@@ -107,17 +108,28 @@ class StrictProfile(Profile):
 
 
 class StrictWatch(Watch):
-    """It also keeps to what could not be taken back afterwards: iterators, and the hooks of tensors."""
+    """It also keeps to what could not be taken back afterwards, or seen as it is done, and to the hooks of tensors."""
 
     def __init__(self) -> None:
         super().__init__()
         self._hooks: dict[Node, dict[object, Any]] = {}
+        self._unheard: str | None = None  # a built-in function that a partial calls, which no profile hears of
 
     def enter(self, code: types.CodeType, namespace: dict[str, Any]) -> Callable[[Frame, str], None] | None:
         handler = super().enter(code, namespace)
         if not all(streams.is_random(stream) for stream, _ in self.streams.values()):
             raise Untraceable("it can take an item from an iterator", is_lasting=True)
+        if self.streams and self.mentions("seed"):  # which may leave it where it happened to stand
+            raise Untraceable("it can seed a random generator of Python's or NumPy's", is_lasting=True)
+        if self._unheard:
+            raise Untraceable(f"it can call {self._unheard}()", is_lasting=True)
         return handler
+
+    def _follow(self, value: Any, use: Use, name: str) -> None:
+        super()._follow(value, use, name)
+        is_partial = type(value) is functools.partial and use is not Depth.HELD
+        if is_partial and isinstance(value.func, types.BuiltinFunctionType) and _reaches_outside(value.func):
+            self._unheard = value.func.__name__
 
     def _follow_tensor(self, tensor: Tensor) -> None:
         super()._follow_tensor(tensor)

@@ -179,8 +179,9 @@ class _Attempt(Attempt):
         super().__init__(_Tracer(), StrictWatch())
         self._function, self._form, self._given, self._manner = function, form, given, manner
         self._inputs = [Input(*input_of(x)) for x in given.tensors]
+        self._copies: list[Any] = []  # of the opened arguments
         for root in (function, *given.held, *map(type, given.parts), *map(type, given.tensors)):
-            self.watch.add(root)
+            self.watch.add(root, "an argument")
         if isinstance(module := getattr(function, "__self__", function), Module):
             self.tracer.names = {x: path for path, x in reversed(list(module.named_modules()))}
 
@@ -219,6 +220,7 @@ class _Attempt(Attempt):
         for x in described.held[len(self._given.held) :]:
             if id(x) not in known and (not isinstance(x, _UNCHANGING) or holds_traced([x])):
                 raise Untraceable(f"it returns a new {type(x).__name__}, or leaves one in an argument", is_lasting=True)
+        self._copies = described.parts[: len(self._given.parts)]
         recorder = Recorder(described.tensors, len(inputs), recorded, known)
         flags = [stack([x.to(CPU) for x in tracer.assumed]).all()] if tracer.assumed else []
         results = [tracer.read(x) for x in (*recorder.fresh, *flags)]
@@ -231,6 +233,10 @@ class _Attempt(Attempt):
         made = described.held, recorder.results, outputs, recorder.finders, recorded, backward
         context = self._manner, any(map(self.watch.mentions, _BY_OFFSETS)), frozenset(self.watch.reached())
         return Trace(self.program(reads, results), cut, *facts, *made, *context)
+
+    def keeps_an_argument(self) -> bool:
+        """After a run. A call would leave the trace's copy there."""
+        return not set(map(id, self._copies)).isdisjoint(id(x) for change in self.effects.changes for x in change.added)
 
     def _recorded_inputs(self, inputs: list[Tensor], edges: list[Any], geometry: list[Any]) -> list[int]:
         """Those that have gained a history by a write. A call can repeat no other change to a tensor."""
@@ -308,6 +314,8 @@ def _traced(attempt: Callable[[], _Attempt], modules: dict[int, Module]) -> tupl
             traced = first.run()
         if found := first.objection(attempt):
             raise Untraceable(f"it {found[0].deed}", found[1])
+        if first.keeps_an_argument():
+            raise Untraceable("it leaves an argument in an attribute, a global or a container")
         if any(where._plain is META for where in traced.program.devices()):
             raise Needless("it has tensors on meta")
     except BaseException:
