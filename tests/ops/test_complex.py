@@ -42,6 +42,7 @@ OTHERS = {
     },
     "pow": lambda f, z, w: z**w + 2**z + z**-2 + z**0.3,
     "sinc": lambda f, z, w: f.sinc(z * lifted(f, MASK)),
+    "cross": lambda f, z, w: f.cross(z[:, :3], w[:1, :3], **{"dim" if f is flow else "axis": 1}),
     "vectors": lambda f, z, w: z[0] @ w + z @ w[1] + f.vdot(z[0], w[0]),
     "einsum": lambda f, z, w: f.einsum("ij,kj->ik", z, w),
     "prod": lambda f, z, w: z.prod(0) + w.prod(),

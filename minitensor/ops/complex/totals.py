@@ -11,6 +11,7 @@ from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.complex.arithmetic import conj
 from minitensor.ops.complex.pairs import complex, require_one_dtype, result_from, view_as_real
+from minitensor.ops.math.contractions import crossed
 from minitensor.ops.math.matmul import dot
 from minitensor.ops.tensor.joining import cat, stack
 
@@ -26,6 +27,12 @@ def _of_each_part(op: Op, x: Tensor, *attrs: Any) -> Tensor:
 @lowers("any", "all")
 def _of_truths(op: Op, x: Tensor, *attrs: Any) -> Tensor:
     return apply(op, (x != 0,), attrs)
+
+
+@lowers("cross")
+def _cross(op: Op, a: Tensor, b: Tensor, dim: int) -> Tensor:
+    require_one_dtype(op, a, b)
+    return stack(crossed(a.unbind(dim), b.unbind(dim)), dim)
 
 
 @lowers("prod")

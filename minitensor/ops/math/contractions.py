@@ -7,17 +7,18 @@ from typing import Any
 
 from minitensor.base import mode
 from minitensor.base.dtypes import dtype, promote_types, widened
+from minitensor.base.op import Op
 from minitensor.base.remembering import remembered
-from minitensor.base.spec import Spec, dimension, dimensions, integer, result_dtype
+from minitensor.base.spec import Spec, broadcast, dimension, dimensions, integer, result_dtype
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.common.forms import cast_as_for, overwriting
 from minitensor.ops.common.pointwise import Number, as_complex_number, floating_input, pointwise, widen
 from minitensor.ops.math.matmul import MATMUL, MM, UNROUNDED_MATMUL, linear, mm
-from minitensor.ops.tensor.joining import stack
 from minitensor_kernels import expression
-from minitensor_kernels.expression import Expr
+from minitensor_kernels.expression import Buffer, Expr
+from minitensor_kernels.plan import Plan
 
 
 def _weighted_sum(x: Expr, product: Expr, beta: Expr, alpha: Expr) -> Expr:
@@ -44,14 +45,18 @@ def _check_ranks(op: str, **operands: tuple[Tensor, int]) -> None:
         _check_rank(op, name, require_tensor(op, x, name), ndim)
 
 
-def _lowered_on_cuda(op: str, *operands: Tensor) -> list[Tensor]:
-    on_cuda = [require_tensor(op, x).device.type == "cuda" for x in operands]
-    return cast_as_for(MM, *operands) if any(on_cuda) else list(operands)
+def _lowered_on_cuda(op: str, *operands: Tensor) -> Sequence[Tensor]:
+    for x in operands:
+        require_tensor(op, x)
+    is_lowered = mode.current().autocast is not None and any(x.is_cuda for x in operands)
+    return cast_as_for(MM, *operands) if is_lowered else operands
 
 
 def _unrounded(a: Tensor, b: Tensor) -> Tensor:
     """In float32 for half precision, where a product may overflow that `alpha` would have brought into range."""
-    op = MATMUL if widened(a.dtype) is a.dtype else UNROUNDED_MATMUL
+    op = MATMUL if widened(kind := a._spec.dtype) is kind else UNROUNDED_MATMUL
+    if op is UNROUNDED_MATMUL and b.ndim == 1:
+        return _unrounded(a, b.unsqueeze(1)).squeeze(1)
     if mode.current().autocast is None:
         return apply(op, (a, b))
     with mode.using(autocast=None):  # the caller has chosen the dtypes
@@ -123,7 +128,7 @@ def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: Number = 1, alpha: N
     """`beta * input + alpha * mv(mat, vec)`."""
     input, mat, vec = _lowered_on_cuda("addmv", input, mat, vec)
     _check_product("addmv", mat._spec, vec._spec, ("mat", "vec"), (2, 1))
-    return _added("addmv", input, _unrounded(mat, vec.unsqueeze(1)).squeeze(1), mat.dtype, beta, alpha)
+    return _added("addmv", input, _unrounded(mat, vec), mat._spec.dtype, beta, alpha)
 
 
 @takes_out
@@ -195,24 +200,52 @@ def inner(input: Tensor, other: Tensor) -> Tensor:
     return tensordot(input, other, ([-1], [-1]))
 
 
+def crossed(a: Sequence[Any], b: Sequence[Any]) -> list[Any]:
+    """The three components of a cross product, from those of its factors."""
+    return [a[i - 2] * b[i - 1] - a[i - 1] * b[i - 2] for i in range(3)]
+
+
+def _infer_cross(a: Spec, b: Spec, dim: int) -> Spec:
+    if a.dtype.name == "bool":
+        raise RuntimeError("not defined for bool")
+    if any((x.ndim, x.dtype, x.shape[dim : dim + 1]) != (a.ndim, a.dtype, (3,)) for x in (a, b)):
+        raise RuntimeError(f"expected one dtype and size 3 at dimension {dim}, got {a} and {b}")
+    return a.like(broadcast(a, b))
+
+
+def _cross(plan: Plan, out: Buffer, a: Buffer, b: Buffer, dim: int) -> None:
+    results, *factors = ([x.slice(dim, at, 1) for at in range(3)] for x in (out, a, b))
+    plan.map(dict(zip(results, crossed(*factors), strict=True)))
+
+
+CROSS: Op = Op(
+    "cross",
+    "a b",
+    _infer_cross,
+    _cross,
+    {"a": lambda g, b, dim: apply(CROSS, (b, g), (dim,)), "b": lambda g, a, dim: apply(CROSS, (g, a), (dim,))},
+    attrs="dim",
+)
+
+
+def _cross_along(input: Tensor, other: Tensor, dim: int) -> Tensor:
+    require_tensor("cross", other, "other")
+    return apply(CROSS, (input, other), (dimension("cross", dim, require_tensor("cross", input).ndim),))
+
+
 @takes_out
 def linalg_cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor:
     """The cross product of the vectors of three elements along `dim`."""
-    specs = require_tensor("cross", input), require_tensor("cross", other, "other")
-    if input.dtype.name == "bool":
-        raise RuntimeError("cross: not defined for bool")
-    dim = dimension("cross", dim, input.ndim)
-    if any((x.ndim, x.dtype, x.shape[dim : dim + 1]) != (input.ndim, input.dtype, (3,)) for x in specs):
-        raise RuntimeError(f"cross: expected one dtype and size 3 at dimension {dim}, got {specs[0]} and {specs[1]}")
-    a, b = widen(input).unbind(dim), widen(other).unbind(dim)
-    return stack([a[i - 2] * b[i - 1] - a[i - 1] * b[i - 2] for i in range(3)], dim).to(input.dtype)
+    return _cross_along(input, other, dim)
 
 
 @takes_out
 def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
     """`linalg.cross`, by default along the first dimension of size 3."""
-    shape = require_tensor("cross", input).shape
-    return linalg_cross(input, other, dim=(shape.index(3) if 3 in shape else -1) if dim is None else dim)
+    if dim is None:
+        shape = require_tensor("cross", input).shape
+        dim = shape.index(3) if 3 in shape else -1
+    return _cross_along(input, other, dim)
 
 
 @takes_out

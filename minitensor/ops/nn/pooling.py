@@ -21,14 +21,14 @@ from minitensor_kernels.window import Axis, Window
 OutputSize = int | Sequence[int | None]
 
 
-def _pooled(x: Spec, size: Sequence[int]) -> Spec:
+def pooled(x: Spec, size: Sequence[int]) -> Spec:
     if not 0 < x.shape[2] * x.shape[3] < 2**31 or max(size) >= 2**31:
         raise RuntimeError(f"an image must have from 1 to 2**31 - 1 pixels, but the input has shape {list(x.shape)}")
     return x.like((*x.shape[:2], *size))
 
 
 def _infer_max_pool(x: Spec, size: Sequence[int], window: Window | None) -> tuple[Spec, Spec]:
-    out = _pooled(x, size)
+    out = pooled(x, size)
     return out.like(dtype=numeric(x)), out.like(dtype=dtypes.int32)
 
 
@@ -74,7 +74,7 @@ MAX_POOL2D_PICK: Op = Op(
 AVG_POOL2D = Op(
     "avg_pool2d",
     "x",
-    lambda x, size, how: _pooled(x, size).like(dtype=floats_only(x)),
+    lambda x, size, how: pooled(x, size).like(dtype=floats_only(x)),
     lambda plan, out, x, size, how: plan.average_pool(out, x, *how),
     {"x": lambda g, specs, how: apply(AVG_POOL2D_GRAD, (g,), (specs[0].shape, how))},
     attrs="size how",
@@ -98,7 +98,9 @@ def _steps_over(axis: Axis, size: int, count: int) -> bool:
 
 
 @remembered
-def _window(op: str, x: Spec, size: Pair, stride: Pair | None, padding: Pair, dilation: Pair, ceil_mode: bool) -> Any:
+def size_and_window(
+    op: str, x: Spec, size: Pair, stride: Pair | None, padding: Pair, dilation: Pair, ceil_mode: bool
+) -> Any:
     """The size of the output, and the window."""
     sizes = pair(op, "kernel_size", size)
     strides = sizes if stride is None or stride in ((), []) else pair(op, "stride", stride)
@@ -150,7 +152,7 @@ def max_pool2d(
     """The maximum of each window, and on request its place in the image, as `row * W + column`."""
     options = kernel_size, stride, padding, dilation, ceil_mode
     return batched(
-        "max_pool2d", input, lambda x: _max_pool(x, _window("max_pool2d", x._spec, *options), return_indices)
+        "max_pool2d", input, lambda x: _max_pool(x, size_and_window("max_pool2d", x._spec, *options), return_indices)
     )
 
 
@@ -158,6 +160,13 @@ def adaptive_max_pool2d(input: Tensor, output_size: OutputSize, return_indices: 
     """`max_pool2d` with windows that give an output of this size. A size of None keeps the input's."""
     op = "adaptive_max_pool2d"
     return batched(op, input, lambda x: _max_pool(x, (adapted(op, x, output_size), None), return_indices))
+
+
+def fixed_divisor(op: str, divisor_override: int | None) -> int:
+    """0 stands for none."""
+    if divisor_override == 0:
+        raise RuntimeError(f"{op}: divisor_override must not be 0")
+    return 0 if divisor_override is None else integer(op, "divisor_override", divisor_override)
 
 
 def avg_pool2d(
@@ -170,12 +179,10 @@ def avg_pool2d(
     divisor_override: int | None = None,
 ) -> Tensor:
     """The mean of each window."""
-    divisor = 0 if divisor_override is None else integer("avg_pool2d", "divisor_override", divisor_override)
-    if divisor_override == 0:
-        raise RuntimeError("avg_pool2d: divisor_override must not be 0")
+    divisor = fixed_divisor("avg_pool2d", divisor_override)
 
     def pool(x: Tensor) -> Tensor:
-        size, window = _window("avg_pool2d", x._spec, kernel_size, stride, padding, 1, ceil_mode)
+        size, window = size_and_window("avg_pool2d", x._spec, kernel_size, stride, padding, 1, ceil_mode)
         if x._spec.dtype is dtypes.int64:
             return integer_windows.average(x, window, size, count_include_pad, divisor)
         return _pool(AVG_POOL2D, x, size, (window, bool(count_include_pad), divisor))

@@ -1,23 +1,28 @@
 """Pooling in three dimensions, as two poolings of images: of each plane, and then along the depth."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from minitensor.base import dtypes, mode
+from minitensor.base.op import Op
 from minitensor.base.remembering import remembered
+from minitensor.base.spec import Spec
+from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
-from minitensor.ops.common.pointwise import floating_input, widen
+from minitensor.ops.common.pointwise import floating_input, floats_only, widen
 from minitensor.ops.nn import integer_windows
 from minitensor.ops.nn.images import Pair, batched, named, per_axis
 from minitensor.ops.nn.pooling import (
     OutputSize,
     adapted,
-    adaptive_avg_pool2d,
     adaptive_max_pool2d,
-    avg_pool2d,
+    fixed_divisor,
     max_pool2d,
+    pooled,
+    size_and_window,
 )
-from minitensor_kernels.window import Axis
+from minitensor_kernels.expression import Buffer
+from minitensor_kernels.plan import Plan
 
 # The arguments of a pooling of images, for the planes and for the depth.
 _Passes = tuple[dict[str, Any], dict[str, Any]]
@@ -65,13 +70,6 @@ def _volumes(columns: Tensor, planes: Tensor, x: Tensor) -> Tensor:
     return columns.view(samples, channels, columns._spec.shape[2], height, width)
 
 
-def _average(op: str, pool: Callable[..., Tensor], x: Tensor, passes: _Passes) -> Tensor:
-    floating_input(op, x := wide_under_cpu_autocast(x))
-    with named(op, "with the volume as planes"):
-        planes = pool(_planes(widen(x)), **passes[0])
-        return _volumes(pool(_columns(planes, x), **passes[1]), planes, x).to(x.dtype)
-
-
 def _maximum(op: str, pool: Callable[..., Any], x: Tensor, passes: _Passes, return_indices: bool) -> Any:
     if not (return_indices and pool is max_pool2d):  # which PyTorch's autocast leaves as it is
         x = wide_under_cpu_autocast(x)
@@ -112,6 +110,71 @@ def adaptive_max_pool3d(input: Tensor, output_size: OutputSize, return_indices: 
     )
 
 
+def _stages(plan: Plan, x: Buffer, y: Buffer) -> tuple[tuple[Buffer, Buffer], tuple[Buffer, Buffer]]:
+    """For each of the two poolings from x to y, its larger images and its smaller ones. Both have no gaps."""
+    count, depth, area = x.shape[0] * x.shape[1], x.shape[2], y.shape[3] * y.shape[4]
+    planes = plan.temporary(x.dtype, (count * depth, 1, *y.shape[3:]))
+    columns = planes.reshape(count, 1, depth, area), y.reshape(count, 1, y.shape[2], area)
+    return (x.reshape(count * depth, 1, *x.shape[3:]), planes), columns
+
+
+def _average(plan: Plan, y: Buffer, x: Buffer, size: Sequence[int], how: Sequence[Any]) -> None:
+    for (large, small), options in zip(_stages(plan, plan.dense(x), y), how, strict=True):
+        plan.average_pool(small, large, *options)
+
+
+def _average_grad(plan: Plan, dx: Buffer, dy: Buffer, shape: Sequence[int], how: Sequence[Any]) -> None:
+    for (large, small), options in zip(_stages(plan, dx, plan.dense(dy))[::-1], how[::-1], strict=True):
+        plan.average_pool_grad(large, small, *options)
+
+
+def _infer_average(x: Spec, size: Sequence[int], how: Sequence[Any]) -> Spec:
+    pooled(x.like((1, 1, *x.shape[3:])), size[1:])
+    pooled(x.like((1, 1, x.shape[2], max(size[1] * size[2], 1))), size[:1])
+    return x.like((*x.shape[:2], *size), floats_only(x))
+
+
+# `how` is that of AVG_POOL2D, for the planes and for the depth.
+AVG_POOL3D = Op(
+    "avg_pool3d",
+    "x",
+    _infer_average,
+    _average,
+    {"x": lambda g, specs, how: apply(AVG_POOL3D_GRAD, (g,), (specs[0].shape, how))},
+    attrs="size how",
+)
+AVG_POOL3D_GRAD: Op = Op(
+    "avg_pool3d_grad",
+    "dy",
+    lambda dy, shape, how: dy.like(shape),
+    _average_grad,
+    {"dy": lambda g, specs, how: apply(AVG_POOL3D, (g,), (specs[0].shape[2:], how))},
+    attrs="shape how",
+)
+
+
+def _averaged(op: str, x: Tensor, attrs: tuple[Any, ...]) -> Tensor:
+    """Half precision is rounded only after the second pooling."""
+    kind = floating_input(op, x).dtype
+    if dtypes.widened(kind) is kind:
+        return apply(AVG_POOL3D, (x,), attrs)
+    return apply(AVG_POOL3D, (widen(x := wide_under_cpu_autocast(x)),), attrs).to(x.dtype)
+
+
+@remembered
+def _averaging(
+    x: Spec, kernel_size: Pair, stride: Pair | None, padding: Pair, ceil_mode: bool, counts_padding: bool, divisor: int
+) -> tuple[Any, ...]:
+    def pooling(sides: Sequence[int], options: dict[str, Any]) -> Any:
+        given = (options[name] for name in ("kernel_size", "stride", "padding"))
+        return size_and_window("avg_pool2d", x.like((1, 1, *sides)), *given, 1, ceil_mode)
+
+    planes, depth = _sliding("avg_pool3d", kernel_size, stride, padding, None, ceil_mode)
+    with named("avg_pool3d", "with the volume as planes"):
+        (size, across), ((count, _), along) = pooling(x.shape[3:], planes), pooling((x.shape[2], 1), depth)
+    return (count, *size), ((across, counts_padding, divisor), (along, counts_padding, int(divisor != 0)))
+
+
 def avg_pool3d(
     input: Tensor,
     kernel_size: Pair,
@@ -123,22 +186,14 @@ def avg_pool3d(
 ) -> Tensor:
     """The mean of each window of a volume."""
     op = "avg_pool3d"
-    planes, depth = _sliding(op, kernel_size, stride, padding, None, ceil_mode)
-    planes = planes | {"count_include_pad": count_include_pad, "divisor_override": divisor_override}
-    depth = depth | {
-        "count_include_pad": count_include_pad,
-        "divisor_override": None if divisor_override is None else 1,
-    }
+    options = kernel_size, stride, padding, ceil_mode, bool(count_include_pad), fixed_divisor(op, divisor_override)
 
     def pool(x: Tensor) -> Tensor:
-        if x.dtype is not dtypes.int64:
-            return _average(op, avg_pool2d, x, (planes, depth))
-        # Two passes would round twice. Pooling no samples checks the options, and gives the size.
-        counts = pool(x[:0].float()).shape[2:]
-        options = ((depth[name][0], *planes[name]) for name in ("kernel_size", "stride", "padding"))
-        return integer_windows.average(
-            x, tuple(map(Axis, *options)), tuple(counts), count_include_pad, divisor_override
-        )
+        attrs = _averaging(x._spec, *options)
+        if x._spec.dtype is not dtypes.int64:
+            return _averaged(op, x, attrs)
+        size, ((across, *_), (along, *_)) = attrs  # two passes would round twice
+        return integer_windows.average(x, (along[0], *across), size, count_include_pad, divisor_override)
 
     return batched(op, input, pool, 3)
 
@@ -146,4 +201,4 @@ def avg_pool3d(
 def adaptive_avg_pool3d(input: Tensor, output_size: OutputSize) -> Tensor:
     """`avg_pool3d` with windows that give an output of this size. A size of None keeps the input's."""
     op = "adaptive_avg_pool3d"
-    return batched(op, input, lambda x: _average(op, adaptive_avg_pool2d, x, _adaptive(op, x, output_size)), 3)
+    return batched(op, input, lambda x: _averaged(op, x, (adapted(op, x, output_size), ((None, False, 0),) * 2)), 3)
