@@ -11,6 +11,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from minitensor_kernels import emit, layout
@@ -34,7 +35,8 @@ class Columns(NamedTuple):
         return self.first if self.lanes == 1 else self.first + self.first.code.lane_numbers(self.lanes)
 
 
-class Matrix(NamedTuple):
+@dataclass
+class Matrix:
     dtype: str
     address: Value
     rows: Value
@@ -46,7 +48,7 @@ class Matrix(NamedTuple):
         across = column.first * ITEMSIZE[self.dtype] if isinstance(column, Columns) else self.column_step * column
         return self.address + self.row_step * row + across
 
-    def __getitem__(self, index: tuple[Value | int, Columns | Value | int]) -> Value:  # type: ignore[override]
+    def __getitem__(self, index: tuple[Value | int, Columns | Value | int]) -> Value:
         vector = index[1][1:] if isinstance(index[1], Columns) else ()
         return self.address.code.load(self._place(*index), self.dtype, *vector)
 
@@ -86,7 +88,8 @@ class Team(ABC):
         return self.fold(start, stop, emit.least, stop, lambda at: emit.select(key(at) < peak, stop, at.numbers))
 
 
-class Job(NamedTuple):
+@dataclass
+class Job:
     """A routine of `factoring`, for each place in the stacks of its matrices."""
 
     routine: str

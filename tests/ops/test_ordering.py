@@ -186,3 +186,9 @@ def test_only_equals_share_the_gradient_of_an_infinite_median():
 @pytest.mark.slow
 def test_the_least_weight_is_drawn_before_none():
     assert flow.tensor([0, 1e-320, 1e300], dtype=flow.float64).multinomial(2).tolist() == [2, 1]
+
+
+@pytest.mark.slow
+def test_whole_edges_of_a_histogram_are_exact():
+    counts, edges = flow.arange(101.0).histogram(10)
+    assert (counts.tolist(), edges.tolist()) == ([10] * 9 + [11], [*range(0, 101, 10)])

@@ -64,6 +64,6 @@ def build(routine: str, options: tuple[bool, ...], dtypes: tuple[str, ...], lane
         geometries = [code.words(args + 8 * (2 + operand_count + 4 * place), 4) for place in range(operand_count)]
         with code.loop(count * part // parts, count * (part + 1) // parts) as number:
             addresses = operands.locate(code, starts, args + 8 * (2 + 5 * operand_count), stack_count, number)
-            matrices = (Matrix(*start, *rest) for *start, rest in zip(dtypes, addresses, geometries, strict=True))
+            matrices = (Matrix(kind, at, *rest) for kind, at, rest in zip(dtypes, addresses, geometries, strict=True))
             getattr(factoring, routine)(_Lanes(code, lanes), *matrices, *options)
     return module

@@ -70,5 +70,5 @@ def add_job(plan: GridPlan, job: Job) -> None:
 
 def build(thread: Thread, a: Any, routine: str, options: tuple[bool, ...], dtypes: tuple[str, ...], size: int) -> None:
     addresses = locate(a.starts, a.stacks, thread.block)
-    matrices = (Matrix(*start, *rest) for *start, rest in zip(dtypes, addresses, a.geometries, strict=True))
+    matrices = (Matrix(kind, at, *rest) for kind, at, rest in zip(dtypes, addresses, a.geometries, strict=True))
     getattr(factoring, routine)(_Block(thread, size), *matrices, *options)

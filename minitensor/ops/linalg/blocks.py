@@ -52,7 +52,7 @@ def room(plan: Plan, like: Buffer, rows: int, columns: int, dtype: str = "float6
 
 
 def copied(plan: Plan, like: Buffer, value: Expr, dtype: str = "float64") -> Buffer:
-    plan.map({(copy := room(plan, like, *like.shape[-2:], dtype)): value})
+    plan.map({(copy := room(plan, like, like.shape[-2], like.shape[-1], dtype)): value})
     return copy
 
 

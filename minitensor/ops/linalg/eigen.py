@@ -121,7 +121,7 @@ def _assemble(plan: Plan, ut: Buffer, s: Buffer, vt: Buffer, rows: Buffer, unit:
     plan.for_each_matrix("sort_rows", [both, values], True)
     plan.map({as_row(s): values * unit})
 
-    scales, left, signs = room(plan, rows, 1, count), room(plan, rows, *ut.shape[-2:]), _signs(plan, right)
+    scales, left, signs = room(plan, rows, 1, count), room(plan, rows, ut.shape[-2], length), _signs(plan, right)
     plan.map({vt: right * signs})
     if ut.numel:
         factor_columns(plan, images, scales)

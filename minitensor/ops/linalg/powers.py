@@ -43,9 +43,9 @@ def matrix_exp(A: Tensor) -> Tensor:
     small, one = a / halvings.exp2(), identity(a, a.shape[-1])
     # Paterson and Stockmeyer's way takes seven products: Horner's rule, in the fourth power.
     powers = [one, small, square := small @ small, square @ small]
-    stride, result = square @ square, None
+    stride, result = square @ square, a.new_zeros(())
     for group in reversed(range(_GROUPS)):
-        result = a.new_zeros(()) if result is None else stride @ result
+        result = stride @ result if group < _GROUPS - 1 else result
         for k in reversed(range(_GROUP)):
             result = result.add(powers[k], alpha=1 / math.factorial(_GROUP * group + k))
     for done in range(int(halvings.nan_to_num().amax()) if can_read(a) else _MOST_SQUARINGS):

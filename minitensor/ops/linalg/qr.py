@@ -95,7 +95,7 @@ def _infer_reflect(a: Spec) -> tuple[Spec, Spec]:
 
 
 def _unpack(plan: Plan, q: Buffer, r: Buffer, vectors: Buffer, scales: Buffer, *_: object) -> None:
-    fill_with_q(plan, columns := room(plan, q, *transposed(q).shape[-2:]), vectors, scales)
+    fill_with_q(plan, columns := room(plan, q, q.shape[-1], q.shape[-2]), vectors, scales)
     plan.map({q: transposed(columns)})
     plan.map({r: where(depth_below(r) > 0, 0, block(transposed(vectors), slice(r.shape[-2])))})
 

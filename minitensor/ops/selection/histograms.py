@@ -95,11 +95,12 @@ def _histc(plan: Plan, out: Buffer, x: Buffer, low: Expr | None, high: Expr | No
 
 
 def _equal_edges(plan: Plan, out: Buffer, x: Buffer, low: Expr | None, high: Expr | None, count: int) -> None:
-    share = position(out.shape).to(out.dtype) / count
     low, high = _ends(plan, x, low, high, out.dtype)
     low, high = where(low.eq(high), low - 0.5, low), where(low.eq(high), high + 0.5, high)
-    half = high * 0.5 - low * 0.5  # which cannot overflow. It is measured from the nearer end, so both ends are exact
-    plan.map({out: where(share < 0.5, low + 2 * share * half, high - 2 * (1 - share) * half)})
+    step, halves = (high * 0.5 - low * 0.5) / count, 2 * position(out.shape)  # a whole step might overflow
+    # Each edge is measured from the nearer end, so that both ends are exact.
+    rising, falling = low + halves.to(out.dtype) * step, high - (2 * count - halves).to(out.dtype) * step
+    plan.map({out: where(halves < count, rising, falling)})
 
 
 def _histogram(plan: Plan, out: Buffer, x: Buffer, edges: Buffer, weights: Buffer | None, density: bool) -> None:
