@@ -368,10 +368,9 @@ class Watch:
             self.objects[id(value)] = value
         # The library reads the attributes of its own objects. Distributions and collections read what those hold too.
         is_librarys = any(map(is_ours, kind.__mro__)) and (callable(value) or issubclass(kind, LRScheduler))
-        reads_within = issubclass(kind, _COLLECTIONS) or any(
-            str(x.__module__).startswith(_DISTRIBUTIONS) for x in kind.__mro__
-        )
-        all_as = Depth.CONTENTS if use is Depth.ATTRIBUTES or reads_within else Depth.HELD if is_librarys else None
+        is_distribution = any(str(base.__module__).startswith(_DISTRIBUTIONS) for base in kind.__mro__)
+        reads_all = use is Depth.ATTRIBUTES or is_distribution or issubclass(kind, _COLLECTIONS)
+        all_as = Depth.CONTENTS if reads_all else Depth.HELD if is_librarys else None
         for table in tables:
             self._add_attribute_table(table, all_as)
         if issubclass(kind, Module) and attributes:

@@ -132,7 +132,7 @@ def _replace_weight(layers: Holders, data: Tensor, dtype: dtypes.dtype) -> None:
         for layer in layers.values():
             layer.weight = weight
             if isinstance(layer, Embedding) and is_quantized(weight):
-                layer._dtype, layer.__class__ = dtype, QuantizedEmbedding  # type: ignore[assignment]
+                layer._dtype, layer.__class__ = dtype, QuantizedEmbedding
             elif isinstance(layer, QuantizedEmbedding):
                 vars(layer).pop("_dtype", None)
                 layer.__class__ = Embedding  # type: ignore[assignment]
