@@ -5,7 +5,7 @@ import pytest
 
 import minitensor as flow
 from minitensor_kernels.cpu.plan import CpuPlan
-from minitensor_kernels.expression import call
+from minitensor_kernels.expression import call, number
 from tests.ops.checks import assert_same_bits, contiguous, expanded, gapped, tagged, transposed
 from tests.support import assert_close, assert_same
 
@@ -118,6 +118,12 @@ def stages_of(describe, *tensors):
     operands = [word for x in tensors for word in (x._storage.vm, 0)]
     plan.finish()(operands + [workspace._storage.vm] * bool(plan.workspace_size))
     return plan.stages
+
+
+def test_one_number_fills_outputs_that_lie_differently():
+    one, outputs = number(1.0), [flow.zeros(64, 64, dtype=flow.float64), flow.zeros(64, 64, dtype=flow.float64).t()]
+    stages_of(lambda plan, *buffers: plan.map(dict.fromkeys(buffers, one)), *outputs)
+    assert all((out == 1).all() for out in outputs)
 
 
 def test_a_row_job_among_independent_maps_displaces_none():

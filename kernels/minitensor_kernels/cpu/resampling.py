@@ -14,8 +14,8 @@ from minitensor_kernels import emit, layout, resampling
 from minitensor_kernels.cache import Kernel
 from minitensor_kernels.cpu import operands, target, vectors
 from minitensor_kernels.cpu.indexing import in_blocks
+from minitensor_kernels.cpu.squares import transposed
 from minitensor_kernels.cpu.stage import StagedPlan
-from minitensor_kernels.cpu.transposition import transposed
 from minitensor_kernels.dtypes import ITEMSIZE
 from minitensor_kernels.emit import Code, Value
 from minitensor_kernels.expression import Late

@@ -11,6 +11,7 @@ from llvmlite import ir
 from minitensor_kernels import emit
 from minitensor_kernels.cpu import pair_product, target
 from minitensor_kernels.cpu.compiler import ENTRY
+from minitensor_kernels.cpu.squares import transposed
 from minitensor_kernels.dtypes import ITEMSIZE, widened
 from minitensor_kernels.emit import Code, Value, Variable
 from minitensor_kernels.layout import ceil_div
@@ -182,20 +183,6 @@ def build_multiply(
     return module
 
 
-def _transposed(vectors: list[Value]) -> list[Value]:
-    """Transpose a square by swapping ever larger corner blocks."""
-    lanes, block = len(vectors), 1
-    while block < lanes:
-        low = [lane + lanes - block if lane & block else lane for lane in range(lanes)]
-        high = [lane + lanes if lane & block else lane + block for lane in range(lanes)]
-        vectors = [
-            vectors[i - block].shuffle(vectors[i], high) if i & block else vectors[i].shuffle(vectors[i + block], low)
-            for i in range(lanes)
-        ]
-        block *= 2
-    return vectors
-
-
 def _pack_transposing(code: Code, dtype: str, parameters: list[Value]) -> None:
     destination, pitch, source, _, column_step, rows, columns = parameters
     item, (lanes, _) = ITEMSIZE[dtype], tile_shape(dtype)
@@ -207,7 +194,7 @@ def _pack_transposing(code: Code, dtype: str, parameters: list[Value]) -> None:
 
         def transpose_square(top: Value, row_mask: Value | None) -> None:
             corner = source + left * column_step + top * item
-            for r, vector in enumerate(_transposed([code.load(corner + x, dtype, lanes, row_mask) for x in steps])):
+            for r, vector in enumerate(transposed([code.load(corner + x, dtype, lanes, row_mask) for x in steps])):
                 with contextlib.nullcontext() if row_mask is None else code.when(rows - top > r):
                     code.store(destination + (top + r) * pitch + left * item, vector, column_mask)
 

@@ -11,6 +11,7 @@ from llvmlite import ir
 from minitensor_kernels import emit, layout
 from minitensor_kernels.cache import Kernel
 from minitensor_kernels.cpu import operands, target, vectors
+from minitensor_kernels.cpu.squares import transposed
 from minitensor_kernels.cpu.stage import StagedPlan
 from minitensor_kernels.emit import Code, Value
 from minitensor_kernels.expression import Buffer
@@ -21,20 +22,6 @@ _LEAST_ELEMENTS = 1024  # below this, the pointwise loop does as well, and needs
 _MOST_STREAMS, _LEAST_LANES = 4, 4
 
 
-def transposed(square: list[Value]) -> list[Value]:
-    """By swapping ever larger corner blocks."""
-    lanes, block = len(square), 1
-    while block < lanes:
-        low = [lane + lanes - block if lane & block else lane for lane in range(lanes)]
-        high = [lane + lanes if lane & block else lane + block for lane in range(lanes)]
-        square = [
-            square[i - block].shuffle(square[i], high) if i & block else square[i].shuffle(square[i + block], low)
-            for i in range(lanes)
-        ]
-        block *= 2
-    return square
-
-
 def _lanes_within(size: int, item: int) -> int:
     return min(1 << (size.bit_length() - 1), target.host().vector_bytes // item)
 
@@ -42,7 +29,8 @@ def _lanes_within(size: int, item: int) -> int:
 def try_adding(plan: StagedPlan, sweep: Sweep) -> bool:
     """Take over a plain copy if it is a transposition of some size."""
     out, source = sweep.arrays[0], sweep.arrays[-1]
-    if len(sweep.arrays) != 2 or not isinstance(source, Buffer) or out.numel < _LEAST_ELEMENTS:
+    is_copy = len(sweep.tree.results) == len(sweep.tree.leaves) == 1
+    if not (is_copy and isinstance(source, Buffer)) or out.numel < _LEAST_ELEMENTS:
         return False
     item, (*outer, (columns, (out_step, column_step))) = source.itemsize, sweep.loops
     read = next((loop for loop in reversed(outer) if loop[1][1] == item), None)
