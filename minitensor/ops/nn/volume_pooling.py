@@ -166,8 +166,8 @@ def _averaging(
     x: Spec, kernel_size: Pair, stride: Pair | None, padding: Pair, ceil_mode: bool, counts_padding: bool, divisor: int
 ) -> tuple[Any, ...]:
     def pooling(sides: Sequence[int], options: dict[str, Any]) -> Any:
-        given = (options[name] for name in ("kernel_size", "stride", "padding"))
-        return size_and_window("avg_pool2d", x.like((1, 1, *sides)), *given, 1, ceil_mode)
+        size, step, margin = (options[name] for name in ("kernel_size", "stride", "padding"))
+        return size_and_window("avg_pool2d", x.like((1, 1, *sides)), size, step, margin, 1, ceil_mode)
 
     planes, depth = _sliding("avg_pool3d", kernel_size, stride, padding, None, ceil_mode)
     with named("avg_pool3d", "with the volume as planes"):
