@@ -105,7 +105,11 @@ def no_gradient(op: str, name: str) -> Callable[[], Tensor]:
 LGAMMA = smooth("lgamma", lambda x: x.digamma(), _lgamma, "keep")
 DIGAMMA: Op = smooth("digamma", lambda x: applied(TRIGAMMA, x), in_float64(_digamma), "keep")
 TRIGAMMA: Op = pointwise(
-    "trigamma", "x", {"x": lambda g, x: g * polygamma(2, widen(x))}, formula=in_float64(_trigamma), compute=floating
+    "trigamma",
+    "x",
+    {"x": lambda g, x: g * polygamma_method(widen(x), 2)},
+    formula=in_float64(_trigamma),
+    compute=floating,
 )
 ZETA: Op = pointwise(  # for q above zero
     "zeta",
