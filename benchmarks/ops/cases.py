@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from benchmarks.ops.usual import NOT_STRETCHED, USUAL
-from tests.ops.table import ROWS, fused_products, updates
+from tests.ops.table import ROWS, fused_products, pixels, quantized_weights, recurrences, updates
 from tests.ops.table.row import N, Row
 
 SIZES = "small", "large", "tall"  # a tall input has the row's own short dimensions, and a long first one
@@ -17,8 +17,10 @@ PASSES = "forward", "backward"  # the second includes the first
 
 _LARGE_ELEMENTS = 1 << 21
 _SMALL_BATCH = 2
-# PyTorch has no such functions. Whole steps of Graphs and optimizers have benchmarks of their own.
-_INTERNAL = {row.name for row in (*fused_products.ROWS, *updates.ROWS)} | {
+# PyTorch has no such functions. Graphs, optimizers, image transforms and quantised weights have benchmarks of their
+# own, and recurrent layers are among the usual calls.
+_FAMILIES_APART = fused_products, updates, pixels, quantized_weights, recurrences
+_INTERNAL = {row.name for family in _FAMILIES_APART for row in family.ROWS} | {
     row.name for row in ROWS if row.name[0] == "_"
 }
 

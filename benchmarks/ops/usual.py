@@ -1,5 +1,7 @@
 """Large calls at the shapes that models use, for ops whose rows cannot just be stretched, or that have more to show."""
 
+import functools
+
 import numpy as np
 
 from tests.ops.table.row import FLOATS, Input, Row
@@ -34,6 +36,17 @@ def solver(name, function, *narrowings):
 
 def of_linalg(name, *narrowings, **keywords):
     return solver(name, lambda f, *xs: getattr(f.linalg, name)(*xs, **keywords), *narrowings)
+
+
+def recurrent(kind, gates, steps=50, batch=32, width=256):
+    layer = functools.cache(lambda nn: getattr(nn, kind)(width, width))
+    names = "weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0"
+    weights = [Input((gates * width, width)[: 2 if "weight" in name else 1], -0.06, 0.06) for name in names]
+
+    def run(f, x, *weights):
+        return f.func.functional_call(layer(f.nn), dict(zip(names, weights, strict=True)), x)[0]
+
+    return call(f"recurrence {kind.lower()}", run, (steps, batch, width), *weights)
 
 
 MAPS, SMALL_MAPS, PHOTOS = (8, 64, 56, 56), (8, 240, 28, 28), (4, 3, 300, 400)
@@ -74,6 +87,7 @@ PRODUCTS = [
         (1024, 256),
         (4, 256, 512),
     ),
+    *map(recurrent, ("LSTM", "GRU", "RNN"), (4, 3, 1)),
 ]
 
 IMAGES = [
@@ -86,7 +100,7 @@ IMAGES = [
     named("interpolate trilinear", (2, 16, 16, 28, 28), scale_factor=2, mode="trilinear"),
     named("grid_sample", PHOTOS, (4, 224, 224, 2), align_corners=False),
     named("affine_grid", (16, 2, 3), then=((16, 3, 224, 224), False)),
-    *(named(f"pad {mode}", MAPS, then=((2, 2, 2, 2), mode)) for mode in ("constant", "reflect", "replicate")),
+    *(named(f"pad {mode}-maps", MAPS, then=((2, 2, 2, 2), mode)) for mode in ("constant", "reflect", "replicate")),
     named("pixel_shuffle", MAPS, then=(2,)),
     call("max_unpool1d", lambda f, x: f.max_unpool1d(*f.max_pool1d(x, 2, return_indices=True), 2), SOUNDS),
 ]
@@ -150,6 +164,8 @@ ORDERS = [
     call("randperm", lambda f, x: f.randperm(len(x)), below(2, *LINE)),
     call("combinations", lambda f, x: f.combinations(x), (1000,)),
     call("triu_indices", lambda f, x: f.triu_indices(*x.shape), below(2, *ROWS)),
+    call("linspace", lambda f, x: f.linspace(0, 1, len(x)), below(2, *LINE)),
+    call("new_full", lambda f, x: x.new_full(x.shape, 2.5), ROWS, differentiable=False),
     named("kron", (40, 30), (30, 50)),
 ]
 
@@ -206,5 +222,6 @@ NOT_STRETCHED = {
     *["interpolate", "grid_sample", "affine_grid", "max_unpool1d", "layer_norm", "rms_norm", "group_norm", "ctc_loss"],
     *["embedding", "embedding_bag", "index_add", "index_copy", "index_put", "scatter", "take", "one_hot"],
     *["combinations", "triu_indices", "kron", "diag_embed", "repeat", "slice_scatter", "cross", "cov"],
+    *("new_full", "new_tensor", "linspace"),
     *("index put", "index tensor", "cat many", "mul broadcast", "matmul broadcast", "mean masked", "var masked"),
 }
