@@ -87,6 +87,7 @@ _FIXED_POWERS: dict[Any, tuple[Op, Op]] = {
         ("pow_minus_two", -2, lambda g, x: g * (-2 / x**3)),
         ("pow_minus_one", -1, lambda g, x: g * -(x**-2)),
         ("pow_minus_half", -0.5, lambda g, x: g * (-0.5 * x**-0.5 / x)),
+        ("pow_zero", 0, flat),
         ("pow_half", 0.5, lambda g, x: g * (0.5 * x**-0.5)),
         ("pow_one", 1, lambda g: g),
         ("pow_two", 2, lambda g, x: g * (2 * x)),

@@ -29,6 +29,7 @@ QUICK_POWERS: dict[float, Callable[[Expr], Expr]] = {
     -2: lambda x: 1 / (x * x),
     -1: lambda x: 1 / x,
     -0.5: lambda x: 1 / call("sqrt", x),
+    0: lambda x: expression.number(1.0).to(x.dtype),
     0.5: lambda x: call("sqrt", x),
     1: lambda x: x,
     2: lambda x: x * x,
