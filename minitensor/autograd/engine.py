@@ -295,7 +295,8 @@ class _Pass:
         if not is_small and node.op is not SLICE:
             return False
         source, index = views[0].edges[0]
-        while not (nesting := self._deep_nesting(source)) and not (is_small and (source, index) in self._arrived):
+        may_join = is_small or self._is_cheap_to_join(node, gradient._spec)
+        while not (nesting := self._deep_nesting(source)) and not (may_join and (source, index) in self._arrived):
             if not is_small or len(views) > _MOST_VIEWS_SKIPPED or not self._is_unseen_view(source):
                 return False
             views.append(source)
@@ -314,6 +315,13 @@ class _Pass:
             region = apply(view.op, (region,), view.attrs)
         tallies.add_part(region, node, gradient)
         return True
+
+    def _is_cheap_to_join(self, node: Any, part: Spec) -> bool:
+        """For a large slice. A tally of half precision is a wider copy, and a GPU's Graph joins such pieces itself."""
+        if (total := self._arrived.get(node.edges[0])) is None or mode.current().grad_enabled:
+            return False
+        whole = total[0]._spec
+        return part.numel < whole.numel and whole.dtype is dtypes.widened(whole.dtype) and whole.device.type != "cuda"
 
     def _keeps_bits(self, views: Sequence[Any], whole: Edge) -> bool:
         """Whether a lookup, which is the first of `views`, can be tallied with the bits that its own zeros would give.

@@ -48,6 +48,8 @@ def _infer_slice(x: Spec, index: Index) -> tuple[Spec, int]:
 
 
 def _slice_grad(g: Tensor, specs: Sequence[Spec], index: Index) -> Tensor:
+    if g._spec.numel == specs[0].numel:  # as for `x[:, None]`
+        return g.reshape(specs[0].shape)
     whole = g.new_zeros(specs[0].shape)
     apply(SLICE, (whole,), (index,)).copy_(g)
     return whole
