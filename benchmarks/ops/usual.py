@@ -161,7 +161,7 @@ ORDERS = [
     named("topk words", (16, 50_000), then=(50,)),
     named("unique labels", below(50_000, *LINE), return_inverse=True, return_counts=True),
     named("bincount labels", below(1000, *LINE)),
-    call("randperm", lambda f, x: f.randperm(len(x)), below(2, *LINE)),
+    call("randperm line", lambda f, x: f.randperm(len(x)), below(2, *LINE)),
     call("combinations", lambda f, x: f.combinations(x), (1000,)),
     call("triu_indices", lambda f, x: f.triu_indices(*x.shape), below(2, *ROWS)),
     call("linspace", lambda f, x: f.linspace(0, 1, len(x)), below(2, *LINE)),
