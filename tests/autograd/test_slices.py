@@ -18,7 +18,7 @@ def kernels_in_backward(loss):
 def test_overlapping_slices_add_up_and_leave_the_seeds_alone(dtype):
     x, seed = flow.zeros(4, 6, dtype=dtype, requires_grad=True), flow.ones(4, 6, dtype=dtype)
     (found,) = flow.autograd.grad([x[:, :4], x[:, 2:], x[::2], x], x, [seed[:, :4], 2 * seed[:, 2:], seed[::2], seed])
-    expected = np.ones((4, 6)) + [1, 1, 3, 3, 2, 2]
+    expected = np.tile([2.0, 2, 4, 4, 3, 3], (4, 1))
     expected[::2] += 1
     assert found.tolist() == expected.tolist()
     assert (seed == 1).all()
