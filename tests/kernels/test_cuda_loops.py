@@ -4,7 +4,7 @@ import pytest
 
 import minitensor as flow
 from minitensor.vm import executor
-from minitensor_kernels.cuda import indexing, pointwise, pooling
+from minitensor_kernels.cuda import indexing, nests, pointwise, pooling
 from tests.kernels.plans import run
 from tests.support import assert_close, assert_same
 
@@ -202,7 +202,7 @@ def test_one_launch_updates_many_parameters(emulate):
 
 
 def test_jobs_past_the_limit_of_32_bit_counting_are_cut_up(monkeypatch):
-    for module in (pointwise, pooling, indexing):
+    for module in (pointwise, nests, pooling, indexing):
         monkeypatch.setattr(module, "INDEX_LIMIT", 1000)
     monkeypatch.setattr(executor, "CACHE_SIZE", 0)
     executor.prepared.clear()

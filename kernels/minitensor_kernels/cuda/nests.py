@@ -15,19 +15,26 @@ from minitensor_kernels.layout import ceil_div
 from minitensor_kernels.operands import Loop
 
 
-def add_nest(
-    plan: GridPlan, kernel: Kernel, starts: Sequence[Late | int], loops: Sequence[Loop], named: dict[str, Any]
-) -> None:
-    """The loops are listed outermost first. Too many threads for one launch are halved along the longest."""
+def launches(starts: Sequence[Late | int], loops: Sequence[Loop]) -> Iterator[tuple[list[Late | int], Sequence[Loop]]]:
+    """The starts and the loops of each. Too many threads for one launch are halved along the longest loop."""
     count = math.prod(size for size, _ in loops)
     if count > INDEX_LIMIT - THREADS:
         cut = max(range(len(loops)), key=lambda level: loops[level][0])
         size, steps = loops[cut]
         for first, length in ((0, size // 2), (size // 2, size - size // 2)):
             moved = [start + first * step for start, step in zip(starts, steps, strict=True)]
-            add_nest(plan, kernel, moved, [*loops[:cut], (length, steps), *loops[cut + 1 :]], named)
+            yield from launches(moved, [*loops[:cut], (length, steps), *loops[cut + 1 :]])
     elif count:
-        places = {"count": count, "starts": list(starts), "loops": nest(loops, len(starts))}
+        yield list(starts), loops
+
+
+def add_nest(
+    plan: GridPlan, kernel: Kernel, starts: Sequence[Late | int], loops: Sequence[Loop], named: dict[str, Any]
+) -> None:
+    """The loops are listed outermost first."""
+    for moved, part in launches(starts, loops):
+        count = math.prod(size for size, _ in part)
+        places = {"count": count, "starts": moved, "loops": nest(part, len(starts))}
         plan.add_grid(kernel, ceil_div(count, THREADS), places | named)
 
 

@@ -17,6 +17,7 @@ from minitensor_kernels.cache import Kernel
 from minitensor_kernels.cuda import maths, transposition
 from minitensor_kernels.cuda.arguments import INDEX_LIMIT, flatten, locate, nest, rebuild
 from minitensor_kernels.cuda.launcher import THREADS, GridPlan
+from minitensor_kernels.cuda.nests import launches
 from minitensor_kernels.cuda.ptx import ACCESS_BYTES, Thread
 from minitensor_kernels.dtypes import ITEMSIZE
 from minitensor_kernels.emit import Value
@@ -79,10 +80,10 @@ def add_map(plan: GridPlan, assignments: Assignments) -> None:
         lanes = 1
     starts, whole = [start_of(x) for x in arrays], width // lanes
     vectors = whole, tuple(step * lanes for step in steps)
-    _add_sweep(plan, tree, thread_accesses(arrays, steps, lanes), lanes, starts, steps, [*outer, vectors])
-    if width % lanes:
-        rest = [start + whole * step for start, step in zip(starts, vectors[1], strict=True)]
-        _add_sweep(plan, tree, thread_accesses(arrays, steps, 1), 1, rest, steps, [*outer, (width % lanes, steps)])
+    rest = [start + whole * step for start, step in zip(starts, vectors[1], strict=True)]
+    for at_once, first, inner in (lanes, starts, vectors), (1, rest, (width % lanes, steps)):
+        for moved, part in launches(first, [*outer, inner]):
+            _add_sweep(plan, tree, thread_accesses(arrays, steps, at_once), at_once, moved, steps, part)
 
 
 def _add_sweep(
@@ -95,15 +96,6 @@ def _add_sweep(
     loops: Sequence[Loop],
 ) -> None:
     count = math.prod(size for size, _ in loops)
-    if count > INDEX_LIMIT - THREADS:
-        longest = max(range(len(loops)), key=lambda place: loops[place][0])
-        size, strides = loops[longest]
-        for first, length in ((0, size // 2), (size // 2, size - size // 2)):
-            moved = [start + first * stride for start, stride in zip(starts, strides, strict=True)]
-            _add_sweep(
-                plan, tree, kinds, lanes, moved, steps, [*loops[:longest], (length, strides), *loops[longest + 1 :]]
-            )
-        return
     named = {"fault": plan.fault, "numbers": tree.numbers, "starts": starts, "steps": steps}
     rows, repeated = _rows_per_thread(kinds, loops) if count >= _LARGE else (1, ())
     if rows > 1:
