@@ -194,7 +194,7 @@ _NAMES: list[tuple[Rule, str]] = [
     (_leading(), "nansum_grad nanmean_grad over_labels over_labels_grad"),
     (_loss, "mse_loss l1_loss huber_loss smooth_l1_loss binary_cross_entropy_with_logits soft_margin_loss"),
     (_loss, "kl_div kl_div_of_logs poisson_nll_loss margin_ranking_loss"),
-    (_broadcasting, "next_float"),
+    (_broadcasting, "nextafter"),
     (_leading(), "softmax log_softmax softmax_grad log_softmax_grad one_hot fft"),
     (_leading(), "cat cross flip roll repeat pad_grad resample luma"),
     (_leading(), "gather pick_label scatter scatter_ scatter_add_ scatter_reduce"),

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from minitensor.base import dtypes
 from minitensor.base.dtypes import dtype
 from minitensor.base.spec import dimensions
+from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import numpy_keywords
 from minitensor.ops.common.pointwise import (
     floating,
     widen,
 )
-from minitensor.ops.tensor.indexing import skip_to
+from minitensor.ops.tensor.indexing import SLICE, skip_to
 from minitensor.ops.tensor.joining import cat
 
 Spacing = float | Tensor
@@ -39,6 +40,11 @@ def _strips(op: str, y: Tensor, x: Tensor | None, dx: float | None, dim: int) ->
 @numpy_keywords
 def trapezoid(y: Tensor, x: Tensor | None = None, *, dx: float | None = None, dim: int = -1) -> Tensor:
     """The area under straight lines through the values along `dim`. They stand at `x`, or `dx` apart, or 1."""
+    skipped, length = skip_to("trapezoid", y, dim)
+    if x is None and length > 2 and y.is_floating_point():  # each inner value counts once, and each end half
+        heights = widen(y)
+        first, inner, last = (apply(SLICE, (heights,), ((*skipped, part),)) for part in (0, (1, -1, None), -1))
+        return ((inner.sum(dim) + (first + last) / 2) * (1.0 if dx is None else dx)).to(y.dtype)
     areas, kind = _strips("trapezoid", y, x, dx, dim)
     return areas.sum(-1).to(kind)
 

@@ -64,14 +64,14 @@ EXPONENT = pointwise("frexp", "x", formula=_exponent, compute=floats_only, resul
 def frexp(input: Tensor) -> MantissaAndExponent:
     """Mantissas of a magnitude from 1/2 up to 1, and the powers of two that `ldexp` takes back to the input."""
     exponent = apply(EXPONENT, (input,))
-    return MantissaAndExponent(ldexp(input.double(), -exponent).to(input.dtype), exponent)
+    return MantissaAndExponent(apply(LDEXP, (input, -exponent)), exponent)
 
 
 @takes_out
 def nextafter(input: Tensor, other: Tensor) -> Tensor:
     """The float that is next to each element, on the side of `other`. The gradient is that of the input."""
     kind = result_dtype(floating_input("nextafter", input), floating_input("nextafter", other, "other"))
-    return apply(NEXTAFTER, (apply(NEXT_FLOAT, (input.detach().to(kind), other.detach().to(kind))), input, other))
+    return apply(NEXTAFTER, (input.to(kind), other.to(kind)))
 
 
 def _next_float(plan: Plan, out: Buffer, x: Buffer, towards: Buffer) -> None:
@@ -82,12 +82,12 @@ def _next_float(plan: Plan, out: Buffer, x: Buffer, towards: Buffer) -> None:
     plan.map({out: choose(x.ne(x), bits, choose(x.eq(towards) | towards.ne(towards), other_bits, moved))})
 
 
-NEXT_FLOAT = Op("next_float", "x other", lambda x, other: result_spec(x.dtype, x, other), _next_float)
-NEXTAFTER = pointwise(
+NEXTAFTER = Op(
     "nextafter",
-    "result x other",
+    "x other",
+    lambda x, other: result_spec(x.dtype, x, other),
+    _next_float,
     {"x": lambda g, x, other: where(x == other, 0, g), "other": flat},
-    formula=lambda result, x, other: result,
 )
 
 
@@ -100,13 +100,22 @@ GCD = pointwise("gcd", "x y", formula=lambda x, y: call("gcd", x.to("int64"), y.
 gcd = binary(GCD, "The greatest common divisor of each pair of integers.")
 
 
+def _least_multiple(x: Expr, y: Expr) -> Expr:
+    """It wraps in the operands' own dtype."""
+    divisor = call("maximum", call("gcd", x.to("int64"), y.to("int64")).to(x.dtype), 1)
+    return call("abs", call("trunc_divide", x, divisor) * y)
+
+
+LCM = pointwise("lcm", "x y", formula=_least_multiple, compute=_common_dtype)
+
+
 @takes_out
 def lcm(input: Tensor, other: Tensor) -> Tensor:
     """The least common multiple of each pair of integers."""
     kind = result_dtype(require_tensor("lcm", input), require_tensor("lcm", other, "other"))
     if kind.is_floating_point or kind is dtypes.bool_:
         raise RuntimeError(f"lcm: needs integers, not {kind.name}")
-    return (input // gcd(input, other).clamp(min=1) * other).abs()
+    return apply(LCM, (input, other))
 
 
 gcd_, lcm_, nextafter_ = overwriting(gcd), overwriting(lcm), overwriting(nextafter)

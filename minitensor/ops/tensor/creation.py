@@ -25,7 +25,7 @@ from minitensor.ops.common.pointwise import Number, as_complex_number, as_number
 from minitensor.ops.tensor.copies import check_fits, pinned_empty
 from minitensor.vm.executor import prepared
 from minitensor_kernels import layout
-from minitensor_kernels.expression import Buffer, Expr, position
+from minitensor_kernels.expression import Buffer, Expr, position, where
 from minitensor_kernels.plan import Plan
 
 Shape = int | Sequence[int]
@@ -59,16 +59,23 @@ def factory(name: str, inputs: str, formula: Callable[..., Expr] | None) -> Op:
     )  # fmt: skip
 
 
+def _evenly_spaced(out: Buffer, start: Expr, step: Expr, end: Expr) -> Expr:
+    """The last value is exact."""
+    place = position(out.shape)
+    return where(place.eq(max(out.numel - 1, 1)), end, start + place.to(step.dtype) * step)
+
+
 EMPTY = factory("empty", "", None)
 FULL = factory("full", "value", lambda out, value: value)
 ARANGE = factory("arange", "start step", lambda out, start, step: start + position(out.shape).to(step.dtype) * step)
+LINSPACE = factory("linspace", "start step end", _evenly_spaced)
 EYE = factory("eye", "", lambda out: position(out.shape, 0).eq(position(out.shape, 1)))
 
 
 def requested_spec(op: str, size: Any, default: dtype, options: Options, like: Spec | None = None) -> Spec:
     if not options:
-        where = like.device if like else CPU if devices.defaults.get()[-1] is None else get_default_device()
-        return _spec_for(op, size, default, None, where, None, like)
+        home = like.device if like else CPU if devices.defaults.get()[-1] is None else get_default_device()
+        return _spec_for(op, size, default, None, home, None, like)
     if not options.keys() <= Options.__optional_keys__:
         unknown = options.keys() - Options.__optional_keys__
         raise TypeError(f"{op}() got an unexpected keyword argument {unknown.pop()!r}")
@@ -227,7 +234,10 @@ def new_ones(self: Tensor, *sizes: Shape, size: Shape | None = None, **options: 
 
 def new_full(self: Tensor, size: Sequence[int], fill_value: Number, **options: Unpack[Options]) -> Tensor:
     """`full`, with this tensor's dtype and device as the defaults."""
-    spec = requested_spec("full", size, self._spec.dtype, _inherited(self, options))
+    if options:
+        spec = requested_spec("full", size, self._spec.dtype, _inherited(self, options))
+    else:
+        spec = _spec_for("full", size, self._spec.dtype, None, self._spec.device, None, None)
     return batched_like(self, _filled("full", spec, fill_value, options))
 
 
@@ -282,10 +292,8 @@ def linspace(start: Number, end: Number, steps: int, **options: Unpack[Options])
     first, last = float(as_number("linspace", start)), float(as_number("linspace", end))
     if not spec.dtype.is_floating_point:
         first, last = math.modf(first)[1], math.modf(last)[1]
-    result: Tensor = apply(ARANGE, (first, (last - first) / max(steps - 1, 1)), (_not_bool("linspace", spec),))
-    if steps > 1:
-        result[-1] = last
-    return finished("linspace", result, options)
+        check_fits("linspace", last if steps > 1 else 0, spec.dtype)
+    return create(LINSPACE, (first, (last - first) / max(steps - 1, 1), last), _not_bool("linspace", spec), options)
 
 
 def logspace(start: Number, end: Number, steps: int, base: float = 10.0, **options: Unpack[Options]) -> Tensor:
