@@ -148,17 +148,18 @@ minimum = binary(MINIMUM, "The smaller of each pair. NaN wins.")
 
 def _is_float(x: Operand | None) -> bool:
     """Or complex."""
-    return x.dtype.is_differentiable if isinstance(x, Tensor) else isinstance(x, float | complex | np.inexact)
+    return x._spec.dtype.is_differentiable if isinstance(x, Tensor) else isinstance(x, float | complex | np.inexact)
 
 
 def _scaled(name: str, op: Op, x: Tensor, y: Operand, alpha: Number, subtract: bool = False) -> Tensor:
     alpha = as_complex_number(name, alpha)
-    if isinstance(alpha, float) and not (_is_float(x) or _is_float(y)):
-        raise RuntimeError(f"{name}: for integer operands alpha must be an integer, not {alpha}")
-    if all(isinstance(operand, bool) or getattr(operand, "dtype", None) is dtypes.bool_ for operand in (x, y)):
-        if subtract:
-            raise RuntimeError(f"{name}: not defined for bool")
-        alpha = bool(alpha)
+    if not (_is_float(x) or _is_float(y)):
+        if isinstance(alpha, float):
+            raise RuntimeError(f"{name}: for integer operands alpha must be an integer, not {alpha}")
+        if all(isinstance(operand, bool) or getattr(operand, "dtype", None) is dtypes.bool_ for operand in (x, y)):
+            if subtract:
+                raise RuntimeError(f"{name}: not defined for bool")
+            alpha = bool(alpha)
     try:
         return apply(op, (x, y, -alpha if subtract else alpha))
     except (RuntimeError, TypeError) as error:

@@ -8,6 +8,7 @@ from typing import Any
 from minitensor.base import dtypes, mode
 from minitensor.base.dtypes import dtype
 from minitensor.base.op import Op, Order
+from minitensor.base.remembering import remembered
 from minitensor.base.spec import Spec, dimensions, integers
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
@@ -52,9 +53,14 @@ def reduction(name: str, fold: Callable[..., Expr], *rest: Any, **fields: Any) -
     return _record(name, lambda plan, out, *given: plan.map({out: fold(plan, *given)}), *rest, **fields)
 
 
+@remembered
+def _kept_shape(shape: Sequence[int], dims: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(1 if dim in dims else size for dim, size in enumerate(shape))
+
+
 def with_kept_dims(result: Tensor, x: Spec | Tensor, dims: tuple[int, ...]) -> Tensor:
     """A result, or its gradient, with the folded dimensions as 1."""
-    return result.reshape([1 if dim in dims else size for dim, size in enumerate(x.shape)])
+    return result.reshape(_kept_shape(x.shape, dims))
 
 
 def fused_over_rows(name: str, rule: Callable[..., Any]) -> Callable[..., Tensor]:
@@ -184,11 +190,15 @@ _OVER_PIXELS = {op: _over_pixels(op) for op in (SUM, MEAN)}
 ANY, ALL = _logical("any", "maximum"), _logical("all", "minimum")
 
 
-def folded_dims(op: str, input: Tensor, dim: Dims) -> tuple[int, ...]:
-    """None, or no dimensions at all, stands for every dimension."""
-    ndim = require_tensor(op, input).ndim
+@remembered
+def _folded_dims(op: str, ndim: int, dim: Dims) -> tuple[int, ...]:
     chosen = () if dim is None else dimensions(op, dim, ndim)
     return tuple(sorted(chosen)) if chosen and ndim else tuple(range(ndim))
+
+
+def folded_dims(op: str, input: Tensor, dim: Dims) -> tuple[int, ...]:
+    """None, or no dimensions at all, stands for every dimension."""
+    return _folded_dims(op, require_tensor(op, input).ndim, dim)
 
 
 def reduce(op: Op, input: Tensor, dim: Dims, keepdim: bool, dtype: dtype | None = None) -> Tensor:

@@ -190,9 +190,10 @@ def _check_specs(x: Spec, weight: Spec | None, bias: Spec | None, shape: Dims, m
 
 def _check(op: str, input: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Dims) -> None:
     """The parameters have the input's dtype, or float32 if that is half-precision. Autocast lets more of them mix."""
-    specs = [None if x is None else require_tensor(op, x, name) for name, x in (("weight", weight), ("bias", bias))]
+    scale = None if weight is None else require_tensor(op, weight, "weight")
+    shift = None if bias is None else require_tensor(op, bias, "bias")
     try:
-        _check_specs(input._spec, *specs, shape, mode.is_autocasting(input.device.type))
+        _check_specs(input._spec, scale, shift, shape, mode.is_autocasting(input._spec.device.type))
     except RuntimeError as error:
         raise RuntimeError(f"{op}: {error}") from None
 
@@ -200,7 +201,7 @@ def _check(op: str, input: Tensor, weight: Tensor | None, bias: Tensor | None, s
 def _normalise_last(
     x: Tensor, count: int, weight: Tensor | None, bias: Tensor | None, eps: float, centred: bool
 ) -> Tensor:
-    dims = tuple(range(x.ndim - count, x.ndim))
+    dims = tuple(range(x._spec.ndim - count, x._spec.ndim))
     mean, inverse = apply(LAYER_STATISTICS, (x, float(eps)), (dims, centred))
     return apply(LAYER_NORM, (x, mean if centred else None, inverse, weight, bias, float(eps)), (dims,))
 
@@ -238,8 +239,10 @@ def rms_norm(
 def normalise_groups(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     if x.ndim == 4 and x.numel():
         return apply(GROUP_NORM, (x, weight, bias, float(eps)), (groups,))[0]
-    shape, grouped = x.shape, (groups, x.shape[1] // groups)
-    weight, bias = (None if each is None else each.reshape(*grouped, 1) for each in (weight, bias))
+    shape = x._spec.shape
+    grouped = groups, shape[1] // groups
+    weight = None if weight is None else weight.reshape(*grouped, 1)
+    bias = None if bias is None else bias.reshape(*grouped, 1)
     return _normalise_last(x.reshape(shape[0], *grouped, math.prod(shape[2:])), 2, weight, bias, eps, True).view(shape)
 
 

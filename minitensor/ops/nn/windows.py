@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 
 from minitensor.base.op import Op, Order
+from minitensor.base.remembering import remembered
 from minitensor.base.spec import Spec
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
@@ -90,19 +91,25 @@ FOLD: Op = Op(
 )
 
 
+@remembered
 def _window(op: str, kernel_size: Pair, dilation: Pair, padding: Pair, stride: Pair) -> tuple[Axis, ...]:
     options = pair(op, "stride", stride), pair(op, "padding", padding, 0), pair(op, "dilation", dilation)
     return tuple(map(Axis, pair(op, "kernel_size", kernel_size), *options))
 
 
+@remembered
+def _unfolding(x: Spec, *options: Pair) -> tuple[tuple[Axis, ...], tuple[int, ...]]:
+    window = _window("unfold", *options)
+    with named("unfold"):
+        return window, images.output_size(x, window)
+
+
 def unfold(input: Tensor, kernel_size: Pair, dilation: Pair = 1, padding: Pair = 0, stride: Pair = 1) -> Tensor:
     """Copy each window of [N, C, H, W] into a column of [N, C * kH * kW, windows]."""
-    window = _window("unfold", kernel_size, dilation, padding, stride)
 
     def columns(x: Tensor) -> Tensor:
-        with named("unfold"):
-            counts = images.output_size(x._spec, window)
-        return apply(WINDOWS, (x,), (window, counts)).flatten(4).flatten(1, 3)
+        attrs = _unfolding(x._spec, kernel_size, dilation, padding, stride)
+        return apply(WINDOWS, (x,), attrs).flatten(4).flatten(1, 3)
 
     return batched("unfold", input, columns)
 

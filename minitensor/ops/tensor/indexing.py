@@ -171,4 +171,5 @@ def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
 @numpy_keywords
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     """The views at every index of a dimension."""
-    return tuple(select(input, dim, index) for index in range(skip_to("unbind", input, dim)[1]))
+    skip, size = skip_to("unbind", input, dim)
+    return tuple([apply(SLICE, (input,), ((*skip, index),)) for index in range(size)])
