@@ -23,6 +23,8 @@ from minitensor_kernels.expression import Buffer, Expr, Strided, call, lower, wh
 from minitensor_kernels.operands import Assignments
 from minitensor_kernels.plan import Plan
 
+_COSTLY = {"exp", "decay", "erf", "erfc", "tanh", "sigmoid"}  # the functions of smooth activations
+
 
 def _other_dims(x: Buffer | Tensor) -> tuple[int, ...]:
     return 0, *range(2, len(x.shape))
@@ -38,8 +40,11 @@ def _in_summing_order(plan: Plan, x: Buffer) -> Buffer:
     return plan.dense(x, layout.CHANNELS_LAST) if len(x.shape) == 4 else x
 
 
-def _summable(plan: Plan, value: Expr, like: Buffer) -> Expr:
-    """`_in_summing_order` for an expression. It is left as one if its terms would be added in the same order."""
+def _summable(plan: Plan, value: Expr, like: Buffer, room: Buffer | None = None) -> Expr:
+    """`_in_summing_order` for an expression. It is left as one if its terms would be added in the same order.
+
+    Otherwise it is stored, in `room` if that suits. So is one that costs more to evaluate twice than to put there.
+    """
     if isinstance(value, Buffer):
         return _in_summing_order(plan, value)
     order = layout.CHANNELS_LAST if len(like.shape) == 4 else None
@@ -52,7 +57,12 @@ def _summable(plan: Plan, value: Expr, like: Buffer) -> Expr:
         )
         return is_whole or (leaf.numel == like.shape[1] and leaf.shape[1:2] == like.shape[1:2] and leaf.strides[1] == 1)
 
-    is_fine = order and all(map(is_harmless, lower([value]).leaves))
+    tree = lower([value])
+    is_fine = order and all(map(is_harmless, tree.leaves))
+    has_room = room and room.dtype == value.dtype and layout.is_dense(room.shape, room.strides, order)
+    if room and has_room and (not is_fine or any(function in _COSTLY for function, *_ in tree.instructions)):
+        plan.map({room: value})
+        return room
     return value if is_fine else plan.compute(value, like.shape, order)
 
 
@@ -178,7 +188,7 @@ def _input_grad(plan: Plan, dx: Buffer, dy: Expr, x: Expr, *rest: Any) -> None:
 
 def _normalise_grad(plan: Plan, dx: Buffer, dweight: Buffer, dbias: Buffer, dy: Expr, x: Buffer, *rest: Any) -> None:
     mean, variance, weight, eps, from_batch = rest
-    dy, x = _summable(plan, dy, x), _in_summing_order(plan, x)
+    dy, x = _summable(plan, dy, x, room=dx), _in_summing_order(plan, x)
     scale, level, slope = (plan.temporary(widened(x.dtype), mean.shape) for _ in range(3))
     scales, variances, weights = _by_channel(x, scale, variance, weight)
     also = {scales: _scale(plan, variances, weights, eps)}
