@@ -19,6 +19,7 @@ from minitensor_kernels.epilogue import PLAIN, Epilogue, Moments
 from minitensor_kernels.expression import Buffer, Expr, Late, Number
 from minitensor_kernels.operands import Assignments, Fold, identity, steps_of
 from minitensor_kernels.ordering import Ranking
+from minitensor_kernels.packing import Packed
 from minitensor_kernels.quantized import Cells, Quantized, add_product_by_panels
 from minitensor_kernels.resampling import Filter
 from minitensor_kernels.sampling import Sampling
@@ -48,6 +49,7 @@ class Plan(ABC):
     skips_scans = False  # see `scan`
     tile_elements = 1 << 18  # of a tile that several passes work on in turn, so that it stays in the cache
     in_place_depth = 0  # up to which the residual of a `matmul` may be its own result
+    may_recut_rows = False  # whether a map may change the order of the sums along rows that it reads
     row_alignment = 1  # bytes, at whose multiples the rows of a matrix should start
 
     def __init__(self) -> None:
@@ -217,6 +219,12 @@ class Plan(ABC):
     @abstractmethod
     def matmul(self, out: Buffer, a: Buffer, b: Buffer, bias: Buffer | None = None, epilogue: Epilogue = PLAIN) -> None:
         """out[..., M, N] = a[..., M, K] @ b[..., K, N] + bias[N]. `out` is dense, and the batches broadcast to it."""
+
+    def matmul_packed(self, out: Buffer, a: Buffer, b: Packed, bias: Buffer | None, epilogue: Epilogue) -> None:
+        """`matmul` of matrices, with its bits."""
+        matrix = self.temporary(a.dtype, b.panels.shape, (1, 0))
+        self.map_each([{plain: block} for block, plain in b.blocks_beside(matrix)])
+        self.matmul(out, a, matrix, bias, epilogue)
 
     def matmul_lean(self, out: Buffer, a: Buffer, b: Buffer, bias: Buffer | None = None, adds: bool = False) -> None:
         """`matmul` of matrices that are too large to copy. With `adds` it adds to `out`, which may also be float32.

@@ -16,7 +16,7 @@ from minitensor.vm.fusion import Read
 def can_bundle(node: Node) -> bool:
     """A bundle hands its parts their inputs as they lie, and an empty tensor has no place in another."""
     is_reordered = node.op.order is Order.STANDARD and any(read.tag for read in node.reads)
-    return node.is_on_gpu and node.op.host is None and not is_reordered and node.specs[0].numel > 0
+    return node.op.host is None and not is_reordered and node.specs[0].numel > 0
 
 
 def bundled(nodes: Sequence[Node], results: Sequence[Read] = (), homes: Mapping[Value, Read] | None = None) -> Node:

@@ -79,8 +79,8 @@ def test_the_gradients_of_a_shared_weight_add_up_in_its_products(cuda):
 
     graph, *both = traced(function, *leaves(cuda, (48, 32), (24, 32)), amp=True)
     assert_alike(*both)
-    assert {"sin+clone", "matmul+clone+add+add", "clone+clone+clone"} <= set(ops_of(graph))
-    assert "add" not in ops_of(graph) and not {"full", "copy_"}.intersection(steps_of(graph))
+    assert {"sin+clone", "matmul+clone+add+add"} <= set(ops_of(graph))
+    assert not {"add", "full", "copy_", "sin_grad"}.intersection(ops_of(graph))  # the pieces' gradients are one pass
 
 
 def test_casts_of_pieces_of_casts_of_pieces(as_on_a_gpu):
@@ -88,7 +88,7 @@ def test_casts_of_pieces_of_casts_of_pieces(as_on_a_gpu):
         return flow.cat([y.double().exp() for part in x.sin().split(16) for y in part.half().split(8)])
 
     graph, x = nn.Graph.trace(function), flow.randn(32, 4)
-    assert bits([graph(x)]) == bits([function(x)]) and ops_of(graph)[0] == "sin+clone"
+    assert bits([graph(x)]) == bits([function(x)]) and steps_of(graph)[:2] == ["sin", "clone"]
 
 
 def test_attention_writes_its_gradients_where_the_projection_reads_them(cuda):

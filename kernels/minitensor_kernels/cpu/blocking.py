@@ -121,6 +121,9 @@ class Product(NamedTuple):
     b: Matrices
     down: Sweep = Sweep()
     along: Sweep = Sweep()
+    is_packed: int = 0  # whether b lies as panels already
+    ending: Any = 0  # a routine for each block of the result, as in `endings`
+    ending_offset: int = 0  # from this record to that routine's arguments
 
 
 class Convolution(NamedTuple):

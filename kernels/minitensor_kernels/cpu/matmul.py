@@ -4,18 +4,38 @@ import math
 
 from minitensor_kernels import layout
 from minitensor_kernels.cache import Kernel
-from minitensor_kernels.cpu import blocking, pairs, small_products
+from minitensor_kernels.cpu import blocking, pairs, small_products, tile
 from minitensor_kernels.cpu.blocking import Matrices, Problem, Product, Sweep
 from minitensor_kernels.cpu.stage import StagedPlan
 from minitensor_kernels.dtypes import ITEMSIZE, is_half, widened
 from minitensor_kernels.epilogue import PLAIN, Epilogue
-from minitensor_kernels.expression import Buffer
+from minitensor_kernels.expression import Buffer, Late
+from minitensor_kernels.few_rows import MOST_ROWS
+from minitensor_kernels.packing import Packed
 
 _DEPTH_BLOCK, _HALF_DEPTH_BLOCK = 384, 512
 # A deep product with a small result has too few blocks to share, so its depth is split and the parts are added.
 _SPLIT_RESULT_ELEMENTS = 1 << 19
 _LEAST_SPLIT_DEPTH, _MOST_SPLITS = 2 * _DEPTH_BLOCK, 32
 _MANY, _SHORT_DEPTH = 16, 16
+
+NEST = Kernel("cpu.loops.matmul", "build", (False,))
+
+
+def _depth_cuts(dtype: str, results: int, depth: int) -> tuple[int, int]:
+    """The depth of a split, and that of the blocks within it."""
+    wanted = min(depth // _LEAST_SPLIT_DEPTH, _SPLIT_RESULT_ELEMENTS // results, _MOST_SPLITS)
+    split_depth = max(layout.ceil_div(depth, 1 << max(wanted.bit_length() - 1, 0)), 1)
+    return split_depth, blocking.even_block(split_depth, _HALF_DEPTH_BLOCK if is_half(dtype) else _DEPTH_BLOCK, 16)
+
+
+def packing_for(rows: int, columns: int, depth: int) -> tuple[int, tuple[int, ...]] | None:
+    """The `width` and the `starts` of a float32 product's `Packed` operand, if it would pack one in whole panels."""
+    width, out = tile.panel_width("float32"), Buffer("float32", (rows, columns), (columns, 1), Late(()))
+    if rows <= MOST_ROWS or columns % width or not columns * depth or small_products.suit(out, "float32", depth):
+        return None
+    split, block = _depth_cuts("float32", out.numel, depth)
+    return width, tuple(at for first in range(0, depth, split) for at in range(first, min(first + split, depth), block))
 
 
 def add_product(
@@ -28,19 +48,18 @@ def add_product(
     bias: Buffer | None = None,
     windows: tuple[Sweep, Sweep] | None = None,
     epilogue: Epilogue = PLAIN,
+    is_packed: bool = False,
 ) -> None:
     """Fill `out`, which is dense and has the shape [batches, rows, columns]. `factors` is the dtype of a and b."""
     batches, rows, columns = out.shape
     if not windows and small_products.suit(out, factors, depth):
         small_products.add_product(plan, out, factors, a, b, depth, bias, epilogue)
         return
-    wanted = min(depth // _LEAST_SPLIT_DEPTH, _SPLIT_RESULT_ELEMENTS // out.numel, _MOST_SPLITS)
-    split_depth = max(layout.ceil_div(depth, 1 << max(wanted.bit_length() - 1, 0)), 1)
+    split_depth, depth_block = _depth_cuts(out.dtype, out.numel, depth)
     splits = max(layout.ceil_div(depth, split_depth), 1)
     # Half precision would be rounded between the blocks of the depth.
     is_final = splits == 1 and not (is_half(out.dtype) and depth > _HALF_DEPTH_BLOCK)
     partial = out if is_final else plan.temporary(widened(out.dtype), [splits * batches, rows, columns])
-    depth_block = blocking.even_block(split_depth, _HALF_DEPTH_BLOCK if is_half(out.dtype) else _DEPTH_BLOCK, 16)
     sizes = splits * batches, rows, columns, split_depth, depth_block
     blocks = blocking.make_blocks(plan, Problem(factors, *sizes, packs_strips=a.column_step != ITEMSIZE[factors]))
     bias_address = plan.dense(bias).address if bias else 0
@@ -48,7 +67,8 @@ def add_product(
     product = Product(
         blocks._replace(depth=depth), finish, batches, split_depth, partial.address, bias_address, a, b, *windows or ()
     )
-    blocking.add_blocked_stage(plan, Kernel("cpu.loops.matmul", "build", (windows is not None,)), product)
+    nest = Kernel("cpu.loops.matmul", "build", (True,)) if windows else NEST
+    blocking.add_blocked_stage(plan, nest, product._replace(is_packed=int(is_packed)))
     if splits > 1:
         (total,) = plan.reduce("add", [partial.reshape(splits, *out.shape)], [0])
         plan.map({out.unsqueeze(0): epilogue.for_view(out).applied_to(total, out.dtype)})
@@ -80,3 +100,13 @@ def add_matmul(plan: StagedPlan, out: Buffer, a: Buffer, b: Buffer, bias: Buffer
 
     flat = out.reshape(math.prod(batch), rows, columns)
     add_product(plan, flat, a.dtype, matrices(a), matrices(b), a.shape[-1], bias, epilogue=epilogue.for_view(flat))
+
+
+def try_packed(plan: StagedPlan, out: Buffer, a: Buffer, b: Packed, bias: Buffer | None, epilogue: Epilogue) -> bool:
+    """Not if it was packed for another processor, or for other shapes."""
+    if out.dtype != "float32" or packing_for(*out.shape, a.shape[1]) != (b.width, b.starts):
+        return False
+    a, flat = plan.dense(a), out.unsqueeze(0)
+    left, right = Matrices(a.address, 0, *a.byte_strides), Matrices(b.panels.address, 0, 0, 0)
+    add_product(plan, flat, a.dtype, left, right, a.shape[1], bias, epilogue=epilogue.for_view(flat), is_packed=True)
+    return True

@@ -8,6 +8,7 @@ from minitensor_kernels.cpu import (
     bags,
     convolution_choice,
     copying,
+    endings,
     few_rows,
     grouped,
     indexing,
@@ -34,6 +35,7 @@ from minitensor_kernels.expression import Buffer, Expr, Late
 from minitensor_kernels.few_rows import describe_few_rows
 from minitensor_kernels.operands import Assignments
 from minitensor_kernels.ordering import Ranking
+from minitensor_kernels.packing import Packed
 from minitensor_kernels.plan import Launch, Multiplier
 from minitensor_kernels.pooling import Pool
 from minitensor_kernels.quantized import Cells, Quantized
@@ -63,6 +65,21 @@ class CpuPlan(RowFolding):
             few_rows.add_product(self, product, epilogue)
             return
         matmul.add_matmul(self, out, a, b, bias, epilogue)
+
+    def matmul_packed(self, out: Buffer, a: Buffer, b: Packed, bias: Buffer | None, epilogue: Epilogue) -> None:
+        if not matmul.try_packed(self, out, a, b, bias, epilogue):
+            super().matmul_packed(out, a, b, bias, epilogue)
+
+    def finish_product(
+        self,
+        product: Buffer,
+        assignments: Assignments,
+        terms: Sequence[Expr] = (),
+        keep: bool = True,
+        finish: Callable[..., Assignments] | None = None,
+    ) -> None:
+        is_taken = endings.try_adding(self, product, assignments)
+        super().finish_product(product, {} if is_taken else assignments, terms, keep, finish)
 
     def multiplier(self, b: Buffer, uses: int) -> Multiplier:
         return small_products.multiplier(self, b) if uses > 2 and b.numel else Multiplier(b)

@@ -75,7 +75,7 @@ class RowJob(row_job.RowJob):
             return False
         folded = expression.lower([fold.term for fold in self._folds.values()]).leaves
         own = self._loops([x.view for x in folded if isinstance(x, Read)])[1] or ()
-        return self._rows.across or len(own) == len(inner)
+        return self._rows.across or self._plan.may_recut_rows or len(own) == len(inner)
 
     def _block_bits(self) -> int:
         return (max(ceil_div(self._rows.number, _MOST_BLOCKS), _LEAST_BLOCK) - 1).bit_length()

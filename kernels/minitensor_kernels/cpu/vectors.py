@@ -200,8 +200,8 @@ class VectorCode(Code):
 
 
 @contextmanager
-def kernel(module: ir.Module) -> Iterator[tuple[Code, list[Value]]]:
+def kernel(module: ir.Module, parameter_count: int = 3) -> Iterator[tuple[Code, list[Value]]]:
     """Define a stage's entry, whose parameters are the address of its arguments, its part, and the number of parts."""
-    with emit.function(module, ENTRY, 3) as (plain, parameters):
+    with emit.function(module, ENTRY, parameter_count) as (plain, parameters):
         code = VectorCode(plain.builder)
         yield code, [Value(code, x.ir, x.dtype) for x in parameters]

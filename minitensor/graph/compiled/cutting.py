@@ -11,6 +11,7 @@ from minitensor.graph.compiled.refusals import Untraceable
 from minitensor.graph.compiled.tracing import Backward, Trace
 from minitensor.graph.ir import Node, Program, Uses, Value, uses_in
 from minitensor.graph.passes import pipeline, rewritten
+from minitensor.graph.passes.channels_last import keep_channels_last
 from minitensor.graph.passes.cheap_recomputation import recompute_what_is_cheap
 from minitensor.graph.passes.dead_code import drop_dead_code
 from minitensor.graph.passes.in_place import undo_writes_in_place
@@ -89,7 +90,7 @@ class Halves:
             """The caller may write to an output, so that is nothing to recompute from unless backward reads it."""
             return program.with_nodes(recompute_what_is_cheap(replace(program, results=program.results[count:])).nodes)
 
-        joint = rewritten(joint, [drop_dead_code, undo_writes_in_place, save_less, drop_dead_code])
+        joint = rewritten(joint, [drop_dead_code, undo_writes_in_place, keep_channels_last, save_less, drop_dead_code])
         first = [node for node in joint.nodes if node.phase == "forward"]
         self._nodes, self._gradients = [node for node in joint.nodes if node.phase != "forward"], joint.results[count:]
         uses, given = Uses.of(first), _given_to(self._nodes, self._gradients)

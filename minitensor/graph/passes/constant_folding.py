@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from minitensor.graph.ir import Node, Program, Uses, Value, uses_in
+from minitensor.graph.passes.packing import unpacked
+from minitensor.ops.fusion.products import PACK_WEIGHT
 
 _SMALL = 64 << 10  # bytes. A larger result is kept from call to call only if it is at most twice its inputs
 
@@ -27,7 +29,10 @@ def fold_constants(program: Program) -> Program:
 
 
 def unfold(program: Program, kept: Collection[Value]) -> Program:
-    """With only these folded. The rest is made at each call, just before it is first read, by the same ops."""
+    """With only these folded. The rest is made at each call, just before it is first read, by the same ops.
+
+    A weight is then not packed ahead at all.
+    """
     prologue, maker = program.prologue, Uses.of(program.prologue).maker
 
     def ancestry(values: Iterable[Value], made: set[Value]) -> list[Node]:
@@ -40,7 +45,9 @@ def unfold(program: Program, kept: Collection[Value]) -> Program:
         return [prologue[place] for place in sorted(places)]
 
     staying = ancestry(kept, at_hand := set[Value]())
-    nodes = [each for node in program.nodes for each in (*ancestry(node.sources, at_hand), node)]
+    weights = {x.outputs[0]: x.inputs[0] for x in prologue if x.op is PACK_WEIGHT and x.outputs[0] not in at_hand}
+    nodes = [unpacked(node, weights) for node in program.nodes]
+    nodes = [each for node in nodes for each in (*ancestry(node.sources, at_hand), node)]
     nodes += ancestry((read.memory for read in program.results), at_hand)
     return _with_prologue(program, staying, nodes)
 

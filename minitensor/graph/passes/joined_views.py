@@ -1,4 +1,4 @@
-"""On a GPU, writes the gradients of a tensor's separate views straight into one buffer.
+"""Writes the gradients of a tensor's separate views straight into one buffer.
 
 Backward lays each into zeros of its own, and adds them all up. Here the ops that make the pieces write them in place,
 and in the order that a copy of the sum would have given them. A piece's -0.0 is then not turned into 0.0.
@@ -116,7 +116,7 @@ def _joined(assembly: _Assembly, place: int, uses: Uses, totals: Container[Value
 def join_views(program: Program) -> Program:
     uses, found = uses_in(program), dict[Value, _Assembly]()
     for place, node in enumerate(program.nodes):
-        if node.is_on_gpu and node.op is COPY_ and (piece := _one_piece(node, place, uses)):
+        if node.op is COPY_ and (piece := _one_piece(node, place, uses)):
             found[node.outputs[0]] = piece
         elif node.op in (ADD, CLONE) and (whole := (_sum_of if node.op is ADD else _cast_of)(node, place, uses, found)):
             for value in node.sources:

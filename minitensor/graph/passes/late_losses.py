@@ -39,7 +39,8 @@ def _reordered(nodes: list[Node], loss: Node) -> list[Node] | None:
 def delay_losses(program: Program) -> Program:
     uses, nodes = uses_in(program), list(program.nodes)
     for loss in program.nodes:
-        readers = uses.plain_readers(loss.outputs[1]) if loss.op is CROSS_ENTROPY and can_bundle(loss) else []
+        is_loss = loss.op is CROSS_ENTROPY and loss.is_on_gpu
+        readers = uses.plain_readers(loss.outputs[1]) if is_loss and can_bundle(loss) else []
         if len(readers) != 1:
             continue
         gradient = readers[0]

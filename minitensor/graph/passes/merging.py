@@ -1,8 +1,8 @@
-"""On a GPU, gives a kernel the work of later ops on the same elements, however many results that makes.
+"""Gives a kernel the work of later ops on the same elements, however many results that makes.
 
-A large pointwise op takes others that read what it writes or reads, and so do layer norm's statistics. A half-precision
-product and layer norm's gradient also take sums over their columns, whose order that changes. A sum takes the pointwise
-ops on its results.
+A product takes the pointwise ops after it. The rest is for a GPU. There a large pointwise op takes others that read
+what it writes or reads, and so do layer norm's statistics. A product and layer norm's gradient also take sums over
+their columns, whose order that changes. A sum takes the pointwise ops on its results.
 """
 
 import heapq
@@ -11,7 +11,13 @@ from minitensor.graph.bundling import Schedule, bundled, can_bundle
 from minitensor.graph.ir import Node, Program, Value
 from minitensor.graph.passes.memory_plan import overwritable
 from minitensor.ops.fusion.bundle import ops_in
-from minitensor.ops.fusion.products import CONV2D_FUSED, CONV2D_INPUT_GRAD_FUSED, CONV2D_STATISTICS, LINEAR_FUSED
+from minitensor.ops.fusion.products import (
+    CONV2D_FUSED,
+    CONV2D_INPUT_GRAD_FUSED,
+    CONV2D_STATISTICS,
+    LINEAR_FUSED,
+    LINEAR_PACKED,
+)
 from minitensor.ops.math.matmul import LINEAR, MATMUL, MM
 from minitensor.ops.math.reduction import SUM
 from minitensor.ops.nn.batch_norm import BATCH_NORM_GRAD_SUMS, BATCH_STATISTICS, CHANNEL_SUM
@@ -20,17 +26,22 @@ from minitensor.ops.nn.layer_norm import LAYER_NORM, LAYER_NORM_AFFINE_GRAD, LAY
 from minitensor.vm.fusion import Read, can_give
 from minitensor_kernels.dtypes import is_half
 
-_PRODUCTS = {LINEAR, LINEAR_FUSED, MATMUL, MM, CONV2D, CONV2D_FUSED, CONV2D_INPUT_GRAD, CONV2D_INPUT_GRAD_FUSED}
+_MATRIX_PRODUCTS = {LINEAR, LINEAR_FUSED, LINEAR_PACKED, MATMUL, MM}
+_PRODUCTS = {*_MATRIX_PRODUCTS, CONV2D, CONV2D_FUSED, CONV2D_INPUT_GRAD, CONV2D_INPUT_GRAD_FUSED}
 _CHANNEL_SUMS = {CHANNEL_SUM, BATCH_NORM_GRAD_SUMS}
 _END_IN_SUMS = {SUM, BATCH_STATISTICS, CONV2D_STATISTICS, *_CHANNEL_SUMS}
 
 _LARGE = 1 << 20  # bytes. Smaller pointwise ops are left to be batched
+_LEAST_PRODUCT = 256 << 10  # bytes. On the CPU, a smaller result is still in the cache for the next op
 _REACH = 32  # nodes. A result that was made any earlier than it is needed would be kept for too long
 _MOST = 3  # maps, sums, or maps of sums in one kernel, whose operands then still fit in registers
 
 
 def _is_product(node: Node) -> bool:
-    return node.op in _PRODUCTS and is_half(node.specs[0].dtype.name)
+    """Whether its kernel can take on a map."""
+    if node.is_on_gpu:
+        return node.op in _PRODUCTS and is_half(node.specs[0].dtype.name)
+    return node.op in _MATRIX_PRODUCTS and node.inputs[1].spec.ndim == 2 and node.outputs[0].nbytes >= _LEAST_PRODUCT
 
 
 def _is_map_of(node: Node, count: int) -> bool:
@@ -89,7 +100,7 @@ class _Kernel:
             return self.endings if _is_map_of(node, sizes[0]) else None
         if _is_map_of(node, self._count):
             return self.maps
-        return self.sums if self._takes_sums and _sums_columns(node, self._head) else None
+        return self.sums if self._takes_sums and node.is_on_gpu and _sums_columns(node, self._head) else None
 
     def _try(self, place: int) -> None:
         schedule, members = self._schedule, self.members
@@ -115,13 +126,15 @@ class _Kernel:
 
 def _can_lead(node: Node) -> bool:
     is_large_map = can_give(node.term.op) and node.outputs[0].nbytes >= _LARGE
-    return is_large_map or node.term.op in (*_END_IN_SUMS, LAYER_STATISTICS)
+    return node.is_on_gpu and (is_large_map or node.term.op in (*_END_IN_SUMS, LAYER_STATISTICS))
 
 
 def merge_into_kernels(program: Program) -> Program:
     schedule = Schedule(program)
+    # On the CPU a map goes to the last product that it reads, so that no earlier one has to wait for it.
+    order = sorted(enumerate(program.nodes), key=lambda each: each[0] if each[1].is_on_gpu else -each[0])
     for leads in (_is_product, _can_lead):
-        for place, node in enumerate(program.nodes):
+        for place, node in order:
             if schedule.is_free(place) and can_bundle(node) and not node.targets and leads(node):
                 kernel = _Kernel(schedule, place)
                 if len(kernel.members) > 1:

@@ -28,7 +28,8 @@ _LARGE, _LONG = 1 << 20, 64  # bytes in a matrix, and elements in a row, from wh
 
 def takes_any_strides(node: Node) -> bool:
     """For its results. Most kernels count on getting those that their op infers."""
-    return can_give(node.op) or node.op in (ATTENTION_GRAD, CONV2D_WEIGHT_GRAD, CROSS_ENTROPY_GRAD)
+    on_gpu = node.is_on_gpu and node.op in (CONV2D_WEIGHT_GRAD, CROSS_ENTROPY_GRAD)
+    return can_give(node.op) or node.op is ATTENTION_GRAD or on_gpu
 
 
 def _reads_as_factor(node: Node, value: Value) -> bool:

@@ -1,14 +1,16 @@
 """Several ops as one call, so that they can share launches, and write their results where a Graph wants them.
 
 Each op describes its work as it does alone, to a plan that merges what it can. So unlike `vm.fusion`, a bundle may have
-any ops in it and any number of results, but only that plan decides what stays out of memory.
+any ops in it and any number of results, but only that plan decides what stays out of memory. Ops that only map and fold
+can be inlined instead, and then what they pass to each other takes no room either.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from minitensor.base.op import Op, Order
 from minitensor.base.spec import Spec
+from minitensor.ops.fusion.inlining import Inlining
 from minitensor.ops.fusion.merging import Merging
 from minitensor.vm.fusion import FUSED
 from minitensor.vm.preparing import describe, infer
@@ -47,20 +49,32 @@ def _infer(operands: Sequence[Spec], parts: Sequence[Part], results: Any, scratc
     return tuple(operands[:written]) or tuple(spec for spec, _ in results)
 
 
-def _bundle(plan: Plan, *arguments: Any) -> None:
-    *outputs, operands, parts, _, scratch, written = arguments
-    temporaries = [plan.temporary("uint8", [spec.extent]) for spec in scratch]
-    slots = [*operands, *outputs[written:], *temporaries]
+def _describe(plan: Any, parts: Sequence[Part], operands: Sequence[Any], made: Sequence[Buffer]) -> None:
+    slots = [*operands, *made]
 
     def tensor(view: View) -> Any:
         if view.slot < len(operands) or view.spec is None:
             return slots[view.slot]
         return Buffer(view.spec.dtype.name, view.spec.shape, view.spec.strides, slots[view.slot].address + view.offset)
 
-    merging: Any = Merging(plan)
     for op, attrs, inputs, results in parts:
-        describe(merging, op, [*map(tensor, results)], [*map(tensor, inputs)], _specs(inputs), attrs)
+        describe(plan, op, [*map(tensor, results)], [*map(tensor, inputs)], _specs(inputs), attrs)
+
+
+def _bundle(plan: Plan, *arguments: Any) -> None:
+    *outputs, operands, parts, _, scratch, written = arguments
+    temporaries = [plan.temporary("uint8", [spec.extent]) for spec in scratch]
+    _describe(merging := Merging(plan), parts, operands, [*outputs[written:], *temporaries])
     merging.flush(spent=temporaries)
+
+
+def _inlined(plan: Plan, *arguments: Any) -> None:
+    *outputs, operands, parts, _, scratch, _ = arguments
+    inlining = Inlining(plan)
+    results = [inlining.declare(out.dtype, out.shape, out.strides, out.address) for out in outputs]
+    inner = [inlining.declare(spec.dtype.name, spec.shape, spec.strides) for spec in scratch]
+    _describe(inlining, parts, operands, [*results, *inner])
+    inlining.flush(results)
 
 
 def _cost(outputs: Sequence[Spec], inputs: Sequence[Spec], parts: Sequence[Part], *_: Any) -> int:
@@ -74,25 +88,29 @@ def _fault(value: int, *arguments: Any) -> Exception:
     return error
 
 
-# It either has `results`, each a spec and a tag, or overwrites the first `written` operands.
-BUNDLE = Op(
-    "bundle",
-    "*operands",
-    _infer,
-    _bundle,
-    attrs="parts results scratch written",
-    numbers="operands",
-    optional="operands",
-    mutates=lambda parts, results, scratch, written: written,
-    order=Order.ANY,
-    fault=_fault,
-    cost=_cost,
-    tags=lambda parts, results, scratch, written: tuple(tag for _, tag in results),
-)
+def _record(name: str, kernel: Callable[..., None], **fields: Any) -> Op:
+    """It either has `results`, each a spec and a tag, or overwrites the first `written` operands."""
+    return Op(
+        name,
+        "*operands",
+        _infer,
+        kernel,
+        attrs="parts results scratch written",
+        numbers="operands",
+        optional="operands",
+        order=Order.ANY,
+        cost=_cost,
+        tags=lambda parts, results, scratch, written: tuple(tag for _, tag in results),
+        **fields,
+    )
+
+
+BUNDLE = _record("bundle", _bundle, mutates=lambda parts, results, scratch, written: written, fault=_fault)
+INLINED = _record("inlined", _inlined)
 
 
 def ops_in(op: Op, attrs: tuple[Any, ...]) -> list[Op]:
     """Those that a call stands for."""
-    if op not in (FUSED, BUNDLE):
+    if op not in (FUSED, BUNDLE, INLINED):
         return [op]
     return [inner for part in attrs[0] for inner in ops_in(part.op, part.attrs)]

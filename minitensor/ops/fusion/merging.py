@@ -22,12 +22,12 @@ from minitensor_kernels.expression import Buffer, Call, Expr, Late, Number, Stri
 from minitensor_kernels.layout import Shape
 from minitensor_kernels.operands import Assignments
 from minitensor_kernels.plan import Plan
-from minitensor_kernels.rewriting import overlap
+from minitensor_kernels.rewriting import overlap, substituted
 
 Leaf = TypeVar("Leaf", bound=Strided)
 Map = dict[Buffer, Expr]
 
-_PRODUCTS = "matmul", "convolve", "convolve_input_grad"  # whose first argument is the result
+_PRODUCTS = "matmul", "matmul_packed", "convolve", "convolve_input_grad"  # whose first argument is the result
 _LAUNCH_NOTHING = "accumulator", "temporary"
 
 
@@ -70,6 +70,16 @@ def _reshaped(x: Leaf, shape: Shape) -> Leaf:
     if x.numel != math.prod(shape) or (strides := view_strides(x, shape)) is None:
         raise _CannotMerge
     return x.restride(shape, strides).expand(shape)
+
+
+def _in_memory_order(assignments: Map) -> Map:
+    """The same map, with its dimensions as its first output has them in memory."""
+    first = next(iter(assignments))
+    order = layout.memory_order(first.strides)
+    turned: list[Any] = substituted(
+        [*assignments, *assignments.values()], lambda x: x.expand(first.shape).permute(*order)
+    )
+    return dict(zip(turned, turned[len(assignments) :], strict=False))
 
 
 def _any_overlap(these: Iterable[Buffer], those: Collection[Buffer]) -> bool:
@@ -127,6 +137,8 @@ class _Pass:
         return _any_overlap([*read, *assignments], self.assignments) or _any_overlap([*whole, *assignments], self._read)
 
     def take(self, assignments: Map) -> bool:
+        if self._product and len(self.shape) == 2:
+            assignments = _in_memory_order(assignments)
         shape, done = next(iter(assignments)).shape, dict[Expr, Expr]()
         try:
             new = {self._in_step(out, shape): self._rewritten(x, shape, True, done) for out, x in assignments.items()}

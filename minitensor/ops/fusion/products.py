@@ -12,6 +12,7 @@ from minitensor.ops.nn.convolution import CONV2D, CONV2D_INPUT_GRAD, plan_input_
 from minitensor_kernels.epilogue import Epilogue
 from minitensor_kernels.expression import Buffer
 from minitensor_kernels.layout import CHANNELS_LAST
+from minitensor_kernels.packing import Packed
 from minitensor_kernels.plan import Plan
 from minitensor_kernels.window import Window
 
@@ -122,6 +123,53 @@ LINEAR_FUSED = Op(
     attrs="relu",
     optional="bias residual",
     cost=lambda outputs, inputs, relu: LINEAR.cost(outputs, inputs),
+)
+
+
+def _infer_panels(matrix: Spec, width: int, starts: tuple[int, ...]) -> Spec:
+    """A matrix's shape, if it can be cut so."""
+    depth, columns = matrix.shape
+    if width < 1 or columns % width or starts[:1] != (0,) or [*starts, depth] != sorted({*starts, depth}):
+        raise RuntimeError(f"cannot cut shape {[depth, columns]} into panels of {width}, in blocks from {list(starts)}")
+    return matrix.like()
+
+
+def _pack(plan: Plan, panels: Buffer, weight: Buffer, width: int, starts: tuple[int, ...]) -> None:
+    for block, plain in Packed(panels, width, starts).blocks_beside(weight.permute(1, 0)):
+        plan.map({block: plain})
+
+
+PACK_WEIGHT = Op(
+    "pack_weight",
+    "weight",
+    lambda weight, *cuts: _infer_panels(weight.like(weight.shape[::-1]), *cuts),
+    _pack,
+    attrs="width starts",
+)
+
+
+def _infer_linear_packed(x: Spec, panels: Spec, bias: Spec | None, residual: Spec | None, *attrs: Any) -> Spec:
+    weight = panels.like(_infer_panels(panels, *attrs[:2]).shape[::-1])
+    return _with_residual(LINEAR.infer(x, weight, bias), residual)
+
+
+def _linear_packed(
+    plan: Plan, out: Buffer, x: Buffer, panels: Buffer, bias: Buffer | None, residual: Buffer | None, *attrs: Any
+) -> None:
+    (width, starts, relu), (depth, columns) = attrs, panels.shape
+    out, x = out.reshape(out.numel // columns, columns), plan.dense(x).reshape(x.numel // depth, depth)
+    epilogue = Epilogue(residual and plan.dense(residual), relu).for_view(out)
+    plan.matmul_packed(out, x, Packed(plan.dense(panels), width, starts), bias, epilogue)
+
+
+LINEAR_PACKED = Op(
+    "linear_packed",
+    "x panels bias residual",
+    _infer_linear_packed,
+    _linear_packed,
+    attrs="width starts relu",
+    optional="bias residual",
+    cost=lambda outputs, inputs, *_: LINEAR.cost(outputs, inputs),
 )
 
 

@@ -53,8 +53,9 @@ def build() -> llvm.ModuleRef:
                 _pack(job, part, scratch, b + start * job.b.row_step + left * job.b.column_step, depth, columns)
                 addends = choose_addends(scratch + blocks.tables_offset, start > first, 0, 0)
                 corner, following = a + start * job.a.column_step, Block(0, 0, NOTHING)
+                panels = scratch + blocks.panels_offset
                 multiply_rows(
-                    job, scratch, blocks.multiply, out, corner, bottom - top, depth, columns, addends, following
+                    job, scratch, blocks.multiply, out, corner, panels, bottom - top, depth, columns, addends, following
                 )
 
     return compile_kernel(kernel)

@@ -13,12 +13,14 @@ from minitensor_kernels.cpu.loops.panels import (
     next_pixel,
     open_scratch,
     pack_matrix,
+    packed_at,
 )
 from minitensor_kernels.cpu.loops.prefetching import NOTHING, Region, list_prefetches, matrix_region, share_for_tile
 from minitensor_kernels.cpu.loops.support import compile_kernel, helper, invoke, reader, take_next, words
 from minitensor_kernels.cpu.tile import ROWS
 
 _read_product = reader(Product)
+_ENDING_ROWS = 2 * STRIP_ROWS  # whose results are still in the second-level cache
 
 
 class Block(NamedTuple):
@@ -91,6 +93,11 @@ def _block_at(job: Product, task: int, start: int) -> Block:
     start = max(start, split * job.split_depth)
     depth = min(blocks.depth_block, blocks.depth - start)
     a = job.a.address + batch * job.a.batch_step + top * job.a.row_step + start * job.a.column_step
+    if job.is_packed:
+        b, width = packed_at(blocks, job.b.address, 1, start, depth, left), blocks.panel_width
+        return Block(
+            a, depth, matrix_region(b, depth * columns // width, width * blocks.item, width, blocks.item, blocks.item)
+        )
     b = job.b.address + batch * job.b.batch_step + start * job.b.row_step + left * job.b.column_step
     return Block(a, depth, matrix_region(b, depth, job.b.row_step, columns, job.b.column_step, blocks.item))
 
@@ -102,6 +109,7 @@ def multiply_rows(
     multiply: int,
     out: int,
     a: int,
+    panels: int,
     rows: int,
     depth: int,
     columns: int,
@@ -110,7 +118,7 @@ def multiply_rows(
 ) -> None:
     """Meanwhile, each tile prefetches its share of the next strip of a, and of the next block of b."""
     blocks, packs_strips = job.blocks, job.a.column_step != job.blocks.item
-    outputs, panels = scratch + blocks.tables_offset, scratch + blocks.panels_offset
+    outputs = scratch + blocks.tables_offset
     sources, prefetches = outputs + 16 * ROWS, scratch + blocks.prefetch_offset
     strip_rows = STRIP_ROWS if packs_strips else ROWS
     for top in range(0, rows, strip_rows):
@@ -152,10 +160,13 @@ def build(windows: bool) -> llvm.ModuleRef:
             last = min(first + job.split_depth, blocks.depth)
             for start in range(first, max(last, first + 1), blocks.depth_block):
                 depth = min(blocks.depth_block, last - start)
-                if packed != (b, start, left):
+                panels = scratch + blocks.panels_offset
+                if job.is_packed:
+                    panels = packed_at(blocks, b, 1, start, depth, left)
+                elif packed != (b, start, left):
                     packed = (b, start, left)
                     pack_right(job, scratch, b, start, depth, left, columns)
-                    clear_margin(blocks, scratch + blocks.panels_offset, depth, columns, scratch)
+                    clear_margin(blocks, panels, depth, columns, scratch)
                 bias = job.bias if split == 0 else 0
                 addends = choose_addends(scratch + blocks.tables_offset, start > first, bias, left * blocks.item)
                 # The threads mostly take the tasks in turn.
@@ -164,6 +175,15 @@ def build(windows: bool) -> llvm.ModuleRef:
                 following = Block(next_a, next_depth, NOTHING if windows else next_b)
                 block_a = a + start * job.a.column_step
                 multiply = job.finish.multiply if start + depth == last else blocks.multiply
-                multiply_rows(job, scratch, multiply, out, block_a, bottom - top, depth, columns, addends, following)
+                ends = job.ending != 0 and start + depth == last
+                rows_at_once = _ENDING_ROWS if ends else bottom - top
+                for row in range(top, bottom, rows_at_once):
+                    rows = min(rows_at_once, bottom - row)
+                    then = following if row + rows == bottom else Block(block_a + rows * job.a.row_step, depth, NOTHING)
+                    corner = out + (row - top) * blocks.columns * job.finish.item
+                    multiply_rows(job, scratch, multiply, corner, block_a, panels, rows, depth, columns, addends, then)
+                    block_a += rows * job.a.row_step
+                    if ends:
+                        invoke(job.ending, (args + job.ending_offset, row, row + rows, left, left + columns))
 
     return compile_kernel(kernel)
