@@ -63,7 +63,7 @@ class Spec:
         self.shape, self.strides, self.dtype, self.device = shape, strides, dtype, device
         self.size, self.ndim, self.numel = Size(shape), len(shape), math.prod(shape)
         self.is_contiguous = layout.is_dense(shape, strides)
-        last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        last = sum(map(operator.mul, shape, strides)) - sum(strides)
         self.extent = (last + 1) * dtype.itemsize if self.numel else 0  # bytes from the first element to past the last
 
     def __repr__(self) -> str:
@@ -114,6 +114,7 @@ def _recent_spec(shape: tuple[int, ...], strides: tuple[int, ...] | None, dtype:
         return _interned.setdefault(key, spec)
 
 
+@remembered
 def as_pairs(spec: Spec) -> Spec:
     """A complex tensor's memory as floats, with a new last dimension for the real and the imaginary part."""
     return make_spec((*spec.shape, 2), spec.dtype.to_real(), spec.device, (*(2 * step for step in spec.strides), 1))
@@ -139,6 +140,8 @@ _NUMBERS = frozenset(NUMBER_SPECS.values())
 
 def result_dtype(*specs: Spec) -> dtype:
     """PyTorch's promotion: 0-dim tensors, and after them numbers, count only if they are of a higher category."""
+    if len({spec.dtype for spec in specs}) == 1 and specs[0] not in _NUMBERS:
+        return specs[0].dtype
     tiers = (
         [spec.dtype for spec in specs if spec.ndim],
         [spec.dtype for spec in specs if not spec.ndim and not spec.is_number],

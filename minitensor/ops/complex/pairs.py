@@ -10,6 +10,7 @@ from minitensor.base import dtypes
 from minitensor.base.devices import CPU, device
 from minitensor.base.dtypes import dtype
 from minitensor.base.op import Op
+from minitensor.base.remembering import remembered
 from minitensor.base.spec import Spec, as_pairs, broadcast, make_spec, result_dtype
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
@@ -29,6 +30,7 @@ def _infer_as_real(x: Spec) -> tuple[Spec, int]:
     return as_pairs(x), 0
 
 
+@remembered
 def _lies_in_pairs(x: Spec) -> bool:
     steps = (stride for size, stride in zip(x.shape[:-1], x.strides, strict=False) if size > 1)
     return not x.numel or (x.strides[-1] == 1 and not any(step % 2 for step in steps))
@@ -66,7 +68,7 @@ def view_as_complex(input: Tensor) -> Tensor:
 
 def as_complex(pairs: Tensor) -> Tensor:
     """`view_as_complex`, of a copy if the pairs lie apart."""
-    can_view = _lies_in_pairs(pairs._spec) and not pairs.storage_offset() % 2
+    can_view = _lies_in_pairs(pairs._spec) and not pairs._offset % (2 * pairs._spec.dtype.itemsize)
     return apply(VIEW_AS_COMPLEX, (pairs if can_view else apply(CONTIGUOUS, (pairs,)),))
 
 
@@ -84,13 +86,21 @@ def filled(value: Any, spec: Spec) -> Tensor:
 
 def pairs_of(x: Any, kind: dtype, place: device) -> Tensor:
     """A tensor or a number, as the pairs of a complex dtype. A number is put on this device."""
-    return view_as_real(x.to(kind)) if isinstance(x, Tensor) else filled(x, make_spec((), kind, place))
+    if not isinstance(x, Tensor):
+        return filled(x, make_spec((), kind, place))
+    return view_as_real(x if x._spec.dtype is kind else x.to(kind))
+
+
+@remembered
+def _promoted(default: dtype, place: device, *specs: Spec) -> tuple[dtype, device]:
+    """The default dtype decides what a number counts as."""
+    return result_dtype(*specs), next((spec.device for spec in specs if not spec.is_number), place)
 
 
 def promoted_pairs(*operands: Any, place: device = CPU) -> list[Tensor]:
     """The operands of a pointwise op, as pairs of the dtype that they promote to."""
-    kind = result_dtype(*(spec_of("complex", x) for x in operands))
-    place = next((x.device for x in operands if isinstance(x, Tensor)), place)
+    specs = [x._spec if isinstance(x, Tensor) else spec_of("complex", x) for x in operands]
+    kind, place = _promoted(dtypes.default, place, *specs)
     return [pairs_of(x, kind, place) for x in operands]
 
 
