@@ -20,22 +20,28 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> S
     strides, step = [0] * len(shape), 1
     for dim in reversed(range(len(shape)) if order is None else order):
         strides[dim] = step
-        step *= max(shape[dim], 1)
+        step *= shape[dim] or 1
     return tuple(strides)
 
 
 def is_dense(shape: Sequence[int], strides: Sequence[int], order: Sequence[int] | None = None) -> bool:
-    pairs = zip(shape, strides, dense_strides(shape, order), strict=True)
-    return 0 in shape or all(size == 1 or stride == dense for size, stride, dense in pairs)
+    step = 1
+    for dim in reversed(range(len(shape)) if order is None else order):
+        if shape[dim] != 1 and strides[dim] != step:
+            return 0 in shape
+        step *= shape[dim]
+    return True
 
 
 def memory_order(strides: Sequence[int]) -> Shape:
     """The dimensions from the largest stride to the smallest; ties stay in order."""
-    return tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))
+    return tuple(sorted(range(len(strides)), key=strides.__getitem__, reverse=True))
 
 
 def broadcast_shapes(*shapes: Sequence[int]) -> Shape:
     """Raises ValueError if the shapes do not broadcast."""
+    if len(shapes) == 1 or (len(shapes) == 2 and shapes[0] == shapes[1]):
+        return tuple(shapes[0])
     result = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for dim, size in enumerate(shape, len(result) - len(shape)):
@@ -49,7 +55,7 @@ def broadcast_shapes(*shapes: Sequence[int]) -> Shape:
 def broadcast_strides(shape: Sequence[int], strides: Sequence[int], target: Sequence[int]) -> Shape:
     if broadcast_shapes(shape, target) != tuple(target):
         raise ValueError(f"shape {tuple(shape)} does not broadcast to {tuple(target)}")
-    kept = (0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
+    kept = [0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True)] if 1 in shape else strides
     return (0,) * (len(target) - len(shape)) + tuple(kept)
 
 
@@ -57,10 +63,10 @@ def coalesce(shape: Sequence[int], strides: Sequence[Shape], order: Sequence[int
     """The fewest loops that visit the dimensions in `order`, each as (size, the stride of every operand)."""
     loops: list[tuple[int, Shape]] = []
     for dim in order:
-        size, steps = shape[dim], tuple(operand[dim] for operand in strides)
-        if size == 1:
+        if (size := shape[dim]) == 1:
             continue
-        if loops and loops[-1][1] == tuple(step * size for step in steps):
+        steps = tuple([operand[dim] for operand in strides])
+        if loops and loops[-1][1] == tuple([step * size for step in steps]):
             size *= loops.pop()[0]
         loops.append((size, steps))
     return loops

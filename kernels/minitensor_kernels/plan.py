@@ -8,7 +8,6 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from minitensor_kernels import expression, layout, pooling, slabs, teams
@@ -57,13 +56,13 @@ class Plan(ABC):
         self.workspace_size = 0
         self._workspace_in_use = 0
 
-    def _next_operands(self, count: int) -> Late:
+    def _next_operands(self, count: int, aligned: bool = True) -> Late:
         self.operand_count += count
-        return Late(tuple(range(self.operand_count - count, self.operand_count)))
+        return Late(tuple(range(self.operand_count - count, self.operand_count)), 0, aligned)
 
     def input(self, dtype: str, shape: Sequence[int], strides: Sequence[int], aligned: bool = True) -> Buffer:
         """Declare two operands: memory, and an offset into it in bytes. `aligned` says that they add up to 16s."""
-        return Buffer(dtype, tuple(shape), tuple(strides), replace(self._next_operands(2), aligned=aligned))
+        return Buffer(dtype, tuple(shape), tuple(strides), self._next_operands(2, aligned))
 
     def output(self, dtype: str, shape: Sequence[int], strides: Sequence[int]) -> Buffer:
         """Declare one operand: memory."""

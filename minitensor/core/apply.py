@@ -122,9 +122,9 @@ def _on_one_device(op: Op, inputs: Sequence[Any], attrs: tuple[Any, ...]) -> lis
 
     Those are 0-dim tensors and indices on the CPU, and the source of a copy.
     """
-    places = {place: x._spec for place, x in enumerate(inputs) if isinstance(x, Tensor)}
-    if len({spec.device for spec in places.values()}) < 2:
+    if len({x._spec.device for x in inputs if isinstance(x, Tensor)}) < 2:
         return None
+    places = {place: x._spec for place, x in enumerate(inputs) if isinstance(x, Tensor)}
     written = op.mutates(*attrs) if callable(op.mutates) else op.mutates
     names = [""] * len(inputs) if op.is_variadic else op.inputs.split()
     fixed = [
