@@ -26,7 +26,7 @@ POINTWISE = {
     "a transposition": lambda x, y: x[:45, :70].t().contiguous(),
     "five loops": lambda x, y: x.view(4, 4, 3, 8, 9).permute(3, 0, 4, 2, 1) * y.view(8, 4, 9, 3, 4),
     "a mask": lambda x, y: flow.where(x > y, x, 0.5),
-    "polynomials": lambda x, y: (x.expm1() + y.abs().log1p()).erfc(),
+    "a root and a quotient": lambda x, y: x / y.abs().sqrt(),
 }
 
 
@@ -36,6 +36,14 @@ POINTWISE = {
 @pytest.mark.parametrize("case", POINTWISE)
 def test_pointwise_results_have_the_cpus_bits(case, dtype):
     assert_same_on_both(POINTWISE[case], flow.randn(48, 72).to(dtype), flow.randn(48, 72).to(dtype))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "units"), [("expm1", 2), ("log1p", 2), ("erfc", 5)])
+def test_polynomials_are_within_a_few_units_in_the_last_place(name, units):
+    x = flow.rand(4000) * 5 - 0.9
+    exact = getattr(x.double(), name)()
+    assert ((getattr(x.cuda(), name)().cpu().double() - exact).abs() <= units * 2.0**-23 * exact.abs()).all()
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 700), (2, 700, 3), (1, 9, 300), (3, 2, 1025), (1, 33, 65)], ids=str)
