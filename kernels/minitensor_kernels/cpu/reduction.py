@@ -142,7 +142,11 @@ def build(
                         for total, address in zip(totals, addresses, strict=True):
                             total.resume(code.load(address, dtype, span.lanes, span.mask))
                     with code.loop(top, emit.least(top + at_once, count)) as row:
-                        take(totals, [x + row * step for x, step in zip(places, fold_steps, strict=True)], span, None)
+                        starts = [x + row * step for x, step in zip(places, fold_steps, strict=True)]
+                        take(totals, starts, span, None)
+                        # The processor does not foresee a walk down a few rows at a time.
+                        for *operand, step in zip(accesses, starts, vector_steps, fold_steps, strict=True):
+                            Line(*operand).prefetch(span, step * (2 * _ROWS_AT_ONCE))
                     for total, address in zip(totals, addresses, strict=True):
                         code.store(address, total.by_lane(), span.mask)
 
