@@ -4,7 +4,9 @@ The gamma density at `x * exp(u)`, over its value at x, is integrated from u = 0
 """
 
 import math
+from typing import NamedTuple
 
+from minitensor.base import dtypes
 from minitensor.base.op import Op
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
@@ -15,29 +17,39 @@ from minitensor.ops.math.gamma import floating_operands, log_gamma, no_gradient
 from minitensor_kernels.expression import Buffer, Expr, call, position, where
 from minitensor_kernels.plan import Plan
 
-_NODES, _STEP, _FIRST = 96, 1 / 12, -3.75  # of the trapezoidal rule in t, where u = exp(t - exp(-t))
+
+class _Rule(NamedTuple):
+    """The trapezoidal rule in t, where u = exp(t - exp(-t))."""
+
+    nodes: int
+    step: float
+    first: float
 
 
-def _integrals(plan: Plan, a: Buffer, x: Buffer) -> tuple[Expr, Expr, Expr]:
-    """Whether the side is the one below x, the integral there, and the integral with a factor of |u|."""
+_FINE, _COARSE = _Rule(96, 1 / 12, -3.75), _Rule(44, 1 / 6, -3.25)  # for the digits of float64, and of float32
+
+
+def _integrals(plan: Plan, a: Buffer, x: Buffer, rule: _Rule, with_moment: bool) -> list[Expr]:
+    """Whether the side is the one below x, the integral there, and on request the integral with a factor of |u|."""
     ndim = max(len(a.shape), len(x.shape))
-    t = position([_NODES, *[1] * ndim], 0).to("float64") * _STEP + _FIRST
-    nodes, weights = (plan.temporary("float64", [_NODES, *[1] * ndim]) for _ in range(2))
+    t = position([rule.nodes, *[1] * ndim], 0).to("float64") * rule.step + rule.first
+    nodes, weights = (plan.temporary("float64", [rule.nodes, *[1] * ndim]) for _ in range(2))
     node = call("exp", t - call("exp", -t))
-    plan.map({nodes: node, weights: node * (1 + call("exp", -t)) * _STEP})
+    plan.map({nodes: node, weights: node * (1 + call("exp", -t)) * rule.step})
     is_below = x < a + 1
     order = where(is_below, a + 1, a)  # for a small a, the side below would fall too slowly
     width = 1 / (call("abs", order - x) + call("sqrt", x))
     u = where(is_below, -width, width) * nodes
     term = call("exp", order * u - x * call("expm1", u)) * width * weights
-    totals = plan.reduce("add", [term, term * call("abs", u)], [0])
-    area, moment = (total.restride(total.shape[1:], total.strides[1:]) for total in totals)
+    totals = plan.reduce("add", [term, term * call("abs", u)][: 1 + with_moment], [0])
+    area, *moments = (total.restride(total.shape[1:], total.strides[1:]) for total in totals)
     lowered = (1 + x * area) / a  # by parts, back to the order a
-    return is_below, where(is_below, lowered, area), where(is_below, (lowered + x * moment) / a, moment)
+    shifted = [where(is_below, (lowered + x * moment) / a, moment) for moment in moments]
+    return [is_below, where(is_below, lowered, area), *shifted]
 
 
-def _share(plan: Plan, out: Buffer, a: Buffer, x: Buffer, upper: bool) -> None:
-    is_below, area, _ = _integrals(plan, a, x)
+def _share(plan: Plan, out: Buffer, a: Buffer, x: Buffer, upper: bool, is_fine: bool) -> None:
+    is_below, area = _integrals(plan, a, x, _FINE if is_fine else _COARSE, False)
     side = area * call("exp", a * call("log", x) - x - log_gamma(a))
     share = where(is_below.ne(upper), side, 1 - side)
     share = where(a.eq(0) | x.eq(math.inf), float(not upper), where(a.eq(math.inf) | x.eq(0), float(upper), share))
@@ -52,15 +64,15 @@ def _share_grad(g: Tensor, a: Tensor, x: Tensor, upper: bool) -> Tensor:
 GAMMAINC = Op(
     "gammainc",
     "a x",
-    lambda a, x, upper: result_spec(floats_only(a, x), a, x),
+    lambda a, x, *_: result_spec(floats_only(a, x), a, x),
     _share,
     {"a": no_gradient("gammainc", "the first argument"), "x": _share_grad},
-    attrs="upper",
+    attrs="upper is_fine",
 )
 
 
 def _quantile_slope(plan: Plan, out: Buffer, a: Buffer, x: Buffer, offset: Buffer) -> None:
-    is_below, area, moment = _integrals(plan, a, x)
+    is_below, area, moment = _integrals(plan, a, x, _FINE, True)
     plan.map({out: x * (moment + where(is_below, -offset, offset) * area)})
 
 
@@ -83,14 +95,14 @@ def quantile_slope(a: Tensor, x: Tensor) -> Tensor:
 def igamma(input: Tensor, other: Tensor) -> Tensor:
     """The share of a gamma distribution with shape `input` that lies below `other`."""
     kind, a, x = floating_operands("igamma", input, other)
-    return apply(GAMMAINC, (a, x), (False,)).to(kind)
+    return apply(GAMMAINC, (a, x), (False, kind is dtypes.float64)).to(kind)
 
 
 @takes_out
 def igammac(input: Tensor, other: Tensor) -> Tensor:
     """`1 - igamma(input, other)`, accurate where that is tiny."""
     kind, a, x = floating_operands("igammac", input, other)
-    return apply(GAMMAINC, (a, x), (True,)).to(kind)
+    return apply(GAMMAINC, (a, x), (True, kind is dtypes.float64)).to(kind)
 
 
 igamma_, igammac_ = overwriting(igamma), overwriting(igammac)
