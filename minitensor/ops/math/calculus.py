@@ -56,16 +56,23 @@ def cumulative_trapezoid(y: Tensor, x: Tensor | None = None, *, dx: float | None
     return areas.cumsum(-1).movedim(-1, dim).to(kind)
 
 
+def _even_slopes(y: Tensor, step: Spacing, edge_order: int) -> Tensor:
+    first, last = y[..., 1:2] - y[..., :1], y[..., -1:] - y[..., -2:-1]
+    if edge_order == 2:
+        first = first + (first - (y[..., 2:3] - y[..., 1:2])) / 2
+        last = last + (last - (y[..., -2:-1] - y[..., -3:-2])) / 2
+    return cat([first / step, (y[..., 2:] - y[..., :-2]) / (2 * step), last / step], -1)
+
+
 def _slopes(y: Tensor, spacing: Spacing, edge_order: int) -> Tensor:
     """Along the last dimension: at each point, that of the parabola through it and its neighbours."""
     if (length := y.shape[-1]) <= edge_order:
         raise RuntimeError(f"gradient: edge_order={edge_order} needs more than the {length} values of a dimension")
     if not (isinstance(spacing, Tensor) and spacing.ndim):
-        steps = y.new_ones(length - 1) * spacing
-    elif spacing.shape == (length,):
-        steps = spacing.to(y.dtype).diff()
-    else:
+        return _even_slopes(y, spacing, edge_order)
+    if spacing.shape != (length,):
         raise RuntimeError(f"gradient: points of shape {list(spacing.shape)} do not fit {length} values")
+    steps = spacing.to(y.dtype).diff()
     chords = y.diff() / steps
     bends = chords.diff() / (steps[1:] + steps[:-1])
     first, last = chords[..., :1], chords[..., -1:]

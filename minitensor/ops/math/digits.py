@@ -70,8 +70,11 @@ def frexp(input: Tensor) -> MantissaAndExponent:
 @takes_out
 def nextafter(input: Tensor, other: Tensor) -> Tensor:
     """The float that is next to each element, on the side of `other`. The gradient is that of the input."""
-    kind = result_dtype(floating_input("nextafter", input), floating_input("nextafter", other, "other"))
-    return apply(NEXTAFTER, (input.to(kind), other.to(kind)))
+    x, towards = floating_input("nextafter", input), floating_input("nextafter", other, "other")
+    if x.dtype is not towards.dtype:
+        kind = result_dtype(x, towards)
+        input, other = input.to(kind), other.to(kind)
+    return apply(NEXTAFTER, (input, other))
 
 
 def _next_float(plan: Plan, out: Buffer, x: Buffer, towards: Buffer) -> None:

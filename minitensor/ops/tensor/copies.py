@@ -76,6 +76,8 @@ def to(
 
     With `non_blocking`, a pinned source must not be written, nor a result on the CPU read, before a synchronisation.
     """
+    if len(args) == 1 and args[0] is self._spec.dtype and device is None and not copy and memory_format is None:
+        return self  # as most composed ops end
     if memory_format is not None and wants_row_major("to", memory_format, self._spec.ndim):
         self = contiguous(self)
     if len(args) > 1 and type(args[-1]) is bool:  # `non_blocking` and `copy` may follow the destination
