@@ -56,6 +56,7 @@ class Node:
     scope: str = ""  # the module that it was traced in
     is_recomputed: bool = False  # so that it is never merged with its original
     origin: str = ""  # for the error of an op that can fault: its module, and the user's line
+    separately: tuple[Node, ...] = ()  # of a bundle: nodes that give its bits one at a time, in less room
 
     @property
     def reads(self) -> list[Read]:

@@ -5,8 +5,9 @@ import pytest
 import minitensor as flow
 from minitensor import nn
 from minitensor.nn import functional as F
-from tests.graph.support import layout_of, ops_of
-from tests.support import assert_close
+from minitensor_kernels.cpu import launcher
+from tests.graph.support import Inference, layout_of, least_budget, ops_of
+from tests.support import assert_close, bits
 
 
 def rms_norm(x, gain):
@@ -90,6 +91,7 @@ def assert_one_pass(function, device):
     assert_close(seeded(graph, *given), seeded(function, *given), 1e-5, 1e-6)
     (call,) = (call for call in layout_of(graph).main.calls if call.outputs[0].numel > given[1].numel())
     assert call.workspace_size == 0
+    assert device != "cpu" or len(launcher.disassemble(call.launch)) == 1
 
 
 @pytest.mark.parametrize("function", [rms_norm, group_norm, softmax, rotary])
@@ -110,8 +112,85 @@ def test_gradients_on_both_devices(function, cuda):
     for device in "cpu", cuda:
         step, given = with_gradients(function), inputs(device)
         results, expected = seeded(graph := nn.Graph.trace(step), *given), seeded(step, *given)
-        print(function.__name__, device, ops_of(graph))
         for ours, theirs in zip(results, expected, strict=True):
             assert_close(ours, theirs, 1e-4, 1e-4)
         if function in ROTARIES:
             assert all(map(flow.equal, results, expected))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("function", "count"), [(rms_norm, 3), (layer_norm, 3), (masked_softmax, 3), (rotary, 2)])
+def test_launches_of_a_step_on_a_gpu(function, count, emulate):
+    """One each way, and one that ends the sums for a weight."""
+    gpu = emulate(run_kernels=False).gpu(0)
+    graph, given = nn.Graph.trace(with_gradients(function)), inputs("cuda", (8, 16, 16, 128))
+    results, before = graph(*given), gpu.launches
+    graph(*given)
+    assert gpu.launches - before == count + len(given) + len(results)  # which are copied in and out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("function", [rms_norm, group_norm, rotary])
+@pytest.mark.parametrize("dtype", [flow.float32, flow.bfloat16])
+def test_neither_threads_nor_a_budget_change_a_bit_under_compile(function, dtype, request):
+    def step(function, device):
+        return with_gradients(function)(*inputs(device, (4, 6, 37, 130), dtype))
+
+    threads = flow.get_num_threads()
+    request.addfinalizer(lambda: flow.set_num_threads(threads))
+    compiled = flow.compile(function, fullgraph=True)
+    first = step(compiled, "cpu")
+    for ours, theirs in zip(first, step(function, "cpu"), strict=True):
+        assert_close(ours.float(), theirs.float(), 0, 16 * flow.finfo(dtype).eps * theirs.abs().max().item())
+    for count in 1, 2, 5:
+        flow.set_num_threads(count)
+        assert bits(step(compiled, "cpu")) == bits(first)
+    assert bits(step(flow.compile(function, fullgraph=True), "cpu+remat")) == bits(first)
+
+
+def test_what_strides_cannot_follow_is_stored():
+    def function(x, other):
+        joined = flow.cat([x[..., :3].sin(), x[..., 3:] * other[3:]], -1)
+        return joined.view(2, 4, 40, 5) * x.view(2, 4, 40, 5)
+
+    graph, given = nn.Graph.trace(function), [x.detach() for x in inputs("cpu")]
+    assert bits([graph(*given)]) == bits([function(*given)])
+    (call,) = layout_of(graph).main.calls
+    assert call.workspace_size == given[0].nbytes
+
+
+def test_a_broadcast_value_is_not_computed_for_each_of_its_readers():
+    graph = nn.Graph.trace(lambda x, angles: x * flow.cat([angles[:20], angles[:20]]).cos())
+    graph._compile(*(x.detach() for x in inputs("cpu")))
+    assert ops_of(graph) == ["cat+cos", "mul"]
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.gain = nn.Linear(200, 64), nn.Parameter(flow.ones(64))
+
+    def forward(self, x):
+        return rms_norm(self.linear(x), self.gain)
+
+
+def test_inlined_ops_and_packed_weights_are_saved_and_loaded():
+    graph, x = Inference(model := Block()), flow.randn(20, 200)
+    expected = bits([graph(x)])
+    (loaded := nn.Graph()).load_runtime_state_dict(graph.runtime_state_dict(with_eager=True))
+    assert bits([loaded(x)]) == expected and ops_of(loaded) == ["linear_packed", "pow_two+mean+add+rsqrt+mul+mul"]
+    (tight := Inference(model)).config.set_memory_budget(least_budget(Inference(model), x))
+    assert bits([tight(x)]) == expected
+
+
+def test_a_smooth_activation_after_batch_norm_keeps_its_bits_and_takes_no_room():
+    norm, convolution, x = nn.BatchNorm2d(8), nn.Conv2d(8, 8, 1), flow.randn(4, 8, 32, 32)
+
+    def step(x):
+        y = F.silu(norm((made := convolution(x)) * 1))
+        return flow.autograd.grad(y * y.mean((2, 3), keepdim=True), (made, norm.weight), y.detach())
+
+    graph = nn.Graph.trace(step)
+    assert bits(graph(x)) == bits(step(x))
+    (call,) = (x for x, name in zip(layout_of(graph).main.calls, ops_of(graph), strict=True) if "norm_grad" in name)
+    assert call.workspace_size < x.nbytes // 8

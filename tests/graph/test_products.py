@@ -3,7 +3,7 @@
 import pytest
 
 import minitensor as flow
-from minitensor import nn
+from minitensor import nn, remat
 from minitensor.graph.passes import merging, packing
 from minitensor.nn import functional as F
 from minitensor_kernels.cpu import launcher
@@ -122,3 +122,15 @@ def test_an_image_that_is_read_channels_last_is_not_transposed():
     assert not [event for event in profile.events() if "contiguous" in event.name]
     for ours, theirs in zip(results, expected, strict=True):
         assert_close(ours, theirs, 1e-4, 1e-3)
+
+
+def test_under_compile_an_epilogue_that_does_not_fit_the_budget_runs_by_itself():
+    def function(x, weight, gate, shift):
+        return (y := F.linear(x, weight) * gate), y + shift
+
+    given = [flow.randn(shape) for shape in ((1024, 16), (256, 16), (1024, 256), (1024, 256))]
+    remat.set_budget(7 << 19)  # for three and a half results
+    with flow.profiler.profile() as profile:
+        results = flow.compile(function, fullgraph=True)(*(x.to("cpu+remat") for x in given))
+    assert {"linear", "mul", "add"} <= {event.name for event in profile.events()}
+    assert bits(x.to("cpu") for x in results) == bits(function(*given))

@@ -160,8 +160,21 @@ class Runner:
             first = root.get(x.memory, x.memory)
             return Read(held[first], x.offset + starts.get(first, 0), x.spec, x.tag)
 
+        def fits(node: Node) -> bool:
+            try:
+                held.update(zip(node.outputs, _run(node, list(map(bound, node.inputs))), strict=False))
+            except OutOfMemoryError:
+                if not node.separately:
+                    raise
+                return False
+            return True
+
         for place, node in enumerate(self._nodes):
-            held.update(zip(node.outputs, _run(node, list(map(bound, node.inputs))), strict=False))
+            if not fits(node):
+                for each in node.separately:
+                    fits(each)
+                for value in {x for each in node.separately for x in each.outputs}.difference(node.outputs):
+                    del held[value]
             for value in (root.get(x, x) for x in (*node.sources, *node.outputs)):
                 if self._ends[value] == place:
                     held.pop(value, None)

@@ -53,9 +53,11 @@ def pipeline(fuses: bool, folds: bool = True) -> list[Pass]:
 def rewritten(
     program: Program, passes: Iterable[Pass], on_stage: Callable[[str, Program], object] = lambda name, program: None
 ) -> Program:
-    """It is verified as it comes, and after each pass."""
+    """It is verified as it comes, and after each pass that changes it."""
     verify = Verifier()
     on_stage("tracing", verify(program, "tracing"))
     for rewrite in passes:
-        on_stage(rewrite.__name__, program := verify(rewrite(program), rewrite.__name__))
+        if vars(new := rewrite(program)) != vars(program):
+            program = verify(new, rewrite.__name__)
+        on_stage(rewrite.__name__, program)
     return program

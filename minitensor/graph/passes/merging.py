@@ -6,6 +6,7 @@ their columns, whose order that changes. A sum takes the pointwise ops on its re
 """
 
 import heapq
+from dataclasses import replace
 
 from minitensor.graph.bundling import Schedule, bundled, can_bundle
 from minitensor.graph.ir import Node, Program, Value
@@ -121,7 +122,8 @@ class _Kernel:
             reader = schedule.nodes[readers[0]]
             if product in overwritable(reader) and reader.result() in results:
                 homes[product] = self._head.result()._replace(memory=reader.outputs[0])
-        return bundled([schedule.nodes[place] for place in members], results, homes)
+        nodes = tuple(schedule.nodes[place] for place in members)
+        return replace(bundled(nodes, results, homes), separately=() if self._head.is_on_gpu else nodes)
 
 
 def _can_lead(node: Node) -> bool:

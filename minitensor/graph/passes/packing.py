@@ -60,4 +60,5 @@ def unpacked(node: Node, weights: Mapping[Value, Read]) -> Node:
     x, panels, *others = product.inputs
     views = x, panels._replace(spec=inputs[panels.slot].spec), *others
     product = product._replace(op=LINEAR_FUSED, attrs=product.attrs[-1:], inputs=views)
-    return replace(node, attrs=((product, *maps), *rest), inputs=inputs)
+    separately = tuple(unpacked(each, weights) for each in node.separately)
+    return replace(node, attrs=((product, *maps), *rest), inputs=inputs, separately=separately)
