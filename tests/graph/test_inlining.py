@@ -111,7 +111,7 @@ def test_any_spelling_becomes_one_pass_on_both_devices(function, cuda):
 def test_gradients_on_both_devices(function, cuda):
     for device in "cpu", cuda:
         step, given = with_gradients(function), inputs(device)
-        results, expected = seeded(graph := nn.Graph.trace(step), *given), seeded(step, *given)
+        results, expected = seeded(nn.Graph.trace(step), *given), seeded(step, *given)
         for ours, theirs in zip(results, expected, strict=True):
             assert_close(ours, theirs, 1e-4, 1e-4)
         if function in ROTARIES:

@@ -104,7 +104,7 @@ def add_matmul(plan: StagedPlan, out: Buffer, a: Buffer, b: Buffer, bias: Buffer
 
 def try_packed(plan: StagedPlan, out: Buffer, a: Buffer, b: Packed, bias: Buffer | None, epilogue: Epilogue) -> bool:
     """Not if it was packed for another processor, or for other shapes."""
-    if out.dtype != "float32" or packing_for(*out.shape, a.shape[1]) != (b.width, b.starts):
+    if out.dtype != "float32" or packing_for(a.shape[0], out.shape[1], a.shape[1]) != (b.width, b.starts):
         return False
     a, flat = plan.dense(a), out.unsqueeze(0)
     left, right = Matrices(a.address, 0, *a.byte_strides), Matrices(b.panels.address, 0, 0, 0)

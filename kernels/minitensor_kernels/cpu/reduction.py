@@ -145,8 +145,8 @@ def build(
                         starts = [x + row * step for x, step in zip(places, fold_steps, strict=True)]
                         take(totals, starts, span, None)
                         # The processor does not foresee a walk down a few rows at a time.
-                        for *operand, step in zip(accesses, starts, vector_steps, fold_steps, strict=True):
-                            Line(*operand).prefetch(span, step * (2 * _ROWS_AT_ONCE))
+                        for access, start, along, down in zip(accesses, starts, vector_steps, fold_steps, strict=True):
+                            Line(access, start, along).prefetch(span, down * (2 * _ROWS_AT_ONCE))
                     for total, address in zip(totals, addresses, strict=True):
                         code.store(address, total.by_lane(), span.mask)
 

@@ -207,7 +207,7 @@ class Inlining:
 
         def leaf_for(x: Any) -> Expr:
             if not (value := self._value_of(x)):
-                return x.expand(shape)  # type: ignore[no-any-return]
+                return x.expand(shape)
             if value.pieces:
                 try:
                     return _seen_through(_piece_under(x.expand(shape), value), x.expand(shape))
