@@ -4,6 +4,7 @@ import pytest
 
 import minitensor as flow
 from minitensor import nn
+from minitensor.autograd import engine
 from minitensor.graph.bundling import bundled
 from minitensor.graph.ir import Node
 from minitensor.graph.passes import cheap_recomputation, merging, strides
@@ -28,6 +29,7 @@ def small_counts_as_large(monkeypatch):
 def as_on_a_gpu(monkeypatch):
     """The CPU runs a bundle as its separate passes, so there every bit must stay eager mode's."""
     monkeypatch.setattr(Node, "is_on_gpu", True)
+    monkeypatch.setattr(engine._Pass, "_is_cheap_to_join", lambda *_: False)
 
 
 def leaves(device, *shapes, dtype=flow.float32):
