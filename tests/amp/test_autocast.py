@@ -123,6 +123,7 @@ def test_a_network_trains_with_float32_parameters():
     assert {p.grad.dtype for p in layers.parameters()} == {float32}
 
 
+@pytest.mark.slow
 def test_the_lists_for_cuda(cuda):
     x = flow.ones(2, 2, dtype=float16, device=cuda)
     with autocast("cuda"):

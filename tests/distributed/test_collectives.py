@@ -64,6 +64,7 @@ def test_three_ranks():
     assert run_ranks(3, ON_RANKS, *WITHOUT_A_GPU).split() == WITHOUT_A_GPU
 
 
+@pytest.mark.slow
 def test_two_ranks_on_gpus(cuda):
     assert run_ranks(2, ON_RANKS, "cuda_tensors", command=launcher(2)).split() == ["cuda_tensors"]
 

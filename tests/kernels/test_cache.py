@@ -21,6 +21,7 @@ def listing(folder):
     return {path.name: path.stat().st_mtime_ns for path in folder.iterdir()}
 
 
+@pytest.mark.slow
 def test_cold_processes_may_race_and_a_warm_one_compiles_nothing(tmp_path):
     racers = [start_python(PRODUCT, env={"MINITENSOR_CACHE": tmp_path}) for _ in range(2)]
     assert [finish(racer)[0].split()[0] for racer in racers] == ["27000000.0"] * 2

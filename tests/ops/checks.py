@@ -1,11 +1,14 @@
 """What the checks of the op table share: layouts of inputs, tolerances, and gradients."""
 
+import zlib
+
 import numpy as np
 import pytest
 
 import minitensor as flow
 from minitensor.core.apply import apply
 from minitensor.ops.nn.pooling import MAX_POOL2D
+from tests.ops.table import ROWS
 from tests.ops.table.row import ALL, OURS, listed, tensor
 from tests.support import assert_close, assert_same, to_array
 
@@ -37,6 +40,15 @@ def expanded(array, make=tensor):
 
 
 LAYOUTS = [transposed, gapped, expanded]
+
+
+def rows(condition=lambda row: True, among=ROWS, quick=1):
+    """A test for each row that meets the condition. Of a check that compiles much, only one in `quick` is not slow."""
+    chosen = [row for row in among if condition(row)]
+    marks = [[pytest.mark.slow] * bool(zlib.crc32(row.name.encode()) % quick) for row in chosen]
+    return pytest.mark.parametrize(
+        "row", [pytest.param(row, marks=mark) for row, mark in zip(chosen, marks, strict=True)], ids=str
+    )
 
 
 def tagged(x):

@@ -23,6 +23,7 @@ from tests.ops.checks import (
     inputs_of,
     noise_like,
     results_and_gradients,
+    rows,
     tagged,
     with_gradients,
 )
@@ -35,10 +36,6 @@ SHARED_ELEMENTS = 200_000  # enough for any kernel to be cut into parts
 
 # Sums of float32 are taken in float64, which all but hides a change in their order.
 precisions = pytest.mark.parametrize("dtype", ["float64", pytest.param("float32", marks=pytest.mark.slow)])
-
-
-def rows(condition=lambda row: True):
-    return pytest.mark.parametrize("row", [row for row in ROWS if condition(row)], ids=str)
 
 
 def has_batch(row):
@@ -116,12 +113,12 @@ def test_gradient(row):
     assert_gradient(*as_function(row, inputs_of(row, "float64")))
 
 
-@rows(lambda row: row.has_gradient)
+@rows(lambda row: row.has_gradient, quick=4)
 def test_second_gradient(row):
     check_second_gradient(row)
 
 
-@rows(lambda row: row.has_gradient)
+@rows(lambda row: row.has_gradient, quick=4)
 def test_gradient_of_strided_inputs(row):
     plain = results_and_gradients(row, with_gradients(row, inputs_of(row)))
     tensors = with_gradients(row, [x.detach() for x in inputs_of(row, layout=gapped)])
@@ -150,7 +147,7 @@ def test_gradient_in_place(row):
         assert_matches(actual, expected)
 
 
-@rows(lambda row: any(map(can_be_tagged, row.arrays(row.usual_dtype))))
+@rows(lambda row: any(map(can_be_tagged, row.arrays(row.usual_dtype))), quick=4)
 @precisions
 def test_no_bit_depends_on_the_tag(row, dtype):
     def outcome(chosen, in_place=False):
@@ -170,7 +167,7 @@ def test_no_bit_depends_on_the_tag(row, dtype):
             assert_same_bits(actual, expected)
 
 
-@rows(has_batch)
+@rows(has_batch, quick=2)
 @precisions
 def test_no_bit_depends_on_the_threads(row, dtype, threads):
     n = SHARED_ELEMENTS // max(math.prod(s for s in x.shape if s is not N) for x in row.inputs if N in x.shape)

@@ -18,18 +18,15 @@ from tests.ops.checks import (
     inputs_of,
     noise_like,
     results_and_gradients,
+    rows,
     with_gradients,
 )
-from tests.ops.table import ROWS, creation
+from tests.ops.table import creation
 from tests.ops.table import row as table_row
 from tests.ops.table.row import HALVES, INTEGERS, listed, tensor
 from tests.support import assert_close, assert_same, to_array
 
 on_cuda = pytest.mark.parametrize("device", ["cuda"], indirect=True)
-
-
-def rows(condition=lambda row: True, among=ROWS):
-    return pytest.mark.parametrize("row", [row for row in among if condition(row)], ids=str)
 
 
 def exact(x):
@@ -51,7 +48,7 @@ def check_gradients(row, tensors, tolerance):
 
 
 @on_cuda
-@rows()
+@rows(quick=3)
 def test_value_and_gradient(row, device):
     check_values(row, inputs_of(row), row.usual_dtype)
     if row.has_gradient:
