@@ -38,7 +38,6 @@ def start(tmp_path):
 def rounds_of(race, sides, config):
     for side in sides:
         side.step(2)
-    assert [side.result for side in sides] == pytest.approx([sides[0].result] * len(sides), rel=1e-3)
     return [f"{seconds * 1e3:,.1f} ms" for seconds in race(sides, 3 if config.getoption("quick") else 7)]
 
 
@@ -58,6 +57,7 @@ def test_against_pytorch(name, start, ratios, race, pytestconfig, report):
         start(kind, name, True)
     (ours, our_first), (compiled, their_first) = (start(kind, name, True) for kind in ("minitensor", "compiled"))
     sides = ours, compiled, start("tuned", name, False)[0]
+    assert [side.result for side in sides] == pytest.approx([sides[0].result] * len(sides), rel=1e-3)
     times = rounds_of(race, sides, pytestconfig)
     (ratio, spread), best = min((paired_ratio(race.rounds[at], race.rounds[0]), at) for at in (1, 2))
     ratios["PyTorch"].append(ratio)
