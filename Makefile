@@ -45,6 +45,7 @@ docs: $(VENV)/has-vision
 
 bench: $(FOR_TESTS) $(VENV)/has-peers
 	$(BIN)/pytest benchmarks --benchmark-quiet $(ARGS)
+	$(BIN)/python -m benchmarks.ops
 
 bench-quick: $(FOR_TESTS) $(VENV)/has-peers
 	$(BIN)/pytest benchmarks/test_speed.py --benchmark-quiet --quick $(ARGS)

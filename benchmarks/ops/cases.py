@@ -20,7 +20,7 @@ _SMALL_BATCH = 2
 # PyTorch has no such functions. Graphs, optimizers, image transforms and quantised weights have benchmarks of their
 # own, and recurrent layers are among the usual calls.
 _FAMILIES_APART = fused_products, updates, pixels, quantized_weights, recurrences
-_INTERNAL = {row.name for family in _FAMILIES_APART for row in family.ROWS} | {
+INTERNAL = {row.name for family in _FAMILIES_APART for row in family.ROWS} | {
     row.name for row in ROWS if row.name[0] == "_"
 }
 
@@ -61,7 +61,7 @@ def _stretched(row):
 
 def cases(size) -> list[Row]:
     # Seeding is no part of an op, and PyTorch's is slow.
-    rows = [replace(row, call=inspect.unwrap(row.call)) for row in ROWS if row.name not in _INTERNAL]
+    rows = [replace(row, call=inspect.unwrap(row.call)) for row in ROWS if row.name not in INTERNAL]
     if size == "small":
         return [_reshaped(row, _SMALL_BATCH, 1) for row in rows if row.name != "grouped_mm"]  # PyTorch's needs 16 bytes
     # A view's work does not grow with its input.

@@ -147,6 +147,7 @@ LOOKUPS = [
 
 REARRANGEMENTS = [
     call("cat many", lambda f, x: f.cat([x] * 300, 1), (100, 70)),
+    call("new_tensor", lambda f, x: x.new_tensor([[0.5] * 300] * 300), (1,), differentiable=False),
     call("diag_embed", lambda f, x: f.diag_embed(x), (50, 200)),
     call("repeat", lambda f, x: x.repeat(2, 1, 3), (500, 700)),
     call("slice_scatter", lambda f, x, y: x.slice_scatter(y, 1, 100, 600), ROWS, (2000, 500)),
