@@ -3,17 +3,12 @@
 import pytest
 
 import minitensor as flow
-from tests.ops.checks import LAYOUTS, contiguous, gradients, inputs_of, with_gradients
-from tests.ops.table import ROWS
+from tests.ops.checks import LAYOUTS, contiguous, gradients, inputs_of, rows, with_gradients
 from tests.ops.table import row as table_row
 
 
 def needs_values(row):
     return not row.traces or row.name == "to cpu-and-back"
-
-
-def rows(condition):
-    return pytest.mark.parametrize("row", [row for row in ROWS if condition(row)], ids=str)
 
 
 def layouts(row, device, monkeypatch, layout=contiguous, **sizes):
