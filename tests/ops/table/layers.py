@@ -7,7 +7,7 @@ import numpy as np
 
 import minitensor.nn.functional as F
 from tests.ops.references import conv2d, conv2d_grads
-from tests.ops.table.row import FLOATS, NUMBERS, Input, N, Refusal, Row, X, ones
+from tests.ops.table.row import FLOATS, NUMBERS, Input, N, Refusal, Row, X, floating, ones
 
 LINES, SHARES = Input((N, 3, 5)), Input(low=0, high=1)
 
@@ -55,13 +55,14 @@ def spread(x, weight, bias):
     return conv2d_grads(x, image, weight, (2, 2), (1, 0), (1, 1), 1)[0] + bias[:, None, None]
 
 
-def stretched(x):
-    places = (np.arange(8) + 0.5) * 5 / 8 - 0.5
+def stretched(x, size=8):
+    places = (np.arange(size) + 0.5) * 5 / size - 0.5
     return x @ np.array([np.interp(places, range(5), row) for row in np.eye(5)])
 
 
-def stretched_images(x):
-    return stretched(stretched(x).swapaxes(2, 3)).swapaxes(2, 3)
+def doubled_images(f, x):
+    """Every weight is a whole number of sixteenths, so even bytes are exact."""
+    return f.nn.functional.interpolate((x * 16).to(x.dtype), 10, mode="bilinear")
 
 
 ROWS = [
@@ -116,8 +117,8 @@ ROWS = [
         (Input((N, 4, 3, 5)), Input((4,)), Input((4,))),
         FLOATS,
     ),
-    replace(composed("softsign", lambda x: x / (1 + abs(x)), (X,)), slow=True),
-    replace(composed("tanhshrink", lambda x: x - np.tanh(x), (X,)), slow=True),
+    Row("softsign", functional("softsign"), lambda x: x / (1 + abs(x)), result=floating, slow=True),
+    Row("tanhshrink", functional("tanhshrink"), lambda x: x - np.tanh(x), result=floating, slow=True),
     Row(
         "gelu",
         functional("gelu"),
@@ -177,7 +178,14 @@ ROWS = [
         )
     ),
     composed("interpolate linear", stretched, (LINES,), 8, mode="linear"),
-    replace(composed("interpolate bilinear", stretched_images, (Input((N, 3, 5, 5)),), 8, mode="bilinear"), slow=True),
+    Row(
+        "interpolate bilinear",
+        doubled_images,
+        lambda x: stretched(stretched(x * 16, 10).mT, 10).mT,
+        (Input((N, 3, 5, 5)),),
+        (*FLOATS, "uint8"),
+        slow=True,
+    ),
     Row("interpolate nearest", functional("interpolate", None, 2), lambda x: x.repeat(2, 2).repeat(2, 3), slow=True),
 ]
 

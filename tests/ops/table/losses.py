@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 
 from tests.ops.references import log_softmax
-from tests.ops.table.row import FLOATS, POSITIVE, Input, N, Refusal, Row, X, function, ones, tensor
+from tests.ops.table.row import ALL, FLOATS, POSITIVE, Input, N, Refusal, Row, X, floating, function, ones, tensor
 
 SCORES, LABELS = Input((N, 3)), Input((N,), 0, 2, "int64")
 PIXEL_LABELS, WEIGHT = Input((N, 4, 5), 0, 2, "int64"), Input((3,), low=0.5, constant=True)
@@ -39,11 +39,11 @@ def several_margins(scores, labels):
     return np.sum(losses)
 
 
-def by_element(name, term, *inputs, **options):
+def by_element(name, term, *inputs, dtypes=FLOATS, **options):
     def call(f, *tensors):
         return getattr(f.nn.functional, name.split()[0])(*tensors, reduction="sum", **options)
 
-    return Row(name, call, lambda *arrays: term(*arrays).sum(), inputs, FLOATS, slow=True)
+    return Row(name, call, lambda *arrays: term(*arrays).sum(), inputs, dtypes, floating, slow=True)
 
 
 ROWS = [
@@ -84,8 +84,19 @@ ROWS = [
     replace(by_element("soft_margin_loss", lambda x, y: np.logaddexp(0, -x * y), X, X), peer=False),
     by_element("kl_div", lambda x, y: y * (np.log(y) - x), X, POSITIVE),
     by_element("kl_div logs", lambda x, y: np.exp(y) * (y - x), X, Input(high=0), log_target=True),
-    by_element("poisson_nll_loss", lambda x, y: np.exp(x) - y * x, Input(high=1), POSITIVE),
-    by_element("margin_ranking_loss", lambda x, y, side: np.maximum(0.5 - side * (x - y), 0), X, X, X, margin=0.5),
+    by_element("poisson_nll_loss", lambda x, y: np.exp(x) - y * x, Input(high=1), POSITIVE, dtypes=ALL),
+    replace(
+        by_element(
+            "margin_ranking_loss",
+            lambda x, y, side: np.maximum(0.5 - side * (x - y), 0),
+            X,
+            X,
+            X,
+            dtypes=ALL,
+            margin=0.5,
+        ),
+        peer=False,  # PyTorch's differences of bytes wrap round
+    ),
     Row(
         "binary_cross_entropy_with_logits boosted",
         lambda f, x, y, boost: f.nn.functional.binary_cross_entropy_with_logits(
