@@ -16,6 +16,8 @@ from typing import Any
 
 import numpy as np
 
+from minitensor_kernels.cpu.cpython import slot_offsets
+
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _TYPE = object.__basicsize__ - _WORD  # the count of references before it changes all the time
 
@@ -55,16 +57,9 @@ def of_contents(holder: Any) -> Words | None:
     return None
 
 
-@functools.cache
-def _offset_of(kind: type, slot: str) -> int:
-    blank: object = object.__new__(kind)
-    setattr(blank, slot, mark := object())
-    return _TYPE + _WORD * _read(_words_as(kind, blank)).index(id(mark))
-
-
 def of_slots(value: object, kind: type, slots: Iterable[str]) -> Words:
     """`kind` is the class that declares them."""
-    return [id(value) + _offset_of(kind, slot) for slot in slots]
+    return [id(value) + slot_offsets(kind)[slot] for slot in slots]
 
 
 class Stamps:

@@ -1,5 +1,6 @@
 """Distinct values, their counts, and places in sorted sequences."""
 
+from numbers import Real
 from typing import Any
 
 from minitensor.base import dtypes, mode
@@ -169,9 +170,11 @@ def searchsorted(
 @takes_out
 def bucketize(input: Operand, boundaries: Tensor, *, out_int32: bool = False, right: bool = False) -> Tensor:
     """For each value, how many of the sorted boundaries are less than it, or with `right` no greater."""
+    if not isinstance(input, Tensor | Real):
+        raise TypeError(f"bucketize: input must be a tensor or a number, not {type(input).__name__}")
+    values = input if isinstance(input, Tensor) else as_number("bucketize", input)
     if require_tensor("bucketize", boundaries, "boundaries").ndim != 1:
         raise RuntimeError(f"bucketize: the boundaries must be a vector, not of shape {list(boundaries.shape)}")
-    values = input if isinstance(input, Tensor) else as_number("bucketize", input)
     return searchsorted(boundaries, values, out_int32=out_int32, right=right)
 
 
