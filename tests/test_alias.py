@@ -54,6 +54,7 @@ def test_a_package_runs_and_gives_its_status(run):
         (["--budget", "much", "-c", "1"], "'much' is not a size"),
     ],
 )
+@pytest.mark.slow
 def test_a_bad_command_line(run, words, complaint):
     assert complaint in run(*words, status=2)
 

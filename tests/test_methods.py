@@ -29,6 +29,7 @@ REVEALED = {
 }
 
 
+@pytest.mark.slow
 def test_editors_see_the_methods(tmp_path):
     pytest.importorskip("mypy")
     lines = ["import minitensor as flow", "x, y = flow.ones(2, 2), flow.ones(2, 2)", "x.summ()"]

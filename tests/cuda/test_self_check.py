@@ -83,6 +83,7 @@ def test_a_sound_family_is_checked_once_for_each_driver(machine):
         assert machine.checks_run == checks
 
 
+@pytest.mark.slow
 def test_a_full_gpu_decides_for_one_process_alone(machine, monkeypatch):
     machine.start("no room")
     (warning,) = warnings_of_right_results()
@@ -124,6 +125,7 @@ ASKING = """
 
 
 @pytest.mark.parametrize(("folder", "checks"), [("cache", "x"), ("log/cannot be made", "xx")])
+@pytest.mark.slow
 def test_ranks_that_start_together_share_a_check_if_they_have_a_cache(folder, checks, tmp_path):
     (log := tmp_path / "log").touch()
     environment = {"MINITENSOR_CACHE": tmp_path / folder, verdicts.VARIABLE: ""}

@@ -122,6 +122,7 @@ def test_what_a_rank_finds(start):
         assert sorted(reports[0]["cores"] + reports[1]["cores"]) == sorted(everything)
 
 
+@pytest.mark.slow
 def test_a_module_and_the_children_of_its_ranks(tmp_path):
     (tmp_path / "family.py").write_text("""
 import multiprocessing, os, subprocess, sys

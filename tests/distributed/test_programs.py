@@ -57,5 +57,6 @@ def check_language_model(command, program, folder):
 
 
 @pytest.mark.parametrize("command", [ALONE, bare(2)], ids=["one rank", "two ranks"])
+@pytest.mark.slow
 def test_the_language_model(command, tmp_path):
     check_language_model(command, PROGRAMS / "language_model.py", tmp_path)

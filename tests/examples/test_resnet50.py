@@ -91,6 +91,7 @@ def saved(tmp_path):
     (tmp_path / "saved").unlink(missing_ok=True)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_describes_its_model_and_run(trained):
     checkpoint = flow.load(trained / "2")
     assert checkpoint["classes"] == ["cat", "dog", "émeu"]
@@ -108,6 +109,7 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(trained, saved, tmp_path,
 
 
 @pytest.mark.parametrize(("workers", "steps"), [(0, 1), (2, 3), (0, 2)], ids=["within", "with workers", "at the end"])
+@pytest.mark.slow
 def test_ctrl_c_saves_within_an_epoch_and_the_run_goes_on_from_there(trained, tmp_path, monkeypatch, workers, steps):
     flags = "--data", trained / "photos", *TINY, "--epochs", 2, "--workers", workers, "--save"
     unbroken, count, loss = trained / "2", itertools.count(1), flow.nn.functional.cross_entropy
@@ -229,6 +231,7 @@ def test_a_plain_state_dict_predicts_and_fine_tunes(trained, saved):
     assert "another model" in refusal("--pretrained", saved)
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_a_whole_file_and_idx_files_need_no_extra(tmp_path, saved):
     data = write_idx_folder(tmp_path / "idx", {"train": 4, "t10k": 2}, suffix=".gz")
     process = start_python(BLOCK_EXTRAS + SCRIPT, "--data", data, *TINY, "--epochs", 99, "--save", saved)
@@ -333,6 +336,7 @@ def test_it_takes_the_gpu_when_there_is_one(emulate, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("flags", [["--budget", "60MB"], ["--checkpoint"]])
+@pytest.mark.slow
 def test_a_budget_and_checkpointing_change_no_bit(flags, tmp_path, no_budget):
     write_idx_folder(tmp_path / "data", {"train": 8, "t10k": 2})
     common = "--data", tmp_path / "data", "--size", 96, "--batch-size", 4, "--epochs", 1, "--save"

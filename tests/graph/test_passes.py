@@ -151,6 +151,7 @@ def run_under(budget, device, blocks=8):
     return memory.max_memory_allocated() - before - 512, bits(results)  # less the first loss, which is kept
 
 
+@pytest.mark.slow
 def test_every_budget_from_the_least_up_holds_and_changes_no_bit(plain, without_gc):
     peak, expected = run_under(None, plain)
     with pytest.raises(flow.OutOfMemoryError, match="least budget that works") as caught:

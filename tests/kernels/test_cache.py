@@ -31,6 +31,7 @@ def test_cold_processes_may_race_and_a_warm_one_compiles_nothing(tmp_path):
     assert listing(tmp_path) == entries
 
 
+@pytest.mark.slow
 def test_damaged_entries_are_compiled_again(tmp_path):
     run_python(SUM, env={"MINITENSOR_CACHE": tmp_path})
     for number, path in enumerate(sorted(tmp_path.iterdir())):

@@ -21,6 +21,7 @@ VECTOR = r"%[xyz]mm|\b[qvsd]\d"  # a register
 
 @pytest.mark.parametrize("name", TARGETS)
 @pytest.mark.parametrize("epilogue", [{}, {"adds_residual": True, "relu": True}, {"measures": True}], ids=" ".join)
+@pytest.mark.slow
 def test_the_micro_kernel_keeps_its_whole_tile_in_registers(name, epilogue, monkeypatch):
     processor, multiply_add, count = TARGETS[name]
     monkeypatch.setattr(target, "host", lambda: processor)
@@ -45,6 +46,7 @@ def skip_unless_narrower(level):
 
 
 @pytest.mark.parametrize("level", ["avx2", pytest.param("sse4", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_narrower_vectors_give_the_same_answers(level):
     skip_unless_narrower(level)
     code = """

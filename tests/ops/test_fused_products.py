@@ -133,6 +133,7 @@ def check_named_statistics(name, dtype):
 
 
 @cases(CONVOLUTIONS)
+@pytest.mark.slow
 def test_conv2d(device, name, dtype):
     check_forward(name, dtype)
 

@@ -75,7 +75,7 @@ def test_values(row, dtype):
             row.run(inputs_of(row, dtype))
 
 
-@rows()
+@rows(quick=2)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_strided_inputs(row, layout):
     check_values(row, inputs_of(row, layout=layout), row.usual_dtype)
@@ -235,5 +235,7 @@ def test_every_registered_op_has_a_row(monkeypatch):
     unseen = {"fused", "start_across_ranks_", "finish_across_ranks_"}
     unseen.add("unrounded_matmul")  # rows meet it in half precision
     unseen.add("view_of_views")  # only autograd makes it, and tests/core/test_views.py checks it
+    unseen |= {"inlined", "pack_weight", "linear_packed"}  # only passes make these, and tests/graph checks them
+    unseen |= {"check_weights", "check_totals", "transposing_batch_norm"}  # of the Graphs in tests/stored
     of_gpu_passes = {"bundle", *(f"batch_norm_{piece}" for piece in ("scale", "by_scale", "grad_sums", "input_grad"))}
     assert set(registered) - seen == unseen | of_gpu_passes

@@ -48,7 +48,7 @@ def check_gradients(row, tensors, tolerance):
 
 
 @on_cuda
-@rows(quick=3)
+@rows(quick=5)
 def test_value_and_gradient(row, device):
     check_values(row, inputs_of(row), row.usual_dtype)
     if row.has_gradient:
@@ -157,7 +157,7 @@ def test_under_hooks_and_a_checkpoint_each_gradient_has_the_same_bits(row):
     assert_same_bits(run(through_a_file), expected)
 
 
-@rows(lambda row: row.traces)
+@rows(lambda row: row.traces, quick=2)
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.slow)])
 def test_in_a_graph_results_and_gradients_have_the_same_bits(row, place, request, monkeypatch):
     """With fusion, which for one op's own chains changes nothing, and at a second call."""

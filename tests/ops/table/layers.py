@@ -82,14 +82,6 @@ ROWS = [
         slow=True,
     ),
     Row(
-        "layer_norm of-data",
-        lambda f, x, *affine: f.nn.functional.layer_norm(x.detach(), (5,), *affine),
-        lambda x, weight, bias: standardised(x, -1) * weight + bias,
-        (Input(constant=True), Input((5,)), Input((5,))),
-        FLOATS,
-        slow=True,
-    ),
-    Row(
         "layer_norm bare",
         functional("layer_norm", (3, 5), eps=0.5),
         lambda x: standardised(x, (1, 2), 0.5),

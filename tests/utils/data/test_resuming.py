@@ -148,6 +148,7 @@ def test_a_stream_that_shares_its_generator_with_the_training_step_resumes(draw)
 @pytest.mark.parametrize(
     "make", [Drawing, lambda: Buffered(lambda x: DRAWS["numpy"](x) + DRAWS["its own"](x))], ids=["indexed", "stream"]
 )
+@pytest.mark.slow
 def test_generators_that_worker_init_fn_seeded_resume(make, persists):
     assert_resumes(
         lambda: DataLoader(make(), 2, num_workers=2, worker_init_fn=seed_worker, persistent_workers=persists)

@@ -192,6 +192,7 @@ def test_two_iterators_of_one_loader_do_not_meet():
 
 @pytest.mark.parametrize("dataset", [Computed(augmented, 8), Shards(2, 2)], ids=["indexed", "stream"])
 @pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.slow
 def test_draws_differ_over_workers_epochs_and_ranks_and_one_seed_repeats_them(dataset, persistent, as_rank):
     def run(seed):
         draws = []

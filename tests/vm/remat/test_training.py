@@ -65,6 +65,7 @@ def recurrence(device, steps):
     return bits([state, weight.grad])
 
 
+@pytest.mark.slow
 def test_a_long_recurrence(plain, remat):
     steps = 1000 if plain.type == "cpu" else 100
     under_budgets(lambda device: recurrence(device, steps), plain, remat, [0, 0.01, 0.2])
@@ -174,6 +175,7 @@ def train_resnet(make, device, batch, steps, momentum):
 
 @pytest.mark.parametrize("plain", ["cpu"], indirect=True)
 @pytest.mark.parametrize(("budget", "momentum"), [("220MB", 0), ("270MB", 0.9)])
+@pytest.mark.slow
 def test_resnet18_at_batch_10_recomputes_more_than_it_writes(budget, momentum, remat):
     set_budget(budget)
     assert train_resnet(models.resnet18, remat, 10, 2, momentum) == train_resnet(
