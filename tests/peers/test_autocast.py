@@ -13,7 +13,10 @@ from tests.ops.table.row import HALVES, OURS, Library, tensor
 torch = pytest.importorskip("torch")
 
 THEIRS = Library(torch.nn.functional, torch)
-KEEP_THEIR_DTYPE = {"affine_grid"}  # in half precision, its places could not tell neighbouring pixels apart
+KEEP_THEIR_DTYPE = {
+    "affine_grid",  # in half precision, its places could not tell neighbouring pixels apart
+    *("pad-reflect", "pad-replicate"),  # which only move values
+}
 
 
 def result_dtypes(row, library, make, dtype, block):

@@ -1,5 +1,7 @@
 """The meta device and the default device, beside PyTorch's."""
 
+import importlib
+
 import numpy as np
 import pytest
 
@@ -22,6 +24,9 @@ MADE = [
 @pytest.mark.filterwarnings("ignore:To copy construct")
 @pytest.mark.parametrize("expression", MADE)
 def test_what_follows_the_default_device(expression):
+    # PyTorch lists its factories once, which may have been while transformers had a patch on `linspace`.
+    importlib.import_module("torch.utils._device")._device_constructors.cache_clear()
+
     def shown(f):
         x = f.ones(2)
         with f.device("meta"):

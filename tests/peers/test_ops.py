@@ -50,6 +50,10 @@ def test_values_and_dtypes(row, dtype):
     arrays = row.arrays(dtype)
     try:
         theirs = row.run(list(map(their_tensor, arrays)), THEIRS)
+    except NotImplementedError:
+        if dtype == row.usual_dtype:
+            raise
+        pytest.skip(f"PyTorch has no kernel for {dtype}")
     except RuntimeError:
         if dtype != "bool":
             raise
