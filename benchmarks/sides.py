@@ -35,6 +35,10 @@ def process_options(name, checkout, environment):
     return {"cwd": checkout, "env": os.environ | {"PYTHONPATH": paths} | ALL_ENVIRONMENTS[name] | environment}
 
 
+class DiedError(Exception):
+    pass
+
+
 class Side:
     def __init__(self, name, checkout=THIS_CHECKOUT, command=None, **environment):
         self.name, self.result = name, None  # what the latest step returned
@@ -56,7 +60,8 @@ class Side:
     def ask(self, *request):
         print(json.dumps(request), file=self._process.stdin, flush=True)
         answer = self._process.stdout.readline()
-        assert answer, f"the {self.name} process died"
+        if not answer:
+            raise DiedError(f"the {self.name} process died")
         return json.loads(answer)
 
     def set_up(self, workload, *arguments):

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.ops import cases, racing
-from benchmarks.sides import HELD_TO_AVX2, Side
+from benchmarks.sides import HELD_TO_AVX2, DiedError, Side
 from benchmarks.tables import table_lines
 
 
@@ -24,17 +24,27 @@ def parse_arguments():
     return parser.parse_args()
 
 
-def main(arguments):
+def race_all(arguments):
+    """The results, and why each other case has none. A crash costs only the case that met it."""
     results, left_out, environment = [], [], HELD_TO_AVX2 if arguments.avx2 else {}
-    with Side("minitensor", **environment) as ours, Side("tuned", **environment) as theirs:
-        for size in arguments.sizes:
-            for row in cases.cases(size):
-                variants = cases.variants(row, size, arguments.dtypes, arguments.layouts, arguments.passes)
-                if variants and re.search(arguments.k, row.name):
-                    try:
+    waiting = ((size, row) for size in arguments.sizes for row in cases.cases(size) if re.search(arguments.k, row.name))
+    while True:
+        with Side("minitensor", **environment) as ours, Side("tuned", **environment) as theirs:
+            for size, row in waiting:
+                try:
+                    if variants := cases.variants(row, size, arguments.dtypes, arguments.layouts, arguments.passes):
                         results += racing.race(ours, theirs, row, size, variants, arguments.rounds)
-                    except racing.NotRacedError as error:
-                        left_out.append(str(error))
+                except racing.NotRacedError as error:
+                    left_out.append(str(error))
+                except DiedError as error:
+                    left_out.append(f"{row.name}, {size}: {error}")
+                    break
+            else:
+                return results, left_out
+
+
+def main(arguments):
+    results, left_out = race_all(arguments)
     if results:
         racing.save(arguments.out, results)
         shown = sorted(results, key=lambda result: result.speed) if arguments.all else racing.worst_of_each_op(results)
