@@ -99,7 +99,8 @@ IMAGES = [
     named("interpolate antialiased", PHOTOS, size=(224, 224), mode="bilinear", antialias=True),
     named("interpolate trilinear", (2, 16, 16, 28, 28), scale_factor=2, mode="trilinear"),
     named("grid_sample", PHOTOS, (4, 224, 224, 2), align_corners=False),
-    named("affine_grid", (16, 2, 3), then=((16, 3, 224, 224), False)),
+    # PyTorch's process dies of this one in bfloat16.
+    call("affine_grid", lambda f, theta: f.affine_grid(theta.float(), (16, 3, 224, 224), False), (16, 2, 3)),
     *(named(f"pad {mode}-maps", MAPS, then=((2, 2, 2, 2), mode)) for mode in ("constant", "reflect", "replicate")),
     named("pixel_shuffle", MAPS, then=(2,)),
     call("max_unpool1d", lambda f, x: f.max_unpool1d(*f.max_pool1d(x, 2, return_indices=True), 2), SOUNDS),
@@ -210,19 +211,11 @@ USUAL = [*PRODUCTS, *IMAGES, *NORMS, *LOOKUPS, *REARRANGEMENTS, *ORDERS, *SOLVER
 # Ops and single rows. They have sizes, windows or indices written into them, so only the calls above are large.
 NOT_STRETCHED = {
     *(case.name.split()[0] for case in (*SOLVERS, *SPECTRA)),
-    *[
-        "conv1d",
-        "conv2d",
-        "conv3d",
-        "conv_transpose2d",
-        "conv_transpose3d",
-        "bilinear",
-        "scaled_dot_product_attention",
-        "grouped_mm",
-    ],
+    *["conv1d", "conv2d", "conv3d", "conv_transpose2d", "conv_transpose3d", "bilinear", "grouped_mm"],
+    "scaled_dot_product_attention",
     *["interpolate", "grid_sample", "affine_grid", "max_unpool1d", "layer_norm", "rms_norm", "group_norm", "ctc_loss"],
     *["embedding", "embedding_bag", "index_add", "index_copy", "index_put", "scatter", "take", "one_hot"],
-    *["combinations", "triu_indices", "kron", "diag_embed", "repeat", "slice_scatter", "cross", "cov"],
+    *["randperm", "combinations", "triu_indices", "kron", "diag_embed", "repeat", "slice_scatter", "cross", "cov"],
     *("new_full", "new_tensor", "linspace"),
     *("index put", "index tensor", "cat many", "mul broadcast", "matmul broadcast", "mean masked", "var masked"),
 }
