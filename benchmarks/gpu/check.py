@@ -11,7 +11,7 @@ import minitensor as flow
 from benchmarks.gpu import launches, models, ops
 from benchmarks.gpu.runner import Case
 from benchmarks.test_convolution import SHAPES
-from minitensor.cuda import self_check
+from minitensor.cuda import checks, self_check
 from minitensor.vm import runtime, verdicts
 from minitensor_kernels.cuda.bindings import BindingsGpu
 
@@ -30,33 +30,33 @@ def checks_itself(trial, family):
         objection = verdicts.objection_to(runtime.cuda.driver().gpu(0), 0, family)
         assert not objection, objection
     else:
-        for check in self_check.checks_of(family):
+        for check in checks.checks_of(family):
             _verify(trial, family, check)
     trial.report("Self-checks", {"Family": family, "Verdict": "passed"})
 
 
 def _linears(trial):
     for shape in trial.size([*ops.GPT2_LINEARS, (8192, 8192, 8192)], [(128, 128, 384)]):
-        yield self_check.linear(flow.bfloat16, *shape)
+        yield checks.linear(flow.bfloat16, *shape)
 
 
 def _convolutions(trial):
     for shape in trial.size(SHAPES, [(4, 64, 64, 3, 1)]):
-        yield self_check.convolution(flow.float16, trial.size(64, 4), *shape)
+        yield checks.convolution(flow.float16, trial.size(64, 4), *shape)
 
 
 def _attentions(trial):
-    yield self_check.attention(flow.bfloat16, *trial.size((16, 12, 1024, 1024), (2, 2, 64, 64)), 64, True)
+    yield checks.attention(flow.bfloat16, *trial.size((16, 12, 1024, 1024), (2, 2, 64, 64)), 64, True)
     for dtype, causal in trial.size([(flow.float16, False), (flow.bfloat16, True)], []):
-        yield self_check.attention(dtype, 4, 8, 2001, 2001, 128, causal)
+        yield checks.attention(dtype, 4, 8, 2001, 2001, 128, causal)
 
 
 def _chains(trial):
-    yield self_check.chain(*trial.size((4099, 12), (33, 2)))
+    yield checks.chain(*trial.size((4099, 12), (33, 2)))
 
 
-def at_full_size(trial, family, checks):
-    for check in checks(trial):
+def at_full_size(trial, family, checks_for):
+    for check in checks_for(trial):
         _verify(trial, family, check)
         with self_check.trying(family):
             kernels, first = launches.kernels_of(check.work), check.work()
@@ -134,7 +134,7 @@ def _work_for_the_sanitizer():
     BindingsGpu.wants_pooling = False  # so that an overrun leaves its allocation
     with verdicts.forcing("-all"):
         for family in verdicts.FAMILIES:
-            for check in self_check.checks_of(family):
+            for check in checks.checks_of(family):
                 with self_check.trying(family):
                     check.work()
                 flow.cuda.synchronize()

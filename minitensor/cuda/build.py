@@ -17,7 +17,7 @@ from minitensor.amp import autocast
 from minitensor.base import dtypes
 from minitensor.base.devices import device
 from minitensor.core.tensor import Tensor
-from minitensor.cuda import self_check
+from minitensor.cuda import checks, self_check
 from minitensor.graph.graph import Graph
 from minitensor.module.module import Module
 from minitensor.nn.functional import cross_entropy
@@ -95,7 +95,7 @@ def _build_steps(architecture: int, batch: int) -> None:
         for half in _PRECISIONS:
             _Training(half)(*_images_and_labels(batch))
         for family in verdicts.FAMILIES:
-            for check in self_check.checks_of(family):
+            for check in checks.checks_of(family):
                 self_check.prebuild(family, check)
 
 

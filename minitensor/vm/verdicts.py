@@ -3,6 +3,8 @@
 The first question about a family has it checked against those kernels, by `minitensor.cuda.self_check`. That runs in a
 process of its own, as a hang cannot be cancelled and a bad access spoils a context for good. The verdict is cached on
 disk, and never changes within a process, since a replay must repeat its bits.
+
+Nothing can stand in for the sole kernels of an op. Those are checked against the CPU's, and raise if they fail.
 """
 
 import contextlib
@@ -22,6 +24,7 @@ from minitensor.vm.executor import prepared
 from minitensor_kernels import cache
 from minitensor_kernels.cuda.driver import Gpu
 
+SOLE_FAMILIES = "decompositions", "resampling", "scans", "sorts"
 FAMILIES = (
     "early_starts",
     "fast_maths",
@@ -31,15 +34,17 @@ FAMILIES = (
     "row_kernels",
     "wgmma_attention",
     "wgmma_products",
+    *SOLE_FAMILIES,
 )
 VARIABLE = "MINITENSOR_CUDA_KERNELS"
 FAILED = 3  # the check's exit status if it has a verdict against the family, which it then prints
 
 _COMMAND = "-P", "-m", "minitensor.cuda.self_check"
+_UNDECIDED = "could not be checked"
 _MOST_SECONDS = 300  # compiling included. The check has a far shorter limit of its own for running kernels
 
 _overrides: dict[str, bool] = {}
-_verdicts: dict[tuple[str, str], bool] = {}  # by the family and the GPU's name
+_objections: dict[tuple[str, str], str] = {}  # by the family and the GPU's name
 _asking = threading.RLock()
 
 
@@ -76,24 +81,31 @@ def forcing(choices: str) -> Iterator[None]:
 
 
 def allows(gpu: Gpu, index: int, family: str) -> bool:
+    """For a sole family, the answer is yes or an error."""
     assert family in FAMILIES, family
+    is_sole, name = family in SOLE_FAMILIES, gpu.properties.name
     if (forced := _overrides.get(family, _forced_by_environment().get(family))) is not None:
-        return forced
+        return forced or is_sole
     if gpu.driver_version is None:
         return True
-    key = family, gpu.properties.name
     with _asking:
-        if key not in _verdicts:
-            objection = objection_to(gpu, index, family)
-            _verdicts[key] = not objection
-            if objection:
-                warnings.warn(
-                    f"minitensor's {family} {objection}. Slower kernels stand in on {gpu.properties.name}. "
-                    f"Set {VARIABLE}=-{family} to choose those with no check.",
-                    RuntimeWarning,
-                    stacklevel=1,
-                )
-        return _verdicts[key]
+        if is_new := (family, name) not in _objections:
+            _objections[family, name] = objection_to(gpu, index, family)
+        objection = _objections[family, name]
+    if objection and is_sole and not objection.startswith(_UNDECIDED):
+        raise RuntimeError(
+            f"minitensor's {family} {objection} on {name}. Run this op on the CPU, "
+            f"or set {VARIABLE}=+{family} to use them anyway."
+        )
+    if objection and is_new:
+        outcome, sign = ("They run unchecked", "+") if is_sole else ("Slower kernels stand in", "-")
+        warnings.warn(
+            f"minitensor's {family} {objection}. {outcome} on {name}. "
+            f"Set {VARIABLE}={sign}{family} to choose that with no check.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    return is_sole or not objection
 
 
 def objection_to(gpu: Gpu, index: int, family: str) -> str:
@@ -105,7 +117,7 @@ def objection_to(gpu: Gpu, index: int, family: str) -> str:
         with _one_process_at_a_time():
             return cache.fetch(name, lambda: _check(family, index).encode()).decode()
     except _UndecidedError as error:
-        return f"could not be checked ({error})"
+        return f"{_UNDECIDED} ({error})"
 
 
 def _entry_name(gpu: Gpu, family: str) -> str:

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from minitensor.cuda import self_check
+from minitensor.cuda import checks, self_check
 from minitensor_kernels.cache import Kernel
 from minitensor_kernels.cuda import hopper, pointwise
 from minitensor_kernels.cuda.plan import CudaPlan
@@ -41,9 +41,9 @@ def main(fault, *arguments):
         print(fault, file=file)
     sys.modules["minitensor_kernels.planted"] = sys.modules[__name__]
     CudaPlan.map = with_fault(fault)
-    self_check.checks_of = lambda family: [self_check.chain(1 << 17 if fault == "no room" else 33, 2)]
+    self_check.checks_of = lambda family: [checks.chain(1 << 17 if fault == "no room" else 33, 2)]
     if fault == "no room":
-        self_check._small_integers = lambda dtype, *shape: self_check.randn(1).to("cuda").expand(shape)
+        checks._small_integers = lambda dtype, *shape: checks.randn(1).to("cuda").expand(shape)
     if fault == "stuck":
         self_check._MOST_SECONDS = 1
     self_check.main(*arguments)

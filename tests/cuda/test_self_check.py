@@ -6,9 +6,9 @@ import warnings
 import pytest
 
 import minitensor as flow
-from minitensor.cuda import self_check
+from minitensor.cuda import checks, self_check
 from minitensor.vm import runtime, verdicts
-from minitensor_kernels.cuda import toolchain
+from minitensor_kernels.cuda import launcher, ranking, toolchain
 from minitensor_kernels.cuda.hopper_gemm.tiles import Block, Tile
 from minitensor_kernels.cuda.hopper_gemm.tiling import TILES
 from minitensor_kernels.cuda.launcher import Queue
@@ -31,7 +31,7 @@ class Machine:
     def start(self, fault):
         """As a new process would."""
         verdicts._forced_by_environment.cache_clear()
-        self._monkeypatch.setattr(verdicts, "_verdicts", {})
+        self._monkeypatch.setattr(verdicts, "_objections", {})
         self._monkeypatch.setattr(verdicts, "_COMMAND", ("-m", planted.__name__, fault))
         self._monkeypatch.setattr(CudaPlan, "map", planted.with_fault(fault))
         self._emulate().gpu(0).driver_version = self.driver_version
@@ -75,12 +75,12 @@ def test_a_faulty_family_costs_one_warning_and_is_checked_once(fault, reason, ma
 
 
 def test_a_sound_family_is_checked_once_for_each_driver(machine):
-    for checks in (1, 1, 2):
-        machine.driver_version += "new" * (checks == 2)
+    for count in (1, 1, 2):
+        machine.driver_version += "new" * (count == 2)
         machine.start("none")
         assert warnings_of_right_results() == []
         assert is_allowed()
-        assert machine.checks_run == checks
+        assert machine.checks_run == count
 
 
 @pytest.mark.slow
@@ -99,6 +99,34 @@ def test_with_no_python_to_start_the_proven_kernels_run(machine, monkeypatch):
     machine.start("wrong")
     monkeypatch.setattr("sys.executable", None)
     assert "could not be checked" in warnings_of_right_results()[0]
+
+
+def test_a_faulty_family_with_no_stand_in_raises_each_time_unless_forced(machine, monkeypatch):
+    machine.start("none")
+    monkeypatch.setattr(verdicts, "_check", lambda family, index: "failed the self-check" * (family == "sorts"))
+    x = flow.tensor([2.0, 1.0]).to("cuda")
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=rf"sorts failed the self-check.*{verdicts.VARIABLE}=\+sorts"):
+            x.sort()
+    assert (x + x).tolist() == [4, 2]
+    with verdicts.forcing("+sorts"):
+        assert x.sort().values.tolist() == [1, 2]
+
+
+def test_a_family_with_no_stand_in_runs_after_a_warning_if_it_cannot_be_checked(machine, monkeypatch):
+    machine.start("none")
+    monkeypatch.setattr("sys.executable", None)
+    with verdicts.forcing("+early_starts"), pytest.warns(RuntimeWarning, match="sorts could not be checked") as caught:
+        assert [flow.arange(n).to("cuda").sort().values[-1].item() for n in (2, 3)] == [1, 2]
+    assert len(caught) == 1
+
+
+@pytest.mark.usefixtures("cuda")
+def test_a_wrong_sort_differs_from_the_cpus(monkeypatch):
+    add_rank = ranking.add_rank
+    monkeypatch.setattr(ranking, "add_rank", lambda plan, job: add_rank(plan, job._replace(largest=not job.largest)))
+    with pytest.raises(self_check.MismatchError, match="sorts"):
+        self_check.verify("sorts", checks.sorts(2, 11))
 
 
 def test_the_environment_forces_either_path_with_no_check(machine, monkeypatch):
@@ -124,17 +152,17 @@ ASKING = """
 """
 
 
-@pytest.mark.parametrize(("folder", "checks"), [("cache", "x"), ("log/cannot be made", "xx")])
+@pytest.mark.parametrize(("folder", "marks"), [("cache", "x"), ("log/cannot be made", "xx")])
 @pytest.mark.slow
-def test_ranks_that_start_together_share_a_check_if_they_have_a_cache(folder, checks, tmp_path):
+def test_ranks_that_start_together_share_a_check_if_they_have_a_cache(folder, marks, tmp_path):
     (log := tmp_path / "log").touch()
     environment = {"MINITENSOR_CACHE": tmp_path / folder, verdicts.VARIABLE: ""}
     ranks = [start_python(ASKING, log, env=environment) for _ in range(2)]
     assert [finish(rank)[0] for rank in ranks] == ["True True\n"] * 2
-    assert log.read_text() == checks
+    assert log.read_text() == marks
 
 
-@pytest.mark.parametrize("family", [family for family in verdicts.FAMILIES if family != "early_starts"])
+@pytest.mark.parametrize("family", sorted({*verdicts.FAMILIES} - {"early_starts", *verdicts.SOLE_FAMILIES}))
 def test_each_check_plans_its_familys_kernels_and_the_proven_path_does_not(family, emulate, monkeypatch):
     def is_new(kernel):
         if family == "fast_maths":
@@ -150,12 +178,23 @@ def test_each_check_plans_its_familys_kernels_and_the_proven_path_does_not(famil
     planned = []
     monkeypatch.setattr(Queue, "function", lambda queue, kernel, shared_bytes: planned.append(kernel) or 0)
     emulate(run_kernels=False, pooling=True)
-    for check in self_check.checks_of(family):
+    for check in checks.checks_of(family):
         for kernels, has_new in (self_check.trying(family), True), (verdicts.forcing("-all"), False):
             planned.clear()
             with kernels:
                 self_check._prepare(check.work)
             assert any(map(is_new, planned)) == has_new, check.title
+
+
+@pytest.mark.parametrize("family", verdicts.SOLE_FAMILIES)
+def test_the_checks_of_a_sole_family_plan_kernels_of_each_of_its_modules(family, emulate, monkeypatch):
+    planned = set()
+    monkeypatch.setattr(Queue, "function", lambda queue, kernel, shared_bytes: planned.add(kernel.family) or 0)
+    emulate(run_kernels=False, pooling=True)
+    for check in checks.checks_of(family):
+        self_check._prepare(check.work)
+    modules = {module for module, its_family in launcher._SOLE_KERNELS.items() if its_family == family}
+    assert modules and modules <= planned
 
 
 def test_the_products_checks_meet_each_form_of_block_and_each_height_of_tile(emulate, monkeypatch):
@@ -165,7 +204,7 @@ def test_the_products_checks_meet_each_form_of_block_and_each_height_of_tile(emu
     planned = []
     monkeypatch.setattr(Queue, "function", lambda queue, kernel, shared_bytes: planned.append(kernel) or 0)
     emulate(run_kernels=False, pooling=True)
-    for check in self_check.checks_of("wgmma_products"):
+    for check in checks.checks_of("wgmma_products"):
         with self_check.trying("wgmma_products"):
             self_check._prepare(check.work)
     assert forms([Tile(*x.variant[2]) for x in planned if x.family == "cuda.hopper_gemm.kernel"]) == forms(TILES)
@@ -173,7 +212,7 @@ def test_the_products_checks_meet_each_form_of_block_and_each_height_of_tile(emu
 
 @pytest.mark.usefixtures("cuda")
 def test_a_hopper_product_stores_its_relu_in_half_precision():
-    self_check.verify("wgmma_products", self_check.epilogues(flow.float16, 1, 15, 136, 200))
+    self_check.verify("wgmma_products", checks.epilogues(flow.float16, 1, 15, 136, 200))
 
 
 @pytest.mark.slow

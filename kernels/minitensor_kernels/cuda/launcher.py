@@ -32,6 +32,16 @@ THREADS = 256  # in a block, unless a kernel has a reason to differ
 _STREAM_ARGUMENT, _HEADER_WORDS = 6, 15  # of a stage
 _MAP_WORDS = TENSOR_MAP_BYTES // 8
 _PROGRAMMATIC_STREAM_SERIALIZATION, _ATTRIBUTE_WORDS = 6, 9  # a CUlaunchAttributeID, and the size of its structure
+# The modules whose kernels check themselves but have no stand-in, with the family that each is checked in.
+_SOLE_KERNELS = {
+    "cuda.bags": "resampling",
+    "cuda.ranking": "sorts",
+    "cuda.resampling": "resampling",
+    "cuda.sampling": "resampling",
+    "cuda.scan": "scans",
+    "cuda.searching": "scans",
+    "cuda.teams": "decompositions",
+}
 
 
 class Queue:
@@ -101,6 +111,8 @@ class GridPlan(Plan, ABC):
         """
         if blocks >= arguments.INDEX_LIMIT:
             raise RuntimeError(f"this op would need {blocks} blocks of threads, and CUDA allows 2**31 - 1")
+        if family := _SOLE_KERNELS.get(kernel.family):
+            self.queue.allows(family)  # or raises
         words: list[Any] = []
         options = threads, resident, cluster, self.queue.allows("fast_maths")
         variant = arguments.flatten(named, words), options, *kernel.variant
