@@ -177,13 +177,8 @@ def sorts(rows: int, length: int) -> Check:
 def scans(rows: int, length: int) -> Check:
     def totals_and_places(x: Tensor) -> list[Tensor]:
         along, counts = x.cumsum(1), x.abs().cumsum(1)
-        return [
-            along,
-            x.cumsum(0),
-            *along.cummax(1),
-            searchsorted(counts, along),
-            nonzero_static(x, size=rows * length),
-        ]
+        places = searchsorted(counts, along), nonzero_static(x, size=x.numel())
+        return [along, x.cumsum(0), *along.cummax(1), *places]
 
     return _beside_cpu("scans and searches", totals_and_places, randint(-1, 2, (rows, length)).float())
 
