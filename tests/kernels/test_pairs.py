@@ -45,6 +45,9 @@ def test_conv2d(geometry, layout):
 @given(products().filter(lambda shapes: shapes[0][:-2] == shapes[1][:-2]), layouts)
 @example([(6, 30010), (30010, 8)], contiguous)
 @example([(2, 50, 1000), (2, 1000, 130)], transposed)
+@example([(2, 70, 1100), (2, 1100, 150)], contiguous)  # the packer makes the pairs
+@example([(197, 333), (333, 101)], contiguous)
+@example([(3, 61, 55), (3, 55, 67)], transposed)
 def test_matmul(shapes, layout):
     check(flow.matmul, shapes, layout)
 

@@ -9,6 +9,8 @@ from minitensor_kernels.cache import Kernel
 from minitensor_kernels.cpu import blocking, pairs, tile
 from minitensor_kernels.cpu.blocking import Blocks, Finish, Matrices, Problem
 from minitensor_kernels.cpu.compiler import ENTRY
+from minitensor_kernels.cpu.matmul import matrices, paired_matrices
+from minitensor_kernels.cpu.pair_product import PAIR
 from minitensor_kernels.cpu.stage import StagedPlan
 from minitensor_kernels.dtypes import ITEMSIZE, is_half, widened
 from minitensor_kernels.emit import Value
@@ -48,32 +50,28 @@ def build_widen(dtype: str) -> ir.Module:
     return module
 
 
-def _matrices(x: Buffer) -> Matrices:
-    steps = (x.itemsize if size == 1 else step for size, step in zip(x.shape[-2:], x.byte_strides[-2:], strict=True))
-    return Matrices(x.address, x.byte_strides[0] if len(x.shape) == 3 else 0, *steps)
-
-
 def add_grouped_matmul(plan: StagedPlan, out: Buffer, a: Buffer, b: Buffer, bounds: Buffer) -> None:
     """`out` is float32 if the factors are half-precision."""
-    groups, cuts_depth = bounds.numel - 1, len(b.shape) == 2
-    if not cuts_depth and pairs.suit(b, b.shape[1]) and b.strides[1] == 1:
-        a, b = (pairs.paired(plan, x, 1, memory_order(x.strides)) for x in (a, b))
+    groups, cuts_depth, (rows, depth), columns = bounds.numel - 1, len(b.shape) == 2, a.shape, out.shape[-1]
+    if not cuts_depth and pairs.suit(b, depth) and (b.strides[1] == 1 or pairs.can_weave(b, -2)):
+        factors, depth = PAIR, depth // 2
+        left, right = paired_matrices(plan, a, -1, ()), paired_matrices(plan, b, -2, [groups])
     else:
-        a = plan.widened(a, memory_order(a.strides))
-        b = plan.dense(b) if is_half(b.dtype) and 1 not in b.strides[-2:] else b
-    (rows, depth), columns, factors = a.shape, out.shape[-1], a.dtype
+        factors, left = widened(a.dtype), matrices(plan, plan.widened(a, memory_order(a.strides)), ())
+        right = matrices(plan, plan.dense(b) if is_half(b.dtype) and 1 not in b.strides[-2:] else b, b.shape[:-2])
     if cuts_depth:
         depth, depth_block = ceil_div(depth, groups), _DEPTH_BLOCK
     else:
         rows, depth_block = ceil_div(rows, groups), blocking.even_block(depth, _DEPTH_BLOCK, 16)
         plan.map({out: 0})
-    left = _matrices(a)
-    problem = Problem(factors, groups, rows, columns, depth, depth_block, packs_strips=left.column_step != a.itemsize)
-    blocks = blocking.make_blocks(plan, problem)
+    packs_strips = left.column_step != ITEMSIZE[factors]
+    blocks = blocking.make_blocks(
+        plan, Problem(factors, groups, rows, columns, depth, depth_block, packs_strips=packs_strips)
+    )
     widening: tuple[Any, ...] = 0, 0, 0
-    if is_half(b.dtype):
+    if is_half(b.dtype) and factors != PAIR:
         rooms = plan.temporary(widened(b.dtype), [blocks.threads, depth_block * blocks.column_block])
         widening = Kernel("cpu.grouped", "build_widen", (b.dtype,)), rooms.address, rooms.byte_strides[0]
     finish = blocking.make_finish(blocks, factors, out.dtype, PLAIN)
-    job = Groups(blocks, finish, out.address, left, _matrices(b), bounds.address, int(cuts_depth), *widening)
+    job = Groups(blocks, finish, out.address, left, right, bounds.address, int(cuts_depth), *widening)
     blocking.add_blocked_stage(plan, Kernel("cpu.loops.grouped", "build"), job)  # type: ignore[arg-type]

@@ -1,11 +1,13 @@
 """Plans matrix products."""
 
 import math
+from collections.abc import Sequence
 
 from minitensor_kernels import layout
 from minitensor_kernels.cache import Kernel
 from minitensor_kernels.cpu import blocking, pairs, small_products, tile
 from minitensor_kernels.cpu.blocking import Matrices, Problem, Product, Sweep
+from minitensor_kernels.cpu.pair_product import PAIR
 from minitensor_kernels.cpu.stage import StagedPlan
 from minitensor_kernels.dtypes import ITEMSIZE, is_half, widened
 from minitensor_kernels.epilogue import PLAIN, Epilogue
@@ -82,24 +84,37 @@ def has_many_small(out: Buffer, b: Buffer) -> bool:
     return is_batch and widened(out.dtype) == "float32" and small_products.suit(out, "float32", b.shape[-2])
 
 
+def matrices(plan: StagedPlan, x: Buffer, batch: Sequence[int]) -> Matrices:
+    x = x.expand([*batch, *x.shape[-2:]])
+    loops = layout.coalesce(batch, [x.byte_strides], range(len(batch)))
+    if len(loops) > 1:
+        return matrices(plan, plan.compute(x, x.shape), batch)
+    steps = (x.itemsize if size == 1 else step for size, step in zip(x.shape[-2:], x.byte_strides[-2:], strict=True))
+    return Matrices(x.address, loops[0][1][0] if loops else 0, *steps)
+
+
+def paired_matrices(plan: StagedPlan, x: Buffer, dim: int, batch: Sequence[int], is_packed: bool = True) -> Matrices:
+    """Of bfloat16, whose depth is `dim`. For an operand that the packer reads, the pairs may be left to it."""
+    if not (is_packed and pairs.can_weave(x, dim)):
+        return matrices(plan, pairs.factor(plan, x, dim, True), batch)
+    address, batch_step, *steps = matrices(plan, x, batch)
+    steps[dim] *= 2
+    return Matrices(address, batch_step, *steps)
+
+
 def add_matmul(plan: StagedPlan, out: Buffer, a: Buffer, b: Buffer, bias: Buffer | None, epilogue: Epilogue) -> None:
+    """`out` may be float32 for factors in half precision."""
     if out.numel == 0:
         return
-    *batch, rows, columns = out.shape
-    (a, b), bias = pairs.factors(plan, a, -1, b, -2), bias and plan.widened(bias)
-
-    def matrices(x: Buffer) -> Matrices:
-        x = x.expand([*batch, *x.shape[-2:]])
-        loops = layout.coalesce(batch, [x.byte_strides], range(len(batch)))
-        if len(loops) > 1:
-            return matrices(plan.compute(x, x.shape))
-        steps = (
-            x.itemsize if size == 1 else step for size, step in zip(x.shape[-2:], x.byte_strides[-2:], strict=True)
-        )
-        return Matrices(x.address, loops[0][1][0] if loops else 0, *steps)
-
-    flat = out.reshape(math.prod(batch), rows, columns)
-    add_product(plan, flat, a.dtype, matrices(a), matrices(b), a.shape[-1], bias, epilogue=epilogue.for_view(flat))
+    (*batch, rows, columns), factors, depth = out.shape, widened(a.dtype), a.shape[-1]
+    if a.dtype == "bfloat16" and pairs.are_faster():
+        factors, depth = PAIR, layout.ceil_div(depth, 2)
+        is_packed = not small_products.suit(out, PAIR, depth)
+        left, right = paired_matrices(plan, a, -1, batch, is_packed), paired_matrices(plan, b, -2, batch)
+    else:
+        left, right = (matrices(plan, plan.widened(x, layout.memory_order(x.strides)), batch) for x in (a, b))
+    flat, bias = out.reshape(math.prod(batch), rows, columns), bias and plan.widened(bias)
+    add_product(plan, flat, factors, left, right, depth, bias, epilogue=epilogue.for_view(flat))
 
 
 def try_packed(plan: StagedPlan, out: Buffer, a: Buffer, b: Packed, bias: Buffer | None, epilogue: Epilogue) -> bool:

@@ -32,9 +32,19 @@ def paired(plan: Plan, x: Buffer, dim: int, order: Sequence[int]) -> Buffer:
     if x.strides[dim] == 1 and is_even and not odd:
         return Buffer(PAIR, low.shape, tuple(step // 2 for step in low.strides), x.address)
     pairs = plan.temporary(PAIR, halves.slice(dim, 0, count + odd).shape, order)
-    plan.map({pairs.slice(dim, 0, count): low.to(PAIR) | high.to(PAIR) * (1 << 16)})
+    if pairs.strides[dim] == 1 and x.strides[dim] == 1 and count > 1:  # the lines only have to start afresh
+        steps = [1 if at == dim % len(x.shape) else 2 * step for at, step in enumerate(pairs.strides)]
+        plan.map({Buffer("uint16", x.shape, tuple(steps), pairs.address): halves})
+    else:
+        plan.map({pairs.slice(dim, 0, count): low.to(PAIR) | high.to(PAIR) * (1 << 16)})
     plan.map({pairs.slice(dim, count, odd): halves.slice(dim, 2 * count, odd)})
     return pairs
+
+
+def can_weave(x: Buffer, dim: int) -> bool:
+    """Whether the packer can make the pairs of a stack of matrices as it reads them, so that no copy is needed."""
+    across = -1 if dim == -2 else -2
+    return x.shape[dim] % 2 == 0 and x.shape[across] > 1 and x.strides[across] == 1 < x.strides[dim]
 
 
 def factor(plan: Plan, x: Buffer, dim: int, is_paired: bool, order: Sequence[int] | None = None) -> Buffer:

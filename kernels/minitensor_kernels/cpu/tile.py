@@ -183,7 +183,29 @@ def build_multiply(
     return module
 
 
-def _pack_transposing(code: Code, dtype: str, parameters: list[Value]) -> None:
+def _read(dtype: str, address: Value, mask: Value | None, step: Value | None) -> Value:
+    """A vector of a line. Given the `step` between lines, it is woven from this line's halves and those midway."""
+    code, (lanes, _) = address.code, tile_shape(dtype)
+    if step is None:
+        return code.load(address, dtype, lanes, mask)
+    return pair_product.pair_of(*(code.load(at, "uint16", lanes, mask) for at in (address, address + (step >> 1))))
+
+
+def _pack_rows(code: Code, dtype: str, parameters: list[Value], weaves: bool) -> None:
+    destination, pitch, source, row_step, _, rows, columns = parameters
+    item, (lanes, _) = ITEMSIZE[dtype], tile_shape(dtype)
+    with code.loop(0, rows) as row:
+
+        def copy(column: Value, mask: Value | None) -> None:
+            vector = _read(
+                dtype, source + row * row_step + column * (item >> weaves), mask, row_step if weaves else None
+            )
+            code.store(destination + row * pitch + column * item, vector, mask)
+
+        code.sweep(code.value(0), columns, lanes, copy)
+
+
+def _pack_transposing(code: Code, dtype: str, parameters: list[Value], weaves: bool) -> None:
     destination, pitch, source, _, column_step, rows, columns = parameters
     item, (lanes, _) = ITEMSIZE[dtype], tile_shape(dtype)
 
@@ -193,8 +215,9 @@ def _pack_transposing(code: Code, dtype: str, parameters: list[Value]) -> None:
         steps = [column_step * (lane if column_mask is None else emit.least(last, lane)) for lane in range(lanes)]
 
         def transpose_square(top: Value, row_mask: Value | None) -> None:
-            corner = source + left * column_step + top * item
-            for r, vector in enumerate(transposed([code.load(corner + x, dtype, lanes, row_mask) for x in steps])):
+            corner = source + left * column_step + top * (item >> weaves)
+            square = [_read(dtype, corner + x, row_mask, column_step if weaves else None) for x in steps]
+            for r, vector in enumerate(transposed(square)):
                 with contextlib.nullcontext() if row_mask is None else code.when(rows - top > r):
                     code.store(destination + (top + r) * pitch + left * item, vector, column_mask)
 
@@ -204,21 +227,20 @@ def _pack_transposing(code: Code, dtype: str, parameters: list[Value]) -> None:
 
 
 def build_pack(dtype: str) -> ir.Module:
-    """pack(destination, pitch, source, row_step, column_step, rows, columns) copies a matrix into consecutive rows."""
-    module, item, (lanes, _) = ir.Module(), ITEMSIZE[dtype], tile_shape(dtype)
-    with emit.function(module, ENTRY, 7) as (code, parameters):
+    """pack(destination, pitch, source, row_step, column_step, rows, columns) copies a matrix into consecutive rows.
+
+    A step of half a pair says that the pairs are yet to be made: each second half lies half of the other step away.
+    """
+    module, item = ir.Module(), ITEMSIZE[dtype]
+    with emit.function(module, ENTRY, 7) as (code, parameters), contextlib.ExitStack() as failing_that:
         destination, pitch, source, row_step, column_step, rows, columns = parameters
-        with code.when(column_step == item), code.loop(0, rows) as row:
-
-            def copy(column: Value, mask: Value | None) -> None:
-                vector = code.load(source + row * row_step + column * item, dtype, lanes, mask)
-                code.store(destination + row * pitch + column * item, vector, mask)
-
-            code.sweep(code.value(0), columns, lanes, copy)
-        with code.when(column_step != item), code.either(row_step == item) as (transposing, scattered):
-            with transposing:
-                _pack_transposing(code, dtype, parameters)
-            with scattered, code.loop(0, rows) as row, code.loop(0, columns) as column:
-                element = code.load(source + row * row_step + column * column_step, dtype)
-                code.store(destination + row * pitch + column * item, element)
+        for weaves in (False, True) if dtype == pair_product.PAIR else (False,):
+            for step, pack in (column_step, _pack_rows), (row_step, _pack_transposing):
+                then, otherwise = failing_that.enter_context(code.either(step == item >> weaves))
+                with then:
+                    pack(code, dtype, parameters, weaves)
+                failing_that.enter_context(otherwise)
+        with code.loop(0, rows) as row, code.loop(0, columns) as column:
+            element = code.load(source + row * row_step + column * column_step, dtype)
+            code.store(destination + row * pitch + column * item, element)
     return module

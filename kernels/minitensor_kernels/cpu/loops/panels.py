@@ -61,7 +61,7 @@ def pack_matrix(
 ) -> None:
     """Copy a matrix into the first `rows` lines of panels that have `lines` each, reading in the order of memory."""
     pitch = blocks.panel_width * blocks.item
-    rows_at_once = ROWS_PER_COPY if column_step == blocks.item else max(rows, 1)
+    rows_at_once = ROWS_PER_COPY if 0 < column_step <= blocks.item else max(rows, 1)
     for top in range(0, rows, rows_at_once):
         for left in range(0, columns, blocks.panel_width):
             destination = panels + left * blocks.item * lines + top * pitch

@@ -27,7 +27,11 @@ def run_region(start: int, length: int) -> Region:
 
 @helper
 def matrix_region(corner: int, rows: int, row_step: int, columns: int, column_step: int, item: int) -> Region:
-    """The memory of a matrix, unless its elements are scattered."""
+    """The memory of a matrix, unless its elements are scattered. Pairs that are yet to be made take two runs a line."""
+    if 2 * column_step == item:
+        return Region(corner, 2 * rows, row_step // 2, columns * column_step)
+    if 2 * row_step == item:
+        return Region(corner, 2 * columns, column_step // 2, rows * row_step)
     if column_step == item:
         return Region(corner, rows, row_step, columns * item)
     return Region(corner, columns, column_step, rows * item) if row_step == item else NOTHING
