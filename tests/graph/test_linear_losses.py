@@ -71,6 +71,12 @@ def test_one_op_gives_the_loss_and_its_gradients(form, half):
     assert calls(run(FORMS[form], half)) == 1
 
 
+@pytest.mark.parametrize("bits", [pytest.param(8, marks=slow), 4])
+def test_a_quantised_layer_takes_it_too(bits):
+    layer = nn.utils.quantize_(nn.Linear(8, CLASSES), bits)
+    assert calls(run(lambda x, w, b, y: flat(flow.func.functional_call(layer, {"bias": b}, x)[:, :-1], y[:, 1:]))) == 1
+
+
 @slow
 @pytest.mark.parametrize("half", [None, flow.float16], ids=str)
 def test_on_cuda(half, cuda):

@@ -219,3 +219,40 @@ def test_an_infinite_gradient_for_an_ignored_row_is_ignored():
     losses = functional.linear_cross_entropy(x, weight, flow.tensor([1, -100]), reduction="none")
     losses.backward(flow.tensor([1, math.inf]))
     assert x.grad[0].isfinite().all() and not x.grad[1].any()
+
+
+@slow
+@pytest.mark.parametrize("dtype", [flow.float32, flow.bfloat16], ids=str)
+@pytest.mark.parametrize("out_features", [(), (3,)], ids=str)
+def test_a_quantised_layer_gives_the_unfused_loss_and_derivatives(device, out_features, dtype):
+    options = nn.LinearCrossEntropyOptions(batch_chunk_size=10)
+    head = nn.LinearCrossEntropyLoss(70, 21, out_features=out_features, bias=True, options=options, dtype=dtype)
+    head = nn.utils.quantize_(head, 4).to(device)
+    x, labels = flow.randn(23, 70).to(device, dtype).requires_grad_(), flow.randint(21, (23, *out_features)).to(device)
+
+    def derivatives(loss):
+        leaves = x, head.linear.bias
+        first = flow.autograd.grad(loss, leaves, retain_graph=True)
+        (again,) = flow.autograd.grad(loss, x, create_graph=True)
+        return loss, *first, *flow.autograd.grad(again.square().sum(), leaves)
+
+    unfused = functional.cross_entropy(head.linear(x).unflatten(1, (21, *out_features)), labels)
+    for actual, expected in zip(derivatives(head(x, labels)), derivatives(unfused), strict=True):
+        tolerance = (1e-4 if dtype is flow.float32 else 2**-5) * expected.abs().max().item()
+        assert_close(actual.cpu().float(), to_array(expected.cpu().float()), 0, tolerance)
+
+
+def test_a_quantised_layer_holds_no_logits():
+    head = nn.utils.quantize_(nn.LinearCrossEntropyLoss(64, 4000), 8)
+    x, labels = flow.randn(1200, 64, requires_grad=True), flow.randint(4000, (1200,))
+    before = flow.cpu.memory_allocated()
+    flow.cpu.reset_peak_memory_stats()
+    head(x, labels).backward()
+    assert flow.cpu.max_memory_allocated() - before < 1200 * 4000 * 4 / 3
+
+
+def test_a_layer_whose_weight_has_another_shape_is_refused():
+    head = nn.LinearCrossEntropyLoss(4, 9)
+    head.linear.weight = nn.Parameter(flow.randn(5, 4))
+    with pytest.raises(RuntimeError, match=r"\[9, 4\], not \[5, 4\]"):
+        head(flow.randn(2, 4), flow.tensor([0, 8]))

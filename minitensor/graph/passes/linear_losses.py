@@ -20,6 +20,7 @@ from minitensor.ops.math.matmul import LINEAR, MATMUL, MM
 from minitensor.ops.math.reduction import SUM
 from minitensor.ops.nn.cross_entropy import CROSS_ENTROPY, CROSS_ENTROPY_GRAD
 from minitensor.ops.nn.linear_cross_entropy import LINEAR_CROSS_ENTROPY, NO_GRADS, chunking
+from minitensor.ops.nn.quantized import QUANTIZED_LINEAR
 from minitensor.ops.tensor.creation import FULL
 from minitensor.ops.tensor.views import view_strides
 from minitensor.vm.copies import CLONE, CONTIGUOUS, COPY_
@@ -80,8 +81,9 @@ class _Head:
         x, weight, *bias = self._product.inputs
         self._factors = x, weight if bias else _moved_last(weight, 0), *(bias or [None])
         self._count = math.prod(x.spec.shape[:-1])
-        self._chunking = chunking(self._count, self._factors[1].spec)
-        _require(self._chunking[0] < self._count)
+        size, sums_wide = chunking(x.spec, self._classes)
+        _require(size < self._count)
+        self._attrs = self._classes, size, sums_wide
         if self._gradient:
             held = _moved_last(self._gradient.result(), dim)
             self._follow_gradient(_with_shape(held, self._rows.spec.shape) or held)
@@ -109,10 +111,11 @@ class _Head:
             _require(self._readers(source.memory) == [maker])
             logits = _followed(logits, maker.result(), source)
             self._dropped.add(maker)
-        if maker is None or maker.op not in (LINEAR, *_PRODUCTS):
+        if maker is None or maker.op not in (LINEAR, QUANTIZED_LINEAR, *_PRODUCTS):
             raise _Mismatch
         (x, weight, *_), (*sizes, classes), (*steps, step) = maker.inputs, logits.spec.shape, logits.spec.strides
-        _require(x.spec.ndim >= weight.spec.ndim == 2 and not (x.tag or may_overlap_itself(logits.spec)))
+        _require(not maker.attrs[1] if maker.op is QUANTIZED_LINEAR else weight.spec.ndim == 2)
+        _require(x.spec.ndim >= 2 and not (x.tag or may_overlap_itself(logits.spec)))
         _require(classes == self._classes == maker.specs[0].shape[-1] and step == 1 and logits.spec.numel)
         _require(not any(stride % classes for size, stride in zip(sizes, steps, strict=True) if size > 1))
         _require(logits.offset % (classes * logits.spec.dtype.itemsize) == 0)
@@ -149,6 +152,9 @@ class _Head:
                 bias and node.attrs[0] == tuple(range(first.spec.ndim - 1)) and node.specs[0].dtype is x.spec.dtype
             )
             return 2, first
+        if node.op is QUANTIZED_LINEAR:
+            _require(node.inputs[1:] == (weight, None) and node.attrs[1])
+            return 0, first
         _require(node.op in _PRODUCTS and node.inputs[1].spec.ndim == 2)
         second = node.inputs[1]
         if first.memory is gradient and second == weight:
@@ -199,14 +205,14 @@ class _Head:
         class_weight = class_weight and self._reshaped(class_weight, (self._classes,))
         inputs = [self._reshaped(x, (self._count, x.spec.shape[-1])), weight, bias, self._spread(labels)]
         inputs += class_weight, smoothing
-        losses = self._add(LINEAR_CROSS_ENTROPY, [*inputs, None], (*self._chunking, NO_GRADS)).result()
+        losses = self._add(LINEAR_CROSS_ENTROPY, [*inputs, None], (*self._attrs, NO_GRADS)).result()
         losses = losses if self._reads_all_rows() else self._add(CONTIGUOUS, [self._chosen(losses)]).result()
         same[self._loss.outputs[0]] = losses.memory
         if self._gradient:
             self._model, self._nodes = self._gradient, []
             placed[self._gradient], wanted = self._nodes, tuple(factor in self._made for factor in range(3))
             dlosses = self._spread(self._gradient.inputs[0])
-            grads = self._add(LINEAR_CROSS_ENTROPY, [*inputs, dlosses], (*self._chunking, wanted)).results[1:]
+            grads = self._add(LINEAR_CROSS_ENTROPY, [*inputs, dlosses], (*self._attrs, wanted)).results[1:]
             for factor, node in self._made.items():
                 grad = grads[factor]
                 if factor == 1 and self._uses.node_of(node.inputs[1].memory) in self._dropped:  # as for `x @ weight`

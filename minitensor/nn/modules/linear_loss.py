@@ -1,16 +1,13 @@
 """A linear layer and its loss in one."""
 
 import math
-from typing import Any
 
 from minitensor.base.devices import DeviceLike
 from minitensor.base.dtypes import dtype
 from minitensor.core.tensor import Tensor
 from minitensor.module.module import Module
 from minitensor.nn.modules.linear import Linear
-from minitensor.ops.nn.linear_cross_entropy import LinearCrossEntropyOptions, linear_cross_entropy
-from minitensor.ops.nn.loss import cross_entropy
-from minitensor.ops.nn.quantized import is_quantized
+from minitensor.ops.nn.linear_cross_entropy import LinearCrossEntropyOptions, cross_entropy_of_layer
 
 
 class LinearCrossEntropyLoss(Module):
@@ -43,20 +40,10 @@ class LinearCrossEntropyLoss(Module):
         self.linear = Linear(in_features, num_classes * math.prod(out_features), bias, device=device, dtype=dtype)
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        weight, bias = self.linear.weight, self.linear.bias
-        shape = self.num_classes, *self.out_features
-        settings: dict[str, Any] = {
-            "weight": self.weight,
-            "reduction": self.reduction,
-            "label_smoothing": self.label_smoothing,
-        }
-        if self.ignore_index is not None:
-            settings["ignore_index"] = self.ignore_index
-        if is_quantized(weight):  # which only the layer itself can multiply
-            return cross_entropy(self.linear(input).unflatten(-1, shape), target, **settings)
-        matrix = weight.unflatten(0, shape) if self.out_features else weight
-        linear_bias = None if bias is None else bias.view(shape)
-        return linear_cross_entropy(input, matrix, target, linear_bias=linear_bias, options=self.options, **settings)
+        layer, shape = self.linear, (self.num_classes, *self.out_features)
+        bias, sizes = None if layer.bias is None else layer.bias.view(shape), (*shape, layer.in_features)
+        settings = self.weight, self.reduction, self.ignore_index, self.label_smoothing, self.options
+        return cross_entropy_of_layer(input, layer.weight, bias, sizes, target, *settings)
 
     def extra_repr(self) -> str:
         names = "num_classes", "out_features", "reduction", "ignore_index", "label_smoothing", "options"

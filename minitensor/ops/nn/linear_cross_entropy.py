@@ -21,6 +21,13 @@ from minitensor.ops.math.matmul import LINEAR, linear
 from minitensor.ops.math.weighting import weighted
 from minitensor.ops.nn.cross_entropy import CROSS_ENTROPY, CROSS_ENTROPY_GRAD, bad_label
 from minitensor.ops.nn.loss import cross_entropy, reduced
+from minitensor.ops.nn.quantized import (
+    QUANTIZED_LINEAR,
+    check_weight,
+    is_quantized,
+    plan_quantized_linear,
+    quantized_linear,
+)
 from minitensor.ops.nn.softmax import log_sum_exp
 from minitensor.ops.tensor.creation import arange
 from minitensor_kernels import expression, layout
@@ -74,35 +81,41 @@ class LinearCrossEntropyOptions:
         return int(divisor or 1) if method == "aspect_ratio" and (divisor.isdecimal() or not colon) else 0
 
 
-def chunking(rows: int, weight: Spec, options: LinearCrossEntropyOptions | None = None) -> tuple[int, bool]:
+def chunking(x: Spec, classes: int, options: LinearCrossEntropyOptions | None = None) -> tuple[int, bool]:
     """The rows in a chunk, and whether the weight's gradient is summed in a wider dtype than its own."""
-    options, (classes, width) = options or LinearCrossEntropyOptions(), weight.shape
+    options, rows, width = options or LinearCrossEntropyOptions(), math.prod(x.shape[:-1]), x.shape[-1]
     if options.batch_chunk_size or not options.chunking_method:
         size = options.batch_chunk_size or rows
     elif divisor := options._divisor():
         size = rows * width // max(classes * divisor, 1)
     else:
         count = min(_WANTED_CHUNKS, layout.ceil_div(rows, _LEAST_ROWS), rows * classes // _LEAST_LOGITS)
-        most = max(_MOST_ROWS.get(weight.device.type, _MOST_ROWS["cpu"]), _LEAST_LOGITS // max(classes, 1))
-        most += 2 * width * is_half(weight.dtype.name)  # rows that take no more room than wider sums would
+        most = max(_MOST_ROWS.get(x.device.type, _MOST_ROWS["cpu"]), _LEAST_LOGITS // max(classes, 1))
+        most += 2 * width * is_half(x.dtype.name)  # rows that take no more room than wider sums would
         size = layout.ceil_div(rows, max(count, layout.ceil_div(rows, most), 1))
     count = layout.ceil_div(rows, size := max(size, 1))
     most_roundings = {"auto": _MOST_ROUNDINGS, "compact": count}.get(options.acc_policy, 1)
-    return size, is_half(weight.dtype.name) and count > most_roundings
+    return size, is_half(x.dtype.name) and count > most_roundings
 
 
 # The op. Labels and losses are [N, 1, ...], probabilities are [N, C, ...], and the weight has a row for each [C, ...].
+# `columns` is the number of those, which the shape of a quantised weight does not tell.
 
 
-def _logits_shape(target: Sequence[int], weight: Sequence[int]) -> tuple[int, ...]:
+def _logits_shape(target: Sequence[int], columns: int) -> tuple[int, ...]:
     rows, _, *places = target
-    return rows, weight[0] // max(math.prod(places), 1), *places
+    return rows, columns // max(math.prod(places), 1), *places
 
 
 def _infer(x: Spec, weight: Spec, bias: Spec | None, target: Spec, *rest: Any) -> tuple[Spec, ...]:
-    same_dtype(input=x, linear_weight=weight, linear_bias=bias)
+    *_, columns, _, _, wanted = rest
+    if has_codes := weight.ndim > 2:
+        check_weight(weight, (columns, x.shape[1]))
+    elif weight.shape != (columns, x.shape[1]):
+        raise RuntimeError(f"expected a weight of shape {[columns, x.shape[1]]}, not {list(weight.shape)}")
+    same_dtype(input=x, linear_weight=None if has_codes else weight, linear_bias=bias)
     losses = x.like((x.shape[0], 1, *target.shape[2:]), dtypes.widened(floats_only(x)))
-    pairs = zip((x, weight, bias), rest[-1], strict=True)
+    pairs = zip((x, weight, bias), wanted, strict=True)
     return losses, *(like.like() if like and is_wanted else x.like((0,)) for like, is_wanted in pairs)
 
 
@@ -131,20 +144,28 @@ def _against_probabilities(plan: Plan, losses: Buffer, logits: Buffer, dlosses: 
 
 
 def _kernel(plan: Plan, losses: Buffer, dx: Buffer, dweight: Buffer, dbias: Buffer, *rest: Any) -> None:
-    x, weight, bias, target, class_weight, smoothing, dlosses, size, sums_wide, wanted = rest
-    (rows, classes, *places), columns = _logits_shape(target.shape, weight.shape), weight.shape[0]
+    x, weight, bias, target, class_weight, smoothing, dlosses, columns, size, sums_wide, wanted = rest
+    rows, classes, *places = _logits_shape(target.shape, columns)
+    has_codes, features = not is_float(weight.dtype), (columns, x.shape[1])
     against = _against_probabilities if is_float(target.dtype) else _against_labels
     weight_sum = plan.temporary("float32", dweight.shape) if sums_wide else dweight
     bias_sum = plan.temporary(widened(x.dtype), dbias.shape)
     plan.map_each([{total: 0} for total in ([bias_sum] if rows else [bias_sum, weight_sum])])
-    pitch = layout.round_up(columns, max(plan.row_alignment // ITEMSIZE[x.dtype], 1))
+    pitch = columns if has_codes else layout.round_up(columns, max(plan.row_alignment // ITEMSIZE[x.dtype], 1))
+
+    def multiply(out: Buffer, a: Buffer, addend: Buffer | None, transposed: bool) -> None:
+        with plan.scope():
+            if has_codes:
+                plan_quantized_linear(plan, out, a, weight, addend, features, transposed)
+            else:
+                plan.matmul_lean(out, a, weight if transposed else weight.permute(1, 0), addend)
+
     for top in range(0, rows, size):
         count = min(size, rows - top)
         x_rows = x.slice(0, top, count)
         with plan.scope():
             logits = plan.temporary(x.dtype, [count, pitch]).slice(1, 0, columns)
-            with plan.scope():
-                plan.matmul_lean(logits, x_rows, weight.permute(1, 0), bias)
+            multiply(logits, x_rows, bias, transposed=False)
             with plan.scope():
                 by_class = logits.restride(
                     (count, classes, *places), (pitch, *layout.dense_strides((classes, *places)))
@@ -153,8 +174,7 @@ def _kernel(plan: Plan, losses: Buffer, dx: Buffer, dweight: Buffer, dbias: Buff
                 own_dlosses = dlosses.slice(0, top, count) if any(wanted) else None
                 against(plan, own_losses, by_class, own_dlosses, own_target, class_weight, smoothing)
             if wanted[0]:
-                with plan.scope():
-                    plan.matmul_lean(dx.slice(0, top, count), logits, weight)
+                multiply(dx.slice(0, top, count), logits, None, transposed=True)
             if wanted[1]:
                 with plan.scope():
                     plan.matmul_lean(weight_sum, logits.permute(1, 0), x_rows, adds=top > 0)
@@ -162,6 +182,12 @@ def _kernel(plan: Plan, losses: Buffer, dx: Buffer, dweight: Buffer, dbias: Buff
                 (total,) = plan.reduce("add", [logits.to(plan.accumulator(x.dtype))], [0])
                 plan.map({bias_sum.unsqueeze(0): bias_sum + total.to(bias_sum.dtype)})
     plan.map_each([{grad: total} for grad, total in ((dweight, weight_sum), (dbias, bias_sum)) if grad is not total])
+
+
+def _logits(x: Tensor, weight: Tensor, bias: Tensor | None, columns: int) -> Tensor:
+    if is_quantized(weight):
+        return quantized_linear(x, weight, bias, (columns, x.shape[-1]))
+    return linear(x, weight, bias)
 
 
 def _grads(
@@ -172,23 +198,33 @@ def _grads(
     target: Tensor,
     class_weight: Tensor | None,
     smoothing: float | None,
+    columns: int,
     size: int,
     sums_wide: bool,
     needs: Sequence[bool],
 ) -> Sequence[Tensor | None]:
     if not mode.current().grad_enabled:
         inputs = x, weight, bias, target, class_weight, smoothing, g
-        grads = apply(LINEAR_CROSS_ENTROPY, inputs, (size, sums_wide, tuple(map(bool, needs))))[1:]
+        grads = apply(LINEAR_CROSS_ENTROPY, inputs, (columns, size, sums_wide, tuple(map(bool, needs))))[1:]
         return [grad if is_needed else None for grad, is_needed in zip(grads, needs, strict=True)]
     # The gradient is itself to be differentiated, so spell it out in ops that have gradients.
-    _, classes, *places = shape = _logits_shape(target.shape, weight.shape)
+    _, classes, *places = shape = _logits_shape(target.shape, columns)
     if not target.is_floating_point():
         target = target == arange(classes, device=x.device).view(classes, *[1] * len(places))
     shares = target.to(g.dtype) * (1 - (smoothing or 0)) + (smoothing or 0) / classes
     shares = g * (shares if class_weight is None else shares * class_weight)
-    dlogits = weighted(shares.sum(1, keepdim=True), widen(linear(x, weight, bias)).view(shape).softmax(1)) - shares
+    probabilities = widen(_logits(x, weight, bias, columns)).view(shape).softmax(1)
+    dlogits = weighted(shares.sum(1, keepdim=True), probabilities) - shares
     dlogits = dlogits.flatten(1).to(x.dtype)
-    return dlogits @ weight, dlogits.mT @ x, dlogits.sum(0) if needs[2] else None
+    dbias = dlogits.sum(0) if needs[2] else None
+    if is_quantized(weight):
+        return apply(QUANTIZED_LINEAR, (dlogits, weight, None), ((columns, x.shape[1]), True)), None, dbias
+    return dlogits @ weight, dlogits.mT @ x, dbias
+
+
+def _bad_label(label: int, x: Spec, weight: Spec, bias: Spec | None, target: Spec, *rest: Any) -> Exception:
+    *_, columns, _, _, _ = rest
+    return bad_label(label, x.like(_logits_shape(target.shape, columns)), 1)
 
 
 # The outputs after the first are the gradients that `wanted` names, given those of the losses. The others are empty.
@@ -198,14 +234,12 @@ LINEAR_CROSS_ENTROPY = Op(
     _infer,
     _kernel,
     {"x weight bias": _grads},
-    attrs="size sums_wide wanted",
+    attrs="columns size sums_wide wanted",
     outputs="losses dx dweight dbias",
     numbers="smoothing",
     optional="bias class_weight smoothing dlosses",
-    fault=lambda label, x, weight, bias, target, *_: bad_label(
-        label, x.like(_logits_shape(target.shape, weight.shape)), 1
-    ),
-    cost=lambda outputs, inputs, *attrs: 2 * inputs[0].shape[0] * inputs[1].numel * (1 + sum(attrs[-1][:2])),
+    fault=_bad_label,
+    cost=lambda outputs, inputs, columns, *rest: 2 * inputs[0].numel * columns * (1 + sum(rest[-1][:2])),
 )
 
 
@@ -248,17 +282,17 @@ def _can_foresee(x: Tensor, needs: Sequence[bool], reduction: str, is_by_row: bo
     return (reduction != "none" or (is_by_row and not any(needs[1:]))) and x.dtype is not dtypes.float16
 
 
-def _check(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, class_weight: Tensor | None) -> bool:
-    """Returns whether the target holds probabilities."""
-    if x.ndim not in (1, 2) or weight.ndim < 2 or x.shape[-1] != weight.shape[-1] or (x.ndim < 2 < weight.ndim):
+def _check(x: Tensor, sizes: Sequence[int], bias: Tensor | None, target: Tensor, class_weight: Tensor | None) -> bool:
+    """Returns whether the target holds probabilities. `sizes` are the weight's."""
+    if x.ndim not in (1, 2) or len(sizes) < 2 or x.shape[-1] != sizes[-1] or (x.ndim < 2 < len(sizes)):
         raise RuntimeError(
             f"{_NAME}: expected an input [N, in_features] and a linear_weight [C, ..., in_features], or [in_features] "
-            f"and [C, in_features], got {list(x.shape)} and {list(weight.shape)}"
+            f"and [C, in_features], got {list(x.shape)} and {list(sizes)}"
         )
-    for name, given, shape in ("linear_bias", bias, weight.shape[:-1]), ("weight", class_weight, weight.shape[:1]):
+    for name, given, shape in ("linear_bias", bias, sizes[:-1]), ("weight", class_weight, sizes[:1]):
         if given is not None and (given.shape != shape or not given.is_floating_point()):
             raise RuntimeError(f"{_NAME}: {name} must be floats of shape {list(shape)}, not {given._spec}")
-    logits, labels = [*x.shape[:-1], *weight.shape[:-1]], [*x.shape[:-1], *weight.shape[1:-1]]
+    logits, labels = [*x.shape[:-1], *sizes[:-1]], [*x.shape[:-1], *sizes[1:-1]]
     if target.is_floating_point() and list(target.shape) == logits:
         return True
     if target.dtype not in (dtypes.int64, dtypes.int32, dtypes.uint8) or list(target.shape) != labels:
@@ -287,11 +321,30 @@ def linear_cross_entropy(
     `ignore_index` (by default -100) does not count, or probabilities, [N, C, ...]. For a mean or a sum, the forward
     pass already makes the gradients, so call it under `no_grad()` if no backward pass will follow.
     """
-    named = {"input": input, "linear_weight": linear_weight, "target": target}
+    sizes = require_tensor(_NAME, linear_weight, "linear_weight").shape
+    matrix = linear_weight.flatten(0, -2) if len(sizes) > 2 else linear_weight
+    settings = weight, reduction, ignore_index, label_smoothing, options
+    return cross_entropy_of_layer(input, matrix, linear_bias, sizes, target, *settings)
+
+
+def cross_entropy_of_layer(
+    input: Tensor,
+    matrix: Tensor,
+    linear_bias: Tensor | None,
+    sizes: tuple[int, ...],
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: str,
+    ignore_index: int | None,
+    label_smoothing: float,
+    options: LinearCrossEntropyOptions | None,
+) -> Tensor:
+    """The same for a layer's `matrix`, which may be quantised. It stands for a `linear_weight` of these `sizes`."""
+    named = {"input": input, "target": target}
     for name, given in (named | {"linear_bias": linear_bias, "weight": weight}).items():
         if given is not None or name in named:
             require_tensor(_NAME, given, name)
-    has_probabilities = _check(input, linear_weight, linear_bias, target, weight)
+    has_probabilities = _check(input, sizes, linear_bias, target, weight)
     if has_probabilities and ignore_index is not None:
         raise RuntimeError(f"{_NAME}: ignore_index={ignore_index} needs class labels, not probabilities")
     ignore_index = -100 if ignore_index is None else integer(_NAME, "ignore_index", ignore_index)
@@ -300,11 +353,12 @@ def linear_cross_entropy(
     if not (options is None or isinstance(options, LinearCrossEntropyOptions)):
         raise TypeError(f"{_NAME}: options must be LinearCrossEntropyOptions or None, not {type(options).__name__}")
 
-    current, (classes, *places, _) = mode.current(), linear_weight.shape
-    factors: Sequence[Any] = input, linear_weight.flatten(0, -2), None if linear_bias is None else linear_bias.flatten()
+    current, (classes, *places, _) = mode.current(), sizes
+    columns = classes * math.prod(places)
+    factors: tuple[Any, Any, Any] = input, matrix, None if linear_bias is None else linear_bias.flatten()
     # The op has no gradient for these two.
     if current.grad_enabled and any(x is not None and x.requires_grad for x in (target, weight)):
-        logits = linear(*factors).unflatten(-1, (classes, *places))
+        logits = _logits(*factors, columns).unflatten(-1, (classes, *places))
         settings: dict[str, Any] = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
         return cross_entropy(logits, target, weight, reduction=reduction, **settings)
     x, matrix, bias = current.autocast(LINEAR, factors) if current.autocast else factors
@@ -330,7 +384,7 @@ def linear_cross_entropy(
     is_early = dlosses is not None and current.region is None and current.saved_hooks is None
     class_weight = None if class_weight is None else class_weight.view(classes, *[1] * len(places))
     inputs = x, matrix, bias, target, class_weight, float(label_smoothing) or None, dlosses if is_early else None
-    attrs = *chunking(len(x), matrix._spec, options), needs if is_early else NO_GRADS
+    attrs = columns, *chunking(x._spec, columns, options), needs if is_early else NO_GRADS
     losses, *grads = apply(LINEAR_CROSS_ENTROPY, inputs, attrs)
     loss = reduced(_NAME, where(counted, losses if dlosses is None else losses.detach(), 0), reduction, count)
     if dlosses is not None:

@@ -34,7 +34,7 @@ def bits_of(weight: Tensor) -> int:
     return weight.shape[2] // 2
 
 
-def _check_weight(weight: Spec, features: Features) -> None:
+def check_weight(weight: Spec, features: Features) -> None:
     if weight.dtype is not dtypes.int8 or all(weight.shape != stored_shape(*features, bits) for bits in BITS):
         raise RuntimeError(
             f"a weight of {weight.dtype.name} {list(weight.shape)} is not a quantised matrix of shape {list(features)}"
@@ -72,7 +72,7 @@ QUANTIZE = Op(
 
 
 def _infer_linear(x: Spec, weight: Spec, bias: Spec | None, features: Features, transposed: bool) -> Spec:
-    _check_weight(weight, features)
+    check_weight(weight, features)
     floats_only(x)
     same_dtype(input=x, bias=bias)
     columns, depth = features[::-1] if transposed else features
@@ -150,7 +150,7 @@ QUANTIZED_LINEAR_FUSED = Op(
 
 
 def _infer_embedding(weight: Spec, index: Spec, features: Features, dtype: dtypes.dtype) -> Spec:
-    _check_weight(weight, features)
+    check_weight(weight, features)
     require_indices(index)
     return weight.like((*index.shape, features[1]), dtype)
 
