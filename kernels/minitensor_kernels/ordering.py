@@ -1,22 +1,60 @@
 """What sorting and searching have in common on every device."""
 
-from typing import NamedTuple
+from __future__ import annotations
 
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from minitensor_kernels import layout
 from minitensor_kernels.dtypes import ITEMSIZE, is_float, is_signed, widened
 from minitensor_kernels.emit import Value, select
 from minitensor_kernels.expression import Buffer
+
+if TYPE_CHECKING:
+    from minitensor_kernels.plan import Plan
 
 _FRACTION_BITS = {"float16": 10, "bfloat16": 7, "float32": 23, "float64": 52}
 
 
 class Ranking(NamedTuple):
-    """Of each row of x in sorted order, the part from `first` on. All three are dense matrices."""
+    """Of each row of x in sorted order, the part from `first` on. A device gets all three as dense matrices."""
 
     indices: Buffer
     values: Buffer | None
     x: Buffer
     largest: bool
     first: int
+
+
+def _rows(plan: Plan, x: Buffer, dim: int) -> Buffer:
+    """A dense matrix of the lines along `dim`."""
+    x = plan.dense(x, layout.with_last(len(x.shape), dim))
+    return x.restride([math.prod(x.shape[:dim] + x.shape[dim + 1 :]), x.shape[dim]], [x.shape[dim], 1])
+
+
+def rank_in_rows(plan: Plan, add_rank: Callable[[Ranking], None], job: Ranking, dim: int) -> None:
+    """Rank along any dimension, by way of a copy of each operand whose lines are not dense rows."""
+    if not job.indices.numel:
+        return
+    order, outputs = layout.with_last(len(job.x.shape), dim), [out for out in (job.indices, job.values) if out]
+    with plan.scope():
+        filled = [
+            out if layout.is_dense(out.shape, out.strides, order) else plan.temporary(out.dtype, out.shape, order)
+            for out in outputs
+        ]
+        indices, *values, x = (_rows(plan, each, dim) for each in (*filled, job.x))
+        add_rank(job._replace(indices=indices, values=values[0] if values else None, x=x))
+        for out, each in zip(outputs, filled, strict=True):
+            if each is not out:
+                plan.map({out: each})
+
+
+def search_in_rows(plan: Plan, out: Buffer, sequence: Buffer, values: Buffer) -> tuple[Buffer, Buffer, Buffer]:
+    """The three as dense matrices, with a row for each of the sequence's."""
+    rows = _rows(plan, sequence, len(sequence.shape) - 1)
+    shape = rows.shape[0], out.numel // rows.shape[0]
+    return out.reshape(*shape), rows, plan.dense(values).reshape(*shape)
 
 
 def key_dtype(dtype: str) -> str:

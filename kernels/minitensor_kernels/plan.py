@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from minitensor_kernels import expression, layout, pooling, slabs, teams
+from minitensor_kernels import expression, layout, ordering, pooling, slabs, teams
 from minitensor_kernels.attention import Problem, TiledAttention
 from minitensor_kernels.bags import Bags
 from minitensor_kernels.dtypes import ITEMSIZE, is_half
@@ -419,27 +419,7 @@ class Plan(ABC):
 
         NaN is the largest, and ties keep their order.
         """
-        if indices.numel:
-            with self.scope(), self._in_rows([indices, values] if values else [indices], dim) as (places, *wanted):
-                self._add_rank(Ranking(places, wanted[0] if wanted else None, self._rows(x, dim), largest, first))
-
-    def _rows(self, x: Buffer, dim: int) -> Buffer:
-        """A dense matrix of the lines along `dim`."""
-        x = self.dense(x, layout.with_last(len(x.shape), dim))
-        return x.restride([math.prod(x.shape[:dim] + x.shape[dim + 1 :]), x.shape[dim]], [x.shape[dim], 1])
-
-    @contextmanager
-    def _in_rows(self, outputs: Sequence[Buffer], dim: int) -> Iterator[list[Buffer]]:
-        """Such matrices to fill in place of the outputs."""
-        order = layout.with_last(len(outputs[0].shape), dim)
-        filled = [
-            out if layout.is_dense(out.shape, out.strides, order) else self.temporary(out.dtype, out.shape, order)
-            for out in outputs
-        ]
-        yield [self._rows(x, dim) for x in filled]
-        for out, x in zip(outputs, filled, strict=True):
-            if x is not out:
-                self.map({out: x})
+        ordering.rank_in_rows(self, self._add_rank, Ranking(indices, values, x, largest, first), dim)
 
     @abstractmethod
     def _add_rank(self, job: Ranking) -> None: ...
@@ -450,9 +430,7 @@ class Plan(ABC):
         There is one row, or else one for each row of the values, which have its dtype. `out` is dense.
         """
         if out.numel:
-            rows = self._rows(sequence, len(sequence.shape) - 1)
-            shape = rows.shape[0], out.numel // rows.shape[0]
-            self._add_search(out.reshape(*shape), rows, self.dense(values).reshape(*shape), right)
+            self._add_search(*ordering.search_in_rows(self, out, sequence, values), right)
 
     @abstractmethod
     def _add_search(self, out: Buffer, sequence: Buffer, values: Buffer, right: bool) -> None: ...
