@@ -111,6 +111,7 @@ def test_the_gradient_of_a_mask(shape, key_heads, dtype):
 @each_case(
     Case(70, 131, dropout_p=0.3, heads=4, key_heads=2, is_causal=True),
     Case(1, 9, dropout_p=0.5),
+    Case(1, 70, dropout_p=0.5, heads=6, key_heads=2),
     Case(9, 9, dropout_p=1.0),
 )
 def test_dropout_draws_what_the_tiled_attention_does(case, dtype):

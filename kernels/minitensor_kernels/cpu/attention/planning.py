@@ -82,6 +82,9 @@ class FusedAttention:
     def backward(
         self, grads: Sequence[Buffer], dmask: Buffer | None, dout: Buffer, out: Buffer, log_sums: Buffer
     ) -> None:
+        if self._queries == 1 and self._members > 1 and not self._problem.is_causal:
+            self._backward_of_groups(grads, dmask, dout, out, log_sums)
+            return
         plan, (dq, dk, dv), panels, dims = self._plan, grads, self._run_panels(), range(len(self._batch))
         # The heads that add to one part of the mask's gradient are neighbours, and so are the members of a group.
         grouped = dims[-1:] if self._members > 1 else ()
@@ -124,6 +127,16 @@ class FusedAttention:
                 self._add_up(dmask, by_lane, [0, len(batch)])
             else:
                 self._add_up(dmask, mask_sums.slice(-2, 0, self._queries), [0])
+
+    def _backward_of_groups(self, grads: Sequence[Buffer], dmask: Buffer | None, *rows: Buffer) -> None:
+        """The single queries of a group's heads pose as one head's, so that they share a panel."""
+
+        def turned(x: Buffer) -> Buffer:
+            return x.permute(*range(len(x.shape) - 3), -2, -3, -1)
+
+        (q, _, _, mask, *_), (dq, dk, dv) = self._problem, grads
+        fused = FusedAttention(self._plan, self._problem._replace(q=turned(q), mask=mask and turned(mask)))
+        fused.backward((turned(dq), dk, dv), dmask and turned(dmask), *map(turned, rows))
 
     def _room_for_mask_sums(self, dmask: Buffer, chains: int) -> Buffer:
         """The queries lie along vectors. If they share a row of the mask, all their vectors are added to one."""
