@@ -191,7 +191,7 @@ _NAMES: list[tuple[Rule, str]] = [
     (_leading(), "sum prod mean amax amin any all argmax argmin norm logsumexp cumsum cumprod cummax cummin rank sort"),
     (_leading(), "kthvalue median mode cumprod_grad logcumsumexp max min var std p_norm nansum nanmean glu glu_grad"),
     (_leading(), "prod_grad extreme_grad norm_grad p_norm_grad var_grad std_grad logsumexp_grad"),
-    (_leading(), "nansum_grad nanmean_grad over_labels over_labels_grad"),
+    (_leading(), "nansum_grad nanmean_grad over_labels over_labels_grad trapezoid"),
     (_loss, "mse_loss l1_loss huber_loss smooth_l1_loss binary_cross_entropy_with_logits soft_margin_loss"),
     (_loss, "kl_div kl_div_of_logs poisson_nll_loss margin_ranking_loss"),
     (_broadcasting, "nextafter"),

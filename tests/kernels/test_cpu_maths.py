@@ -97,6 +97,7 @@ def test_special_functions_of_float32_keep_its_digits():
     for name, given, units in (
         ("erfinv", shares, 3),
         ("ndtri", shares, 4),
+        ("ndtr", x, 6),
         ("gammaln", x.abs(), 1),
         ("i0", x, 1),
         ("i1e", x, 1),

@@ -4,18 +4,39 @@ from collections.abc import Sequence
 
 from minitensor.base import dtypes
 from minitensor.base.dtypes import dtype
-from minitensor.base.spec import dimensions
+from minitensor.base.spec import Spec, dimensions
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import numpy_keywords
-from minitensor.ops.common.pointwise import (
-    floating,
-    widen,
-)
-from minitensor.ops.tensor.indexing import SLICE, skip_to
+from minitensor.ops.common.pointwise import floating, widen
+from minitensor.ops.math.reduction import reduction, with_kept_dims
+from minitensor.ops.tensor.indexing import skip_to
 from minitensor.ops.tensor.joining import cat
+from minitensor_kernels.dtypes import is_half
+from minitensor_kernels.expression import Buffer, Expr
+from minitensor_kernels.plan import Plan
 
 Spacing = float | Tensor
+
+
+def _area(plan: Plan, y: Buffer, dims: tuple[int]) -> Expr:
+    """With steps of 1, each inner value counts once, and each end half."""
+    (dim,), kind = dims, "float32" if is_half(y.dtype) else plan.accumulator(y.dtype)
+    first, inner, last = (y.slice(dim, *part) for part in ((0, 1), (1, y.shape[dim] - 2), (y.shape[dim] - 1, 1)))
+    return plan.reduce_rows("add", [inner.to(kind)], inner, dims)[0] + (first.to(kind) + last.to(kind)) / 2
+
+
+def _area_grad(g: Tensor, specs: Sequence[Spec], dims: tuple[int]) -> Tensor:
+    (y,), (dim,) = specs, dims
+    whole = with_kept_dims(g, y, dims)
+    half, inner = (
+        (whole / 2).to(y.dtype),
+        whole.to(y.dtype).expand(*y.shape[:dim], y.shape[dim] - 2, *y.shape[dim + 1 :]),
+    )
+    return cat([half, inner, half], dim)
+
+
+AREA = reduction("trapezoid", _area, lambda y: dtypes.widened(y.dtype), _area_grad)
 
 
 def _strips(op: str, y: Tensor, x: Tensor | None, dx: float | None, dim: int) -> tuple[Tensor, dtype]:
@@ -41,10 +62,9 @@ def _strips(op: str, y: Tensor, x: Tensor | None, dx: float | None, dim: int) ->
 def trapezoid(y: Tensor, x: Tensor | None = None, *, dx: float | None = None, dim: int = -1) -> Tensor:
     """The area under straight lines through the values along `dim`. They stand at `x`, or `dx` apart, or 1."""
     skipped, length = skip_to("trapezoid", y, dim)
-    if x is None and length > 2 and y.is_floating_point():  # each inner value counts once, and each end half
-        heights = widen(y)
-        first, inner, last = (apply(SLICE, (heights,), ((*skipped, part),)) for part in (0, (1, -1, None), -1))
-        return ((inner.sum(dim) + (first + last) / 2) * (1.0 if dx is None else dx)).to(y.dtype)
+    if x is None and length > 2 and y.is_floating_point():
+        area = apply(AREA, (y,), ((len(skipped),), False))
+        return (area if dx is None else area * dx).to(y.dtype)
     areas, kind = _strips("trapezoid", y, x, dx, dim)
     return areas.sum(-1).to(kind)
 
@@ -56,16 +76,16 @@ def cumulative_trapezoid(y: Tensor, x: Tensor | None = None, *, dx: float | None
     return areas.cumsum(-1).movedim(-1, dim).to(kind)
 
 
-def _even_slopes(y: Tensor, step: Spacing, edge_order: int) -> Tensor:
+def _even_slopes(y: Tensor, step: Spacing, edge_order: int) -> list[Tensor]:
     first, last = y[..., 1:2] - y[..., :1], y[..., -1:] - y[..., -2:-1]
     if edge_order == 2:
         first = first + (first - (y[..., 2:3] - y[..., 1:2])) / 2
         last = last + (last - (y[..., -2:-1] - y[..., -3:-2])) / 2
-    return cat([first / step, (y[..., 2:] - y[..., :-2]) / (2 * step), last / step], -1)
+    return [first / step, (y[..., 2:] - y[..., :-2]) / (2 * step), last / step]
 
 
-def _slopes(y: Tensor, spacing: Spacing, edge_order: int) -> Tensor:
-    """Along the last dimension: at each point, that of the parabola through it and its neighbours."""
+def _slopes(y: Tensor, spacing: Spacing, edge_order: int) -> list[Tensor]:
+    """At the first, the inner and the last points of the last dimension: that of the parabola through three."""
     if (length := y.shape[-1]) <= edge_order:
         raise RuntimeError(f"gradient: edge_order={edge_order} needs more than the {length} values of a dimension")
     if not (isinstance(spacing, Tensor) and spacing.ndim):
@@ -78,7 +98,7 @@ def _slopes(y: Tensor, spacing: Spacing, edge_order: int) -> Tensor:
     first, last = chords[..., :1], chords[..., -1:]
     if edge_order == 2:
         first, last = first - bends[..., :1] * steps[0], last + bends[..., -1:] * steps[-1]
-    return cat([first, chords[..., :-1] + bends * steps[:-1], last], -1)
+    return [first, chords[..., :-1] + bends * steps[:-1], last]
 
 
 @numpy_keywords
@@ -102,6 +122,6 @@ def gradient(
     kind = floating(spec, *(x._spec for x in spacings if isinstance(x, Tensor)))
     y = widen(input.to(kind))
     return tuple(
-        _slopes(y.movedim(d, -1), step, edge_order).movedim(-1, d).to(kind)
+        cat([piece.movedim(-1, d).to(kind) for piece in _slopes(y.movedim(d, -1), step, edge_order)], d)
         for d, step in zip(dims, spacings, strict=True)
     )

@@ -15,6 +15,7 @@ from minitensor.ops.common.forms import overwriting
 from minitensor.ops.common.pointwise import floats_only, result_spec
 from minitensor.ops.math.gamma import floating_operands, log_gamma, no_gradient
 from minitensor_kernels.expression import Buffer, Expr, call, position, where
+from minitensor_kernels.layout import broadcast_shapes
 from minitensor_kernels.plan import Plan
 
 
@@ -39,10 +40,10 @@ def _integrals(plan: Plan, a: Buffer, x: Buffer, rule: _Rule, with_moment: bool)
     is_below = x < a + 1
     order = where(is_below, a + 1, a)  # for a small a, the side below would fall too slowly
     width = 1 / (call("abs", order - x) + call("sqrt", x))
-    u = where(is_below, -width, width) * nodes
-    term = call("exp", order * u - x * call("expm1", u)) * width * weights
+    u = plan.compute(where(is_below, -width, width), broadcast_shapes(a.shape, x.shape)) * nodes
+    term = call("exp", order * u - x * call("expm1", u)) * weights
     totals = plan.reduce("add", [term, term * call("abs", u)][: 1 + with_moment], [0])
-    area, *moments = (total.restride(total.shape[1:], total.strides[1:]) for total in totals)
+    area, *moments = (total.restride(total.shape[1:], total.strides[1:]) * width for total in totals)
     lowered = (1 + x * area) / a  # by parts, back to the order a
     shifted = [where(is_below, (lowered + x * moment) / a, moment) for moment in moments]
     return [is_below, where(is_below, lowered, area), *shifted]

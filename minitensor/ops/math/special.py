@@ -80,6 +80,17 @@ def _erfcx(x: Expr) -> Expr:
     return expression.where(x < 12, call("exp", x * x) * call("erfc", x), series * (_ERF_SLOPE / 2) / x)
 
 
+def _ndtr(x: Expr) -> Expr:
+    """Far down the tail, `erfc` magnifies the rounding of its argument. In float32, its slope takes that out again."""
+    exact = x.to("float64") * -math.sqrt(0.5)
+    rounded = exact.to(x.widen().dtype)
+    share = call("erfc", rounded) * 0.5
+    if x.dtype != "float32":
+        return share
+    slip = (exact - rounded.to("float64")).to("float32") * rounded
+    return expression.where((rounded > 1) & (share > 0), share - share * (2 * slip), share)
+
+
 def _log_ndtr(x: Expr) -> Expr:
     t = call("abs", x) * math.sqrt(0.5)
     return expression.where(x < 0, call("log", _erfcx(t) / 2) - t * t, call("log1p", call("erfc", t) / -2))
@@ -126,12 +137,7 @@ ENTR = smooth("entr", lambda x: -1 - x.log(), _entr, "keep")
 ERFCX: Op = smooth(
     "erfcx", lambda x: 2 * x.double() * applied(ERFCX, x.double()) - _ERF_SLOPE, in_float64(_erfcx), "keep"
 )
-NDTR = smooth(
-    "ndtr",
-    lambda x: (x * x / -2).exp() * PEAK_DENSITY,
-    in_float64(lambda x: call("erfc", x * -math.sqrt(0.5)) / 2),
-    "keep",
-)
+NDTR = smooth("ndtr", lambda x: (x * x / -2).exp() * PEAK_DENSITY, _ndtr, "keep")
 NDTRI: Op = smooth("ndtri", lambda x: (applied(NDTRI, x) ** 2 / 2).exp() / PEAK_DENSITY, _ndtri, "keep")
 LOG_NDTR = smooth(
     "log_ndtr", lambda x: 2 * PEAK_DENSITY / applied(ERFCX, x * -math.sqrt(0.5)), in_float64(_log_ndtr), "keep"

@@ -17,6 +17,7 @@ from minitensor_kernels.expression import Buffer, Expr, call, number, position, 
 from minitensor_kernels.plan import Plan
 
 _SHARES, _MANY = 8, 1 << 16  # more places than the second are counted in so many shares
+_GAP = 16  # unused counts after each share's, so that no two threads write one line of the cache
 _HUGE = 2.0**64  # a range that goes beyond it is divided by it, so that no product overflows
 _NOT_NEGATIVE = "bincount: neither a value nor minlength may be negative, got {}"
 
@@ -27,7 +28,8 @@ def _tally(plan: Plan, totals: Buffer, places: Buffer, weights: Buffer | None) -
     terms = terms if terms.dtype == totals.dtype else plan.compute(terms.to(totals.dtype), terms.shape)
     share = places.numel // _SHARES if weights is None and places.numel > max(_MANY, _SHARES**2 * totals.numel) else 0
     if share:  # for the threads
-        counts, step = plan.compute(number(0), [_SHARES, totals.numel]), places.strides[0]
+        counts = plan.compute(number(0), [_SHARES, totals.numel + _GAP]).slice(1, 0, totals.numel)
+        step = places.strides[0]
         shared = places.restride([_SHARES, share], [share * step, step])
         plan.scatter(counts, terms.slice(0, 0, 1).expand(shared.shape), shared, 1, "add")
     plan.map({totals: plan.reduce("add", [counts], [0])[0].reshape(totals.numel) if share else 0})

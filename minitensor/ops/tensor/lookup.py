@@ -21,7 +21,7 @@ from minitensor.ops.tensor.copies import check_fits
 from minitensor.ops.tensor.creation import arange
 from minitensor.ops.tensor.indexing import fault_along, gather, out_of_bounds, require_indices
 from minitensor_kernels import layout
-from minitensor_kernels.dtypes import is_half
+from minitensor_kernels.dtypes import is_half, limits
 from minitensor_kernels.expression import Buffer, Expr, call, number, where
 from minitensor_kernels.plan import Plan
 from minitensor_kernels.rewriting import flattened
@@ -181,9 +181,16 @@ def _put(
         plan.map({out: target})
 
 
-def outlasts(index: Tensor, shape: Sequence[int], writing: Op, reading: Op, attrs: tuple[int, ...]) -> Tensor:
-    """For each write by index into this shape, whether no later one goes to the same place."""
-    turns = arange(index.numel(), device=index.device).view(index.shape)
+def outlasts(
+    index: Tensor, rivals: Sequence[int], shape: Sequence[int], writing: Op, reading: Op, attrs: tuple[int, ...]
+) -> Tensor:
+    """For each write by index into this shape, whether no later one goes to the same place.
+
+    `rivals` is the shape of the indices, with a 1 for each dimension along which two cannot meet.
+    """
+    count = math.prod(rivals)
+    kind = next(kind for kind in (dtypes.int16, dtypes.int32, dtypes.int64) if count <= limits(kind.name)[1])
+    turns = arange(count, dtype=kind, device=index.device).view(rivals).expand(index.shape)
     last_turns = apply(writing, (turns.new_zeros(shape), index, turns), (*attrs, "set"))
     return apply(reading, (last_turns, index), attrs) == turns
 
@@ -192,7 +199,7 @@ def _source_grad(g: Tensor, index: Tensor, dim: int, count: int, how: str) -> Te
     taken = apply(TAKE, (g, index), (dim, count))
     if how == "add" or index.numel() < 2:
         return taken
-    stays = outlasts(index, g.shape[dim : dim + count], INDEX_PUT_, TAKE, (0, count))
+    stays = outlasts(index, index.shape, g.shape[dim : dim + count], INDEX_PUT_, TAKE, (0, count))
     return taken.where(stays.view(*index.shape, *[1] * (g.ndim - dim - count)), 0)
 
 

@@ -41,7 +41,8 @@ def _grads(g: Tensor, index: Tensor, dim: int, how: str, needs: list[bool]) -> t
     whole = g if g.ndim else g[None]
     taken = apply(GATHER, (whole, index), (dim,))
     if how == "set" and index.shape[dim] > 1:
-        taken = taken.where(outlasts(index, whole.shape, SCATTER_, GATHER, (dim,)), 0)
+        rivals = [size if along == dim else 1 for along, size in enumerate(index.shape)]
+        taken = taken.where(outlasts(index, rivals, whole.shape, SCATTER_, GATHER, (dim,)), 0)
     return kept if needs[0] else None, taken
 
 

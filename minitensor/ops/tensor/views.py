@@ -268,11 +268,12 @@ def _as_strided_grad(
     g: Tensor, specs: Sequence[Spec], shape: tuple[int, ...], strides: tuple[int, ...], offset: int
 ) -> Tensor:
     x = specs[0]
-    places = arange(x.extent // x.dtype.itemsize, device=g.device)
 
-    def totals(terms: Tensor | int, *geometry: object) -> Tensor:
-        index = apply(AS_STRIDED, (places,), geometry)
-        summed = apply(INDEX_PUT_, (g.new_zeros(places.shape), index, terms), (0, 1, "add"))
+    def totals(terms: Tensor | int, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Tensor:
+        reach = x.viewed(shape, strides).extent // x.dtype.itemsize
+        index = apply(AS_STRIDED, (arange(reach, device=g.device),), (shape, strides, 0))
+        summed = g.new_zeros(x.extent // x.dtype.itemsize)
+        apply(INDEX_PUT_, (apply(AS_STRIDED, (summed,), ((reach,), (1,), offset)), index, terms), (0, 1, "add"))
         return apply(AS_STRIDED, (summed,), (x.shape, x.strides, 0))
 
     grad = totals(g, shape, strides, offset)
