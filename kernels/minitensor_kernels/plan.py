@@ -236,6 +236,10 @@ class Plan(ABC):
         """`matmul` in float32 for operands that need no more digits than float16 has."""
         self.matmul(out, a, b)
 
+    def matmul_unrounded(self, out: Buffer, a: Buffer, b: Buffer) -> None:
+        """`matmul` of half precision into float32."""
+        self.matmul_of_widened(out, self.widened(a), self.widened(b))
+
     def multiplier(self, b: Buffer, uses: int) -> Multiplier:
         """Get a matrix ready to `multiply` others by it. It must not change meanwhile."""
         return Multiplier(b)
@@ -247,7 +251,7 @@ class Plan(ABC):
             self.matmul(out, a, by.b)
         return out
 
-    def shares(self, rows: int, by: Multiplier) -> Iterator[range]:
+    def shares(self, rows: int, by: Multiplier | None = None) -> Iterator[range]:
         """Cut up rows that go through many maps and products, each by itself. A device may run the shares at once.
 
         The loop's body plans one share, whose bits must not depend on its size. Those of `multiply` do not.

@@ -32,7 +32,7 @@ from minitensor_kernels.cpu.folding import RowFolding
 from minitensor_kernels.cpu.stage import GRAIN
 from minitensor_kernels.epilogue import PLAIN, Epilogue, Moments
 from minitensor_kernels.expression import Buffer, Expr, Late
-from minitensor_kernels.few_rows import describe_few_rows
+from minitensor_kernels.few_rows import MOST_ROWS, describe_few_rows
 from minitensor_kernels.operands import Assignments
 from minitensor_kernels.ordering import Ranking
 from minitensor_kernels.packing import Packed
@@ -70,6 +70,12 @@ class CpuPlan(RowFolding):
         if not matmul.try_packed(self, out, a, b, bias, epilogue):
             super().matmul_packed(out, a, b, bias, epilogue)
 
+    def matmul_unrounded(self, out: Buffer, a: Buffer, b: Buffer) -> None:
+        if min(out.shape[-2:]) > MOST_ROWS:
+            matmul.add_matmul(self, out, a, b, None, PLAIN)
+        else:
+            super().matmul_unrounded(out, a, b)
+
     def finish_product(
         self,
         product: Buffer,
@@ -84,8 +90,8 @@ class CpuPlan(RowFolding):
     def multiplier(self, b: Buffer, uses: int) -> Multiplier:
         return small_products.multiplier(self, b) if uses > 2 and b.numel else Multiplier(b)
 
-    def shares(self, rows: int, by: Multiplier) -> Iterator[range]:
-        return shares.shares(self, rows, by.packed) if by.packed else super().shares(rows, by)
+    def shares(self, rows: int, by: Multiplier | None = None) -> Iterator[range]:
+        return super().shares(rows, by) if by and not by.packed else shares.shares(self, rows, by and by.packed)
 
     def multiply(self, a: Buffer, by: Multiplier) -> Buffer:
         return small_products.multiply(self, a, by.packed, by.b.shape[1]) if by.packed else super().multiply(a, by)

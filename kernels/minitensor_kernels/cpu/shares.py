@@ -18,10 +18,18 @@ _LEAST_ROWS, _LEAST_ROWS_IF_FAR = 4, 12
 _BYTES_PER_THREAD = 1 << 17  # of the matrix, from which cutting its columns pays for a meeting at each stage
 
 
-def shares(plan: StagedPlan, rows: int, matrix: Buffer) -> Iterator[range]:
-    size, threads, stages = matrix.numel * matrix.itemsize, plan.threads, plan.stages
+def _count(threads: int, rows: int, matrix: Buffer | None) -> int:
+    if not matrix:  # with fewer rows than threads, all threads had better share each stage
+        return threads if rows >= threads else 1
+    size = matrix.numel * matrix.itemsize
     count = min(threads, rows // (_LEAST_ROWS if size <= target.level2_cache_bytes() else _LEAST_ROWS_IF_FAR))
-    if count < max(2, min(threads, size // _BYTES_PER_THREAD)):
+    return count if count >= min(threads, size // _BYTES_PER_THREAD) else 1
+
+
+def shares(plan: StagedPlan, rows: int, matrix: Buffer | None) -> Iterator[range]:
+    """`matrix` is one that every share reads whole."""
+    threads, stages = plan.threads, plan.stages
+    if (count := _count(threads, rows, matrix)) < 2:
         yield range(rows)
         return
     places: list[int] = []

@@ -110,7 +110,7 @@ UNROUNDED_MATMUL = Op(
     "unrounded_matmul",
     "a b",
     lambda a, b: _infer_matmul(a, b).like(dtype=dtypes.float32),
-    lambda plan, out, a, b: plan.matmul_of_widened(out, plan.widened(a), plan.widened(b)),
+    lambda plan, out, a, b: plan.matmul_unrounded(out, a, b),
     {"a": lambda g, b: g.to(b.dtype) @ b.mT, "b": lambda g, a: a.mT @ g.to(a.dtype)},
     cost=_product_cost,
 )
