@@ -130,6 +130,7 @@ from minitensor.ops.complex.pairs import complex, imag, polar, real, view_as_com
 from minitensor.ops.complex.short_time import istft, stft
 from minitensor.ops.complex.totals import vdot
 from minitensor.ops.complex.windows import bartlett_window, blackman_window, hamming_window, hann_window, kaiser_window
+from minitensor.ops.draws import bernoulli, normal, rand, rand_like, randint, randint_like, randn, randn_like, randperm
 from minitensor.ops.linalg.cholesky import cholesky, cholesky_inverse, cholesky_solve
 from minitensor.ops.linalg.distances import cdist, pdist
 from minitensor.ops.linalg.lu import lu_solve_for as lu_solve
@@ -283,6 +284,7 @@ from minitensor.ops.math.unary import (
     tanh,
     trunc,
 )
+from minitensor.ops.multinomial import multinomial
 from minitensor.ops.nn.activation import celu, hardshrink, prelu, relu, relu_, selu, threshold
 from minitensor.ops.nn.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
 from minitensor.ops.nn.grouped_products import grouped_mm as _grouped_mm
@@ -303,18 +305,6 @@ from minitensor.ops.nn.spellings import (
 from minitensor.ops.nn.volume_convolution import conv3d, conv_transpose3d
 from minitensor.ops.nn.volume_pooling import max_pool3d
 from minitensor.ops.optim.lists import *  # noqa: F403
-from minitensor.ops.random import (
-    bernoulli,
-    multinomial,
-    normal,
-    rand,
-    rand_like,
-    randint,
-    randint_like,
-    randn,
-    randn_like,
-    randperm,
-)
 from minitensor.ops.rejection import _standard_gamma, binomial, poisson
 from minitensor.ops.selection.combining import index_reduce, scatter_reduce
 from minitensor.ops.selection.diagonals import block_diag, diag, diag_embed, diagflat, diagonal, trace, tril, triu

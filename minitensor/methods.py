@@ -23,7 +23,7 @@ from minitensor.core.apply import apply
 from minitensor.core.node import Node
 from minitensor.core.tensor import Tensor
 from minitensor.core.views import link_of
-from minitensor.ops import random
+from minitensor.ops import draws, multinomial
 from minitensor.ops.common.forms import cast_as_for
 from minitensor.ops.common.pointwise import Operand
 from minitensor.ops.complex import arithmetic as complex_ops
@@ -485,16 +485,16 @@ class TensorMethods:
     matmul = products.matmul
     mm = products.mm
 
-    bernoulli = random.bernoulli
-    bernoulli_ = random.bernoulli_
-    cauchy_ = random.cauchy_
-    exponential_ = random.exponential_
-    geometric_ = random.geometric_
-    log_normal_ = random.log_normal_
-    multinomial = random.multinomial
-    normal_ = random.normal_
-    random_ = random.random_
-    uniform_ = random.uniform_
+    bernoulli = draws.bernoulli
+    bernoulli_ = draws.bernoulli_
+    cauchy_ = draws.cauchy_
+    exponential_ = draws.exponential_
+    geometric_ = draws.geometric_
+    log_normal_ = draws.log_normal_
+    multinomial = multinomial.multinomial
+    normal_ = draws.normal_
+    random_ = draws.random_
+    uniform_ = draws.uniform_
 
     diff = rearranging.diff
     flip = rearranging.flip

@@ -16,7 +16,7 @@ from types import ModuleType
 _OPS = """
 activation arithmetic attention brackets comparison contractions convolution copies counting creation diagonals
 distances einsum elementwise elementwise_losses embedding indexing interpolation joining layer_norm lookup loss
-masking matmul normalization norms piecewise_activations pooling rearranging reduction sampling scans
+masking matmul normalization norms piecewise_activations pooling random rearranging reduction sampling scans
 scattering sequences shaping smooth_activations special tensor_types transposed_convolution trigonometry
 unary views windows
 """

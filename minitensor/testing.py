@@ -14,7 +14,7 @@ from minitensor.base.devices import CPU
 from minitensor.base.memory_formats import Format
 from minitensor.core.grad_mode import no_grad
 from minitensor.core.tensor import Tensor
-from minitensor.ops.random import rand, randint
+from minitensor.ops.draws import rand, randint
 from minitensor.ops.tensor.creation import empty, tensor
 
 __all__ = ["assert_close", "make_tensor"]

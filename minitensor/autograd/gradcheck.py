@@ -10,7 +10,7 @@ from minitensor.base import dtypes
 from minitensor.core.generator import Generator
 from minitensor.core.grad_mode import enable_grad
 from minitensor.core.tensor import Tensor
-from minitensor.ops import random
+from minitensor.ops import draws
 from minitensor.ops.complex.pairs import view_as_real
 from minitensor.ops.math import comparison
 from minitensor.ops.tensor import creation, joining
@@ -113,7 +113,7 @@ def gradgradcheck(func: Callable[..., Any], inputs: Any, grad_outputs: Any = Non
     if grad_outputs is None:
         generator = Generator()
         grad_outputs = [
-            random.randn_like(x, generator=generator, requires_grad=True) for x in differentiable_outputs(inputs)
+            draws.randn_like(x, generator=generator, requires_grad=True) for x in differentiable_outputs(inputs)
         ]
 
     def gradients(*arguments: Any) -> tuple[Any, ...]:

@@ -11,6 +11,7 @@ from minitensor.autograd import grad
 from minitensor.base import dtypes
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
+from minitensor.ops.draws import randint, randn
 from minitensor.ops.fusion.bundle import BUNDLE, Part, View
 from minitensor.ops.fusion.products import CONV2D_FUSED, CONV2D_STATISTICS
 from minitensor.ops.linalg.cholesky import cholesky_ex
@@ -31,7 +32,6 @@ from minitensor.ops.nn.layer_norm import layer_norm
 from minitensor.ops.nn.loss import cross_entropy
 from minitensor.ops.nn.quantized import quantize, quantized_linear
 from minitensor.ops.nn.sampling import grid_sample
-from minitensor.ops.random import randint, randn
 from minitensor.ops.selection.places import nonzero_static
 from minitensor.ops.selection.unique import searchsorted
 from minitensor_kernels.window import Axis

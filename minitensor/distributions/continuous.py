@@ -11,8 +11,8 @@ from minitensor.core.tensor import Tensor
 from minitensor.distributions import constraints
 from minitensor.distributions.distribution import Distribution, Parameter, Shape
 from minitensor.distributions.utils import broadcast_all
+from minitensor.ops.draws import rand, randn
 from minitensor.ops.math.comparison import where
-from minitensor.ops.random import rand, randn
 from minitensor.ops.rejection import _standard_gamma
 from minitensor.ops.tensor.creation import full_like
 from minitensor.ops.tensor.joining import stack

@@ -15,8 +15,9 @@ from minitensor.distributions.continuous import Gamma, uniform_noise
 from minitensor.distributions.distribution import Distribution, Parameter, Shape
 from minitensor.distributions.utils import broadcast_all, lazy_property, logits_to_probs, probs_to_logits
 from minitensor.nn.functional import binary_cross_entropy_with_logits, logsigmoid, one_hot
+from minitensor.ops.draws import bernoulli
 from minitensor.ops.math.comparison import where
-from minitensor.ops.random import bernoulli, multinomial
+from minitensor.ops.multinomial import multinomial
 from minitensor.ops.rejection import binomial, poisson
 from minitensor.ops.tensor.creation import arange, eye, full_like
 from minitensor.ops.tensor.shaping import broadcast_tensors

@@ -53,6 +53,7 @@ from minitensor.ops.nn.derived_pooling import (
     max_unpool2d,
     max_unpool3d,
 )
+from minitensor.ops.nn.dropout import dropout, dropout1d, dropout2d, dropout3d
 from minitensor.ops.nn.embedding import embedding, embedding_bag, one_hot
 from minitensor.ops.nn.grouped_products import grouped_mm
 from minitensor.ops.nn.interpolation import (
@@ -107,7 +108,6 @@ from minitensor.ops.nn.sampling import affine_grid, grid_sample
 from minitensor.ops.nn.volume_convolution import conv3d, conv_transpose3d
 from minitensor.ops.nn.volume_pooling import adaptive_avg_pool3d, adaptive_max_pool3d, avg_pool3d, max_pool3d
 from minitensor.ops.nn.windows import fold, unfold
-from minitensor.ops.random import dropout, dropout1d, dropout2d, dropout3d
 
 __all__ = [
     "adaptive_avg_pool1d",

@@ -6,8 +6,8 @@ from minitensor.base import dtypes
 from minitensor.core.generator import Generator
 from minitensor.core.grad_mode import no_grad
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.draws import rand_like, randn_like
 from minitensor.ops.linalg.qr import qr
-from minitensor.ops.random import rand_like, randn_like
 from minitensor.ops.tensor.creation import eye
 
 __all__ = [

@@ -10,8 +10,8 @@ from minitensor.core.generator import Generator, generator_or_default
 from minitensor.core.tensor import Tensor
 from minitensor.ops.common.guards import guard
 from minitensor.ops.common.pointwise import floating_input
+from minitensor.ops.draws import CHECK_PROBABILITIES
 from minitensor.ops.math.incomplete_gamma import quantile_slope
-from minitensor.ops.random import CHECK_PROBABILITIES
 from minitensor_kernels.expression import Buffer, Expr, call, position
 from minitensor_kernels.plan import Plan
 

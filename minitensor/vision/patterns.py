@@ -7,7 +7,7 @@ from collections.abc import Callable
 from minitensor.base.devices import CPU
 from minitensor.core.generator import Generator
 from minitensor.core.tensor import Tensor
-from minitensor.ops.random import rand
+from minitensor.ops.draws import rand
 from minitensor.ops.tensor.creation import linspace, tensor
 
 # Each is positive where it is inked. x and y are measured from the patch's centre, in radians of one repeat.

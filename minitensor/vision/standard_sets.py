@@ -14,7 +14,7 @@ from minitensor.base.extras import require
 from minitensor.base.paths import StrPath
 from minitensor.core.generator import Generator
 from minitensor.core.tensor import Tensor
-from minitensor.ops.random import randint
+from minitensor.ops.draws import randint
 from minitensor.serialization import plain_values, unpickling
 from minitensor.serialization.atomic import replacing
 from minitensor.serialization.errors import LoadError, Unreadable, interpreting

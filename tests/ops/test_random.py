@@ -3,7 +3,7 @@ import pytest
 
 import minitensor as flow
 from minitensor.core.apply import apply
-from minitensor.ops.random import dropout
+from minitensor.ops.nn.dropout import dropout
 from minitensor.ops.tensor.creation import factory
 from minitensor_kernels.expression import call
 from tests.ops import references

@@ -9,8 +9,8 @@ from minitensor.core.parameter import Parameter
 from minitensor.core.tensor import Tensor
 from minitensor.nn.modules.rnn_cells import Recurrent, plain_mode
 from minitensor.nn.utils.rnn import PackedSequence
+from minitensor.ops.nn.dropout import dropout
 from minitensor.ops.nn.recurrence import State, recur
-from minitensor.ops.random import dropout
 from minitensor.ops.tensor.creation import empty, tensor
 from minitensor.ops.tensor.joining import cat, stack
 

@@ -11,10 +11,10 @@ from minitensor.linalg import householder_product, matrix_exp, qr, solve
 from minitensor.module.module import Module
 from minitensor.nn.utils import rescaling
 from minitensor.nn.utils.parametrize import is_parametrized, register_parametrization
+from minitensor.ops.draws import randn_like
 from minitensor.ops.linalg.matrices import identity
 from minitensor.ops.linalg.qr import REFLECT
 from minitensor.ops.math.norms import normalize
-from minitensor.ops.random import randn_like
 from minitensor.ops.tensor.joining import cat
 
 __all__ = ["orthogonal", "spectral_norm", "weight_norm"]

@@ -11,7 +11,7 @@ from minitensor.core.apply import apply
 from minitensor.core.generator import default_generator
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.pointwise import as_number, floats_only, same_dtype, widen
-from minitensor.ops.random import DROPOUT
+from minitensor.ops.nn.dropout import DROPOUT
 from minitensor.ops.tensor.creation import arange
 from minitensor_kernels import layout
 from minitensor_kernels.attention import Dropout, Problem

@@ -8,7 +8,7 @@ from minitensor.base import dtypes
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.math.matmul import linear
 from minitensor.ops.nn.attention import attention_weights, scaled_dot_product_attention
-from minitensor.ops.random import dropout
+from minitensor.ops.nn.dropout import dropout
 from minitensor.ops.tensor.joining import cat
 
 _NAME = "MultiheadAttention"

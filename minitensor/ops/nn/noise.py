@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from minitensor.base import dtypes
 from minitensor.core.tensor import Tensor
 from minitensor.ops.common.pointwise import floating_input, widen
+from minitensor.ops.draws import rand
 from minitensor.ops.nn.activation import leaky_relu
-from minitensor.ops.random import rand
 
 _SELU_FLOOR = -1.7580993408473766  # what `selu` gives far below zero
 

@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 from minitensor.base.devices import CPU
 from minitensor.core.generator import Generator
 from minitensor.core.tensor import Tensor, require_tensor
-from minitensor.ops.random import randperm
+from minitensor.ops.draws import randperm
 
 Sample = TypeVar("Sample", covariant=True)
 

@@ -6,7 +6,7 @@ from minitensor import env
 from minitensor.base.devices import CPU
 from minitensor.base.spec import integer
 from minitensor.core.generator import Generator
-from minitensor.ops.random import randperm
+from minitensor.ops.draws import randperm
 from minitensor.utils.data.sampler import Sampler
 
 

@@ -9,7 +9,8 @@ from minitensor.base.devices import CPU
 from minitensor.base.spec import integer
 from minitensor.core.generator import Generator, generator_or_default
 from minitensor.core.tensor import Tensor
-from minitensor.ops.random import multinomial, randint, randperm
+from minitensor.ops.draws import randint, randperm
+from minitensor.ops.multinomial import multinomial
 from minitensor.ops.tensor.creation import as_tensor
 
 Index = TypeVar("Index", covariant=True)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from minitensor.base.devices import CPU
 from minitensor.core.tensor import Tensor, require_tensor
+from minitensor.ops.draws import randn, randperm
 from minitensor.ops.nn.images import Pair
-from minitensor.ops.random import randn, randperm
 from minitensor.vision.imaging import colours, filters, geometry
 from minitensor.vision.imaging.images import Fill, Image, get_image_num_channels, tensor_colour
 from minitensor.vision.transforms.base import (

@@ -8,7 +8,7 @@ from minitensor.base import dtypes
 from minitensor.base.devices import CPU
 from minitensor.core.tensor import Tensor
 from minitensor.module.module import Module
-from minitensor.ops.random import rand
+from minitensor.ops.draws import rand
 from minitensor.vision.imaging.images import Image, dimensions, is_pillow
 
 Range = tuple[float, float]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from minitensor.base.devices import CPU
-from minitensor.ops.random import randperm
+from minitensor.ops.draws import randperm
 from minitensor.vision.transforms.base import ImageTransform, Params, uniform
 
 Step = Callable[..., Any]

@@ -2,11 +2,11 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Unpack
 
 from minitensor.base import dtypes
-from minitensor.base.op import Op, Order
+from minitensor.base.op import Op
 from minitensor.base.remembering import remembered
 from minitensor.base.spec import Spec, broadcast, integer, result_dtype
 from minitensor.core.apply import apply
@@ -14,8 +14,7 @@ from minitensor.core.generator import Generator, default_generator, generator_or
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.common.guards import check, guard, offending
-from minitensor.ops.common.pointwise import floating_input, floats_only, result_spec, widen
-from minitensor.ops.math import comparison
+from minitensor.ops.common.pointwise import floating_input
 from minitensor.ops.tensor.creation import (
     Options,
     Shape,
@@ -32,21 +31,23 @@ from minitensor_kernels.expression import Buffer, Expr, call, position, where
 from minitensor_kernels.plan import Plan
 
 
-def _draw(distribution: str, out: Buffer, seed: Expr, offset: Expr) -> Expr:
+def draw_of(distribution: str, out: Buffer, seed: Expr, offset: Expr) -> Expr:
     return call(f"{distribution}_{widened(out.dtype)}", seed, offset, position(out.shape))
 
 
-def _fraction(shape: Sequence[int], seed: Expr, offset: Expr) -> Expr:
+def fraction(shape: Sequence[int], seed: Expr, offset: Expr) -> Expr:
     return call("uniform_float64", seed, offset, position(shape))
 
 
 def _uniform(out: Buffer, low: Expr, high: Expr, seed: Expr, offset: Expr) -> Expr:
-    value = (_draw("uniform", out, seed, offset) * (high - low).to(widened(out.dtype)) + low).to(out.dtype)
+    value = (draw_of("uniform", out, seed, offset) * (high - low).to(widened(out.dtype)) + low).to(out.dtype)
     return where(value < high.to(out.dtype), value, low)  # the sum can round up to the end of the range
 
 
 UNIFORM = factory("uniform", "low high seed offset", _uniform)
-NORMAL = factory("normal", "mean std seed offset", lambda out, mean, std, *key: _draw("normal", out, *key) * std + mean)
+NORMAL = factory(
+    "normal", "mean std seed offset", lambda out, mean, std, *key: draw_of("normal", out, *key) * std + mean
+)
 RANDINT = factory(
     "randint",
     "low span seed offset",
@@ -61,25 +62,6 @@ def _shuffle(plan: Plan, out: Buffer, seed: Expr, offset: Expr, spec: Spec) -> N
 
 
 RANDPERM = Op("randperm", "seed offset", lambda *specs: specs[-1], _shuffle, attrs="spec", numbers="seed offset")
-
-
-def _drop(plan: Plan, out: Buffer, x: Buffer, p: Expr, scale: Expr, seed: Expr, offset: Expr) -> None:
-    plan.map({out: x * where(_draw("uniform", out, seed, offset) < p, 0, scale.to(widened(x.dtype)))})
-
-
-# The gradient draws the mask again, so none is saved.
-DROPOUT: Op = Op(
-    "dropout",
-    "x p scale seed offset",
-    lambda x, *numbers: result_spec(floats_only(x), x),
-    _drop,
-    {"x": lambda g, p, scale, seed, offset: apply(DROPOUT, (g, p, scale, seed, offset))},
-    numbers="p scale seed offset",
-    order=Order.KEEP,
-    ends_in_map=True,
-    takes_expressions="x",
-)
-DROPOUT_ = DROPOUT.in_place()
 
 
 def _floats(name: str, op: Op, first: float, second: float, spec: Spec, generator: Any, options: Options) -> Tensor:
@@ -149,20 +131,20 @@ def _is_probability(p: Expr) -> Expr:
 CHECK_PROBABILITIES = guard("check_probabilities", _is_probability, ValueError, _PROBABILITY_RULE)
 
 
-def _check_probability(op: str, p: float) -> None:
+def check_probability(op: str, p: float) -> None:
     if not 0 <= p <= 1:
         raise ValueError(f"{op}: {_PROBABILITY_RULE}, got {p}")
 
 
 def _flip_each(plan: Plan, out: Buffer, p: Buffer, seed: Expr, offset: Expr, like: Spec, caller: str) -> None:
-    plan.map({out: _fraction(out.shape, seed, offset) < check(plan, p, _is_probability)})
+    plan.map({out: fraction(out.shape, seed, offset) < check(plan, p, _is_probability)})
 
 
 def _infer_flips(p: Spec, seed: Spec, offset: Spec, like: Spec, caller: str) -> Spec:
     return p.like(like.shape, like.dtype)
 
 
-FLIPS = factory("flips", "p seed offset", lambda out, p, *key: _fraction(out.shape, *key) < p)
+FLIPS = factory("flips", "p seed offset", lambda out, p, *key: fraction(out.shape, *key) < p)
 FLIP_EACH = Op(
     "flip_each", "p seed offset", _infer_flips, _flip_each, attrs="like caller", numbers="seed offset",
     fault=lambda value, *rest: ValueError(f"{rest[-1]}: {_PROBABILITY_RULE}, got {offending(value):.9g}"),
@@ -173,7 +155,7 @@ def _flips(op: str, like: Tensor, p: float | Tensor, generator: Generator | None
     """Ones and zeros, which `like` can take."""
     spec = like._spec.like(dtype=like._spec.dtype.to_real())
     if not isinstance(p, Tensor):
-        _check_probability(op, p)
+        check_probability(op, p)
         return _drawn(op, FLIPS, spec, generator, float(p))
     if p._spec is not spec:
         try:
@@ -246,57 +228,15 @@ def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Op
     return finished("randperm", apply(RANDPERM, key, (spec.like(dtype=dtypes.int64),)).to(spec.dtype), options)
 
 
-def _drop_channels(op: str, x: Tensor, spatial: int, p: float, training: bool, inplace: bool) -> Tensor:
-    _check_probability(op, p)
-    if not training or p == 0:
-        return x
-    floating_input(op, x)
-    scales = dropout(widen(x.new_ones(*x.shape[: x.ndim - spatial], *[1] * spatial)), p)
-    return x.mul_(scales) if inplace else (x * scales).to(x.dtype)
-
-
-def dropout1d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """`dropout` of whole channels of [N, C, L] or [C, L]."""
-    if require_tensor("dropout1d", input).ndim not in (2, 3):
-        raise RuntimeError(f"dropout1d: expected an input of shape [N, C, L] or [C, L], got {list(input.shape)}")
-    return _drop_channels("dropout1d", input, 1, p, training, inplace)
-
-
-def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """`dropout` of whole channels of [N, C, ...]. The first dimension is always taken for the batch."""
-    if require_tensor("dropout2d", input).ndim < 2:
-        raise RuntimeError(f"dropout2d: expected an input of shape [N, C, ...], got {list(input.shape)}")
-    return _drop_channels("dropout2d", input, input.ndim - 2, p, training, inplace)
-
-
-def dropout3d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """`dropout` of whole channels of [N, C, D, H, W]. With any other number of dimensions, the channels come first."""
-    ndim = require_tensor("dropout3d", input).ndim
-    return _drop_channels("dropout3d", input, 3 if ndim == 5 else max(ndim - 1, 0), p, training, inplace)
-
-
-def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """While training, zero each element with probability `p`, and scale the others to keep the mean."""
-    require_tensor("dropout", input)
-    _check_probability("dropout", p)
-    if not training or p == 0:
-        return input
-    scale = 1 / (1 - p) if p < 1 else 0.0
-    return apply(DROPOUT_ if inplace else DROPOUT, (input, float(p), scale, *default_generator._draw(input.device)))
-
-
-CHECK_DRAWN = guard(
-    "check_drawn", lambda x: x > 0, RuntimeError, "without replacement, each sample needs a weight of its own above 0"
-)
 CHECK_SPREADS = guard("check_spreads", lambda x: x >= 0, RuntimeError, "std must not be negative")
 
 
-def _wait(shape: Sequence[int], seed: Expr, offset: Expr) -> Expr:
+def waiting_time(shape: Sequence[int], seed: Expr, offset: Expr) -> Expr:
     """An exponential number of mean 1, in float64. None is zero."""
-    return -call("log1p", -call("maximum", _fraction(shape, seed, offset), 2.0**-54))
+    return -call("log1p", -call("maximum", fraction(shape, seed, offset), 2.0**-54))
 
 
-EXPONENTIAL = factory("exponential", "rate seed offset", lambda out, rate, *key: _wait(out.shape, *key) / rate)
+EXPONENTIAL = factory("exponential", "rate seed offset", lambda out, rate, *key: waiting_time(out.shape, *key) / rate)
 
 
 def exponential_(self: Tensor, lambd: float = 1.0, *, generator: Generator | None = None) -> Tensor:
@@ -375,79 +315,8 @@ def normal(
     return (noise * spread + (mean.detach() if isinstance(mean, Tensor) else mean)).to(kind)
 
 
-def _largest(plan: Plan, weights: Buffer) -> Buffer:
-    """Of each row, as float64, once the weights are checked."""
-    largest, negated = plan.reduce("maximum", [weights, -weights], [len(weights.shape) - 1])
-    check(plan, plan.compute(-negated, negated.shape), lambda least: least >= 0)
-    return plan.compute(check(plan, largest, lambda x: (x > 0) & (x < math.inf)), largest.shape)
-
-
-def _shares(weights: Buffer, largest: Buffer) -> Expr:
-    """The reciprocal of a tiny float64 would overflow."""
-    return weights / largest if weights.dtype == "float64" else weights.to("float64") * (1 / largest)
-
-
-def _bad_weights(fault: int, *_: Any) -> Exception:
-    weight = offending(fault)
-    rule = "a weight must be finite and not negative" if weight else "the weights of a row must add up to more than 0"
-    return RuntimeError(f"multinomial: {rule}, got {weight:.9g}")
-
-
-def _race(plan: Plan, out: Buffer, weights: Buffer, seed: Expr, offset: Expr, count: int) -> None:
-    """Each index waits for a time of mean 1 / weight, and the first to arrive are drawn."""
-    speeds = _shares(weights, _largest(plan, weights)) / _wait(weights.shape, seed, offset)
-    if weights.dtype == "float64":  # a speed may underflow, and must still beat a weight of zero
-        speeds = where(weights > 0, speeds, -1)
-    plan.rank(out, plan.compute(speeds, weights.shape), len(out.shape) - 1, True)
-
-
-def _by_edges(plan: Plan, out: Buffer, weights: Buffer, seed: Expr, offset: Expr, count: int) -> None:
-    """Each index takes a stretch of a line, in which random points then fall."""
-    out, weights = (x if len(x.shape) == 2 else x.unsqueeze(0) for x in (out, weights))
-    (rows, length), largest = weights.shape, _largest(plan, weights)
-    together = max(plan.tile_elements // length, 1)  # rows, whose edges then stay in the cache
-    for top in range(0, rows, together):
-        drawn, *block = (x.slice(0, top, min(together, rows - top)) for x in (out, weights, largest))
-        with plan.scope():
-            edges = plan.temporary("int64", block[0].shape)  # exact, so that rounding opens no gap for a weight of zero
-            plan.running_sums(edges, _shares(*block) * 2.0 ** (63 - length.bit_length()), 1)
-            total = edges.slice(1, length - 1, 1)
-            fractions = call("uniform_float64", seed, offset, position(drawn.shape) + top * count)
-            points = call("minimum", (fractions * total.to("float64")).to("int64"), total - 1)
-            plan.search(drawn, edges, plan.compute(points, drawn.shape), True)
-
-
-def _drawing_indices(name: str, kernel: Callable[..., None]) -> Op:
-    def infer(weights: Spec, seed: Spec, offset: Spec, count: int) -> Spec:
-        return weights.like((*weights.shape[:-1], count), dtypes.int64)
-
-    return Op(name, "weights seed offset", infer, kernel, attrs="count", numbers="seed offset", fault=_bad_weights)
-
-
-DRAW_DISTINCT, DRAW_ANY = _drawing_indices("draw_distinct", _race), _drawing_indices("draw_any", _by_edges)
-
-
-@takes_out
-def multinomial(
-    input: Tensor, num_samples: int, replacement: bool = False, *, generator: Generator | None = None
-) -> Tensor:
-    """Indices drawn in proportion to the weights in a vector, or in each row of a matrix."""
-    floating_input("multinomial", input)
-    if input.ndim not in (1, 2) or not input.shape[-1]:
-        raise RuntimeError(f"multinomial: expected a vector or a matrix of weights, got shape {list(input.shape)}")
-    if not 0 < integer("multinomial", "num_samples", num_samples) <= (math.inf if replacement else input.shape[-1]):
-        raise RuntimeError(f"multinomial: cannot draw {num_samples} samples from shape {list(input.shape)}")
-    op = DRAW_ANY if replacement and num_samples > 1 else DRAW_DISTINCT
-    key = generator_or_default("multinomial", generator)._draw(input.device)
-    winners: Tensor = apply(op, (input, *key), (int(num_samples),))
-    if replacement or num_samples == 1:
-        return winners
-    drawn = apply(CHECK_DRAWN, (input.gather(-1, winners),), ("multinomial",))
-    return comparison.where(drawn > 0, winners, 0)  # a Graph would drop a check that nothing depends on
-
-
 def _cauchy(out: Buffer, median: Expr, sigma: Expr, seed: Expr, offset: Expr) -> Expr:
-    return call("tan", (_fraction(out.shape, seed, offset) - 0.5) * math.pi) * sigma + median
+    return call("tan", (fraction(out.shape, seed, offset) - 0.5) * math.pi) * sigma + median
 
 
 CAUCHY = factory("cauchy", "median sigma seed offset", _cauchy)
