@@ -35,7 +35,7 @@ class Rule(NamedTuple):
 
 
 def elements_moved(outputs: tuple[Spec, ...], inputs: tuple[Spec | None, ...], *attrs: Any) -> int:
-    return sum(spec.numel for spec in (*outputs, *inputs) if spec)
+    return sum([spec.numel for spec in (*outputs, *inputs) if spec])
 
 
 @dataclass(eq=False, repr=False, slots=True)

@@ -104,7 +104,7 @@ def _recent_spec(shape: tuple[int, ...], strides: tuple[int, ...] | None, dtype:
         return spec
     if len(shape) > MAX_DIMS:
         raise RuntimeError(f"a tensor may have at most {MAX_DIMS} dimensions, not {len(shape)}")
-    if min(shape + key[1], default=0) < 0 or len(key[1]) != len(shape):
+    if min((0, *shape, *key[1])) < 0 or len(key[1]) != len(shape):
         given = f"shape {list(shape)}" + ("" if strides is None else f" with strides {list(key[1])}")
         raise RuntimeError(f"{given} is invalid: each dimension needs a size and a stride that are not negative")
     spec = Spec(*key)
@@ -164,7 +164,7 @@ def _with_lower_tier(chosen: dtype, other: dtype) -> dtype:
 
 def broadcast(*specs: Spec) -> tuple[int, ...]:
     try:
-        return layout.broadcast_shapes(*(spec.shape for spec in specs))
+        return layout.broadcast_shapes(*[spec.shape for spec in specs])
     except ValueError as reason:
         shapes = " and ".join(str(list(spec.shape)) for spec in specs if not spec.is_number)
         raise RuntimeError(f"shapes {shapes} do not broadcast: {reason}") from None

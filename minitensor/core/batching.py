@@ -161,7 +161,8 @@ def level_of(x: object) -> Level | None:
 
 
 def innermost(values: Iterable[object]) -> Level | None:
-    return max(filter(None, map(level_of, values)), key=lambda level: level.depth, default=None)
+    levels = [*filter(None, map(level_of, values))]
+    return max(levels, key=lambda level: level.depth) if levels else None
 
 
 def batched_like(source: Tensor, made: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ No such call is ever prepared, so `apply` looks here only when its cache misses,
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from minitensor.base.dtypes import dtype
+from minitensor.base.dtypes import complex32, complex64, complex128, dtype
 from minitensor.base.op import Op
 from minitensor.base.spec import Spec
 from minitensor.vm.preparing import check_as_real
@@ -14,6 +14,7 @@ from minitensor.vm.preparing import check_as_real
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 _rules: dict[str, Callable[..., Any]] = {}
+_COMPLEX = complex32, complex64, complex128
 
 
 def lowers(*names: str) -> Callable[[Rule], Rule]:
@@ -28,8 +29,8 @@ def lowers(*names: str) -> Callable[[Rule], Rule]:
 
 def is_needed(specs: Sequence[Spec | None], attrs: tuple[Any, ...]) -> bool:
     """Whether a call reads or makes complex numbers."""
-    kinds = (x.dtype if type(x) is Spec else x for x in (*specs, *attrs))
-    return any(type(kind) is dtype and kind.is_complex for kind in kinds)
+    kinds = {x.dtype if type(x) is Spec else x for x in (*specs, *attrs) if type(x) in (Spec, dtype)}
+    return not kinds.isdisjoint(_COMPLEX)
 
 
 def lowered(op: Op, inputs: Sequence[Any], specs: Sequence[Spec | None], attrs: tuple[Any, ...]) -> Any:

@@ -64,8 +64,7 @@ class DeviceExecutor(Executor):
     def prepare(self, call: Call) -> Call:
         if call.op.host:
             return replace(call, run=call.op.host)
-        launch, workspace_size = self.lower(call)
-        return replace(call, run=self.run, launch=launch, workspace_size=workspace_size)
+        return call.run_by(self.run, *self.lower(call))
 
     def allocate(self, nbytes: int, tag: Spec | None = None) -> VmStorage:
         # This is `VmStorage(piece, ...)`, at half the cost.

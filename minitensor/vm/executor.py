@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from minitensor.base import mode
@@ -25,9 +26,12 @@ def _unprepared(*arguments: object) -> Any:
     raise AssertionError("no executor has prepared this call")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Call:
-    """An op on inputs of known layouts. Once an executor has prepared it, it needs only their storages."""
+    """An op on inputs of known layouts. Once an executor has prepared it, it needs only their storages.
+
+    It never changes. To be frozen would only add microseconds to each new shape.
+    """
 
     op: Op
     attrs: tuple[Any, ...]
@@ -46,11 +50,17 @@ class Call:
     workspace_size: int = 0
     origin: str = ""  # in a Graph, where it was traced, since no traceback will tell
 
+    def run_by(self, run: Callable[..., list[VmStorage]], launch: Launch, workspace_size: int) -> Call:
+        return Call(*_inferred(self), run, launch, workspace_size, self.origin)  # type: ignore[call-arg]
+
     def fault(self, value: int) -> Exception:
         """The error for a bad value that its kernel met."""
         assert self.op.fault, f"{self.op.name} reported a fault but has no message for it"
         error = self.op.fault(value, *self.inputs, *self.attrs)
         return type(error)(f"{error}{self.origin}") if self.origin else error
+
+
+_inferred = attrgetter(*Call.__match_args__[: Call.__match_args__.index("run")])
 
 
 class Usage(NamedTuple):

@@ -23,9 +23,9 @@ def infer(key: Key) -> Call:
     op, attrs, specs, tags = key[0], key[1], key[2::3], key[3::3]
     mutates = _count_written(op, attrs)
     outputs = _outputs_of(op, specs, attrs, mutates)
-    sizes = [spec.extent for spec in outputs]
+    sizes, given = [spec.extent for spec in outputs], [spec.extent for spec in specs if spec]
     allocations = () if mutates else tuple(zip(sizes, _output_tags(op, attrs, tags, outputs), strict=True))
-    work = op.cost(outputs, specs, *attrs), sum(sizes) + sum(spec.extent for spec in specs if spec)
+    work = op.cost(outputs, specs, *attrs), sum(sizes) + sum(given)
     mixes = op.compute is not None and is_half(outputs[0].dtype.name) and any(map(_is_wide_float, specs))
     return Call(op, attrs, specs, tags, key[4::3], outputs, mutates, allocations, *work, mixes)
 
@@ -95,7 +95,7 @@ def _output_tags(
     if op.tags:
         return op.tags(*attrs)
     tagged = op.order is Order.CHANNELS_LAST or (op.order is Order.KEEP and any(input_tags))
-    return tuple(_channels_last(spec) if tagged else None for spec in outputs)
+    return tuple(map(_channels_last, outputs)) if tagged else (None,) * len(outputs)
 
 
 def named_after(op: Op, error: Exception) -> Exception:
@@ -108,7 +108,7 @@ def _outputs_of(op: Op, specs: tuple[Spec | None, ...], attrs: tuple[Any, ...], 
         for name, spec in zip(names, specs, strict=True):
             if spec is None and name not in op.optional.split():
                 raise TypeError(f"{name} must not be None")
-            if spec is not None and spec.is_number and name not in op.numbers.split():
+            if spec is not None and not spec.ndim and spec.is_number and name not in op.numbers.split():
                 raise TypeError(f"{name} must be a tensor, not a number")
         for target in filter(None, specs[:mutates]):
             if may_overlap_itself(target):
@@ -127,7 +127,7 @@ def _outputs_of(op: Op, specs: tuple[Spec | None, ...], attrs: tuple[Any, ...], 
 
 def _check_dtypes(op: Op, specs: tuple[Spec | None, ...]) -> None:
     """Elements of a dtype that has no kernels can only be moved. Complex ones can also change their width."""
-    kinds = [spec.dtype for spec in specs if spec]
+    kinds = {spec.dtype: None for spec in specs if spec}
     for kind in kinds:
         if not kind.has_kernels:
             is_alike = all(other is kind or (other.is_complex and kind.is_complex) for other in kinds)

@@ -109,9 +109,10 @@ def _agreed_order(shape: tuple[int, ...], specs: tuple[Spec, ...]) -> list[int]:
 def result_spec(dtype: dtype, *specs: Spec) -> Spec:
     """The broadcast shape, without gaps, and lying in memory in the order of the inputs."""
     shape = broadcast(*specs)
-    device = next((spec.device for spec in specs if spec.device != CPU), CPU)  # numbers and 0-dim tensors go along
-    order = None if all(spec.is_contiguous for spec in specs) else _agreed_order(shape, specs)
-    return make_spec(shape, dtype, device, layout.dense_strides(shape, order))
+    device, *_ = [spec.device for spec in specs if spec.device is not CPU] or [CPU]  # numbers and 0-dim tensors follow
+    if all(spec.is_contiguous for spec in specs):
+        return make_spec(shape, dtype, device)
+    return make_spec(shape, dtype, device, layout.dense_strides(shape, _agreed_order(shape, specs)))
 
 
 def pointwise(

@@ -16,23 +16,27 @@ from minitensor_kernels.plan import Plan
 # Basic indices in hashable form: an integer, None, an Ellipsis, or a slice as (start, stop, step).
 Index = tuple[Any, ...]
 newaxis = None
+_WHOLE = None, None, None
 
 
 def _infer_slice(x: Spec, index: Index) -> tuple[Spec, int]:
-    used = sum(item is not None and item is not ... for item in index)
+    used = len(index) - index.count(None) - index.count(...)
     if used > x.ndim:
         raise IndexError(f"too many indices ({used}) for a tensor of shape {list(x.shape)}")
     if index.count(...) > 1:
         raise IndexError("an index may have only one ellipsis")
     at = index.index(...) if ... in index else len(index)
     shape, strides, offset, dim = [], [], 0, 0
-    for item in (*index[:at], *[(None, None, None)] * (x.ndim - used), *index[at + 1 :]):
+    for item in (*index[:at], *[_WHOLE] * (x.ndim - used), *index[at + 1 :]):
         if item is None:
             shape.append(1)
             strides.append(x.shape[dim] * x.strides[dim] if dim < x.ndim else 1)
             continue
         size, stride = x.shape[dim], x.strides[dim]
-        if isinstance(item, tuple):
+        if item == _WHOLE:
+            shape.append(size)
+            strides.append(stride)
+        elif isinstance(item, tuple):
             if item[2] is not None and item[2] <= 0:
                 raise ValueError(f"a step must be greater than zero, not {item[2]}")
             chosen = range(size)[slice(*item)]
