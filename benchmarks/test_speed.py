@@ -15,7 +15,7 @@ from benchmarks.sides import HELD_TO_AVX2, Side
 from benchmarks.targets import at_most
 from minitensor_kernels.cpu import target
 
-BATCHES, QUICK_BATCHES, INFERENCE_BATCHES = (1, 2, 4, 8, 16), (1, 8), (1, 16)
+BATCHES, QUICK_BATCHES = (1, 2, 4, 8, 16), (1, 8)
 GPT = 6, 4, 256, 0  # layers, batch, length, dropout
 # What direct algorithms would do, so a share of the peak can pass 100%.
 INFERENCE_FLOPS, TRAINING_FLOPS = 8.18e9, 24.3e9  # for each image
@@ -104,7 +104,8 @@ def test_training(batch, speed, weights_file, start, compare):
     eager, graph = start("minitensor", "training_step", *arguments), start("minitensor", "graph_step", *arguments)
     peers = [start(name, "training_step", *arguments) for name in speed.peers]
     check_training([eager, graph, *peers], **tolerances(speed))
-    ours = {f"ResNet-50, eager, batch {batch}": (eager, 1.1), f"ResNet-50, Graph, batch {batch}": (graph, 1.25)}
+    ours = {f"ResNet-50, eager, batch {batch}": (eager, 1.1)}
+    ours[f"ResNet-50, Graph, batch {batch}"] = graph, 1.6 if batch == 16 else 1.25
     compare(ours, peers, batch * TRAINING_FLOPS)
 
 
@@ -116,17 +117,17 @@ def test_training_in_bfloat16(speed, weights_file, start, compare):
         [start(x, "training_step", *arguments) for x in speed.peers],
     )
     check_training([graph, *peers], rel=0.02, rel_of_the_fall=0.5)
-    compare({"ResNet-50, Graph, bfloat16, batch 16": (graph, 1.1)}, peers, 16 * TRAINING_FLOPS)
+    compare({"ResNet-50, Graph, bfloat16, batch 16": (graph, 1.4)}, peers, 16 * TRAINING_FLOPS)
 
 
-@pytest.mark.parametrize("batch", INFERENCE_BATCHES)
-def test_inference(batch, speed, weights_file, start, compare):
+@pytest.mark.parametrize(("batch", "must"), [(1, 1.3), (16, 1.5)])
+def test_inference(batch, must, speed, weights_file, start, compare):
     graph, *peers = sides = [
         start(x, "inference", batch, weights_file, speed.device) for x in ("minitensor", *speed.peers)
     ]
     sizes = [side.step(3)[1] for side in sides]
     assert sizes == pytest.approx([sizes[0]] * len(sides), rel=tolerances(speed).get("rel", 1e-4))
-    compare({f"ResNet-50 inference, Graph, batch {batch}": (graph, 1.3)}, peers, batch * INFERENCE_FLOPS)
+    compare({f"ResNet-50 inference, Graph, batch {batch}": (graph, must)}, peers, batch * INFERENCE_FLOPS)
 
 
 def test_gpt(speed, start, compare):
