@@ -187,12 +187,12 @@ class Total:
         return select((self._nan.value != self._nan.value).fold(operator.or_), float("nan"), total)
 
 
-def share(lines: Value, width: Value, part: Value, parts: Value) -> tuple[Value, Value, Value, Value]:
-    """A part's first and last lines, and its first and last columns. With few lines, each part has some of all.
+def share(lines: Value, width: Value, part: Value, parts: Value, few: int = 8) -> tuple[Value, Value, Value, Value]:
+    """A part's first and last lines and columns. With under `few` lines for each part, each has some of all.
 
     Those meet at multiples of 64 elements, so that two threads rarely write one cache line.
     """
-    is_few, each = (lines < 8 * parts) & (width > lines), (width // parts + 64) & -64
+    is_few, each = (lines < few * parts) & (width > lines), (width // parts + 64) & -64
     first, last = select(is_few, 0, lines * part // parts), select(is_few, lines, lines * (part + 1) // parts)
     left, right = (emit.least(each * at, width) for at in (part, part + 1))
     return first, last, select(is_few, left, 0), select(is_few, right, width)

@@ -152,7 +152,8 @@ def build(
 
                 lines.sweep(strip, emit.least(strip + _STRIP, right), lanes, step, together)
 
-        first, last, left, right = lines.share(line_count, width, part, parts)
+        # A line is a long chunk, and memory serves its whole rows up to twice as fast as a few columns of them.
+        first, last, left, right = lines.share(line_count, width, part, parts, few=1)
         with lines.stepping([*starts, code.value(0)], table + 16 * row_words, loop_count, first, last) as (
             line,
             places,
