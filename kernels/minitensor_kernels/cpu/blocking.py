@@ -146,6 +146,7 @@ class Winograd(NamedTuple):
     """From an image's planes to the result. Rows are tiles, columns are filters, and the depth is channels."""
 
     blocks: Blocks
+    planes: int
     inputs: Matrices  # the batches are planes
     weight: Matrices  # the batches are taps
     is_packed: int  # as for a `Convolution`. The weight's steps are then those within a panel

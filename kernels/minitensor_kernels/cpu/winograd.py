@@ -1,6 +1,6 @@
 """Plans the three passes of a 3 x 3 convolution of stride 1 with a quarter of the multiplications.
 
-Each pass transforms its two operands into 36 planes, multiplies those as a batch of matrices, and transforms the
+Each pass transforms its two operands into 36 or 49 planes, multiplies those as a batch of matrices, and transforms the
 products back. It takes some tiles at a time, so that the planes stay in the last-level cache.
 The planes are float32. The transforms read and write half-precision images as they are.
 """
@@ -14,17 +14,7 @@ from minitensor_kernels.cache import Kernel
 from minitensor_kernels.cpu import blocking, matmul, pairs, target, tile
 from minitensor_kernels.cpu.blocking import Matrices, Problem, Winograd, even_block, spread_over_sets
 from minitensor_kernels.cpu.stage import StagedPlan
-from minitensor_kernels.cpu.winograd_transforms import (
-    FILTER,
-    INPUT,
-    LANES,
-    OUTPUT,
-    OUTPUTS,
-    PLANES,
-    TAPS,
-    Matrix,
-    Tiles,
-)
+from minitensor_kernels.cpu.winograd_transforms import FIVE, FOUR, LANES, TAPS, Matrix, Scheme, Tiles
 from minitensor_kernels.dtypes import widened
 from minitensor_kernels.epilogue import PLAIN, Epilogue
 from minitensor_kernels.expression import Buffer, number
@@ -38,6 +28,7 @@ _WEIGHTS_AT_ONCE = 1 << 14  # filters times channels, of a gradient
 # What the transforms cost, as so many more rows or columns in each product.
 _WEIGHT_COST_IN_TILES, _IMAGE_COST_IN_CHANNELS = 24, 32
 _GAIN_OF_PAIRS = 1.9  # in a direct convolution. The planes need more digits than bfloat16 has
+_LEAST_GAIN_OF_FIVE = 1.05  # for which tiles of 5 x 5 are worth twice the error of 4 x 4
 
 
 class _Grid(NamedTuple):
@@ -48,8 +39,8 @@ class _Grid(NamedTuple):
     tiles: range
 
     @classmethod
-    def over(cls, y: Buffer) -> "_Grid":
-        down, across = (layout.ceil_div(side, OUTPUTS) for side in y.shape[2:])
+    def over(cls, y: Buffer, scheme: Scheme) -> "_Grid":
+        down, across = (layout.ceil_div(side, scheme.outputs) for side in y.shape[2:])
         return cls(down, across, range(y.shape[0] * down * across))
 
     def parts(self) -> Iterator["_Grid"]:
@@ -57,11 +48,19 @@ class _Grid(NamedTuple):
         return (self._replace(tiles=self.tiles[start : start + size]) for start in self.tiles[::size])
 
 
-def _is_less_work(y: Buffer, channels: int) -> bool:
-    filters, tiles = y.shape[1], len(_Grid.over(y).tiles)
+def _work(scheme: Scheme, y: Buffer, channels: int) -> int:
+    filters, tiles = y.shape[1], len(_Grid.over(y, scheme).tiles)
     transforms = channels * filters * _WEIGHT_COST_IN_TILES + tiles * (channels + filters) * _IMAGE_COST_IN_CHANNELS
+    return scheme.planes * (tiles * channels * filters + transforms)
+
+
+def _scheme_for(y: Buffer, channels: int) -> Scheme:
+    return FIVE if _work(FIVE, y, channels) * _LEAST_GAIN_OF_FIVE < _work(FOUR, y, channels) else FOUR
+
+
+def _is_less_work(y: Buffer, channels: int) -> bool:
     direct = TAPS * TAPS * y.numel * channels / (_GAIN_OF_PAIRS if pairs.suit(y, channels) else 1)
-    return PLANES * (tiles * channels * filters + transforms) < direct
+    return _work(_scheme_for(y, channels), y, channels) < direct
 
 
 def _phases(y: Buffer, x: Buffer, window: Window) -> Iterator[tuple[Buffer, Buffer, tuple[int, int]]]:
@@ -107,10 +106,10 @@ def _add_transform(plan: StagedPlan, kernel: Kernel, tiles: Tiles, planes: Buffe
 
 
 def _spread(plan: StagedPlan, matrix: Matrix, image: Buffer, grid: _Grid, corner: tuple[int, int] = (0, 0)) -> Buffer:
-    """An image's planes, [36, tiles, channels]."""
-    tiles, channels = len(grid.tiles), image.shape[1]
-    room = plan.temporary("float32", [PLANES, spread_over_sets(tiles * channels * 4) // 4])
-    planes = room.restride([PLANES, tiles, channels], [room.strides[0], channels, 1])
+    """An image's planes, [planes, tiles, channels]."""
+    count, tiles, channels = len(matrix) ** 2, len(grid.tiles), image.shape[1]
+    room = plan.temporary("float32", [count, spread_over_sets(tiles * channels * 4) // 4])
+    planes = room.restride([count, tiles, channels], [room.strides[0], channels, 1])
     zeros = plan.compute(number(0.0).to("float32"), [channels])
     kernel = Kernel("cpu.winograd_transforms", "build_spread", (matrix, image.dtype))
     _add_transform(plan, kernel, _tiles(image, grid, corner, zeros), planes)
@@ -126,21 +125,22 @@ def _add_filtering(
     plan: StagedPlan, y: Buffer, result: Tiles, inputs: Buffer, weight: Buffer, spread: Kernel, collect: Kernel
 ) -> None:
     """The loop nest from the planes of x to y. A task's products fit in the second-level cache."""
-    _, tiles, channels = inputs.shape
+    planes, tiles, channels = inputs.shape
     is_packed = weight.shape[:2] != (channels, y.shape[1])
     depth_block = weight.shape[0] if is_packed else even_block(channels, _DEPTH_BLOCK, LANES)
-    sizes = 1, tiles, y.shape[1], channels, depth_block, PLANES
-    fitting_tiles = max(target.level2_cache_bytes() // (PLANES * _FILTERS_PER_TASK * 4), tile.ROWS)
+    sizes = 1, tiles, y.shape[1], channels, depth_block, planes
+    fitting_tiles = max(target.level2_cache_bytes() // (planes * _FILTERS_PER_TASK * 4), tile.ROWS)
     # `collect` takes LANES filters at a time, which can be more than a panel has.
     problem = Problem("float32", *sizes, largest_task=(fitting_tiles, _FILTERS_PER_TASK), column_multiple=LANES)
     blocks = blocking.make_blocks(plan, problem)
     panels_step = spread_over_sets(blocks.depth_block * blocks.column_block * 4)
     products_step = spread_over_sets(blocks.row_block * blocks.column_block * 4)
     products_offset = LANES * TAPS * TAPS * blocks.panel_width * 4
-    rooms = plan.temporary("uint8", [blocks.threads, products_offset + PLANES * products_step])
+    rooms = plan.temporary("uint8", [blocks.threads, products_offset + planes * products_step])
     channel_step, filter_step, _, tap_step = weight.byte_strides
     record = Winograd(
         blocks,
+        planes,
         Matrices(inputs.address, *inputs.byte_strides),
         Matrices(weight.address, tap_step, channel_step, filter_step),
         is_packed,
@@ -157,25 +157,28 @@ def _convolve(
     bias: Buffer | None,
     window: Window,
     epilogue: Epilogue,
-    taps: Matrix,
+    is_reversed: bool,
 ) -> None:
     """`weight` is [channels, filters, 3, 3], or only the first of a packed weight's panels."""
     x, weight = plan.dense(x, CHANNELS_LAST), plan.widened(weight, layout.memory_order(weight.strides))
     if weight.strides[2] != TAPS * weight.strides[3]:  # one step must lead through all nine taps
         weight = plan.dense(weight)
+    scheme = _scheme_for(next(_phases(y, x, window))[0], x.shape[1])
+    taps = tuple(row[::-1] if is_reversed else row for row in scheme.filter)
     spread = Kernel("cpu.winograd_transforms", "build_spread_filters", (taps,))
-    collect = _collect(OUTPUT, y.dtype, bias, epilogue)
+    collect = _collect(scheme.output, y.dtype, bias, epilogue)
     for outputs, inputs, corner in _phases(y, x, window):
-        for grid in _Grid.over(outputs).parts():
+        for grid in _Grid.over(outputs, scheme).parts():
             with plan.scope():
                 result = _tiles(outputs, grid, outside=bias, residual=epilogue.for_view(outputs, of=y).residual)
-                _add_filtering(plan, y, result, _spread(plan, INPUT, inputs, grid, corner), weight, spread, collect)
+                planes = _spread(plan, scheme.input, inputs, grid, corner)
+                _add_filtering(plan, y, result, planes, weight, spread, collect)
 
 
 def add_forward(
     plan: StagedPlan, y: Buffer, x: Buffer, weight: Buffer, bias: Buffer | None, window: Window, epilogue: Epilogue
 ) -> None:
-    _convolve(plan, y, x, weight.permute(1, 0, 2, 3), bias and plan.dense(bias), window, epilogue, FILTER)
+    _convolve(plan, y, x, weight.permute(1, 0, 2, 3), bias and plan.dense(bias), window, epilogue, False)
 
 
 def add_input_grad(
@@ -183,7 +186,7 @@ def add_input_grad(
 ) -> None:
     """A convolution of dy with the taps reversed."""
     down, along = (axis._replace(padding=axis.span - 1 - axis.padding) for axis in window)
-    _convolve(plan, dx, dy, weight, None, (down, along), epilogue, tuple(row[::-1] for row in FILTER))
+    _convolve(plan, dx, dy, weight, None, (down, along), epilogue, True)
 
 
 def _filter_runs(filters: int, channels: int) -> list[tuple[int, int]]:
@@ -191,24 +194,27 @@ def _filter_runs(filters: int, channels: int) -> list[tuple[int, int]]:
     return [(start, min(size, filters - start)) for start in range(0, filters, size)]
 
 
-def _collect_filters(plan: StagedPlan, dweight: Buffer, outputs: Buffer, inputs: Buffer, epilogue: Epilogue) -> None:
+def _collect_filters(
+    plan: StagedPlan, scheme: Scheme, dweight: Buffer, outputs: Buffer, inputs: Buffer, epilogue: Epilogue
+) -> None:
     """From the planes of dy and of x. Each filter is an image of one tile."""
-    planes = plan.temporary("float32", [PLANES, *dweight.shape[:2]])
+    planes = plan.temporary("float32", [scheme.planes, *dweight.shape[:2]])
     matmul.add_matmul(plan, planes, outputs.permute(0, 2, 1), inputs, None, PLAIN)
-    tiles = _tiles(dweight, _Grid.over(dweight), residual=epilogue.residual)
-    _add_transform(plan, _collect(FILTER, "float32", None, epilogue), tiles, planes)
+    tiles = _tiles(dweight, _Grid.over(dweight, scheme), residual=epilogue.residual)
+    _add_transform(plan, _collect(scheme.filter, "float32", None, epilogue), tiles, planes)
 
 
 def add_weight_grad(plan: StagedPlan, dweight: Buffer, dy: Buffer, x: Buffer, window: Window) -> None:
     """The forward pass in reverse, with the tiles as the depth of the products."""
     dy, x = plan.dense(dy, CHANNELS_LAST), plan.dense(x, CHANNELS_LAST)
     total = plan.temporary("float32", dweight.shape, CHANNELS_LAST)
-    pieces = [(*phase, grid) for phase in _phases(dy, x, window) for grid in _Grid.over(phase[0]).parts()]
+    scheme = _scheme_for(next(_phases(dy, x, window))[0], x.shape[1])
+    pieces = [(*phase, grid) for phase in _phases(dy, x, window) for grid in _Grid.over(phase[0], scheme).parts()]
     for at, (gradients, image, corner, grid) in enumerate(pieces):
         with plan.scope():
-            inputs = _spread(plan, INPUT, image, grid, corner)
+            inputs = _spread(plan, scheme.input, image, grid, corner)
             for run in _filter_runs(dy.shape[1], x.shape[1]):
                 with plan.scope():
-                    outputs, part = _spread(plan, OUTPUT, gradients.slice(1, *run), grid), total.slice(0, *run)
-                    _collect_filters(plan, part, outputs, inputs, Epilogue(part) if at else PLAIN)
+                    outputs, part = _spread(plan, scheme.output, gradients.slice(1, *run), grid), total.slice(0, *run)
+                    _collect_filters(plan, scheme, part, outputs, inputs, Epilogue(part) if at else PLAIN)
     plan.map({dweight: total})

@@ -19,7 +19,7 @@ from minitensor_kernels.cpu.loops.prefetching import (
 )
 from minitensor_kernels.cpu.loops.support import compile_kernel, helper, invoke, reader, take_next, words
 from minitensor_kernels.cpu.tile import ROWS
-from minitensor_kernels.cpu.winograd_transforms import LANES, PLANES, TAPS, Tiles
+from minitensor_kernels.cpu.winograd_transforms import LANES, TAPS, Tiles
 
 _read_winograd = reader(Winograd)
 _FILTER_TAPS = TAPS * TAPS
@@ -92,10 +92,10 @@ def _multiply_planes(
     blocks, inputs = job.blocks, job.inputs
     outputs, prefetches = scratch + blocks.tables_offset, scratch + blocks.prefetch_offset
     sources, addends = outputs + 16 * ROWS, outputs if start else 0
-    for plane in range(PLANES):
+    for plane in range(job.planes):
         a = inputs.address + plane * inputs.batch_step + top * inputs.row_step + start * blocks.item
         panels, out = scratch + blocks.panels_offset + plane * job.panels_step, products + plane * job.products_step
-        share = share_of(next_weights, PLANES, plane)
+        share = share_of(next_weights, job.planes, plane)
         for first in range(0, rows, ROWS):
             for r in range(ROWS):
                 row = min(first + r, rows - 1)
