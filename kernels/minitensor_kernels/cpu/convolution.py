@@ -11,6 +11,7 @@ from minitensor_kernels import layout
 from minitensor_kernels.cache import Kernel
 from minitensor_kernels.cpu import blocking, matmul, small_products, tile
 from minitensor_kernels.cpu.blocking import Convolution, Matrices, Problem, Sweep
+from minitensor_kernels.cpu.pair_product import PAIR
 from minitensor_kernels.cpu.stage import StagedPlan
 from minitensor_kernels.dtypes import is_half, widened
 from minitensor_kernels.epilogue import PLAIN, Epilogue, Moments
@@ -88,7 +89,7 @@ def _add_convolution(
     if (
         is_plain
         and all(layout.is_dense(z.shape, z.strides, CHANNELS_LAST) for z in (x, y))
-        and small_products.suit(y.permute(*CHANNELS_LAST), x.dtype, depth)
+        and small_products.suit(y.permute(*CHANNELS_LAST), x.dtype, depth * (2 if x.dtype == PAIR else 1))
     ):
         pixels, out = (
             Matrices(x.address, 0, depth * x.itemsize, x.itemsize),
@@ -162,6 +163,18 @@ def add_input_grad(
             matrices = Matrices(taps.address, filter_step * (weight.shape[0] // groups), filter_step, channel_step)
             with plan.scope():
                 _add_convolution(plan, part, dy, matrices, None, _sweeps((down, along), part, dy, taps), groups, ending)
+
+
+def add_pointwise_weight_grad(plan: StagedPlan, dweight: Buffer, dy: Buffer, x: Buffer, window: Window) -> None:
+    """For one group and one tap, with no padding. It is a plain product, which pairs bfloat16 as it packs."""
+    for dim, axis in enumerate(window, 2):
+        x = x.slice(dim, 0, dy.shape[dim], axis.stride)
+    pixels = dy.numel // dy.shape[1]
+    dy, x = (plan.dense(z, CHANNELS_LAST).permute(*CHANNELS_LAST).reshape(pixels, z.shape[1]) for z in (dy, x))
+    result = dweight if layout.is_dense(dweight.shape, dweight.strides) else plan.temporary(dy.dtype, dweight.shape)
+    matmul.add_matmul(plan, result.reshape(*dweight.shape[:2]), dy.permute(1, 0), x, None, PLAIN)
+    if result is not dweight:
+        plan.map({dweight: result})
 
 
 def add_weight_grad(plan: StagedPlan, dweight: Buffer, dy: Buffer, x: Buffer, window: Window, groups: int) -> None:

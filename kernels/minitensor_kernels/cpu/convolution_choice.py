@@ -81,6 +81,10 @@ def add_weight_grad(plan: StagedPlan, dweight: Buffer, dy: Buffer, x: Buffer, wi
     if _is_narrow(dy, x, window, groups, 4 * _FEW if is_paired else _FEW):
         direct.add_weight_grad(plan, dweight, dy, x, window, groups)
         return
+    is_pointwise = groups == 1 and all((axis.size, axis.padding) == (1, 0) for axis in window)
+    if is_pointwise and dweight.numel and dy.numel and pairs.suit(dy, dy.numel // dy.shape[1]):
+        convolution.add_pointwise_weight_grad(plan, dweight, dy, x, window)
+        return
     with plan.narrowing(dweight) as wide:
         if winograd.pays(dy, x, window, groups):
             winograd.add_weight_grad(plan, wide, dy, x, window)
