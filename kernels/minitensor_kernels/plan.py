@@ -244,11 +244,15 @@ class Plan(ABC):
         """Get a matrix ready to `multiply` others by it. It must not change meanwhile."""
         return Multiplier(b)
 
-    def multiply(self, a: Buffer, by: Multiplier) -> Buffer:
-        """A temporary that holds the product. Half precision may come as float32."""
+    def multiply(self, a: Buffer, by: Multiplier, addend: Buffer | None = None, turn: int | None = None) -> Buffer:
+        """A temporary that holds the product, plus a dense row or matrix of its dtype. Half may come as float32.
+
+        `turn` counts the uses of a multiplier that has many, so that each can start where the one before ended.
+        """
+        bias, residual = (addend, None) if addend and len(addend.shape) == 1 else (None, addend)
         out = self.temporary(a.dtype, [a.shape[0], by.b.shape[1]])
         with self.scope():
-            self.matmul(out, a, by.b)
+            self.matmul(out, a, by.b, bias, Epilogue(residual))
         return out
 
     def shares(self, rows: int, by: Multiplier | None = None) -> Iterator[range]:

@@ -93,9 +93,9 @@ def matrices(plan: StagedPlan, x: Buffer, batch: Sequence[int]) -> Matrices:
     return Matrices(x.address, loops[0][1][0] if loops else 0, *steps)
 
 
-def paired_matrices(plan: StagedPlan, x: Buffer, dim: int, batch: Sequence[int], is_packed: bool = True) -> Matrices:
-    """Of bfloat16, whose depth is `dim`. For an operand that the packer reads, the pairs may be left to it."""
-    if not (is_packed and pairs.can_weave(x, dim)):
+def paired_matrices(plan: StagedPlan, x: Buffer, dim: int, batch: Sequence[int]) -> Matrices:
+    """Of bfloat16, whose depth is `dim`, for the packer to read. If it can, it is left to make the pairs."""
+    if not pairs.can_weave(x, dim):
         return matrices(plan, pairs.factor(plan, x, dim, True), batch)
     address, batch_step, *steps = matrices(plan, x, batch)
     steps[dim] *= 2
@@ -106,15 +106,22 @@ def add_matmul(plan: StagedPlan, out: Buffer, a: Buffer, b: Buffer, bias: Buffer
     """`out` may be float32 for factors in half precision."""
     if out.numel == 0:
         return
-    (*batch, rows, columns), factors, depth = out.shape, widened(a.dtype), a.shape[-1]
-    if a.dtype == "bfloat16" and pairs.are_faster():
-        factors, depth = PAIR, layout.ceil_div(depth, 2)
-        is_packed = not small_products.suit(out, PAIR, depth)
-        left, right = paired_matrices(plan, a, -1, batch, is_packed), paired_matrices(plan, b, -2, batch)
-    else:
-        left, right = (matrices(plan, plan.widened(x, layout.memory_order(x.strides)), batch) for x in (a, b))
-    flat, bias = out.reshape(math.prod(batch), rows, columns), bias and plan.widened(bias)
-    add_product(plan, flat, factors, left, right, depth, bias, epilogue=epilogue.for_view(flat))
+    *batch, rows, columns = out.shape
+    out, bias = out.reshape(math.prod(batch), rows, columns), bias and plan.widened(bias)
+    epilogue = epilogue.for_view(out)
+    if a.dtype != "bfloat16" or not pairs.are_faster():
+        left, right = (matrices(plan, pairs.factor(plan, x, dim, False), batch) for x, dim in ((a, -1), (b, -2)))
+        add_product(plan, out, widened(a.dtype), left, right, a.shape[-1], bias, epilogue=epilogue)
+        return
+    right, depth = paired_matrices(plan, b, -2, batch), layout.ceil_div(a.shape[-1], 2)
+    if not small_products.suit(out, PAIR, depth):
+        add_product(plan, out, PAIR, paired_matrices(plan, a, -1, batch), right, depth, bias, epilogue=epilogue)
+        return
+    is_in_place = a.strides[-1] == 1  # that kernel takes rows that start anywhere, and that end with half a pair
+    left = matrices(plan, a if is_in_place else pairs.factor(plan, a, -1, True), batch)
+    left = left._replace(column_step=ITEMSIZE[PAIR]) if is_in_place else left
+    is_odd = is_in_place and a.shape[-1] % 2 == 1
+    small_products.add_product(plan, out, PAIR, left, right, depth, bias, epilogue, is_odd=is_odd)
 
 
 def try_packed(plan: StagedPlan, out: Buffer, a: Buffer, b: Packed, bias: Buffer | None, epilogue: Epilogue) -> bool:

@@ -93,8 +93,10 @@ class CpuPlan(RowFolding):
     def shares(self, rows: int, by: Multiplier | None = None) -> Iterator[range]:
         return super().shares(rows, by) if by and not by.packed else shares.shares(self, rows, by and by.packed)
 
-    def multiply(self, a: Buffer, by: Multiplier) -> Buffer:
-        return small_products.multiply(self, a, by.packed, by.b.shape[1]) if by.packed else super().multiply(a, by)
+    def multiply(self, a: Buffer, by: Multiplier, addend: Buffer | None = None, turn: int | None = None) -> Buffer:
+        if not by.packed:
+            return super().multiply(a, by, addend, turn)
+        return small_products.multiply(self, a, by.packed, by.b.shape[1], addend, turn)
 
     def matmul_quantized(
         self, out: Buffer, a: Buffer, weight: Quantized, bias: Buffer | None, epilogue: Epilogue, transposed: bool

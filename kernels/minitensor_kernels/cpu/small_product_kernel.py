@@ -1,5 +1,6 @@
 """A product's loops and its register tile in one kernel, which reads both operands where they lie."""
 
+import itertools
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -25,6 +26,8 @@ class Variant(NamedTuple):
     prefetches: bool  # a tile's outputs, and the next block of a packed b
     adds_residual: bool
     relu: bool
+    has_bias_rows: bool  # whether the bias is a matrix that lies as the result does
+    is_odd: bool  # whether the last pair in each row of a lacks its second half. The depth must then be one block
 
 
 class Job(NamedTuple):
@@ -50,6 +53,7 @@ class Job(NamedTuple):
     row_block: Any
     depth_block: Any
     shared_loop: Any
+    is_backwards: Any  # whether the whole panels are taken from the last to the first
 
 
 class _Panel(NamedTuple):
@@ -70,21 +74,30 @@ def _multiply_tile(job: Job, variant: Variant, panel: _Panel, top: Value, start:
     a = job.a + panel.batch * job.a_batch_step + top * job.a_row_step
     starts = [a + least(rows - 1, r) * job.a_row_step for r in range(height)]  # past the end, the last row repeats
     corner = ((panel.batch * job.rows + top) * job.columns + panel.left) * ITEMSIZE[result]
-    if variant.prefetches:
-        for r in range(height):
-            for at, _ in vectors:
-                code.prefetch(job.out + corner + (job.columns * r + at) * ITEMSIZE[result], write=True)
+    for r, (at, _) in itertools.product(range(height), vectors):
+        place = corner + (job.columns * r + at) * ITEMSIZE[result]
+        if variant.prefetches:
+            code.prefetch(job.out + place, write=True)
+        if variant.has_bias_rows:
+            code.prefetch(job.bias + place, level=2)
     ahead = panel.address + job.depth_block * panel.pitch + (top // height & 1) * (2 * tile.CACHE_LINE)
-    with code.loop(start, least(start + job.depth_block, job.depth)) as k:
+
+    def step(k: Value, stored: str) -> None:
         line = [code.load(panel.address + k * panel.pitch + at * item, factors, lanes, mask) for at, mask in vectors]
         for half in range(2 * variant.prefetches):  # two tiles ask for all of it between them
             code.prefetch(ahead + k * panel.pitch + half * tile.CACHE_LINE, level=2)
         for row, totals in zip(starts, sums, strict=True):
-            factor = code.load(row + k * job.a_depth_step, factors).splat(lanes)
+            factor = code.load(row + k * job.a_depth_step, stored).to(factors).splat(lanes)
             for vector, total in zip(line, totals, strict=True):
                 total.value = pair_product.add_product(factor, vector, total.value)
+
+    with code.loop(start, least(start + job.depth_block, job.depth - variant.is_odd)) as k:
+        step(k, factors)
+    if variant.is_odd:
+        step(job.depth - 1, "uint16")
     for r, totals in enumerate(sums):
-        row, bias = corner + job.columns * (r * ITEMSIZE[result]), job.bias + panel.left * item
+        row = corner + job.columns * (r * ITEMSIZE[result])
+        bias = job.bias + (row if variant.has_bias_rows else panel.left * item)
         with code.when(rows > r):
             with code.when((start > 0) | (job.bias != 0)):
                 addend = bias if is_half(result) else select(start > 0, job.out + row, bias)
@@ -129,7 +142,8 @@ def build(variant: Variant) -> ir.Module:
             with code.loop(*blocks) as block:
                 top = block * job.row_block
                 if variant.has_whole:
-                    with code.loop(panels[0], least(panels[1], whole)) as number:
+                    with code.loop(panels[0], stop := least(panels[1], whole)) as turn:
+                        number = select(job.is_backwards != 0, panels[0] + stop - 1 - turn, turn)
                         run_panel(batch, b, top, number, [None] * widest)
                 if variant.last_vectors:
                     with code.when(panels[1] > whole):

@@ -20,6 +20,7 @@ _SMALL_BYTES = 1 << 15  # of a matrix that stays in the first-level cache
 _FAR_BYTES = 1 << 20  # of a packed one that is fetched from beyond the second level
 _LEAST_RESULTS = 1 << 10  # for fewer, another kernel is not worth compiling
 _DEPTH_BLOCK, _SHORT_DEPTH_BLOCK = 512, 64  # the second for operands that stream in, and must then stay near
+_TURN_DEPTH_BLOCK = 128
 _LEAST_SPLIT_DEPTH, _MOST_SPLITS = 256, 32
 _HEIGHTS, _TILES_PER_BLOCK = (1, 4, 6, 8), 16
 _MULTIPLIES_PER_WORK = 16
@@ -43,6 +44,8 @@ def add_product(
     *,
     panel_step: int = 0,
     depth_block: int = _DEPTH_BLOCK,
+    is_odd: bool = False,
+    is_backwards: bool = False,
 ) -> None:
     """Fill `out`, which is dense and has the shape [batches, rows, columns]. `panel_step` is for a packed b."""
     batches, rows, columns = out.shape
@@ -55,10 +58,11 @@ def add_product(
     shared_loop = BATCHES if batches >= 4 * plan.threads else counts.index(max(counts))
     extras = (x.address if x else 0 for x in (bias and plan.dense(bias), epilogue.residual))
     packing = panel_step or width * item, 0 if b.column_step == item else Kernel("cpu.tile", "build_pack", (factors,))
-    blocks = row_block, even_block(depth, depth_block, 1), shared_loop
+    blocks = row_block, even_block(depth, depth_block, 1), shared_loop, int(is_backwards)
     job = Job._make([out.address, *extras, *a, *b, *packing, batches, rows, columns, depth, *blocks])
     across = columns >= width, ceil_div(columns % width, lanes), columns % lanes > 0
-    variant = Variant(factors, out.dtype, height, *across, prefetches, bool(epilogue.residual), epilogue.relu)
+    ending = bool(epilogue.residual), epilogue.relu, bool(bias and len(bias.shape) == 2)
+    variant = Variant(factors, out.dtype, height, *across, prefetches, *ending, is_odd)
     work = out.numel + batches * max(rows, 8) * max(columns, lanes) * depth // _MULTIPLIES_PER_WORK
     # With one part for each thread, a thread mostly meets the same panels at each use, and finds them in its cache.
     most_parts = min(counts[PANELS], plan.threads) if shared_loop == PANELS else counts[shared_loop]
@@ -103,12 +107,17 @@ def multiplier(plan: StagedPlan, b: Buffer) -> Multiplier:
     return Multiplier(b, panels)
 
 
-def multiply(plan: StagedPlan, a: Buffer, panels: Buffer, columns: int) -> Buffer:
-    """`panels` is [panels, depth, panel width]."""
+def multiply(
+    plan: StagedPlan, a: Buffer, panels: Buffer, columns: int, addend: Buffer | None, turn: int | None
+) -> Buffer:
+    """`panels` is [panels, depth, panel width]. Each turn starts with those that the one before left in the cache."""
     out = plan.temporary(widened(a.dtype), [a.shape[0], columns])
     with plan.scope():
         a, (panel_step, *steps) = pairs.factor(plan, a, 1, panels.dtype == PAIR), panels.byte_strides
         left, right = Matrices(a.address, 0, *a.byte_strides), Matrices(panels.address, 0, *steps)
-        block = _SHORT_DEPTH_BLOCK if panels.numel * panels.itemsize > _FAR_BYTES else _DEPTH_BLOCK
-        add_product(plan, out.unsqueeze(0), a.dtype, left, right, a.shape[1], panel_step=panel_step, depth_block=block)
+        # A turn has few rows, whose tiles should all find a block of a panel in the first-level cache.
+        block = _DEPTH_BLOCK if turn is None else _TURN_DEPTH_BLOCK
+        block = _SHORT_DEPTH_BLOCK if panels.numel * panels.itemsize > _FAR_BYTES else block
+        product = out.unsqueeze(0), a.dtype, left, right, a.shape[1], addend
+        add_product(plan, *product, panel_step=panel_step, depth_block=block, is_backwards=bool(turn and turn % 2))
     return out

@@ -54,6 +54,8 @@ def _runs(sizes: list[int], device: devices.device) -> Iterator[_Run]:
     start = 0
     while start < len(sizes):
         steps = min(max(len(sizes) // _MOST_RUNS, _LEAST_ROWS // max(sizes[start], 1), 1), _MOST_STEPS)
+        if (left := len(sizes) - start) < min(steps + steps // 4, _MOST_STEPS):  # a stub would pack the weights again
+            steps = left
         run = [size for size in sizes[start : start + steps] if 2 * size >= sizes[start]]
         yield _Run.of(run, device)
         start += len(run)

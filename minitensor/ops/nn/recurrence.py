@@ -102,21 +102,30 @@ def _recur(
     times = _times(steps, reverse)
     entry, recurrent = (plan.multiplier(weight.permute(1, 0), steps) for weight in (ih, hh))
     projector = plan.multiplier(projection.permute(1, 0), steps) if projection else None
+    # Sums that stay in float32 can take the biases, and the inputs' share, while they are still in registers.
+    is_summed, bias = bool(cell.adds_shares and entry.packed and recurrent.packed), None
+    if is_summed and (biases := [given.widen() for given in (ih_bias, hh_bias) if given]):
+        bias = plan.compute(reduce(operator.add, biases), hh.shape[:1])
 
     def biased(product: Buffer, bias: Buffer | None) -> Values:
         gates = _split(product, cell.gates)
         return [*map(operator.add, gates, _split(bias, cell.gates))] if bias else [gate.widen() for gate in gates]
 
+    def shares_at(step: int, from_input: Buffer, h: Buffer) -> tuple[Values, Values]:
+        if is_summed:
+            return biased(plan.multiply(h, recurrent, from_input, step), None), [expression.number(-0.0)] * cell.gates
+        return biased(from_input, ih_bias), biased(plan.multiply(h, recurrent, turn=step), hh_bias)
+
     def run(states: Buffer, kept: Buffer, x: Buffer, live: Buffer | None, h: Buffer, c: Buffer | None) -> None:
         rows = h.shape[0]
-        product = plan.multiply(plan.dense(x).reshape(steps * rows, features), entry)
+        product = plan.multiply(plan.dense(x).reshape(steps * rows, features), entry, bias)
         from_input, first = product.reshape(steps, rows, hh.shape[0]), _state_at(states, times[0][1], width)
         factor, wide = plan.temporary(x.dtype, h.shape), plan.temporary(x.dtype, first[-1].shape)
         plan.map_each([{first[0]: h, factor: h}, *([{first[1]: c}] if c else [])])
         for step, earlier, later in times:
             with plan.scope():
                 before, after = _state_at(states, earlier, width), _state_at(states, later, width)
-                shares = biased(_at(from_input, step), ih_bias), biased(plan.multiply(factor, recurrent), hh_bias)
+                shares = shares_at(step, _at(from_input, step), factor)
                 (new_h, *new_c), keep = cell.forward(_ON_EXPRESSIONS, *shares, before)
                 assignments = {_at(kept, at, step): value for at, value in enumerate([*keep, new_h][: kept.shape[0]])}
                 if new_c:
@@ -159,7 +168,7 @@ def _recur_backward(
         carried = [plan.compute(part.widen(), part.shape) for part in _state_at(g, times[-1][2], width)]
 
         def totals_after(following: int | None) -> list[Expr]:
-            recalled = None if following is None else plan.multiply(_at(dhidden, following), recurrent)
+            recalled = None if following is None else plan.multiply(_at(dhidden, following), recurrent, turn=following)
             return [carried[0] + recalled if recalled else carried[0], *carried[1:]]
 
         following = None
