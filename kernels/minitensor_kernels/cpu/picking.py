@@ -2,7 +2,7 @@
 
 from llvmlite import ir
 
-from minitensor_kernels.cpu import target
+from minitensor_kernels.cpu import vectors
 from minitensor_kernels.dtypes import ITEMSIZE
 from minitensor_kernels.emit import Value
 
@@ -11,9 +11,8 @@ _INSTRUCTIONS = {16: "llvm.x86.avx512.permvar.sf.512", 8: "llvm.x86.avx2.permps"
 
 def picked(vector: Value, picks: Value) -> Value:
     """The lanes of one register that `picks`, which are int32, name. They count modulo the lanes."""
-    builder, host, lanes = vector.code.builder, target.host(), vector.lanes
-    has_avx2 = host.cpu == "x86-64-v3" or "+avx2" in host.features.split(",")
-    if has_avx2 and ITEMSIZE[vector.dtype] == 4:
+    builder, lanes = vector.code.builder, vector.lanes
+    if vectors.has("avx2") and ITEMSIZE[vector.dtype] == 4:
         floats, name = vector.bits("float32"), _INSTRUCTIONS[lanes]
         signature = ir.FunctionType(floats.ir.type, [floats.ir.type, picks.ir.type])
         instruction = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)

@@ -15,7 +15,7 @@ from minitensor_kernels.emit import Code, Value, ir_type, select
 FRACTION_BITS, BIAS = {"float32": 23, "float64": 52}, {"float32": 127, "float64": 1023}
 INTEGER = {"float32": "int32", "float64": "int64"}  # of the same size
 
-_OF_LEVEL_3 = "fma", "f16c"  # which `MINITENSOR_CPU=avx2` names only by its processor
+_OF_LEVEL_3 = "avx2", "fma", "f16c"  # which `MINITENSOR_CPU=avx2` names only by its processor
 _CURRENT_ROUNDING = 4
 _NAN_OR_SUBNORMAL = 0b1010_0001  # as classes of `vfpclassps`
 _AROUND_ONE_OR_NAN = 0b1111  # for `vgetmantps`: from 3/4 up to 3/2, and NaN for a negative number
