@@ -26,7 +26,9 @@ class StagedPlan(Plan, ABC):
         self.work = 0
 
     def parts_for(self, work: int, most_parts: int) -> int:
-        return max(1, min(work // GRAIN, most_parts, _PARTS_PER_THREAD * self.threads))
+        """No more than the threads, or else as many for each."""
+        parts = max(1, min(work // GRAIN, most_parts, _PARTS_PER_THREAD * self.threads))
+        return parts - parts % self.threads or parts
 
     def add_stage(self, kernel: Kernel, arguments: Sequence[Any], work: int, most_parts: int) -> None:
         """The kernel's results must not depend on the number of parts."""
