@@ -1,5 +1,7 @@
 """Gathers, scatters, joins and transposing copies, at sizes that take their kernels down each path."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -65,6 +67,29 @@ def test_halves_are_added_at_indices_that_lie_apart(device):
     x.index_put_((flow.tensor(rows), None, flow.tensor(columns)), x.new_ones(3, 4), accumulate=True)
     np.add.at(expected, (rows, slice(None), columns), 1)
     assert_same(x.double().cpu(), expected)
+
+
+@pytest.mark.parametrize("width", [slow(9), 100, slow(70_000)])
+def test_one_value_fills_whole_rows(width, repeatable):
+    x, index = values(5, width), indices(4, 5000 // width + 2)
+    expected = x.numpy().copy()
+    expected[index] = 3
+    assert_same(repeatable(lambda: x.index_fill(0, flow.tensor(index), 3)), expected)
+
+
+@pytest.mark.parametrize("dtype", [flow.float32, slow(flow.bool), slow(flow.bfloat16), slow(flow.int64)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 300_001), (7, 9001)], ids=str)
+def test_long_copies_and_fills_keep_to_their_rows(shape, dtype, repeatable):
+    x = values(shape[0], shape[1] + 5).to(dtype)
+
+    def written(source):
+        copy = x.clone()
+        copy[:, 2:-3] = source
+        return copy
+
+    for source in (x[:, 5:], 0, -0.0, 1):
+        middle = source if isinstance(source, flow.Tensor) else flow.tensor(source).to(dtype).expand(shape)
+        assert bits([repeatable(partial(written, source))]) == bits([flow.cat([x[:, :2], middle, x[:, -3:]], 1)])
 
 
 @pytest.mark.parametrize("width", WIDTHS)

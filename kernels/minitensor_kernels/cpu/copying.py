@@ -21,8 +21,22 @@ from minitensor_kernels.operands import Assignments, Loop
 _ROUND_BYTES, _LEAST_SHARE_BYTES = 1 << 17, 1 << 12
 _WIDE, _LARGE = 16, 1 << 12  # with such rows and so many elements, `map` reads a strided source faster
 _NARROW = 4  # a row of no more elements is unrolled
-_LONG_BYTES = 1 << 13  # from which the C library's copy is the quicker
+LONG_BYTES = 1 << 13  # from which the C library's copy is the quicker
+_STRING_BYTES = 1 << 17  # for each call of it, as it gives up its string instructions on much more
 _PIECE_WORDS = 5  # before its loops
+
+
+def by_library(code: Code, out: Value, source: Value | None, count: Value) -> None:
+    """Copy `LONG_BYTES` or more, or with no source clear them. The two may be the same bytes.
+
+    The C library's string instructions write whole lines of the cache without first reading them.
+    """
+    with code.loop(0, count, _STRING_BYTES) as at:
+        size = emit.least(count - at, _STRING_BYTES)
+        if source is None:
+            code.call("memset", out + at, code.value(0, "int32"), size)
+        else:
+            code.call("memmove", out + at, source + at, size)
 
 
 def copy_bytes(code: Code, out: Value, source: Value, count: Value) -> None:
@@ -45,9 +59,9 @@ def copy_bytes(code: Code, out: Value, source: Value, count: Value) -> None:
                 if size > 1:
                     by_moves_of(size // 2)
 
-    with code.either(count >= _LONG_BYTES) as (is_long, is_short):
+    with code.either(count >= LONG_BYTES) as (is_long, is_short):
         with is_long:
-            code.call("memcpy", out, source, count)
+            by_library(code, out, source, count)
         with is_short:
             by_moves_of(target.host().vector_bytes)
 

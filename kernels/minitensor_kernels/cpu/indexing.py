@@ -118,9 +118,19 @@ def add_check(plan: StagedPlan, index: Buffer, size: int, wraps: bool) -> None:
         add_unordered(plan, "check", index, nowhere, index, 0, wraps)
 
 
+def _spread_over_a_row(plan: StagedPlan, listed: Buffer, indexed: Buffer, index: Buffer, dim: int) -> Buffer:
+    """One value for whole rows is laid out as a row, so that it moves by vectors."""
+    last, width = len(index.shape) - 1, index.shape[-1]
+    are_rows = dim != last and indexed.strides[-1] == 1 and not index.strides[-1] and _RUN <= width <= 16 * _TILE
+    if not are_rows or any(listed.strides) or index.numel < _TILE:
+        return listed
+    return plan.compute(listed.restride((), ()), [width]).expand(listed.shape)
+
+
 def add_scatter(
     plan: StagedPlan, how: str, listed: Buffer, indexed: Buffer, index: Buffer, dim: int, wraps: bool
 ) -> None:
+    listed = _spread_over_a_row(plan, listed, indexed, index, dim)
     if how == "set_unordered" or index.numel == 0 or index.shape[dim] == 1:
         add_unordered(plan, how.removesuffix("_unordered"), listed, indexed, index, dim, wraps)
         return
@@ -248,9 +258,14 @@ def build_elements(how: str, listed_dtype: str, indexed_dtype: str, index_dtype:
                     for column in (first + lane for lane in range(_RUN)):
                         target = indexed + lookup.place(index + column * items[1]) * job.jump
                         _visit(code, how, dtypes, listed + column * items[0], target)
-                with code.loop(in_runs, columns) as column:
-                    target = indexed + column * indexed_step + lookup.place(index + column * index_step) * job.jump
-                    _visit(code, how, dtypes, listed + column * listed_step, target)
+                with code.either(index_step == 0) as (by_one_index, by_their_own):
+                    with by_one_index:
+                        line = indexed + lookup.place(index) * job.jump
+                        with code.loop(0, columns) as column:
+                            _visit(code, how, dtypes, listed + column * listed_step, line + column * indexed_step)
+                    with by_their_own, code.loop(in_runs, columns) as column:
+                        target = indexed + column * indexed_step + lookup.place(index + column * index_step) * job.jump
+                        _visit(code, how, dtypes, listed + column * listed_step, target)
     return module
 
 

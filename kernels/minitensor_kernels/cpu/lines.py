@@ -28,7 +28,7 @@ def accesses(operands: Sequence[Strided], steps: Sequence[int]) -> tuple[Access,
 
 def are_regular(accesses: Sequence[Access]) -> bool:
     """Whether each moves whole vectors. A "streamed" output is consecutive and aligned, and passes by the cache."""
-    return all(kind in ("consecutive", "streamed", "uniform") for kind, _ in accesses)
+    return all(kind in ("consecutive", "reversed", "streamed", "uniform") for kind, _ in accesses)
 
 
 def varying(instructions: Sequence[tuple], varies: Callable[[int], bool]) -> list[bool]:

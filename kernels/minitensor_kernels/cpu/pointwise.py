@@ -12,9 +12,11 @@ from llvmlite import ir
 
 from minitensor_kernels import layout
 from minitensor_kernels.cache import Kernel
-from minitensor_kernels.cpu import lines, maths, operands, tiling, transposition, vectors
+from minitensor_kernels.cpu import copying, lines, maths, operands, tiling, transposition, vectors
 from minitensor_kernels.cpu.lines import Line, Span
 from minitensor_kernels.cpu.stage import StagedPlan
+from minitensor_kernels.dtypes import ITEMSIZE
+from minitensor_kernels.emit import Value
 from minitensor_kernels.expression import Buffer, Instruction, Late, Lowered, Strided
 from minitensor_kernels.operands import Access, Assignments, Loop, Sweep, describe_map, start_of, steps_of, unit_loop
 from minitensor_kernels.plan import FAULT
@@ -121,6 +123,17 @@ def _add_loops(plan: StagedPlan, sweep: Sweep) -> None:
     plan.add_stage(Kernel("cpu.pointwise", "build", variant), arguments + operands.table(loops), work, count // 64)
 
 
+def _copies_or_fills(instructions: Sequence[Instruction], accesses: Sequence[Access]) -> bool:
+    """For one output: whether its rows are copies of consecutive bytes, or hold one number that is at most cast."""
+    functions = {function for function, *_ in instructions}
+    is_plain = functions == {"leaf"} or functions <= {"number", "cast"}
+    return is_plain and all(kind == "consecutive" for kind, _ in accesses)
+
+
+def _is_clear(x: Value) -> Value:
+    return ~x if x.dtype == "bool" else x.bits(f"uint{8 * ITEMSIZE[x.dtype]}") == 0
+
+
 def build(
     instructions: tuple[Instruction, ...], results: tuple[int, ...], accesses: tuple[Access, ...], number_count: int
 ) -> ir.Module:
@@ -145,7 +158,19 @@ def build(
                     line.write(span, values[result])
                 lines.report_faults(fault, span.mask)
 
-            lines.sweep(left, right, lanes, run, together)
+            if len(results) > 1 or not _copies_or_fills(instructions, accesses):
+                lines.sweep(left, right, lanes, run, together)
+            else:
+                item, is_fill = ITEMSIZE[accesses[0][1]], len(accesses) == 1
+                size, (out, *source) = (right - left) * item, (place + left * item for place in places)
+                suits = size >= copying.LONG_BYTES
+                if is_fill:
+                    suits &= _is_clear(maths.evaluate(instructions, [], numbers)[results[0]])
+                with code.either(suits) as (by_library, by_vectors):
+                    with by_library:
+                        copying.by_library(code, out, None if is_fill else source[0], size)
+                    with by_vectors:
+                        lines.sweep(left, right, lanes, run, together)
         if any(kind == "streamed" for kind, _ in accesses):
             code.builder.fence("seq_cst")  # such stores are not ordered with others
     return module
