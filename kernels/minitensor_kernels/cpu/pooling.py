@@ -81,13 +81,14 @@ def try_global_average(
     if not (kind.startswith("average") and covers and y.shape[2:] == (1, 1) and y.numel and not options[1]):
         return False
     count = math.prod(x.shape[2:])
-    if kind == "average":
-        x = x if layout.is_dense(x.shape, x.strides, CHANNELS_LAST) else plan.dense(x)
+    if kind != "average":
+        plan.map({x: plan.compute((y / count).to(x.dtype), y.shape)})
+    elif any(layout.is_dense(x.shape, x.strides, order) for order in (None, CHANNELS_LAST)):
         pixels = x.restride([*x.shape[:2], count], [*x.strides[:2], x.strides[3] if x.shape[3] > 1 else x.strides[2]])
         (total,) = plan.sum_pixels(lambda x: [x.to(plan.accumulator(x.dtype))], pixels)
         plan.map({y: total.unsqueeze(3) / count})
     else:
-        plan.map({x: plan.compute((y / count).to(x.dtype), y.shape)})
+        plan.reduce_and_map("add", [x.to(plan.accumulator(x.dtype))], [2, 3], lambda total: {y: total / count})
     return True
 
 

@@ -56,11 +56,34 @@ def sums_in_order(plan: StagedPlan, values: Sequence[Expr], x: Buffer, dim: int)
     return sums_in_order(plan, partials, partials[0], dim) if shape[dim] > 1 else partials
 
 
+def _sums_along(plan: StagedPlan, values: Sequence[Expr], x: Buffer) -> list[Buffer]:
+    tree = expression.lower(values)
+    leaves = [leaf.expand(x.shape) for leaf in tree.leaves]
+    steps = [*map(steps_of, leaves)]
+    outer, along = layout.coalesce(x.shape, steps, [0, 1]), tuple(each[2] for each in steps)
+    totals = [plan.temporary(value.dtype, [*x.shape[:2], 1]) for value in values]
+    fold = Fold("add", values[0].dtype, tree, leaves, outer, (1, along), (x.shape[2], along), False)
+    add_fold(plan, fold, _CHUNK_ALONG, totals)
+    return totals
+
+
+def _halved(sums: Buffer) -> Expr:
+    terms: list[Expr] = [sums.slice(3, lane, 1) for lane in range(SUM_LANES)]
+    while half := len(terms) // 2:
+        terms = [low + high for low, high in zip(terms[:half], terms[half:], strict=True)]
+    return terms[0]
+
+
 def pixel_sums(plan: StagedPlan, values: Sequence[Expr], x: Buffer) -> list[Buffer]:
-    """Pixels are dealt in turn to `SUM_LANES` sums, so that vectors can follow either them or the channels."""
+    """Pixels are dealt in turn to `SUM_LANES` sums, so that vectors can follow either them or the channels.
+
+    Those are then added half against half. That is just what a fold along one chunk of a row does.
+    """
     samples, channels, pixels = x.shape
     if pixels < _MANY_PIXELS:
         return sums_in_order(plan, values, x, 2)
+    if x.strides[2] == 1 and pixels <= _CHUNK_ALONG:
+        return _sums_along(plan, values, x)
 
     def dealt(leaf: Strided, first: int, turns: int, lanes: int) -> Any:
         leaf = leaf.expand(x.shape).slice(2, first, lanes)  # type: ignore[attr-defined]
@@ -74,7 +97,9 @@ def pixel_sums(plan: StagedPlan, values: Sequence[Expr], x: Buffer) -> list[Buff
         terms = substituted(values, lambda leaf: dealt(leaf, pixels - rest, 1, rest))
         firsts = [each.slice(3, 0, rest) for each in sums]
         plan.map({first: first + term for first, term in zip(firsts, terms, strict=True)})
-    return [total.restride(total.shape[:3], total.strides[:3]) for total in sums_in_order(plan, sums, sums[0], 3)]
+    totals = [plan.temporary(each.dtype, [samples, channels, 1]) for each in sums]
+    plan.map({total.unsqueeze(3): _halved(each) for total, each in zip(totals, sums, strict=True)})
+    return totals
 
 
 def add_fold(plan: StagedPlan, fold: Fold, chunk: int, partials: Sequence[Buffer]) -> None:

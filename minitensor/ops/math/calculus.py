@@ -9,10 +9,9 @@ from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import numpy_keywords
 from minitensor.ops.common.pointwise import floating, widen
-from minitensor.ops.math.reduction import reduction, with_kept_dims
+from minitensor.ops.math.reduction import reduction, summand, with_kept_dims
 from minitensor.ops.tensor.indexing import skip_to
 from minitensor.ops.tensor.joining import cat
-from minitensor_kernels.dtypes import is_half
 from minitensor_kernels.expression import Buffer, Expr
 from minitensor_kernels.plan import Plan
 
@@ -21,9 +20,10 @@ Spacing = float | Tensor
 
 def _area(plan: Plan, y: Buffer, dims: tuple[int]) -> Expr:
     """With steps of 1, each inner value counts once, and each end half."""
-    (dim,), kind = dims, "float32" if is_half(y.dtype) else plan.accumulator(y.dtype)
+    (dim,) = dims
     first, inner, last = (y.slice(dim, *part) for part in ((0, 1), (1, y.shape[dim] - 2), (y.shape[dim] - 1, 1)))
-    return plan.reduce_rows("add", [inner.to(kind)], inner, dims)[0] + (first.to(kind) + last.to(kind)) / 2
+    (total,) = plan.reduce_rows("add", [summand(plan, inner)], inner, dims)
+    return total + (summand(plan, first) + summand(plan, last)) / 2
 
 
 def _area_grad(g: Tensor, specs: Sequence[Spec], dims: tuple[int]) -> Tensor:

@@ -95,9 +95,13 @@ def element_count(x: Spec | Buffer | Tensor, dims: tuple[int, ...]) -> int:
     return math.prod(x.shape[dim] for dim in dims)
 
 
+def summand(plan: Plan, x: Buffer) -> Expr:
+    return x.widen() if is_half(x.dtype) else x.to(plan.accumulator(x.dtype))
+
+
 def _wide(combine: str, averages: bool = False) -> Callable[[Plan, Buffer, Buffer, tuple[int, ...]], None]:
     def fill(plan: Plan, out: Buffer, x: Buffer, dims: tuple[int, ...]) -> None:
-        terms = [x.widen() if is_half(x.dtype) and combine == "add" else x.to(plan.accumulator(x.dtype))]
+        terms = [summand(plan, x) if combine == "add" else x.to(plan.accumulator(x.dtype))]
         plan.reduce_and_map(
             combine, terms, dims, lambda total: {out: total / element_count(x, dims) if averages else total}
         )
@@ -180,7 +184,7 @@ def _over_pixels(op: Op) -> Op:
     """The same sum or mean, for images that it reads in either order."""
 
     def fill(plan: Plan, out: Buffer, x: Buffer, dims: tuple[int, ...]) -> None:
-        (total,) = plan.sum_pixels(lambda x: [x.to(plan.accumulator(x.dtype))], as_pixels(plan, x))
+        (total,) = plan.sum_pixels(lambda x: [summand(plan, x)], as_pixels(plan, x))
         plan.map({out: total.unsqueeze(3) / element_count(x, dims) if op is MEAN else total.unsqueeze(3)})
 
     return _record(f"pixel_{op.name}", fill, floats_only, op.grad["x"], amp=op.amp, order=Order.ANY)
