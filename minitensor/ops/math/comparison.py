@@ -1,7 +1,8 @@
 """Comparisons, logic, and choosing between values."""
 
 import math
-from functools import partial
+from collections.abc import Callable
+from functools import partial, wraps
 from typing import overload
 
 from minitensor.base import dtypes
@@ -13,7 +14,7 @@ from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.common.destinations import into
 from minitensor.ops.common.forms import binary, overwriting, unary_forms
-from minitensor.ops.common.pointwise import Operand, floating, integral, numeric, pointwise, result_spec
+from minitensor.ops.common.pointwise import Operand, floating, integral, numeric, pointwise, result_spec, spec_of
 from minitensor.ops.tensor.copies import check_fits
 from minitensor_kernels import expression
 from minitensor_kernels.dtypes import is_half
@@ -242,9 +243,22 @@ bitwise_right_shift = binary(RIGHT_SHIFT, "`input >> other`, which keeps the sig
 bitwise_left_shift_, bitwise_right_shift_ = binary(LEFT_SHIFT_), binary(RIGHT_SHIFT_)
 
 
+def _storing(op: Op, function: Callable[[Tensor, Operand], Tensor]) -> Callable[[Tensor, Operand], Tensor]:
+    """A comparison in place. It takes one pass, unless there is a history to cut or complex numbers to lower."""
+    in_place, by_a_copy = op.in_place(), overwriting(function)
+
+    @wraps(by_a_copy)
+    def write(input: Tensor, other: Operand) -> Tensor:
+        specs = require_tensor(in_place.name, input), spec_of(in_place.name, other)
+        if any(spec.dtype.is_complex for spec in specs) or input.requires_grad:
+            return by_a_copy(input, other)
+        return apply(in_place, (input, other.detach() if isinstance(other, Tensor) else other))
+
+    return write
+
+
 heaviside_ = overwriting(heaviside)
-eq_, ne_, lt_ = overwriting(eq), overwriting(ne), overwriting(lt)
-le_, gt_, ge_ = overwriting(le), overwriting(gt), overwriting(ge)
+eq_, ne_, lt_, le_, gt_, ge_ = map(_storing, (EQ, NE, LT, LE, GT, GE), (eq, ne, lt, le, gt, ge))
 logical_and_, logical_or_ = overwriting(logical_and), overwriting(logical_or)
 logical_xor_, logical_not_ = overwriting(logical_xor), overwriting(logical_not)
 

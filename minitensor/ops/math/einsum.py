@@ -63,8 +63,7 @@ def _after(steps: Sequence[Step], x: Tensor) -> Tensor:
 
 
 def _diagonal(x: Tensor, order: list[int]) -> Tensor:
-    squares = x.permute(order)
-    return squares.flatten(-2)[..., :: squares.shape[-1] + 1]
+    return x.permute(order).diagonal(0, -2, -1)
 
 
 def _split(subscripts: str) -> tuple[str, str, str]:

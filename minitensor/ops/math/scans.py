@@ -129,7 +129,7 @@ def _slopes_of_products(plan: Plan, out: Buffer, g: Buffer, x: Buffer, dim: int)
     """The first zero is taken out as a factor, so that nothing is divided by it. Past it, the gradient is zero."""
     if not out.numel:
         return
-    out, g, x = at_least_1d(out, g, x)
+    out, g, x = at_least_1d(out, g, plan.dense(x))  # which four passes read
     place, kind = expression.position(x.shape, dim), widened(x.dtype)
     (first_zero,) = plan.reduce("minimum", [expression.where(x.eq(0), place, x.shape[dim])], [dim])
     factors, products = (

@@ -1,6 +1,6 @@
 """Writes by index that combine all the values which go to one place."""
 
-from minitensor.base import dtypes
+from minitensor.base import dtypes, mode
 from minitensor.base.op import Op
 from minitensor.base.spec import Spec, dimension
 from minitensor.core.apply import apply
@@ -9,6 +9,7 @@ from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.common.forms import overwriting
 from minitensor.ops.common.pointwise import widen
 from minitensor.ops.math.comparison import where
+from minitensor.ops.math.formulas import fused
 from minitensor.ops.math.reduction import product_of_others
 from minitensor.ops.tensor.indexing import check_lookup, out_of_bounds, require_indices
 from minitensor.ops.tensor.scatter import lined_up
@@ -29,12 +30,20 @@ def _kernel(plan: Plan, out: Buffer, x: Buffer, index: Buffer, source: Buffer, d
     plan.scatter(out, source, index, dim, how)
 
 
+_factor_grad = fused(
+    "scatter_product", lambda g, x, product, count, zeros: g * product_of_others(x, product, count, zeros)
+)
+
+
 def _product_grads(g: Tensor, x: Tensor, index: Tensor, source: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    product = apply(SCATTER_REDUCE, (where(x == 0, 1, x), index, where(source == 0, 1, source)), (dim, "mul"))
-    count = (x == 0).long().scatter_add(dim, index, (source == 0).long())
-    zeros = where(x == 0, x, 0).scatter_add(dim, index, where(source == 0, source, 0))
-    for_source = product_of_others(source, *(total.gather(dim, index) for total in (product, count, zeros)))
-    return g * product_of_others(x, product, count, zeros), g.gather(dim, index) * for_source
+    ours, theirs = x == 0, source == 0
+    product = apply(SCATTER_REDUCE, (where(ours, 1, x), index, where(theirs, 1, source)), (dim, "mul"))
+    count = ours.to(x.dtype).scatter_add(dim, index, theirs.to(x.dtype))
+    zeros = x.new_zeros(()).expand(x.shape)
+    if mode.current().grad_enabled:  # their sum matters only for its own gradient
+        zeros = where(ours, x, 0).scatter_add(dim, index, where(theirs, source, 0))
+    met = [total.gather(dim, index) for total in (g, product, count, zeros)]
+    return _factor_grad(g, x, product, count, zeros), _factor_grad(met[0], source, *met[1:])
 
 
 def _grads(

@@ -20,7 +20,6 @@ from minitensor.ops.common.pointwise import Number, Operand, same_dtype
 from minitensor.ops.tensor.copies import check_fits
 from minitensor.ops.tensor.creation import arange
 from minitensor.ops.tensor.indexing import fault_along, gather, out_of_bounds, require_indices
-from minitensor_kernels import layout
 from minitensor_kernels.dtypes import is_half, limits
 from minitensor_kernels.expression import Buffer, Expr, call, number, where
 from minitensor_kernels.plan import Plan
@@ -79,11 +78,13 @@ def _lined_up(
     if (indexed := flattened(x, dim, dim + count)) is None:
         # A place becomes an offset in memory, so that x need not be copied.
         sizes, strides = x.shape[dim : dim + count], x.strides[dim : dim + count]
+        rest = index.to("int32" if math.prod(sizes) <= limits("int32")[1] else "int64")  # which divides in vectors
         offset: Expr = number(0)
-        for size, stride, unit in zip(sizes, strides, layout.dense_strides(sizes), strict=True):
-            offset += call("remainder", call("trunc_divide", index.to("int64"), unit), size) * stride
+        for size, stride in zip(sizes[:0:-1], strides[:0:-1], strict=True):
+            whole = call("trunc_divide", rest, size)
+            offset, rest = offset + (rest - whole * size).to("int64") * stride, whole
         reach = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
-        index = plan.compute(offset, index.shape)
+        index = plan.compute(offset + rest.to("int64") * strides[0], index.shape)
         indexed = x.restride(_spliced(x.shape, dim, count, reach), _spliced(x.strides, dim, count, 1))
     return listed, indexed, index.unsqueeze(*range(1, len(listed_shape) - dim)).expand(listed_shape)
 

@@ -74,6 +74,7 @@ ROWS = [
     named("bitwise_left_shift", np.left_shift, (X, COUNT), INTEGERS, in_place=operator.ilshift),
     named("bitwise_right_shift", np.right_shift, (X, COUNT), INTEGERS, in_place=operator.irshift),
     stored("ge", np.greater_equal, TIED, TIED),
+    *(replace(stored(name, getattr(operator, name), TIED, TIED), slow=True) for name in ("eq", "ne", "lt", "le", "gt")),
     stored("logical_not", np.logical_not, TIED),
 ]
 
