@@ -60,7 +60,7 @@ ROWS = [
     labelled("nll_loss", (SCORES, LABELS, WEIGHT), reduction="sum"),
     labelled("nll_loss pixels", (X, PIXEL_LABELS, WEIGHT), ignore_index=1),
     # PyTorch has no gradient for the weights.
-    replace(labelled("nll_loss learned-weights", (SCORES, LABELS, Input((3,), low=0.5))), peer=False, slow=True),
+    replace(labelled("nll_loss learned-weights", (X, PIXEL_LABELS, Input((3,), low=0.5))), peer=False, slow=True),
     Row(
         "cross_entropy unbatched",
         function("cross_entropy"),
