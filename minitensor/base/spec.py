@@ -78,8 +78,10 @@ class Spec:
 
     def dense_order(self) -> tuple[int, ...] | None:
         """The order in memory of a permuted tensor without gaps. None stands for row-major, and for any with gaps."""
+        if self.is_contiguous:
+            return None
         order = layout.memory_order(self.strides)
-        return order if not self.is_contiguous and layout.is_dense(self.shape, self.strides, order) else None
+        return order if layout.is_dense(self.shape, self.strides, order) else None
 
     @property
     def is_number(self) -> bool:

@@ -15,6 +15,8 @@ from minitensor.serialization.writer import Writer
 
 File = StrPath | IO[bytes]
 
+_BUFFER_BYTES = 1 << 18  # a file system takes many small writes far more slowly than one large one
+
 
 def save(obj: object, f: File, *, pickle_protocol: int = 2, _use_new_zipfile_serialization: bool = True) -> None:
     """Write `obj` as a safetensors file, to a path or to a binary file object. A path is replaced atomically.
@@ -51,7 +53,8 @@ def _write(f: File, write: Callable[[BinaryIO], None]) -> None:
     path = os.fsdecode(f)
     # A pipe or a device must not be replaced, and `open` refuses a folder.
     is_special = not os.path.basename(path) or (os.path.exists(path) and not os.path.isfile(path))
-    with contextlib.nullcontext(path) if is_special else atomic.replacing(path) as place, open(place, "wb") as stream:
+    destination = contextlib.nullcontext(path) if is_special else atomic.replacing(path)
+    with destination as place, open(place, "wb", _BUFFER_BYTES) as stream:
         return write(stream)
 
 

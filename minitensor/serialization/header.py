@@ -5,7 +5,6 @@ keeps to a budget, so both are done here.
 """
 
 import io
-import json
 import re
 from collections.abc import Mapping
 from typing import Any, BinaryIO, NamedTuple
@@ -76,7 +75,7 @@ def encode(entries: Mapping[str, Spec], metadata: Mapping[str, str]) -> bytes:
         spec, begin = entries[name], end
         end += spec.extent
         fields[name] = dict(zip(_OWN_FIELDS, (spec.shape, CODES[spec.dtype], (begin, end)), strict=True))
-    text = json.dumps(fields, separators=(",", ":"), ensure_ascii=False).encode()
+    text = limits.to_json(fields, ensure_ascii=False).encode()
     text += b" " * (-len(text) % _LENGTH_BYTES)
     if len(text) > limits.MAX_HEADER_BYTES:
         raise ValueError(f"the header would take {len(text)} bytes, past its limit of {limits.MAX_HEADER_BYTES}")

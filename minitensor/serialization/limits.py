@@ -22,6 +22,11 @@ _NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{},'))
 _STEPS_IN_DEPTH = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
+def to_json(value: Any, **options: bool) -> str:
+    """Of a value that has no cycle."""
+    return json.dumps(value, separators=(",", ":"), check_circular=False, **options)  # type: ignore[arg-type]
+
+
 def parse_json(text: bytes) -> Any:
     check_json(text)
     return json.loads(text.decode(), object_pairs_hook=_without_duplicates)

@@ -4,7 +4,6 @@ It is all one value of the metadata. Tools that cast or edit a file's tensors of
 describes them. That is no damage, and it is told from damage by the form of the header.
 """
 
-import json
 import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 from minitensor.base.spec import Spec
 from minitensor.serialization.errors import Unreadable, interpreting
 from minitensor.serialization.header import CODES, TENSOR_DTYPES, Header
-from minitensor.serialization.limits import natural, of_type, parse_json
+from minitensor.serialization.limits import natural, of_type, parse_json, to_json
 
 FORMAT = 2  # which adds objects. A file with none is written in format 1, so that earlier releases read it
 
@@ -32,7 +31,7 @@ class Manifest(NamedTuple):
 def to_metadata(manifest: Manifest, entries: Mapping[str, Spec], has_objects: bool) -> dict[str, str]:
     number = FORMAT if has_objects else 1
     fields = {_FORMAT_FIELD: number, _CHECKSUM_FIELD: _checksum(manifest, entries), **manifest._asdict()}
-    return {**_MARK, _KEY: json.dumps(fields, separators=(",", ":"))}
+    return {**_MARK, _KEY: to_json(fields)}
 
 
 def from_header(header: Header) -> Manifest | None:
@@ -98,4 +97,4 @@ def _recast(manifest: Manifest, entries: Mapping[str, Spec]) -> Manifest:
 def _checksum(manifest: Manifest, entries: Mapping[str, Spec]) -> int:
     """Offsets are left out, as another writer may choose others. A wrong one fails the checksum of the bytes."""
     layouts = {name: [CODES[spec.dtype], spec.shape] for name, spec in entries.items()}
-    return zlib.crc32(json.dumps([layouts, *manifest], separators=(",", ":"), sort_keys=True).encode())
+    return zlib.crc32(to_json([layouts, *manifest], sort_keys=True).encode())

@@ -35,10 +35,14 @@ class Entry(NamedTuple):
     offset: int
 
     def chunks(self) -> Iterable[Chunk]:
-        """The values in row-major order. Those that lie so already, and cannot move, are shown where they are."""
+        """The values in row-major order."""
+        return self.in_place() or self._copies(self.vm.tag or self.spec)
+
+    def in_place(self) -> list[memoryview] | None:
+        """The chunks where they lie, if they are in that order already and cannot move."""
         spec = self.vm.tag or self.spec
         if not (spec.is_contiguous and spec.device is CPU and spec.numel) or self.vm.can_move:
-            return self._copies(spec)
+            return None
         memory = memory_of(self.vm)[self.offset : self.offset + spec.extent]
         return [memory[start : start + CHUNK_BYTES] for start in range(0, spec.extent, CHUNK_BYTES)]
 
@@ -97,11 +101,12 @@ def pack(found: Sequence[Found], keeps_order: bool = False) -> Packed:
             name = namer.name((*paths[id(group[0])], "storage") if owner is None else paths[id(owner)])
             names.append(name)
             entries[name] = Entry(_storable(entry.spec), entry.vm, entry.offset)
+            stored = entry.spec.like()
             for tensor in group:
-                spec = entry.spec.like() if tensor._spec is entry.spec else tensor._spec
+                spec = stored if tensor._spec is entry.spec else tensor._spec
                 offset = position + tensor._offset - entry.offset
                 records[id(tensor)] = _record(tensor, spec, len(storages), offset)
-            position += entry.spec.like().extent
+            position += stored.extent
         storages.append(names)
     return Packed(entries, storages, [records[id(tensor)] for tensor, _ in found])
 
@@ -149,15 +154,14 @@ class _Namer:
     """Names entries by their paths, joined with dots. The keys of the outermost dict have first claim."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
-        self._keys = {key for key, *rest in filter(None, paths) if not rest and _is_valid_name(key)}
+        self._keys = {path[0] for path in paths if len(path) == 1 and _is_valid_name(path[0])}
         self._taken = {METADATA, *self._keys}
         self._clashes: Counter[str] = Counter()
 
     def name(self, path: Path) -> str:
-        wanted = ".".join(map(str, path or ["tensor"]))
         if len(path) == 1 and path[0] in self._keys:
-            return wanted
-        name = wanted = wanted.encode(errors="replace").decode()
+            return str(path[0])
+        name = wanted = ".".join(map(str, path or ["tensor"])).encode(errors="replace").decode()
         while name in self._taken:
             self._clashes[wanted] += 1
             name = f"{wanted}#{self._clashes[wanted]}"

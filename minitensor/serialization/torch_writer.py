@@ -101,6 +101,11 @@ def _plain(value: object) -> bytes:
     return buffer.getvalue()[2:-1]
 
 
+@functools.lru_cache(maxsize=256)
+def _layout(offset: int, shape: tuple[int, ...], strides: tuple[int, ...], requires_grad: bool) -> bytes:
+    return _plain(offset) + _tuple(*map(_plain, shape)) + _tuple(*map(_plain, strides)) + _plain(requires_grad)
+
+
 _ORDERED_DICT = _call("collections.OrderedDict")
 
 
@@ -187,8 +192,8 @@ class _Pickler:
         data = self._named("torch._utils._rebuild_parameter") + pickle.MARK if record["parameter"] else b""
         data += self._named(f"torch._utils._rebuild_tensor_v{2 if is_typed else 3}") + pickle.MARK
         data += _tuple(_plain("storage"), self._named(kind), *map(_plain, where)) + pickle.BINPERSID
-        shape, strides = (_tuple(*map(_plain, record[name])) for name in ("shape", "strides"))
-        data += _plain(record["offset"]) + shape + strides + _plain(record["requires_grad"]) + self._no_hooks()
+        data += _layout(record["offset"], record["shape"], record["strides"], record["requires_grad"])
+        data += self._no_hooks()
         data += (b"" if is_typed else self.dump(tensor.dtype)) + pickle.TUPLE + pickle.REDUCE
         if record["parameter"]:
             data += _plain(record["requires_grad"]) + self._no_hooks() + pickle.TUPLE + pickle.REDUCE

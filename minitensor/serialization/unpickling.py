@@ -89,10 +89,10 @@ class _Bounded:
         self._stream, self._size, self.used = stream, size, 0
 
     def read(self, count: int) -> bytes:
-        self.used += count
-        if self.used > self._size:
+        self.used = used = self.used + count
+        if used > self._size:
             raise Unreadable("it is truncated: its pickle ends early")
-        if self.used > limits.MAX_PICKLE_BYTES:
+        if used > limits.MAX_PICKLE_BYTES:
             raise Unreadable(f"its pickle is longer than the limit of {limits.MAX_PICKLE_BYTES} bytes")
         data = self._stream.read(count)
         while len(data) < count and (more := self._stream.read(count - len(data))):
@@ -120,8 +120,11 @@ class _Parser:
     def step(self, instruction: str, argument: Any) -> None:
         """Any instruction but a literal, which stands for its argument."""
         match instruction:
-            case "PROTO" | "FRAME":
-                pass
+            case "TUPLE":
+                items = self._since_mark()
+                self.stack.append(tuple(items))
+            case "BINGET" | "LONG_BINGET":
+                self.stack.append(self._memo[argument])
             case "MARK":
                 if len(self._below_marks) > _MOST_MARKS:
                     raise ValueError(f"it is nested more than {limits.MAX_DEPTH} deep")
@@ -129,6 +132,8 @@ class _Parser:
                 self.stack = []
             case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
                 self._memo[len(self._memo) if argument is None else argument] = self.stack[-1]
+            case "PROTO" | "FRAME":
+                pass
             case "APPEND" | "APPENDS":
                 items = self._take(1) if instruction == "APPEND" else self._since_mark()
                 target = self.stack[-1]
@@ -150,14 +155,10 @@ class _Parser:
         if instruction in _TUPLE_LENGTHS:
             return tuple(self._take(_TUPLE_LENGTHS[instruction]))
         match instruction:
-            case "BINGET" | "LONG_BINGET":
-                return self._memo[argument]
             case "BINSTRING" | "SHORT_BINSTRING":
                 return _python_2_string(argument)
             case "NEWTRUE" | "NEWFALSE":
                 return instruction == "NEWTRUE"
-            case "TUPLE":
-                return tuple(self._since_mark())
             case "EMPTY_LIST":
                 return []
             case "EMPTY_DICT" | "EMPTY_SET":

@@ -14,7 +14,8 @@ class Writer:
     def __init__(self, contents: structure.Encoded) -> None:
         packed = packing.pack(contents.found)
         self._entries = packed.entries
-        self._crc32 = {name: _checksum(entry) for name, entry in self._entries.items()}
+        self._shown = {name: entry.in_place() for name, entry in self._entries.items()}
+        self._crc32 = {name: self._checksum(name) for name in self._entries}
         specs = {name: entry.spec.like() for name, entry in self._entries.items()}
         listing = manifest.Manifest(contents.structure, packed.tensors, packed.storages, self._crc32)
         try:
@@ -28,14 +29,13 @@ class Writer:
         sink.write(self._header)
         for name in self._order:
             # A write by another thread would leave a file that fails its checksums, in place of one that loads.
-            if _checksum(self._entries[name], sink.write) != self._crc32[name]:
+            if self._checksum(name, sink.write) != self._crc32[name]:
                 raise RuntimeError(f"save: tensor {name!r} changed while it was being saved; save a clone() of it")
         sink.flush()
 
-
-def _checksum(entry: packing.Entry, consume: Callable[[packing.Chunk], object] = lambda chunk: None) -> int:
-    crc32 = 0
-    for chunk in entry.chunks():
-        consume(chunk)
-        crc32 = checksum.crc32(chunk, crc32)
-    return crc32
+    def _checksum(self, name: str, consume: Callable[[packing.Chunk], object] = len) -> int:
+        crc32 = 0
+        for chunk in self._shown[name] or self._entries[name].chunks():
+            consume(chunk)
+            crc32 = checksum.crc32(chunk, crc32)
+        return crc32

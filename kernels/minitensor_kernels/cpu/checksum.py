@@ -7,6 +7,7 @@ where a later block lies, and there the two are added. The kernel folds all bloc
 import ctypes
 import functools
 import zlib
+from collections.abc import Callable
 
 from llvmlite import ir
 
@@ -76,7 +77,10 @@ def finished(folded: bytes) -> int:
     return zlib.crc32(folded, _ONES)
 
 
-_Fold = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+@functools.cache
+def _folder(kernel: Kernel) -> Callable[..., None]:
+    kind = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+    return kind(compiler.address_of(kernel))
 
 
 def crc32(data: bytes | memoryview, value: int = 0) -> int:
@@ -85,5 +89,5 @@ def crc32(data: bytes | memoryview, value: int = 0) -> int:
         return zlib.crc32(data, value)
     held = bytes(data) if isinstance(data, bytes) or data.readonly else ctypes.byref(ctypes.c_char.from_buffer(data))
     nbytes, folded = len(data) // BLOCK * BLOCK, ctypes.create_string_buffer(BLOCK)
-    _Fold(compiler.address_of(kernel))(held, nbytes, value, folded)
+    _folder(kernel)(held, nbytes, value, folded)
     return zlib.crc32(data[nbytes:], finished(folded.raw))
