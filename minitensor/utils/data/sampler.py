@@ -35,8 +35,11 @@ def until_first_end(items: Iterable[Index]) -> Iterator[Index]:
 
 
 def draws_at_once(sampler: object) -> bool:
-    """The samplers here make all their draws from a shared generator before they give their first index."""
-    return type(sampler).__module__ == __name__
+    """The samplers here make all their draws from a shared generator before they give their first index.
+
+    A list makes none.
+    """
+    return type(sampler).__module__ == __name__ or type(sampler) in (list, tuple, range)
 
 
 class Sampler(Generic[Index]):
