@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import minitensor as flow
+from minitensor.core.apply import apply
 from minitensor.nn.utils import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
+from minitensor.ops.optim.grad_scaling import PARTIAL_SUMS
 from tests.support import assert_close, assert_same
 
 
@@ -20,6 +22,14 @@ def test_a_norm_counts_every_element_of_many_tensors_once(order):
     tensors = [flow.randn(size, dtype=flow.float64 if size % 7 else flow.float32) for size in (*range(140), 5000)]
     expected = np.linalg.norm(np.concatenate([x.numpy() for x in tensors]), order)
     assert_close(get_total_norm(tensors, order), expected, rtol=1e-12, atol=0)
+
+
+def test_large_tensors_among_small_ones_count_once_and_give_the_same_bits_in_any_company():
+    tensors = [flow.randn(size) for size in (5, 300_001, 270_000, 4100, 9, 262_145)]
+    tensors[2] = tensors[2].view(900, 300).t()
+    assert_close(get_total_norm(tensors), np.linalg.norm(np.concatenate([x.double().flatten() for x in tensors])))
+    together, *apart = (apply(PARTIAL_SUMS, (*some, 2.0), ("square",)) for some in [tensors, *zip(tensors)])
+    assert_same(together, flow.cat(apart))
 
 
 def test_a_norm_takes_as_few_launches_for_many_tensors_as_for_two(emulate):

@@ -16,7 +16,7 @@ from minitensor.ops.math.arithmetic import add, maximum, minimum
 from minitensor.ops.optim.foreach import Scalar, batches, check_scalars, read_scalars
 from minitensor.ops.tensor.joining import cat
 from minitensor_kernels.dtypes import widened
-from minitensor_kernels.expression import Buffer, Expr, call, number, where
+from minitensor_kernels.expression import Buffer, Expr, call, number, position, where
 from minitensor_kernels.layout import round_up
 from minitensor_kernels.operands import Assignments
 from minitensor_kernels.plan import Plan
@@ -133,6 +133,22 @@ def _infer_partial_sums(operands: Sequence[Spec], term: str) -> Spec:
 
 
 def _partial_sums(plan: Plan, out: Buffer, operands: Sequence[Any], term: str) -> None:
+    """A tensor that is larger than a tile is worth a reduction of its own, whose sum takes the first of its places."""
+    (*tensors, exponent), at = operands, 0
+    for is_large, run in itertools.groupby(tensors, lambda x: x.numel > plan.tile_elements):
+        for some in ([x] for x in run) if is_large else [[*run]]:
+            part = out.slice(0, at, sum(_rooms(some, _BLOCK)) // _BLOCK)
+            with plan.scope():
+                if is_large:
+                    x = plan.dense(some[0]).reshape(some[0].numel)
+                    (total,) = plan.reduce("add", [_TERMS[term](x.to(plan.accumulator(x.dtype)), exponent)], [0])
+                    plan.map({part: where(position(part.shape).eq(0), total, 0)})
+                else:
+                    _sum_blocks(plan, part, [*some, exponent], term)
+            at += part.numel
+
+
+def _sum_blocks(plan: Plan, out: Buffer, operands: Sequence[Any], term: str) -> None:
     """Maps add up each block. The order of a `reduce` would depend on how many blocks there are."""
     blocks = _shrink(plan, operands, _BLOCK, "add", term).reshape(out.numel, _BLOCK)
     while (width := blocks.shape[1] // _FOLDED) > 0:
