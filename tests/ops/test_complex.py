@@ -253,3 +253,18 @@ def test_vmap_and_functions_of_the_users():
     mapped = flow.vmap(lambda row: flow.fft.fft(row * w[0]))
     assert_close(mapped(z), np.fft.fft(Z * W[0]))
     assert flow.autograd.gradcheck(mapped, z)
+
+
+def test_l1_loss_measures_the_distance_in_the_plane():
+    z, w = leaves()
+    assert_close(flow.nn.functional.l1_loss(z, w), np.abs(Z - W).mean())
+    assert_close(flow.nn.functional.l1_loss(z.real, w, reduction="none"), np.abs(Z.real - W))
+    assert flow.autograd.gradcheck(flow.nn.functional.l1_loss, (z, w))
+
+
+@pytest.mark.parametrize(
+    "call", [flow.histc, flow.sort, flow.argsort, lambda z: flow.isin(z, z), lambda z: flow.isin(z, 1)]
+)
+def test_what_needs_an_order_refuses_even_one_number(call):
+    with pytest.raises(RuntimeError, match="complex"):
+        call(flow.tensor(1j))

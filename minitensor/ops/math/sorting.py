@@ -161,8 +161,8 @@ def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: boo
 def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Tensor:
     """The indices that sort a dimension. The order is always stable."""
     dim, length = line_along("argsort", input, dim)
-    if not input.ndim:
-        return input.new_zeros((), dtype=dtypes.int64)
+    if not input._spec.ndim:
+        return sort(input).indices
     return apply(RANK, (input,), (length, dim, bool(descending)))
 
 

@@ -19,6 +19,7 @@ from minitensor.ops.nn import elementwise_losses as terms
 from minitensor.ops.nn.cross_entropy import CROSS_ENTROPY, NLL, OVER_LABELS, USABLE_LABELS, bad_label
 from minitensor.ops.nn.elementwise_losses import attrs_for, check_reduction
 from minitensor.ops.tensor.indexing import gathering
+from minitensor.ops.tensor.lookup import TAKE
 from minitensor_kernels.expression import Expr, call
 
 PICK_LABEL = gathering("pick_label", bad_label)
@@ -92,10 +93,9 @@ def _over_labels(
     op: str, losses: Tensor, labels: Tensor, target: Tensor, ignored: int, weight: Tensor | None, reduction: str
 ) -> Tensor:
     if weight is None or reduction != "mean":
-        return apply(OVER_LABELS, (losses, target, ignored), attrs_for(op, reduction, target.ndim))
-    shares = weight.index_select(0, labels.flatten()).view(labels.shape)
-    total, count = (_over_labels(op, x, labels, target, ignored, None, "sum") for x in (losses, shares))
-    return total / count
+        return apply(OVER_LABELS, (losses, target, ignored), attrs_for(op, reduction, target._spec.ndim))
+    shares, attrs = apply(TAKE, (weight, labels), (0, 1)), attrs_for(op, "sum", target._spec.ndim)
+    return apply(OVER_LABELS, (losses, target, ignored), attrs) / apply(OVER_LABELS, (shares, target, ignored), attrs)
 
 
 def _picked(log_probabilities: Tensor, labels: Tensor, weight: Tensor | None, smoothing: float, dim: int) -> Tensor:
@@ -176,7 +176,11 @@ def _regression(
     op: str, loss: terms.Loss, reduction: str, weight: Tensor | None, input: Tensor, target: Tensor, *numbers: float
 ) -> Tensor:
     """With a weight for each element, the mean of all but Huber's loss is a weighted one."""
-    shapes = require_tensor(op, input).shape, require_tensor(op, target, "target").shape
+    given, wanted = require_tensor(op, input), require_tensor(op, target, "target")
+    shapes = given.shape, wanted.shape
+    if loss is terms.L1 and (given.dtype.is_complex or wanted.dtype.is_complex):
+        input = (input - target).abs()
+        target = input.new_zeros(())
     if weight is None:
         result = loss(reduction, input, target, *numbers)
     else:

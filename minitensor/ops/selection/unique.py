@@ -199,6 +199,8 @@ ISIN = Op("isin", "x known", lambda x, *_: x.like(x.shape, dtypes.bool_), _is_am
 @takes_out
 def isin(elements: Operand, test_elements: Operand, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
     """Whether each of `elements` is among `test_elements`, or with `invert` is not. One of the two may be a number."""
+    if any(isinstance(x, Tensor) and x._spec.dtype.is_complex for x in (elements, test_elements)):
+        raise RuntimeError("isin: not defined for complex numbers")
     if not isinstance(test_elements, Tensor):
         require_tensor("isin", elements, "elements")
         found = eq(elements, as_number("isin", test_elements))
