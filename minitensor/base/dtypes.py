@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -12,18 +13,17 @@ from minitensor_kernels.dtypes import ITEMSIZE, is_float, limits
 class dtype:
     """The type of a tensor's elements. There is one object for each, such as `minitensor.float32`."""
 
-    __slots__ = ("_category", "has_kernels", "is_complex", "is_floating_point", "is_signed", "itemsize", "name")
+    __slots__ = (
+        "_category", "has_kernels", "is_complex", "is_differentiable", "is_floating_point", "is_signed", "itemsize",
+        "name",
+    )  # fmt: skip
 
     def __init__(self, name: str, itemsize: int, has_kernels: bool = False) -> None:
         self.name, self.itemsize, self.has_kernels = name, itemsize, has_kernels
         self.is_floating_point, self.is_complex = is_float(name), name.startswith("complex")
         self.is_signed = not name.startswith(("bool", "uint", "float8_e8m0"))
         self._category = 3 if self.is_complex else 2 if self.is_floating_point else int(name != "bool")
-
-    @property
-    def is_differentiable(self) -> bool:
-        """Whether a tensor of it can require gradients."""
-        return self.is_complex or (self.is_floating_point and self.has_kernels)
+        self.is_differentiable = self.is_complex or (self.is_floating_point and has_kernels)
 
     def to_real(self) -> dtype:
         """The dtype of a complex number's parts. Any other dtype is its own."""
@@ -156,6 +156,11 @@ def promote_types(type1: dtype, type2: dtype) -> dtype:
     if not (higher.has_kernels and (lower.has_kernels or lower._category < higher._category)):
         raise RuntimeError(f"{type1.name} and {type2.name} have no common dtype; convert one with to()")
     return higher
+
+
+@functools.cache
+def largest_float(kind: dtype) -> float:
+    return finfo(kind).max
 
 
 def widened(kind: dtype) -> dtype:

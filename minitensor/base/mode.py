@@ -77,7 +77,7 @@ class Interceptor:
 
     def draw(self, generator: Any) -> tuple[int, int]:
         """The seed and the offset for a random op."""
-        return generator._advance()
+        return generator._next()
 
     def constant(self, make: Callable[[], Result]) -> Result:
         """A tensor that no op makes, but that comes from the program's data."""

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from minitensor.base import dtypes
 from minitensor.base.dtypes import dtype
+from minitensor.base.remembering import plain_types
 from minitensor.base.spec import Spec
 
 REGISTRY: dict[str, Op] = {}
@@ -104,3 +105,6 @@ class Op:
 
         numbers = " ".join(name for name in self.numbers.split() if name != self.inputs.split()[0])
         return replace(self, name=f"{self.name}_", infer=infer, mutates=1, numbers=numbers, amp="keep")
+
+
+plain_types.add(Op)

@@ -12,7 +12,7 @@ import numpy as np
 
 from minitensor.base import devices, mode
 from minitensor.base.errors import OutOfMemoryError
-from minitensor.core.generator import default_generator
+from minitensor.core.generator import Generator, default_generator
 from minitensor.core.tensor import Tensor
 from minitensor.memory.sizes import format_bytes
 from minitensor.vm import runtime
@@ -62,6 +62,9 @@ class _Guard(mode.Interceptor):
         undo.callback(self._restore)
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
+
+    def draw(self, generator: Generator) -> tuple[int, int]:
+        return generator._advance()
 
     def restore_later(self, thing: object) -> None:
         self._attributes.setdefault(thing, vars(thing).copy())

@@ -13,11 +13,13 @@ import numpy as np
 
 from minitensor.base import dtypes, mode
 from minitensor.base.devices import CPU, device
+from minitensor.base.remembering import remembered
 from minitensor.base.spec import Spec, make_spec
 from minitensor.core.batching import require_values
-from minitensor.core.storage import Storage, empty_storage
+from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor, wrap
 from minitensor.vm.copies import cast
+from minitensor.vm.runtime import executor_for
 from minitensor.vm.storage import ForeignMemory, VmStorage
 from minitensor.vm.transfer import arriving, move
 
@@ -109,10 +111,10 @@ def carrier(dtype: dtypes.dtype) -> dtypes.dtype:
 def as_carried(data: Any, dtype: dtypes.dtype) -> np.ndarray:
     """An array of nested lists or of a number. A float that is too large becomes infinite."""
     kind = _NUMPY_TYPES[carrier(dtype)]
-    if dtype is dtypes.int64 or dtype is dtypes.float64:
-        return np.array(data, kind)
-    with np.errstate(over="ignore"):
-        return np.array(data, kind)
+    return _quiet_array(data, kind) if dtype.is_differentiable and dtype is not dtypes.float64 else np.array(data, kind)
+
+
+_quiet_array = np.errstate(over="ignore")(np.array)
 
 
 def peek(tensor: Tensor, read: Callable[[np.ndarray], Result]) -> Result:
@@ -192,17 +194,29 @@ def copy_in(array: np.ndarray, dtype: dtypes.dtype, destination: device = CPU) -
 
 
 def _copied(array: np.ndarray, dtype: dtypes.dtype, destination: device) -> Tensor:
-    spec = make_spec(array.shape, carrier(dtype), CPU)
-    tensor = wrap(spec, empty_storage(spec.extent))
-    with tensor._storage.vm.pin(write=True) as pinned:
-        target = np.ndarray(spec.shape, _NUMPY_TYPES[spec.dtype], _view_of(pinned.address, spec.extent, _WRITABLE))
-        if array.dtype is target.dtype:
-            target[...] = array
-        else:
-            with np.errstate(over="ignore", invalid="ignore"):
-                np.copyto(target, array, casting="unsafe")
+    spec = _spec_in_memory(array.shape, dtype)
+    if (vm := executor_for(CPU).allocate(spec.extent)).can_move:
+        with vm.pin(write=True) as pinned:
+            _write(pinned.address, spec, array)
+    else:
+        _write(vm.pin_for_life(), spec, array)
+    tensor = wrap(spec, Storage(vm))
     tensor = tensor if spec.dtype is dtype else _cast(tensor, dtype)
     return tensor if destination is CPU else _moved(tensor, destination)
+
+
+@remembered
+def _spec_in_memory(shape: tuple[int, ...], dtype: dtypes.dtype) -> Spec:
+    return make_spec(shape, carrier(dtype), CPU)
+
+
+def _write(address: int, spec: Spec, array: np.ndarray) -> None:
+    memory, kind = _view_of(address, spec.extent, _WRITABLE), _NUMPY_TYPES[spec.dtype]
+    if array.dtype is kind:
+        np.ndarray(spec.shape, kind, memory)[...] = array
+    else:
+        with np.errstate(over="ignore", invalid="ignore"):
+            np.copyto(np.ndarray(spec.shape, kind, memory), array, casting="unsafe")
 
 
 _C_TYPES: dict[dtypes.dtype, Any] = {

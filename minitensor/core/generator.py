@@ -81,6 +81,9 @@ class Generator:
 
     def _advance(self) -> tuple[int, int]:
         mode.current().interceptor.restore_later(self)
+        return self._next()
+
+    def _next(self) -> tuple[int, int]:
         with _drawing:
             seed, offset = self._seed, self._offset
             self._offset = offset + 1

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 from minitensor.base import dtypes
 from minitensor.base.op import Op
 from minitensor.base.remembering import remembered
-from minitensor.base.spec import Spec, broadcast, integer, result_dtype
+from minitensor.base.spec import Spec, broadcast, integer, make_spec, result_dtype
 from minitensor.core.apply import apply
 from minitensor.core.generator import Generator, default_generator, generator_or_default
 from minitensor.core.tensor import Tensor, require_tensor
@@ -74,7 +74,8 @@ def _floats(name: str, op: Op, first: float, second: float, spec: Spec, generato
 
 
 def _drawn(name: str, op: Op, spec: Spec, generator: Generator | None, *parameters: float) -> Tensor:
-    return apply(op, (*parameters, *generator_or_default(name, generator)._draw(spec.device)), (spec,))
+    source = default_generator if generator is None else generator_or_default(name, generator)
+    return apply(op, parameters + source._draw(spec.device), (spec,))
 
 
 def rand(
@@ -101,14 +102,9 @@ def randn_like(input: Tensor, *, generator: Generator | None = None, **options: 
     return _floats("randn_like", NORMAL, 0.0, 1.0, spec_like("randn_like", input, options), generator, options)
 
 
-@functools.cache
-def _largest_of(kind: dtypes.dtype) -> float:
-    return dtypes.finfo(kind if kind.is_floating_point else dtypes.float64).max
-
-
 def uniform_(self: Tensor, from_: float = 0.0, to: float = 1.0, *, generator: Generator | None = None) -> Tensor:
     """Overwrite every element with an even draw from between `from_` and `to`."""
-    largest = _largest_of(self._spec.dtype)
+    largest = dtypes.largest_float(kind if (kind := self._spec.dtype).is_floating_point else dtypes.float64)
     if not (-largest <= from_ <= to <= largest and to - from_ <= largest):
         raise RuntimeError(f"uniform_: {from_} to {to} is not a finite range of {self.dtype.name}")
     return self.copy_(_floats("uniform_", UNIFORM, float(from_), float(to), self._spec.like(), generator, {}))
@@ -197,13 +193,15 @@ def randint(
     **options: Unpack[Options],
 ) -> Tensor:
     """Uniform integers in [low, high). As in `randint(10, (3,))`, `low` may be left out."""
-    if size is None and isinstance(high, Sequence):
+    if size is None and isinstance(high, (tuple, Sequence)):
         low, high, size = 0, low, high
-    elif high is None:
-        low, high = 0, low
-    spec = requested_spec("randint", size, dtypes.int64, options)
-    bounds = _low_and_span(low, high, spec.dtype)
-    return create(RANDINT, (*bounds, *generator_or_default("randint", generator)._draw(spec.device)), spec, options)
+    return _integers("randint", low, high, requested_spec("randint", size, dtypes.int64, options), generator, options)
+
+
+def _integers(op: str, low: int, high: int | None, spec: Spec, generator: Generator | None, options: Options) -> Tensor:
+    bounds = _low_and_span(0, low, spec.dtype) if high is None else _low_and_span(low, high, spec.dtype)
+    result = _drawn(op, RANDINT, spec, generator, *bounds)
+    return finished(op, result, options) if options else result
 
 
 @remembered
@@ -270,7 +268,7 @@ def random_(
     """Fill with integers in [from_, to). One bound alone is `to`, and with none they reach as far as the dtype does."""
     low, high = (0, from_) if to is None else (from_ or 0, to)
     high = int(whole_numbers(self.dtype)[1]) + 1 if high is None else high
-    return self.copy_(_drawn("random_", RANDINT, self._spec.like(), generator, *_low_and_span(low, high, self.dtype)))
+    return self.copy_(_integers("random_", low, high, self._spec.like(), generator, {}))
 
 
 def randint_like(
@@ -282,9 +280,7 @@ def randint_like(
     **options: Unpack[Options],
 ) -> Tensor:
     """Uniform integers in [low, high). As in `randint_like(x, 10)`, `low` may be left out."""
-    spec = spec_like("randint_like", input, options)
-    drawn = randint(low, high, spec.shape, dtype=spec.dtype, device=spec.device, generator=generator)
-    return finished("randint_like", drawn, options)
+    return _integers("randint_like", low, high, spec_like("randint_like", input, options).like(), generator, options)
 
 
 @takes_out
@@ -310,7 +306,7 @@ def normal(
         floating_input("normal", x)
     specs = [x._spec for x in tensors]
     kind, place = result_dtype(*specs), max(specs, key=lambda spec: spec.ndim).device
-    noise = randn(broadcast(*specs), dtype=dtypes.widened(kind), device=place, generator=generator)
+    noise = _drawn("normal", NORMAL, make_spec(broadcast(*specs), dtypes.widened(kind), place), generator, 0.0, 1.0)
     spread = apply(CHECK_SPREADS, (std,), ("normal",)).to(noise.dtype) if isinstance(std, Tensor) else std
     return (noise * spread + (mean.detach() if isinstance(mean, Tensor) else mean)).to(kind)
 

@@ -58,9 +58,11 @@ def overwriting(
     @functools.wraps(function)
     def write(input: Tensor, /, *args: Parameters.args, **keywords: Parameters.kwargs) -> Tensor:
         target = require_tensor(name, input)
-        given = input, *args, *keywords.values()
-        records = mode.current().grad_enabled and any(isinstance(x, Tensor) and edge_of(x) for x in given)
-        source = input.clone() if records else input  # backward may want the old values
+        source = input
+        for x in (input, *args, *keywords.values()):
+            if isinstance(x, Tensor) and edge_of(x) and mode.current().grad_enabled:
+                source = input.clone()  # backward may want the old values
+                break
         result = without_autocast(function, source, *args, **keywords)
         if result._spec.shape != target.shape or not dtypes.can_cast(result._spec.dtype, target.dtype):
             raise RuntimeError(f"{name}: a result of {result._spec} cannot be stored in {target}")

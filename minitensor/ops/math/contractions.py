@@ -16,6 +16,7 @@ from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.common.forms import cast_as_for, overwriting
 from minitensor.ops.common.pointwise import Number, as_complex_number, floating_input, pointwise, widen
 from minitensor.ops.math.matmul import MATMUL, MM, UNROUNDED_MATMUL, linear, mm
+from minitensor.ops.tensor.views import VIEW
 from minitensor_kernels import expression
 from minitensor_kernels.expression import Buffer, Expr
 from minitensor_kernels.plan import Plan
@@ -255,12 +256,16 @@ def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
     return (widen(x) * widen(y)).sum(dim).to(kind)
 
 
+@remembered
+def _kron_shapes(x: Spec, y: Spec) -> tuple[tuple[int, ...], ...]:
+    """Of the two factors, with their dimensions interleaved, and of the result."""
+    outer, inner = ((1,) * (max(x.ndim, y.ndim) - each.ndim) + each.shape for each in (x, y))
+    spread = [n for size in outer for n in (size, 1)], [n for size in inner for n in (1, size)]
+    return *map(tuple, spread), tuple(a * b for a, b in zip(outer, inner, strict=True))
+
+
 @takes_out
 def kron(input: Tensor, other: Tensor) -> Tensor:
     """The Kronecker product: a copy of `other` for each element of `input`, and scaled by it."""
-    ndim = max(require_tensor("kron", input).ndim, require_tensor("kron", other, "other").ndim)
-    outer, inner = ((1,) * (ndim - x.ndim) + tuple(x.shape) for x in (input, other))
-    product = input.reshape([n for size in outer for n in (size, 1)]) * other.reshape(
-        [n for size in inner for n in (1, size)]
-    )
-    return product.reshape([a * b for a, b in zip(outer, inner, strict=True)])
+    outer, inner, shape = _kron_shapes(require_tensor("kron", input), require_tensor("kron", other, "other"))
+    return (apply(VIEW, (input,), (outer,)) * apply(VIEW, (other,), (inner,))).reshape(shape)

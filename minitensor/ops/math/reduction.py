@@ -205,13 +205,16 @@ def folded_dims(op: str, input: Tensor, dim: Dims) -> tuple[int, ...]:
     return _folded_dims(op, require_tensor(op, input).ndim, dim)
 
 
-def reduce(op: Op, input: Tensor, dim: Dims, keepdim: bool, dtype: dtype | None = None) -> Tensor:
-    dims = folded_dims(op.name, input, dim)
+@remembered
+def _reducing(op: Op, x: Spec, dim: Dims, keepdim: bool) -> tuple[Op, tuple[tuple[int, ...], bool]]:
+    dims = _folded_dims(op.name, x.ndim, dim)
     if op in (ANY, ALL) and dim in ((), []):  # PyTorch takes these two at their word
         dims = ()
-    attrs = dims, bool(keepdim)
-    if dims == (2, 3) and op in _OVER_PIXELS and are_images(input._spec):
-        op = _OVER_PIXELS[op]
+    return _OVER_PIXELS.get(op, op) if dims == (2, 3) and are_images(x) else op, (dims, bool(keepdim))
+
+
+def reduce(op: Op, input: Tensor, dim: Dims, keepdim: bool, dtype: dtype | None = None) -> Tensor:
+    op, attrs = _reducing(op, require_tensor(op.name, input), dim, keepdim)
     if dtype is None:
         return apply(op, (input,), attrs)
     return apply(op, (input.to(dtypes.checked(op.name, dtype, dtype)),), attrs).to(dtype)

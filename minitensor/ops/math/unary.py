@@ -101,11 +101,13 @@ def nan_to_num(
     input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor:
     """Replace NaN and the infinities, by default with zero and the ends of the dtype's range."""
-    if not require_tensor("nan_to_num", input).dtype.is_differentiable:
+    op = "nan_to_num"
+    if not (kind := require_tensor(op, input).dtype).is_differentiable:
         return input.clone()
-    largest = dtypes.finfo(input.dtype).max
-    choices = zip((nan, posinf, neginf), (0.0, largest, -largest), strict=True)
-    return apply(NAN_TO_NUM, (input, *(usual if x is None else as_number("nan_to_num", x) for x, usual in choices)))
+    largest = dtypes.largest_float(kind)
+    high = largest if posinf is None else as_number(op, posinf)
+    low = -largest if neginf is None else as_number(op, neginf)
+    return apply(NAN_TO_NUM, (input, 0.0 if nan is None else as_number(op, nan), high, low))
 
 
 round_, nan_to_num_ = overwriting(round), overwriting(nan_to_num)

@@ -10,6 +10,8 @@ from minitensor.base.spec import Spec, dimensions, integer
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import takes_out
+from minitensor.ops.common.pointwise import widen
+from minitensor.ops.math.reduction import SUM
 from minitensor.ops.selection.overlaying import OVERLAY
 from minitensor.ops.tensor.creation import empty
 from minitensor.ops.tensor.joining import MOST_PARTS
@@ -120,8 +122,8 @@ def trace(input: Tensor) -> Tensor:
     if require_tensor("trace", input).ndim != 2:
         raise RuntimeError(f"trace: expected a matrix, got shape {list(input.shape)}")
     line = apply(DIAGONAL, (input,), (0, (0, 1)))
-    is_widened = mode.is_autocasting(input.device.type) and not input.is_cuda and input.is_floating_point()
-    return line.sum(dtype=dtypes.widened(input.dtype)) if is_widened else line.sum()
+    is_widened = mode.is_autocasting(input._spec.device.type) and not input.is_cuda
+    return apply(SUM, (widen(line) if is_widened else line,), ((0,), False))
 
 
 def _triangle(name: str) -> tuple[Op, Op]:

@@ -53,7 +53,7 @@ NONZERO = Op(
 
 def _count(mask: Tensor) -> int:
     mode.current().interceptor.needs_values("the shape that a mask, nonzero or unique gives")
-    return apply(SUM, (mask,), (tuple(range(mask.ndim)), False)).item()
+    return apply(SUM, (mask,), (tuple(range(mask._spec.ndim)), False)).item()
 
 
 def true_places(mask: Tensor) -> Tensor:
@@ -68,7 +68,7 @@ def nonzero(input: Tensor, *, as_tuple: Literal[True]) -> tuple[Tensor, ...]: ..
 @takes_out
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Tensor | tuple[Tensor, ...]:
     """The indices of the elements that are not zero: a row for each, or with `as_tuple` a vector for each dimension."""
-    mask = input if require_tensor("nonzero", input).dtype is dtypes.bool_ else input.bool()
+    mask = input if require_tensor("nonzero", input).dtype is dtypes.bool_ else input.to(dtypes.bool_)
     if as_tuple and mask.ndim < 2:
         return (true_places(mask),)
     indices = apply(NONZERO, (mask, None), (_count(mask), bool(as_tuple)))

@@ -76,7 +76,7 @@ def requested_spec(op: str, size: Any, default: dtype, options: Options, like: S
     if not options:
         home = like.device if like else CPU if devices.defaults.get()[-1] is None else get_default_device()
         return _spec_for(op, size, default, None, home, None, like)
-    if not options.keys() <= Options.__optional_keys__:
+    if not Options.__optional_keys__.issuperset(options):
         unknown = options.keys() - Options.__optional_keys__
         raise TypeError(f"{op}() got an unexpected keyword argument {unknown.pop()!r}")
     if "layout" in options:
@@ -84,7 +84,8 @@ def requested_spec(op: str, size: Any, default: dtype, options: Options, like: S
     if (out := options.get("out")) is not None:
         default, like = require_tensor(op, out, "out").dtype, out._spec
     if (given := options.get("device")) is not CPU:
-        given = devices.resolve(given, like.device if like else get_default_device())
+        home = like.device if like else CPU if devices.defaults.get()[-1] is None else get_default_device()
+        given = home if given is None and home is CPU else devices.resolve(given, home)
     return _spec_for(op, size, default, options.get("dtype"), given, options.get("memory_format"), like)
 
 
@@ -135,6 +136,12 @@ def create(op: Op, inputs: Sequence[Any], spec: Spec, options: Options) -> Tenso
     return finished(op.name, result, options) if options else result
 
 
+def _of_size(name: str, op: Op, inputs: tuple[int, ...], sizes: Any, size: Shape | None, options: Options) -> Tensor:
+    if size is None and not options and devices.defaults.get()[-1] is None:
+        return apply(op, inputs, (_spec_on_cpu(name, dtypes.default, *sizes),))
+    return create(op, inputs, sized_spec(name, sizes, size, options), options)
+
+
 def _filled(op: str, spec: Spec, value: Any, options: Options) -> Tensor:
     value = as_complex_number(op, value)
     check_fits(op, value, spec.dtype)
@@ -143,7 +150,7 @@ def _filled(op: str, spec: Spec, value: Any, options: Options) -> Tensor:
 
 def empty(*sizes: Shape, size: Shape | None = None, **options: Unpack[Options]) -> Tensor:
     """A tensor whose memory is not initialised."""
-    return create(EMPTY, (), sized_spec("empty", sizes, size, options), options)
+    return _of_size("empty", EMPTY, (), sizes, size, options)
 
 
 def empty_strided(size: Sequence[int], stride: Sequence[int], **options: Unpack[Options]) -> Tensor:
@@ -158,12 +165,12 @@ def empty_strided(size: Sequence[int], stride: Sequence[int], **options: Unpack[
 
 def zeros(*sizes: Shape, size: Shape | None = None, **options: Unpack[Options]) -> Tensor:
     """A tensor of zeros. The sizes may come one by one, or as a sequence."""
-    return create(FULL, (0,), sized_spec("zeros", sizes, size, options), options)
+    return _of_size("zeros", FULL, (0,), sizes, size, options)
 
 
 def ones(*sizes: Shape, size: Shape | None = None, **options: Unpack[Options]) -> Tensor:
     """A tensor of ones. The sizes may come one by one, or as a sequence."""
-    return create(FULL, (1,), sized_spec("ones", sizes, size, options), options)
+    return _of_size("ones", FULL, (1,), sizes, size, options)
 
 
 def full(size: Sequence[int], fill_value: Number, **options: Unpack[Options]) -> Tensor:
@@ -324,17 +331,16 @@ def _check_size(data: Any) -> None:
 
 
 def _plain(data: Any, depth: int, kinds: set[Any]) -> Any:
-    """Nested sequences with arrays in place of tensors. Notes the dtypes of the leaves in `kinds`."""
+    """Nested sequences with arrays in place of tensors. Notes the types or dtypes of the leaves in `kinds`."""
     if isinstance(data, _LISTS):
         if depth >= MAX_DIMS:
             raise ValueError(f"tensor: the data is nested more than {MAX_DIMS} deep")
-        types = set(map(type, data))
-        if types <= _PYTHON_DTYPES.keys():
-            kinds.update(map(_PYTHON_DTYPES.__getitem__, types))
+        if (types := set(map(type, data))) <= _PYTHON_NUMBERS:
+            kinds |= types
             return data
         return [_plain(item, depth + 1, kinds) for item in data]
-    if type(data) in _PYTHON_DTYPES:
-        kinds.add(_PYTHON_DTYPES[type(data)])
+    if type(data) in _PYTHON_NUMBERS:
+        kinds.add(type(data))
         return data
     array = exchange.peek(data, np.copy) if isinstance(data, Tensor) else np.asarray(data)
     if array.dtype.kind not in "biufc":
@@ -343,9 +349,8 @@ def _plain(data: Any, depth: int, kinds: set[Any]) -> Any:
     return array
 
 
-_PYTHON_DTYPES: dict[type, dtype] = {
-    kind: number_dtype(dtypes.from_python(kind)) for kind in (bool, int, float, complex)
-}
+_PYTHON_NUMBERS = frozenset((bool, int, float, complex))
+_PYTHON_DTYPES: dict[type, dtype] = {kind: number_dtype(dtypes.from_python(kind)) for kind in _PYTHON_NUMBERS}
 
 
 def set_default_dtype(d: dtype) -> None:
@@ -375,20 +380,21 @@ def _is_cuda_array(data: Any) -> bool:
 def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
     """A copy of a number, an array, a tensor, or nested lists of those. Python floats take the default dtype."""
     kinds: set[Any] = set()
-    data, like = sharing.from_cuda_array(data) if _is_cuda_array(data) else data, None
-    if isinstance(data, Tensor):
+    like = None
+    if isinstance(data, _LISTS):
+        _check_size(data)
+    elif isinstance(data := sharing.from_cuda_array(data) if _is_cuda_array(data) else data, Tensor):
         like = None if devices.default() else data._spec
         if data.is_meta:  # which has no values to pass through an array
             spec = requested_spec("tensor", (), data.dtype, options, like)
             return finished("tensor", data.detach().to(spec.device, spec.dtype, copy=True).contiguous(), options)
-    elif isinstance(data, _LISTS):
-        _check_size(data)
     data = _plain(data, 0, kinds)
     inferred = None if kinds else dtypes.default
     for kind in () if options.get("dtype") else kinds:
-        kind = kind if isinstance(kind, dtype) else exchange.dtype_of("tensor", kind)
+        if not isinstance(kind, dtype):
+            kind = _PYTHON_DTYPES[kind] if type(kind) is type else exchange.dtype_of("tensor", kind)
         inferred = dtypes.promote_types(inferred, kind) if inferred else kind
-    spec = requested_spec("tensor", [], inferred or dtypes.default, options, like)
+    spec = requested_spec("tensor", (), inferred or dtypes.default, options, like)
     wanted = spec.dtype
     try:
         array = data if isinstance(data, np.ndarray) else exchange.as_carried(data, wanted)

@@ -26,9 +26,11 @@ def _becoming(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
         if edge and mode.current().grad_enabled and not link:
             check_recordable_write(name, self)
         old = history.detach(self)
-        old._edge, old._view = edge if history.grad_fn(self) else None, link
-        with mode.using(grad_enabled=True):  # a gradient must find its way back to the old shape
+        old._edge, old._view = edge if edge and history.grad_fn(self) else None, link
+        if mode.current().grad_enabled:
             new = view(old, *args, **keywords)
+        else:  # a gradient must find its way back to the old shape
+            new = mode.call_using(lambda: view(old, *args, **keywords), grad_enabled=True)
         history.set_data(self, new)
         self._view = new._view if link else None
         if old._edge:

@@ -173,7 +173,7 @@ def broadcast_shapes(*shapes: int | Sequence[int]) -> Size:
 
 def broadcast_together(op: str, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     shape = _common_shape(op, [require_tensor(op, x).shape for x in tensors])
-    return tuple(x if x.shape == shape else x.expand(shape) for x in tensors)
+    return tuple([x if x._spec.shape == shape else x.expand(shape) for x in tensors])
 
 
 def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -251,7 +251,7 @@ def dstack(tensors: Sequence[Tensor]) -> Tensor:
 @takes_out
 def column_stack(tensors: Sequence[Tensor]) -> Tensor:
     """Join along the second dimension, with vectors as columns."""
-    return cat([x if x.ndim > 1 else x.view(x.numel(), 1) for x in _listed("column_stack", [tensors])], 1)
+    return cat([x if x._spec.ndim > 1 else x.view(x._spec.numel, 1) for x in _listed("column_stack", [tensors])], 1)
 
 
 moveaxis = movedim
