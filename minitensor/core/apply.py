@@ -214,6 +214,8 @@ def _write(call: Call, inputs: Sequence[Any], operands: list[Any], may_need_grad
         edges, link = _edges(inputs), link_of(target)
         if any(edges) or (link and link.base._edge):
             check_recordable_write(op.name, target)
+            if link and op is COPY_:  # it would only send zeros to the base, whose own node passes the rest on
+                edges[0] = None
             node, wanted_outputs = _new_node(call, inputs, edges, mode, target._storage)
     if region is None or all(map(region.may_write, targets)):
         for x in targets:
