@@ -125,3 +125,13 @@ def test_windows(name):
     for n in (0, 1, 2, 9):
         assert_close(ours(n, False), theirs(n))
         assert_close(ours(n), theirs(n + 1)[:-1] if n > 1 else np.ones(n))
+
+
+@pytest.mark.slow
+def test_threads_that_take_their_own_tiles_change_no_bit(threads):
+    x, results = flow.randn(701, 600), []
+    for count in 1, 2, 5:
+        threads(count)
+        results.append(flow.view_as_real(flow.fft.rfft(x)))
+    assert [flow.equal(result, results[0]) for result in results[1:]] == [True, True]
+    assert np.abs(flow.view_as_complex(results[0]).numpy() - np.fft.rfft(x.numpy())).max() < 1e-4

@@ -28,6 +28,7 @@ RealSide = Literal["input", "output", None]
 
 _RADICES = 4, 2, 3, 5, 7
 _LEAST_LINES = 16  # in a tile, to fill a vector
+_TILE_SHARE = 4  # of the plan's `tile_elements`: there are two copies, each of two parts
 _SIDE_BY_SIDE = 0, 3, 1, 2  # the order of [length, outer, inner, parts] that has the lines innermost
 
 
@@ -225,19 +226,22 @@ def _kernel(
         result = _as_spectrum_of_reals(result * scale, count, n, mirrored) if real == "input" else result * scale
         plan.map({room.real: result.real} if real == "output" else room.takes(result))
 
-    lines = max(plan.tile_elements // 4 // n // _LEAST_LINES, 1) * _LEAST_LINES
-    for source, target in _tiles(
-        lines, _lines(plan, x, dim, real == "input"), _lines(plan, out, dim, real == "output")
-    ):
-        with plan.scope():
-            if source.shape[2] > 1 or source.shape[1] < _LEAST_LINES:
-                run(source, target)
-            else:  # only a plain copy transposes whole vectors
-                run(
-                    plan.dense(source, _SIDE_BY_SIDE),
-                    turned := plan.temporary(target.dtype, target.shape, _SIDE_BY_SIDE),
-                )
-                plan.map({target: turned})
+    def run_tile(source: Buffer, target: Buffer) -> None:
+        if source.shape[2] > 1 or source.shape[1] < _LEAST_LINES:
+            run(source, target)
+            return
+        turned = plan.temporary(target.dtype, target.shape, _SIDE_BY_SIDE)  # only a plain copy transposes whole vectors
+        run(plan.dense(source, _SIDE_BY_SIDE), turned)
+        plan.map({target: turned})
+
+    vectors = plan.tile_elements // _TILE_SHARE // n // _LEAST_LINES
+    sides = _lines(plan, x, dim, real == "input"), _lines(plan, out, dim, real == "output")
+    tiles = list(_tiles(max(vectors, 1) * _LEAST_LINES, *sides))
+    # A thread keeps a tile in its own cache through all the passes, unless the tile is too large for one.
+    for share in plan.shares(len(tiles)) if n * _LEAST_LINES <= plan.tile_elements else [range(len(tiles))]:
+        for at in share:
+            with plan.scope():
+                run_tile(*tiles[at])
 
 
 def _infer(x: Spec, dim: int, n: int, count: int, real: RealSide, *_: Any) -> Spec:
