@@ -13,12 +13,11 @@ from minitensor.ops.common.pointwise import (
     same_dtype,
     widen,
 )
+from minitensor.ops.linalg.blocks import transposed
 from minitensor.ops.math.comparison import where
-from minitensor.ops.math.reduction import root_of
 from minitensor.ops.selection.places import triangle_places
-from minitensor.ops.tensor.creation import ones_like
-from minitensor.ops.tensor.joining import cat
 from minitensor_kernels import expression
+from minitensor_kernels.dtypes import is_half, widened
 from minitensor_kernels.expression import Buffer, Expr, call
 from minitensor_kernels.plan import Plan
 
@@ -88,6 +87,43 @@ CDIST = Op(
 )
 
 
+def _by_product(plan: Plan, out: Buffer, a: Buffer, b: Buffer) -> None:
+    """The terms may cancel, so they have twice the points' digits, if a dtype has so many."""
+    if not out.numel:
+        return
+    exact = "float32" if is_half(a.dtype) else "float64"
+    own, theirs = (plan.reduce("add", [x.to(exact) * x.to(exact)], [len(x.shape) - 1])[0] for x in (a, b))
+    products = plan.temporary(exact, out.shape)
+    if is_half(a.dtype):
+        plan.matmul_unrounded(products, a, transposed(b))
+    else:
+        a, b = (x if x.dtype == exact else plan.compute(x.to(exact), x.shape) for x in (a, b))
+        plan.matmul(products, a, transposed(b))
+    square = (own + transposed(theirs) - 2 * products).to(widened(out.dtype))
+    plan.map({out: call("sqrt", call("maximum", square, 0))})
+
+
+def _gradients_by_product(g: Tensor, a: Tensor, b: Tensor, out: Tensor, needs: list[bool]) -> list[Tensor | None]:
+    """Where the root has no slope, PyTorch takes the gradient to be zero."""
+    exact = dtypes.float32 if is_half(a.dtype.name) else dtypes.float64
+    a, b, flat = a.to(exact), b.to(exact), out == 0
+    pull = where(flat, 0, g.to(exact) / where(flat, 1, out))
+    return [
+        own * each.sum(-1, keepdim=True) - each @ other if needed else None
+        for own, other, each, needed in zip((a, b), (b, a), (pull, pull.mT), needs, strict=True)
+    ]
+
+
+CDIST_BY_PRODUCT = Op(
+    "cdist_by_product",
+    "a b",
+    lambda a, b: _infer(a, b, 2),
+    _by_product,
+    {"a b": _gradients_by_product},
+    cost=lambda outputs, inputs: 2 * outputs[0].numel * inputs[0].shape[-1],
+)
+
+
 def _measured(op: str, x1: Tensor, x2: Tensor, p: float, by_product: bool) -> Tensor:
     floating_input(op, x1, "x1"), floating_input(op, x2, "x2")
     if not p >= 0:
@@ -97,13 +133,9 @@ def _measured(op: str, x1: Tensor, x2: Tensor, p: float, by_product: bool) -> Te
         kind = _infer(x1._spec, x2._spec, p).dtype
     except RuntimeError as error:
         raise RuntimeError(f"{op}: {error}") from None
-    if not by_product:
-        return apply(CDIST, (widen(x1), widen(x2)), (float(p),)).to(kind)
-    a, b = x1.double(), x2.double()  # in which the terms may cancel
-    # Two more coordinates make the product add each point's own square.
-    own, theirs = a.square().sum(-1, keepdim=True), b.square().sum(-1, keepdim=True)
-    squares = cat([-2 * a, own, ones_like(own)], -1) @ cat([b, ones_like(theirs), theirs], -1).mT
-    return root_of(squares.to(dtypes.widened(kind)).clamp(min=0)).to(kind)
+    if by_product:
+        return apply(CDIST_BY_PRODUCT, (x1, x2))
+    return apply(CDIST, (widen(x1), widen(x2)), (float(p),)).to(kind)
 
 
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _MODES[0]) -> Tensor:

@@ -17,6 +17,7 @@ from minitensor.ops.common.guards import guard
 from minitensor.ops.common.pointwise import as_number, floating, floating_input, floats_only, widen
 from minitensor.ops.math import formulas
 from minitensor.ops.math.comparison import where
+from minitensor.ops.math.matmul import UNROUNDED_MATMUL
 from minitensor.ops.math.reduction import (
     STD,
     VAR,
@@ -351,6 +352,9 @@ def _covariances(
     x = x if x.ndim == 2 else x.reshape(1, spec.numel)
     if fweights is None and aweights is None:
         deviations = x - x.mean(1, keepdim=True)
+        if spec.dtype is dtypes.bfloat16:  # whose products are twice as fast, and whose range is that of float32
+            deviations = deviations.to(spec.dtype)
+            return apply(UNROUNDED_MATMUL, (deviations, deviations.mT)) / max(x.shape[1] - correction, 0)
         return deviations @ deviations.mH / max(x.shape[1] - correction, 0)
     importance = _emphases("aweights", aweights, x)
     weights = _emphases("fweights", fweights, x) * importance
