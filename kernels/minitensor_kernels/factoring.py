@@ -10,7 +10,7 @@ from minitensor_kernels.teams import Columns, Matrix, Team
 # These are for matrices that were scaled to have elements near 1.
 _NO_SQUARE = 1e-290  # a sum of squares below this may have lost digits, and is far too small to matter
 _NEGLIGIBLE = 2.0**-70
-_EPSILON = 2.0**-53
+_EPSILON, _ROUGH_EPSILON = 2.0**-53, 2.0**-30
 _MOST_SWEEPS = 60  # for each eigenvalue. Two are usual
 
 
@@ -65,16 +65,21 @@ def eliminate(team: Team, columns: Matrix, pivots: Matrix) -> None:
         pivot = team.place_of_greatest(step, columns.columns, lambda at: _size(columns[step, at]))
         with team.alone():
             pivots[0, step] = pivot
-            with code.loop(0, columns.rows) as column:
+            with code.when(pivot != step), code.loop(0, columns.rows) as column:
                 _swap(columns, (column, step), (column, pivot))
         with code.when((head := columns[step, step]) != 0):
 
             @team.each(step + 1, columns.columns)
             def _(at: Columns) -> None:
                 columns[step, at] = factor = columns[step, at] / head
+                # A vector's store reaches into the next short row, and loads from there would have to wait for it.
+                ahead = [code.variable(columns[emit.least(step + 1, columns.rows - 1), x]) for x in (at, step)]
                 with code.loop(step + 1, columns.rows) as later:
+                    row, lead = (x.value for x in ahead)
+                    for variable, x in zip(ahead, (at, step), strict=True):
+                        variable.value = columns[emit.least(later + 1, columns.rows - 1), x]
                     # A fused multiply-add would keep the factor's rounding error, and hide that a matrix is singular.
-                    columns[later, at] -= columns[later, step] * factor
+                    columns[later, at] = row - lead * factor
 
 
 def exchange(team: Team, x: Matrix, pivots: Matrix) -> None:
@@ -82,7 +87,7 @@ def exchange(team: Team, x: Matrix, pivots: Matrix) -> None:
 
     @team.each(0, x.columns)
     def _(at: Columns) -> None:
-        with team.code.loop(0, pivots.columns) as row:
+        with team.code.loop(0, pivots.columns) as row, team.code.when(pivots[0, row] != row):
             _swap(x, (row, at), (pivots[0, row], at))
 
 
@@ -119,98 +124,173 @@ def reflect(team: Team, columns: Matrix, scales: Matrix) -> None:
             columns[step, step], scales[0, step] = length, scale
 
 
-def tridiagonalize(team: Team, a: Matrix, scales: Matrix, spare: Matrix) -> None:
-    """Reflect a symmetric matrix from both sides. Beside the diagonal, its rows are then as `reflect` leaves them."""
+def unreflect(team: Team, rows: Matrix, vectors: Matrix, scales: Matrix) -> None:
+    """Fill `rows` with the leading columns of the product of the reflections that `reflect` left."""
     code = team.code
-    with code.loop(0, a.rows - 1) as step:
-        first = step + 1
-        length, scale = _make_reflection(team, a, step, first)
+    with code.loop(0, rows.rows) as row:
 
-        @team.each(first, a.columns)
+        @team.each(0, rows.columns)
         def _(at: Columns) -> None:
-            image = code.variable(code.value(0, a.dtype).splat(at.lanes))
-            with code.loop(first, a.rows) as row:
-                image.value = team.multiply_add(a[step, row], a[row, at], image.value)
-            spare[0, at] = image.value * scale
+            rows[row, at] = (at.numbers == row).to(rows.dtype)
 
-        overlap = team.total(first, a.columns, lambda at: a[step, at] * spare[0, at]) * scale * 0.5
+    with code.loop(0, scales.columns) as done:
+        step = scales.columns - 1 - done
 
-        @team.each(first, a.columns)
+        def v(at: Columns) -> Value:
+            return emit.select(
+                at.numbers < step, 0, emit.select(at.numbers == step, 1, vectors[step, at].to(rows.dtype))
+            )
+
+        with code.loop(step, rows.rows) as row:
+            share = -scales[0, step].to(rows.dtype) * team.total(0, rows.columns, lambda at: v(at) * rows[row, at])
+
+            @team.each(0, rows.columns)
+            def _(at: Columns) -> None:
+                rows[row, at] = team.multiply_add(share, v(at), rows[row, at])
+
+
+_V, _W, _IMAGE = range(SPARE_LINES := 3)  # the rows of the `spare` of `tridiagonalize`
+_LINE = 8  # elements in a cache line
+
+
+def tridiagonalize(team: Team, a: Matrix, scales: Matrix, spare: Matrix) -> None:
+    """Reflect a symmetric matrix from both sides. Beside the diagonal, its rows are then as `reflect` leaves them.
+
+    A reflection adds `v @ w.T + w @ v.T`. That is put off, so that the same pass finds the next vector's image.
+    """
+    code = team.code
+
+    def reflected(row: Value, at: Columns, v: Value, w: Value) -> Value:
+        return team.multiply_add(spare[_V, row], w, team.multiply_add(spare[_W, row], v, a[row, at]))
+
+    @team.each(0, a.columns)
+    def _(at: Columns) -> None:
+        spare[_V, at] = spare[_W, at] = code.value(0, a.dtype).splat(at.lanes)
+
+    with code.loop(0, a.rows) as step:
+
+        @team.each(step, a.columns)
         def _(at: Columns) -> None:
-            spare[0, at] = overlap * a[step, at] - spare[0, at]
+            a[step, at] = reflected(step, at, spare[_V, at], spare[_W, at])
 
-        @team.each(first, a.columns)
-        def _(at: Columns) -> None:
-            v, w = a[step, at], spare[0, at]
-            with code.loop(first, a.rows) as row:
-                a[row, at] = team.multiply_add(a[step, row], w, team.multiply_add(spare[0, row], v, a[row, at]))
+        with code.when((first := step + 1) < a.rows):
+            length, scale = _make_reflection(team, a, step, first)
 
-        with team.alone():
-            a[step, first], scales[0, step] = length, scale
+            @team.each(first & -_LINE, a.columns)  # what lies before `first` is below the diagonal, and is not needed
+            def _(at: Columns) -> None:
+                v, w, image = spare[_V, at], spare[_W, at], code.variable(code.value(0, a.dtype).splat(at.lanes))
+                with code.loop(first, a.rows) as row:
+                    a[row, at] = value = reflected(row, at, v, w)
+                    image.value = team.multiply_add(a[step, row], value, image.value)
+                spare[_IMAGE, at] = image.value * scale
+
+            overlap = team.total(first, a.columns, lambda at: a[step, at] * spare[_IMAGE, at]) * scale * 0.5
+
+            @team.each(first & -_LINE, a.columns)
+            def _(at: Columns) -> None:
+                v, is_done = a[step, at], at.numbers < first
+                spare[_V, at] = emit.select(is_done, 0, v)
+                spare[_W, at] = emit.select(is_done, 0, overlap * v - spare[_IMAGE, at])
+
+            with team.alone():
+                a[step, first], scales[0, step] = length, scale
 
 
-DIAGONAL, BESIDE, _COSINES, _SINES = range(LINES := 4)  # the rows of the `lines` of `diagonalize`
+# The rows of the `lines` of `diagonalize`. Each of two sweeps has one of cosines, and then one of sines.
+DIAGONAL, BESIDE, _EARLY, _LATE, LINES = 0, 1, 2, 4, 6
 
 
-def _chase(team: Team, lines: Matrix, first: Value, last: Value) -> None:
-    """One QR step with Wilkinson's shift: plane rotations that chase a bulge down from `first` to `last`."""
+def _chase(team: Team, lines: Matrix, first: Value, last: Value, sweep: Value) -> None:
+    """One QR step with Wilkinson's shift: plane rotations that chase a bulge down from `first` to `last`.
+
+    Its time is that of its longest chain of operations, so the next rotation's length waits for no square root.
+    """
     code = team.code
     corner, half_gap = lines[BESIDE, last - 1], (lines[DIAGONAL, last - 1] - lines[DIAGONAL, last]) * 0.5
     reach = half_gap + code.intrinsic("copysign", _root(half_gap * half_gap + corner * corner), half_gap)
     head, beside = code.variable(lines[DIAGONAL, first]), code.variable(lines[BESIDE, first])
     lead = code.variable(head.value - lines[DIAGONAL, last] + corner * corner / reach)
-    bulge = code.variable(beside.value)
+    bulge, bulge_squared = code.variable(beside.value), code.variable(beside.value * beside.value)
     with code.loop(first, last) as at:
-        squares = team.multiply_add(lead.value, lead.value, bulge.value * bulge.value)
-        is_nothing = squares < _NO_SQUARE
-        length = emit.select(is_nothing, lead.value, _root(squares))
-        cos, sin = emit.select(is_nothing, 1, lead.value / length), emit.select(is_nothing, 0, bulge.value / length)
+        squares = code.variable(team.multiply_add(lead.value, lead.value, bulge_squared.value))
+        length = code.variable(_root(squares.value))
+        with code.when(squares.value < _NO_SQUARE):  # there is nothing to turn
+            length.value, bulge.value = lead.value, code.value(0, lines.dtype)
+            lead.value = squares.value = code.value(1, lines.dtype)
         with code.when(at > first):
-            lines[BESIDE, at - 1] = length
-        below, further = lines[DIAGONAL, at + 1], lines[BESIDE, at + 1]
-        turn = team.multiply_add(below - head.value, sin, 2 * beside.value * cos)
-        lines[DIAGONAL, at], lines[_COSINES, at], lines[_SINES, at] = head.value + sin * turn, cos, sin
-        head.value, lead.value = below - sin * turn, team.multiply_add(cos, turn, -beside.value)
+            lines[BESIDE, at - 1] = length.value
+        below, further = lines[DIAGONAL, at + 1], lines[BESIDE, emit.least(at + 1, last - 1)]
+        inverse, root = 1 / squares.value, _root(squares.value)
+        along, across = lead.value * inverse, bulge.value * inverse  # the cosine and the sine, over the length
+        turn = team.multiply_add(below - head.value, bulge.value, 2 * beside.value * lead.value)  # times the length
+        cos, sin, moved = along * root, across * root, across * turn
+        lines[DIAGONAL, at], lines[sweep, at], lines[sweep + 1, at] = head.value + moved, cos, sin
+        head.value, lead.value = below - moved, team.multiply_add(along, turn, -beside.value)
+        bulge_squared.value = across * bulge.value * (further * further)
         beside.value, bulge.value = cos * further, sin * further
     lines[DIAGONAL, last], lines[BESIDE, last - 1] = head.value, lead.value
 
 
-def diagonalize(team: Team, vectors: Matrix, lines: Matrix) -> None:
+def _turn_twice(team: Team, vectors: Matrix, lines: Matrix, first: Value, last: Value) -> None:
+    """Two sweeps' rotations in one pass, the late one a row behind. A pass for each would wait for memory."""
+    code = team.code
+
+    def turned(sweep: int, row: Value, upper: Value, lower: Value) -> tuple[Value, Value]:
+        cos, sin = lines[sweep, row], lines[sweep + 1, row]
+        return team.multiply_add(cos, upper, sin * lower), team.multiply_add(-sin, upper, cos * lower)
+
+    @team.each(0, vectors.columns)
+    def _(at: Columns) -> None:
+        late, early = map(code.variable, turned(_EARLY, first, vectors[first, at], vectors[first + 1, at]))
+        with code.loop(first + 1, last) as row:
+            passed, early.value = turned(_EARLY, row, early.value, vectors[row + 1, at])
+            vectors[row - 1, at], late.value = turned(_LATE, row - 1, late.value, passed)
+        vectors[last - 1, at], vectors[last, at] = turned(_LATE, last - 1, late.value, early.value)
+
+
+def diagonalize(team: Team, vectors: Matrix, lines: Matrix, is_rough: bool) -> None:
     """Leave a tridiagonal matrix's eigenvalues on its diagonal, and turn the rows of `vectors` as its rows were turned.
 
-    Wilkinson's shift always converges. Should rounding ever stop it, the values that are left are NaN.
+    Wilkinson's shift always converges. Should rounding ever stop it, the values that are left are NaN. With `is_rough`
+    it stops at what float32 could not show.
     """
-    code = team.code
+    code, epsilon = team.code, _ROUGH_EPSILON if is_rough else _EPSILON
 
     def is_joined(row: Value) -> Value:
         """To the row before it."""
         joined = code.variable(row > 0)
         with code.when(joined.value):
             neighbours = _size(lines[DIAGONAL, row - 1]) + _size(lines[DIAGONAL, row])
-            joined.value = _size(lines[BESIDE, row - 1]) > neighbours * _EPSILON + _NEGLIGIBLE
+            joined.value = _size(lines[BESIDE, row - 1]) > neighbours * epsilon + _NEGLIGIBLE
         return joined.value
 
-    with code.loop(1, lines.columns) as done:
-        last, sweeps = lines.columns - done, code.variable(0)
-        with code.as_long_as(lambda: is_joined(last) & (sweeps.value < _MOST_SWEEPS)):
+    last, sweeps = code.variable(lines.columns - 1), code.variable(0)
+
+    def pass_finished_rows() -> None:
+        with code.as_long_as(lambda: (last.value > 0) & (~is_joined(last.value) | (sweeps.value >= _MOST_SWEEPS))):
+            with code.when(is_joined(last.value)), team.alone():
+                lines[DIAGONAL, last.value] = code.value(float("nan"), lines.dtype)
+            last.value, sweeps.value = last.value - 1, code.value(0)
+
+    pass_finished_rows()
+    with code.as_long_as(lambda: last.value > 0):
+        top, bottom = code.variable(last.value), last.value
+
+        @team.each(0, bottom)
+        def _(at: Columns) -> None:  # rows that a sweep does not reach stay as they are
+            for line in range(_EARLY, LINES):
+                lines[line, at] = code.value(line in (_EARLY, _LATE), lines.dtype).splat(at.lanes)
+
+        with code.loop(_EARLY, LINES, _LATE - _EARLY) as sweep, code.when(last.value > 0):
             sweeps.value += 1
-            first = code.variable(last - 1)
+            first = code.variable(last.value - 1)
             with code.as_long_as(lambda: is_joined(first.value)):
                 first.value -= 1
             with team.alone():
-                _chase(team, lines, first.value, last)
-
-            @team.each(0, vectors.columns)
-            def _(at: Columns) -> None:
-                carried = code.variable(vectors[first.value, at])
-                with code.loop(first.value, last) as row:
-                    cos, sin, below = lines[_COSINES, row], lines[_SINES, row], vectors[row + 1, at]
-                    vectors[row, at] = team.multiply_add(cos, carried.value, sin * below)
-                    carried.value = team.multiply_add(-sin, carried.value, cos * below)
-                vectors[last, at] = carried.value
-
-        with code.when(is_joined(last)), team.alone():
-            lines[DIAGONAL, last] = code.value(float("nan"), lines.dtype)
+                _chase(team, lines, first.value, last.value, sweep)
+            top.value = emit.least(top.value, first.value)
+            pass_finished_rows()
+        _turn_twice(team, vectors, lines, top.value, bottom)
 
 
 def sort_rows(team: Team, x: Matrix, keys: Matrix, descending: bool) -> None:

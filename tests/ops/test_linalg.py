@@ -178,3 +178,24 @@ def test_qr_takes_columns_of_any_sizes():
     (q, r), expected = linalg.qr(tensor(a * sizes)), np.linalg.qr(a)
     assert_near(q, expected[0])
     assert_near(r / tensor(sizes), expected[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(2, 5, 4, 2), (1, 16, 16, 16), (2, 150, 90, 70), (1, 9, 4, 0)])
+def test_householder_product_is_the_same_with_a_history(shape, device):
+    stack, rows, columns, count = shape
+    a, tau = flow.randn(stack, rows, columns, dtype=flow.float64) / 9, flow.rand(stack, count, dtype=flow.float64)
+    expected = linalg.householder_product(a.clone().requires_grad_(), tau).detach()
+    assert (linalg.householder_product(a.to(device), tau.to(device)).cpu() - expected).abs().max() < 1e-12
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "tolerance"), [(flow.float32, 1e-5), (flow.bfloat16, 1e-2)])
+def test_cdist_by_product_is_as_by_differences(dtype, tolerance):
+    a, b = ((flow.randn(shape) + 3).to(dtype).requires_grad_() for shape in ((2, 1, 70, 33), (3, 45, 33)))
+    found = []
+    for mode in "use_mm_for_euclid_dist", "donot_use_mm_for_euclid_dist":
+        distances = flow.cdist(a, b, compute_mode=mode)
+        found.append([distances, *flow.autograd.grad(distances.sum(), (a, b))])
+    for ours, exact in zip(*found, strict=True):
+        assert (ours - exact).abs().max() <= tolerance * exact.abs().max()

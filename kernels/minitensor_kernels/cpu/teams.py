@@ -15,6 +15,8 @@ from minitensor_kernels.dtypes import ITEMSIZE
 from minitensor_kernels.emit import Code, Value
 from minitensor_kernels.teams import Columns, Combine, Job, Matrix, Team
 
+_FEW = 16
+
 
 class _Lanes(Team):
     def __init__(self, code: Code, lanes: int) -> None:
@@ -37,6 +39,20 @@ class _Lanes(Team):
             )
 
         return folded.value.fold(combine)
+
+    def place_of_greatest(self, start: Value, stop: Value, key: Callable[[Columns], Value]) -> Value:
+        """Among a few, going one by one is quicker than folding the lanes twice."""
+        code, place = self.code, self.code.variable(start)
+        with code.either(stop - start > _FEW) as (by_vectors, one_by_one):
+            with by_vectors:
+                place.value = super().place_of_greatest(start, stop, key)
+            with one_by_one:
+                peak = code.variable(key(Columns(start)))
+                with code.loop(start + 1, stop) as column:
+                    is_greater = (value := key(Columns(column))) > peak.value
+                    place.value = emit.select(is_greater, column, place.value)
+                    peak.value = emit.select(is_greater, value, peak.value)
+        return place.value
 
     def alone(self) -> AbstractContextManager[None]:
         return contextlib.nullcontext()

@@ -3,6 +3,7 @@
 So nearly all of the arithmetic is in products.
 """
 
+from minitensor.ops.common.guards import require_zeros
 from minitensor_kernels import layout
 from minitensor_kernels.expression import Buffer, Expr, call, position, where
 from minitensor_kernels.plan import Plan
@@ -86,9 +87,3 @@ def first_of(plan: Plan, info: Buffer, row: Buffer, is_faulty: Expr, refuses: bo
     plan.map({as_matrix(info): where(first < count, first + 1, 0)})
     if refuses:
         require_zeros(plan, info.to("int64"), len(info.shape))
-
-
-def require_zeros(plan: Plan, faults: Expr, ndim: int) -> None:
-    """A gather reports the index that it cannot reach, and in one element it reaches only 0."""
-    worst = plan.reduce("maximum", [faults], range(ndim))[0].restride([1], [1])
-    plan.gather(plan.temporary("int64", [1]), worst, plan.compute(call("maximum", worst, 0), [1]), 0)

@@ -7,6 +7,7 @@ vectors of A are the eigenvectors of `A.mT @ A`. Squaring costs half of float64'
 from minitensor.base import dtypes
 from minitensor.base.op import Op
 from minitensor.base.spec import Spec
+from minitensor.ops.common.guards import require_zeros
 from minitensor.ops.linalg.blocks import (
     as_row,
     block,
@@ -14,7 +15,6 @@ from minitensor.ops.linalg.blocks import (
     depth_below,
     diagonal,
     product,
-    require_zeros,
     room,
     transposed,
     units,
@@ -23,7 +23,7 @@ from minitensor.ops.linalg.matrices import refusal
 from minitensor.ops.linalg.qr import factor_columns, fill_with_q
 from minitensor_kernels import layout
 from minitensor_kernels.expression import Buffer, Expr, call, number, where
-from minitensor_kernels.factoring import BESIDE, DIAGONAL, LINES
+from minitensor_kernels.factoring import BESIDE, DIAGONAL, LINES, SPARE_LINES
 from minitensor_kernels.plan import Plan
 
 _STRIP = 256  # the most columns of the vectors that one team turns. Each team works out all the rotations for itself
@@ -36,11 +36,13 @@ def _finite_units(plan: Plan, a: Buffer) -> Buffer:
     return unit
 
 
-def _eigen(plan: Plan, a: Buffer, with_vectors: bool, descending: bool) -> tuple[Buffer, Buffer]:
+def _eigen(
+    plan: Plan, a: Buffer, with_vectors: bool, descending: bool, is_rough: bool = False
+) -> tuple[Buffer, Buffer]:
     """The sorted eigenvalues as a row, and their vectors as rows. It overwrites `a`, whose elements are near 1."""
     *stack, size, _ = a.shape
     scales, later = room(plan, a, 1, size - 1), slice(1, None)
-    plan.for_each_matrix("tridiagonalize", [a, scales, room(plan, a, 1, size)])
+    plan.for_each_matrix("tridiagonalize", [a, scales, room(plan, a, SPARE_LINES, size)])
     length = size if with_vectors else 0
     count = 2 * layout.ceil_div(length, 2 * _STRIP) if length > _STRIP // 2 else 1
     width = layout.ceil_div(length, count)
@@ -53,7 +55,7 @@ def _eigen(plan: Plan, a: Buffer, with_vectors: bool, descending: bool) -> tuple
     lines = room(plan, strips, LINES, size)
     plan.map({block(lines, DIAGONAL): diagonal(a).unsqueeze(len(stack))})
     plan.map({block(lines, BESIDE, slice(-1)): diagonal(block(a, columns=later)).unsqueeze(len(stack))})
-    plan.for_each_matrix("diagonalize", [strips, lines])
+    plan.for_each_matrix("diagonalize", [strips, lines], is_rough)
     plan.for_each_matrix("sort_rows", [strips, lines], descending)
     return lines.restride([*stack, 1, size], [*lines.strides[:-3], 0, 1]), block(padded, columns=slice(length))
 
@@ -71,7 +73,7 @@ def _eigh(plan: Plan, out: Buffer, vectors: Buffer, a: Buffer, with_vectors: boo
     symmetric = copied(plan, a, where(depth_below(a) < 0, transposed(a), a))
     unit = _finite_units(plan, symmetric)
     plan.map({symmetric: symmetric / unit})
-    values, rows = _eigen(plan, symmetric, with_vectors, descending=False)
+    values, rows = _eigen(plan, symmetric, with_vectors, descending=False, is_rough=a.dtype != "float64")
     plan.map({as_row(out): values * unit})
     if with_vectors:
         plan.map({vectors: rows * _signs(plan, rows)})

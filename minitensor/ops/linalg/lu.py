@@ -8,6 +8,7 @@ from minitensor.base.spec import Spec
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import takes_out
+from minitensor.ops.common.guards import require_zeros
 from minitensor.ops.linalg.blocks import (
     PANEL,
     as_row,
@@ -16,7 +17,6 @@ from minitensor.ops.linalg.blocks import (
     diagonal,
     first_of,
     half_of,
-    require_zeros,
     subtract_product,
     transposed,
 )

@@ -4,12 +4,14 @@ from typing import NamedTuple
 
 from minitensor.base import dtypes
 from minitensor.base.op import Op
+from minitensor.base.remembering import remembered
 from minitensor.base.spec import Spec
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
 from minitensor.ops.common.arguments import takes_out
 from minitensor.ops.linalg.blocks import (
     PANEL,
+    as_row,
     block,
     copied,
     depth_below,
@@ -25,6 +27,7 @@ from minitensor.ops.linalg.matrices import (
     identity,
     is_recorded,
     linking_factors,
+    require_matrices,
     require_same_dtype,
     widened,
     working,
@@ -35,6 +38,7 @@ from minitensor_kernels.expression import Buffer, where
 from minitensor_kernels.plan import Plan
 
 _AT_ONCE = 64  # reflections that are applied as one
+_UNBLOCKED = 16  # the side of a Q up to which they are applied one by one
 
 
 class QR(NamedTuple):
@@ -50,7 +54,7 @@ def _apply_reflections(plan: Plan, rows: Buffer, vectors: Buffer, scales: Buffer
     with plan.scope():
         below = depth_below(vectors)
         v = copied(plan, vectors, where(below < 0, vectors, below.eq(0).to(vectors.dtype)))
-        scaled = copied(plan, v, v * transposed(scales))
+        scaled = copied(plan, v, v * transposed(scales).to(v.dtype))
         overlaps, shares = product(plan, scaled, transposed(v)), product(plan, scaled, transposed(rows))
         solve_in_place(plan, shares, overlaps, upper=backwards, unit=True)
         subtract_product(plan, rows, transposed(shares), v)
@@ -74,6 +78,9 @@ def factor_columns(plan: Plan, columns: Buffer, scales: Buffer) -> None:
 
 def fill_with_q(plan: Plan, columns: Buffer, vectors: Buffer, scales: Buffer) -> None:
     """The leading columns of the product of the reflections, as rows."""
+    if 0 < max(columns.shape[-2:]) <= _UNBLOCKED:
+        plan.for_each_matrix("unreflect", [columns, vectors, scales])
+        return
     plan.map({columns: depth_below(columns).eq(0)})
     for start in reversed(range(0, scales.shape[-1] if columns.numel else 0, _AT_ONCE)):
         these, rest = slice(start, min(start + _AT_ONCE, scales.shape[-1])), slice(start, None)
@@ -152,14 +159,31 @@ def qr_of_some(input: Tensor, some: bool = True) -> QR:
     return qr(input, "reduced" if some else "complete")
 
 
+def _multiply_reflections(plan: Plan, out: Buffer, a: Buffer, tau: Buffer) -> None:
+    vectors = transposed(block(a, columns=slice(tau.shape[-1])))
+    columns = room(plan, out, out.shape[-1], out.shape[-2])
+    fill_with_q(plan, columns, copied(plan, vectors, vectors), as_row(tau))
+    plan.map({out: transposed(columns)})
+
+
+HOUSEHOLDER_PRODUCT = Op("householder_product", "a tau", lambda a, tau: a.like(), _multiply_reflections, cost=_cost)
+
+
+@remembered
+def _check_reflections(op: str, a: Spec, tau: Spec) -> None:
+    if tau.ndim + 1 != a.ndim or tau.shape[:-1] != a.shape[:-2] or not tau.shape[-1] <= a.shape[-1] <= a.shape[-2]:
+        raise RuntimeError(f"{op}: shape {list(a.shape)} does not hold reflections for tau of shape {list(tau.shape)}")
+
+
 @takes_out
 def householder_product(A: Tensor, tau: Tensor) -> Tensor:
     """The leading columns of the product of reflections `I - tau * v @ v.T`, whose vectors lie below A's diagonal."""
     op = "householder_product"
     require_same_dtype(op, A=A, tau=tau)
-    a = working(op, A)
-    if tau.ndim + 1 != a.ndim or tau.shape[:-1] != a.shape[:-2] or not tau.shape[-1] <= a.shape[-1] <= a.shape[-2]:
-        raise RuntimeError(f"{op}: shape {list(a.shape)} does not hold reflections for tau of shape {list(tau.shape)}")
+    _check_reflections(op, require_matrices(op, A), tau._spec)
+    if not (is_recorded(A) or is_recorded(tau)):
+        return apply(HOUSEHOLDER_PRODUCT, (A.to(dtype_for(A)), tau))
+    a = working(op, A)  # and all the reflections as one, in ops that have gradients
     v = a[..., : tau.shape[-1]].tril(-1) + identity(a, a.shape[-2], tau.shape[-1])
     scaled = v.mT * tau.double()[..., None]
     shares = solve_triangular(scaled @ v, scaled[..., : a.shape[-1]], upper=True, unitriangular=True)

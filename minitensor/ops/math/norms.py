@@ -93,7 +93,7 @@ def matrix_norm(
     if ord in ("nuc", 2, -2):
         if A.dtype.is_complex:
             raise NotImplementedError(f"matrix_norm: the order {ord!r} is not implemented for complex numbers")
-        values = x.movedim(dims, (-2, -1)).double().svd(compute_uv=False).S
+        values = widen(x).movedim(dims, (-2, -1)).svd(compute_uv=False).S
         result = vector_norm(
             values, 1 if ord == "nuc" or (ord == 2 and not values.shape[-1]) else float(ord) * math.inf, -1
         )
