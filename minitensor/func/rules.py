@@ -185,7 +185,7 @@ def _put(level: Level, call: Call, inputs: Sequence[Any]) -> Tensor:
 
 
 _NAMES: list[tuple[Rule, str]] = [
-    (_broadcasting, "contiguous copy_ transfer index_places solve_triangular"),
+    (_broadcasting, "contiguous copy_ transfer index_places solve_triangular cdist_by_product"),
     (_broadcasting, "blend_pixels conj complex_mul complex_div complex_function complex_abs"),
     (_masked_fill, "masked_fill masked_fill_"),
     (_leading(), "sum prod mean amax amin any all argmax argmin norm logsumexp cumsum cumprod cummax cummin rank sort"),
@@ -196,7 +196,7 @@ _NAMES: list[tuple[Rule, str]] = [
     (_loss, "kl_div kl_div_of_logs poisson_nll_loss margin_ranking_loss"),
     (_broadcasting, "nextafter"),
     (_leading(), "softmax log_softmax softmax_grad log_softmax_grad one_hot fft"),
-    (_leading(), "cat cross flip roll repeat pad_grad resample luma"),
+    (_leading(), "householder_product cat cross flip roll repeat pad_grad resample luma"),
     (_leading(), "gather pick_label scatter scatter_ scatter_add_ scatter_reduce"),
     (_leading("value"), "pad"),
     (_leading("weight"), "nll nll_grad"),

@@ -20,6 +20,7 @@ from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
 from minitensor.ops.complex.formulas import Complex, at_angle, choose
 from minitensor.ops.tensor.views import view_strides
+from minitensor_kernels import layout
 from minitensor_kernels.dtypes import widened
 from minitensor_kernels.expression import Buffer, Expr, call, number, position, where
 from minitensor_kernels.plan import Plan
@@ -91,6 +92,10 @@ def _computed(plan: Plan, dtype: str, value: Complex, shape: Sequence[int]) -> C
     return room
 
 
+def _has_lines_side_by_side(x: Expr) -> bool:
+    return isinstance(x, Buffer) and layout.is_dense(x.shape[1:], x.strides[1:])
+
+
 class _Transform:
     """Forward transforms of one length, and the tables that they share. Tiles are [length, outer, inner]."""
 
@@ -106,16 +111,20 @@ class _Transform:
             taps = (_chirp(lag, n).conj() * (1 / size)).each(lambda part: where(lag < n, part, 0))
             self._filter = self._passes(_computed(plan, dtype, taps, (size, 1, 1)), _room(plan, dtype, (size, 1, 1)))[0]
 
-    def _passes(self, source: Complex, target: Complex) -> tuple[Complex, Complex]:
-        """Transform a tile, going to and fro between two. Gives the one with the result, and then the other."""
+    def _passes(self, source: Complex, target: Complex, first: Complex | None = None) -> tuple[Complex, Complex]:
+        """Transform a tile, going to and fro between two. Gives the one with the result, and then the other.
+
+        The first pass may read `first` in place of `source`.
+        """
         shape, done = source.real.shape, 1
         for radix in _factors(self.size) or ():
             left, width = self.size // done // radix, done * math.prod(shape[1:])
-            inputs = [_rows(_shaped(source, radix * left, 1, width), k * left, left) for k in range(radix)]
+            read = first if first and done == 1 else _shaped(source, radix * left, 1, width)
+            inputs = [_rows(read, k * left, left) for k in range(radix)]
             assignments: dict[Buffer, Expr] = {}
             for j, value in enumerate(_butterfly(inputs, self._dtype)):
                 twiddled = value * _rows(self._roots, 0, left, j * done) if j and left > 1 else value
-                assignments |= _rows(_shaped(target, left * radix, 1, width), j, left, radix).takes(twiddled)
+                assignments |= _rows(_shaped(target, *read.real.shape), j, left, radix).takes(twiddled)
             self._plan.map(assignments)
             source, target, done = target, source, done * radix
         return source, target
@@ -124,6 +133,8 @@ class _Transform:
         """The first `count` results for values of this shape, which are taken to go on with zeros."""
         plan, given, is_direct = self._plan, shape[0], self.size == self._n
         tile, spare = (_room(plan, self._dtype, (self.size, *shape[1:])) for _ in range(2))
+        if is_direct and given == self.size > 1 and all(map(_has_lines_side_by_side, (x.real, x.imag))):
+            return _rows(self._passes(tile, spare, x)[0], 0, count)
         plan.map(_rows(tile, 0, given).takes(x if is_direct else x * _rows(self._chirp, 0, given)))
         if given < self.size:
             plan.map(_rows(tile, given, self.size - given).takes(Complex(number(0.0), number(0.0))))
@@ -142,19 +153,16 @@ class _RealTransform:
         self._transform = _Transform(plan, dtype, self._half)
         self._roots = _computed(plan, dtype, _root(position((self._half, 1, 1)), n), (self._half, 1, 1))
 
-    def spectrum_of(self, x: Buffer) -> Complex:
-        half, lines = self._half, x.shape[1:]
+    def fill_spectrum(self, spectrum: Complex, x: Buffer, mirrored: bool, inverse: bool, scale: float) -> None:
+        half = self._half
         samples = Complex(*(x.slice(0, first, half, 2).widen() for first in (0, 1)))
-        z, spectrum = (
-            self._transform.of(samples, (half, *lines), half),
-            _room(self._plan, self._dtype, (half + 1, *lines)),
-        )
+        z = self._transform.of(samples, (half, *x.shape[1:]), half)
         own, image, first = _rows(z, 1, half - 1), _rows(z, half - 1, half - 1, -1).conj(), _rows(z, 0, 1)
         odd = (own - image) * _rows(self._roots, 1, half - 1)
-        self._plan.map(_rows(spectrum, 1, half - 1).takes((own + image - odd.times_i()) * 0.5))
+        bins = (own + image - odd.times_i()) * (scale if mirrored else scale / 2)
+        self._plan.map(_rows(spectrum, 1, half - 1).takes(bins.conj() if inverse else bins))
         ends = where(position((2, 1, 1)).eq(0), first.real + first.imag, first.real - first.imag)
-        self._plan.map(_rows(spectrum, 0, 2, half).takes(Complex(ends, number(0.0))))
-        return spectrum
+        self._plan.map(_rows(spectrum, 0, 2, half).takes(Complex(ends * scale, number(0.0))))
 
     def samples_of(self, x: Complex, mirrored: bool, inverse: bool) -> Complex:
         """The even ones and the odd ones."""
@@ -217,8 +225,8 @@ def _kernel(
             result = transform.of(given.swapped() if inverse else given, source.shape[:3], count)
             result = result.swapped() if inverse else result
         elif real == "input":
-            result = transform.spectrum_of(given.real)
-            result = result.conj() if inverse else result
+            transform.fill_spectrum(room, given.real, mirrored, inverse, scale)
+            return
         else:
             samples = Complex(*(room.real.slice(0, first, half, 2) for first in (0, 1)))
             plan.map(samples.takes(transform.samples_of(given, mirrored, inverse) * scale))

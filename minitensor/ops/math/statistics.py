@@ -348,13 +348,14 @@ def _covariances(
     spec = require_tensor(op, input)
     if spec.ndim > 2 or spec.dtype is dtypes.bool_:
         raise RuntimeError(f"{op}: expected numbers in at most two dimensions, not {spec}")
-    x = widen(input.to(floating(spec)))
-    x = x if x.ndim == 2 else x.reshape(1, spec.numel)
-    if fweights is None and aweights is None:
+    x = input if input.ndim == 2 else input.reshape(1, spec.numel)
+    is_plain = fweights is None and aweights is None
+    if is_plain and spec.dtype is dtypes.bfloat16:  # whose products are twice as fast, and whose range is float32's
+        deviations = (x - x.mean(1, keepdim=True, dtype=dtypes.float32)).to(spec.dtype)
+        return apply(UNROUNDED_MATMUL, (deviations, deviations.mT)) / max(x.shape[1] - correction, 0)
+    x = widen(x.to(floating(spec)))
+    if is_plain:
         deviations = x - x.mean(1, keepdim=True)
-        if spec.dtype is dtypes.bfloat16:  # whose products are twice as fast, and whose range is that of float32
-            deviations = deviations.to(spec.dtype)
-            return apply(UNROUNDED_MATMUL, (deviations, deviations.mT)) / max(x.shape[1] - correction, 0)
         return deviations @ deviations.mH / max(x.shape[1] - correction, 0)
     importance = _emphases("aweights", aweights, x)
     weights = _emphases("fweights", fweights, x) * importance
