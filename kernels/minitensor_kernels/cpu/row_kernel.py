@@ -59,7 +59,10 @@ def worth_holding(job: Job) -> tuple[int, ...]:
     def is_costly(at: int) -> bool:
         function, _, *arguments = job.instructions[at]
         is_read = function == "leaf" and job.sources[arguments[0]] >= 0
-        return job.operands[job.sources[arguments[0]]][0] == "strided" if is_read else function in maths.COSTLY
+        if not is_read:
+            return function in maths.COSTLY
+        # The elements of a row that vectors cross may lie so far apart that they drive each other out of the cache.
+        return job.across or job.operands[job.sources[arguments[0]]][0] == "strided"
 
     varying, seen, held = job.varying(), set[int](), set[int]()
     for wanted in job.passes():
