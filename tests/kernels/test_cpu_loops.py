@@ -92,7 +92,9 @@ def test_softmax_along_each_dimension(shape, layout, threads):
 
 
 @pytest.mark.parametrize(
-    "shape", [(2, 20, 23, 19), slow((3, 70, 7, 7)), slow((1, 4, 130, 128)), slow((5, 2, 1, 3))], ids=str
+    "shape",
+    [(2, 20, 23, 19), (3, 70, 7, 7), slow((2, 34, 15, 17)), slow((1, 4, 130, 128)), slow((5, 2, 1, 3))],
+    ids=str,
 )
 def test_images_give_the_same_bits_in_either_order(shape, threads):
     def results(x, seed, *affine):

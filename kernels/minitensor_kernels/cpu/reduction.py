@@ -19,7 +19,9 @@ from minitensor_kernels.operands import Access, Fold, start_of, steps_of, unit_l
 from minitensor_kernels.rewriting import substituted
 
 _CHUNK_ALONG, _CHUNK_ACROSS = 512 * SUM_LANES, 512  # either way, a lane takes 512 terms
-_MANY_PIXELS = 16 * SUM_LANES
+_FEW_PIXELS = 2 * SUM_LANES  # fewer are added in order
+_MANY_PIXELS = 16 * SUM_LANES  # with more, a walk down a few channels at a time is slower than a pass of its own
+_AHEAD = 256  # bytes, of such a walk
 _STRIP = 2048  # results that one task keeps in the first-level cache
 _ROWS_AT_ONCE = 8  # terms added for each load and store of such a result
 
@@ -56,22 +58,23 @@ def sums_in_order(plan: StagedPlan, values: Sequence[Expr], x: Buffer, dim: int)
     return sums_in_order(plan, partials, partials[0], dim) if shape[dim] > 1 else partials
 
 
-def _sums_along(plan: StagedPlan, values: Sequence[Expr], x: Buffer) -> list[Buffer]:
-    tree = expression.lower(values)
-    leaves = [leaf.expand(x.shape) for leaf in tree.leaves]
-    steps = [*map(steps_of, leaves)]
-    outer, along = layout.coalesce(x.shape, steps, [0, 1]), tuple(each[2] for each in steps)
-    totals = [plan.temporary(value.dtype, [*x.shape[:2], 1]) for value in values]
-    fold = Fold("add", values[0].dtype, tree, leaves, outer, (1, along), (x.shape[2], along), False)
-    add_fold(plan, fold, _CHUNK_ALONG, totals)
-    return totals
-
-
-def _halved(sums: Buffer) -> Expr:
-    terms: list[Expr] = [sums.slice(3, lane, 1) for lane in range(SUM_LANES)]
+def _halved(terms: Sequence[Any]) -> Any:
+    """The sum of values or expressions, in the order in which the lanes of a vector are folded."""
     while half := len(terms) // 2:
         terms = [low + high for low, high in zip(terms[:half], terms[half:], strict=True)]
     return terms[0]
+
+
+def _pixel_sums_at_once(plan: StagedPlan, values: Sequence[Expr], x: Buffer) -> list[Buffer]:
+    tree, across = expression.lower(values), x.strides[2] != 1
+    leaves = [leaf.expand(x.shape) for leaf in tree.leaves]
+    steps = [*map(steps_of, leaves)]
+    outer, along = layout.coalesce(x.shape, steps, [0, 1]), tuple(each[2] for each in steps)
+    inner = outer.pop() if across and outer else (1, along)
+    totals = [plan.temporary(value.dtype, [*x.shape[:2], 1]) for value in values]
+    fold = Fold("add", values[0].dtype, tree, leaves, outer, inner, (x.shape[2], along), across)
+    add_fold(plan, fold, x.shape[2], totals, is_dealt=across)
+    return totals
 
 
 def pixel_sums(plan: StagedPlan, values: Sequence[Expr], x: Buffer) -> list[Buffer]:
@@ -80,10 +83,10 @@ def pixel_sums(plan: StagedPlan, values: Sequence[Expr], x: Buffer) -> list[Buff
     Those are then added half against half. That is just what a fold along one chunk of a row does.
     """
     samples, channels, pixels = x.shape
-    if pixels < _MANY_PIXELS:
+    if pixels < _FEW_PIXELS:
         return sums_in_order(plan, values, x, 2)
-    if x.strides[2] == 1 and pixels <= _CHUNK_ALONG:
-        return _sums_along(plan, values, x)
+    if pixels <= (_CHUNK_ALONG if x.strides[2] == 1 else _MANY_PIXELS):
+        return _pixel_sums_at_once(plan, values, x)
 
     def dealt(leaf: Strided, first: int, turns: int, lanes: int) -> Any:
         leaf = leaf.expand(x.shape).slice(2, first, lanes)  # type: ignore[attr-defined]
@@ -98,11 +101,14 @@ def pixel_sums(plan: StagedPlan, values: Sequence[Expr], x: Buffer) -> list[Buff
         firsts = [each.slice(3, 0, rest) for each in sums]
         plan.map({first: first + term for first, term in zip(firsts, terms, strict=True)})
     totals = [plan.temporary(each.dtype, [samples, channels, 1]) for each in sums]
-    plan.map({total.unsqueeze(3): _halved(each) for total, each in zip(totals, sums, strict=True)})
+    lanes = [[each.slice(3, lane, 1) for lane in range(SUM_LANES)] for each in sums]
+    plan.map({total.unsqueeze(3): _halved(each) for total, each in zip(totals, lanes, strict=True)})
     return totals
 
 
-def add_fold(plan: StagedPlan, fold: Fold, chunk: int, partials: Sequence[Buffer]) -> None:
+def add_fold(plan: StagedPlan, fold: Fold, chunk: int, partials: Sequence[Buffer], is_dealt: bool = False) -> None:
+    """A sum across that `is_dealt` has the order, and so the bits, of one along."""
+    way = "dealt" if is_dealt else "across" if fold.across else "along"
     tree, (width, steps), (length, fold_steps) = fold.tree, fold.inner, fold.folded
     outer = [(ceil_div(length, chunk), tuple(step * chunk for step in fold_steps)), *fold.outer]
     line_count = math.prod(size for size, _ in outer)
@@ -111,7 +117,7 @@ def add_fold(plan: StagedPlan, fold: Fold, chunk: int, partials: Sequence[Buffer
     expressions = tree.instructions, tree.results, lines.accesses(fold.leaves, steps), len(tree.numbers)
     arguments = [line_count, chunk, len(loops), *(partial.address for partial in partials), *tree.numbers]
     arguments += [*map(start_of, fold.leaves), *operands.table([fold.inner, fold.folded]), *operands.table(loops)]
-    kernel = Kernel("cpu.reduction", "build", (fold.combine, fold.dtype, fold.across, *expressions))
+    kernel = Kernel("cpu.reduction", "build", (fold.combine, fold.dtype, way, *expressions))
     work = line_count * width * min(length, chunk) * math.ceil(maths.cost(tree.instructions) / 8)
     plan.add_stage(kernel, arguments, work, max(line_count, width // 256))
 
@@ -127,13 +133,13 @@ def lanes_along(combine: str, dtype: str, accesses: Sequence[Access]) -> int:
 def build(
     combine: str,
     dtype: str,
-    across: bool,
+    way: str,
     instructions: tuple[Instruction, ...],
     results: tuple[int, ...],
     accesses: tuple[Access, ...],
     number_count: int,
 ) -> ir.Module:
-    """The vectors run `across` neighbouring results, or else along the folded loop towards a single one."""
+    """The vectors run "along" the folded loop towards a single result, or else across neighbouring ones."""
     module, row_words, lanes = ir.Module(), 1 + len(accesses), lanes_along(combine, dtype, accesses)
     with vectors.kernel(module) as (code, (args, part, parts)):
         line_count, chunk, loop_count = code.words(args, 3)
@@ -142,6 +148,9 @@ def build(
         table = args + 8 * (3 + len(words))
         length, *fold_steps = code.words(table, row_words)
         width, *vector_steps = code.words(table + 8 * row_words, row_words)
+        together = 2 if lines.are_regular(accesses) and len(results) * ITEMSIZE[dtype] <= 16 else 1
+        cell = together * lanes * ITEMSIZE[dtype]
+        tables = [(code.stack(SUM_LANES * cell // 8 + 8) + 63) & -64 for _ in results if way == "dealt"]
 
         def take(totals: Sequence[Total], places: Sequence[Value], span: Span, mask: Value | None) -> None:
             leaves = [Line(*operand).read(span) for operand in zip(accesses, places, vector_steps, strict=True)]
@@ -156,7 +165,6 @@ def build(
                 code.store(address, total.of_all_lanes())
 
         def fold_across(places: Sequence[Value], targets: Sequence[Value], count: Value) -> None:
-            together = 2 if lines.are_regular(accesses) and len(results) * ITEMSIZE[dtype] <= 16 else 1
             at_once = emit.select(right - left <= lanes, count, _ROWS_AT_ONCE)
             with code.loop(left, right, _STRIP) as strip, code.loop(0, count, at_once) as top:
 
@@ -177,6 +185,23 @@ def build(
 
                 lines.sweep(strip, emit.least(strip + _STRIP, right), lanes, step, together)
 
+        def fold_dealt(places: Sequence[Value], targets: Sequence[Value], count: Value) -> None:
+            def step(span: Span) -> None:
+                with code.loop(0, SUM_LANES) as lane:
+                    totals = [Total(code, combine, dtype, span.lanes) for _ in results]
+                    with code.loop(lane, count, SUM_LANES) as row:
+                        starts = [x + row * step for x, step in zip(places, fold_steps, strict=True)]
+                        take(totals, starts, span, None)
+                        for operand in zip(accesses, starts, vector_steps, strict=True):
+                            Line(*operand).prefetch(span, _AHEAD)
+                    for total, sums in zip(totals, tables, strict=True):
+                        code.store(sums + lane * cell, total.by_lane())
+                for address, sums in zip(targets, tables, strict=True):
+                    total = _halved([code.load(sums + at * cell, dtype, span.lanes) for at in range(SUM_LANES)])
+                    code.store(address + span.start * ITEMSIZE[dtype], total, span.mask)
+
+            lines.sweep(left, right, lanes, step, together)
+
         # A line is a long chunk, and memory serves its whole rows up to twice as fast as a few columns of them.
         first, last, left, right = lines.share(line_count, width, part, parts, few=1)
         with lines.stepping([*starts, code.value(0)], table + 16 * row_words, loop_count, first, last) as (
@@ -184,5 +209,6 @@ def build(
             places,
         ):
             targets = [output + line * width * ITEMSIZE[dtype] for output in outputs]
-            (fold_across if across else fold_along)(places[:-1], targets, emit.least(length - places[-1], chunk))
+            fold = {"along": fold_along, "across": fold_across, "dealt": fold_dealt}[way]
+            fold(places[:-1], targets, emit.least(length - places[-1], chunk))
     return module
