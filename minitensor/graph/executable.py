@@ -205,7 +205,7 @@ class Layout:
 
     @cached_property
     def arenas(self) -> dict[device, int]:
-        main, prologue = self.main.memory.pack(), self.prologue.memory.pack()
+        main, prologue = self.main.memory.pack(tries=4), self.prologue.memory.pack()
         return {where: max(main.get(where, 0), prologue.get(where, 0)) for where in main | prologue}
 
     def total(self, where: device) -> int:

@@ -2,8 +2,13 @@
 
 from collections import defaultdict
 
-from minitensor.graph.ir import Node, Program, Value, uses_in
-from minitensor.ops.fusion.bundle import BUNDLE
+from minitensor.graph.ir import Node, Program, Uses, Value, uses_in
+
+
+def _last_rerun(node: Node, place: int, uses: Uses) -> int:
+    """A budget may run a forward node again for its last reader, which can come after its weights' gradients."""
+    readers = (reader for value in node.results for reader in uses.readers[value.memory])
+    return max((x for x in readers if x < len(uses.nodes)), default=place) if node.phase == "forward" else place
 
 
 def update_early(program: Program) -> Program:
@@ -19,7 +24,6 @@ def update_early(program: Program) -> Program:
             place = max([earliest, *waits])
         after[place].append(node)
         made.update(dict.fromkeys(node.outputs, place))
-        # A budget may have to run a bundle again for one result, after the gradients of another's inputs are ready.
-        until = max(map(uses.last, node.outputs)) if node.op is BUNDLE and node.phase == "forward" else place
+        until = _last_rerun(node, place, uses)
         read.update({x: max(until, read.get(x, 0)) for x in node.sources})
     return program.with_nodes(node for place in sorted(after) for node in after[place])

@@ -15,6 +15,8 @@ from minitensor.memory.allocator import ALIGNMENT
 from minitensor.vm.fusion import Read, reads_in
 from minitensor_kernels.layout import round_up
 
+_MOST_GAPS = 1 / 16  # of the live bytes
+
 
 @dataclass(eq=False, slots=True)
 class Block:
@@ -94,14 +96,25 @@ class MemoryPlan:
             peaks[where] = max(accumulate(changes))
         return peaks
 
-    def pack(self) -> dict[device, int]:
-        """Place each block as low as it can go, in order of its area in bytes and time. Returns the arenas' sizes."""
-        sizes = {}
+    def pack(self, tries: int = 1) -> dict[device, int]:
+        """Place each block as low as it can go, in order of its area in bytes and time. Returns the arenas' sizes.
+
+        If that leaves wide gaps, each further try first places the blocks that stuck out.
+        """
+        sizes: dict[device, int] = {}
+        peaks = self.live_peaks()
         for where, blocks in self._by_device().items():
-            occupancy = _Occupancy(self._steps)
-            for block in sorted(blocks, key=lambda x: -x.size * math.sqrt(x.last - x.first + 1)):
-                block.offset = occupancy.claim(block.first + 1, block.last + 2, block.size)
-            sizes[where] = max(block.offset + block.size for block in blocks)
+            blocks.sort(key=lambda x: -x.size * math.sqrt(x.last - x.first + 1))
+            for _ in range(tries):
+                occupancy = _Occupancy(self._steps)
+                ends = {x: occupancy.claim(x.first + 1, x.last + 2, x.size) + x.size for x in blocks}
+                if (size := max(ends.values())) < sizes.get(where, math.inf):
+                    sizes[where] = size
+                    for block, end in ends.items():
+                        block.offset = end - block.size
+                if size <= peaks[where] * (1 + _MOST_GAPS):
+                    break
+                blocks.sort(key=lambda x: ends[x] <= peaks[where])
         return sizes
 
 
