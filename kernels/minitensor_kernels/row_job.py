@@ -18,7 +18,7 @@ from minitensor_kernels.layout import Shape
 from minitensor_kernels.operands import Assignments, Loop, start_of, steps_of
 from minitensor_kernels.plan import Plan
 from minitensor_kernels.rewriting import overlap, substituted
-from minitensor_kernels.rows import RowFold, Rows, RowTotal, totals_of, with_totals_stored
+from minitensor_kernels.rows import RowFold, Rows, RowTotal, by_itself, totals_of, with_totals_stored
 
 
 class View(NamedTuple):
@@ -217,7 +217,9 @@ class RowPlan(Plan, ABC):
         return False
 
     def _with_totals_stored(self, assignments: Assignments) -> Assignments:
-        return dict(zip(assignments, with_totals_stored(self, assignments.values()), strict=True))
+        """For a map that no job can take. If it is of a bare total, those that this reads may run across its rows."""
+        values = [by_itself(self, x) if isinstance(x, RowTotal) else x for x in assignments.values()]
+        return dict(zip(assignments, with_totals_stored(self, values), strict=True))
 
     def _sums_join_rows(
         self, combine: str, values: Sequence[Expr], dims: Sequence[int], finish: Callable[..., Assignments]

@@ -1,7 +1,7 @@
 """Folds along rows, put off until a map reads them. A device's `RowJob` then does both in one launch."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from minitensor_kernels import expression, layout
@@ -60,3 +60,9 @@ def with_totals_stored(plan: Plan, values: Iterable[Any], unless: Rows | None = 
         return stored[x.fold].restride(x.shape, x.strides) if isinstance(x, RowTotal) and x.fold in stored else x
 
     return substituted(values, leaf_for) if stored else values
+
+
+def by_itself(plan: Plan, total: RowTotal) -> RowTotal:
+    """The same total, with the others that its terms read taken from memory."""
+    (term,) = with_totals_stored(plan, [total.fold.term])
+    return replace(total, fold=replace(total.fold, term=term))

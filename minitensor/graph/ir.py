@@ -101,10 +101,12 @@ class Node:
         return replace(self, op=fusion.FUSED, attrs=attrs, inputs=tuple(inputs))
 
     def with_term(self, term: fusion.Term) -> Node:
-        """The same outputs from a term that infers them, fused only if it has several steps."""
-        if any(type(x) is fusion.Term for x in term.inputs):
-            return self.computing(term)
-        return replace(self, op=term.op, attrs=term.attrs, inputs=term.inputs)
+        """The same outputs from a term, fused only if it has several steps or would lay them out otherwise."""
+        if not any(type(x) is fusion.Term for x in term.inputs):
+            call = infer(fusion.key_of(term.op, term.attrs, term.inputs))
+            if (call.outputs, [*call.allocations]) == (self.specs, [(x.nbytes, x.tag) for x in self.outputs]):
+                return replace(self, op=term.op, attrs=term.attrs, inputs=term.inputs)
+        return self.computing(term)
 
     def beside(self, op: Op, inputs: Sequence[Any], attrs: tuple[Any, ...] = ()) -> Node:
         """A new node with new results, in the same phase and scope."""

@@ -184,7 +184,12 @@ def test_a_residual_network_trains_alike_with_fusion_without_and_at_the_least_bu
     ]
 
 
-@pytest.mark.xfail(strict=True, reason="a GPU's passes hold one more activation at the floor, which here is 14% of it")
+def test_a_split_batch_norm_keeps_an_image_row_major(as_on_a_gpu):
+    graph, *both = traced(lambda x: F.batch_norm(x, None, None, training=True), *leaves("cpu", (2, 4, 3, 3)))
+    assert_alike(*both)
+    assert "batch_norm_by_scale" in steps_of(graph)
+
+
 def test_bundles_leave_the_least_budget_as_low(monkeypatch):
     def least():
         return least_budget(Training(nets.residual_net(8)), *nets.batch("cpu", side=24))

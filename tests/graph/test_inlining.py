@@ -159,6 +159,30 @@ def test_what_strides_cannot_follow_is_stored():
     assert call.workspace_size == given[0].nbytes
 
 
+def across_rows(x):
+    return (x * x.sum(-1)).amin(-1)
+
+
+def in_rows_that_are_cut_otherwise(x):
+    y = x.view(2, 3, 6) * x[:2, None]
+    z = (y - y.sum(-1, keepdim=True)).view(3, 2, 6) * x[:3, None]
+    return z.sum(-1)
+
+
+@pytest.mark.parametrize(
+    "function", [across_rows, pytest.param(in_rows_that_are_cut_otherwise, marks=pytest.mark.slow)]
+)
+def test_a_fold_reads_totals_that_do_not_follow_its_rows(function):
+    x = flow.randn(6, 6)
+    assert_close(nn.Graph.trace(function)(x), function(x), 1e-5, 1e-5)
+
+
+def test_a_norm_of_no_rows_has_gradients():
+    step = with_gradients(lambda x, gain: F.layer_norm(x, 40, gain) * 2)
+    given = inputs("cpu", (0, 3, 40))
+    assert bits(nn.Graph.trace(step)(*given)) == bits(step(*given))
+
+
 def test_a_broadcast_value_is_not_computed_for_each_of_its_readers():
     graph = nn.Graph.trace(lambda x, angles: x * flow.cat([angles[:20], angles[:20]]).cos())
     graph._compile(*(x.detach() for x in inputs("cpu")))

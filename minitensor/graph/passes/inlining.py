@@ -89,7 +89,7 @@ def _rows_of(node: Node) -> tuple[int, int, int] | None:
     """A fold's input as [before, folded, after], if it lies so and has rows that a kernel could keep at hand."""
     if not (node.op.name in _FOLDS or (node.op in _LAYER_FOLDS and not node.is_on_gpu)):
         return None
-    x, dims = max(node.reads, key=lambda read: read.spec.numel), node.attrs[0]
+    x, dims = max(node.reads, key=lambda read: (read.spec.ndim, read.spec.numel)), node.attrs[0]
     spec, dims = x.spec, dims if isinstance(dims, tuple) else (dims,)
     if not dims or not dims[0] or dims[-1] - dims[0] >= len(dims) or not spec.is_contiguous or x.tag or not spec.numel:
         return None
