@@ -206,6 +206,72 @@ def test_the_function_can_catch_a_failed_factoring():
 
 
 @pytest.mark.slow
+def test_the_function_can_catch_any_error_of_a_kernel():
+    compiled = or_zeros(lambda divisor: 6 // divisor, RuntimeError)
+    assert [compiled(flow.tensor(x)).item() for x in (2, 0, 3)] == [3, 0, 2]
+
+
+def looking_up(count, index):
+    try:
+        with flow.no_grad():
+            return flow.arange(4.0)[index] + count.add_(1)
+    except TypeError:
+        raise
+    except (KeyError, IndexError):
+        return count.add_(10) * 1
+
+
+def looking_up_anyhow(count, index):
+    try:
+        try:
+            return count.add_(1) + flow.arange(4.0)[index]
+        finally:
+            count.mul_(2)
+    except:  # noqa: E722
+        return -count
+
+
+@pytest.mark.parametrize("function", [looking_up, pytest.param(looking_up_anyhow, marks=pytest.mark.slow)])
+def test_a_function_that_writes_can_catch_a_bad_index(function):
+    def outcome(function):
+        count = flow.zeros(1)
+        return [function(count, flow.tensor([at])).item() for at in (1, 9, 2)], count.item()
+
+    assert outcome(whole(function)) == outcome(function)
+
+
+def test_what_is_written_is_not_copied_for_an_except_that_cannot_catch(monkeypatch):
+    def function(x, index):
+        try:
+            with flow.no_grad():
+                return x.mul_(2)[index] + 1
+        except TypeError:
+            return None
+        finally:
+            flow._check(len(x) > 0)
+
+    monkeypatch.setattr("minitensor.graph.compiled.plan.copies_of", None)
+    assert bits([whole(function)(rows(), index := flow.tensor([1]))]) == bits([function(rows(), index)])
+
+
+@pytest.mark.slow
+def test_an_op_whose_result_is_unused_still_raises():
+    def is_positive(x):
+        try:
+            flow.linalg.cholesky(x).add_(1)
+        except flow.linalg.LinAlgError:
+            return False
+        return True
+
+    compiled = whole(is_positive)
+    assert [compiled(flow.tensor([[x]], requires_grad=True)) for x in (4.0, -4.0, 9.0)] == [True, False, True]
+    table = flow.arange(4.0)
+    for function in (lambda at: (table[at], at + 1)[1], lambda at: (table[flow.tensor([9])], at + 1)[1]):
+        with pytest.raises(IndexError):
+            whole(function)(flow.tensor([9]))
+
+
+@pytest.mark.slow
 def test_a_failed_check_leaves_the_writes_and_draws_of_eager_mode():
     def outcome(wrap):
         def function(x):

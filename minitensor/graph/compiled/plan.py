@@ -18,6 +18,7 @@ from minitensor.core.views import check_recordable_write, record_write
 from minitensor.graph.aliasing import Aliasing
 from minitensor.graph.compiled.backward import Backward, CompiledBackward
 from minitensor.graph.compiled.cutting import Halves
+from minitensor.graph.compiled.faults import ERRORS
 from minitensor.graph.compiled.rollback import copies_of, roll_back
 from minitensor.graph.compiled.running import Runner, is_under_budget, lying_as, offsets_of, tables_for
 from minitensor.graph.compiled.structure import Form, Pieces
@@ -27,7 +28,6 @@ from minitensor.graph.guard import Guard
 from minitensor.graph.ir import Program, uses_in
 from minitensor.graph.passes.constant_folding import unfold
 from minitensor.graph.sharing import Shared
-from minitensor.ops.linalg.matrices import LinAlgError
 from minitensor.vm.storage import VmStorage
 
 
@@ -116,13 +116,14 @@ class Plan:
     def _run_or_decline(self, inputs: Sequence[Tensor], draws: list[int], region: mode.Region | None) -> list[Storage]:
         """Bad values are for the function to raise its own error about, or to catch it."""
         trace, flag, written = self._trace, self._own_count - 1, [inputs[place] for place in self._written_inputs]
-        copies = copies_of(self._written, written) if trace.is_checked else []
+        copies = copies_of(self._written, written) if trace.is_checked or trace.catches else []
         try:
             storages = [Storage(vm) for vm in self._run(inputs, draws, region)]
             if not trace.is_checked or wrap(self.program.results[flag].spec, storages[flag]).item():
                 return storages
-        except (IndexError, LinAlgError):
-            if (self._written or written) and not copies:  # a copy of a cache at each token would cost too much
+        except ERRORS as error:
+            is_fault = type(error) in ERRORS and any(node.op.fault for node in trace.program.nodes)
+            if not is_fault or ((self._written or written) and not copies):  # to copy a cache always would be slow
                 raise
         roll_back(copies, trace.generators, draws)
         raise Declined

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 import threading
 import types
 import warnings
@@ -13,6 +14,7 @@ from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from minitensor.base import mode
+from minitensor.base.callers import outwards
 from minitensor.base.devices import CPU, META
 from minitensor.base.dtypes import get_default_dtype
 from minitensor.base.forking import fork_safe
@@ -25,6 +27,7 @@ from minitensor.core.tensor import Tensor, wrap
 from minitensor.core.views import edge_of
 from minitensor.graph import sources
 from minitensor.graph.attempt import Attempt
+from minitensor.graph.compiled.faults import unread_checks, would_catch
 from minitensor.graph.compiled.gradients import History, mark
 from minitensor.graph.compiled.manner import Manner
 from minitensor.graph.compiled.refusals import Disabled, Needless, StrictProfile, StrictWatch, Untraceable
@@ -79,13 +82,14 @@ class Backward:
 
 @dataclass
 class Trace:
-    program: Program  # its results are the storages that forward makes, and then the flag of `is_checked`
+    program: Program  # its results are the storages that forward makes, its unread checks, and the flag of `is_checked`
     cut: int  # the count of forward's nodes
     inputs: list[Input]
     storages: list[Storage]  # of the variables
     captured: dict[Storage, Tensor]
     generators: list[Generator]
     is_checked: bool  # whether the function checks values
+    catches: bool  # whether it has an `except` for an op's error
     form: Form  # of the result
     writes: list[tuple[int, Form]]  # each opened argument that the function changes, with its new contents
     held: list[Any]  # for those forms. The first are arguments, whose ids a signature has
@@ -104,7 +108,7 @@ class _Tracer(Tracer):
         super().__init__()
         self.assumed: list[Tensor] = []
         self.made: list[Any] = []  # storages over foreign memory
-        self.has_saved_hooks = self.has_inner_pass = False
+        self.has_saved_hooks = self.has_inner_pass = self.catches = False
         self.visits: dict[autograd.Node, int] | None = None  # in backward: the nodes whose ops to note, with the note
         self.owners: dict[Value, int] = {}
         self._owner, self._versions = 0, dict[Storage, int]()
@@ -161,6 +165,8 @@ class _Tracer(Tracer):
 
     def _record(self, call: Call, reads: Sequence[Any]) -> Node:
         node = super()._record(call, reads)
+        if call.op.fault and self.visits is None and not self.catches:
+            self.catches = would_catch(outwards(sys._getframe(1)), until=_Attempt.run.__code__)
         if self._owner and not node.is_recomputed:
             self.owners[node.outputs[0]] = self._owner
         return node
@@ -224,13 +230,15 @@ class _Attempt(Attempt):
         recorder = Recorder(described.tensors, len(inputs), recorded, known)
         flags = [stack([x.to(CPU) for x in tracer.assumed]).all()] if tracer.assumed else []
         results = [tracer.read(x) for x in (*recorder.fresh, *flags)]
+        outside = (*tracer.variables.values(), *(x.memory for x in reads))
+        results[len(recorder.fresh) : len(recorder.fresh)] = unread_checks(tracer.nodes, results, outside)
         self._check_memory(reads, inputs, recorder)
         cut, generators, outputs = len(tracer.nodes), list(tracer.generators), [x._spec for x in recorder.outputs]
         backward = self._backward(recorder.outputs, since, edges) if outputs else None
         if len(tracer.generators) > len(generators):
             raise Untraceable("its backward draws random numbers", is_lasting=True)
-        facts = self._inputs, list(tracer.variables), tracer.captured, generators, bool(flags), form, writes
-        made = described.held, recorder.results, outputs, recorder.finders, recorded, backward
+        facts = self._inputs, list(tracer.variables), tracer.captured, generators, bool(flags), tracer.catches
+        made = form, writes, described.held, recorder.results, outputs, recorder.finders, recorded, backward
         context = self._manner, any(map(self.watch.mentions, _BY_OFFSETS)), frozenset(self.watch.reached())
         return Trace(self.program(reads, results), cut, *facts, *made, *context)
 
