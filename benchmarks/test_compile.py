@@ -14,6 +14,7 @@ pytest.importorskip("transformers")
 
 NAMES = ["EfficientNet-B0", "ConvNeXt-T", "ViT-S", "Llama"]
 TITLE, FIRST_TITLE = "Training under compile", "The first compiled step, with warm kernels"
+LENGTHS_TITLE = "A new length at every step, under compile and in eager mode"
 ALIASED = ["-m", "minitensor", "-m", "benchmarks.sides", "minitensor"]
 
 
@@ -22,15 +23,27 @@ def ratios():
     return defaultdict(list)
 
 
+def side_for(kind):
+    return Side(kind, command=ALIASED if kind == "minitensor" else None, USE_HUB_KERNELS="NO")
+
+
 @pytest.fixture
 def start(tmp_path):
-    """start(side, network, compiles) gives a new process that has built the network, and its first step's seconds."""
+    """start(side, network, compiles) gives a new process that has built the network, and its first step's seconds.
+
+    With `warms`, another process has first taken that step, and so filled the disk caches.
+    """
     with ExitStack() as stack:
 
-        def run(kind, name, compiles):
-            side = Side(kind, command=ALIASED if kind == "minitensor" else None, USE_HUB_KERNELS="NO")
-            stack.enter_context(side).set_up("networks.network", name, True, str(tmp_path / "w.safetensors"), compiles)
-            return side, side.step()[0][0]
+        def first_step(side, name, compiles):
+            side.set_up("networks.network", name, True, str(tmp_path / "w.safetensors"), compiles)
+            return side.step()[0][0]
+
+        def run(kind, name, compiles, warms=False):
+            if warms:
+                with side_for(kind) as earlier:
+                    first_step(earlier, name, compiles)
+            return (side := stack.enter_context(side_for(kind))), first_step(side, name, compiles)
 
         yield run
 
@@ -52,10 +65,8 @@ def test_against_eager_mode(name, start, ratios, race, pytestconfig, report):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_against_pytorch(name, start, ratios, race, pytestconfig, report):
-    """Each compiling side first fills its disk cache, in a process that then lies idle."""
-    for kind in "minitensor", "compiled":
-        start(kind, name, True)
-    (ours, our_first), (compiled, their_first) = (start(kind, name, True) for kind in ("minitensor", "compiled"))
+    ours, our_first = start("minitensor", name, True, warms=True)
+    compiled, their_first = start("compiled", name, True, warms=True)
     sides = ours, compiled, start("tuned", name, False)[0]
     assert [side.result for side in sides] == pytest.approx([sides[0].result] * len(sides), rel=1e-3)
     times = rounds_of(race, sides, pytestconfig)
@@ -73,3 +84,17 @@ def test_mean(other, target, ratios, report):
         pytest.skip("no network was raced")
     row = {"Network": f"Geometric mean of {len(ratios[other])}", "Against": other}
     report(TITLE, row | {"Speed": at_least(statistics.geometric_mean(ratios[other]), target)})
+
+
+@pytest.mark.parametrize(("work", "steps"), [("training", 4), ("decoding", 20)])
+def test_changing_lengths(work, steps, race, report):
+    """The first step, which is traced, is shown apart. The rest must not be slower by more than the spread."""
+    with side_for("minitensor") as compiled, side_for("minitensor") as eager:
+        for side, compiles in (compiled, True), (eager, False):
+            side.set_up(f"lengths.{work}", compiles)
+        first = [f"{side.step(2)[0][0]:.2f} s" for side in (compiled, eager)]
+        times = [f"{seconds * 1e3:,.2f} ms" for seconds in race([compiled, eager], 21, steps, statistics.fmean)]
+        assert compiled.result == pytest.approx(eager.result, rel=1e-3)
+    ratio, spread = paired_ratio(*reversed(race.rounds))
+    row = {"Work": work, "Compiled": times[0], "Eager": times[1], "Speed": at_least(ratio, 1 - spread)}
+    report(LENGTHS_TITLE, row | {"Spread": f"{spread:.2f}", "First steps": " and ".join(first)})
