@@ -220,6 +220,8 @@ def build_convolve(variant: Variant, adds_residual: bool, relu: bool) -> ir.Modu
                 address = job.bias + block.first_filter * ITEMSIZE[slider.dtype]
                 bias.value = code.load(address, slider.dtype, lanes, block.y_mask)
             sums = [code.variable(bias.value if lanes > 1 else slider.zero) for _ in range(variant.pixels)]
+            for pixel in range(variant.pixels):
+                code.prefetch(block.y + job.y_pixel_step * job.spacing * pixel, write=True)
             with slider.terms(block) as (addresses, meetings):
                 weights = [code.load(address, slider.factors, variant.lanes) for address in addresses]
                 for pixel, tap, x in meetings:
@@ -239,6 +241,8 @@ def _gradient(slider: _Slider, block: _Block, pixel: int, lanes: int) -> Value:
     """Zeros past the end of the row."""
     job, address = slider.job, block.y + slider.job.y_pixel_step * slider.job.spacing * pixel
     places = (emit.select(block.pixels > pixel, place, job.zeros) for place in (address, address + job.to_partner))
+    for place in (address, address + job.to_partner)[: 1 + (slider.factors == pair_product.PAIR)]:  # the next block's
+        slider.code.prefetch(place + job.y_pixel_step * slider.variant.pixels, level=2)
     first, second = (slider.code.load(place, slider.variant.y_dtype, lanes, block.y_mask) for place in places)
     return pair_product.pair_of(first, second) if slider.factors == pair_product.PAIR else first.to(slider.dtype)
 
