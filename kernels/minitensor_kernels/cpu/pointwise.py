@@ -99,7 +99,9 @@ def _map_tile(tree: Lowered, is_short: bool, plan: StagedPlan, *buffers: Buffer)
 def _is_worth_streaming(out: Any, at: int, sweep: Sweep) -> bool:
     """An output that no cache could hold need not be read before it is written, unless the map reads it anyway."""
     *outer, (width, steps) = sweep.loops
-    if out.numel * out.itemsize < _STREAMED_BYTES or steps[at] != out.itemsize or width < _STREAMED_ROW:
+    # The ends of short rows would be masked stores, which do not pass by the cache.
+    is_ragged = width < _STREAMED_ROW and (width % 64 or not _is_flat(out.permute(*layout.memory_order(out.strides))))
+    if out.numel * out.itemsize < _STREAMED_BYTES or steps[at] != out.itemsize or is_ragged:
         return False
     is_aligned = out.address.is_multiple_of(16) and not any(each[at] % 16 for size, each in outer if size > 1)
     return is_aligned and not any(
