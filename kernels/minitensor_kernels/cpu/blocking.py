@@ -126,6 +126,18 @@ class Product(NamedTuple):
     ending_offset: int = 0  # from this record to that routine's arguments
 
 
+class Ending(NamedTuple):
+    """Routines of `endings` for each tile of a convolution, and how far from the record their arguments are."""
+
+    run: int = 0  # rows that share their sums. It divides the row block. Without it, there can be no ending
+    map: Any = 0
+    map_offset: int = 0
+    sums: Any = 0
+    sums_offset: int = 0
+    first_operand: Any = 0  # of two that lie as the result does, to prefetch
+    second_operand: Any = 0
+
+
 class Convolution(NamedTuple):
     """Rows are output pixels, columns are filters, and the depth is channels. The batches are groups."""
 
@@ -140,6 +152,7 @@ class Convolution(NamedTuple):
     is_packed: int  # whether the weight lies as panels already
     down: Sweep
     along: Sweep
+    ending: Ending
 
 
 class Winograd(NamedTuple):
@@ -246,7 +259,7 @@ def make_finish(
 
 def _flatten(record: tuple) -> Iterator[Any]:
     for field in record:
-        is_record = isinstance(field, Blocks | Finish | Sweep | Matrices | Tiles)
+        is_record = isinstance(field, Blocks | Ending | Finish | Sweep | Matrices | Tiles)
         yield from _flatten(field) if is_record else (field,)
 
 

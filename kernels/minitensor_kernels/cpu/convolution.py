@@ -4,13 +4,14 @@ Nothing is unfolded into memory. The forward pass and the input gradient read wi
 and the weight gradient copies them straight into its panels.
 """
 
+import contextlib
 import math
 from collections.abc import Sequence
 
 from minitensor_kernels import layout
 from minitensor_kernels.cache import Kernel
 from minitensor_kernels.cpu import blocking, matmul, small_products, tile
-from minitensor_kernels.cpu.blocking import Convolution, Matrices, Problem, Sweep
+from minitensor_kernels.cpu.blocking import Convolution, Ending, Matrices, Problem, Sweep
 from minitensor_kernels.cpu.pair_product import PAIR
 from minitensor_kernels.cpu.stage import StagedPlan
 from minitensor_kernels.dtypes import is_half, widened
@@ -21,7 +22,9 @@ from minitensor_kernels.window import Axis, Window, phases
 
 _TERMS_PER_BLOCK = 576  # channels times taps in one block of the depth
 _THIN = 16  # with fewer channels than this, a tap is too short a run
-_LONGEST_RUN = 192  # rows that share their moments. More would lose digits, and leave the tasks less free to balance
+_LONGEST_RUN = 192  # rows that share their sums. More would lose digits, and leave the tasks less free to balance
+
+NEST = Kernel("cpu.loops.convolution", "build")
 
 
 def _sweep(dim: int, axis: Axis, y: Buffer, x: Buffer, weight: Buffer) -> Sweep:
@@ -54,12 +57,10 @@ def _widened_weight(weight: Buffer) -> Buffer:
     return weight.restride([filters, channels * width, height, 1], weight.strides)
 
 
-def _new_moments(plan: StagedPlan, y: Buffer) -> Moments:
+def _run_length(rows: int) -> int:
     """The runs depend on the shape alone, so the threads have no say in the order of the sums."""
-    rows = y.numel // y.shape[1]
     runs = 1 << ((rows - 1) // _LONGEST_RUN).bit_length()  # a power of two, which tasks can share evenly
-    run = layout.round_up(layout.ceil_div(rows, runs), tile.ROWS)
-    return plan.room_for_moments(widened(y.dtype), rows, y.shape[1], run)
+    return layout.round_up(layout.ceil_div(rows, runs), tile.ROWS)
 
 
 def _depth_block(depth: int, taps: int) -> int:
@@ -80,6 +81,7 @@ def _add_convolution(
     groups: int,
     epilogue: Epilogue,
     is_packed: bool = False,
+    may_end: bool = False,
 ) -> Moments | None:
     if y.numel == 0:
         return None
@@ -102,13 +104,16 @@ def _add_convolution(
         with plan.narrowing(y, epilogue) as wide:
             sweeps = [old._replace(output_step=step) for old, step in zip(sweeps, wide.byte_strides[2:], strict=True)]
             return _add_convolution(plan, wide, x, weight, bias, sweeps, groups, PLAIN)
-    moments = _new_moments(plan, y) if epilogue.measures else None
+    run = _run_length(rows) if epilogue.measures or may_end else 0
+    moments = plan.room_for_moments(widened(y.dtype), rows, y.shape[1], run) if epilogue.measures else None
     sizes = groups, rows, y.shape[1] // groups, depth, depth_block, taps
-    blocks = blocking.make_blocks(plan, Problem(x.dtype, *sizes, row_multiple=moments.run if moments else tile.ROWS))
-    finish = blocking.make_finish(blocks, x.dtype, y.dtype, epilogue, moments)
+    blocks = blocking.make_blocks(plan, Problem(x.dtype, *sizes, row_multiple=run or tile.ROWS))
+    finish = blocking.make_finish(blocks, x.dtype, y.dtype, epilogue, moments)._replace(run=run or blocks.row_block)
     images = y.address, y.byte_strides[0], x.address, x.byte_strides[0]
-    record = Convolution(blocks, finish, *images, plan.dense(bias).address if bias else 0, weight, is_packed, *sweeps)
-    blocking.add_blocked_stage(plan, Kernel("cpu.loops.convolution", "build"), record)
+    filters = plan.dense(bias).address if bias else 0, weight, is_packed
+    blocking.add_blocked_stage(
+        plan, NEST, Convolution(blocks, finish, *images, *filters, *sweeps, Ending(run * may_end))
+    )
     return moments
 
 
@@ -155,14 +160,16 @@ def add_input_grad(
     if any(axis.stride > 1 and axis.size > 1 for axis in window):  # or each phase would pick its taps out one by one
         weight = plan.dense(weight, CHANNELS_LAST)
     filter_step, channel_step = weight.byte_strides[:2]
+    may_end = window == (Axis(1), Axis(1)) and layout.is_dense(dx.shape, dx.strides, CHANNELS_LAST)
     for (down, along), part, taps in phases(dx, weight, window):
         ending = epilogue.for_view(part, of=dx)
         if taps.numel == 0:
             plan.map({part: ending.applied_to(number(0), dx.dtype)})
         else:
             matrices = Matrices(taps.address, filter_step * (weight.shape[0] // groups), filter_step, channel_step)
-            with plan.scope():
-                _add_convolution(plan, part, dy, matrices, None, _sweeps((down, along), part, dy, taps), groups, ending)
+            sweeps = _sweeps((down, along), part, dy, taps)
+            with contextlib.nullcontext() if may_end else plan.scope():  # an ending needs room beside the scratch
+                _add_convolution(plan, part, dy, matrices, None, sweeps, groups, ending, may_end=may_end)
 
 
 def add_pointwise_weight_grad(plan: StagedPlan, dweight: Buffer, dy: Buffer, x: Buffer, window: Window) -> None:

@@ -7,6 +7,7 @@ from minitensor_kernels.bags import Bags
 from minitensor_kernels.cpu import (
     bags,
     convolution_choice,
+    convolution_endings,
     copying,
     endings,
     few_rows,
@@ -84,6 +85,8 @@ class CpuPlan(RowFolding):
         keep: bool = True,
         finish: Callable[..., Assignments] | None = None,
     ) -> None:
+        if convolution_endings.try_adding(self, product, assignments, terms, finish):
+            return
         is_taken = endings.try_adding(self, product, assignments)
         super().finish_product(product, {} if is_taken else assignments, terms, keep, finish)
 

@@ -1,12 +1,14 @@
-"""On a GPU, takes batch norm and its gradient apart, so that each piece can join the launch of a neighbour.
+"""Takes batch norm and its gradient apart, so that each piece can join the launch of a neighbour.
 
 The scale of each channel becomes a node that forward and backward share. The gradient becomes its sums and its map.
+On the CPU, this is done only for a gradient whose sums a convolution can take.
 """
 
 from dataclasses import replace
 from typing import Any
 
-from minitensor.graph.ir import Node, Program, Value, identity_of
+from minitensor.graph.ir import Node, Program, Uses, Value, identity_of, uses_in
+from minitensor.graph.passes.merging import ends_in_sums
 from minitensor.ops.fusion.bundle import ops_in
 from minitensor.ops.nn.batch_norm import (
     BATCH_NORM,
@@ -16,16 +18,27 @@ from minitensor.ops.nn.batch_norm import (
     BATCH_NORM_INPUT_GRAD,
     BATCH_NORM_SCALE,
 )
-from minitensor.vm.fusion import Read, Term
+from minitensor.vm.fusion import Read, Term, can_give
+
+
+def _follows_convolution(node: Node, uses: Uses) -> bool:
+    """Whether it is a gradient whose dy comes from such a one, directly or through one map."""
+    maker = uses.made_whole(node.inputs[0]) if node.op is BATCH_NORM_GRAD else None
+    if not maker:
+        return False
+    makers = map(uses.made_whole, maker.reads) if can_give(maker.term.op) else [maker]
+    return any(each and ends_in_sums(each) for each in makers)
 
 
 class _Splitter:
-    def __init__(self) -> None:
+    def __init__(self, uses: Uses) -> None:
+        self._uses = uses
         self.nodes: list[Node] = []
         self._scales: dict[tuple[Any, ...], Read] = {}
 
     def add(self, node: Node) -> None:
-        if not node.is_on_gpu or {BATCH_NORM, BATCH_NORM_GRAD}.isdisjoint(ops_in(node.op, node.attrs)):
+        gains = node.is_on_gpu or _follows_convolution(node, self._uses)
+        if not gains or {BATCH_NORM, BATCH_NORM_GRAD}.isdisjoint(ops_in(node.op, node.attrs)):
             self.nodes.append(node)
         elif (term := self._by_scales(node.term, node)).op is BATCH_NORM_GRAD:
             self._add_gradient(term, node)
@@ -59,7 +72,7 @@ class _Splitter:
 
 
 def split_batch_norm(program: Program) -> Program:
-    splitter = _Splitter()
+    splitter = _Splitter(uses_in(program))
     for node in program.nodes:
         splitter.add(node)
     return program.with_nodes(splitter.nodes)

@@ -1,8 +1,9 @@
 """Gives a kernel the work of later ops on the same elements, however many results that makes.
 
-A product takes the pointwise ops after it. The rest is for a GPU. There a large pointwise op takes others that read
-what it writes or reads, and so do layer norm's statistics. A product and layer norm's gradient also take sums over
-their columns, whose order that changes. A sum takes the pointwise ops on its results.
+A product takes the pointwise ops after it, and a convolution's input gradient takes batch norm's sums, whose order that
+changes. The rest is for a GPU. There a large pointwise op takes others that read what it writes or reads, and so do
+layer norm's statistics. Any product, and layer norm's gradient, take sums over their columns. A sum takes the pointwise
+ops on its results.
 """
 
 import heapq
@@ -26,6 +27,7 @@ from minitensor.ops.nn.convolution import CONV2D, CONV2D_INPUT_GRAD
 from minitensor.ops.nn.layer_norm import LAYER_NORM, LAYER_NORM_AFFINE_GRAD, LAYER_NORM_GRAD, LAYER_STATISTICS
 from minitensor.vm.fusion import Read, can_give
 from minitensor_kernels.dtypes import is_half
+from minitensor_kernels.window import Axis
 
 _MATRIX_PRODUCTS = {LINEAR, LINEAR_FUSED, LINEAR_PACKED, MATMUL, MM}
 _PRODUCTS = {*_MATRIX_PRODUCTS, CONV2D, CONV2D_FUSED, CONV2D_INPUT_GRAD, CONV2D_INPUT_GRAD_FUSED}
@@ -38,10 +40,18 @@ _REACH = 32  # nodes. A result that was made any earlier than it is needed would
 _MOST = 3  # maps, sums, or maps of sums in one kernel, whose operands then still fit in registers
 
 
+def ends_in_sums(node: Node) -> bool:
+    """Whether it is a convolution that can take sums on the CPU: the input gradient of a large pointwise one."""
+    is_large = node.outputs[0].nbytes >= _LARGE
+    return node.op in (CONV2D_INPUT_GRAD, CONV2D_INPUT_GRAD_FUSED) and is_large and node.attrs[1] == (Axis(1), Axis(1))
+
+
 def _is_product(node: Node) -> bool:
     """Whether its kernel can take on a map."""
     if node.is_on_gpu:
         return node.op in _PRODUCTS and is_half(node.specs[0].dtype.name)
+    if ends_in_sums(node):
+        return True
     return node.op in _MATRIX_PRODUCTS and node.inputs[1].spec.ndim == 2 and node.outputs[0].nbytes >= _LEAST_PRODUCT
 
 
@@ -101,7 +111,8 @@ class _Kernel:
             return self.endings if _is_map_of(node, sizes[0]) else None
         if _is_map_of(node, self._count):
             return self.maps
-        return self.sums if self._takes_sums and node.is_on_gpu and _sums_columns(node, self._head) else None
+        can_take = self._takes_sums and (node.is_on_gpu or node.op is BATCH_NORM_GRAD_SUMS)
+        return self.sums if can_take and _sums_columns(node, self._head) else None
 
     def _try(self, place: int) -> None:
         schedule, members = self._schedule, self.members
@@ -123,7 +134,7 @@ class _Kernel:
             if product in overwritable(reader) and reader.result() in results:
                 homes[product] = self._head.result()._replace(memory=reader.outputs[0])
         nodes = tuple(schedule.nodes[place] for place in members)
-        return replace(bundled(nodes, results, homes), separately=() if self._head.is_on_gpu else nodes)
+        return replace(bundled(nodes, results, homes), separately=() if self._head.is_on_gpu or self.sums else nodes)
 
 
 def _can_lead(node: Node) -> bool:

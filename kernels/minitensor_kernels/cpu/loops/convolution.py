@@ -2,7 +2,7 @@
 
 import llvmlite.binding as llvm
 
-from minitensor_kernels.cpu.blocking import Convolution, Matrices
+from minitensor_kernels.cpu.blocking import Convolution, Ending, Matrices
 from minitensor_kernels.cpu.loops.panels import (
     choose_addends,
     clear_margin,
@@ -61,6 +61,21 @@ def _new_pixels(job: Convolution, x: int, image: int, p: int, q: int, depth: int
 
 
 @helper
+def _twin(job: Convolution, operand: int, output: int, columns: int) -> Region:
+    """The same tile of an operand that lies as the result does."""
+    if not (operand and output):
+        return NOTHING
+    return Region(operand + output - job.y, ROWS, job.along.output_step, columns * job.finish.item)
+
+
+@helper
+def _end(ending: Ending, args: int, top: int, bottom: int, left: int, columns: int, resumes: bool) -> None:
+    if ending.map:
+        invoke(ending.map, (args + ending.map_offset, top, bottom, left, left + columns))
+    invoke(ending.sums, (args + ending.sums_offset, top, bottom, left, left + columns, top // ending.run, int(resumes)))
+
+
+@helper
 def _pack_weights(job: Convolution, scratch: int, weight: int, depth: int, columns: int) -> None:
     blocks, down, along = job.blocks, job.down, job.along
     item, taps, panels = blocks.item, down.taps * along.taps, scratch + blocks.panels_offset
@@ -84,6 +99,7 @@ def _pack_weights(job: Convolution, scratch: int, weight: int, depth: int, colum
 @helper
 def _multiply_pixels(
     job: Convolution,
+    args: int,
     scratch: int,
     multiply: int,
     y: int,
@@ -97,7 +113,10 @@ def _multiply_pixels(
     moments: int,
     next_weights: Region,
 ) -> None:
-    """Meanwhile, each tile prefetches the pixels of the one after, and its share of the next block of weights."""
+    """Meanwhile, each tile prefetches the pixels of the one after, and its share of the next block of weights.
+
+    `args` is the job's address if the tiles are to take its ending, and otherwise null.
+    """
     blocks, down, along = job.blocks, job.down, job.along
     outputs = scratch + blocks.tables_offset
     sources, prefetches, taps = outputs + 16 * ROWS, scratch + blocks.prefetch_offset, down.taps * along.taps
@@ -117,10 +136,19 @@ def _multiply_pixels(
             if first + r + 1 < bottom:  # past the end, the last pixel repeats
                 image, p, q = next_pixel(down, along, image, p, q)
         pixels = _new_pixels(job, x, image, p, q, depth, 0), _new_pixels(job, x, image, p, q, depth, 1)
-        wanted = *pixels, share_for_tile(next_weights, bottom - top, first - top)
+        below = words(outputs)[0] + ROWS * along.output_step if args else 0
+        operands = (
+            _twin(job, job.ending.first_operand, below, columns),
+            _twin(job, job.ending.second_operand, below, columns),
+        )
+        wanted = *pixels, *operands, share_for_tile(next_weights, bottom - top, first - top)
         for_epilogue = job.finish.residual - job.y, moments, job.finish.moments_pitch, int(first == top)
         tile = sources, taps, depth, panels, outputs, min(ROWS, bottom - first), columns, addends
         invoke(multiply, (*tile, prefetches, list_prefetches(prefetches, wanted), *for_epilogue))
+        if args:
+            _end(
+                job.ending, args, first, min(first + ROWS, bottom), (y - job.y) // job.finish.item, columns, first > top
+            )
 
 
 def _kernel(args: int, part: int, parts: int) -> None:
@@ -145,6 +173,7 @@ def _kernel(args: int, part: int, parts: int) -> None:
             x = job.x + (group * blocks.depth + start) * blocks.item
             addends = choose_addends(scratch + blocks.tables_offset, start > 0, job.bias, filter_offset)
             multiply = finish.multiply if start + depth == blocks.depth else blocks.multiply
+            ends = args if job.ending.sums and start + depth == blocks.depth else 0
             next_weights = _weights_at(job, *next_block(blocks, task, start + depth))
             runs = (bottom - top + finish.run - 1) // finish.run
             for first in range(top, bottom, finish.run):
@@ -152,7 +181,7 @@ def _kernel(args: int, part: int, parts: int) -> None:
                 moments = finish.moments + first // finish.run * 3 * finish.moments_pitch + filter_offset
                 share = share_of(next_weights, runs, (bottom - 1 - first) // finish.run)
                 _multiply_pixels(
-                    job, scratch, multiply, y, x, panels, first, last, depth, columns, addends, moments, share
+                    job, ends, scratch, multiply, y, x, panels, first, last, depth, columns, addends, moments, share
                 )
 
 
