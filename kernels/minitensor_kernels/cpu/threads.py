@@ -19,12 +19,12 @@ from llvmlite import ir
 from minitensor_kernels import emit
 from minitensor_kernels.cache import Kernel
 from minitensor_kernels.cpu import allowance, compiler, target
-from minitensor_kernels.emit import Code, Value
+from minitensor_kernels.emit import Code, Value, Variable
 from minitensor_kernels.layout import round_up
 
 MAX_THREADS = 1024
 _SPINS_BEFORE_SLEEP = 20_000  # about half a millisecond
-_SPINS_BEFORE_YIELD = 2_000
+_SPINS_FOR_A_YIELD = 1_024
 
 # The pool's words, as byte offsets. Those that threads fight over have a cache line each.
 _JOBS, _KERNEL, _ARGS, _PARTS, _TEAM, _WORKER_COUNT = 0, 8, 16, 24, 32, 40
@@ -43,9 +43,13 @@ def _read(code: Code, address: Value) -> Value:
     return address.like(code.builder.load_atomic(code.pointer(address, emit.ir_type("int64")), "acquire", 8))
 
 
-def _pause(code: Code) -> None:
+def _pause(code: Code, spins: Variable) -> None:
+    """Now and then it offers the core, which the thread that it waits for may be sharing."""
+    spins.value += 1
     if target.host().is_x86:
         code.call("llvm.x86.sse2.pause", result=None)
+    with code.when(spins.value % _SPINS_FOR_A_YIELD == 0):
+        code.call("sched_yield", result="int32")
 
 
 def _record(pool: Value, number: Value) -> Value:
@@ -91,10 +95,7 @@ def emit_parallel_call(code: Code, pool: Value, kernel: Value, args: Value, part
             _run_unclaimed_parts(code, pool, code.value(0))
             spins = code.variable(0)
             with code.as_long_as(lambda: _read(code, pool + _UNFINISHED) > 0):
-                spins.value += 1
-                _pause(code)
-                with code.when(spins.value > _SPINS_BEFORE_YIELD):
-                    code.call("sched_yield", result="int32")
+                _pause(code, spins)
             _atomic(code, "xchg", pool + _BUSY, 0)
         with alone, code.loop(0, parts) as part:
             code.call(kernel, args, part, parts, result=None)
@@ -110,8 +111,7 @@ def build_worker() -> ir.Module:
             with code.as_long_as(
                 lambda: (idle.value < _SPINS_BEFORE_SLEEP) & (number <= _read(code, pool + _WORKER_COUNT))
             ):
-                idle.value += 1
-                _pause(code)
+                _pause(code, idle)
                 with code.when((jobs := _read(code, pool + _JOBS)) != seen.value):
                     _run_unclaimed_parts(code, pool, number)
                     idle.value, seen.value = code.value(0), jobs
