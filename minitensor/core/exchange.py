@@ -48,13 +48,13 @@ class _Exported:
         _exports.add(self)
         if writable:
             _loans[storage] = _loans.get(storage, 0) + 1
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (self._loan.pin_for_life() + offset, not writable),
-            "typestr": _NUMPY_TYPES[spec.dtype].str,
-            "shape": spec.shape,
-            "strides": tuple(stride * spec.dtype.itemsize for stride in spec.strides),
-        }
+        self.__array_interface__ = {**_interface_of(spec), "data": (self._loan.pin_for_life() + offset, not writable)}
+
+
+@remembered
+def _interface_of(spec: Spec) -> dict[str, Any]:
+    steps = tuple(stride * spec.dtype.itemsize for stride in spec.strides)
+    return {"version": 3, "typestr": _NUMPY_TYPES[spec.dtype].str, "shape": spec.shape, "strides": steps}
 
 
 _exports: weakref.WeakSet[_Exported] = weakref.WeakSet()
@@ -143,11 +143,13 @@ def to_numpy(self: Tensor, *, force: bool = False) -> np.ndarray:
     if (kind := self._spec.dtype).name not in SHARED:
         advice = "cfloat()" if kind.is_complex else "float()" if kind.has_kernels else "view(uint8)"
         raise TypeError(f"numpy: NumPy has no {kind.name}; use tensor.{advice}.numpy()")
+    if self._spec.device is CPU:
+        require_values(self)
+        return array_over(self, is_writable(self._storage.make_row_major()))
     if not force and self.is_cuda:
         raise TypeError(f"numpy: can't convert a {self.device} tensor to an array; use tensor.cpu() to copy it first")
-    moved = _moved(self, CPU)
-    would_lose_writes = self.is_cpu and moved is not self
-    return array_over(moved, is_writable(moved._storage.make_row_major()) and not would_lose_writes)
+    (moved := _moved(self, CPU))._storage.make_row_major()
+    return array_over(moved, not self.is_cpu)  # a copy of main memory would lose writes
 
 
 def as_array(self: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -170,19 +172,25 @@ def known_by_values(tensor: Tensor, source: np.ndarray) -> Tensor:
     return tensor
 
 
+@remembered
+def _spec_of_array(dtype: dtypes.dtype, shape: tuple[int, ...], steps: tuple[int, ...]) -> Spec | None:
+    """None if no strides can say it. Along a dimension of one element, any step will do."""
+    if any(size > 1 and (step < 0 or step % dtype.itemsize) for size, step in zip(shape, steps, strict=True)):
+        return None
+    return make_spec(shape, dtype, CPU, [abs(step) // dtype.itemsize for step in steps])
+
+
 def share(op: str, ndarray: np.ndarray, writable: bool) -> Tensor:
-    dtype = dtype_of(op, ndarray.dtype)
-    # Along a dimension of one element, any stride will do.
-    steps = [step if size > 1 else abs(step) for size, step in zip(ndarray.shape, ndarray.strides, strict=True)]
-    odd = any(size > 1 and (step < 0 or step % dtype.itemsize) for size, step in zip(ndarray.shape, steps, strict=True))
-    if odd or not ndarray.dtype.isnative or not ndarray.flags.aligned:
+    spec = _spec_of_array(dtype_of(op, ndarray.dtype), ndarray.shape, ndarray.strides)
+    if spec is None or not ndarray.dtype.isnative or not ndarray.flags.aligned:
         raise ValueError(
             f"{op}: cannot share an array of type {ndarray.dtype.str} with strides {ndarray.strides}: it must be "
             "aligned, in native byte order, and have no negative strides. minitensor.tensor(array) makes a copy."
         )
-    spec = make_spec(ndarray.shape, dtype, CPU, [step // dtype.itemsize for step in steps])
-    memory = ForeignMemory(ndarray.__array_interface__["data"][0], ndarray, writable)
-    mode.current().interceptor.on_made(storage := Storage(VmStorage(memory, spec.extent, owned=False)))
+    # NumPy's ABI puts the address first. To ask for it would take as long as all the rest.
+    address = ctypes.c_size_t.from_address(id(ndarray) + object.__basicsize__).value
+    storage = Storage(VmStorage(ForeignMemory(address, ndarray, writable), spec.extent, False))
+    mode.current().interceptor.on_made(storage)
     return wrap(spec, storage)
 
 

@@ -142,7 +142,8 @@ def result_type(tensor1: Operand, tensor2: Operand) -> dtype:
 
 def type_as(self: Tensor, other: Tensor) -> Tensor:
     """This tensor with the dtype of `other`, and on its device."""
-    return to(self, require_tensor("type_as", other, "other").dtype, other.device)
+    spec = require_tensor("type_as", other, "other")
+    return to(self, spec.dtype) if spec.device is self._spec.device else to(self, spec.dtype, spec.device)
 
 
 def check_fits(op: str, value: Any, dtype: dtype) -> None:
