@@ -197,7 +197,7 @@ _NAMES: list[tuple[Rule, str]] = [
     (_broadcasting, "nextafter"),
     (_leading(), "softmax log_softmax softmax_grad log_softmax_grad one_hot fft"),
     (_leading(), "householder_product cat cross flip roll repeat pad_grad resample luma"),
-    (_leading(), "gather pick_label scatter scatter_ scatter_add_ scatter_reduce"),
+    (_leading(), "gather pick_label scatter scatter_ scatter_add_ scatter_reduce last_writes"),
     (_leading("value"), "pad"),
     (_leading("weight"), "nll nll_grad"),
     (_leading("diagonal"), "tril tril_ triu triu_"),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import minitensor as flow
-from tests.support import assert_same
+from tests.support import assert_close, assert_same
 
 
 def test_a_tensor_may_be_its_own_source_or_index():
@@ -96,3 +96,21 @@ def test_nonzero_of_a_large_mask_takes_less_memory_than_the_mask():
     flow.cpu.reset_peak_memory_stats()
     assert mask.nonzero().flatten().tolist() == places
     assert flow.cpu.max_memory_allocated() - flow.cpu.memory_allocated() < len(mask)
+
+
+@pytest.mark.slow
+def test_of_more_writes_than_a_short_can_count_the_last_gets_the_gradient():
+    index, source = flow.arange(40_000).expand(2, -1) % 50, flow.ones(2, 40_000, requires_grad=True)
+    flow.zeros(3, 60).scatter(1, index, source).sum().backward()
+    assert_same(source.grad, (flow.arange(40_000) >= 39_950).float().expand(2, -1))
+
+
+@pytest.mark.slow
+def test_margins_of_many_labels_are_those_of_all_the_pairs():
+    x, target = flow.randn(70, 301, dtype=flow.float64, requires_grad=True), flow.randint(301, (70, 301))
+    target[:, 200], target[::3, 5], target[4, 0] = -1, -1, -1
+    times = (flow.nn.functional.one_hot(target.clamp(min=0), 301) * ((target < 0).cumsum(1) == 0)[..., None]).sum(1)
+    pairs = (1 - x[:, :, None] + x[:, None]).relu() * times[:, :, None] * (times == 0)[:, None]
+    losses = flow.nn.functional.multilabel_margin_loss(x, target, reduction="none"), pairs.sum((1, 2)) / 301
+    assert_close(*losses)
+    assert_close(*(flow.autograd.grad(loss.square().sum(), x)[0] for loss in losses))

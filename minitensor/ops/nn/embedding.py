@@ -1,5 +1,6 @@
 """From labels to vectors."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -197,12 +198,25 @@ EMBEDDING_BAG = Op(
 )
 
 
-def _first_maxima(rows: Tensor, bags: Tensor, count: int) -> Tensor:
-    """For each bag and column, the first row with the greatest value. An empty bag gets the number of rows."""
-    bags, shape = bags[:, None].expand(rows.shape), (count, rows.shape[1])
-    peaks = rows.new_zeros(shape).scatter_reduce(0, bags, rows, "amax", include_self=False)
-    places = where(rows < peaks.gather(0, bags), len(rows), arange(len(rows), device=rows.device)[:, None])
-    return places.new_full(shape, len(rows)).scatter_reduce(0, bags, places, "amin")
+def _first_maxima(plan: Plan, out: Buffer, rows: Buffer, bags: Buffer, count: int) -> None:
+    (length, width), bags = rows.shape, bags.unsqueeze(1).expand(rows.shape)
+    peaks, firsts = (plan.temporary(kind, (count + 1, width)) for kind in (rows.dtype, "int64"))  # the last is no bag's
+    plan.map({peaks: -math.inf, firsts: length})
+    plan.scatter(peaks, rows, bags, 0, "maximum")
+    plan.gather(own := plan.temporary(rows.dtype, rows.shape), peaks, bags, 0)
+    places = plan.compute(expression.where(rows < own, length, position(rows.shape, 0)), rows.shape)
+    plan.scatter(firsts, places, bags, 0, "minimum")
+    plan.map({out: firsts.slice(0, 0, count)})
+
+
+# For each bag and column, the first row with the greatest value. An empty bag gets the number of rows.
+FIRST_MAXIMA = Op(
+    "first_maxima",
+    "rows bags",
+    lambda rows, bags, count: rows.like((count, rows.shape[1]), dtypes.int64),
+    _first_maxima,
+    attrs="count",
+)
 
 
 def embedding_bag(
@@ -237,7 +251,7 @@ def embedding_bag(
     padding = padding_row(op, padding_idx, len(weight))
     if mode == "max":
         rows, count = widen(embedding(index, weight, padding, max_norm, norm_type, scale_grad_by_freq)), len(bounds) - 1
-        places = _first_maxima(rows.detach(), _bag_of_each(index, bounds, padding), count + 1)[:count]
+        places = apply(FIRST_MAXIMA, (rows, _bag_of_each(index, bounds, padding)), (count,))
         return pad(rows, (0, 0, 0, 1)).gather(0, places).to(weight.dtype)
     if max_norm is not None:
         _limit_norms(weight.detach(), index, max_norm, norm_type)

@@ -1,5 +1,6 @@
 """Losses. Half precision is computed as float32, and under autocast the result stays so."""
 
+import functools
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -161,15 +162,25 @@ def loss_operands(
     """The dtype of an elementwise loss, and its tensors widened to compute it. Weights may be None."""
     tensors = autocast_wide(*named.values())
     given = [(name, x) for name, x in zip(named, tensors, strict=True) if x is not None or "weight" not in name]
-    specs = [require_tensor(op, x, name) for name, x in given]
+    kind, are_wide = _promotion(op, promote, dtypes.default, *[require_tensor(op, x, name) for name, x in given])
+    if are_wide:
+        return kind, list(tensors)
+    if not result_dtype(*(x._spec for _, x in given)).is_floating_point:
+        tensors = [None if x is None else x.to(kind) for x in tensors]
+    return kind, [None if x is None else widen(x) for x in tensors]
+
+
+@functools.lru_cache(maxsize=256)
+def _promotion(
+    op: str, promote: Callable[..., dtypes.dtype], default: dtypes.dtype, *specs: Spec
+) -> tuple[dtypes.dtype, bool]:
+    """The loss's dtype, which may be the `default` one, and whether the operands can be computed with as they are."""
     try:
         kind = promote(*specs)
         broadcast(*specs)
     except RuntimeError as error:
         raise RuntimeError(f"{op}: {error}") from None
-    if not result_dtype(*specs).is_floating_point:
-        tensors = [None if x is None else x.to(kind) for x in tensors]
-    return kind, [None if x is None else widen(x) for x in tensors]
+    return kind, result_dtype(*specs).is_floating_point and all(dtypes.widened(x.dtype) is x.dtype for x in specs)
 
 
 def _regression(

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import partial
 
 from minitensor.base import dtypes
+from minitensor.base.op import Op
+from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.pointwise import floating
 from minitensor.ops.math.arithmetic import minimum
@@ -12,9 +14,11 @@ from minitensor.ops.math.comparison import where
 from minitensor.ops.math.norms import pairwise_distance
 from minitensor.ops.nn.elementwise_losses import MARGIN_RANKING
 from minitensor.ops.nn.loss import loss_operands, reduced
-from minitensor.ops.selection.unique import searchsorted
-from minitensor.ops.tensor.indexing import require_indices
-from minitensor.ops.tensor.joining import cat
+from minitensor.ops.tensor.indexing import out_of_bounds, require_indices
+from minitensor_kernels import expression
+from minitensor_kernels.expression import Buffer
+from minitensor_kernels.plan import Plan
+from minitensor_kernels.scanning import each
 
 Distance = Callable[[Tensor, Tensor], Tensor]
 
@@ -146,18 +150,48 @@ def multi_margin_loss(
     return reduced(op, losses.view(target.shape), reduction).to(kind)
 
 
+def _several_margins(plan: Plan, out: Buffer, slopes: Buffer, x: Buffer, target: Buffer) -> None:
+    """With the rivals sorted, best first, those within a label's margin are a leading run. So no pairs are formed."""
+    if not out.numel:
+        return
+    shape, classes = x.shape, x.shape[1]
+    ends, times, order, runs, beaten = (plan.temporary("int64", shape) for _ in range(5))
+    plan.running_sums(ends, target.eq(-1), 1)
+    labels, is_listed = (plan.compute(expression.where(ends.eq(0), y, 0).to("int64"), shape) for y in (target, 1))
+    plan.map({times: 0})
+    plan.scatter(times, is_listed, labels, 1, "add")  # how often each class is a label
+    ranked = plan.temporary(x.dtype, shape)
+    plan.rank(order, plan.compute(expression.where(times > 0, math.inf, -x), shape), 1, False, values=ranked)
+    plan.search(runs, ranked, plan.compute(1 - x, shape), False)
+
+    stops = plan.temporary("int64", (shape[0], classes + 1))  # how many labels have a run of each length
+    plan.map({stops: 0})
+    plan.scatter(stops, times, runs, 1, "add")
+    plan.scan([stops.slice(1, 1, classes)], each("add"), lambda total: {ends: total}, 1, reverse=True)
+    plan.scatter(beaten, ends, order, 1, "set_unordered")  # in how many labels' runs each class is
+    wide = plan.accumulator(x.dtype)
+    pulls, pushes = (times * runs).to(wide), beaten.to(wide)
+    plan.map({slopes: (pushes - pulls) / classes})
+    terms = expression.where(pulls > 0, pulls * (1 - x.to(wide)), expression.where(pushes > 0, pushes * x.to(wide), 0))
+    plan.reduce_and_map("add", [terms], [1], lambda total: {out.unsqueeze(1): total / classes})
+
+
+SEVERAL_MARGINS = Op(
+    "multilabel_margin_loss",
+    "x target",
+    lambda x, target: (x.like(x.shape[:1]), x.like()),
+    _several_margins,
+    {"x": lambda g, slopes: g.unsqueeze(1) * slopes},
+    outputs="out slopes",
+    fault=lambda label, x, _: out_of_bounds("multilabel_margin_loss", label, 1, x.shape[1]),
+)
+
+
 def multilabel_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """`multi_margin_loss` summed over several labels, against the other classes. A row's labels end at its first -1."""
     op = "multilabel_margin_loss"
     kind, x = _as_rows(op, input, target)
     if target.shape != input.shape and not (target.numel() == input.numel() == 1):
         raise RuntimeError(f"{op}: the target has shape {list(target.shape)}, but the input {list(input.shape)}")
-    is_listed = (target.reshape(x.shape) == -1).cumsum(1) == 0
-    labels = where(is_listed, target.reshape(x.shape), 0)
-    is_label = labels.new_zeros(x.shape).scatter_add(1, labels, is_listed.to(labels.dtype)) > 0
-    # With the rivals sorted, best first, those within a label's margin are a leading run. So no pairs are formed.
-    rivals, bars = where(is_label, math.inf, -x).sort(1).values, 1 - x.gather(1, labels)
-    counts = searchsorted(rivals.detach(), bars.detach())
-    totals = cat([x.new_zeros(len(x), 1), where(rivals == math.inf, 0, rivals).cumsum(1)], 1)
-    losses = where(is_listed, counts * bars - totals.gather(1, counts), 0).mean(1)
-    return reduced(op, losses.view(input.shape[:-1]), reduction).to(kind)
+    losses = apply(SEVERAL_MARGINS, (x, target if target._spec.ndim == 2 else target.reshape(x.shape)))[0]
+    return reduced(op, losses if input._spec.ndim == 2 else losses.view(()), reduction).to(kind)

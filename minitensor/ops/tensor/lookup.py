@@ -18,10 +18,9 @@ from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import numpy_keywords, takes_out
 from minitensor.ops.common.pointwise import Number, Operand, same_dtype
 from minitensor.ops.tensor.copies import check_fits
-from minitensor.ops.tensor.creation import arange
 from minitensor.ops.tensor.indexing import fault_along, gather, out_of_bounds, require_indices
 from minitensor_kernels.dtypes import is_half, limits
-from minitensor_kernels.expression import Buffer, Expr, call, number, where
+from minitensor_kernels.expression import Buffer, Expr, call, number, position, where
 from minitensor_kernels.plan import Plan
 from minitensor_kernels.rewriting import flattened
 
@@ -182,25 +181,29 @@ def _put(
         plan.map({out: target})
 
 
-def outlasts(
-    index: Tensor, rivals: Sequence[int], shape: Sequence[int], writing: Op, reading: Op, attrs: tuple[int, ...]
-) -> Tensor:
-    """For each write by index into this shape, whether no later one goes to the same place.
+def _last_writes(plan: Plan, out: Buffer, index: Buffer, dim: int, size: int) -> None:
+    if out.numel:
+        kind = next(kind for kind in ("int16", "int32", "int64") if index.shape[dim] <= limits(kind)[1])
+        turns = plan.compute(position([index.shape[dim]]).to(kind), [index.shape[dim]])
+        turns = turns.unsqueeze(*range(1, len(index.shape) - dim)).expand(index.shape)
+        last_turns = plan.temporary(kind, _spliced(index.shape, dim, 1, size))  # read only where it is written
+        plan.scatter(last_turns, turns, index, dim, "set", True)
+        plan.gather(found := plan.temporary(kind, index.shape), last_turns, index, dim, True)
+        plan.map({out: found.eq(turns)})
 
-    `rivals` is the shape of the indices, with a 1 for each dimension along which two cannot meet.
-    """
-    count = math.prod(rivals)
-    kind = next(kind for kind in (dtypes.int16, dtypes.int32, dtypes.int64) if count <= limits(kind.name)[1])
-    turns = arange(count, dtype=kind, device=index.device).view(rivals).expand(index.shape)
-    last_turns = apply(writing, (turns.new_zeros(shape), index, turns), (*attrs, "set"))
-    return apply(reading, (last_turns, index), attrs) == turns
+
+# For each write by index into `size` places along `dim`, whether no later one goes to the same place.
+LAST_WRITES = Op(
+    "last_writes", "index", lambda index, *_: index.like(dtype=dtypes.bool_), _last_writes, attrs="dim size",
+    fault=lambda value, index, dim, size: out_of_bounds("index", value, dim, size),
+)  # fmt: skip
 
 
 def _source_grad(g: Tensor, index: Tensor, dim: int, count: int, how: str) -> Tensor:
     taken = apply(TAKE, (g, index), (dim, count))
     if how == "add" or index.numel() < 2:
         return taken
-    stays = outlasts(index, index.shape, g.shape[dim : dim + count], INDEX_PUT_, TAKE, (0, count))
+    stays = apply(LAST_WRITES, (index.flatten(),), (0, math.prod(g._spec.shape[dim : dim + count])))
     return taken.where(stays.view(*index.shape, *[1] * (g.ndim - dim - count)), 0)
 
 

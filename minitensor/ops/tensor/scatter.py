@@ -9,7 +9,7 @@ from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import numpy_keywords, takes_out
 from minitensor.ops.common.pointwise import Operand, same_dtype
 from minitensor.ops.tensor.indexing import GATHER, at_least_1d, check_lookup, out_of_bounds
-from minitensor.ops.tensor.lookup import outlasts, ready_to_write, write
+from minitensor.ops.tensor.lookup import LAST_WRITES, ready_to_write, write
 from minitensor_kernels.expression import Buffer, Expr
 from minitensor_kernels.plan import Plan
 
@@ -41,8 +41,7 @@ def _grads(g: Tensor, index: Tensor, dim: int, how: str, needs: list[bool]) -> t
     whole = g if g.ndim else g[None]
     taken = apply(GATHER, (whole, index), (dim,))
     if how == "set" and index.shape[dim] > 1:
-        rivals = [size if along == dim else 1 for along, size in enumerate(index.shape)]
-        taken = taken.where(outlasts(index, rivals, whole.shape, SCATTER_, GATHER, (dim,)), 0)
+        taken = taken.where(apply(LAST_WRITES, (index,), (dim, whole._spec.shape[dim])), 0)
     return kept if needs[0] else None, taken
 
 
