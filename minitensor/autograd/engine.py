@@ -42,7 +42,8 @@ _accumulating = fork_safe(threading.RLock())
 
 # A gradient is private if nothing else can see its memory, so that it may be added to in place, or become a `grad`
 # without a copy. A tally is private too: parts' gradients are being added into it, and no recorded op has saved it.
-_SHARED, _PRIVATE, _TALLY = range(3)
+# So is a mosaic, which is zeros but for the gradients of slices that lie apart.
+_SHARED, _PRIVATE, _TALLY, _MOSAIC = range(4)
 _Gradient = tuple[Tensor, int]  # a plain tuple, as one is made for each edge
 
 
@@ -81,6 +82,11 @@ def _narrows(node: Node) -> bool:
 
 def _is_small(part: Spec, whole: Spec) -> bool:
     return part.numel * _SMALL_PART <= whole.numel
+
+
+def _tallies_large_slices(whole: Spec) -> bool:
+    """A tally of half precision is a wider copy, and a GPU's Graph joins such pieces itself."""
+    return whole.dtype is dtypes.widened(whole.dtype) and whole.device.type != "cuda"
 
 
 def _as(dtype: dtypes.dtype, gradient: _Gradient) -> _Gradient:
@@ -138,6 +144,7 @@ class _Pass:
         self._arrived: dict[Edge, _Gradient] = {}
         self._nestings: tallies.Nestings | None = None
         self._looked_up: set[Edge] = set()
+        self._laid: dict[Edge, list[list[range]]] = {}  # the pieces of each mosaic
         self._seeds: set[Storage] = set()
         self.captured: dict[Edge, Tensor] = {}
         self._observer = observing.backward_observer if fills_grads else None
@@ -297,7 +304,9 @@ class _Pass:
         source, index = views[0].edges[0]
         may_join = is_small or self._is_cheap_to_join(node, gradient._spec)
         while not (nesting := self._deep_nesting(source)) and not (may_join and (source, index) in self._arrived):
-            if not is_small or len(views) > _MOST_VIEWS_SKIPPED or not self._is_unseen_view(source):
+            if not is_small:
+                return self._lay_piece(node, gradient)
+            if len(views) > _MOST_VIEWS_SKIPPED or not self._is_unseen_view(source):
                 return False
             views.append(source)
             source, index = source.edges[0]
@@ -317,11 +326,27 @@ class _Pass:
         return True
 
     def _is_cheap_to_join(self, node: Any, part: Spec) -> bool:
-        """For a large slice. A tally of half precision is a wider copy, and a GPU's Graph joins such pieces itself."""
+        """For a large slice."""
         if (total := self._arrived.get(node.edges[0])) is None or mode.current().grad_enabled:
             return False
         whole = total[0]._spec
-        return part.numel < whole.numel and whole.dtype is dtypes.widened(whole.dtype) and whole.device.type != "cuda"
+        return part.numel < whole.numel and _tallies_large_slices(whole)
+
+    def _lay_piece(self, node: Any, gradient: Tensor) -> bool:
+        """Copy a large slice's gradient into a mosaic, where it meets no other and so needs no wider sum."""
+        edge, whole, current = node.edges[0], node.input_specs[0], mode.current()
+        if _tallies_large_slices(whole) or current.grad_enabled or current.batch or current.interceptor.joins_slices:
+            return False
+        if self._detector or gradient._spec.numel == whole.numel or whole is not edge[0].specs[edge[1]]:
+            return False
+        if edge not in self._arrived:
+            self._arrived[edge], self._laid[edge] = (gradient.new_zeros(whole.shape), _MOSAIC), []
+        (total, state), places = self._arrived[edge], tallies.places_of(node)
+        if state != _MOSAIC or not all(tallies.are_apart(places, earlier) for earlier in self._laid[edge]):
+            return False
+        self._laid[edge].append(places)
+        apply(SLICE, (total,), node.attrs).copy_(gradient)
+        return True
 
     def _keeps_bits(self, views: Sequence[Any], whole: Edge) -> bool:
         """Whether a lookup, which is the first of `views`, can be tallied with the bits that its own zeros would give.

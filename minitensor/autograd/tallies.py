@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from minitensor.base.op import Op
@@ -27,6 +28,26 @@ def is_slice(node: Node) -> bool:
 def takes_a_part(node: OpNode) -> bool:
     """Whether `add_part` serves this one of `PARTS`. An embedding that scales by frequency counts over all rows."""
     return node.saved is not None and not (node.op is EMBEDDING and node.attrs[1])
+
+
+def places_of(node: OpNode) -> list[range]:
+    """What a slice takes along each dimension of its input."""
+    whole: Any = node.input_specs[0]
+    items = [item for item in node.attrs[0] if item is not None]
+    at = items.index(...) if ... in items else len(items)
+    items[at : at + 1] = [(None,)] * (whole.ndim - len(items) + (... in items))
+    return [
+        range(size)[slice(*item)] if isinstance(item, tuple) else range(item % size, item % size + 1)
+        for item, size in zip(items, whole.shape, strict=True)
+    ]
+
+
+def are_apart(ours: Sequence[range], theirs: Sequence[range]) -> bool:
+    """Whether two slices surely have no element in common."""
+    return any(
+        a.stop <= b.start or b.stop <= a.start or (a.start - b.start) % math.gcd(a.step, b.step)
+        for a, b in zip(ours, theirs, strict=True)
+    )
 
 
 def add_part(whole: Tensor, node: OpNode, gradient: Tensor) -> None:

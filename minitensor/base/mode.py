@@ -59,6 +59,8 @@ class Interceptor:
 
     __slots__ = ("__dict__", "__weakref__", "calls", "on_call", "on_node")  # which `apply` reads for each op
 
+    joins_slices = False  # whether something later lays the gradients of slices side by side, so that backward need not
+
     def __init__(self) -> None:
         self.calls: dict[Any, Any] = {}  # the prepared ones, by their keys
         self.executor: Any = None  # which stands in for those of all devices

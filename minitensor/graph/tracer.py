@@ -55,6 +55,7 @@ class Tracer(Executor, mode.Interceptor):
     """While it is installed, it is every device's executor."""
 
     has_values = False
+    joins_slices = True
 
     def __init__(self, first_draw: int = 0) -> None:
         super().__init__()

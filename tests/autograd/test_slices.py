@@ -1,5 +1,7 @@
 """The gradients of large slices: what they come to, and how few passes over the whole they take."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -24,12 +26,25 @@ def test_overlapping_slices_add_up_and_leave_the_seeds_alone(dtype):
     assert (seed == 1).all()
 
 
-def test_the_pieces_of_a_split_share_one_tensor_of_zeros():
-    x = flow.ones(4, 6, requires_grad=True)
+@pytest.mark.parametrize("dtype", [flow.float32, flow.bfloat16])
+def test_the_pieces_of_a_split_share_one_tensor_of_zeros(dtype):
+    x = flow.ones(4, 6, dtype=dtype, requires_grad=True)
     q, k, v = x.chunk(3, 1)
     seen = kernels_in_backward((q * k + v).sum())
     assert [name for name, size in seen if size == x.numel()] == ["full"]
     assert (x.grad == 1).all()
+
+
+def test_any_two_slices_of_half_precision_add_up_whether_or_not_they_meet():
+    s = np.s_
+    indices = s[0], s[-4], s[1:], s[:1, None], s[..., ::2], s[..., 1::2], s[None, :, 1::3], s[2, ..., 3:], s[..., -1]
+    x = flow.zeros(4, 6, dtype=flow.bfloat16, requires_grad=True)
+    for pair in itertools.product(indices, repeat=2):
+        parts, expected = [x[index] for index in pair], np.zeros(x.shape)
+        for weight, index in enumerate(pair, 1):
+            expected[index] += weight
+        seeds = [flow.full_like(part, weight) for weight, part in enumerate(parts, 1)]
+        assert flow.autograd.grad(parts, x, seeds)[0].tolist() == expected.tolist(), pair
 
 
 def test_a_slice_of_everything_copies_nothing():
