@@ -47,6 +47,15 @@ def test_packed_sequences_are_as_each_alone(kind):
 
 
 @slow
+@pytest.mark.parametrize("kind", ["GRU", "LSTM"])
+def test_the_longer_runs_of_inference_give_the_same_values(kind):
+    model, x = getattr(nn, kind)(9, 70, bidirectional=True), flow.randn(131, 40, 9)
+    with flow.no_grad():
+        found = model(x)[0]
+    assert_close(found, model(x)[0].detach(), atol=1e-6)
+
+
+@slow
 @pytest.mark.parametrize(("kind", "dtype"), [("LSTM", flow.float32), ("GRU", flow.float32), ("RNN", flow.bfloat16)])
 def test_under_autocast_a_carried_state_keeps_its_digits(kind, dtype):
     model, x = getattr(nn, kind)(10, 32, 2), flow.randn(7, 5, 10)

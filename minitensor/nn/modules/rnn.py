@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple
 
-from minitensor.base import devices, dtypes
+from minitensor.base import devices, dtypes, mode
 from minitensor.core.parameter import Parameter
 from minitensor.core.tensor import Tensor
 from minitensor.nn.modules.rnn_cells import Recurrent, plain_mode
@@ -16,7 +16,9 @@ from minitensor.ops.tensor.joining import cat, stack
 
 # A budget's floor is the largest call, and backward's holds twelve times as much as its steps' outputs. So a call takes
 # only a run of the steps, with rows enough for fast products. Each of its steps takes time to plan, once.
-_MOST_RUNS, _LEAST_ROWS, _MOST_STEPS = 16, 1024, 64
+# With no backward, a call holds a quarter as much, and there is half as much to plan.
+_MOST_RUNS = 16
+_WITH_BACKWARD, _WITHOUT_BACKWARD = (1024, 64), (4096, 128)  # a run's least rows, and its most steps
 
 
 class _Run(NamedTuple):
@@ -51,10 +53,10 @@ class _Run(NamedTuple):
 
 def _runs(sizes: list[int], device: devices.device) -> Iterator[_Run]:
     """At most half of a run is padding."""
-    start = 0
+    start, (least_rows, most_steps) = 0, _WITH_BACKWARD if mode.current().grad_enabled else _WITHOUT_BACKWARD
     while start < len(sizes):
-        steps = min(max(len(sizes) // _MOST_RUNS, _LEAST_ROWS // max(sizes[start], 1), 1), _MOST_STEPS)
-        if (left := len(sizes) - start) < min(steps + steps // 4, _MOST_STEPS):  # a stub would pack the weights again
+        steps = min(max(len(sizes) // _MOST_RUNS, least_rows // max(sizes[start], 1), 1), most_steps)
+        if (left := len(sizes) - start) < min(steps + steps // 4, most_steps):  # a stub would pack the weights again
             steps = left
         run = [size for size in sizes[start : start + steps] if 2 * size >= sizes[start]]
         yield _Run.of(run, device)
@@ -150,7 +152,8 @@ class RNNBase(Recurrent):
             y, h = (y[..., : self.proj_size], h[:, : self.proj_size]) if self.proj_size else (y, h)
             state = h, *c
             outputs.append(run.unpadded(y))
-        return cat(outputs[::direction]), tuple(map(cat, zip(state, *ended[::-1], strict=True))) if ended else state
+        output = outputs[0] if len(outputs) == 1 else cat(outputs[::direction])
+        return output, tuple(map(cat, zip(state, *ended[::-1], strict=True))) if ended else state
 
     def _layers(self, x: Tensor, sizes: list[int], initial: State) -> tuple[Tensor, State]:
         """`x` has `sizes[0]` rows for the first step, then those of the second, and so on."""

@@ -30,6 +30,7 @@ from minitensor_kernels.plan import Plan
 
 State = tuple[Tensor, ...]  # (h,), or for an LSTM (h, c)
 
+_STRETCH_ROWS = 1024
 _ON_EXPRESSIONS = Maths(partial(call, "sigmoid"), partial(call, "tanh"), expression.where)
 _ON_TENSORS = Maths(lambda x: x.sigmoid(), lambda x: x.tanh(), where)
 
@@ -99,7 +100,8 @@ def _recur(
     if not states.numel:
         return
     cell, (steps, batch, features), width = CELLS[kind], x.shape, hh.shape[1]
-    times = _times(steps, reverse)
+    # The inputs' share is found for a stretch of steps at a time, unless all the gates are kept anyway.
+    times, stretch = _times(steps, reverse), max(steps if keeps else _STRETCH_ROWS // batch, 1)
     entry, recurrent = (plan.multiplier(weight.permute(1, 0), steps) for weight in (ih, hh))
     projector = plan.multiplier(projection.permute(1, 0), steps) if projection else None
     # Sums that stay in float32 can take the biases, and the inputs' share, while they are still in registers.
@@ -117,23 +119,29 @@ def _recur(
         return biased(from_input, ih_bias), biased(plan.multiply(h, recurrent, turn=step), hh_bias)
 
     def run(states: Buffer, kept: Buffer, x: Buffer, live: Buffer | None, h: Buffer, c: Buffer | None) -> None:
-        rows = h.shape[0]
-        product = plan.multiply(plan.dense(x).reshape(steps * rows, features), entry, bias)
-        from_input, first = product.reshape(steps, rows, hh.shape[0]), _state_at(states, times[0][1], width)
+        rows, first = h.shape[0], _state_at(states, times[0][1], width)
         factor, wide = plan.temporary(x.dtype, h.shape), plan.temporary(x.dtype, first[-1].shape)
         plan.map_each([{first[0]: h, factor: h}, *([{first[1]: c}] if c else [])])
-        for step, earlier, later in times:
+
+        def take_step(from_input: Buffer, step: int, earlier: int, later: int) -> None:
+            before, after = _state_at(states, earlier, width), _state_at(states, later, width)
+            (new_h, *new_c), keep = cell.forward(_ON_EXPRESSIONS, *shares_at(step, from_input, factor), before)
+            assignments = {_at(kept, at, step): value for at, value in enumerate([*keep, new_h][: kept.shape[0]])}
+            if new_c:
+                assignments[after[1]] = _if_live(live, step, new_c[0], before[1])
+            if projector:
+                plan.map(assignments | {wide: new_h})
+                assignments, new_h = {}, plan.multiply(wide, projector)
+            plan.map(assignments | dict.fromkeys((after[0], factor), _if_live(live, step, new_h, before[0])))
+
+        for done in range(0, steps, stretch):
+            start, count = min(times[done : done + stretch])[0], min(stretch, steps - done)
             with plan.scope():
-                before, after = _state_at(states, earlier, width), _state_at(states, later, width)
-                shares = shares_at(step, _at(from_input, step), factor)
-                (new_h, *new_c), keep = cell.forward(_ON_EXPRESSIONS, *shares, before)
-                assignments = {_at(kept, at, step): value for at, value in enumerate([*keep, new_h][: kept.shape[0]])}
-                if new_c:
-                    assignments[after[1]] = _if_live(live, step, new_c[0], before[1])
-                if projector:
-                    plan.map(assignments | {wide: new_h})
-                    assignments, new_h = {}, plan.multiply(wide, projector)
-                plan.map(assignments | dict.fromkeys((after[0], factor), _if_live(live, step, new_h, before[0])))
+                inputs = plan.dense(x.slice(0, start, count)).reshape(count * rows, features)
+                from_inputs = plan.multiply(inputs, entry, bias).reshape(count, rows, hh.shape[0])
+                for time in times[done : done + stretch]:
+                    with plan.scope():
+                        take_step(_at(from_inputs, time[0] - start), *time)
 
     for share in plan.shares(batch, recurrent):
         run(*_rows(share, 2, states, kept), *_rows(share, 1, x, live), *_rows(share, 0, h, c))
