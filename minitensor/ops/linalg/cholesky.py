@@ -19,7 +19,7 @@ from minitensor.ops.linalg.blocks import (
     transposed,
 )
 from minitensor.ops.linalg.matrices import dtype_for, identity, mirrored, refusal, require_same_dtype, widened
-from minitensor.ops.linalg.triangular import solve_triangular
+from minitensor.ops.linalg.triangular import substituted
 from minitensor_kernels.expression import Buffer, where
 from minitensor_kernels.plan import Plan
 
@@ -47,8 +47,8 @@ def _infer(a: Spec, *_: object) -> tuple[Spec, Spec]:
 
 def _gradient(g: Tensor, out: Tensor, upper: bool) -> Tensor:
     g, lower = (g.mT, out.mT) if upper else (g, out)
-    inner = solve_triangular(lower.mT, mirrored(lower.mT @ g.tril()) / 2, upper=True)
-    return solve_triangular(lower, inner, upper=False, left=False)
+    inner = substituted(lower.mT, mirrored(lower.mT @ g.tril()) / 2, upper=True)
+    return substituted(lower.mT, inner.mT, upper=True).mT
 
 
 CHOLESKY = Op(
@@ -83,7 +83,7 @@ def cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -
 
 def _solved(factor: Tensor, b: Tensor, upper: bool) -> Tensor:
     lower = factor.mT if upper else factor
-    return solve_triangular(lower.mT, solve_triangular(lower, b, upper=False), upper=True)
+    return substituted(lower.mT, substituted(lower, b, upper=False), upper=True)
 
 
 @takes_out

@@ -14,14 +14,15 @@ from minitensor.ops.linalg.blocks import (
     as_row,
     block,
     copied,
+    depth_below,
     diagonal,
     first_of,
     half_of,
     subtract_product,
     transposed,
 )
-from minitensor.ops.linalg.matrices import dtype_for, identity, refusal, require_matrices, require_same_dtype, widened
-from minitensor.ops.linalg.triangular import infer_solution, solve_in_place, solve_triangular
+from minitensor.ops.linalg.matrices import dtype_for, refusal, require_matrices, require_same_dtype, widened
+from minitensor.ops.linalg.triangular import infer_solution, solve_in_place, substituted
 from minitensor.ops.tensor.joining import cat
 from minitensor_kernels.expression import Buffer, position, where
 from minitensor_kernels.plan import Plan
@@ -116,9 +117,29 @@ def _put_back(x: Tensor, order: Tensor) -> Tensor:
     return _in_order(x, order.argsort(-2))
 
 
+def _unit_lower(plan: Plan, out: Buffer, x: Buffer) -> None:
+    plan.map({out: where(depth_below(x) > 0, x.widen(), depth_below(x).eq(0).to(x.widen().dtype))})
+
+
+def _permutation(plan: Plan, out: Buffer, order: Buffer, dtype: dtypes.dtype) -> None:
+    plan.map({out: transposed(order).eq(position(out.shape[-2:], 0))})
+
+
+UNIT_LOWER = Op("unit_lower", "x", lambda x: x.like(), _unit_lower, {"x": lambda g: g.tril(-1)})
+# The matrices that put rows back from this order.
+PERMUTATION = Op(
+    "permutation_matrix",
+    "order",
+    lambda order, dtype: order.like((*order.shape[:-1], order.shape[-2]), dtype),
+    _permutation,
+    attrs="dtype",
+)
+
+
 def _triangles(lu: Tensor) -> tuple[Tensor, Tensor]:
-    count = min(lu.shape[-2:])
-    return lu[..., :count].tril(-1) + identity(lu, lu.shape[-2], count), lu[..., :count, :].triu()
+    rows, columns = lu.shape[-2:]
+    lower, upper = lu[..., :rows] if rows < columns else lu, lu[..., :columns, :] if columns < rows else lu
+    return apply(UNIT_LOWER, (lower,)), upper.triu()
 
 
 def _gradient(g: Tensor, out: Tensor, order: Tensor, specs: list[Spec]) -> Tensor:
@@ -135,10 +156,11 @@ def _gradient(g: Tensor, out: Tensor, order: Tensor, specs: list[Spec]) -> Tenso
         of_lower = of_lower - g[beside] @ out[beside].mT
     elif out.shape[-2] > count:
         of_upper = of_upper - out[below].mT @ g[below]
-    inner = solve_triangular(upper.mT, of_lower.tril(-1) + of_upper.triu(), upper=False, left=False)
-    grad = solve_triangular(lower.mT, cat([inner, g[..., :count, count:]], -1), upper=True, unitriangular=True)
+    inner = substituted(upper, (of_lower.tril(-1) + of_upper.triu()).mT, upper=True).mT
+    inner = cat([inner, g[beside]], -1) if out.shape[-1] > count else inner
+    grad = substituted(lower.mT, inner, upper=True, unit=True)
     if out.shape[-2] > count:
-        grad = cat([grad, solve_triangular(upper.mT, g[below], upper=False, left=False)], -2)
+        grad = cat([grad, substituted(upper, g[below].mT, upper=True).mT], -2)
     return _put_back(grad, order)
 
 
@@ -156,24 +178,27 @@ LU = Op(
 )
 
 
-def _factored(op: str, A: Tensor, pivot: bool, checks: bool) -> FactoredWithInfo:
+def _factored(op: str, A: Tensor, pivot: bool, checks: bool) -> tuple[Tensor, ...]:
+    """The results of `LU`, with the first in A's dtype."""
     a = widened(op, A)
     if not pivot:
         raise NotImplementedError(f"{op}: pivot=False is not supported")
-    lu, _, pivots, info = apply(LU, (a,), (bool(checks), op))
-    return FactoredWithInfo(lu.to(dtype_for(A)), pivots, info)
+    lu, *rest = apply(LU, (a,), (bool(checks), op))
+    return lu.to(dtype_for(A)), *rest
 
 
 @takes_out
 def lu_factor(A: Tensor, *, pivot: bool = True) -> Factored:
     """L and U in one matrix, and the row, counted from 1, that each row was swapped with in turn."""
-    return Factored(*_factored("lu_factor", A, pivot, True)[:2])
+    both, _, pivots, _ = _factored("lu_factor", A, pivot, True)
+    return Factored(both, pivots)
 
 
 @takes_out
 def lu_factor_ex(A: Tensor, *, pivot: bool = True, check_errors: bool = False) -> FactoredWithInfo:
     """`lu_factor`, and in place of an error the first pivot that is zero, counted from 1, or 0."""
-    return _factored("lu_factor_ex", A, pivot, check_errors)
+    both, _, pivots, info = _factored("lu_factor_ex", A, pivot, check_errors)
+    return FactoredWithInfo(both, pivots, info)
 
 
 def _order_of(op: str, lu: Tensor, pivots: Tensor) -> Tensor:
@@ -189,7 +214,7 @@ def lu_unpack(LU_data: Tensor, LU_pivots: Tensor, unpack_data: bool = True, unpa
     require_matrices("lu_unpack", LU_data, "LU_data")
     p = lower = upper = LU_data.new_empty(0)
     if unpack_pivots:
-        p = _in_order(identity(LU_data, LU_data.shape[-2]), _order_of("lu_unpack", LU_data, LU_pivots)).mT
+        p = apply(PERMUTATION, (_order_of("lu_unpack", LU_data, LU_pivots),), (LU_data.dtype,))
     if unpack_data:
         lower, upper = _triangles(LU_data)
     return PLU(p, lower, upper)
@@ -198,7 +223,8 @@ def lu_unpack(LU_data: Tensor, LU_pivots: Tensor, unpack_data: bool = True, unpa
 @takes_out
 def lu(A: Tensor, *, pivot: bool = True) -> PLU:
     """A permutation P, a lower triangle L with ones on its diagonal, and an upper triangle U, whose product is A."""
-    return lu_unpack(*_factored("lu", A, pivot, False)[:2])
+    both, order, _, _ = _factored("lu", A, pivot, False)
+    return PLU(apply(PERMUTATION, (order,), (both.dtype,)), *_triangles(both))
 
 
 @takes_out
@@ -208,11 +234,10 @@ def lu_solve(LU: Tensor, pivots: Tensor, B: Tensor, *, left: bool = True, adjoin
     lu, b = widened("lu_solve", LU, "LU", square=True), widened("lu_solve", B, "B")
     order, b = _order_of("lu_solve", LU, pivots), b if left else b.mT
     if bool(adjoint) == bool(left):
-        halfway = solve_triangular(lu.mT, b, upper=False)
-        x = _put_back(solve_triangular(lu.mT, halfway, upper=True, unitriangular=True), order)
+        x = _put_back(substituted(lu.mT, substituted(lu.mT, b, upper=False), upper=True, unit=True), order)
     else:
         b = _in_order(b.expand(infer_solution(lu._spec, b._spec).shape), order)
-        x = solve_triangular(lu, solve_triangular(lu, b, upper=False, unitriangular=True), upper=True)
+        x = substituted(lu, substituted(lu, b, upper=False, unit=True), upper=True)
     return (x if left else x.mT).to(dtype_for(B))
 
 

@@ -4,6 +4,7 @@ A decomposition is found in float64. Where that takes several ops, they keep no 
 result links it to the input.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,8 +16,11 @@ from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
 from minitensor.ops.common.pointwise import floating_input, same_dtype
 from minitensor.ops.tensor.creation import eye
-from minitensor.ops.tensor.joining import cat
 from minitensor.vm.runtime import executor_for
+from minitensor_kernels.expression import Buffer
+from minitensor_kernels.plan import Plan
+
+Shapes = tuple[tuple[int, ...], ...]
 
 
 class LinAlgError(RuntimeError):
@@ -95,24 +99,64 @@ def linking(name: str, inputs: str, grad: Mapping[str, Callable[..., Any]], attr
     )
 
 
-def linking_factors(name: str, gradient: Callable[..., Tensor]) -> Callable[..., Sequence[Tensor]]:
+def _slots(packed: Buffer, shapes: Shapes) -> list[Buffer]:
+    starts = itertools.accumulate(map(math.prod, shapes), initial=0)
+    return [packed.slice(0, at, math.prod(shape)).reshape(*shape) for at, shape in zip(starts, shapes, strict=False)]
+
+
+def _pack(plan: Plan, out: Buffer, *factors: Any) -> None:
+    plan.map_each([{slot: x} for slot, x in zip(_slots(out, factors[-1]), factors[:-1], strict=False)])
+
+
+def _embed(plan: Plan, out: Buffer, x: Buffer, shapes: Shapes, which: int) -> None:
+    plan.map_each([{slot: x if at == which else 0} for at, slot in enumerate(_slots(out, shapes))])
+
+
+def _infer_packed(x: Spec, shapes: Shapes, *_: object) -> Spec:
+    return x.like((sum(map(math.prod, shapes)),))
+
+
+# A copy of one of the factors that lie side by side, and one factor among zeros. Each is the other's gradient.
+TAKE_FACTOR: Op = Op(
+    "take_factor",
+    "packed",
+    lambda packed, shapes, which: packed.like(shapes[which]),
+    lambda plan, out, packed, shapes, which: plan.map({out: _slots(plan.dense(packed), shapes)[which]}),
+    {"packed": lambda g, shapes, which: apply(EMBED_FACTOR, (g,), (shapes, which))},
+    attrs="shapes which",
+)
+EMBED_FACTOR: Op = Op(
+    "embed_factor",
+    "x",
+    _infer_packed,
+    _embed,
+    {"x": lambda g, shapes, which: apply(TAKE_FACTOR, (g,), (shapes, which))},
+    attrs="shapes which",
+)
+
+
+def _apart(packed: Tensor, shapes: Shapes) -> list[Tensor]:
+    return [apply(TAKE_FACTOR, (packed,), (shapes, which)) for which in range(len(shapes))]
+
+
+def linking_factors(name: str, factors: str, gradient: Callable[..., Tensor]) -> Callable[..., Sequence[Tensor]]:
     """A function `(a, *factors)` that gives the factors a history. `gradient` gets their gradients, and then them.
 
     Only one output of an op has a gradient, so they pass through it side by side.
     """
-
-    def apart(packed: Tensor, shapes: tuple[tuple[int, ...], ...]) -> list[Tensor]:
-        parts = packed.split([math.prod(shape) for shape in shapes])
-        return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
-
-    op = linking(
-        f"link_{name}", "a", {"a": lambda g, out, shapes: gradient(*apart(g, shapes), *apart(out, shapes))}, "shapes"
+    op = Op(
+        f"link_{name}",
+        f"{factors} a",
+        lambda first, *rest: _infer_packed(first, rest[-1]),
+        _pack,
+        {"a": lambda g, out, shapes: gradient(*_apart(g, shapes), *_apart(out, shapes))},
+        attrs="shapes",
     )
 
     def link(a: Tensor, *factors: Tensor) -> Sequence[Tensor]:
         if not is_recorded(a):
             return factors
-        shapes = tuple(x._spec.shape for x in factors)
-        return [x.clone() for x in apart(apply(op, (cat([x.flatten() for x in factors]), a), (shapes,)), shapes)]
+        shapes = tuple([x._spec.shape for x in factors])
+        return _apart(apply(op, (*factors, a), (shapes,)), shapes)
 
     return link

@@ -12,8 +12,10 @@ from minitensor.ops.linalg.matrices import can_read, identity, working
 from minitensor.ops.linalg.systems import inv
 from minitensor.ops.math.comparison import where
 from minitensor.ops.tensor.creation import arange
+from minitensor.ops.tensor.joining import stack
 
 _GROUP, _GROUPS = 4, 5  # of Taylor's terms. Twenty give all of float64's digits up to a norm of 1
+_COEFFICIENTS = [[1 / math.factorial(_GROUP * group + k) for k in range(_GROUP)] for group in range(_GROUPS)]
 _MOST_SQUARINGS = 64
 
 
@@ -42,12 +44,11 @@ def matrix_exp(A: Tensor) -> Tensor:
     halvings = where(halvings <= _MOST_SQUARINGS, halvings, math.nan)
     small, one = a / halvings.exp2(), identity(a, a.shape[-1])
     # Paterson and Stockmeyer's way takes seven products: Horner's rule, in the fourth power.
-    powers = [one, small, square := small @ small, square @ small]
-    stride, result = square @ square, a.new_zeros(())
-    for group in reversed(range(_GROUPS)):
-        result = stride @ result if group < _GROUPS - 1 else result
-        for k in reversed(range(_GROUP)):
-            result = result.add(powers[k], alpha=1 / math.factorial(_GROUP * group + k))
+    powers = stack([one, small, square := small @ small, square @ small])
+    *groups, result = (a.new_tensor(_COEFFICIENTS) @ powers.flatten(1)).view(_GROUPS, *a.shape).unbind()
+    stride = square @ square
+    for group in reversed(groups):
+        result = stride @ result + group
     for done in range(int(halvings.nan_to_num().amax()) if can_read(a) else _MOST_SQUARINGS):
         factor = where(halvings > done, result, one)
         result = result @ factor

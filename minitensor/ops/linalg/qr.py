@@ -32,7 +32,7 @@ from minitensor.ops.linalg.matrices import (
     widened,
     working,
 )
-from minitensor.ops.linalg.triangular import solve_in_place, solve_triangular
+from minitensor.ops.linalg.triangular import solve_in_place, substituted
 from minitensor.ops.tensor.joining import cat
 from minitensor_kernels.expression import Buffer, where
 from minitensor_kernels.plan import Plan
@@ -128,14 +128,16 @@ def _gradient(dq: Tensor, dr: Tensor, q: Tensor, r: Tensor) -> Tensor:
     count = r.shape[-2]
     if count > r.shape[-1]:
         raise RuntimeError("qr: with mode='complete', a matrix with more rows than columns has no gradient")
-    within = q.mT @ dq
-    turn = within - dr.triu() @ r.mT
+    within, dr = q.mT @ dq, dr.triu()
+    turn = within - dr @ r.mT
     through_q = dq + q @ ((turn - turn.mT).tril(-1) - within)
-    leading = solve_triangular(r[..., :count].mT, through_q, upper=False, left=False)
-    return q @ dr.triu() + cat([leading, r.new_zeros(*q.shape[:-1], r.shape[-1] - count)], -1)
+    if count == r.shape[-1]:
+        return q @ dr + substituted(r, through_q.mT, upper=True).mT
+    leading = substituted(r[..., :count], through_q.mT, upper=True).mT
+    return q @ dr + cat([leading, r.new_zeros(*q.shape[:-1], r.shape[-1] - count)], -1)
 
 
-_linked = linking_factors("qr", _gradient)
+_linked = linking_factors("qr", "q r", _gradient)
 
 
 @takes_out
@@ -186,5 +188,5 @@ def householder_product(A: Tensor, tau: Tensor) -> Tensor:
     a = working(op, A)  # and all the reflections as one, in ops that have gradients
     v = a[..., : tau.shape[-1]].tril(-1) + identity(a, a.shape[-2], tau.shape[-1])
     scaled = v.mT * tau.double()[..., None]
-    shares = solve_triangular(scaled @ v, scaled[..., : a.shape[-1]], upper=True, unitriangular=True)
+    shares = substituted(scaled @ v, scaled[..., : a.shape[-1]], upper=True, unit=True)
     return (identity(a, *a.shape[-2:]) - v @ shares).to(dtype_for(A))

@@ -9,11 +9,13 @@ from minitensor.base import dtypes
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor
 from minitensor.ops.common.arguments import takes_out
+from minitensor.ops.common.pointwise import pointwise
 from minitensor.ops.linalg.eigen import ASSEMBLE_SVD, EIGH, PRINCIPAL_ROWS, SINGULAR_VALUES
 from minitensor.ops.linalg.jacobi import orthogonal_rows
-from minitensor.ops.linalg.matrices import dtype_for, is_recorded, linking_factors, widened
+from minitensor.ops.linalg.matrices import dtype_for, is_recorded, linking, linking_factors, widened
 from minitensor.ops.math.comparison import where
 from minitensor.ops.tensor.joining import cat
+from minitensor_kernels import expression
 
 
 class Eigen(NamedTuple):
@@ -33,9 +35,21 @@ class USV(NamedTuple):
     V: Tensor
 
 
+def _divisor(x: Tensor, gaps: Tensor) -> Tensor:
+    return where((gaps == 0) & (x == 0), 1, gaps)
+
+
+OVER_GAPS = pointwise(
+    "over_gaps",
+    "x gaps",
+    {"x": lambda g, x, gaps: g / _divisor(x, gaps), "gaps": lambda g, x, gaps, out: -g * out / _divisor(x, gaps)},
+    formula=lambda x, gaps: x / expression.where(gaps.eq(0) & x.eq(0), 1, gaps),
+)
+
+
 def _over(x: Tensor, gaps: Tensor) -> Tensor:
     """Equal values spoil only a gradient that depends on their vectors."""
-    return x / where((gaps == 0) & (x == 0), 1, gaps)
+    return apply(OVER_GAPS, (x, gaps))
 
 
 def _eigh_gradient(of_values: Tensor, of_vectors: Tensor, values: Tensor, vectors: Tensor) -> Tensor:
@@ -44,7 +58,7 @@ def _eigh_gradient(of_values: Tensor, of_vectors: Tensor, values: Tensor, vector
     return vectors @ inner @ vectors.mT
 
 
-_linked_eigh = linking_factors("eigh", _eigh_gradient)
+_linked_eigh = linking_factors("eigh", "values vectors", _eigh_gradient)
 
 
 def _eigh(op: str, A: Tensor, triangle: str, with_vectors: bool) -> Eigen:
@@ -76,7 +90,7 @@ def _svd_gradient(du: Tensor, ds: Tensor, dv: Tensor, u: Tensor, s: Tensor, v: T
     return (u @ inner + outside) @ v.mT
 
 
-_linked_svd = linking_factors("svd", _svd_gradient)
+_linked_svd = linking_factors("svd", "u s v", _svd_gradient)
 
 
 def decompose(op: str, a: Tensor, full: bool = False, dtype: dtypes.dtype | None = None) -> USV:
@@ -91,14 +105,24 @@ def decompose(op: str, a: Tensor, full: bool = False, dtype: dtypes.dtype | None
     ut, s, vt = apply(ASSEMBLE_SVD, (principal, unit), (rows if full else count, dtype or a.dtype))
     if not is_recorded(a):
         return USV(ut.mT, s, vt.mT)
-    u, s, v = _linked_svd(a, ut.mT[..., :count], s, vt.mT)
+    u, s, v = _linked_svd(a, ut.mT[..., :count] if full else ut.mT, s, vt.mT)
     return USV(cat([u, ut.mT[..., count:]], -1) if full else u, s, v)
+
+
+def _values_gradient(g: Tensor, a: Tensor, u: Tensor, v: Tensor) -> Tensor:
+    if is_recorded(a):  # a second derivative needs vectors that have a history
+        u, _, v = decompose("svdvals", a)
+    return u * g.unsqueeze(-2) @ v.mT
+
+
+LINK_VALUES = linking("link_svdvals", "a u v", {"a": _values_gradient})
 
 
 def singular_values(op: str, a: Tensor) -> Tensor:
     """Of matrices in float32 or float64. A gradient needs the vectors, and so do the last digits of float64."""
     if is_recorded(a) or a.dtype is dtypes.float64:
-        return decompose(op, a).S
+        u, s, v = decompose(op, a.detach())
+        return apply(LINK_VALUES, (s, a, u, v))
     return apply(SINGULAR_VALUES, (a if a.shape[-2] >= a.shape[-1] else a.mT,), (op,))
 
 

@@ -59,7 +59,7 @@ def infer_solution(a: Spec, b: Spec) -> Spec:
 
 
 def _grads(g: Tensor, a: Tensor, out: Tensor, upper: bool, unit: bool, needs: list[bool]) -> list[Tensor | None]:
-    db: Tensor = apply(SOLVE_TRIANGULAR, (a.mT, g), (not upper, unit))
+    db = substituted(a.mT, g, not upper, unit)
     if not needs[0]:
         return [None, db]
     da = -(db @ out.mT)
@@ -78,6 +78,11 @@ SOLVE_TRIANGULAR: Op = Op(
 )
 
 
+def substituted(a: Tensor, b: Tensor, upper: bool, unit: bool = False) -> Tensor:
+    """`solve_triangular` for matrices that have been checked."""
+    return apply(SOLVE_TRIANGULAR, (a, b), (upper, unit))
+
+
 @takes_out
 def solve_triangular(A: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Tensor:
     """The X of `A @ X = B`, or without `left` of `X @ A = B`. Only one triangle of A is read.
@@ -87,8 +92,8 @@ def solve_triangular(A: Tensor, B: Tensor, *, upper: bool, left: bool = True, un
     require_matrices("solve_triangular", A, square=True)
     require_matrices("solve_triangular", B, "B")
     if left:
-        return apply(SOLVE_TRIANGULAR, (A, B), (bool(upper), bool(unitriangular)))
-    return solve_triangular(A.mT, B.mT, upper=not upper, unitriangular=unitriangular).mT
+        return substituted(A, B, bool(upper), bool(unitriangular))
+    return substituted(A.mT, B.mT, not upper, bool(unitriangular)).mT
 
 
 class SolutionAndSystem(NamedTuple):
