@@ -234,6 +234,7 @@ def test_every_registered_op_has_a_row(monkeypatch):
     # Rows meet the first in a Graph, and the rest need ranks.
     unseen = {"fused", "start_across_ranks_", "finish_across_ranks_"}
     unseen.add("unrounded_matmul")  # rows meet it in half precision
+    unseen |= {"jacobi_sweep", "check_converged"}  # rows meet these in float64
     unseen.add("view_of_views")  # only autograd makes it, and tests/core/test_views.py checks it
     unseen |= {"inlined", "pack_weight", "linear_packed"}  # only passes make these, and tests/graph checks them
     unseen |= {"check_weights", "check_totals", "transposing_batch_norm"}  # of the Graphs in tests/stored
