@@ -14,6 +14,7 @@ from minitensor.core.saved import Saved, save
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor, wrap
 from minitensor.core.views import edge_of
+from minitensor.graph.collecting import no_collections
 from minitensor.graph.compiled.cutting import Halves
 from minitensor.graph.compiled.gradients import History, mark
 from minitensor.graph.compiled.running import Runner, lying_as, offsets_of, tables_for
@@ -49,6 +50,7 @@ class Backward:
         self.variant = functools.lru_cache(_MOST_VARIANTS)(functools.partial(_variant, trace, halves, self.layouts))
 
 
+@no_collections()
 def _variant(trace: Trace, halves: Halves, layouts: list[Read], present: int, needs: tuple[bool, ...]) -> _Variant:
     assert trace.backward
     program, places = halves.backward(present, needs)

@@ -13,6 +13,7 @@ from minitensor.amp.casting import Caster
 from minitensor.base import devices, mode
 from minitensor.base.callers import OURS, is_users_class, outwards, package_of
 from minitensor.base.dtypes import get_default_dtype
+from minitensor.graph.collecting import no_collections
 from minitensor.graph.compiled.admission import Plans
 from minitensor.graph.compiled.manner import is_capturing
 from minitensor.graph.compiled.plan import Declined, Plan
@@ -184,7 +185,7 @@ class Compiled:
         return plan, given
 
     def _compile(self, session: Session, form: Any, given: Description) -> Plan:
-        with mode.using(interceptor=mode.EAGER):
+        with mode.using(interceptor=mode.EAGER), no_collections():
             try:
                 traced, guard = trace(self._function, form, given, session.modules)
                 if self._is_part and len(traced.program.nodes) < _LEAST_OPS:

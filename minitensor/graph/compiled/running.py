@@ -19,6 +19,7 @@ from minitensor.core.history import detach
 from minitensor.core.storage import Storage
 from minitensor.core.tensor import Tensor, wrap
 from minitensor.core.views import edge_of
+from minitensor.graph.collecting import no_collections
 from minitensor.graph.executable import Environment, Routine
 from minitensor.graph.ir import Node, Uses, Value
 from minitensor.graph.tracer import table_of
@@ -194,6 +195,7 @@ class Runner:
         """The values that a stage makes for later ones, or for the caller."""
         return [x for node in self._nodes[start:end] for x in node.outputs if self._ends.get(x, 0) >= end]
 
+    @no_collections()
     def _link(self) -> tuple[Environment, list[_Stage], list[int], int]:
         uses, spans = self._uses, list(itertools.pairwise(self._cuts()))
         slots: dict[Any, int] = {x: place for place, x in enumerate((*self._given, *self.devices))}

@@ -1,0 +1,17 @@
+"""Planning makes many objects and few cycles. Collections meanwhile would only walk the whole heap of the program."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def no_collections() -> Iterator[None]:
+    """By the threshold, as a budget turns the collector off and on for itself. Blocks may overlap, on any thread."""
+    first, *later = gc.get_threshold()
+    try:
+        gc.set_threshold(0, *later)
+        yield
+    finally:
+        if first:
+            gc.set_threshold(first, *later)
