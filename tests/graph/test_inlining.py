@@ -159,6 +159,23 @@ def test_what_strides_cannot_follow_is_stored():
     assert call.workspace_size == given[0].nbytes
 
 
+def heads(x, gain):
+    q, k, v = (x * gain).view(2, 5, 4, 40).permute(2, 0, 1, 3)[:3].unbind()
+    return q @ k.mT @ v
+
+
+def overlapping(x, gain):
+    y = x * gain
+    return y[:, :2].sin() @ y[:, 1:3].mT @ y[:, 2:].cos()
+
+
+@pytest.mark.parametrize("function", [heads, pytest.param(overlapping, marks=pytest.mark.slow)])
+def test_the_gradients_of_large_slices_are_written_into_one_buffer(function):
+    graph, given = nn.Graph.trace(step := with_gradients(function)), inputs("cpu")
+    assert all(map(flow.equal, graph(*given), step(*given)))
+    assert ("add_" in ops_of(graph)) == (function is overlapping)
+
+
 def across_rows(x):
     return (x * x.sum(-1)).amin(-1)
 

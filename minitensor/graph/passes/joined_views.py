@@ -1,7 +1,8 @@
 """Writes the gradients of a tensor's separate views straight into one buffer.
 
-Backward lays each into zeros of its own, and adds them all up. Here the ops that make the pieces write them in place,
-and in the order that a copy of the sum would have given them. A piece's -0.0 is then not turned into 0.0.
+Backward lays each into zeros of its own and adds them all up, or adds the later ones into the first's zeros. Here the
+ops that make the pieces write them in place, and in the order that a copy of the sum would have given them. A piece's
+-0.0 is then not turned into 0.0.
 """
 
 from collections.abc import Container
@@ -75,16 +76,33 @@ def _sum_of(node: Node, place: int, uses: Uses, found: dict[Value, _Assembly]) -
     return _Assembly(ours.zeros, pieces, [*ours.nodes, *theirs.nodes, node])
 
 
-def _last_and_views(assembly: _Assembly, place: int, uses: Uses) -> tuple[Node, list[Read]]:
-    """The sum's node, or the next if the sum is only there for it to reorder; and the pieces' views of its result."""
+def _with_piece(node: Node, place: int, uses: Uses, found: dict[Value, _Assembly]) -> _Assembly | None:
+    """After an addition in place, to a part that is still zeros."""
+    target, source = node.inputs
+    if not (whole := found.get(target.memory)) or uses.readers[target.memory] != [place] or type(source) is not Read:
+        return None
+    own = whole.zeros.specs[0]
+    if source.memory is target.memory or source.spec.like() is not target.spec.like(dtype=own.dtype):
+        return None
+    region = region_of(target, own) if len(whole.pieces) < _MOST_PIECES else None
+    if not region or not all(region.is_apart_from(piece.region) for piece in whole.pieces):
+        return None
+    pieces = [*whole.pieces, _Piece(node, region)]
+    is_in_time = uses.last_until(piece.copy.inputs[1].memory for piece in pieces) > place + 1
+    return _Assembly(whole.zeros, pieces, [*whole.nodes, node]) if is_in_time else None
+
+
+def _last_and_views(assembly: _Assembly, place: int, uses: Uses) -> tuple[Node, Read, list[Read]]:
+    """The sum's node, or the next if the sum is only there for it to reorder; its result; and its pieces."""
     total, targets = uses.nodes[place], [piece.copy.inputs[0] for piece in assembly.pieces]
-    readers = uses.plain_readers(total.outputs[0])
-    if readers and tuple(readers) == uses.nodes[place + 1 : place + 2] and (copy := readers[0]).op is CONTIGUOUS:
+    result = total.outputs[0].read(assembly.zeros.specs[0])
+    is_for_next = uses.readers[result.memory] == [place + 1] and place + 1 < len(uses.nodes)
+    if is_for_next and (copy := uses.nodes[place + 1]).op is CONTIGUOUS:
         whole = copy.inputs[0].spec
         views = [view for target in targets if (view := moved(target, whole, copy.result()))]
-        if whole.numel == total.specs[0].numel and len(views) == len(targets):
-            return copy, views
-    return total, [target._replace(memory=total.outputs[0]) for target in targets]
+        if whole.numel == result.spec.numel and len(views) == len(targets):
+            return copy, copy.result(), views
+    return total, result, [target._replace(memory=result.memory) for target in targets]
 
 
 def _can_write_pieces(maker: Node, pieces: list[Read], last: Node, uses: Uses) -> bool:
@@ -99,18 +117,18 @@ def _can_write_pieces(maker: Node, pieces: list[Read], last: Node, uses: Uses) -
 
 def _joined(assembly: _Assembly, place: int, uses: Uses, totals: Container[Value]) -> dict[Node, Node | None]:
     """What is to stand for each node that the assembly has no more need of. `totals` are joined for themselves."""
-    last, views = _last_and_views(assembly, place, uses)
+    last, result, views = _last_and_views(assembly, place, uses)
     sources = [piece.copy.inputs[1] for piece in assembly.pieces]
     writers, homes = dict[Node, None](), dict[Value, Read]()
-    if sum(view.spec.numel for view in views) < last.specs[0].numel:
-        writers[zeros := last.beside(FULL, (0,), last.specs)] = None
-        homes[zeros.outputs[0]] = last.result()
+    if sum(view.spec.numel for view in views) < result.spec.numel:
+        writers[zeros := last.beside(FULL, (0,), (result.spec,))] = None
+        homes[zeros.outputs[0]] = result
     for source, view in zip(sources, views, strict=True):
         writer = uses.node_of(source.memory)
         if not writer or source.memory in totals or not _can_write_pieces(writer, sources, last, uses):
             source = (writer := last.beside(CLONE, (source,), (view.spec.dtype,))).result()
         writers[writer], homes[source.memory] = None, view
-    return dict.fromkeys([*assembly.nodes, *writers]) | {last: bundled(list(writers), [last.result()], homes)}
+    return dict.fromkeys([*assembly.nodes, *writers]) | {last: bundled(list(writers), [result], homes)}
 
 
 def join_views(program: Program) -> Program:
@@ -122,8 +140,11 @@ def join_views(program: Program) -> Program:
             for value in node.sources:
                 del found[value]
             found[node.outputs[0]] = whole
+        elif node.op.name == "add_" and (whole := _with_piece(node, place, uses, found)):
+            del found[node.inputs[0].memory]
+            found[node.outputs[0]] = whole
     replaced: dict[Node, Node | None] = {}
     for value, assembly in found.items():
-        if len(assembly.pieces) > 1 and assembly.nodes[-1].specs == assembly.zeros.specs:
+        if len(assembly.pieces) > 1 and assembly.nodes[-1].specs[0].dtype is assembly.zeros.specs[0].dtype:
             replaced |= _joined(assembly, uses.maker[value], uses, found)
     return program.replacing(replaced)
