@@ -179,6 +179,7 @@ def test_joins(dim, dtype, repeatable):
     arrays = [part.double().numpy() for part in parts]
     assert_same(repeatable(lambda: flow.cat(parts, dim)).double(), np.concatenate(arrays, dim))
     assert_same(repeatable(lambda: flow.stack(parts[3:4] * 3, dim + 1)).double(), np.stack(arrays[3:4] * 3, dim + 1))
+    assert_same(repeatable(lambda: flow.stack(parts[1:2] * 2, -1)).double(), np.stack(arrays[1:2] * 2, -1))
 
 
 def test_more_parts_than_one_call_takes():

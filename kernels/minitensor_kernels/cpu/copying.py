@@ -13,6 +13,7 @@ from minitensor_kernels import emit, layout
 from minitensor_kernels.cache import Kernel
 from minitensor_kernels.cpu import operands, target
 from minitensor_kernels.cpu.compiler import ENTRY
+from minitensor_kernels.cpu.lines import Line, lanes_for, sweep
 from minitensor_kernels.cpu.stage import StagedPlan
 from minitensor_kernels.emit import Code, Value
 from minitensor_kernels.expression import Buffer, Expr
@@ -129,7 +130,11 @@ def _copy_rows(
         with code.loop(0, width - lanes, lanes) as column:
             code.store(out + column * item, value)
         code.store(out + (width - lanes) * item, value)
-    with code.when(~is_copy & ~is_fill), code.either(width <= _NARROW) as (narrow, wide):
+    is_woven = (along[0] == 2 * item) & (along[1] == item) & (width >= lanes)  # with another piece, as in pairs
+    with code.when(is_woven), each_row() as (out, source):
+        written, read = Line(("alternate", dtype), out, along[0]), Line(("consecutive", dtype), source, along[1])
+        sweep(code.value(0), width, lanes_for(4), lambda span: written.write(span, read.read(span)))
+    with code.when(~is_copy & ~is_fill & ~is_woven), code.either(width <= _NARROW) as (narrow, wide):
         with narrow, each_row() as (out, source):
             for at in range(_NARROW):
                 with code.when(width > at):

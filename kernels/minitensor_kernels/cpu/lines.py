@@ -122,6 +122,11 @@ class Line:
             store.set_metadata("nontemporal", code.builder.module.add_metadata([emit.ir_type("int32")(1)]))
         elif self._kind in ("consecutive", "streamed"):
             code.store(first, value, span.mask)
+        elif self._kind == "alternate" and vectors.has("avx512bw"):
+            twice = [lane // 2 for lane in range(2 * span.lanes)]
+            mask = (code.lane_numbers(2 * span.lanes, "int32") & 1) == 0
+            mask = mask if span.mask is None else mask & span.mask.shuffle(span.mask, twice)
+            code.store(first, value.shuffle(value, twice), mask)
         elif self._gathers(span):
             code.store(first + code.lane_numbers(span.lanes) * self._step, value, span.mask)
         else:
