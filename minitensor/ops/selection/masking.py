@@ -114,6 +114,15 @@ def _too_short(value: int, mask: Spec, supply: int) -> Exception:
 TURNS = Op(
     "turns", "mask", lambda mask, supply: mask.like(dtype=dtypes.int64), _turns, attrs="supply", fault=_too_short
 )
+# For a mask each of whose elements stands for a row of this width.
+ROW_TURNS = Op(
+    "row_turns",
+    "mask",
+    lambda mask, *_: mask.like(dtype=dtypes.int64),
+    lambda plan, out, mask, supply, width: _turns(plan, out, mask, supply // width),
+    attrs="supply width",
+    fault=lambda value, mask, supply, width: _too_short(value, mask, supply),
+)
 # Only in Graphs of 0.1.0 can this fault. They give it a source that starts with one more element.
 TAKE_IN_TURN = taking("masked_scatter", lambda value, padded, *_: _too_short(value, padded, padded.numel - 1))
 
@@ -123,8 +132,15 @@ def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     input, mask = _with_mask("masked_scatter", input, mask)
     if require_tensor("masked_scatter", source, "source").dtype is not input.dtype:
         raise RuntimeError(f"masked_scatter: input is {input.dtype.name}, but source is {source.dtype.name}")
-    turns, listed = apply(TURNS, (mask,), (source._spec.numel,)), source.flatten()
-    listed = listed if source._spec.numel else cat([listed, source.new_zeros(1)])  # for the places that take nothing
+    supply, listed = source._spec.numel, source.flatten()
+    if (
+        mask._spec.strides[-1:] == (0,) and 1 < (width := mask.shape[-1]) <= supply
+    ):  # as for an image's tokens in a text
+        turns = apply(ROW_TURNS, (mask[..., 0],), (supply, width))
+        listed = listed[: supply - supply % width].view(-1, width)
+    else:
+        turns = apply(TURNS, (mask,), (supply,))
+        listed = listed if supply else cat([listed, source.new_zeros(1)])  # for the places that take nothing
     return where(mask, apply(TAKE_IN_TURN, (listed, turns), (0, 1)), input)
 
 
