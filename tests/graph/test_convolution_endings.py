@@ -50,7 +50,7 @@ def step(model, shape, fusion=True, amp=False):
     ("width", "inner", "groups", "shape", "amp", "in_the_nest"),
     [
         (150, 77, 1, (3, 4, 17, 13), False, True),
-        (70, 610, 1, (2, 4, 15, 7), False, True),  # two blocks of the depth
+        (70, 1210, 1, (2, 4, 15, 7), False, True),  # two blocks of the depth
         (200, 140, 2, (2, 4, 9, 25), False, True),
         (150, 78, 1, (3, 4, 17, 13), True, True),
         (24, 40, 1, (3, 4, 17, 13), False, False),  # a small product, after which they run by themselves

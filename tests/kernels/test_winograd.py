@@ -8,6 +8,7 @@ from minitensor.core.apply import apply
 from minitensor.ops.fusion.products import CONV2D_FUSED, CONV2D_INPUT_GRAD_FUSED
 from minitensor.vm.executor import prepared
 from minitensor_kernels.cpu import target, winograd
+from minitensor_kernels.cpu.winograd_transforms import FIVE, FOUR
 from minitensor_kernels.window import Axis
 from tests.ops import references
 from tests.ops.checks import contiguous, gapped, gradients, transposed
@@ -17,15 +18,16 @@ ONE = 1, 1
 MOST_ERROR = 1e-5  # of any element, as a share of the largest
 
 
-@pytest.fixture
-def always(monkeypatch):
-    """Winograd at any size, in so many parts that small images have several."""
+@pytest.fixture(params=[FOUR, pytest.param(FIVE, marks=pytest.mark.slow)], ids=["4 x 4", "5 x 5"])
+def always(request, monkeypatch):
+    """Winograd at any size, in so many parts that small images have several. Gives the side of a tile."""
+    monkeypatch.setattr(winograd, "_scheme_for", lambda *shapes: request.param)
     monkeypatch.setattr(winograd, "_is_less_work", lambda *shapes: True)
     monkeypatch.setattr(winograd, "_TILES_AT_ONCE", 12)
     monkeypatch.setattr(winograd, "_DEPTH_BLOCK", 32)
     monkeypatch.setattr(winograd, "_WEIGHTS_AT_ONCE", 1024)
     prepared.clear()
-    yield
+    yield request.param.outputs
     prepared.clear()
 
 
@@ -125,7 +127,7 @@ def test_the_number_of_threads_changes_no_bit(threads):
 @pytest.mark.parametrize(("count", "cache_bytes"), [(2, 1 << 20), (3, 1 << 12), (7, 1 << 18), (16, 1 << 25)])
 def test_the_cut_into_tasks_changes_no_bit(count, cache_bytes, threads, monkeypatch):
     """The last block of the tiles, of the filters and of the channels is shorter than the others."""
-    shapes = (5, 176, 13, 18), (208, 176, 3, 3), (208,), (5, 208, 13, 18)
+    shapes = (5, 304, 13, 18), (208, 304, 3, 3), (208,), (5, 208, 13, 18)
     x, weight, bias, residual = map(flow.randn, shapes)
 
     monkeypatch.setattr(winograd, "_is_less_work", lambda *shapes: True)
@@ -141,8 +143,22 @@ def test_the_cut_into_tasks_changes_no_bit(count, cache_bytes, threads, monkeypa
     assert flow.equal(forward(), expected)
 
 
+@pytest.mark.parametrize("dilation", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_thread_that_keeps_all_the_filters_changes_no_bit(dilation, threads, monkeypatch):
+    shapes = (3, 112, 31, 35), (80, 112, 3, 3), (80,), (3, 80, 31, 35)
+    given, results = [*map(flow.randn, shapes)], []
+    for count, is_kept in (1, False), (1, True), (5, True):
+        threads(count)
+        monkeypatch.setattr(winograd, "_keeps_filters", lambda *sizes, answer=is_kept: answer)
+        prepared.clear()
+        results.append(apply(CONV2D_FUSED, given, ((Axis(3, 1, dilation, dilation),) * 2, 1, True)))
+    prepared.clear()
+    assert flow.equal(*results[:2]) and flow.equal(*results[1:])
+
+
 def test_an_infinity_spoils_only_its_own_tiles(always):
     x = flow.ones(2, 16, 12, 12)
-    x[0, 3, 5, 5] = float("inf")
+    x[0, 3, always + 1, always + 1] = float("inf")
     is_spoilt = ~flow.conv2d(x, flow.ones(16, 16, 3, 3), padding=1).isfinite()
-    assert is_spoilt[0, :, 4:7, 4:7].all() and is_spoilt.sum() == is_spoilt[0, :, 4:8, 4:8].sum()
+    tile = is_spoilt[0, :, always : 2 * always, always : 2 * always]
+    assert tile[:, :3, :3].all() and is_spoilt.sum() == tile.sum()

@@ -156,10 +156,12 @@ class Convolution(NamedTuple):
 
 
 class Winograd(NamedTuple):
-    """From an image's planes to the result. Rows are tiles, columns are filters, and the depth is channels."""
+    """From an image, or its planes, to the result. Rows are tiles, columns are filters, and the depth is channels."""
 
     blocks: Blocks
     planes: int
+    spread_image: Any  # with this routine, a task makes its own tiles' planes, and their address counts from its room
+    image: Tiles  # its arguments for all of the tiles
     inputs: Matrices  # the batches are planes
     weight: Matrices  # the batches are taps
     is_packed: int  # as for a `Convolution`. The weight's steps are then those within a panel
@@ -171,7 +173,7 @@ class Winograd(NamedTuple):
     products_step: int
     collect: Any  # the routine from those planes to the result
     result: Tiles  # its arguments for all of the tiles and filters
-    item: int  # of the result
+    item: int  # of the images
 
 
 def even_block(total: int, most: int, multiple: int) -> int:

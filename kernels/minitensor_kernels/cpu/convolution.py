@@ -20,7 +20,7 @@ from minitensor_kernels.expression import Buffer, number
 from minitensor_kernels.layout import CHANNELS_LAST
 from minitensor_kernels.window import Axis, Window, phases
 
-_TERMS_PER_BLOCK = 576  # channels times taps in one block of the depth
+_TERMS_PER_BLOCK = 576  # channels times taps in one block of the depth, or twice that in the only one
 _THIN = 16  # with fewer channels than this, a tap is too short a run
 _LONGEST_RUN = 192  # rows that share their sums. More would lose digits, and leave the tasks less free to balance
 
@@ -64,7 +64,8 @@ def _run_length(rows: int) -> int:
 
 
 def _depth_block(depth: int, taps: int) -> int:
-    return blocking.even_block(depth, _TERMS_PER_BLOCK // max(taps, 1), 16 if taps <= 64 else 1)
+    most = depth if depth * taps <= 2 * _TERMS_PER_BLOCK else _TERMS_PER_BLOCK // taps
+    return blocking.even_block(depth, most, 16 if taps <= 64 else 1)
 
 
 def _is_pointwise(sweep: Sweep) -> bool:
@@ -80,14 +81,14 @@ def _add_convolution(
     sweeps: Sequence[Sweep],
     groups: int,
     epilogue: Epilogue,
-    is_packed: bool = False,
+    packed_depth: int = 0,
     may_end: bool = False,
 ) -> Moments | None:
     if y.numel == 0:
         return None
     down, along = sweeps
     rows, taps, depth = y.shape[0] * down.outputs * along.outputs, down.taps * along.taps, x.shape[1] // groups
-    is_plain = groups == 1 and not (is_packed or epilogue.measures) and all(map(_is_pointwise, sweeps))
+    is_plain = groups == 1 and not (packed_depth or epilogue.measures) and all(map(_is_pointwise, sweeps))
     if (
         is_plain
         and all(layout.is_dense(z.shape, z.strides, CHANNELS_LAST) for z in (x, y))
@@ -99,7 +100,7 @@ def _add_convolution(
         )
         small_products.add_product(plan, out, x.dtype, pixels, weight, depth, bias, epilogue)
         return None
-    depth_block = _depth_block(depth, taps)
+    depth_block = packed_depth or _depth_block(depth, taps)
     if is_half(y.dtype) and depth > depth_block:  # the sums would be rounded between the blocks
         with plan.narrowing(y, epilogue) as wide:
             sweeps = [old._replace(output_step=step) for old, step in zip(sweeps, wide.byte_strides[2:], strict=True)]
@@ -110,7 +111,7 @@ def _add_convolution(
     blocks = blocking.make_blocks(plan, Problem(x.dtype, *sizes, row_multiple=run or tile.ROWS))
     finish = blocking.make_finish(blocks, x.dtype, y.dtype, epilogue, moments)._replace(run=run or blocks.row_block)
     images = y.address, y.byte_strides[0], x.address, x.byte_strides[0]
-    filters = plan.dense(bias).address if bias else 0, weight, is_packed
+    filters = plan.dense(bias).address if bias else 0, weight, packed_depth > 0
     blocking.add_blocked_stage(
         plan, NEST, Convolution(blocks, finish, *images, *filters, *sweeps, Ending(run * may_end))
     )
@@ -150,7 +151,7 @@ def add_packed(
 ) -> None:
     """`panel` is the first of them, as a weight."""
     x, weight = plan.dense(x, CHANNELS_LAST), Matrices(panel.address, 0, 0, 0)
-    _add_convolution(plan, y, x, weight, bias, _sweeps(window, y, x, panel), 1, epilogue, is_packed=True)
+    _add_convolution(plan, y, x, weight, bias, _sweeps(window, y, x, panel), 1, epilogue, packed_depth=panel.shape[1])
 
 
 def add_input_grad(

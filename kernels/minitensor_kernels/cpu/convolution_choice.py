@@ -52,7 +52,9 @@ def takes_panels(y: Buffer, x: Buffer, panels: Buffer, window: Window) -> bool:
     """Not if they were packed for another processor, or if the same convolution would not be a product."""
     is_product = winograd.pays(y, x, window, 1) or not _is_narrow(y, x, window, 1)
     shape = convolution.panels_shape(y.shape[1], x.shape[1], window)
-    return is_product and panels.dtype == "float32" and panels.shape == shape
+    # The blocks of the depth may be shorter, as they were in earlier releases.
+    fits = shape and panels.shape[-1] == shape[-1] and (panels.shape == shape or panels.shape[-2] % winograd.LANES == 0)
+    return is_product and panels.dtype == "float32" and bool(fits)
 
 
 def add_packed(

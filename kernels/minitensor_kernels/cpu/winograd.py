@@ -1,4 +1,4 @@
-"""Plans the three passes of a 3 x 3 convolution of stride 1 with a quarter of the multiplications.
+"""Plans the three passes of a 3 x 3 convolution of stride 1 with about a quarter of the multiplications.
 
 Each pass transforms its two operands into 36 or 49 planes, multiplies those as a batch of matrices, and transforms the
 products back. It takes some tiles at a time, so that the planes stay in the last-level cache.
@@ -6,6 +6,7 @@ The planes are float32. The transforms read and write half-precision images as t
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from minitensor_kernels.layout import CHANNELS_LAST
 from minitensor_kernels.window import Window
 
 _TILES_AT_ONCE = 256
+_FEW_TILES = 24  # of a task whose thread keeps all the panels
 # Of a task's panels. With fewer it would wait for the image's planes, or for its own products, more than it multiplies.
 _DEPTH_BLOCK, _FILTERS_PER_TASK = 64, 64
 _WEIGHTS_AT_ONCE = 1 << 14  # filters times channels, of a gradient
@@ -100,19 +102,29 @@ def _tiles(
     return Tiles(*tiles, channels, height, width, image.address, image_step, row_step, pixel_step, *extras)
 
 
-def _add_transform(plan: StagedPlan, kernel: Kernel, tiles: Tiles, planes: Buffer) -> None:
-    arguments = tiles._replace(planes=planes.address, plane_step=planes.byte_strides[0])
-    plan.add_stage(kernel, arguments, 2 * planes.numel, planes.shape[1])
+class _Transform(NamedTuple):
+    kernel: Kernel
+    tiles: Tiles
 
 
-def _spread(plan: StagedPlan, matrix: Matrix, image: Buffer, grid: _Grid, corner: tuple[int, int] = (0, 0)) -> Buffer:
-    """An image's planes, [planes, tiles, channels]."""
-    count, tiles, channels = len(matrix) ** 2, len(grid.tiles), image.shape[1]
+def _add_transform(plan: StagedPlan, transform: _Transform, planes: Buffer) -> None:
+    arguments = transform.tiles._replace(planes=planes.address, plane_step=planes.byte_strides[0])
+    plan.add_stage(transform.kernel, arguments, 2 * planes.numel, planes.shape[1])
+
+
+def _spreading(
+    plan: StagedPlan, matrix: Matrix, image: Buffer, grid: _Grid, corner: tuple[int, int] = (0, 0)
+) -> _Transform:
+    kernel = Kernel("cpu.winograd_transforms", "build_spread", (matrix, image.dtype))
+    return _Transform(kernel, _tiles(image, grid, corner, plan.compute(number(0.0).to("float32"), image.shape[1:2])))
+
+
+def _spread(plan: StagedPlan, count: int, image: _Transform) -> Buffer:
+    """An image's planes, [count, tiles, channels]."""
+    tiles, channels = image.tiles.last - image.tiles.first, image.tiles.channels
     room = plan.temporary("float32", [count, spread_over_sets(tiles * channels * 4) // 4])
     planes = room.restride([count, tiles, channels], [room.strides[0], channels, 1])
-    zeros = plan.compute(number(0.0).to("float32"), [channels])
-    kernel = Kernel("cpu.winograd_transforms", "build_spread", (matrix, image.dtype))
-    _add_transform(plan, kernel, _tiles(image, grid, corner, zeros), planes)
+    _add_transform(plan, image, planes)
     return planes
 
 
@@ -121,30 +133,48 @@ def _collect(matrix: Matrix, dtype: str, bias: Buffer | None, epilogue: Epilogue
     return Kernel("cpu.winograd_transforms", "build_collect", variant)
 
 
+def _keeps_filters(plan: StagedPlan, grid: _Grid, channels: int, filters: int) -> bool:
+    """Whether each thread is to keep the panels of all the filters. Then no planes pass between cores."""
+    return max(channels, filters) <= 2 * _DEPTH_BLOCK and len(grid.tiles) >= 2 * _FEW_TILES * plan.threads
+
+
 def _add_filtering(
-    plan: StagedPlan, y: Buffer, result: Tiles, inputs: Buffer, weight: Buffer, spread: Kernel, collect: Kernel
+    plan: StagedPlan,
+    scheme: Scheme,
+    x: _Transform,
+    weight: Buffer,
+    spread: Kernel,
+    y: _Transform,
+    item: int,
+    is_kept: bool,
 ) -> None:
-    """The loop nest from the planes of x to y. A task's products fit in the second-level cache."""
-    planes, tiles, channels = inputs.shape
-    is_packed = weight.shape[:2] != (channels, y.shape[1])
-    depth_block = weight.shape[0] if is_packed else even_block(channels, _DEPTH_BLOCK, LANES)
-    sizes = 1, tiles, y.shape[1], channels, depth_block, planes
+    """The loop nest from x to y. A task's products fit in the second-level cache."""
+    planes, tiles, channels, filters = scheme.planes, y.tiles.last - y.tiles.first, x.tiles.channels, y.tiles.channels
+    is_packed = weight.shape[:2] != (channels, filters)
+    is_one_block = channels <= 2 * _DEPTH_BLOCK  # longer sums would add to the error
+    depth_block = weight.shape[0] if is_packed or is_one_block else even_block(channels, _DEPTH_BLOCK, LANES)
     fitting_tiles = max(target.level2_cache_bytes() // (planes * _FILTERS_PER_TASK * 4), tile.ROWS)
     # `collect` takes LANES filters at a time, which can be more than a panel has.
-    problem = Problem("float32", *sizes, largest_task=(fitting_tiles, _FILTERS_PER_TASK), column_multiple=LANES)
-    blocks = blocking.make_blocks(plan, problem)
+    width = layout.round_up(filters, math.lcm(LANES, tile.panel_width("float32")))
+    largest, multiple = ((_FEW_TILES, width), width) if is_kept else ((fitting_tiles, _FILTERS_PER_TASK), LANES)
+    sizes = 1, tiles, filters, channels, depth_block, planes
+    blocks = blocking.make_blocks(plan, Problem("float32", *sizes, largest_task=largest, column_multiple=multiple))
     panels_step = spread_over_sets(blocks.depth_block * blocks.column_block * 4)
     products_step = spread_over_sets(blocks.row_block * blocks.column_block * 4)
     products_offset = LANES * TAPS * TAPS * blocks.panel_width * 4
-    rooms = plan.temporary("uint8", [blocks.threads, products_offset + planes * products_step])
+    room_size = products_offset + planes * products_step
+    if is_kept:
+        inputs = Matrices(room_size, spread_over_sets(blocks.row_block * channels * 4), channels * 4, 4)
+        room_size += planes * inputs.batch_step
+    else:
+        shared = _spread(plan, planes, x)
+        inputs = Matrices(shared.address, *shared.byte_strides)
+    rooms = plan.temporary("uint8", [blocks.threads, room_size])
     channel_step, filter_step, _, tap_step = weight.byte_strides
     record = Winograd(
-        blocks,
-        planes,
-        Matrices(inputs.address, *inputs.byte_strides),
-        Matrices(weight.address, tap_step, channel_step, filter_step),
-        is_packed,
-        spread, panels_step, rooms.address, rooms.shape[1], products_offset, products_step, collect, result, y.itemsize,
+        blocks, planes, x.kernel if is_kept else 0, x.tiles, inputs,
+        Matrices(weight.address, tap_step, channel_step, filter_step), is_packed,
+        spread, panels_step, rooms.address, room_size, products_offset, products_step, *y, item,
     )  # fmt: skip
     blocking.add_blocked_stage(plan, Kernel("cpu.loops.winograd", "build"), record)
 
@@ -168,11 +198,13 @@ def _convolve(
     spread = Kernel("cpu.winograd_transforms", "build_spread_filters", (taps,))
     collect = _collect(scheme.output, y.dtype, bias, epilogue)
     for outputs, inputs, corner in _phases(y, x, window):
-        for grid in _Grid.over(outputs, scheme).parts():
+        whole = _Grid.over(outputs, scheme)
+        is_kept = weight.shape[0] == x.shape[1] and _keeps_filters(plan, whole, x.shape[1], y.shape[1])
+        for grid in [whole] if is_kept else whole.parts():
             with plan.scope():
                 result = _tiles(outputs, grid, outside=bias, residual=epilogue.for_view(outputs, of=y).residual)
-                planes = _spread(plan, scheme.input, inputs, grid, corner)
-                _add_filtering(plan, y, result, planes, weight, spread, collect)
+                image = _spreading(plan, scheme.input, inputs, grid, corner)
+                _add_filtering(plan, scheme, image, weight, spread, _Transform(collect, result), y.itemsize, is_kept)
 
 
 def add_forward(
@@ -201,7 +233,7 @@ def _collect_filters(
     planes = plan.temporary("float32", [scheme.planes, *dweight.shape[:2]])
     matmul.add_matmul(plan, planes, outputs.permute(0, 2, 1), inputs, None, PLAIN)
     tiles = _tiles(dweight, _Grid.over(dweight, scheme), residual=epilogue.residual)
-    _add_transform(plan, _collect(scheme.filter, "float32", None, epilogue), tiles, planes)
+    _add_transform(plan, _Transform(_collect(scheme.filter, "float32", None, epilogue), tiles), planes)
 
 
 def add_weight_grad(plan: StagedPlan, dweight: Buffer, dy: Buffer, x: Buffer, window: Window) -> None:
@@ -212,9 +244,10 @@ def add_weight_grad(plan: StagedPlan, dweight: Buffer, dy: Buffer, x: Buffer, wi
     pieces = [(*phase, grid) for phase in _phases(dy, x, window) for grid in _Grid.over(phase[0], scheme).parts()]
     for at, (gradients, image, corner, grid) in enumerate(pieces):
         with plan.scope():
-            inputs = _spread(plan, scheme.input, image, grid, corner)
+            inputs = _spread(plan, scheme.planes, _spreading(plan, scheme.input, image, grid, corner))
             for run in _filter_runs(dy.shape[1], x.shape[1]):
                 with plan.scope():
-                    outputs, part = _spread(plan, scheme.output, gradients.slice(1, *run), grid), total.slice(0, *run)
+                    spreading = _spreading(plan, scheme.output, gradients.slice(1, *run), grid)
+                    outputs, part = _spread(plan, scheme.planes, spreading), total.slice(0, *run)
                     _collect_filters(plan, scheme, part, outputs, inputs, Epilogue(part) if at else PLAIN)
     plan.map({dweight: total})

@@ -1,7 +1,7 @@
 """The loop nest of Winograd's forward pass, which is also that of its input gradient.
 
 A task transforms its own filters, straight into panels, and transforms its own products back. So only the image's
-planes ever pass from one core to another.
+planes ever pass from one core to another, and not even those if the task has all the filters.
 """
 
 import llvmlite.binding as llvm
@@ -80,45 +80,70 @@ def _spread_filters(job: Winograd, scratch: int, taps: int, start: int, depth: i
 def _multiply_planes(
     job: Winograd,
     scratch: int,
+    planes: int,
     products: int,
-    top: int,
     rows: int,
     start: int,
     depth: int,
     columns: int,
-    next_weights: Region,
+    far: tuple[Region, Region],
 ) -> None:
-    """Meanwhile, each tile prefetches the inputs of the one after, and its share of the next weights."""
+    """Meanwhile, each tile prefetches the inputs of the one after, and its share of what is `far`."""
     blocks, inputs = job.blocks, job.inputs
     outputs, prefetches = scratch + blocks.tables_offset, scratch + blocks.prefetch_offset
     sources, addends = outputs + 16 * ROWS, outputs if start else 0
     for plane in range(job.planes):
-        a = inputs.address + plane * inputs.batch_step + top * inputs.row_step + start * blocks.item
+        a = planes + plane * inputs.batch_step + start * blocks.item
         panels, out = scratch + blocks.panels_offset + plane * job.panels_step, products + plane * job.products_step
-        share = share_of(next_weights, job.planes, plane)
+        one, other = share_of(far[0], job.planes, plane), share_of(far[1], job.planes, plane)
         for first in range(0, rows, ROWS):
             for r in range(ROWS):
                 row = min(first + r, rows - 1)
                 words(sources)[r] = a + row * inputs.row_step
                 words(outputs)[r] = out + row * columns * blocks.item
             next_a = a + (first + ROWS) * inputs.row_step if first + ROWS < rows else a + inputs.batch_step
-            wanted = Region(next_a, ROWS, inputs.row_step, depth * blocks.item), share_for_tile(share, rows, first)
+            wanted = (
+                Region(next_a, ROWS, inputs.row_step, depth * blocks.item),
+                share_for_tile(one, rows, first),
+                share_for_tile(other, rows, first),
+            )
             tile = sources, 1, depth, panels, outputs, min(ROWS, rows - first), columns, addends
             invoke(blocks.multiply, (*tile, prefetches, list_prefetches(prefetches, wanted), 0, 0, 0, 0))
 
 
 @helper
-def _collect(job: Winograd, arguments: int, products: int, top: int, bottom: int, left: int, columns: int) -> None:
-    """Transform a task's products into its part of the result. `arguments` is room for the transform's record."""
-    whole, offset = job.result, left * job.item
+def _transform(
+    job: Winograd,
+    routine: int,
+    whole: Tiles,
+    room: int,
+    planes: int,
+    step: int,
+    top: int,
+    bottom: int,
+    left: int,
+    columns: int,
+) -> None:
+    """Between some tiles and channels of an image, and their planes. The routine's record goes first in the room."""
+    offset = left * job.item
     part = Tiles(
         whole.first + top, whole.first + bottom, whole.down, whole.across, whole.top, whole.left,
         columns, whole.height, whole.width, whole.image + offset, whole.image_step, whole.row_step, whole.pixel_step,
-        whole.outside + left * job.blocks.item, whole.residual + offset, products, job.products_step,
+        whole.outside + left * job.blocks.item, whole.residual + offset, planes, step,
     )  # fmt: skip
     for place, field in enumerate(part):
-        words(arguments)[place] = field
-    invoke(job.collect, (arguments, 0, 1))
+        words(room)[place] = field
+    invoke(routine, (room, 0, 1))
+
+
+@helper
+def _rows_of(job: Winograd, image: Tiles, top: int, bottom: int) -> Region:
+    """About those of the image that hold these tiles, unless its pixels lie apart."""
+    if image.pixel_step != image.channels * job.item:
+        return NOTHING
+    first, last = top // image.across, (min(bottom, image.last) + image.across - 1) // image.across
+    line = image.image_step // image.down
+    return run_region(image.image + first * line, max(last - first, 0) * line)
 
 
 def _kernel(args: int, part: int, parts: int) -> None:
@@ -130,14 +155,22 @@ def _kernel(args: int, part: int, parts: int) -> None:
         if task >= blocks.tasks:
             return
         _, top, bottom, left, columns = describe_task(blocks, task)
+        planes = job.inputs.address + (room if job.spread_image else top * job.inputs.row_step)
+        if job.spread_image:
+            _transform(
+                job, job.spread_image, job.image, room, planes, job.inputs.batch_step, top, bottom, 0, blocks.depth
+            )
         for start in range(0, blocks.depth, blocks.depth_block):
             depth = min(blocks.depth_block, blocks.depth - start)
             if spread != (start, left):
                 spread = (start, left)
                 _spread_filters(job, scratch, room, start, depth, left, columns)
-            next_weights = _weights_at(job, *next_block(blocks, task, start + depth))
-            _multiply_planes(job, scratch, products, top, bottom - top, start, depth, columns, next_weights)
-        _collect(job, room, products, top, bottom, left, columns)
+            far = _weights_at(job, *next_block(blocks, task, start + depth)), NOTHING
+            if job.spread_image:
+                later = blocks.threads * blocks.row_block
+                far = _rows_of(job, job.image, top + later, bottom + later), _rows_of(job, job.result, top, bottom)
+            _multiply_planes(job, scratch, planes, products, bottom - top, start, depth, columns, far)
+        _transform(job, job.collect, job.result, room, products, job.products_step, top, bottom, left, columns)
 
 
 def build() -> llvm.ModuleRef:
