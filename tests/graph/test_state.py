@@ -9,6 +9,7 @@ from minitensor import nn, optim
 from minitensor.amp import GradScaler
 from minitensor.graph import runtime_state
 from minitensor.graph.passes import batch_norm_folding
+from minitensor_kernels.cpu import tile
 from tests import nets
 from tests.graph.support import Inference, Training, count_traces, eager, mlp, rows, sgd, weights
 from tests.support import ROOT, assert_close, bits, memory_of, run_python
@@ -213,10 +214,11 @@ def test_loaded_plans_fold_the_weights_that_the_module_has_now():
     assert_close(loaded(x), other(x), 1e-4)
 
 
-def test_filters_that_were_packed_for_another_processor(monkeypatch):
+@pytest.mark.parametrize("width", [4, tile.panel_width("float32")], ids=["narrower panels", "shorter blocks"])
+def test_filters_that_were_packed_for_another_processor(width, monkeypatch):
     model, x = nn.Sequential(nn.Conv2d(32, 64, 3), nn.BatchNorm2d(64)).eval(), flow.randn(2, 32, 6, 6)
     with monkeypatch.context() as patch:
-        patch.setattr(batch_norm_folding, "panels_shape", lambda *_: (2, 16, 3, 3, 16, 4))
+        patch.setattr(batch_norm_folding, "panels_shape", lambda *_: (2, 64 // width, 3, 3, 16, width))
         (graph := Inference(model))(x)
     (bare := nn.Graph()).load_runtime_state_dict(through_a_file(graph.runtime_state_dict()))
     assert_close(bare(x), model(x), 1e-4)
