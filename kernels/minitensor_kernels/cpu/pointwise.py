@@ -25,6 +25,7 @@ from minitensor_kernels.rewriting import overlap
 _SHORT, _SHORT_IF_STRIDED = 16, 32  # inner loops that leave too much of each vector idle
 _TILE, _TURNED_TILE, _TURNED_SIDE = 4096, 8192, 64  # elements
 _STREAMED_BYTES, _STREAMED_ROW = 32 << 20, 1024
+_FEW_LANES = 8  # for the end of a row of narrow elements, where a mask means a branch for each lane
 _CHEAP = 12  # the most instructions for which idle lanes cost less than a copy
 _MOST_TOGETHER = 64  # instructions; more hide their own latency, and would be slow to compile twice over
 
@@ -160,8 +161,17 @@ def build(
                     line.write(span, values[result])
                 lines.report_faults(fault, span.mask)
 
+            def sweep() -> None:
+                if lanes <= _FEW_LANES or vectors.has("avx512bw"):
+                    lines.sweep(left, right, lanes, run, together)
+                    return
+                tail = right - ((right - left) & (lanes - 1))
+                with code.loop(left, tail, lanes) as index:
+                    run(Span(index, lanes))
+                lines.sweep(tail, right, _FEW_LANES, run)
+
             if len(results) > 1 or not _copies_or_fills(instructions, accesses):
-                lines.sweep(left, right, lanes, run, together)
+                sweep()
             else:
                 item, is_fill = ITEMSIZE[accesses[0][1]], len(accesses) == 1
                 size, (out, *source) = (right - left) * item, (place + left * item for place in places)
@@ -172,7 +182,7 @@ def build(
                     with by_library:
                         copying.by_library(code, out, None if is_fill else source[0], size)
                     with by_vectors:
-                        lines.sweep(left, right, lanes, run, together)
+                        sweep()
         if any(kind == "streamed" for kind, _ in accesses):
             code.builder.fence("seq_cst")  # such stores are not ordered with others
     return module
