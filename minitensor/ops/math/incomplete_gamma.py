@@ -40,8 +40,9 @@ def _integrals(plan: Plan, a: Buffer, x: Buffer, rule: _Rule, with_moment: bool)
     is_below = x < a + 1
     order = where(is_below, a + 1, a)  # for a small a, the side below would fall too slowly
     width = 1 / (call("abs", order - x) + call("sqrt", x))
-    u = plan.compute(where(is_below, -width, width), broadcast_shapes(a.shape, x.shape)) * nodes
-    term = call("exp", order * u - x * call("expm1", u)) * weights
+    shape = broadcast_shapes(a.shape, x.shape)
+    u = plan.compute(where(is_below, -width, width), shape) * nodes
+    term = call("decay", call("multiply_add", -x, call("expm1", u), plan.compute(order, shape) * u)) * weights
     totals = plan.reduce("add", [term, term * call("abs", u)][: 1 + with_moment], [0])
     area, *moments = (total.restride(total.shape[1:], total.strides[1:]) * width for total in totals)
     lowered = (1 + x * area) / a  # by parts, back to the order a
