@@ -18,7 +18,16 @@ from minitensor.ops.linalg.blocks import (
     subtract_product,
     transposed,
 )
-from minitensor.ops.linalg.matrices import dtype_for, identity, mirrored, refusal, require_same_dtype, widened
+from minitensor.ops.linalg.matrices import (
+    dtype_for,
+    identity,
+    is_recorded,
+    linking,
+    mirrored,
+    refusal,
+    require_same_dtype,
+    widened,
+)
 from minitensor.ops.linalg.triangular import substituted
 from minitensor_kernels.expression import Buffer, where
 from minitensor_kernels.plan import Plan
@@ -94,8 +103,16 @@ def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Tensor
     return _solved(widened(op, input2, "input2", square=True), widened(op, input, "input"), upper).to(dtype_for(input))
 
 
+LINK_INVERSE = linking(
+    "link_cholesky_inverse", "lower", {"lower": lambda g, out, lower: -(out @ (g + g.mT) @ (out @ lower.tril())).tril()}
+)
+
+
 @takes_out
 def cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
     """The inverse of the matrix that has this Cholesky factor."""
     factor = widened("cholesky_inverse", input, "input", square=True)
-    return _solved(factor, identity(factor, factor.shape[-1]), upper).to(dtype_for(input))
+    inverse = _solved(factor.detach(), identity(factor, factor.shape[-1]), upper)
+    if is_recorded(factor):
+        inverse = apply(LINK_INVERSE, (inverse, factor.mT if upper else factor))
+    return inverse.to(dtype_for(input))

@@ -34,11 +34,10 @@ class LeastSquares(NamedTuple):
 
 def _counting(values: Tensor, A: Tensor, atol: Tolerance, rtol: Tolerance) -> Tensor:
     """Which singular values lie above both tolerances. With neither, those above the matrix's rounding errors."""
-    absolute, relative = (
-        x[..., None] if isinstance(x, Tensor) else values.new_full((), x or 0.0) for x in (atol, rtol)
-    )
+    absolute, relative = (x[..., None] if isinstance(x, Tensor) else float(x or 0) for x in (atol, rtol))
     if rtol is None:
-        relative = (absolute <= 0).double() * (dtypes.finfo(A.dtype).eps * max(A.shape[-2:]))
+        is_unset, rounding = absolute <= 0, dtypes.finfo(A.dtype).eps * max(A.shape[-2:])
+        relative = (is_unset.double() if isinstance(is_unset, Tensor) else is_unset) * rounding
     return (values > absolute) & (values > relative * values[..., :1])
 
 

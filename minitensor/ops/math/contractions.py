@@ -13,6 +13,7 @@ from minitensor.base.spec import Spec, broadcast, dimension, dimensions, integer
 from minitensor.core.apply import apply
 from minitensor.core.tensor import Tensor, require_tensor
 from minitensor.ops.common.arguments import takes_out
+from minitensor.ops.common.destinations import into
 from minitensor.ops.common.forms import cast_as_for, overwriting
 from minitensor.ops.common.pointwise import Number, as_complex_number, floating_input, pointwise, widen
 from minitensor.ops.math.matmul import MATMUL, MM, UNROUNDED_MATMUL, linear, mm
@@ -85,33 +86,46 @@ def _check_product(op: str, a: Spec, b: Spec, names: tuple[str, str], ranks: tup
         raise RuntimeError(f"{op}: {a} and {b} cannot be multiplied")
 
 
+@remembered
+def _check_factors(op: str, a: Spec, b: Spec, ndim: int) -> None:
+    _check_product(op, a, b, ("first", "second"), (ndim, ndim))
+
+
 def _factors(op: str, input: Tensor, a: Tensor, b: Tensor, ndim: int) -> list[Tensor]:
-    require_tensor(op, input)
-    _check_product(
-        op, require_tensor(op, a, "first"), require_tensor(op, b, "second"), ("first", "second"), (ndim, ndim)
-    )
+    if not (isinstance(input, Tensor) and isinstance(a, Tensor) and isinstance(b, Tensor)):
+        require_tensor(op, input), require_tensor(op, a, "first"), require_tensor(op, b, "second")
+    _check_factors(op, a._spec, b._spec, ndim)
     return cast_as_for(MM, input, a, b)
 
 
-@takes_out
-def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
+def addmm(
+    input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Number = 1, alpha: Number = 1, out: Tensor | None = None
+) -> Tensor:
     """`beta * input + alpha * mm(mat1, mat2)`. If `beta` is zero, NaN in `input` does not spread."""
+    if out is not None:
+        return into(out, addmm, input, mat1, mat2, beta=beta, alpha=alpha)
     bias, mat1, mat2 = _factors("addmm", input, mat1, mat2, 2)
-    if beta == alpha == 1 and bias.shape == mat2.shape[1:]:
+    if beta == alpha == 1 and bias._spec.shape == mat2._spec.shape[1:]:
         return linear(mat1, mat2.t(), bias)
     return _added("addmm", bias, _unrounded(mat1, mat2), mat1.dtype, beta, alpha)
 
 
-@takes_out
-def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
+def baddbmm(
+    input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1, out: Tensor | None = None
+) -> Tensor:
     """`addmm` for batches of matrices."""
+    if out is not None:
+        return into(out, baddbmm, input, batch1, batch2, beta=beta, alpha=alpha)
     input, batch1, batch2 = _factors("baddbmm", input, batch1, batch2, 3)
     return _added("baddbmm", input, _unrounded(batch1, batch2), batch1.dtype, beta, alpha)
 
 
-@takes_out
-def addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
+def addbmm(
+    input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Number = 1, alpha: Number = 1, out: Tensor | None = None
+) -> Tensor:
     """`addmm` with the sum of a batch of products."""
+    if out is not None:
+        return into(out, addbmm, input, batch1, batch2, beta=beta, alpha=alpha)
     input, batch1, batch2 = _factors("addbmm", input, batch1, batch2, 3)
     product = _unrounded(batch1.transpose(0, 1).flatten(1), batch2.flatten(0, 1))
     return _added("addbmm", input, product, batch1.dtype, beta, alpha)
