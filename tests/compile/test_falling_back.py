@@ -17,7 +17,7 @@ import pytest
 
 import minitensor as flow
 from minitensor import nn
-from minitensor.graph.compiled.admission import MOST_PLANS
+from minitensor.graph.compiled.admission import MOST_PLANS, Plans
 from tests.compile.support import Calling, check_as_eager, is_compiled, mlp, plans_of, rows, trained, whole
 from tests.support import bits
 
@@ -234,6 +234,17 @@ def test_lengths_that_keep_changing_are_hardly_traced(lengths):
     for length in lengths:
         assert compiled(flow.ones(length)).tolist() == [3] * length
     assert len(plans_of(compiled)) <= 2
+
+
+def test_new_lengths_are_seldom_looked_at_until_they_settle(monkeypatch):
+    looks, compiled = [], flow.compile(lambda x: x * 2)
+    monkeypatch.setattr(Plans, "find", lambda *given, find=Plans.find: looks.append(1) or find(*given))
+    for length in range(1, 200):
+        compiled(flow.ones(length))
+    assert len(looks) < 50
+    for _ in range(34):
+        compiled(flow.ones(200))
+    assert len(plans_of(compiled)) == 2
 
 
 def test_a_few_shapes_all_get_plans():

@@ -194,6 +194,13 @@ def test_a_fold_reads_totals_that_do_not_follow_its_rows(function):
     assert_close(nn.Graph.trace(function)(x), function(x), 1e-5, 1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("function", [across_rows, in_rows_that_are_cut_otherwise])
+def test_so_does_one_on_a_gpu(function, cuda):
+    x = flow.randn(6, 6)
+    assert_close(nn.Graph.trace(function)(x.to(cuda)).cpu(), function(x), 1e-5, 1e-5)
+
+
 def test_a_norm_of_no_rows_has_gradients():
     step = with_gradients(lambda x, gain: F.layer_norm(x, 40, gain) * 2)
     given = inputs("cpu", (0, 3, 40))

@@ -13,6 +13,7 @@ _PAID = 16  # the calls after which a plan has paid for its trace
 _SCATTERED = 8  # calls with others between them count as one in a row
 _RECENT, _IDLE = 8, 512  # calls since a plan's last
 _MOST_COUNTED = 1024
+_RESTLESS = 32  # new signatures in a row
 
 
 class Plans:
@@ -25,13 +26,22 @@ class Plans:
         self._by_signature: dict[Hashable, list[Plan]] = {}
         self._kinds, self._misses = set[Hashable](), Counter[Hashable]()
         self._latest: Hashable = None
-        self._calls = self._in_a_row = self._unpaid = self._next_sweep = 0
+        self._latest_kind: Hashable = None
+        self._calls = self._in_a_row = self._unpaid = self._next_sweep = self._new_in_a_row = 0
 
     def __bool__(self) -> bool:
         return bool(self._by_signature)
 
     def all(self) -> list[Plan]:
         return [plan for plans in self._by_signature.values() for plan in plans]
+
+    def passes_over(self, kind: Hashable) -> bool:
+        """A signature costs time to find, so while each is new it looks at only two calls in a row, now and then."""
+        if kind != self._latest_kind:
+            self._latest_kind, self._new_in_a_row = kind, 0
+        passes = self._new_in_a_row > _RESTLESS and self._new_in_a_row % _RESTLESS > 1
+        self._new_in_a_row += passes
+        return passes
 
     def find(self, signature: Hashable) -> Plan | None:
         self._calls += 1
@@ -40,6 +50,7 @@ class Plans:
         for plan in self._by_signature.get(signature, ()):
             if plan.guard.passes():
                 self._latest, plan.last_use, plan.hits = None, self._calls, plan.hits + 1
+                self._new_in_a_row = 0
                 self._unpaid -= plan.hits == _PAID
                 return plan
         return None
@@ -50,6 +61,7 @@ class Plans:
         if len(self._misses) == _MOST_COUNTED:
             self._misses.clear()
         self._misses[signature] += 1
+        self._new_in_a_row = self._new_in_a_row + 1 if self._misses[signature] == 1 else 0
         if kind not in self._kinds and len(self._kinds) < _MOST_KINDS:
             return True
         if self._in_a_row >= 1 << self._unpaid:

@@ -164,6 +164,8 @@ class Compiled:
             refusal.calls += 1
             if refusal.calls < refusal.wait and not self.plans:
                 return _IN_PARTS, None
+        elif not insists and self.plans.passes_over(kind):
+            return _WHOLE, None
         form, given = describe_call(args, kwargs, self._pinned)
         tensors, defaults = tuple(map(input_of, given.tensors)), (get_default_dtype(), devices.default())
         signature = kind, form, tensors, tuple(map(id, given.held)), defaults
