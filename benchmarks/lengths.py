@@ -34,6 +34,6 @@ def decoding(framework, compiles):
 
     @torch.no_grad()
     def step():
-        return run(input_ids=torch.randint(2000, (1, 1)), past_key_values=cache).logits.norm().item()
+        return run(input_ids=torch.randint(2000, (1, 1)), cache=cache).logits.norm().item()
 
     return step

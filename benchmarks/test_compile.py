@@ -24,7 +24,9 @@ def ratios():
 
 
 def side_for(kind):
-    return Side(kind, command=ALIASED if kind == "minitensor" else None, USE_HUB_KERNELS="NO")
+    """Freezing does nothing for training, and would keep PyTorch from caching its traced backward."""
+    command = ALIASED if kind == "minitensor" else None
+    return Side(kind, command=command, USE_HUB_KERNELS="NO", TORCHINDUCTOR_FREEZING="0")
 
 
 @pytest.fixture
