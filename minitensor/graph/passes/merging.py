@@ -150,6 +150,6 @@ def merge_into_kernels(program: Program) -> Program:
         for place, node in order:
             if schedule.is_free(place) and can_bundle(node) and not node.targets and leads(node):
                 kernel = _Kernel(schedule, place)
-                if len(kernel.members) > 1:
+                if len(kernel.members) > 1 and (kernel.sums or node.is_on_gpu or not ends_in_sums(node)):
                     schedule.gather(kernel.members, kernel.bundle())
     return program.with_nodes(schedule.finished())
