@@ -89,7 +89,6 @@ class Trace:
     captured: dict[Storage, Tensor]
     generators: list[Generator]
     is_checked: bool  # whether the function checks values
-    catches: bool  # whether it has an `except` for an op's error
     form: Form  # of the result
     writes: list[tuple[int, Form]]  # each opened argument that the function changes, with its new contents
     held: list[Any]  # for those forms. The first are arguments, whose ids a signature has
@@ -101,6 +100,7 @@ class Trace:
     manner: Manner
     sees_offsets: bool  # whether it may go by where an input lies in its storage, which is no part of a signature
     known: frozenset[int]  # the ids of what the guard watches
+    catches: bool  # whether it has an `except` for an op's error
 
 
 class _Tracer(Tracer):
@@ -237,10 +237,10 @@ class _Attempt(Attempt):
         backward = self._backward(recorder.outputs, since, edges) if outputs else None
         if len(tracer.generators) > len(generators):
             raise Untraceable("its backward draws random numbers", is_lasting=True)
-        facts = self._inputs, list(tracer.variables), tracer.captured, generators, bool(flags), tracer.catches
-        made = form, writes, described.held, recorder.results, outputs, recorder.finders, recorded, backward
+        facts = self._inputs, list(tracer.variables), tracer.captured, generators, bool(flags), form, writes
+        made = described.held, recorder.results, outputs, recorder.finders, recorded, backward
         context = self._manner, any(map(self.watch.mentions, _BY_OFFSETS)), frozenset(self.watch.reached())
-        return Trace(self.program(reads, results), cut, *facts, *made, *context)
+        return Trace(self.program(reads, results), cut, *facts, *made, *context, tracer.catches)
 
     def keeps_an_argument(self) -> bool:
         """After a run. A call would leave the trace's copy there."""
