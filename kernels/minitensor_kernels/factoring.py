@@ -73,11 +73,11 @@ def eliminate(team: Team, columns: Matrix, pivots: Matrix) -> None:
             def _(at: Columns) -> None:
                 columns[step, at] = factor = columns[step, at] / head
                 # A vector's store reaches into the next short row, and loads from there would have to wait for it.
-                ahead = [code.variable(columns[emit.least(step + 1, columns.rows - 1), x]) for x in (at, step)]
+                second = emit.least(step + 1, columns.rows - 1)
+                next_row, next_lead = code.variable(columns[second, at]), code.variable(columns[second, step])
                 with code.loop(step + 1, columns.rows) as later:
-                    row, lead = (x.value for x in ahead)
-                    for variable, x in zip(ahead, (at, step), strict=True):
-                        variable.value = columns[emit.least(later + 1, columns.rows - 1), x]
+                    row, lead, ahead = next_row.value, next_lead.value, emit.least(later + 1, columns.rows - 1)
+                    next_row.value, next_lead.value = columns[ahead, at], columns[ahead, step]
                     # A fused multiply-add would keep the factor's rounding error, and hide that a matrix is singular.
                     columns[later, at] = row - lead * factor
 
@@ -142,7 +142,9 @@ def unreflect(team: Team, rows: Matrix, vectors: Matrix, scales: Matrix) -> None
             )
 
         with code.loop(step, rows.rows) as row:
-            share = -scales[0, step].to(rows.dtype) * team.total(0, rows.columns, lambda at: v(at) * rows[row, at])
+            share = -scales[0, step].to(rows.dtype) * team.total(
+                code.value(0), rows.columns, lambda at: v(at) * rows[row, at]
+            )
 
             @team.each(0, rows.columns)
             def _(at: Columns) -> None:
@@ -196,7 +198,7 @@ def tridiagonalize(team: Team, a: Matrix, scales: Matrix, spare: Matrix) -> None
                 a[step, first], scales[0, step] = length, scale
 
 
-# The rows of the `lines` of `diagonalize`. Each of two sweeps has one of cosines, and then one of sines.
+# The rows of the `lines` of `diagonalize`. Each of two sweeps has the tangents of its half angles, and then its sines.
 DIAGONAL, BESIDE, _EARLY, _LATE, LINES = 0, 1, 2, 4, 6
 
 
@@ -213,18 +215,19 @@ def _chase(team: Team, lines: Matrix, first: Value, last: Value, sweep: Value) -
     bulge, bulge_squared = code.variable(beside.value), code.variable(beside.value * beside.value)
     with code.loop(first, last) as at:
         squares = code.variable(team.multiply_add(lead.value, lead.value, bulge_squared.value))
-        length = code.variable(_root(squares.value))
+        root = code.variable(code.intrinsic("copysign", _root(squares.value), lead.value))  # for a positive cosine
+        length = code.variable(root.value)
         with code.when(squares.value < _NO_SQUARE):  # there is nothing to turn
             length.value, bulge.value = lead.value, code.value(0, lines.dtype)
-            lead.value = squares.value = code.value(1, lines.dtype)
+            lead.value = squares.value = root.value = code.value(1, lines.dtype)
         with code.when(at > first):
             lines[BESIDE, at - 1] = length.value
         below, further = lines[DIAGONAL, at + 1], lines[BESIDE, emit.least(at + 1, last - 1)]
-        inverse, root = 1 / squares.value, _root(squares.value)
+        inverse = 1 / squares.value
         along, across = lead.value * inverse, bulge.value * inverse  # the cosine and the sine, over the length
         turn = team.multiply_add(below - head.value, bulge.value, 2 * beside.value * lead.value)  # times the length
-        cos, sin, moved = along * root, across * root, across * turn
-        lines[DIAGONAL, at], lines[sweep, at], lines[sweep + 1, at] = head.value + moved, cos, sin
+        cos, sin, moved = along * root.value, across * root.value, across * turn
+        lines[DIAGONAL, at], lines[sweep, at], lines[sweep + 1, at] = head.value + moved, sin / (1 + cos), sin
         head.value, lead.value = below - moved, team.multiply_add(along, turn, -beside.value)
         bulge_squared.value = across * bulge.value * (further * further)
         beside.value, bulge.value = cos * further, sin * further
@@ -236,8 +239,11 @@ def _turn_twice(team: Team, vectors: Matrix, lines: Matrix, first: Value, last: 
     code = team.code
 
     def turned(sweep: int, row: Value, upper: Value, lower: Value) -> tuple[Value, Value]:
-        cos, sin = lines[sweep, row], lines[sweep + 1, row]
-        return team.multiply_add(cos, upper, sin * lower), team.multiply_add(-sin, upper, cos * lower)
+        """As three shears, which is one multiplication fewer."""
+        slope, sin = lines[sweep, row], lines[sweep + 1, row]
+        upper = team.multiply_add(slope, lower, upper)
+        lower = team.multiply_add(-sin, upper, lower)
+        return team.multiply_add(slope, lower, upper), lower
 
     @team.each(0, vectors.columns)
     def _(at: Columns) -> None:
@@ -279,7 +285,7 @@ def diagonalize(team: Team, vectors: Matrix, lines: Matrix, is_rough: bool) -> N
         @team.each(0, bottom)
         def _(at: Columns) -> None:  # rows that a sweep does not reach stay as they are
             for line in range(_EARLY, LINES):
-                lines[line, at] = code.value(line in (_EARLY, _LATE), lines.dtype).splat(at.lanes)
+                lines[line, at] = code.value(0, lines.dtype).splat(at.lanes)
 
         with code.loop(_EARLY, LINES, _LATE - _EARLY) as sweep, code.when(last.value > 0):
             sweeps.value += 1
