@@ -1,4 +1,4 @@
-"""On the CPU, a pointwise convolution's input gradient takes the mask and the sums of the batch norm before it."""
+"""On the CPU, what a pointwise convolution does with each tile: its residual, and batch norm's mask and sums."""
 
 import copy
 
@@ -6,9 +6,9 @@ import pytest
 
 import minitensor as flow
 from minitensor import nn
-from minitensor.graph.passes import merging
+from minitensor.graph.passes import memory_plan, merging
 from minitensor_kernels.cpu import convolution_endings
-from tests.graph.support import Training, ops_of, weights
+from tests.graph.support import Inference, Training, layout_of, ops_of, weights
 from tests.support import to_array
 
 
@@ -35,6 +35,14 @@ class Blocks(nn.Module):
     def forward(self, x):
         x = (self.left(x) + self.right(x)).relu()
         return (x + self.up(self.down(x)).tanh()).mean((2, 3))
+
+
+class Sum(nn.ModuleList):
+    def __init__(self, *parts):
+        super().__init__(parts)
+
+    def forward(self, x):
+        return (self[0](x) + self[1](x)).relu()
 
 
 def step(model, shape, fusion=True, amp=False):
@@ -68,3 +76,30 @@ def test_the_sums_are_those_of_the_separate_ops(width, inner, groups, shape, amp
     models = model, fused, step(model, shape, fusion=False, amp=amp)[1]
     before, ours, plain = (to_array(nn.utils.parameters_to_vector(each.parameters()).detach()) for each in models)
     assert abs(ours - plain).max() < (2e-2 if amp else 1e-4) * abs(plain - before).max()
+
+
+@pytest.mark.parametrize(
+    ("depth", "width", "amp", "is_in_place"),
+    [
+        (100, 150, False, True),
+        pytest.param(64, 128, False, True, marks=pytest.mark.slow),  # packed
+        pytest.param(20, 40, False, True, marks=pytest.mark.slow),  # a small product
+        pytest.param(6, 150, False, True, marks=pytest.mark.slow),  # direct
+        pytest.param(101, 150, True, True, marks=pytest.mark.slow),
+        pytest.param(1300, 70, False, False, marks=pytest.mark.slow),  # whose sums wait in the result
+    ],
+)
+def test_a_pointwise_convolution_writes_over_its_spent_residual(depth, width, amp, is_in_place, monkeypatch):
+    first, second = (nn.Sequential(nn.Conv2d(depth, width, 1), nn.BatchNorm2d(width)).eval() for _ in range(2))
+    model, x = Sum(first, second), flow.randn(3, depth, 17, 13)
+
+    def run():
+        (graph := Inference(model)).config.enable_amp(amp, dtype=flow.bfloat16)
+        y, routine = graph(x), layout_of(graph).main
+        one, other = (routine.memory.blocks[node.outputs[0]] for node in routine.nodes if "conv2d" in node.op.name)
+        return y, one is other
+
+    y, shares = run()
+    monkeypatch.setattr(memory_plan, "_spent_residual", lambda node: None)
+    apart, still_shares = run()
+    assert (shares, still_shares) == (is_in_place, False) and flow.equal(y, apart)

@@ -8,12 +8,19 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 from minitensor.base.devices import device
+from minitensor.base.op import Op
+from minitensor.base.spec import Spec
 from minitensor.graph.ir import Node, Uses, Value
 from minitensor.memory.allocator import ALIGNMENT
+from minitensor.ops.fusion.bundle import BUNDLE
+from minitensor.ops.fusion.products import CONV2D_FUSED, CONV2D_INPUT_GRAD_FUSED, CONV2D_PACKED
 from minitensor.vm.fusion import Read, reads_in
+from minitensor_kernels.cpu.plan import CpuPlan
 from minitensor_kernels.layout import round_up
+from minitensor_kernels.window import Axis
 
 _MOST_GAPS = 1 / 16  # of the live bytes
 
@@ -33,14 +40,40 @@ def _layout(read: Read) -> tuple[object, ...]:
     return read.offset, read.spec.shape, (read.tag or read.spec).strides, read.spec.dtype.itemsize
 
 
+def _is_alike(read: Read, node: Node) -> bool:
+    return read.memory.nbytes == node.outputs[0].nbytes and _layout(read) == _layout(node.result())
+
+
+def _residual_place(op: Op, attrs: tuple[Any, ...], x: Spec) -> int | None:
+    """Among the inputs of a CPU convolution that reads each element of it just before storing that of its result."""
+    if op not in (CONV2D_FUSED, CONV2D_PACKED, CONV2D_INPUT_GRAD_FUSED) or x.device.type != "cpu":
+        return None
+    is_pointwise = attrs[op.attrs.split().index("window")] == (Axis(1), Axis(1))
+    return op.inputs.split().index("residual") if is_pointwise and x.shape[1] <= CpuPlan.in_place_depth else None
+
+
+def _spent_residual(node: Node) -> Read | None:
+    """Such a residual, if nothing else in the node reads it. A bundle's convolution must fill its first result."""
+    if node.op is not BUNDLE:
+        place = _residual_place(node.op, node.attrs, node.reads[0].spec) if node.reads else None
+    else:
+        first, slots = node.attrs[0][0], [view.slot for part in node.attrs[0] for view in part.inputs]
+        fills = not node.targets and first.inputs and first.outputs[0].slot == len(node.inputs)
+        place = _residual_place(first.op, first.attrs, first.inputs[0].spec) if fills else None
+        place = first.inputs[place].slot if place and slots.count(first.inputs[place].slot) == 1 else None
+    residual = None if place is None else node.inputs[place]
+    return residual if residual and sum(x.memory is residual.memory for x in node.reads) == 1 else None
+
+
 def overwritable(node: Node) -> list[Value]:
     """The inputs over which a node could write its first result."""
+    if residual := _spent_residual(node):
+        return [residual.memory] if _is_alike(residual, node) else []
     if node.op.is_variadic and node.term.op is node.op:
         return []
     fits: dict[Value, bool] = {}
     for read, is_elementwise in reads_in(node.term):
-        is_alike = read.memory.nbytes == node.outputs[0].nbytes and _layout(read) == _layout(node.result())
-        fits[read.memory] = fits.get(read.memory, True) and is_elementwise and is_alike
+        fits[read.memory] = fits.get(read.memory, True) and is_elementwise and _is_alike(read, node)
     return [value for value, does_fit in fits.items() if does_fit]
 
 
