@@ -56,3 +56,12 @@ def test_threads_do_not_change_the_bits(threads):
         results.append([a @ b, *pointwise_passes(*images)])
     assert_same_bits(results[1], results[0])
     assert_same_bits(results[2], results[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("columns", [66, 700])
+def test_a_bfloat16_row_of_odd_length_takes_nothing_from_beyond_its_end(columns):
+    padded, weight = flow.ones(99, 56, dtype=flow.bfloat16), flow.ones(55, columns, dtype=flow.bfloat16)
+    padded[:, 55] = float("nan")
+    for x in padded[:, :55], padded[:, :55].clone():
+        assert (x @ weight).eq(55).all()
