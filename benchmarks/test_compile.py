@@ -13,7 +13,7 @@ from benchmarks.targets import at_least
 pytest.importorskip("transformers")
 
 NAMES = ["EfficientNet-B0", "ConvNeXt-T", "ViT-S", "Llama"]
-TITLE, FIRST_TITLE = "Training under compile", "The first compiled step, with warm kernels"
+TITLE, FIRST_TITLE = "Training under compile", "The first compiled step, with empty and with warm disk caches"
 LENGTHS_TITLE = "A new length at every step, under compile and in eager mode"
 ALIASED = ["-m", "minitensor", "-m", "benchmarks.sides", "minitensor"]
 
@@ -23,69 +23,56 @@ def ratios():
     return defaultdict(list)
 
 
-def side_for(kind):
+def side_for(kind, **environment):
     """Freezing does nothing for training, and would keep PyTorch from caching its traced backward."""
     command = ALIASED if kind == "minitensor" else None
-    return Side(kind, command=command, USE_HUB_KERNELS="NO", TORCHINDUCTOR_FREEZING="0")
+    return Side(kind, command=command, USE_HUB_KERNELS="NO", TORCHINDUCTOR_FREEZING="0", **environment)
 
 
-@pytest.fixture
-def start(tmp_path):
-    """start(side, network, compiles) gives a new process that has built the network, and its first step's seconds.
+@pytest.mark.parametrize("name", NAMES)
+def test_training(name, ratios, race, tmp_path, pytestconfig, report):
+    caches = {"MINITENSOR_CACHE": str(tmp_path / "ours"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "theirs")}
 
-    With `warms`, another process has first taken that step, and so filled the disk caches.
-    """
+    def first_step(side, compiles):
+        side.set_up("networks.network", name, True, str(tmp_path / "weights.safetensors"), compiles)
+        return side.step()[0][0]
+
+    def cold_step(kind):
+        with side_for(kind, **caches) as side:
+            return first_step(side, True)
+
+    cold = [cold_step(kind) for kind in ("minitensor", "compiled")]
     with ExitStack() as stack:
+        sides = [stack.enter_context(side_for(kind, **caches)) for kind in ("minitensor", "compiled")]
+        warm = [first_step(side, True) for side in sides]
+        for kind in "tuned", "minitensor":
+            sides.append(side := stack.enter_context(side_for(kind)))
+            first_step(side, False)
+        assert [side.result for side in sides] == pytest.approx([sides[0].result] * len(sides), rel=1e-3)
+        for side in sides:
+            side.step(2)
+        times = race(sides, 3 if pytestconfig.getoption("quick") else 7)
 
-        def first_step(side, name, compiles):
-            side.set_up("networks.network", name, True, str(tmp_path / "w.safetensors"), compiles)
-            return side.step()[0][0]
-
-        def run(kind, name, compiles, warms=False):
-            if warms:
-                with side_for(kind) as earlier:
-                    first_step(earlier, name, compiles)
-            return (side := stack.enter_context(side_for(kind))), first_step(side, name, compiles)
-
-        yield run
-
-
-def rounds_of(race, sides, config):
-    for side in sides:
-        side.step(2)
-    return [f"{seconds * 1e3:,.1f} ms" for seconds in race(sides, 3 if config.getoption("quick") else 7)]
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_against_eager_mode(name, start, ratios, race, pytestconfig, report):
-    ours, eager = rounds_of(race, [start("minitensor", name, compiles)[0] for compiles in (True, False)], pytestconfig)
-    ratio, spread = paired_ratio(*reversed(race.rounds))
-    ratios["eager mode"].append(ratio)
-    row = {"Network": name, "Against": "eager mode", "minitensor": ours, "The other": eager}
-    report(TITLE, row | {"Speed": f"{ratio:.2f}x", "Spread": f"{spread:.2f}"})
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_against_pytorch(name, start, ratios, race, pytestconfig, report):
-    ours, our_first = start("minitensor", name, True, warms=True)
-    compiled, their_first = start("compiled", name, True, warms=True)
-    sides = ours, compiled, start("tuned", name, False)[0]
-    assert [side.result for side in sides] == pytest.approx([sides[0].result] * len(sides), rel=1e-3)
-    times = rounds_of(race, sides, pytestconfig)
-    (ratio, spread), best = min((paired_ratio(race.rounds[at], race.rounds[0]), at) for at in (1, 2))
+    ours, compiled, tuned, eager = race.rounds
+    ratio, spread = min(paired_ratio(peer, ours) for peer in (compiled, tuned))
     ratios["PyTorch"].append(ratio)
-    row = {"Network": name, "Against": f"{sides[best].name} PyTorch", "minitensor": times[0], "The other": times[best]}
-    report(TITLE, row | {"Speed": at_least(ratio, 1.1), "Spread": f"{spread:.2f}"})
-    first = {"Network": name, "minitensor": f"{our_first:.2f} s", "PyTorch": f"{their_first:.2f} s"}
-    report(FIRST_TITLE, first | {"Sooner": at_least(their_first / our_first, 10)})
+    ratios["eager mode"].append(gain := paired_ratio(eager, ours)[0])
+    headings = "minitensor", "Compiled PyTorch", "Tuned PyTorch", "Our eager mode"
+    row = {"Network": name} | {heading: f"{x * 1e3:,.0f} ms" for heading, x in zip(headings, times, strict=True)}
+    row |= {"Against PyTorch": at_least(ratio, 1.1), "Spread": f"{spread:.2f}", "Against eager mode": f"{gain:.2f}x"}
+    report(TITLE, row)
+    pairs = {"Empty, ours / theirs": cold, "Warm, ours / theirs": warm}
+    row = {"Network": name} | {heading: "{:.1f} / {:.1f} s".format(*pair) for heading, pair in pairs.items()}
+    report(FIRST_TITLE, row | {"Sooner when warm": at_least(warm[1] / warm[0], 10)})
 
 
-@pytest.mark.parametrize(("other", "target"), [("eager mode", 1.1), ("PyTorch", 1.5)])
-def test_mean(other, target, ratios, report):
-    if not ratios[other]:
+def test_means(ratios, report):
+    if not ratios:
         pytest.skip("no network was raced")
-    row = {"Network": f"Geometric mean of {len(ratios[other])}", "Against": other}
-    report(TITLE, row | {"Speed": at_least(statistics.geometric_mean(ratios[other]), target)})
+    row = {"Network": f"Geometric mean of {len(ratios['PyTorch'])}"}
+    for other, target in ("PyTorch", 1.5), ("eager mode", 1.1):
+        row[f"Against {other}"] = at_least(statistics.geometric_mean(ratios[other]), target)
+    report(TITLE, row)
 
 
 @pytest.mark.parametrize(("work", "steps"), [("training", 4), ("decoding", 20)])
