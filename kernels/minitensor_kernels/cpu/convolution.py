@@ -89,10 +89,11 @@ def _add_convolution(
     down, along = sweeps
     rows, taps, depth = y.shape[0] * down.outputs * along.outputs, down.taps * along.taps, x.shape[1] // groups
     is_plain = groups == 1 and not (packed_depth or epilogue.measures) and all(map(_is_pointwise, sweeps))
+    haste = 2 if x.dtype == PAIR else 1  # pairs multiply too fast for a kernel that does not prefetch
     if (
         is_plain
         and all(layout.is_dense(z.shape, z.strides, CHANNELS_LAST) for z in (x, y))
-        and small_products.suit(y.permute(*CHANNELS_LAST), x.dtype, depth * (2 if x.dtype == PAIR else 1))
+        and small_products.suit(y.permute(*CHANNELS_LAST), x.dtype, depth * haste)
     ):
         pixels, out = (
             Matrices(x.address, 0, depth * x.itemsize, x.itemsize),
@@ -113,7 +114,7 @@ def _add_convolution(
     images = y.address, y.byte_strides[0], x.address, x.byte_strides[0]
     filters = plan.dense(bias).address if bias else 0, weight, packed_depth > 0
     blocking.add_blocked_stage(
-        plan, NEST, Convolution(blocks, finish, *images, *filters, *sweeps, Ending(run * may_end))
+        plan, NEST, Convolution(blocks, finish, *images, *filters, down, along, Ending(run * may_end))
     )
     return moments
 
