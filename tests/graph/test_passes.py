@@ -107,7 +107,7 @@ def test_folded_filters_lie_as_the_kernel_reads_them(plain):
     [
         (1024, 128, 5, {"kernel_size": 1, "stride": 2}),
         (128, 192, 5, {"kernel_size": 3, "padding": 1}),
-        (128, 192, 28, {"kernel_size": 3, "padding": 1}),  # by Winograd, as is the next, which has one block
+        (192, 128, 28, {"kernel_size": 3, "padding": 1}),  # by Winograd, as is the next, which has one block
         (48, 64, 28, {"kernel_size": 3}),
         (32, 64, 9, {"kernel_size": (2, 5), "dilation": (2, 1)}),
     ],
