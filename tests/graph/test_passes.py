@@ -105,8 +105,8 @@ def test_folded_filters_lie_as_the_kernel_reads_them(plain):
 @pytest.mark.parametrize(
     ("channels", "filters", "side", "how"),
     [
-        (1024, 128, 5, {"kernel_size": 1, "stride": 2}),
-        (128, 192, 5, {"kernel_size": 3, "padding": 1}),
+        (2048, 128, 5, {"kernel_size": 1, "stride": 2}),
+        (192, 128, 5, {"kernel_size": 3, "padding": 1}),
         (192, 128, 28, {"kernel_size": 3, "padding": 1}),  # by Winograd, as is the next, which has one block
         (48, 64, 28, {"kernel_size": 3}),
         (32, 64, 9, {"kernel_size": (2, 5), "dilation": (2, 1)}),
