@@ -2,23 +2,25 @@
 
 A tree lowers to `Instruction`s that hold no size, address or number. They are the key of the compiled kernel, so one
 kernel serves every shape and every scalar.
+
+No node changes once it is made. They are not frozen only because that makes them slower to build.
 """
 
 from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from minitensor_kernels import layout, scalar
-from minitensor_kernels.dtypes import ITEMSIZE, is_float, is_half, widened
+from minitensor_kernels.dtypes import ITEMSIZE, is_float, is_half
 from minitensor_kernels.emit import Value
 from minitensor_kernels.layout import Shape
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)
 class Late:
     """An integer known only at launch: the sum of at most two of the launch's operands, and a constant."""
 
@@ -27,7 +29,7 @@ class Late:
     aligned: bool = True  # whether the operands add up to a multiple of 16
 
     def __add__(self, constant: int) -> Late:
-        return replace(self, constant=self.constant + constant)
+        return Late(self.operands, self.constant + constant, self.aligned)
 
     def is_multiple_of(self, size: int) -> bool:
         return self.aligned and self.constant % size == 0
@@ -37,7 +39,7 @@ def _operator(name: str, *, swap: bool = False) -> Callable[[Expr, Expr | float]
     return (lambda x, y: call(name, y, x)) if swap else (lambda x, y: call(name, x, y))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Expr:
     dtype: str
 
@@ -58,23 +60,23 @@ class Expr:
         return Call(dtype, "cast", (self.to("float32") if is_half(dtype) else self,))
 
     def widen(self) -> Expr:
-        return self.to(widened(self.dtype))
+        return Call("float32", "cast", (self,)) if is_half(self.dtype) else self
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Call(Expr):
     function: str
     arguments: tuple[Expr, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Number(Expr):
     """An int64, or the bits of a float64, that reaches the kernel as an argument."""
 
     word: int | Late
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Strided(Expr):
     """A leaf that differs from element to element. Strides count elements."""
 
@@ -103,12 +105,15 @@ class Strided(Expr):
         return math.prod(self.shape)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Position(Strided):
     """The element's indices times the strides, as an int64. No memory is read."""
 
+    def restride(self, shape: Sequence[int], strides: Sequence[int]) -> Position:
+        return Position(self.dtype, tuple(shape), tuple(strides))
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(eq=False)
 class Buffer(Strided):
     address: Late
 
@@ -118,12 +123,17 @@ class Buffer(Strided):
 
     @property
     def byte_strides(self) -> Shape:
-        return tuple(stride * self.itemsize for stride in self.strides)
+        itemsize = ITEMSIZE[self.dtype]
+        return tuple([stride * itemsize for stride in self.strides])
+
+    def restride(self, shape: Sequence[int], strides: Sequence[int]) -> Buffer:
+        return Buffer(self.dtype, tuple(shape), tuple(strides), self.address)
 
     def slice(self, dim: int, start: int, size: int, step: int = 1) -> Buffer:
         shape, strides = list(self.shape), list(self.strides)
         shape[dim], strides[dim] = size, strides[dim] * step
-        return Buffer(self.dtype, tuple(shape), tuple(strides), self.address + start * self.byte_strides[dim])
+        address = self.address + start * self.strides[dim] * self.itemsize
+        return Buffer(self.dtype, tuple(shape), tuple(strides), address)
 
     def reshape(self, *shape: int) -> Buffer:
         if not layout.is_dense(self.shape, self.strides) or math.prod(shape) != self.numel:
@@ -150,10 +160,11 @@ def call(function: str, *arguments: Expr | float) -> Expr:
     """
     values = [x.widen() if isinstance(x, Expr) else number(x) for x in arguments]
     condition = [values.pop(0).to("bool")] if function == "where" else []
-    dtype = next((x.dtype for x in values if not isinstance(x, Number)), None)
-    dtype = dtype or ("float64" if any(is_float(x.dtype) for x in values) else "int64")
-    operands = [x.to(dtype) if isinstance(x, Number) else x for x in values]
-    return Call(scalar.RESULT_DTYPES.get(function, dtype), function, (*condition, *operands))
+    typed = [x.dtype for x in values if type(x) is not Number]
+    dtype = typed[0] if typed else "float64" if any(is_float(x.dtype) for x in values) else "int64"
+    if len(typed) < len(values):
+        values = [x.to(dtype) if type(x) is Number else x for x in values]
+    return Call(scalar.RESULT_DTYPES.get(function, dtype), function, (*condition, *values))
 
 
 def where(condition: Expr, chosen: Expr | float, otherwise: Expr | float) -> Expr:
@@ -188,24 +199,41 @@ def lower(expressions: Sequence[Expr], narrow: bool = False) -> Lowered:
     numbers: list[int | Late | Narrowed] = []
 
     def visit(node: Expr) -> int:
-        if node not in places:
-            source = node.arguments[0] if isinstance(node, Call) and node.function == "cast" else None
-            if narrow and isinstance(source, Number) and (source.dtype, node.dtype) == ("float64", "float32"):
+        if type(node) is Call:
+            source = node.arguments[0] if narrow and node.function == "cast" else None
+            if type(source) is Number and (source.dtype, node.dtype) == ("float64", "float32"):
                 instructions.append(("number", node.dtype, len(numbers)))
                 numbers.append(Narrowed(source.word))
-            elif isinstance(node, Call):
-                instructions.append((node.function, node.dtype, *map(visit, node.arguments)))
-            elif isinstance(node, Number):
-                instructions.append(("number", node.dtype, len(numbers)))
-                numbers.append(node.word)
-            elif isinstance(node, Strided):
-                instructions.append(("leaf", node.dtype, len(leaves)))
-                leaves.append(node)
-            places[node] = len(instructions) - 1
-        return places[node]
+            else:
+                instruction: Instruction = node.function, node.dtype
+                for x in node.arguments:
+                    instruction += (places[x] if x in places else visit(x),)
+                instructions.append(instruction)
+        elif type(node) is Number:
+            instructions.append(("number", node.dtype, len(numbers)))
+            numbers.append(node.word)
+        elif isinstance(node, Strided):
+            instructions.append(("leaf", node.dtype, len(leaves)))
+            leaves.append(node)
+        places[node] = place = len(instructions) - 1
+        return place
 
-    results = tuple(map(visit, expressions))
+    results = tuple([places[x] if x in places else visit(x) for x in expressions])
     return Lowered(tuple(instructions), results, leaves, numbers)
+
+
+def leaves_of(values: Iterable[Expr | float]) -> list[Strided]:
+    """Those that `lower` would find, in its order."""
+    pending, seen, leaves = [*values][::-1], set[Expr](), []
+    while pending:
+        if type(node := pending.pop()) is Call:
+            if node not in seen:
+                seen.add(node)
+                pending += node.arguments[::-1]
+        elif isinstance(node, Strided) and node not in seen:
+            seen.add(node)
+            leaves.append(node)
+    return leaves
 
 
 def evaluate(

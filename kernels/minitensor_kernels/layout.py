@@ -40,7 +40,7 @@ def memory_order(strides: Sequence[int]) -> Shape:
 
 def broadcast_shapes(*shapes: Sequence[int]) -> Shape:
     """Raises ValueError if the shapes do not broadcast."""
-    if len(shapes) == 1 or (len(shapes) == 2 and shapes[0] == shapes[1]):
+    if shapes and shapes.count(shapes[0]) == len(shapes):
         return tuple(shapes[0])
     result = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
@@ -53,10 +53,15 @@ def broadcast_shapes(*shapes: Sequence[int]) -> Shape:
 
 
 def broadcast_strides(shape: Sequence[int], strides: Sequence[int], target: Sequence[int]) -> Shape:
-    if broadcast_shapes(shape, target) != tuple(target):
-        raise ValueError(f"shape {tuple(shape)} does not broadcast to {tuple(target)}")
-    kept = [0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True)] if 1 in shape else strides
-    return (0,) * (len(target) - len(shape)) + tuple(kept)
+    if shape == target and 1 not in shape:
+        return tuple(strides)
+    result, added = [0] * len(target), len(target) - len(shape)
+    for dim, size in enumerate(shape):
+        if added < 0 or (size != 1 and size != target[added + dim]):
+            raise ValueError(f"shape {tuple(shape)} does not broadcast to {tuple(target)}")
+        if size != 1:
+            result[added + dim] = strides[dim]
+    return tuple(result)
 
 
 def coalesce(shape: Sequence[int], strides: Sequence[Shape], order: Sequence[int]) -> list[tuple[int, Shape]]:

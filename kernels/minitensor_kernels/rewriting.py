@@ -1,8 +1,8 @@
 """What it takes to move an expression tree, or a buffer, into another pass."""
 
 import math
+import operator
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 
 from minitensor_kernels import layout
 from minitensor_kernels.expression import Buffer, Call, Expr, Strided
@@ -17,15 +17,16 @@ def substituted(values: Iterable[Expr], leaf_for: Callable[[Strided], Expr]) -> 
 def _substituted(value: Expr, leaf_for: Callable[[Strided], Expr], done: dict[Expr, Expr]) -> Expr:
     if value not in done:
         if isinstance(value, Call):
-            done[value] = replace(value, arguments=tuple(_substituted(x, leaf_for, done) for x in value.arguments))
+            arguments = tuple([_substituted(x, leaf_for, done) for x in value.arguments])
+            done[value] = Call(value.dtype, value.function, arguments)
         else:
             done[value] = leaf_for(value) if isinstance(value, Strided) else value
     return done[value]
 
 
 def _end(x: Buffer) -> int:
-    reach = sum((size - 1) * step for size, step in zip(x.shape, x.byte_strides, strict=True))
-    return x.address.constant + reach + x.itemsize
+    reach = sum(map(operator.mul, x.shape, x.strides)) - sum(x.strides)
+    return x.address.constant + (reach + 1) * x.itemsize
 
 
 def overlap(x: Buffer, y: Buffer) -> bool:

@@ -34,12 +34,12 @@ class View(NamedTuple):
         return any(step for _, (step,) in self.outer)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Read(Strided):
     view: View
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Folded(Strided):
     combine: str
     term: Expr
@@ -56,6 +56,7 @@ class RowJob(ABC):
     def __init__(self, plan: Plan, launches: list[Any], rows: Rows) -> None:
         self._plan, self._launches, self._rows, self._place = plan, launches, rows, len(launches)
         self._end = self._place  # of the launches that are its own
+        self._nests: dict[tuple[Shape, Shape], tuple[tuple[Loop, ...], tuple[Loop, ...]]] = {}
         self._reads: dict[View, Read] = {}
         self._folds: dict[RowFold, Folded] = {}
         self._calls: dict[tuple[Any, ...], Expr] = {}
@@ -88,9 +89,11 @@ class RowJob(ABC):
         return range(split), range(split, len(shape))
 
     def _view(self, x: Strided, shape: Shape) -> View:
-        steps = [steps_of(x.expand(shape))]
-        outer, inner = (layout.coalesce(shape, steps, dims) for dims in self._kept_and_folded(shape))
-        view = View(x.dtype, start_of(x), tuple(outer), tuple(inner) if any(step for _, (step,) in inner) else ())
+        steps = layout.broadcast_strides(x.shape, steps_of(x), shape)
+        if (shape, steps) not in self._nests:  # as a rule, most operands lie alike
+            outer, inner = (tuple(layout.coalesce(shape, [steps], dims)) for dims in self._kept_and_folded(shape))
+            self._nests[shape, steps] = outer, inner if any(step for _, (step,) in inner) else ()
+        view = View(x.dtype, start_of(x), *self._nests[shape, steps])
         if isinstance(x, Buffer):
             self._buffers[view] = x
         return view
@@ -115,14 +118,14 @@ class RowJob(ABC):
 
     def _one_of(self, x: Expr, done: dict[Expr, Expr]) -> Expr:
         if isinstance(x, Call) and x not in done:
-            arguments = tuple(self._one_of(each, done) for each in x.arguments)
+            arguments = tuple([self._one_of(each, done) for each in x.arguments])
             done[x] = self._calls.setdefault((x.dtype, x.function, arguments), Call(x.dtype, x.function, arguments))
         return done.get(x, x)
 
     def _folded(self, fold: RowFold) -> Folded:
         if fold not in self._folds:
             (term,) = self._adopted([fold.term], fold.shape)
-            depths = [x.depth + 1 for x in expression.lower([term]).leaves if isinstance(x, Folded)]
+            depths = [x.depth + 1 for x in expression.leaves_of([term]) if isinstance(x, Folded)]
             self._folds[fold] = Folded(term.dtype, (), (), fold.combine, term, max(depths, default=0))
         return self._folds[fold]
 
@@ -168,7 +171,7 @@ class RowJob(ABC):
     def take_column_sums(self, terms: Sequence[Expr], dims: Sequence[int], finish: Callable[..., Assignments]) -> bool:
         """`Plan.reduce_and_map` of a sum over the rows."""
         plan, terms, rows = self._plan, [term.widen() for term in terms], self._rows
-        shape = layout.broadcast_shapes(*(leaf.shape for leaf in expression.lower(terms).leaves))
+        shape = layout.broadcast_shapes(*(leaf.shape for leaf in expression.leaves_of(terms)))
         down, along = shape[: len(dims)], shape[len(dims) :]
         if not dims or [*dims] != [*range(len(dims))] or (math.prod(down), math.prod(along)) != rows[:2] or rows.dims:
             return False

@@ -22,7 +22,7 @@ class Rows(NamedTuple):
     across: bool = False  # whether each lane of a vector takes a row of its own
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class RowFold:
     combine: str
     term: Expr
@@ -31,7 +31,7 @@ class RowFold:
     rows: Rows
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class RowTotal(Strided):
     """A fold's result, with the strides that it would have in memory."""
 
@@ -45,14 +45,15 @@ def totals_of(combine: str, values: Sequence[Expr], shape: Shape, dims: Sequence
 
 
 def totals_in(values: Iterable[Expr | float]) -> list[RowTotal]:
-    leaves = expression.lower([value for value in values if isinstance(value, Expr)]).leaves
-    return [leaf for leaf in leaves if isinstance(leaf, RowTotal)]
+    return [leaf for leaf in expression.leaves_of(values) if type(leaf) is RowTotal]
 
 
 def with_totals_stored(plan: Plan, values: Iterable[Any], unless: Rows | None = None) -> list[Any]:
     """The same values, with what was put off read from memory, `unless` it is of these rows."""
-    values, stored = list(values), dict[RowFold, Strided]()
-    for fold in dict.fromkeys(total.fold for total in totals_in(values) if total.fold.rows != unless):
+    if not (totals := totals_in(values := list(values))):
+        return values
+    stored: dict[RowFold, Strided] = {}
+    for fold in dict.fromkeys(total.fold for total in totals if total.fold.rows != unless):
         shape = fold.result_shape
         stored[fold] = plan.compute(RowTotal(fold.term.dtype, shape, layout.dense_strides(shape), fold), shape)
 

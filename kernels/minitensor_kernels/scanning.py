@@ -18,7 +18,7 @@ Formula = tuple[tuple[Instruction, ...], tuple[int, ...], tuple[int, ...]]  # wi
 State = list[Value]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class _Argument(Strided):
     place: int
 

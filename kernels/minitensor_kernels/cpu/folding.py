@@ -16,10 +16,10 @@ from minitensor_kernels.rows import Rows, totals_in
 
 def _main_buffer(values: Sequence[Expr]) -> Buffer | None:
     """The one that varies the most, in the shape of all the leaves."""
-    leaves = expression.lower(values).leaves
+    leaves = expression.leaves_of(values)
     shape = layout.broadcast_shapes(*(leaf.shape for leaf in leaves))
     buffers = [leaf.expand(shape) for leaf in leaves if isinstance(leaf, Buffer)]
-    return max(buffers, key=lambda x: sum(stride != 0 for stride in x.strides), default=None)
+    return max(buffers, key=lambda x: -x.strides.count(0), default=None)
 
 
 class RowFolding(StagedPlan, RowPlan, ABC):

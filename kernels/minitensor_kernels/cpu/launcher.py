@@ -12,7 +12,7 @@ The table holds zero, the address of the fault record, and then the caller's ope
 
 import array
 import ctypes
-import itertools
+import functools
 from collections.abc import Sequence
 
 from llvmlite import ir
@@ -28,6 +28,7 @@ from minitensor_kernels.plan import FAULT, WORKSPACE, Launch
 
 FIRST_OPERAND = 2
 _HEADER_WORDS = 6
+_ENTRY = Kernel("cpu.launcher", "build_entry")
 
 
 def _operand_word(code: Code, item: Value, addressing: Value) -> Value:
@@ -115,23 +116,31 @@ def make_launch(stages: Sequence[Stage], operand_count: int, releases_gil: bool)
 
 
 def encode(stage: Stage, operand_count: int) -> list[int]:
-    special = {FAULT: 1, WORKSPACE: FIRST_OPERAND + operand_count - 1}
     words = [compiler.address_of(stage.kernel), stage.parts, len(stage.arguments)]
     for argument in stage.arguments:
-        if isinstance(argument, Late):
-            places = [special.get(operand, FIRST_OPERAND + operand) for operand in argument.operands]
-            words += [argument.constant, *places, 0][:3]
+        if type(argument) is int:
+            words += argument, 0, 0
+        elif type(argument) is Late:
+            words.append(argument.constant)
+            words += _places(argument.operands, operand_count)
         else:
             words += compiler.address_of(argument) if isinstance(argument, Kernel) else argument, 0, 0
     return words
 
 
+@functools.lru_cache(maxsize=1024)
+def _places(operands: tuple[int, ...], operand_count: int) -> tuple[int, ...]:
+    special = {FAULT: 1, WORKSPACE: FIRST_OPERAND + operand_count - 1}
+    return (*(special.get(operand, FIRST_OPERAND + operand) for operand in operands), 0, 0)[:2]
+
+
 def assemble(stages: Sequence[Sequence[int]], operand_count: int, releases_gil: bool) -> Launch:
-    most_arguments = max((words[2] for words in stages), default=0)
+    most_arguments = max([words[2] for words in stages], default=0)
     addressing = ctypes.addressof(_addressing)
-    header = threads.pool().address, operand_count, most_arguments, releases_gil, len(stages), addressing
-    program = array.array("q", itertools.chain(header, *stages)).tobytes()
-    return built_in("launch", Kernel("cpu.launcher", "build_entry"), program)
+    program = [threads.pool().address, operand_count, most_arguments, releases_gil, len(stages), addressing]
+    for words in stages:
+        program += words
+    return built_in("launch", _ENTRY, array.array("q", program).tobytes())
 
 
 def disassemble(launch: Launch) -> list[list[int]]:

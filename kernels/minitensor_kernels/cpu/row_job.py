@@ -43,6 +43,8 @@ def rows_of(x: Buffer, dims: Sequence[int]) -> Rows | None:
 
 def _in_step(nests: Sequence[Sequence[Loop]]) -> list[Loop] | None:
     """Loops through all the nests at once, if each is cut where the others are. An empty nest stands still."""
+    if max(map(len, nests)) == 1 and len(sizes := {nest[0][0] for nest in nests if nest}) == 1:  # nothing to cut
+        return [(size, tuple([nest[0][1][0] if nest else 0 for nest in nests])) for size in sizes - {1}]
     ends = [[*itertools.accumulate((size for size, _ in reversed(nest)), operator.mul, initial=1)] for nest in nests]
     cuts = sorted({end for each in ends for end in each})
     if any(high % low for low, high in itertools.pairwise(cuts)):
@@ -73,7 +75,7 @@ class RowJob(row_job.RowJob):
         outer, inner = self._loops([*views])
         if outer is None or inner is None:
             return False
-        folded = expression.lower([fold.term for fold in self._folds.values()]).leaves
+        folded = expression.leaves_of(fold.term for fold in self._folds.values())
         own = self._loops([x.view for x in folded if isinstance(x, Read)])[1] or ()
         return self._rows.across or self._plan.may_recut_rows or len(own) == len(inner)
 

@@ -4,6 +4,7 @@ Each depth of folds is one pass over the row, and a last pass stores its element
 across neighbouring rows. A costly value that several passes want is held on the stack.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -55,6 +56,7 @@ def _needed(job: Job, wanted: Iterable[int], known: Iterable[int] = ()) -> list[
     return sorted(needed)
 
 
+@functools.lru_cache(maxsize=256)
 def worth_holding(job: Job) -> tuple[int, ...]:
     def is_costly(at: int) -> bool:
         function, _, *arguments = job.instructions[at]
