@@ -3,7 +3,7 @@
 from minitensor.base.op import Op, Order
 from minitensor.base.spec import Spec
 from minitensor.core.tensor import Tensor
-from minitensor.ops.common.pointwise import pointwise, result_spec
+from minitensor.ops.common.pointwise import pointwise, result_spec, widen
 from minitensor.ops.math.comparison import where
 from minitensor.ops.tensor.joining import cat
 from minitensor_kernels.dtypes import is_float, widened
@@ -28,7 +28,7 @@ def _blend(plan: Plan, out: Buffer, image: Expr, plain: Expr, factor: Expr) -> N
 
 
 def _unless_clipped(g: Tensor, image: Tensor, plain: Tensor | float, factor: float) -> Tensor:
-    mixed = image * factor + plain * (1.0 - factor)
+    mixed = widen(image) * factor + (widen(plain) if isinstance(plain, Tensor) else plain) * (1.0 - factor)
     return where((mixed >= 0) & (mixed <= 1), g, 0)
 
 
