@@ -100,12 +100,12 @@ def parameters(value: Any) -> str:
         value = value.__init__ if inspect.isfunction(value.__init__) else value.__new__
     if not inspect.isfunction(inspect.unwrap(getattr(value, "__func__", value))):
         return ""
-    shown = []
+    shown, is_in_place = [], getattr(value, "__name__", "").endswith("_")  # those share their maker with the plain form
     for parameter in inspect.signature(value).parameters.values():
         default = parameter.default
         if " at 0x" in repr(default):
             default = _Spelled(getattr(default, "__name__", "..."))
-        if parameter.name not in ("self", "cls"):
+        if parameter.name not in ("self", "cls", *["out"] * is_in_place):
             shown.append(parameter.replace(annotation=parameter.empty, default=default))
     return str(inspect.Signature(shown))
 
