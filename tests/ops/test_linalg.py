@@ -135,6 +135,18 @@ def test_matrices_of_low_rank():
 
 
 @slow
+def test_a_matrix_may_be_overwritten_once_its_singular_values_are_found():
+    a = matrices(4, 3)
+    u, _, vh = np.linalg.svd(a, full_matrices=False)
+    for function in lambda y: linalg.svdvals(y).sum(), lambda y: linalg.matrix_norm(y, "nuc"):
+        y = (x := tensor(a, requires_grad=True)).clone()
+        total = function(y)
+        y.relu_()
+        total.backward()
+        assert_near(x.grad, u @ vh)
+
+
+@slow
 def test_equal_values_and_singular_matrices_have_gradients():
     for function, a, expected in (
         (lambda a: linalg.eigvalsh(a).sum(), np.eye(3), np.eye(3)),

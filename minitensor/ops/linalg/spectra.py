@@ -122,7 +122,7 @@ def singular_values(op: str, a: Tensor) -> Tensor:
     """Of matrices in float32 or float64. A gradient needs the vectors, and so do the last digits of float64."""
     if is_recorded(a) or a.dtype is dtypes.float64:
         u, s, v = decompose(op, a.detach())
-        return apply(LINK_VALUES, (s, a, u, v))
+        return apply(LINK_VALUES, (s, a.clone(), u, v)) if is_recorded(a) else s  # the caller may overwrite `a`
     return apply(SINGULAR_VALUES, (a if a.shape[-2] >= a.shape[-1] else a.mT,), (op,))
 
 
