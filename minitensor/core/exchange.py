@@ -181,6 +181,7 @@ def _spec_of_array(dtype: dtypes.dtype, shape: tuple[int, ...], steps: tuple[int
 
 
 def share(op: str, ndarray: np.ndarray, writable: bool) -> Tensor:
+    ndarray = np.asarray(ndarray)  # a proxy passes `isinstance` too, but has not an array's layout
     spec = _spec_of_array(dtype_of(op, ndarray.dtype), ndarray.shape, ndarray.strides)
     if spec is None or not ndarray.dtype.isnative or not ndarray.flags.aligned:
         raise ValueError(

@@ -1,4 +1,5 @@
 import functools
+import weakref
 
 import numpy as np
 import pytest
@@ -70,6 +71,11 @@ def endless():
 def test_tensor_refuses_bad_data(data, dtype, error, pattern):
     with pytest.raises(error, match=f"tensor: .*{pattern}"):
         flow.tensor(data() if callable(data) else data, dtype=dtype)
+
+
+def test_a_proxy_of_an_array_shares_that_array():
+    array = np.arange(3.0)
+    assert flow.from_numpy(weakref.proxy(array)).data_ptr() == array.ctypes.data
 
 
 def test_tensor_copies_and_as_tensor_shares():
