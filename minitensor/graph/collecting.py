@@ -10,7 +10,8 @@ def no_collections() -> Iterator[None]:
     """By the threshold, as a budget turns the collector off and on for itself. Blocks may overlap, on any thread."""
     first, *later = gc.get_threshold()
     try:
-        gc.set_threshold(0, *later)
+        if first:  # or else the block that set it may just have ended
+            gc.set_threshold(0, *later)
         yield
     finally:
         if first:
