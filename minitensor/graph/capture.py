@@ -66,6 +66,7 @@ class _Step(Attempt):
         self._members, self._build, self._arguments, self._signature = members, build, arguments, signature
         rates, self._built_in = members.training.rates()
         super().__init__(tracer := Tracer(first_draw=len(rates)), members.watch(Watch()))
+        tracer.joins_slices = members.config._fuses
         self._modules = members.named_modules()
         for part in parts_of(arguments):
             self.watch.add(part if callable(part) else type(part))

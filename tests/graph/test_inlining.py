@@ -176,6 +176,17 @@ def test_the_gradients_of_large_slices_are_written_into_one_buffer(function):
     assert ("add_" in ops_of(graph)) == (function is overlapping)
 
 
+@pytest.mark.slow
+def test_without_fusion_the_gradient_of_a_split_has_eager_modes_zeros():
+    def step(x, seed):
+        x = x.detach().requires_grad_()
+        return flow.autograd.grad(x.chunk(2), x, seed.chunk(2))
+
+    graph, x = nn.Graph.trace(step), flow.full((4, 6), -0.0, dtype=flow.bfloat16)
+    graph.config.enable_fusion(False)
+    assert bits(graph(x, x.clone())) == bits(step(x, x))
+
+
 def across_rows(x):
     return (x * x.sum(-1)).amin(-1)
 
