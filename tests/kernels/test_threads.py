@@ -116,3 +116,22 @@ def test_the_interpreter_exits_cleanly_while_a_daemon_thread_computes():
         print(started.wait())
     """)
     assert output == "True\n"
+
+
+@pytest.mark.slow
+def test_a_stage_may_have_more_arguments_than_the_stack_could_hold():
+    """Those of all the tiles of a Fourier transform are one stage's: here 400 KB."""
+    output = run_python("""
+        import threading
+        import minitensor as flow
+
+        flow.set_num_threads(2)
+        x = flow.randn(8192, 1024)
+        results = [flow.fft.rfft(x)]  # which compiles, on a stack of the usual size
+        threading.stack_size(256 << 10)
+        thread = threading.Thread(target=lambda: results.append(flow.fft.rfft(x)))
+        thread.start()
+        thread.join()
+        print(flow.equal(*results))
+    """)
+    assert output == "True\n"

@@ -28,6 +28,7 @@ from minitensor_kernels.plan import FAULT, WORKSPACE, Launch
 
 FIRST_OPERAND = 2
 _HEADER_WORDS = 6
+_MOST_ON_STACK = 1 << 12  # arguments. Those of a stage that holds other stages grow with its operands
 _ENTRY = Kernel("cpu.launcher", "build_entry")
 
 
@@ -69,7 +70,8 @@ def build_entry() -> ir.Module:
     cursor = code.variable(code.call("PyBytes_AsString", program))
     pool, operand_count, most_arguments, releases_gil, stage_count, addressing = code.words(cursor.value, _HEADER_WORDS)
     cursor.value += _HEADER_WORDS * 8
-    fault, table, args = code.stack(2), code.stack(operand_count + FIRST_OPERAND), code.stack(most_arguments)
+    fault, table = code.stack(2), code.stack(operand_count + FIRST_OPERAND)
+    args = code.variable(code.stack(emit.least(most_arguments, _MOST_ON_STACK)))
     code.store(fault, 0)
     code.store(table, 0)
     code.store(table + 8, fault)
@@ -77,6 +79,10 @@ def build_entry() -> ir.Module:
         item = code.call("PyList_GetItem", operands, index)
         _fail_if(code, item == 0)
         code.store(table + (index + FIRST_OPERAND) * 8, _operand_word(code, item, addressing))
+    with code.when(is_on_heap := most_arguments > _MOST_ON_STACK):
+        args.value = code.call("PyMem_RawMalloc", most_arguments * 8)
+        with code.when(args.value == 0):
+            code.builder.ret(code.call("PyErr_NoMemory").ir)
 
     thread_state, stage = code.variable(0), code.variable(0)
     with code.when(releases_gil != 0):
@@ -85,12 +91,15 @@ def build_entry() -> ir.Module:
         kernel, parts, argument_count = code.words(cursor.value, 3)
         with code.loop(0, argument_count) as index:
             constant, first, second = code.words(cursor.value + (index + 1) * 24, 3)
-            code.store(args + index * 8, constant + code.load(table + first * 8) + code.load(table + second * 8))
-        threads.emit_parallel_call(code, pool, kernel, args, parts)
+            argument = constant + code.load(table + first * 8) + code.load(table + second * 8)
+            code.store(args.value + index * 8, argument)
+        threads.emit_parallel_call(code, pool, kernel, args.value, parts)
         cursor.value += (argument_count + 1) * 24
         stage.value += 1
     with code.when(releases_gil != 0):
         code.call("PyEval_RestoreThread", thread_state.value, result=None)
+    with code.when(is_on_heap):
+        code.call("PyMem_RawFree", args.value, result=None)
 
     with code.when(code.load(fault) != 0):
         code.builder.ret(code.call("PyLong_FromLongLong", code.load(fault + 8)).ir)
