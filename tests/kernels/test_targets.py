@@ -61,6 +61,21 @@ def test_narrower_vectors_give_the_same_answers(level):
     assert [*map(float, sums)] == pytest.approx([*map(float, native[1:])], rel=1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("level", ["avx2", "sse4"])
+def test_more_streams_than_a_register_has_lanes_are_woven_and_parted(level):
+    skip_unless_narrower(level)
+    code = """
+        import numpy as np
+        import minitensor as flow
+        for dtype in ("int64", "float32"):
+            for shape in [(2, 601), (3, 601), (4, 601), (601, 2), (601, 3), (601, 4)]:
+                x = np.arange(np.prod(shape), dtype=dtype).reshape(shape)
+                assert flow.tensor(x).t().contiguous().tolist() == x.T.tolist(), (dtype, shape)
+    """
+    run_python(code, env={"MINITENSOR_CPU": level})
+
+
 PRODUCTS = "(winograd or threads or geometries or conv or mm or matmul or linear or fold) and not cuda"
 
 

@@ -26,6 +26,11 @@ def _lanes_within(size: int, item: int) -> int:
     return min(1 << (size.bit_length() - 1), target.host().vector_bytes // item)
 
 
+def _run_within(size: int, item: int) -> int:
+    """Of each stream in a tile. It is no shorter than they are many, as that is how a tile tells which way they lie."""
+    return max(_lanes_within(size, item), _MOST_STREAMS)
+
+
 def try_adding(plan: StagedPlan, sweep: Sweep) -> bool:
     """Take over a plain copy if it is a transposition of some size."""
     out, source = sweep.arrays[0], sweep.arrays[-1]
@@ -39,9 +44,9 @@ def try_adding(plan: StagedPlan, sweep: Sweep) -> bool:
     outer.remove(read)
     rows, (pitch, _) = read
     if columns <= _MOST_STREAMS and pitch == columns * item and rows >= 2 * _LEAST_LANES:
-        tile, block = (_lanes_within(rows, item), columns), (_BLOCK_ROWS * _BLOCK_COLUMNS, columns)
+        tile, block = (_run_within(rows, item), columns), (_BLOCK_ROWS * _BLOCK_COLUMNS, columns)
     elif rows <= _MOST_STREAMS and column_step == rows * item and columns >= 2 * _LEAST_LANES:
-        tile, block = (rows, _lanes_within(columns, item)), (rows, _BLOCK_ROWS * _BLOCK_COLUMNS)
+        tile, block = (rows, _run_within(columns, item)), (rows, _BLOCK_ROWS * _BLOCK_COLUMNS)
     elif column_step and (side := _lanes_within(min(rows, columns), max(item, 4))) >= min(_LEAST_LANES, 16 // item):
         tile, block = (side, side), (_BLOCK_ROWS, _BLOCK_COLUMNS)
     else:
