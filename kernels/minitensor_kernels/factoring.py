@@ -67,19 +67,19 @@ def eliminate(team: Team, columns: Matrix, pivots: Matrix) -> None:
             pivots[0, step] = pivot
             with code.when(pivot != step), code.loop(0, columns.rows) as column:
                 _swap(columns, (column, step), (column, pivot))
-        with code.when((head := columns[step, step]) != 0):
+        head = emit.select(columns[step, step] == 0, 1, columns[step, step])  # zeros still pass a NaN on
 
-            @team.each(step + 1, columns.columns)
-            def _(at: Columns) -> None:
-                columns[step, at] = factor = columns[step, at] / head
-                # A vector's store reaches into the next short row, and loads from there would have to wait for it.
-                second = emit.least(step + 1, columns.rows - 1)
-                next_row, next_lead = code.variable(columns[second, at]), code.variable(columns[second, step])
-                with code.loop(step + 1, columns.rows) as later:
-                    row, lead, ahead = next_row.value, next_lead.value, emit.least(later + 1, columns.rows - 1)
-                    next_row.value, next_lead.value = columns[ahead, at], columns[ahead, step]
-                    # A fused multiply-add would keep the factor's rounding error, and hide that a matrix is singular.
-                    columns[later, at] = row - lead * factor
+        @team.each(step + 1, columns.columns)
+        def _(at: Columns) -> None:
+            columns[step, at] = factor = columns[step, at] / head
+            # A vector's store reaches into the next short row, and loads from there would have to wait for it.
+            second = emit.least(step + 1, columns.rows - 1)
+            next_row, next_lead = code.variable(columns[second, at]), code.variable(columns[second, step])
+            with code.loop(step + 1, columns.rows) as later:
+                row, lead, ahead = next_row.value, next_lead.value, emit.least(later + 1, columns.rows - 1)
+                next_row.value, next_lead.value = columns[ahead, at], columns[ahead, step]
+                # A fused multiply-add would keep the factor's rounding error, and hide that a matrix is singular.
+                columns[later, at] = row - lead * factor
 
 
 def exchange(team: Team, x: Matrix, pivots: Matrix) -> None:

@@ -192,7 +192,7 @@ def test_qr_takes_columns_of_any_sizes():
     assert_near(r / tensor(sizes), expected[1])
 
 
-@pytest.mark.slow
+@slow
 @pytest.mark.parametrize("shape", [(2, 5, 4, 2), (1, 16, 16, 16), (2, 150, 90, 70), (1, 9, 4, 0)])
 def test_householder_product_is_the_same_with_a_history(shape, device):
     stack, rows, columns, count = shape
@@ -201,7 +201,7 @@ def test_householder_product_is_the_same_with_a_history(shape, device):
     assert (linalg.householder_product(a.to(device), tau.to(device)).cpu() - expected).abs().max() < 1e-12
 
 
-@pytest.mark.slow
+@slow
 @pytest.mark.parametrize(("dtype", "tolerance"), [(flow.float32, 1e-5), (flow.bfloat16, 1e-2)])
 def test_cdist_by_product_is_as_by_differences(dtype, tolerance):
     a, b = ((flow.randn(shape) + 3).to(dtype).requires_grad_() for shape in ((2, 1, 70, 33), (3, 45, 33)))
@@ -211,3 +211,12 @@ def test_cdist_by_product_is_as_by_differences(dtype, tolerance):
         found.append([distances, *flow.autograd.grad(distances.sum(), (a, b))])
     for ours, exact in zip(*found, strict=True):
         assert (ours - exact).abs().max() <= tolerance * exact.abs().max()
+
+
+@slow
+@pytest.mark.parametrize("size", [2, 70])
+@pytest.mark.parametrize("place", [(1, 0), (0, 1)])
+def test_a_zero_pivot_hides_no_nan(size, place):
+    a = flow.eye(size)
+    a[0, 0], a[place] = 0, float("nan")
+    assert linalg.det(a).isnan() and linalg.slogdet(a).logabsdet.isnan()
