@@ -208,7 +208,7 @@ class Code:
         return Value(self, ir_type(dtype)(float(number) if is_float(dtype) else int(number)), dtype)
 
     def lane_numbers(self, lanes: int, dtype: str = "int64") -> Value:
-        return Value(self, ir.Constant(ir_type(dtype, lanes), list(range(lanes))), dtype, lanes)
+        return Value(self, ir.Constant(ir_type(dtype, lanes), list(range(lanes)) if lanes > 1 else 0), dtype, lanes)
 
     def first_lanes(self, count: Value, lanes: int) -> Value:
         """A mask that holds in the first `count` lanes."""

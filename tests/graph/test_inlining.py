@@ -253,3 +253,13 @@ def test_a_smooth_activation_after_batch_norm_keeps_its_bits_and_takes_no_room()
     assert bits(graph(x)) == bits(step(x))
     (call,) = (x for x, name in zip(layout_of(graph).main.calls, ops_of(graph), strict=True) if "norm_grad" in name)
     assert call.workspace_size < x.nbytes // 8
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_fold_reads_a_position_that_is_the_same_along_its_row(dim):
+    def masked_totals(x):
+        return (x.exp().tril() * x).sum(dim), (x * 2).triu(1).softmax(dim)
+
+    x = flow.randn(20, 24)
+    for actual, expected in zip(nn.Graph.trace(masked_totals)(x), masked_totals(x), strict=True):
+        assert_close(actual, expected)

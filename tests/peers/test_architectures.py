@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections import Counter
 from importlib.metadata import version
 from pathlib import Path
 
@@ -69,5 +70,6 @@ def test_a_share_compiles_whole():
 def test_all(shard, options):
     names = python("-c", "from tests.peers.zoo.recipes import all_names; print(*all_names())").split()[shard::SHARDS]
     found = verdicts(names, *options)
+    print(Counter(text.partition(":")[0] for text in found.values()))
     assert len(found) > len(names) / 2
     assert {name: text for name, text in found.items() if not text.startswith("ok") and name not in KNOWN} == {}
