@@ -1,6 +1,6 @@
 """Between Pillow images, arrays and tensors, and between ranges of values."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -117,7 +117,8 @@ def normalize(
         raise ValueError(
             f"normalize: mean {mean} and std {std} do not fit an image [..., C, H, W] of shape {list(image.shape)}"
         )
-    if 0 in stds.view(-1).tolist():
+    given = stds.view(-1).tolist() if isinstance(std, Tensor) else std  # which a Graph can read, if they are numbers
+    if 0 in (given if isinstance(given, Iterable) else [given]):
         raise ValueError(f"normalize: std {std} would divide by zero")
     means, stds = means.to(image.device), stds.to(image.device)
     return apply(STANDARDIZE_ if inplace else STANDARDIZE, (image, means, stds))
