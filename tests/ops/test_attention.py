@@ -128,7 +128,8 @@ def peak_of_a_step(length, device):
     return memory.max_memory_allocated() - before
 
 
-def test_memory_grows_linearly(without_gc):
+def test_memory_grows_linearly(without_gc, threads):
+    threads(1)  # a longer sequence finds work for more of them, and each has scratch of its own
     short, long = (peak_of_a_step(length, flow.device("cpu")) for length in (2048, 4096))
     assert long < 2.1 * short
     assert long < 4096**2  # a quarter of the matrix of weights

@@ -104,7 +104,7 @@ def cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Tensor
 
 
 LINK_INVERSE = linking(
-    "link_cholesky_inverse", "lower", {"lower": lambda g, out, lower: -(out @ (g + g.mT) @ (out @ lower.tril())).tril()}
+    "link_cholesky_inverse", "lower", {"lower": lambda g, out, lower: (out @ -(g + g.mT) @ (out @ lower.tril())).tril()}
 )
 
 
