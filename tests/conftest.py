@@ -55,6 +55,14 @@ def _seeded():
 
 
 @pytest.fixture(autouse=True)
+def _budgets_end_with_the_test():
+    before = runtime.budgets
+    yield
+    if runtime.budgets is not before:
+        runtime.set_budgets(before)
+
+
+@pytest.fixture(autouse=True)
 def _poisoned_memory(monkeypatch):
     """Fresh memory reads as NaN, or as -1, so a kernel that leaves part of its output unwritten is caught."""
     allocate = host.allocator.allocate
@@ -92,14 +100,11 @@ def plain(request):
 
 @pytest.fixture
 def no_budget():
-    """For tests that set a budget: the remat devices start empty, whatever garbage other tests left, and end free."""
+    """For tests that set a budget: the remat devices start empty, whatever garbage other tests left."""
     if flow.remat.stats().live:
         gc.collect()
     flow.remat.reset_stats()
     assert flow.remat.stats().live == 0
-    before = runtime.budgets
-    yield
-    runtime.set_budgets(before)
 
 
 @pytest.fixture
