@@ -89,7 +89,7 @@ class Resampler:
         kind = "float64" if how.fixed_point else dtype
         table = self._room(kind, new, old, width, step)
         words: list[int | Late] = [table.address, table.pitch, new, old, table.capacity]
-        self._add_records("weigh", (how, kind), [*words, *struct.unpack("q", struct.pack("d", step))], new)
+        self._add_records("weigh", (tuple(how), kind), [*words, *struct.unpack("q", struct.pack("d", step))], new)
         if how.fixed_point:
             rounded = self._room("int32", new, old, width, step)
             self._add_records("count_bits", (), [*words, rounded.end], 1)
@@ -162,8 +162,8 @@ def _weight(distance: Value, how: Filter) -> Value:
     return select(distance == 0, 1, select(distance < 3, 3 * sin(angle) * sin(angle / 3) / (angle * angle), 0))
 
 
-def weigh(code: Code, number: Value, words: Sequence[Value], how: Filter, dtype: str) -> None:
-    table, pitch, new, old, capacity, step = words
+def weigh(code: Code, number: Value, words: Sequence[Value], fields: tuple[Any, ...], dtype: str) -> None:
+    how, (table, pitch, new, old, capacity, step) = Filter(*fields), words
     record, step = table + number * pitch, step.bits("float64")
     if how.name in _REACHES:
         _weigh_by_distance(record, number.to(dtype), step.to(dtype), old, capacity, how)

@@ -28,7 +28,7 @@ def add_sampling(plan: GridPlan, job: Sampling) -> None:
         buffers = [grid, *others]
         loops = [(size, tuple(x.byte_strides[dim] for x in buffers)) for dim, size in enumerate((count, points))]
         named |= {"sizes": list(sizes), "coordinate_step": grid.byte_strides[2]}
-        kernel = Kernel("cuda.sampling", builder, (job.reading, *variant))
+        kernel = Kernel("cuda.sampling", builder, (tuple(job.reading), *variant))
         add_nest(plan, kernel, [x.address for x in buffers], loops, named)
 
     if job.kind != "input_grad":
@@ -54,16 +54,16 @@ def _coordinates(thread: Thread, a: Any, point: Value, dtype: str) -> list[Value
     return [thread.load(point + axis * a.coordinate_step, dtype) for axis in range(len(a.sizes))]
 
 
-def build_taps(thread: Thread, a: Any, reading: Reading, dtype: str) -> None:
+def build_taps(thread: Thread, a: Any, reading: tuple[Any, ...], dtype: str) -> None:
     with own_places(thread, a) as (point, *tables):
-        pixels, (weights,) = taps(_coordinates(thread, a, point, dtype), a.sizes, [reading])
+        pixels, (weights,) = taps(_coordinates(thread, a, point, dtype), a.sizes, [Reading(*reading)])
         for table, values in zip(tables, (pixels, weights), strict=True):
             for tap, value in enumerate(values):
                 thread.store(table + tap * ITEMSIZE[value.dtype] * a.step, value)
 
 
-def build(thread: Thread, a: Any, reading: Reading, kind: str, dtype: str) -> None:
-    wide, (channel_step, pixel_step, sample_step) = widened(dtype), a.steps
+def build(thread: Thread, a: Any, fields: tuple[Any, ...], kind: str, dtype: str) -> None:
+    reading, wide, (channel_step, pixel_step, sample_step) = Reading(*fields), widened(dtype), a.steps
     with own_places(thread, a) as (point, image, sample, *slopes):
         pixels, weights = taps(_coordinates(thread, a, point, wide), a.sizes, reading.needed_for(kind))
 

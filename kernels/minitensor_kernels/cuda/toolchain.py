@@ -45,6 +45,8 @@ def binary_of(kernel: Kernel, architecture: int) -> Binary:
     name = _entry_name(kernel, architecture)
 
     def compile_it() -> bytes:
+        key = repr(tuple(kernel))
+        assert ast.literal_eval(key) == kernel, "`cached_kernels` must be able to read it back"
         with _compiling:
             _check_known(architecture)
             text = _to_ptx(kernel, architecture)
@@ -52,7 +54,7 @@ def binary_of(kernel: Kernel, architecture: int) -> Binary:
             target = f"sm_{architecture}{'a' * ('wgmma' in text)}"  # the letter admits what later GPUs lack
             text = re.sub(r"(?<=\.target )sm_\d+", target, text)
             cubin, report = _assemble(text, target)
-        return json.dumps([repr(tuple(kernel)), architecture, text, report]).encode() + b"\0" + cubin
+        return json.dumps([key, architecture, text, report]).encode() + b"\0" + cubin
 
     texts, _, cubin = cache.fetch(name, compile_it).partition(b"\0")
     _, _, text, report = json.loads(texts)
