@@ -197,6 +197,19 @@ def test_the_checks_of_a_sole_family_plan_kernels_of_each_of_its_modules(family,
     assert modules and modules <= planned
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", [75, 80])
+def test_what_a_hopper_has_cached_for_one_query_builds_wherever_it_is_said_to_run(architecture, emulate, monkeypatch):
+    planned = set()
+    monkeypatch.setattr(Queue, "function", lambda queue, kernel, shared_bytes: planned.add(kernel) or 0)
+    emulate(run_kernels=False, pooling=True)
+    q, k = flow.empty(1, 1, 1, 64, device="cuda"), flow.empty(1, 1, 1031, 64, device="cuda")
+    self_check._prepare(lambda: flow.nn.functional.scaled_dot_product_attention(q, k, k))
+    older = {kernel for kernel in planned if toolchain.can_run(kernel, architecture)}
+    assert older < planned
+    assert all(toolchain.binary_of(kernel, architecture).cubin for kernel in older)
+
+
 def test_the_products_checks_meet_each_form_of_block_and_each_height_of_tile(emulate, monkeypatch):
     def forms(tiles):
         return {Block(tile, True).epilogue_warps for tile in tiles}, {tile.rows for tile in tiles}
