@@ -79,5 +79,7 @@ def variants(row, size, dtypes=DTYPES, layouts=LAYOUTS, passes=PASSES):
         dtypes, layouts = dtypes[:1], layouts[:1]
     if "float32" not in row.dtypes or all(x.dtype for x in row.inputs):
         dtypes = ["int64"]
+    if row.name.startswith("grid_sample"):  # on a large grid in bfloat16, PyTorch's process dies
+        dtypes = [dtype for dtype in dtypes if dtype != "bfloat16"]
     passes = [direction for direction in passes if direction == "forward" or row.variables]
     return [Variant(*choice) for choice in itertools.product(dtypes, layouts, passes)]
