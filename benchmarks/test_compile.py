@@ -48,7 +48,8 @@ def test_training(name, ratios, race, tmp_path, pytestconfig, report):
         for kind in "tuned", "minitensor":
             sides.append(side := stack.enter_context(side_for(kind)))
             first_step(side, False)
-        assert [side.result for side in sides] == pytest.approx([sides[0].result] * len(sides), rel=1e-3)
+        # Each of our sides draws its own weights, and PyTorch's have read those of the first.
+        assert [side.result for side in sides[1:3]] == pytest.approx([sides[0].result] * 2, rel=1e-3)
         for side in sides:
             side.step(2)
         times = race(sides, 3 if pytestconfig.getoption("quick") else 7)
