@@ -41,7 +41,7 @@ class Ranks(sides.Side):
     def __exit__(self, *exception):
         self._stack.close()
 
-    def _ask(self, *request):
+    def ask(self, *request):
         for line in self._lines:
             print(json.dumps(request), file=line, flush=True)
         answers = [line.readline() for line in self._lines]

@@ -9,15 +9,13 @@ import sys
 import time
 from pathlib import Path
 
-ENVIRONMENTS = {
+# Besides using channels-last, tuned PyTorch has glibc keep freed memory, which spares it the page faults.
+_TUNED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+_ENVIRONMENTS = {
     "minitensor": {},
     "default": {},
-    # Besides using channels-last, tuned PyTorch has glibc keep freed memory, which spares it the page faults.
-    "tuned": {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)},
-}
-ALL_ENVIRONMENTS = ENVIRONMENTS | {
-    # Tuned PyTorch under torch.compile. Freezing lets it fold and pack the weights for inference.
-    "compiled": ENVIRONMENTS["tuned"] | {"TORCHINDUCTOR_FREEZING": "1"},
+    "tuned": _TUNED,
+    "compiled": _TUNED | {"TORCHINDUCTOR_FREEZING": "1"},  # which lets it fold and pack the weights for inference
 }
 HELD_TO_AVX2 = {
     "MINITENSOR_CPU": "avx2",
@@ -32,7 +30,7 @@ THIS_CHECKOUT = Path(__file__).parent.parent
 def process_options(name, checkout, environment):
     """For a side's process, which takes the library and the workloads from that checkout."""
     paths = os.pathsep.join([str(checkout), str(checkout / "kernels")])
-    return {"cwd": checkout, "env": os.environ | {"PYTHONPATH": paths} | ALL_ENVIRONMENTS[name] | environment}
+    return {"cwd": checkout, "env": os.environ | {"PYTHONPATH": paths} | _ENVIRONMENTS[name] | environment}
 
 
 class DiedError(Exception):

@@ -1,4 +1,4 @@
-"""What memory costs in time: ResNet-50 at batch 32 under budgets, and with each block checkpointed."""
+"""What memory costs in time: ResNet-50 at batch 32 under budgets or checkpointed, and a GPT at twice its batch."""
 
 import contextlib
 from pathlib import Path
@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.sides import Side
 from benchmarks.table import paired_ratio
-from benchmarks.targets import at_most
+from benchmarks.targets import at_least, at_most
 from minitensor.utils.figures import drawing
 
 BATCH = 32
@@ -89,3 +89,19 @@ def test_time_against_memory(name, plain_peak, weights_file, points, race, repor
                 "Spills": counts["spills"] // steps if is_budget else "",
             },
         )
+
+
+def test_twice_the_batch_in_the_same_memory(race, report):
+    with Side("minitensor") as plain, Side("minitensor") as small:
+        plain.set_up("gpt_step", 12, 4, 512, 0.1)
+        plain.step(2)
+        budget = plain.counters()["allocated"]
+        small.set_up("gpt_step", 12, 8, 512, 0.1, budget)
+        small.step(2)
+        (four, eight), counts = race([plain, small], rounds=2, steps=2, summary=min), small.counters()
+    row = {"4 x 512, no budget": f"{2048 / four:.0f} tokens/s, {budget >> 20} MiB"}
+    row |= {
+        "8 x 512, that budget": f"{4096 / eight:.0f} tokens/s, {counts['peak'] >> 20} MiB",
+        "Spills": counts["spills"],
+    }
+    report("GPT-2 training under a budget", row | {"Throughput (0.85x)": at_least(2 * four / eight, 0.85)})
