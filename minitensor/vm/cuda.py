@@ -47,6 +47,7 @@ class CudaExecutor(DeviceExecutor):
         gpu.clear(record, _RECORD_BYTES, self.streams.compute)
         self.queue, self._report = Queue(gpu, self.streams.compute, record), report
         self.queue.allows = partial(verdicts.allows, gpu, device.index or 0)
+        self.queue.require = partial(verdicts.require, gpu, device.index or 0)
         self.queue.make_room = self.empty_cache
         self._aside = gpu.create_stream()  # for looking at the record without waiting for other work
         self._tags: dict[tuple[Any, ...], tuple[int, Call]] = {}  # from 1, in order, for the calls that can fault

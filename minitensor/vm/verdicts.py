@@ -19,12 +19,14 @@ import threading
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from minitensor.vm.executor import prepared
 from minitensor_kernels import cache
 from minitensor_kernels.cuda.driver import Gpu
+from minitensor_kernels.cuda.launcher import SOLE_KERNELS
 
-SOLE_FAMILIES = "decompositions", "resampling", "scans", "sorts"
+SOLE_FAMILIES = tuple(sorted(set(SOLE_KERNELS.values())))
 FAMILIES = (
     "early_starts",
     "fast_maths",
@@ -40,16 +42,21 @@ VARIABLE = "MINITENSOR_CUDA_KERNELS"
 FAILED = 3  # the check's exit status if it has a verdict against the family, which it then prints
 
 _COMMAND = "-P", "-m", "minitensor.cuda.self_check"
-_UNDECIDED = "could not be checked"
 _MOST_SECONDS = 300  # compiling included. The check has a far shorter limit of its own for running kernels
 
-_overrides: dict[str, bool] = {}
-_objections: dict[tuple[str, str], str] = {}  # by the family and the GPU's name
-_asking = threading.RLock()
+
+class _Verdict(NamedTuple):
+    objection: str  # empty for a family that passed
+    is_decided: bool = True
 
 
 class _UndecidedError(Exception):
     """The check could not run, which says nothing of the kernels."""
+
+
+_overrides: dict[str, bool] = {}
+_verdicts: dict[tuple[str, str], _Verdict] = {}  # by the family and the GPU's name
+_asking = threading.RLock()
 
 
 def _parse(choices: str) -> dict[str, bool]:
@@ -81,43 +88,59 @@ def forcing(choices: str) -> Iterator[None]:
 
 
 def allows(gpu: Gpu, index: int, family: str) -> bool:
-    """For a sole family, the answer is yes or an error."""
-    assert family in FAMILIES, family
-    is_sole, name = family in SOLE_FAMILIES, gpu.properties.name
-    if (forced := _overrides.get(family, _forced_by_environment().get(family))) is not None:
-        return forced or is_sole
-    if gpu.driver_version is None:
-        return True
-    with _asking:
-        if is_new := (family, name) not in _objections:
-            _objections[family, name] = objection_to(gpu, index, family)
-        objection = _objections[family, name]
-    if objection and is_sole and not objection.startswith(_UNDECIDED):
+    """Whether to use a family, or the kernels that stand in for it."""
+    if (forced := _forced(family)) is not None:
+        return forced
+    verdict, is_new = _verdict_on(gpu, index, family)
+    if verdict.objection and is_new:
+        _warn(family, verdict, f"Slower kernels stand in on {gpu.properties.name}", "-")
+    return not verdict.objection
+
+
+def require(gpu: Gpu, index: int, family: str) -> None:
+    """Raise if a sole family has failed its check."""
+    if _forced(family) is not None:
+        return
+    verdict, is_new = _verdict_on(gpu, index, family)
+    if verdict.objection and verdict.is_decided:
         raise RuntimeError(
-            f"minitensor's {family} {objection} on {name}. Run this op on the CPU, "
+            f"minitensor's {family} {verdict.objection} on {gpu.properties.name}. Run this op on the CPU, "
             f"or set {VARIABLE}=+{family} to use them anyway."
         )
-    if objection and is_new:
-        outcome, sign = ("They run unchecked", "+") if is_sole else ("Slower kernels stand in", "-")
-        warnings.warn(
-            f"minitensor's {family} {objection}. {outcome} on {name}. "
-            f"Set {VARIABLE}={sign}{family} to choose that with no check.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
-    return is_sole or not objection
+    if verdict.objection and is_new:
+        _warn(family, verdict, f"They run unchecked on {gpu.properties.name}", "+")
+
+
+def _forced(family: str) -> bool | None:
+    assert family in FAMILIES, family
+    return _overrides.get(family, _forced_by_environment().get(family))
+
+
+def _warn(family: str, verdict: _Verdict, outcome: str, sign: str) -> None:
+    advice = f"Set {VARIABLE}={sign}{family} to choose that with no check"
+    warnings.warn(f"minitensor's {family} {verdict.objection}. {outcome}. {advice}.", RuntimeWarning, stacklevel=1)
+
+
+def _verdict_on(gpu: Gpu, index: int, family: str) -> tuple[_Verdict, bool]:
+    """With whether this process asks for the first time. An emulated GPU has no driver, and needs no check."""
+    if gpu.driver_version is None:
+        return _Verdict(""), False
+    with _asking:
+        if is_new := (key := (family, gpu.properties.name)) not in _verdicts:
+            try:
+                _verdicts[key] = _Verdict(objection_to(gpu, index, family))
+            except _UndecidedError as error:
+                _verdicts[key] = _Verdict(f"could not be checked ({error})", is_decided=False)
+        return _verdicts[key], is_new
 
 
 def objection_to(gpu: Gpu, index: int, family: str) -> str:
-    """Why the family must not run, or nothing."""
+    """Why the family must not run, or nothing. It raises if the check cannot run."""
     name = _entry_name(gpu, family)
     if (known := cache.read(name)) is not None:
         return known.decode()
-    try:
-        with _one_process_at_a_time():
-            return cache.fetch(name, lambda: _check(family, index).encode()).decode()
-    except _UndecidedError as error:
-        return f"{_UNDECIDED} ({error})"
+    with _one_process_at_a_time():
+        return cache.fetch(name, lambda: _check(family, index).encode()).decode()
 
 
 def _entry_name(gpu: Gpu, family: str) -> str:

@@ -31,7 +31,7 @@ class Machine:
     def start(self, fault):
         """As a new process would."""
         verdicts._forced_by_environment.cache_clear()
-        self._monkeypatch.setattr(verdicts, "_objections", {})
+        self._monkeypatch.setattr(verdicts, "_verdicts", {})
         self._monkeypatch.setattr(verdicts, "_COMMAND", ("-m", planted.__name__, fault))
         self._monkeypatch.setattr(CudaPlan, "map", planted.with_fault(fault))
         self._emulate().gpu(0).driver_version = self.driver_version
@@ -193,7 +193,7 @@ def test_the_checks_of_a_sole_family_plan_kernels_of_each_of_its_modules(family,
     emulate(run_kernels=False, pooling=True)
     for check in checks.checks_of(family):
         self_check._prepare(check.work)
-    modules = {module for module, its_family in launcher._SOLE_KERNELS.items() if its_family == family}
+    modules = {module for module, its_family in launcher.SOLE_KERNELS.items() if its_family == family}
     assert modules and modules <= planned
 
 

@@ -33,7 +33,7 @@ _STREAM_ARGUMENT, _HEADER_WORDS = 6, 15  # of a stage
 _MAP_WORDS = TENSOR_MAP_BYTES // 8
 _PROGRAMMATIC_STREAM_SERIALIZATION, _ATTRIBUTE_WORDS = 6, 9  # a CUlaunchAttributeID, and the size of its structure
 # The modules whose kernels check themselves but have no stand-in, with the family that each is checked in.
-_SOLE_KERNELS = {
+SOLE_KERNELS = {
     "cuda.bags": "resampling",
     "cuda.ranking": "sorts",
     "cuda.resampling": "resampling",
@@ -51,6 +51,7 @@ class Queue:
         self.gpu, self.stream, self.fault_record = gpu, stream, fault_record
         self.architecture = gpu.properties.major * 10 + gpu.properties.minor
         self.allows: Callable[[str], bool] = lambda family: True  # whether a family that checks itself may be used
+        self.require: Callable[[str], None] = lambda family: None  # raises if one with no stand-in may not
         self.make_room: Callable[[], None] = lambda: None  # gives cached memory back to the driver
         self.functions: dict[Kernel, int] = {}  # every kernel that has been loaded
         self._loading = threading.Lock()
@@ -111,8 +112,8 @@ class GridPlan(Plan, ABC):
         """
         if blocks >= arguments.INDEX_LIMIT:
             raise RuntimeError(f"this op would need {blocks} blocks of threads, and CUDA allows 2**31 - 1")
-        if family := _SOLE_KERNELS.get(kernel.family):
-            self.queue.allows(family)  # or raises
+        if family := SOLE_KERNELS.get(kernel.family):
+            self.queue.require(family)
         words: list[Any] = []
         options = threads, resident, cluster, self.queue.allows("fast_maths")
         variant = arguments.flatten(named, words), options, *kernel.variant

@@ -74,9 +74,10 @@ def cached_kernels() -> set[Kernel]:
 
 
 def can_run(kernel: Kernel, architecture: int) -> bool:
-    if kernel.family.startswith("cuda.hopper") or "wgmma" in kernel.variant or "cluster" in kernel.variant:
+    _, (_, _, cluster, _), *variant = kernel.variant
+    if kernel.family.startswith("cuda.hopper") or "wgmma" in variant or cluster > 1:
         return architecture == ptx.HOPPER
-    return architecture >= ptx.AMPERE or not (kernel.builder == "build_on_tensor_cores" or "mma" in kernel.variant)
+    return architecture >= ptx.AMPERE or not (kernel.builder == "build_on_tensor_cores" or "mma" in variant)
 
 
 @functools.cache
