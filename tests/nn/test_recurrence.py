@@ -90,3 +90,18 @@ def test_a_step_on_cuda_is_two_launches_each_way(emulate):
         for ours, theirs in zip(found, expected, strict=True):
             assert_close(ours.cpu(), theirs, rtol=1e-4, atol=1e-5)
     assert launches[1] - launches[0] == 2 * 2 * (7 - 3)
+
+
+@slow
+def test_a_step_on_cuda_reads_little_more_than_its_weights_and_both_shares_of_its_gates(emulate):
+    gpu, batch, hidden = emulate().gpu(0), 16, 32
+    model, bytes_read = nn.LSTM(hidden, hidden).cuda(), []
+    for steps in 3, 7:
+        x = flow.randn(steps, batch, hidden).cuda()
+        flow.cuda.synchronize()
+        gpu.profile = []
+        model(x)
+        flow.cuda.synchronize()
+        bytes_read.append(sum(launch.bytes_read for launch in gpu.profile))
+    weights, gates = model.weight_hh_l0.nbytes, 4 * batch * hidden * x.itemsize
+    assert 1 <= (bytes_read[1] - bytes_read[0]) / (7 - 3) / (weights + 2 * gates) <= 1.6
