@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import minitensor
 import minitensor.serialization
@@ -19,12 +19,27 @@ WITH_MEMBERS = {
     "minitensor.nn.Graph": minitensor.nn.Graph,
     "minitensor.optim.Optimizer": minitensor.optim.Optimizer,
 }
+# A section only names what it shares with this other one.
+REPEATS = {
+    "minitensor.Tensor": "minitensor",
+    "minitensor.distributions.transforms": "minitensor.distributions",
+    "minitensor.vision.transforms.v2": "minitensor.vision.transforms",
+    "minitensor.vision.transforms.v2.functional": "minitensor.vision.transforms.functional",
+}
 HEAD = "# API reference\n\n`make docs` writes this page from the docstrings. `help(name)` shows one in full.\n"
 # What cannot have a docstring of its own.
 CASTS = {"bool": "bool", "byte": "uint8", "char": "int8", "short": "int16", "int": "int32", "long": "int64"}
 CASTS |= {"half": "float16", "bfloat16": "bfloat16", "float": "float32", "double": "float64"}
 CASTS |= {"chalf": "complex32", "cfloat": "complex64", "cdouble": "complex128"}
-DTYPE_KINDS = {"bool": "truth values", "uint8": "unsigned integers", "bfloat16": "floats with float32's range"}
+DTYPE_KINDS = {  # by how the name starts
+    "bool": "truth values",
+    "int": "signed integers",
+    "uint": "unsigned integers",
+    "float4": "pairs of floats",
+    "float": "floats",
+    "bfloat": "floats with float32's range",
+    "complex": "complex numbers",
+}
 ABSENT_LAYOUTS = "jagged", "sparse_bsc", "sparse_bsr", "sparse_coo", "sparse_csc", "sparse_csr"
 CONSTRAINTS = {
     "boolean": "0 and 1",
@@ -77,6 +92,8 @@ def summary(value: Any) -> str:
     """The first paragraph of a docstring that is the value's own."""
     is_documented = inspect.isroutine(value) or isinstance(value, type | property | ModuleType)
     text = value.__doc__ if is_documented else None
+    if isinstance(value, type) and (text or "").startswith(f"{value.__name__}("):  # as a dataclass makes one up
+        return ""
     return " ".join(inspect.cleandoc(text or "").split("\n\n")[0].split())
 
 
@@ -88,8 +105,8 @@ def member_summary(title: str, name: str, members: dict[str, Any]) -> str:
     if original != name and members.get(original) is value:
         return f"Another name for `{original}`."
     if is_dtype:
-        kind = "floats" if value.is_floating_point else "signed integers"
-        return f"The dtype of {DTYPE_KINDS.get(name, kind)}, in {8 * value.itemsize} bits."
+        kind = next(kind for start, kind in DTYPE_KINDS.items() if name.startswith(start))
+        return f"The dtype of {kind}, in {8 * value.itemsize} bits."
     if text := summary(value) or SUMMARIES.get(f"{title}.{name}"):
         return text
     return f"`{name[:-1]}`, written into its first argument." if name.endswith("_") and name[:-1] in members else ""
@@ -110,15 +127,20 @@ def parameters(value: Any) -> str:
     return str(inspect.Signature(shown))
 
 
-def section(title: str, about: Any, members: dict[str, Any]) -> str:
-    lines = [
-        f"- `{name}{parameters(members[name])}`: {member_summary(title, name, members)}".removesuffix(": ")
+class Section(NamedTuple):
+    about: str
+    lines: dict[str, str]  # by name
+
+
+def section(title: str, about: Any, members: dict[str, Any]) -> Section:
+    lines = {
+        name: f"- `{name}{parameters(members[name])}`: {member_summary(title, name, members)}".removesuffix(": ")
         for name in sorted(members, key=lambda name: (name.lower(), name))
-    ]
-    return "\n\n".join(filter(None, [f"## {title}", summary(about), "\n".join(lines)])) + "\n"
+    }
+    return Section(summary(about), lines)
 
 
-def sections(path: str, module: ModuleType) -> Iterator[tuple[str, str]]:
+def sections(path: str, module: ModuleType) -> Iterator[tuple[str, Section]]:
     public = {name: getattr(module, name) for name in getattr(module, "__all__", ())}
     children = {name: value for name, value in public.items() if isinstance(value, ModuleType)}
     yield path, section(path, module, {name: public[name] for name in public.keys() - children.keys()})
@@ -126,11 +148,21 @@ def sections(path: str, module: ModuleType) -> Iterator[tuple[str, str]]:
         yield from sections(f"{path}.{name}", child)
 
 
+def written(path: str, found: dict[str, Section]) -> str:
+    about, lines = found[path]
+    elsewhere = found[REPEATS[path]].lines if path in REPEATS else {}
+    shared = ", ".join(f"`{name}`" for name, line in lines.items() if line == elsewhere.get(name))
+    own = "\n".join(line for name, line in lines.items() if line != elsewhere.get(name))
+    return (
+        "\n\n".join(filter(None, [f"## {path}", about, shared and f"As in `{REPEATS[path]}`: {shared}.", own])) + "\n"
+    )
+
+
 def page() -> str:
     found = dict(pair for root in ROOTS for pair in sections(root.__name__, root))
     for path, kind in WITH_MEMBERS.items():
         found[path] = section(path, kind, {name: getattr(kind, name) for name in dir(kind) if name[0] != "_"})
-    return "\n".join([HEAD, *(found[path] for path in sorted(found))])
+    return "\n".join([HEAD, *(written(path, found) for path in sorted(found))])
 
 
 if __name__ == "__main__":

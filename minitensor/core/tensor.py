@@ -166,7 +166,7 @@ class Tensor(TensorMethods):
         return -1 if index is None else index
 
     def is_floating_point(self) -> bool:
-        """Whether the dtype is float16, bfloat16, float32 or float64."""
+        """Whether the dtype is one of real floats."""
         return self._spec.dtype.is_floating_point
 
     def storage_offset(self) -> int:

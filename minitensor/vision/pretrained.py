@@ -37,6 +37,8 @@ _RENAMINGS: list[tuple[str, Any]] = [
 
 @dataclass(frozen=True)
 class Pretrained:
+    """A ResNet's trained weights, with the classes that they tell apart and the preprocessing that they expect."""
+
     source: str
     weights: dict[str, Tensor] = field(repr=False)
     classes: list[str] | None  # None if the source does not name them

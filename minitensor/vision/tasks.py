@@ -48,6 +48,8 @@ def _split(images: LabelledImages) -> tuple[LabelledImages, LabelledImages]:
 
 @dataclass(frozen=True)
 class Task:
+    """Images to train on and images held out, of the same classes."""
+
     source: str  # in words
     train: LabelledImages
     held_out: LabelledImages

@@ -104,7 +104,7 @@ class TensorType(type):
 
 def _family(module: str, is_cuda: bool) -> dict[dtypes.dtype, TensorType]:
     def member(dtype: dtypes.dtype, name: str) -> TensorType:
-        about = f"Makes a tensor of {dtype.name} {'on a gpu' if is_cuda else 'on the CPU'}, from data or from sizes."
+        about = f"Makes a tensor of {dtype.name} {'on a GPU' if is_cuda else 'on the CPU'}, from data or from sizes."
         fields = {"dtype": dtype, "is_cuda": is_cuda, "__module__": module, "__doc__": about}
         return TensorType(f"{name}Tensor", (), fields)
 
