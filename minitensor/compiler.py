@@ -53,7 +53,7 @@ class CompiledFunction:
         function = self._session.function
         if instance is None or not isinstance(function, types.FunctionType):
             return self
-        if mode.current().interceptor.executor or not hasattr(instance, "__dict__"):
+        if mode.current().interceptor.executor or not isinstance(getattr(instance, "__dict__", None), dict):
             return types.MethodType(self, instance)
         bound = vars(instance).get(key := f"_compiled {function.__qualname__}")
         if bound is None or bound._session.function != types.MethodType(function, instance):  # a copy has another's
@@ -65,12 +65,23 @@ class CompiledFunction:
         function = self._session.function
         if isinstance(function, types.FunctionType) and function.__globals__.get(function.__name__) is self:
             return function.__name__
-        return CompiledFunction, (function, self._session.fullgraph)
+        return type(self), (function, self._session.fullgraph)
 
 
 class _Method(CompiledFunction):
     def __reduce__(self) -> Any:
         return type(None), ()
+
+
+class _Forward(CompiledFunction):
+    """What `Module.compile` puts in the place of `forward`."""
+
+    def for_copy(self, module: Module) -> _Forward:
+        """A shallow copy of a module has the attributes of the original, and must not run that."""
+        function = self._session.function
+        if not isinstance(function, types.MethodType) or function.__func__ is not type(module).forward:
+            return self
+        return _Forward(types.MethodType(function.__func__, module), self._session.fullgraph)
 
 
 class OptimizedModule(Module):
@@ -169,8 +180,10 @@ def compile(model: Any = None, *, fullgraph: bool = False, disable: bool = False
 
 def _compile_in_place(self: Module, **options: Any) -> None:
     """Run `forward` through `minitensor.compile` from now on. The module's own hooks run eagerly around it."""
-    forward = self.forward
-    self.forward = compile(forward._session.function if type(forward) is CompiledFunction else forward, **options)
+    forward: Any = self.forward
+    forward = forward._session.function if type(forward) in (CompiledFunction, _Forward) else forward
+    compiled = compile(forward, **options)
+    self.forward = forward if compiled is forward else _Forward(forward, compiled._session.fullgraph)
 
 
 def install() -> None:

@@ -30,7 +30,6 @@ from minitensor.vm.runtime import warn_of_idle_budget
 Tensors = Tensor | Sequence[Tensor]
 Gradients = Tensor | Sequence[Tensor | None] | None
 
-_SMALL_PART = 16  # the whole is at least this many times as large
 _MOST_VIEWS_SKIPPED = 4
 _LEAST_IN_A_LOOP = 3  # slices, each of the last. Fewer are as quick with zeros of their own
 
@@ -78,15 +77,6 @@ def _narrows(node: Node) -> bool:
     """Whether it is a cast from float32, such as autocast makes of a weight, which can pass on a float32 sum."""
     source = node.input_specs[0] if type(node) is OpNode and node.op is CLONE else None
     return source is not None and source.dtype is dtypes.float32
-
-
-def _is_small(part: Spec, whole: Spec) -> bool:
-    return part.numel * _SMALL_PART <= whole.numel
-
-
-def _tallies_large_slices(whole: Spec) -> bool:
-    """A tally of half precision is a wider copy, and a GPU's Graph joins such pieces itself."""
-    return whole.dtype is dtypes.widened(whole.dtype) and whole.device.type != "cuda"
 
 
 def _as(dtype: dtypes.dtype, gradient: _Gradient) -> _Gradient:
@@ -223,13 +213,14 @@ class _Pass:
         grads: list[Tensor | None] = []
         holders = []  # a storage for each time that something can see it
         arrived, last = self._arrived, None
+        unfinished = self._unfinished(node) if (node.hooks or node.keepers) and node.edges else ()
         for spec in node.specs:
             if (gradient := arrived.pop((node, len(grads)), None)) is None:
                 grads.append(None)
                 continue
             is_watched = node.hooks or node.keepers or self._wanted or self._detector
             if is_watched or gradient[0]._spec.dtype is not spec.dtype:  # type: ignore[union-attr]
-                gradient = self._finished(node, len(grads), gradient)
+                gradient = self._finished(node, len(grads), gradient, len(grads) not in unfinished)
             last, is_private = gradient
             grads.append(last)
             if not is_private:
@@ -272,12 +263,17 @@ class _Pass:
             if arrived.setdefault(edge, gradient) is not gradient:
                 self._deliver(edge, gradient)
 
-    def _finished(self, node: Node, index: int, gradient: _Gradient) -> _Gradient:
-        """An output's gradient in its own dtype, after everything that watches it."""
+    def _unfinished(self, node: Node) -> Collection[int]:
+        if self._wanted is not None and True not in self._needs.get(node, ()):  # so its backward will not run
+            return ()
+        return node.unfinished(sum(1 << index for index in range(len(node.specs)) if (node, index) in self._arrived))
+
+    def _finished(self, node: Node, index: int, gradient: _Gradient, is_whole: bool) -> _Gradient:
+        """An output's gradient in its own dtype, and if it is whole, after everything that watches it."""
         spec: Any = node.specs[index]
         if gradient[0]._spec.dtype is not spec.dtype and not self._passes_on_unseen(node, index):
             gradient = _as(spec.dtype, gradient)
-        if node.hooks:
+        if node.hooks and is_whole:
             gradient = _after_hooks(node, index, gradient)
         if self._detector is not None:
             self._detector.on_arrival(node, gradient[0])
@@ -286,7 +282,7 @@ class _Pass:
         tensor, is_private = gradient
         if not self._fills_grads:
             self.captured[node, index] = tensor
-        elif node.keepers and index in node.keepers and (keeper := node.keepers[index]()) is not None:
+        elif is_whole and node.keepers and index in node.keepers and (keeper := node.keepers[index]()) is not None:
             _accumulate(keeper, tensor, is_private and not node.edges, self._seeds)
             if type(node) is AccumulateGrad and node.post_hooks:
                 for hook in list(node.post_hooks.values()):
@@ -298,7 +294,7 @@ class _Pass:
         if not tallies.takes_a_part(node):
             return False
         views: list[Any] = [node]
-        is_small = _is_small(gradient._spec, views[0].input_specs[0])
+        is_small = tallies.is_small(gradient._spec, views[0].input_specs[0])
         if not is_small and node.op is not SLICE:
             return False
         source, index = views[0].edges[0]
@@ -330,14 +326,15 @@ class _Pass:
         if (total := self._arrived.get(node.edges[0])) is None or mode.current().grad_enabled:
             return False
         whole = total[0]._spec
-        return part.numel < whole.numel and _tallies_large_slices(whole)
+        return part.numel < whole.numel and tallies.takes_large_slices(whole)
 
     def _lay_piece(self, node: Any, gradient: Tensor) -> bool:
         """Copy a large slice's gradient into a mosaic, where it meets no other and so needs no wider sum."""
         edge, whole, current = node.edges[0], node.input_specs[0], mode.current()
-        if _tallies_large_slices(whole) or current.grad_enabled or current.batch or current.interceptor.joins_slices:
+        if self._detector or current.grad_enabled or current.batch or current.interceptor.joins_slices:
             return False
-        if self._detector or gradient._spec.numel == whole.numel or whole is not edge[0].specs[edge[1]]:
+        is_part = gradient._spec.numel != whole.numel
+        if tallies.takes_large_slices(whole) or not is_part or whole is not edge[0].specs[edge[1]]:
             return False
         if edge not in self._arrived:
             self._arrived[edge], self._laid[edge] = (gradient.new_zeros(whole.shape), _MOSAIC), []
@@ -355,7 +352,7 @@ class _Pass:
         """
         lookup, outermost = views[0], views[-1]
         is_direct = lookup.sequence - outermost.sequence == len(views) - 1
-        if not is_direct or _is_small(lookup.input_specs[0], outermost.input_specs[0]):
+        if not is_direct or tallies.is_small(lookup.input_specs[0], outermost.input_specs[0]):
             return False
         is_first = whole not in self._looked_up
         self._looked_up.add(whole)

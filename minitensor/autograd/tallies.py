@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from minitensor.base import dtypes
 from minitensor.base.op import Op
 from minitensor.base.spec import Spec
 from minitensor.core.apply import apply
@@ -19,6 +20,7 @@ from minitensor.ops.tensor.lookup import INDEX_PUT_, INDEX_SELECT, TAKE, TAKE_EL
 from minitensor.ops.tensor.scatter import SCATTER_
 
 PARTS = {SLICE, GATHER, INDEX_SELECT, TAKE, TAKE_ELEMENTS, EMBEDDING}
+_SMALL_PART = 16  # the whole is at least this many times as large
 
 
 def is_slice(node: Node) -> bool:
@@ -28,6 +30,15 @@ def is_slice(node: Node) -> bool:
 def takes_a_part(node: OpNode) -> bool:
     """Whether `add_part` serves this one of `PARTS`. An embedding that scales by frequency counts over all rows."""
     return node.saved is not None and not (node.op is EMBEDDING and node.attrs[1])
+
+
+def is_small(part: Spec, whole: Spec) -> bool:
+    return part.numel * _SMALL_PART <= whole.numel
+
+
+def takes_large_slices(whole: Spec) -> bool:
+    """A tally of half precision is a wider copy, and a GPU's Graph joins such pieces itself."""
+    return whole.dtype is dtypes.widened(whole.dtype) and whole.device.type != "cuda"
 
 
 def places_of(node: OpNode) -> list[range]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from minitensor.base.spec import Spec
 from minitensor.core.tensor import Tensor
@@ -52,6 +52,13 @@ class Node:
     def backward(self, grads: Sequence[Tensor | None], needs: tuple[bool, ...]) -> Sequence[Tensor | None]:
         """From the gradients of the outputs, those of the inputs that are needed."""
         raise NotImplementedError
+
+    def unfinished(self, present: int) -> Collection[int]:
+        """The outputs whose gradients `backward` adds to, and then shows to their hooks and keepers itself.
+
+        `present` has a bit for each output that has a gradient.
+        """
+        return ()
 
     def describe(self, saved: str) -> str:
         """What to call a saved tensor in an error."""

@@ -273,8 +273,10 @@ class Watch:
             return
         if edge := self.tensors.setdefault(tensor, tensor._edge):
             self._pending += ((hook, Depth.CONTENTS, "hook") for _, hook in (edge[0].hooks or {}).values())
-        if vars(tensor):
-            self._add_attribute_table(self._table(vars(tensor), "tensor"))
+        if (attributes := self._table(vars(tensor), "tensor")).before:
+            self._add_attribute_table(attributes)
+        else:
+            attributes.is_whole = True  # most have none, and it is quicker to check that than each name
 
     def _follow_class(self, kind: type, use: Use) -> None:
         """Its methods all matter, as the library and the operators call some that no user's code names."""

@@ -110,6 +110,8 @@ class Module(ModuleState, Offloadable):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A subclass may extend this to bring an old pickle up to date."""
         vars(self).update(_brought_up_to_date(dict(state)))
+        if for_copy := getattr(state.get("forward"), "for_copy", None):  # which `compile` has left
+            vars(self)["forward"] = for_copy(self)
 
     def __dir__(self) -> list[str]:
         names = [*super().__dir__(), *self._parameters, *self._buffers, *self._modules]

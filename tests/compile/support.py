@@ -48,6 +48,15 @@ def check_as_eager(model, use, calls=2, wrap=whole):
     return compiled
 
 
+def check_program(program):
+    """`program(wrap)` gives tensors, which are close whether or not `wrap` compiles."""
+    outcomes = []
+    for wrap in (lambda function: function), whole:
+        flow.manual_seed(1)
+        outcomes.append(program(wrap))
+    flow.testing.assert_close(outcomes[1], outcomes[0])
+
+
 def trained(model):
     x = rows(device=next(model.parameters()).device).requires_grad_()
     (y := model(x)).square().sum().backward()

@@ -9,7 +9,8 @@ import pytest
 
 import minitensor as flow
 from minitensor import nn
-from tests.compile.support import check_as_eager, mlp, plans_of, rows, whole
+from minitensor.graph.compiled.tracing import trace
+from tests.compile.support import check_as_eager, is_compiled, mlp, plans_of, rows, whole
 from tests.support import bits
 
 FUNCTIONS = {
@@ -298,3 +299,43 @@ def test_a_check_of_values_holds_at_every_call():
     assert compiled(flow.ones(2)).tolist() == [2, 2]
     with pytest.raises(ValueError, match="not positive"):
         compiled(flow.zeros(2))
+
+
+class AttributeDict(dict):
+    def __init__(self, **items):
+        super().__init__(**items)
+        self.__dict__ = self
+
+
+def test_a_dict_that_is_its_own_attributes():
+    def function(batch):
+        batch.x = batch.x + 1
+        batch["y"] = batch["x"] * 2
+        return AttributeDict(z=batch.y + 1)
+
+    compiled = whole(function)
+    for _ in range(2):
+        result = compiled(batch := AttributeDict(x=flow.ones(())))
+        assert (batch["x"].item(), batch.y.item(), result["z"].item()) == (2, 4, 5)
+        assert vars(batch) is batch and vars(result) is result
+
+
+def test_a_tensor_that_the_function_also_knows_keeps_its_identity():
+    a, b = flow.ones(()), flow.ones(())
+    gains = {a: 3}
+    compiled = whole(lambda x: x * gains.get(x, 1))
+    assert [compiled(x).item() for x in (a, b, a, b)] == [3, 1, 3, 1]
+
+
+def test_many_such_tensors_cost_few_traces(monkeypatch):
+    gains, traces = {flow.ones(()): gain for gain in range(100)}, []
+    monkeypatch.setattr("minitensor.graph.compiled.function.trace", lambda *given: traces.append(1) or trace(*given))
+    compiled = whole(lambda x: x * gains.get(x, 0))
+    assert [compiled(x).item() for x in [*gains] * 2] == [*range(100)] * 2
+    assert len(traces) <= 3
+
+
+def test_inputs_that_the_module_only_holds_share_a_plan():
+    (model := mlp()).batches = [rows(seed=seed) for seed in range(4)]
+    compiled = whole(model)
+    assert all(is_compiled(compiled(x)) for x in model.batches) and len(plans_of(compiled)) == 1

@@ -1,6 +1,7 @@
 """A compiled call within ordinary autograd."""
 
 import gc
+import warnings
 import weakref
 
 import pytest
@@ -15,7 +16,18 @@ from minitensor.graph.compiled.cutting import Halves
 from minitensor.graph.compiled.structure import describe_call
 from minitensor.graph.compiled.tracing import trace
 from minitensor.utils.checkpoint import checkpoint
-from tests.compile.support import Calling, check_as_eager, is_compiled, mlp, noisy, plans_of, rows, trained, whole
+from tests.compile.support import (
+    Calling,
+    check_as_eager,
+    check_program,
+    is_compiled,
+    mlp,
+    noisy,
+    plans_of,
+    rows,
+    trained,
+    whole,
+)
 from tests.support import bits
 
 
@@ -199,15 +211,17 @@ def test_hooks_inside_that_only_compute_are_traced():
 def test_an_output_that_leads_to_another_can_be_watched(is_used_outside):
     def use(model):
         hidden, y = model(rows())
-        hidden.register_hook(lambda g: g * 2)
+        hidden.register_hook(lambda g: seen.append(g) or g.clamp(-0.5, 0.5))
         hidden.retain_grad()
-        (y.sum() + hidden.sum() if is_used_outside else y.sum()).backward()
-        return [hidden.grad, *(x.grad for x in model.parameters())]
+        (y.sum() * 20 + hidden.sum() if is_used_outside else y.sum()).backward()
+        return [seen.pop(), hidden.grad, *(x.grad for x in model.parameters())]
 
     def forward(self, x):
         return (hidden := self.first(x)), self.second(hidden)
 
+    seen = []
     flow.testing.assert_close(use(whole(Calling(forward))), use(Calling(forward)))
+    assert not seen
 
 
 def test_saved_tensor_hooks_get_what_backward_reads_and_may_lay_it_out_anew():
@@ -405,3 +419,83 @@ def test_a_gpus_passes_take_each_half(cuda, used):
     backward, places = halves.backward(used, [True] * len(traced.backward.sources))
     assert len(places) == len([*images.parameters(), *encoder.parameters()])
     assert all("bundle" in {node.op.name for node in half.nodes} for half in (halves.forward, backward))
+
+
+@pytest.mark.parametrize("written", ["input", "buffer", "output"])
+def test_a_write_to_what_only_a_recomputation_would_read(written):
+    def program(wrap):
+        def function(x, shift):
+            return first(x) + second(x + shift + buffer + (output := shift * 2)), output
+
+        first, second, buffer, shift = nn.Linear(128, 4), nn.Linear(128, 4), flow.ones(1), flow.ones(1)
+        y, output = wrap(function)(flow.randn(256, 128), shift)
+        {"input": shift, "buffer": buffer, "output": output}[written].add_(1)
+        return grad(y.mean(), second.weight)
+
+    check_program(program)
+
+
+@pytest.mark.parametrize("in_forward", [False, True])
+def test_a_checkpoint_with_detect_anomaly_around_only_one_of_its_runs(in_forward):
+    def program(wrap):
+        model, x = wrap(mlp()), rows().requires_grad_()
+        with warnings.catch_warnings(action="ignore"), flow.autograd.set_detect_anomaly(in_forward):
+            loss = checkpoint(model, x).square().sum()
+            with flow.autograd.set_detect_anomaly(not in_forward):
+                return grad(loss, x)
+
+    check_program(program)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Adafactor", "LBFGS"])
+def test_optimizers(name):
+    def use(model):
+        def closure():
+            optimizer.zero_grad()
+            (loss := model(rows()).square().mean()).backward()
+            return loss
+
+        optimizer = getattr(flow.optim, name)(model.parameters(), lr=0.1)
+        return [optimizer.step(closure) for _ in range(3)]
+
+    check_program(lambda wrap: use(wrap(mlp())))
+
+
+def test_a_scaler_skips_the_same_steps():
+    def program(wrap):
+        model, scaler = wrap(mlp()), flow.GradScaler("cpu", init_scale=2.0**16)
+        optimizer = flow.optim.SGD(model.parameters(), lr=0.01)
+        for _ in range(8):
+            optimizer.zero_grad()
+            with flow.autocast("cpu", flow.float16):
+                scaler.scale(model(rows()).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        assert 2**8 < scaler.get_scale() < 2**16
+        return [flow.tensor(scaler.get_scale()), model[2].bias]
+
+    check_program(program)
+
+
+def test_an_output_with_a_hook_inside_and_one_outside():
+    def forward(self, x):
+        (y := self.first(x)).register_hook(lambda g: g * 4)
+        return y
+
+    def program(wrap):
+        y = wrap(model := Calling(forward))(rows())
+        y.register_hook(lambda g: g.clamp(-0.5, 0.5))
+        y.retain_grad()
+        y.sum().backward()
+        return y.grad, model.first[0].weight.grad
+
+    check_program(program)
+
+
+def test_a_checkpoint_that_is_given_the_modules_own_tensor():
+    def program(wrap):
+        model, x = Calling(lambda self, x, extra: self.second(self.first(x) + extra)), rows().requires_grad_()
+        model.positions = nn.Buffer(flow.ones(8))
+        return grad(checkpoint(wrap(model), x, model.positions).square().sum(), x)
+
+    check_program(program)

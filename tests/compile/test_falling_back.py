@@ -1,16 +1,19 @@
 """What cannot be traced, or is not worth it, runs eagerly."""
 
 import functools
+import gc
 import io
 import json
 import logging
 import os
 import queue
 import random
+import sys
 import threading
 import time
 import uuid
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -46,6 +49,102 @@ def test_a_read_gives_one_warning_with_the_line_and_the_modules_are_still_compil
         compiled = check_as_eager(counting(), trained, calls=40, wrap=flow.compile)
     assert [warning.filename.rpartition("/")[2] for warning in caught] == ["support.py"]
     assert compiled.calls == 40 and is_compiled(compiled(rows()))
+
+
+def test_a_bare_except_does_not_hide_a_read():
+    def function(x):
+        try:
+            scale = x.max().item()
+        except:  # noqa: E722
+            scale = 1.0
+        return x / scale
+
+    with pytest.warns(UserWarning, match="reads a tensor's values"):
+        assert flow.compile(function)(flow.tensor([1.0, 4.0])).tolist() == [0.25, 1]
+
+
+@pytest.mark.parametrize("deed", ["print", "logs", "json.dump"])
+def test_what_follows_a_refusal_happens_once(deed):
+    def note():
+        notes.append("after")
+
+    def function(x):
+        try:
+            DEEDS[deed](world, x)
+        except:  # noqa: E722
+            print("caught", file=world.text)
+        finally:
+            note()
+            print("finally", file=world.text)
+        return x + 1
+
+    world, notes, hooks = World(), [], (sys.gettrace(), sys.getprofile())
+    with pytest.warns(UserWarning, match=deed):
+        flow.compile(function)(rows())
+    text = world.text.getvalue()
+    assert (notes, text.count("caught"), text.count("finally")) == (["after"], 0, 1)
+    assert (sys.gettrace(), sys.getprofile()) == hooks
+
+
+def test_the_modules_of_a_model_with_a_counter_are_compiled():
+    def forward(self, x):
+        self.calls += 1
+        return self.first(x)
+
+    (model := Calling(forward)).calls = 0
+    compiled = flow.compile(model)
+    with pytest.warns(UserWarning, match="another at each call"):
+        results = [is_compiled(compiled(rows())) for _ in range(24)]
+    assert all(results[-4:])
+
+
+def reading_first(helper):
+    return flow.compile(lambda x: helper(x / x.max().item()))
+
+
+def test_a_module_that_no_trace_has_reached_is_compiled_if_it_outlives_a_call():
+    model = mlp()
+    lasting, passing = reading_first(lambda x: model(x)), reading_first(lambda x: mlp()(x))
+    with pytest.warns(UserWarning, match="reads"):
+        assert [is_compiled(lasting(rows())) for _ in range(3)] == [False, True, True]
+        assert not any(is_compiled(passing(rows())) for _ in range(3))
+
+
+def test_copies_of_a_model_that_last_two_calls_are_seldom_compiled():
+    compiled = flow.compile(lambda model, x: model(x / x.max().item()))
+    with pytest.warns(UserWarning, match="reads"):
+        results = [[is_compiled(compiled(model, rows())) for _ in range(2)] for model in [mlp() for _ in range(12)]]
+    assert sum(map(any, results)) <= 2
+
+
+def test_a_checkpoint_around_a_call_that_first_meets_a_module():
+    model, x = mlp(), rows().requires_grad_()
+    with pytest.warns(UserWarning, match="reads"):
+        flow.utils.checkpoint.checkpoint(reading_first(lambda x: model(x)), x).sum().backward()
+    flow.testing.assert_close(x.grad, flow.autograd.grad(model(x / x.max().item()).sum(), x)[0])
+
+
+def test_a_part_that_has_been_replaced_is_freed_and_one_that_is_idle_stays():
+    model = Calling(lambda self, x, name: getattr(self, name)(x / x.max().item()))
+    compiled = flow.compile(model)
+    with pytest.warns(UserWarning, match="reads"):
+        compiled(rows(), "first"), compiled(rows(), "second")
+    old, model.second = weakref.ref(model.second[0].weight), mlp()
+    for _ in range(64):
+        compiled(rows(), "second")
+    gc.collect()
+    assert old() is None and is_compiled(compiled(rows(), "first"))
+
+
+def test_a_tensor_on_a_new_array_is_new_at_each_call():
+    def function(x):
+        mask = flow.from_numpy(np.ones(3, np.float32))
+        return x * mask, mask
+
+    compiled = flow.compile(function)
+    with pytest.warns(UserWarning, match="array's memory"):
+        compiled(flow.ones(3))[1].zero_()
+    assert [x.tolist() for x in compiled(flow.ones(3))] == [[1, 1, 1]] * 2
 
 
 def test_fullgraph_raises_and_has_done_nothing():

@@ -9,7 +9,7 @@ import pytest
 
 import minitensor as flow
 from minitensor import nn
-from tests.compile.support import is_compiled, mlp, plans_of, rows, whole
+from tests.compile.support import Calling, is_compiled, mlp, plans_of, rows, whole
 from tests.support import bits
 
 
@@ -115,3 +115,22 @@ def test_the_profiler_sees_each_kernel():
     with flow.profiler.profile() as profile:
         compiled(rows())
     assert sum("linear" in event.name for event in profile.events()) == 2
+
+
+def test_a_class_method():
+    class Maths:
+        factor = 2
+
+        @classmethod
+        @whole
+        def scaled(cls, x):
+            return x * cls.factor
+
+    assert Maths.scaled(flow.ones(())).item() == Maths().scaled(flow.ones(())).item() == 2
+
+
+def test_a_shallow_copy_of_a_module_that_is_compiled_in_place_runs_itself():
+    (model := Calling(lambda self, x: self.first(x) * self.gain)).gain = 1
+    model.compile()
+    (other := copy.copy(model)).gain = 2
+    assert is_compiled(y := other(rows())) and bits([y]) == bits([model(rows()) * 2])

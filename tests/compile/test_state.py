@@ -7,7 +7,7 @@ import pytest
 
 import minitensor as flow
 from minitensor import distributions, nn
-from tests.compile.support import is_compiled, mlp, rows, whole
+from tests.compile.support import Calling, is_compiled, mlp, rows, whole
 from tests.support import bits
 
 
@@ -86,3 +86,20 @@ def test_weights_that_have_been_replaced_are_freed():
     old, model[0].weight = weakref.ref(model[0].weight), nn.Parameter(flow.ones(8, 8))
     results = [is_compiled(compiled(rows())) for _ in range(12)]
     assert results[-1] and old() is None
+
+
+def test_an_attribute_that_a_parameter_gains():
+    compiled = whole(model := Calling(lambda self, x: self.first(x) * getattr(self.first[0].weight, "gain", 1)))
+    before, model.first[0].weight.gain = compiled(rows()), 2
+    assert bits([compiled(rows())]) == bits([before * 2])
+
+
+def test_a_result_that_a_first_call_leaves_on_a_parameter():
+    def forward(self, x):
+        if not hasattr(weight := self.first[0].weight, "original"):
+            weight.original = weight.data.clone()
+        return self.first(x)
+
+    compiled = flow.compile(model := Calling(forward))
+    assert [is_compiled(compiled(rows())) for _ in range(2)] == [False, True]
+    assert bits([model.first[0].weight.original]) == bits([model.first[0].weight])

@@ -379,14 +379,22 @@ def all_ranks_skip_the_step_in_which_one_overflows():
     assert_same_on_all_ranks(model.parameters())
 
 
+def compiled_in_place(model):
+    (wrapped := DDP(model)).compile(fullgraph=True)
+    return wrapped
+
+
 @check
 def a_compiled_model_averages():
     model = mlp()
     expected = mean_grads(model, plain_backward)
-    for wrapped in (DDP(flow.compile(model, fullgraph=True)), flow.compile(DDP(model), fullgraph=True)):
-        model.zero_grad()
-        plain_backward(wrapped, RANK)
-        assert grads(model) == expected
+    whole = functools.partial(flow.compile, fullgraph=True)
+    for wrap in (lambda x: DDP(whole(x)), lambda x: whole(DDP(x)), lambda x: whole(DDP(x).forward), compiled_in_place):
+        wrapped = wrap(model)
+        for _ in range(3):
+            model.zero_grad()
+            plain_backward(wrapped, RANK)
+            assert grads(model) == expected
 
 
 class Checkpointed(nn.Sequential):

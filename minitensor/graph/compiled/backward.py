@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from minitensor.base import devices, mode
@@ -46,6 +46,7 @@ class Backward:
         assert trace.backward
         self.function, self.form, self.trace, self.guard, self.halves = function, form, trace, guard, halves
         self.sources, self.seeds, self.after = trace.backward.sources, trace.backward.seeds, trace.backward.after
+        self.own_guard, self.first_own_variable = trace.backward.guard, trace.backward.first_variable
         self.layouts: list[Read] = [*halves.saved, *trace.program.inputs]
         self.variant = functools.lru_cache(_MOST_VARIANTS)(functools.partial(_variant, trace, halves, self.layouts))
 
@@ -97,19 +98,23 @@ class CompiledBackward(Node):
         return saved.unpack(self, f"input {place - count}" if place >= count else "a result of its forward")
 
     def _check_unchanged(self, variables: Sequence[int]) -> None:
+        """One that only a hook or a Function's backward reads was never saved, and is read as it is now."""
         trace = self._shared.trace
-        for place in variables:
+        for place in (x for x in variables if x < self._shared.first_own_variable):
             if (storage := trace.storages[place]).version != self._versions[place]:
                 saved = Saved(trace.captured[storage], None)
                 saved.version = self._versions[place]
                 saved.unpack(self, "a parameter or a buffer")
 
+    def unfinished(self, present: int) -> Collection[int]:
+        watched = {place for place, _ in (self.hooks or {}).values()}.union(self.keepers or ())
+        return {place for place in watched if self._shared.after[place] & present}
+
     def backward(self, grads: Sequence[Tensor | None], needs: Sequence[bool]) -> Sequence[Tensor | None]:
         shared, now = self._shared, mode.current()
         present = sum(1 << place for place, x in enumerate(grads) if x is not None)
-        watched = {place for place, _ in (self.hooks or {}).values()}.union(self.keepers or ())
-        watched = {place for place in watched if shared.after[place] & present}
-        if watched or now.grad_enabled or now.batch or now.interceptor.executor:
+        watched, is_stale = self.unfinished(present), shared.own_guard and not shared.own_guard.passes()
+        if watched or is_stale or now.grad_enabled or now.batch or now.interceptor.executor:
             return self._eagerly(grads, watched)
         variant = shared.variant(present, tuple(needs))
         self._check_unchanged(variant.variables)
@@ -130,33 +135,34 @@ class CompiledBackward(Node):
             results[place] = wrap(read.spec, Storage(vm), read.offset)
         return results
 
-    def _eagerly(self, grads: Sequence[Tensor | None], watched: set[int]) -> list[Tensor | None]:
-        """For gradients that are recorded or batched, and for hooks on the `watched` outputs, which lead to others."""
+    def _eagerly(self, grads: Sequence[Tensor | None], watched: Collection[int]) -> list[Tensor | None]:
+        """For gradients that are recorded or batched, for state that has changed, and for the `watched` outputs."""
         outputs, since = self._run_again()
+        if any(x is None for x in grads):  # which may have a pass later
+            self._kept = set(range(len(self._saved)))
         for place in watched:
-            register_hook(outputs[place], functools.partial(self._show, place, grads[place]))
+            register_hook(outputs[place], functools.partial(self._show, place))
         used = [(x, grad) for x, grad in zip(outputs, grads, strict=True) if grad is not None]
         found = History([x for x, _ in used], since).gradients([x for _, x in used], mode.current().grad_enabled)
         return [found.pop(edge, None) if edge else None for edge in self.edges]
 
-    def _show(self, place: int, outer: Tensor | None, total: Tensor) -> Tensor:
-        """An output's hooks and `grad` have had the part of its gradient that comes from outside. This is the rest."""
-        inner = total if outer is None else total - outer
+    def _show(self, place: int, gradient: Tensor) -> Tensor:
+        """Give the whole gradient of an output that leads to another to its hooks and its `grad`."""
         for index, hook in list((self.hooks or {}).values()):
-            if index == place and (changed := hook(inner)) is not None:
-                inner = changed
+            if index == place and (changed := hook(gradient)) is not None:
+                gradient = changed
         if self.keepers and place in self.keepers and (x := self.keepers[place]()) is not None:
-            x.grad = inner.clone() if x.grad is None else x.grad + inner
-        return inner if outer is None else inner + outer
+            x.grad = gradient.clone() if x.grad is None else x.grad + gradient
+        return gradient
 
     def _run_again(self) -> tuple[list[Tensor], int]:
         """Eagerly, as a checkpoint does. It gives the outputs, and the mark from which their history is new."""
         shared, trace, halves = self._shared, self._shared.trace, self._shared.halves
         if halves.reads_what_it_overwrites:
             raise RuntimeError(
-                "compile: for create_graph=True, or a hook on an output that leads to another, backward has to run the "
-                "function again. It cannot, as that reads a tensor from outside and then overwrites it; call it "
-                "uncompiled."
+                "compile: for create_graph=True, a hook on an output that leads to another, or state that has changed "
+                "since forward, backward has to run the function again. It cannot, as that reads a tensor from outside "
+                "and then overwrites it; call it uncompiled."
             )
         self._check_unchanged([at for at, x in enumerate(trace.program.variables) if x not in halves.only_written])
         inputs = [self._input(place) for place in range(len(trace.inputs))]

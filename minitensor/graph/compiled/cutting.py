@@ -31,14 +31,18 @@ def _whole(value: Value, maker: Node | None = None) -> Read:
     return value.read(spec)
 
 
+def _copy_of(value: Value, maker: Node | None) -> Node:
+    whole = _whole(value, maker)
+    return Node(CLONE, (), (), (), ()).beside(CLONE, [whole], (whole.spec.dtype,))
+
+
 def _with_own_storages(program: Program, count: int) -> Program:
     """Each result is made by a node, and none shares its bytes with one of the first `count`. Passes may merge them."""
     uses, nodes, results, taken = uses_in(program), list(program.nodes), [], set[Value]()
     for place, read in enumerate(program.results):
         root = uses.root.get(read.memory, read.memory)
         if root in taken or root not in uses.maker:
-            whole = _whole(read.memory, uses.node_of(root) if root is read.memory else None)
-            nodes.append(Node(CLONE, (), (), (), ()).beside(CLONE, [whole], (whole.spec.dtype,)))
+            nodes.append(_copy_of(read.memory, uses.node_of(root) if root is read.memory else None))
             read = read._replace(memory=nodes[-1].outputs[0])
         elif place < count:
             taken.add(root)
@@ -49,6 +53,22 @@ def _with_own_storages(program: Program, count: int) -> Program:
 def _given_to(nodes: Sequence[Node], results: Iterable[Read]) -> list[Value]:
     uses = Uses.of(nodes, results)
     return [value for value in uses.readers if value not in uses.maker]
+
+
+def _saving_less(joint: Program, count: int) -> Program:
+    """The caller may write to the first `count` results, and to what it gave, unless eager mode would have saved those.
+
+    So nothing is recomputed from a large one of them, and a small one is copied.
+    """
+    outputs, gradients = {x.memory for x in joint.results[:count]}, joint.results[count:]
+    saved = {*_given_to([x for x in joint.nodes if x.phase != "forward"], gradients), *joint.numbers}
+    nodes = recompute_what_is_cheap(replace(joint, results=gradients)).nodes
+    first, later = [x for x in nodes if x.phase == "forward"], [x for x in nodes if x.phase != "forward"]
+    uses = Uses.of(first)
+    exposed = (x for x in _given_to(later, gradients) if x in outputs or uses.root.get(x, x) not in uses.maker)
+    copies = {x: _copy_of(x, uses.node_of(x)) for x in exposed if x not in saved}
+    stand_ins = {x: copy.outputs[0] for x, copy in copies.items()}
+    return joint.with_nodes([*first, *copies.values(), *(x.reading(stand_ins) for x in later)])
 
 
 class Halves:
@@ -87,8 +107,7 @@ class Halves:
         count = len(forward.results)
 
         def save_less(program: Program) -> Program:
-            """The caller may write to an output, so that is nothing to recompute from unless backward reads it."""
-            return program.with_nodes(recompute_what_is_cheap(replace(program, results=program.results[count:])).nodes)
+            return _saving_less(program, count)
 
         joint = rewritten(joint, [drop_dead_code, undo_writes_in_place, keep_channels_last, save_less, drop_dead_code])
         first = [node for node in joint.nodes if node.phase == "forward"]

@@ -7,15 +7,17 @@ import warnings
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from minitensor.amp.casting import Caster
 from minitensor.base import devices, mode
-from minitensor.base.callers import OURS, is_users_class, outwards, package_of
+from minitensor.base.callers import OURS, outwards, package_of
 from minitensor.base.dtypes import get_default_dtype
+from minitensor.core.tensor import Tensor
 from minitensor.graph.collecting import no_collections
 from minitensor.graph.compiled.admission import Plans
 from minitensor.graph.compiled.manner import is_capturing
+from minitensor.graph.compiled.parts import Parts
 from minitensor.graph.compiled.plan import Declined, Plan
 from minitensor.graph.compiled.refusals import Needless, Untraceable
 from minitensor.graph.compiled.structure import Description, describe_call
@@ -23,6 +25,8 @@ from minitensor.graph.compiled.tracing import input_of, trace
 from minitensor.graph.sharing import Shared
 from minitensor.graph.tracer import TraceError
 from minitensor.module.module import Module
+
+Choice = TypeVar("Choice")
 
 _PATIENCE = 32  # times as many calls pass before each new attempt at what could not be traced
 _MOST_PINNED, _MOST_SECOND_TRIES = 64, 16
@@ -43,18 +47,11 @@ class Session:
 
     def reset(self) -> None:
         self.root, self.has_warned = Compiled(self.function, is_part=False), False
-        self.modules: dict[int, Module] = {}  # that a refused trace could reach, so not those that a call makes
-        self.parts: dict[int, Compiled | None] = {}
+        self.parts = Parts(self.function, lambda module: Compiled(module._call_impl, is_part=True))
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.parts.next_call()
         return self.root.call(self, self.function, args, kwargs)
-
-    def part_for(self, module: Module) -> Compiled | None:
-        """None for a layer of the library's own, which is an op or two."""
-        if (key := id(module)) not in self.parts and key in self.modules:
-            is_worth_it = module is not self.function and (module._modules or is_users_class(type(module)))
-            self.parts[key] = Compiled(module._call_impl, is_part=True) if is_worth_it else None
-        return self.parts.get(key)
 
     def report(self, refusal: Untraceable) -> None:
         if isinstance(refusal, Needless) or (not self.fullgraph and (self.has_warned or refusal.is_expected)):
@@ -81,7 +78,7 @@ class InParts(mode.Interceptor):
 
     def module_call(self, module: Module, forward: Callable[..., Any]) -> Callable[..., Any]:
         # A checkpoint that began within this call will run its function again outside it, and must find it the same.
-        if mode.current().region is not self._region or (part := self._session.part_for(module)) is None:
+        if mode.current().region is not self._region or (part := _as_at_first(self._session.parts.of(module))) is None:
             return forward
         return lambda *args, **kwargs: part.call(self._session, forward, args, kwargs)
 
@@ -89,6 +86,12 @@ class InParts(mode.Interceptor):
         before, eager = super().detect_with(detector), mode.EAGER
         self.detector, self.on_call, self.on_node = eager.detector, eager.on_call, eager.on_node
         return before
+
+
+def _as_at_first(choice: Choice) -> Choice:
+    """A checkpoint's second run has to go the way that its first did. So the choice joins its log of draws."""
+    region: Any = mode.current().region
+    return region.draw(lambda: (choice, 0))[0] if region else choice
 
 
 def call_uncompiled(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -130,7 +133,7 @@ class Compiled:
     def call(self, session: Session, eager: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         now = mode.current()
         is_plain = now.interceptor is mode.EAGER or type(now.interceptor) is InParts
-        if not is_plain or is_capturing() or now.batch or mode.EAGER.detector:
+        if not is_plain or is_capturing() or now.batch:
             return eager(*args, **kwargs)
         casts = tuple(now.autocast.settings.values()) if isinstance(now.autocast, Caster) else None
         kind = now.grad_enabled, self._attributes.get("training"), casts, len(args), *kwargs
@@ -138,13 +141,14 @@ class Compiled:
             self._pinned = {}
         refusal = None
         try:
-            way, given = self._choose(session, kind, args, kwargs) if not now.is_rerun else (_WHOLE, None)
+            has_choice = not (now.is_rerun or mode.EAGER.detector)
+            way, given = self._choose(session, kind, args, kwargs) if has_choice else (_WHOLE, None)
         except Untraceable as error:
             refusal, given = error.with_traceback(None), None
             way = self._after_refusal(session, kind, refusal)
-        if now.region:  # it keeps a log of draws for its second run, which has to go the same way
-            way = _WHOLE if isinstance(way, Plan) and not way.can_run_twice else way
-            way = now.region.draw(lambda: (way, 0))[0]  # type: ignore[arg-type, return-value]
+        if now.region:
+            holds_tensors = given and any(isinstance(x, Tensor) for x in given.held)  # a second run gets others
+            way = _as_at_first(_WHOLE if isinstance(way, Plan) and (holds_tensors or not way.can_run_twice) else way)
         if isinstance(way, Plan):
             try:
                 return way(given or describe_call(args, kwargs, self._pinned)[1])
@@ -181,7 +185,7 @@ class Compiled:
             if plan.known.isdisjoint(map(id, given.parts)):
                 self.plans.add(signature, use, plan)
                 self._refusals.pop(kind, None)
-        if shared := {id(x): x for x in given.parts if id(x) in plan.known}:
+        if shared := {id(x): x for x in (*given.parts, *given.tensors) if id(x) in plan.known}:
             self._pinned |= shared
             return self._choose(session, kind, args, kwargs, insists)
         return plan, given
@@ -189,7 +193,7 @@ class Compiled:
     def _compile(self, session: Session, form: Any, given: Description) -> Plan:
         with mode.using(interceptor=mode.EAGER), no_collections():
             try:
-                traced, guard = trace(self._function, form, given, session.modules)
+                traced, guard = trace(self._function, form, given, session.parts.lasting)
                 if self._is_part and len(traced.program.nodes) < _LEAST_OPS:
                     raise Needless("it is too small")
                 return Plan(self._function, form, traced, guard, self._shared)

@@ -11,12 +11,16 @@ import logging
 import os
 import queue
 import socket
+import sys
 import time
 import traceback
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
+from minitensor.base import mode
 from minitensor.base.callers import is_users, users_line
 from minitensor.core.node import Node
 from minitensor.core.tensor import Tensor
@@ -41,6 +45,8 @@ _OUTWARD = (
 )
 _LOG = logging.Logger._log.__code__
 
+_raised = ContextVar["list[Untraceable] | None"]("minitensor.refusals", default=None)
+
 
 class Untraceable(BaseException):
     """It is no Exception, so that the function's own handlers let it through."""
@@ -51,6 +57,8 @@ class Untraceable(BaseException):
         """Unless it `is_lasting`, it may be of something that only a first call does, such as filling a cache."""
         super().__init__(reason)
         self.reason, self.find_line, self.is_lasting = reason, find_line or users_line().__str__, is_lasting
+        if (raised := _raised.get()) is not None:
+            raised.append(self)
 
     @classmethod
     def from_error(cls, error: Exception) -> Untraceable:
@@ -69,6 +77,20 @@ class Disabled(Untraceable):
 
 class Needless(Disabled):
     """Nothing is lost by running it eagerly, so even `fullgraph` lets it pass."""
+
+
+@contextmanager
+def insisting() -> Iterator[None]:
+    """The first refusal within the block ends it, even if a bare `except` has swallowed that and gone another way."""
+    token = _raised.set(raised := list[Untraceable]())
+    try:
+        with suppress(Untraceable):
+            yield
+        if raised:
+            raise raised[0]
+    finally:
+        _raised.reset(token)
+        raised.clear()  # or its traceback would be a cycle
 
 
 def _reaches_outside(function: Any) -> bool:
@@ -91,11 +113,27 @@ class StrictProfile(Profile):
     _REPORTING = ("warnings",)
 
     def hear(self, frame: Frame, event: str, called: Any) -> None:
-        if event == "c_call":
-            if id(frame.f_code) in self._users and not self._aside and _reaches_outside(called):
-                raise Untraceable(f"it calls {called.__name__}()")
-        elif (handler := self._handlers.get(id(frame.f_code), self._meet)) and self._aside in (None, frame):
-            handler(frame, event)
+        try:
+            if event == "c_call":
+                if id(frame.f_code) in self._users and not self._aside and _reaches_outside(called):
+                    raise Untraceable(f"it calls {called.__name__}()")
+            elif (handler := self._handlers.get(id(frame.f_code), self._meet)) and self._aside in (None, frame):
+                handler(frame, event)
+        except Untraceable:
+            self._resume_in(frame.f_back or frame if event == "call" else frame)
+            raise
+
+    def _resume_in(self, frame: Frame) -> None:
+        """Python drops a profile that raises, yet an `except` or a `finally` may go on. A trace hook puts it back."""
+        previous, local = sys.gettrace(), frame.f_trace
+
+        def resume(*_: object) -> None:
+            frame.f_trace = local
+            sys.settrace(previous)
+            sys.setprofile(self.hear)
+
+        frame.f_trace = resume
+        sys.settrace(resume)
 
     def _meet(self, frame: Frame, event: str) -> None:
         if frame.f_code is _LOG:
@@ -107,6 +145,15 @@ class StrictProfile(Profile):
         super()._meet(frame, event)
 
 
+def _add_arguments(watch: Watch, then: Callable[[Frame, str], None] | None, frame: Frame, event: str) -> None:
+    if event == "call":
+        code = frame.f_code
+        for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+            watch.add(frame.f_locals.get(name), name)
+    if then:
+        then(frame, event)
+
+
 class StrictWatch(Watch):
     """It also keeps to what could not be taken back afterwards, or seen as it is done, and to the hooks of tensors."""
 
@@ -114,6 +161,7 @@ class StrictWatch(Watch):
         super().__init__()
         self._hooks: dict[Node, dict[object, Any]] = {}
         self._unheard: str | None = None  # a built-in function that a partial calls, which no profile hears of
+        self.of_backward: Watch | None = None  # a second watch, for what hooks and Functions read from then on
 
     def enter(self, code: types.CodeType, namespace: dict[str, Any]) -> Callable[[Frame, str], None] | None:
         handler = super().enter(code, namespace)
@@ -123,7 +171,22 @@ class StrictWatch(Watch):
             raise Untraceable("it can seed a random generator of Python's or NumPy's", is_lasting=True)
         if self._unheard:
             raise Untraceable(f"it can call {self._unheard}()", is_lasting=True)
-        return handler
+        if self.of_backward is None or mode.current().is_rerun:
+            return handler
+        self.of_backward.enter(code, namespace)
+        return functools.partial(_add_arguments, self.of_backward, handler)
+
+    def watch_backward(self, hooks: Iterable[object]) -> Watch:
+        """It needs the functions that may run, for their cells."""
+        self.of_backward = Watch()
+        for function in (*(x for x in self._reached.values() if type(x) is types.FunctionType), *hooks):
+            self.of_backward.add(function, use=Depth.HELD)
+        return self.of_backward
+
+    def known(self) -> frozenset[int]:
+        """The ids of what the function could tell from a copy. It cannot so tell a tensor that no code names."""
+        reached = self._reached.items()
+        return frozenset(key for (key, use), x in reached if use is not Depth.HELD or not isinstance(x, Tensor))
 
     def _follow(self, value: Any, use: Use, name: str) -> None:
         super()._follow(value, use, name)

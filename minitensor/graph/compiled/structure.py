@@ -64,7 +64,8 @@ def contents_of(value: Any) -> tuple[list[Any], dict[str, Any]]:
         items = [value.start, value.stop, value.step]
     else:
         items = list(base.__iter__(value)) if base in (list, set, tuple) else []
-    attributes = dict(object.__getattribute__(value, "__dict__")) if kind.__dictoffset__ else {}
+    own = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else {}
+    attributes = {"__dict__": value} if own is value else dict(own)  # a dict may serve as its own attributes
     for name, slot in _slots_of(kind).items():
         if hasattr(value, name):
             attributes[name] = slot.__get__(value)
@@ -85,7 +86,9 @@ def _fill(value: Any, items: list[Any], attributes: dict[str, Any]) -> None:
             slot.__set__(value, attributes.pop(name))
         elif hasattr(value, name):
             slot.__delete__(value)
-    if kind.__dictoffset__:
+    if "__dict__" in attributes:
+        object.__setattr__(value, "__dict__", value)
+    elif kind.__dictoffset__:
         (own := object.__getattribute__(value, "__dict__")).clear()
         own.update(attributes)
 
@@ -144,8 +147,8 @@ class Description(Pieces):
             return FLOAT, value.hex()
         if form := self._forms.get(id(value)):
             return form
-        if issubclass(kind, Tensor):  # with attributes of its own, no other can stand in for it
-            is_held = not self._is_of_results and bool(vars(value))
+        if issubclass(kind, Tensor):  # if it is known, or has attributes of its own, no other can stand in for it
+            is_held = not self._is_of_results and (id(value) in self._known or bool(vars(value)))
             return self._add(HELD, self.held, value) if is_held else self._add(TENSOR, self.tensors, value)
         if issubclass(kind, (*PLAIN, complex, range)):
             return kind, value

@@ -7,7 +7,7 @@ import sys
 import threading
 import types
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -30,9 +30,10 @@ from minitensor.graph.attempt import Attempt
 from minitensor.graph.compiled.faults import unread_checks, would_catch
 from minitensor.graph.compiled.gradients import History, mark
 from minitensor.graph.compiled.manner import Manner
-from minitensor.graph.compiled.refusals import Disabled, Needless, StrictProfile, StrictWatch, Untraceable
+from minitensor.graph.compiled.refusals import Disabled, Needless, StrictProfile, StrictWatch, Untraceable, insisting
 from minitensor.graph.compiled.results import Finder, Recorder, Results
 from minitensor.graph.compiled.structure import Copies, Form, Pieces
+from minitensor.graph.effects import Effects
 from minitensor.graph.guard import Guard
 from minitensor.graph.ir import Node, Program, Uses, Value
 from minitensor.graph.snapshots import holds_traced
@@ -43,6 +44,8 @@ from minitensor.ops.tensor.creation import set_default_dtype
 from minitensor.ops.tensor.joining import stack
 from minitensor.vm.executor import Call
 from minitensor.vm.fusion import Read
+
+Modules = MutableMapping[int, Module]  # by their ids
 
 _GEOMETRY = operator.attrgetter("_storage", "_spec", "_offset")
 _BY_OFFSETS = "as_strided", "storage_offset"
@@ -75,9 +78,11 @@ class Backward:
     sources: list[int | autograd.Edge]  # where each gradient goes: to an input, by its place, or along an edge
     gradients: list[Read]
     reach: list[int]  # the outputs that each comes from
-    after: list[int]  # for each output, the others that it leads to
+    after: list[int]  # for each output, the others that it leads to, and itself if the function has given it a hook
     overlaps: set[int]  # the sets of outputs that have some of their history in common
     owners: dict[Value, int]  # the outputs for which the user's own backward made a value
+    guard: Guard | None  # for the state that hooks and Functions read, which may change between forward and backward
+    first_variable: int  # the place of the first that forward has not used
 
 
 @dataclass
@@ -149,10 +154,8 @@ class _Tracer(Tracer):
         if self.visits is None:
             self.assumed.append(valid.all())
 
-    def module_call(self, module: Module, forward: Callable[..., Any]) -> Callable[..., Any]:
-        if hasattr(type(module), "_buckets"):
-            raise Needless(f"a {type(module).__name__} has to see each call")
-        return super().module_call(module, forward)
+    def syncs_grads(self, is_asked: bool) -> NoReturn:
+        raise Needless("a DistributedDataParallel has to see each call")
 
     def _note_node(self, node: Any) -> None:
         self.has_saved_hooks |= mode.current().saved_hooks is not None
@@ -199,7 +202,7 @@ class _Attempt(Attempt):
 
     def run(self) -> Trace:
         reads = [Value(at + spec.extent, spec.device, tag).read(spec, at) for spec, tag, at, _, _ in self._inputs]
-        with self._manner.assumed(), self.tracing(mode.current().grad_enabled):
+        with self._manner.assumed(), self.tracing(mode.current().grad_enabled), insisting():
             try:
                 return self._trace(reads, list(map(self._stand_in, self._inputs, reads)))
             finally:
@@ -221,7 +224,8 @@ class _Attempt(Attempt):
             if get_default_dtype() is not before[1]:
                 set_default_dtype(before[1])
         recorded = self._recorded_inputs(inputs, edges, geometry)
-        known = self.watch.reached()
+        made = set(tracer.made)
+        known = {key for key, x in self.watch.reached().items() if not (isinstance(x, Tensor) and x._storage in made)}
         described, form, writes = call.describe(result, known)
         for x in described.held[len(self._given.held) :]:
             if id(x) not in known and (not isinstance(x, _UNCHANGING) or holds_traced([x])):
@@ -238,9 +242,9 @@ class _Attempt(Attempt):
         if len(tracer.generators) > len(generators):
             raise Untraceable("its backward draws random numbers", is_lasting=True)
         facts = self._inputs, list(tracer.variables), tracer.captured, generators, bool(flags), form, writes
-        made = described.held, recorder.results, outputs, recorder.finders, recorded, backward
-        context = self._manner, any(map(self.watch.mentions, _BY_OFFSETS)), frozenset(self.watch.reached())
-        return Trace(self.program(reads, results), cut, *facts, *made, *context, tracer.catches)
+        ends = described.held, recorder.results, outputs, recorder.finders, recorded, backward
+        context = self._manner, any(map(self.watch.mentions, _BY_OFFSETS)), self.watch.known()
+        return Trace(self.program(reads, results), cut, *facts, *ends, *context, tracer.catches)
 
     def keeps_an_argument(self) -> bool:
         """After a run. A call would leave the trace's copy there."""
@@ -284,23 +288,28 @@ class _Attempt(Attempt):
                     raise Untraceable("it calls retain_grad(), or requires_grad_() on a tensor from outside")
         specs = [(x._spec.like(), x._storage.vm.tag) for x in outputs]
         seeds = [Value(spec.extent, spec.device, tag).read(spec) for spec, tag in specs]
-        has_hooks = any(node.hooks for node in history.nodes)
+        hooks = [hook for node in history.nodes for _, hook in (node.hooks or {}).values()]
+        watched = [any(at == x._edge[1] for at, _ in (x._edge[0].hooks or {}).values()) for x in outputs if x._edge]
         opaque = {node: mask for node, mask in history.nodes.items() if node.is_opaque}
-        tracer.visits, tracer.phase = {} if has_hooks else opaque, "backward"
-        runs_users_code = has_hooks or opaque or tracer.has_saved_hooks
-        before = runs_users_code and self._changes()
+        tracer.visits, tracer.phase = {} if hooks else opaque, "backward"
+        runs_users_code = hooks or opaque or tracer.has_saved_hooks
+        before, variable_count = runs_users_code and self._changes(), len(tracer.variables)
+        watch = self.watch.watch_backward(hooks) if hooks or opaque else None
         with sources.following(StrictProfile(self.watch)) if runs_users_code else nullcontext():
             found = history.gradients(list(map(tracer.tensor, seeds)))
         if runs_users_code and self._changes() != before:
             raise Untraceable("its backward changes Python's state", is_lasting=True)
+        if watch and not watch.reached().keys().isdisjoint(map(id, self._copies)):
+            raise Untraceable("its backward reads a container or an object among its arguments", is_lasting=True)
         places = {edge: place for place, edge in enumerate(edges)}
         targets, gradients = [places.get(edge, edge) for edge in found], list(map(tracer.read, found.values()))
-        reach = [history.exits[edge] for edge in found]
-        after = [history.nodes[x._edge[0]] & ~(1 << place) for place, x in enumerate(outputs) if x._edge]
-        return Backward(seeds, targets, gradients, reach, after, set(history.nodes.values()), tracer.owners)
+        reach, masks = [history.exits[edge] for edge in found], [history.nodes[x._edge[0]] for x in outputs if x._edge]
+        after = [mask if watched[place] else mask & ~(1 << place) for place, mask in enumerate(masks)]
+        overlaps, guard = set(history.nodes.values()), Guard(watch, Effects(watch)) if watch else None
+        return Backward(seeds, targets, gradients, reach, after, overlaps, tracer.owners, guard, variable_count)
 
 
-def trace(function: Callable[..., Any], form: Form, given: Pieces, modules: dict[int, Module]) -> tuple[Trace, Guard]:
+def trace(function: Callable[..., Any], form: Form, given: Pieces, modules: Modules) -> tuple[Trace, Guard]:
     """Raises `Untraceable`, or the function's own error, and then adds to `modules` those that it can reach."""
     try:
         return _traced(partial(_Attempt, function, form, given, manner := Manner()), modules)
@@ -314,7 +323,7 @@ def trace(function: Callable[..., Any], form: Form, given: Pieces, modules: dict
         raise
 
 
-def _traced(attempt: Callable[[], _Attempt], modules: dict[int, Module]) -> tuple[Trace, Guard]:
+def _traced(attempt: Callable[[], _Attempt], modules: Modules) -> tuple[Trace, Guard]:
     first = attempt()
     try:
         # An eager call would repeat the warnings of a trace that fails.
