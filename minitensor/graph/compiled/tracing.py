@@ -30,9 +30,10 @@ from minitensor.graph.attempt import Attempt
 from minitensor.graph.compiled.faults import unread_checks, would_catch
 from minitensor.graph.compiled.gradients import History, mark
 from minitensor.graph.compiled.manner import Manner
-from minitensor.graph.compiled.refusals import Disabled, Needless, StrictProfile, StrictWatch, Untraceable, insisting
+from minitensor.graph.compiled.refusals import Disabled, Needless, Untraceable, insisting
 from minitensor.graph.compiled.results import Finder, Recorder, Results
 from minitensor.graph.compiled.structure import Copies, Form, Pieces
+from minitensor.graph.compiled.watching import StrictProfile, StrictWatch
 from minitensor.graph.effects import Effects
 from minitensor.graph.guard import Guard
 from minitensor.graph.ir import Node, Program, Uses, Value
