@@ -9,6 +9,8 @@ HAS_DRIVER := $(shell $(PYTHON) -c 'import ctypes; ctypes.CDLL("libcuda.so.1"); 
 
 # These want every core to themselves, and print their figures.
 ALONE := tests/peers/test_resnet.py tests/peers/test_gpt2.py
+# This forks a thousand times, which crawls in a worker that has grown large.
+ALONE += tests/vm/remat/test_random_programs.py
 KIT := build/gpu-kit.tar.xz
 GPU_COMMANDS := check bench tune
 GPU_TARGETS := $(addprefix gpu-,$(GPU_COMMANDS))

@@ -58,7 +58,11 @@ def write(path: Path) -> None:
     """Writes PATH.safetensors and then PATH.json, or else PATH.skipped, which says why no recipe served."""
     library, errors = path.parent.name, []
     path.parent.mkdir(parents=True, exist_ok=True)
-    for recipe, choices in candidates(library, path.name):
+    try:
+        recipes = list(candidates(library, path.name))
+    except Exception as error:  # its default settings are refused, or it needs another package
+        recipes, errors = [], [cause(error)[:200]]
+    for recipe, choices in recipes:
         try:
             with torch.device("meta"):
                 count = sum(parameter.numel() for parameter in build(library, recipe).parameters())
