@@ -31,11 +31,18 @@ class Launch(NamedTuple):
     nbytes: int
 
 
+_sizes = {}  # by the id of an address: itself, so that the id stays its own, and the bytes of its view
+
+
 def _sized(address, nbytes):
-    """An equal address that remembers the size of the view that it was taken from."""
+    """An equal address, which is known by the size of the view that it was taken from."""
     copy = Late(address.operands, address.constant, address.aligned)
-    vars(copy)["nbytes"] = nbytes
+    _sizes[id(copy)] = copy, nbytes
     return copy
+
+
+def _size_of(address):
+    return _sizes[id(address)][1] if id(address) in _sizes else 0
 
 
 def _address_of(view):
@@ -53,7 +60,7 @@ def _addresses_in(argument):
 
 
 def _bytes_in(arguments, family):
-    sizes = sorted(getattr(address, "nbytes", 0) for address in _addresses_in(arguments))
+    sizes = sorted(map(_size_of, _addresses_in(arguments)))
     if family == "indexing" and len(sizes) > 1:
         sizes[-1] = sizes[-2]  # a lookup touches no more of its table than it is asked for
     return sum(sizes)
@@ -78,7 +85,7 @@ def counting():
     with (
         runtime.using_driver(EmulatedDriver(total_memory=80 << 30, run_kernels=False, pooling=True)),
         mock.patch.object(Buffer, "address", address, create=True),
-        mock.patch.object(Late, "__add__", lambda x, constant: _sized(move(x, constant), getattr(x, "nbytes", 0))),
+        mock.patch.object(Late, "__add__", lambda x, constant: _sized(move(x, constant), _size_of(x))),
         mock.patch.multiple(GridPlan, add_grid=adding, finish=finishing),
         mock.patch.object(Queue, "function", lambda *_: 0),
     ):
